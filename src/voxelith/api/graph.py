@@ -1,0 +1,136 @@
+"""Graphs as users hold them: building, loading, asking for shapes, running and compiling."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from voxelith import ir
+from voxelith.api.values import Value, parse_shape
+from voxelith.errors import ArgumentError
+from voxelith.ir import Array
+from voxelith.ops.arguments import one_of
+from voxelith.runtime import Executable, as_array
+from voxelith.shapes import Dim, Shape, TensorType
+
+
+class Shapes(Mapping[str, Shape]):
+    """Each value's shape by name: a tuple with an int where the size is known, or None for an unknown rank."""
+
+    def __init__(self, by_name: Mapping[str, Shape], outputs: Sequence[Shape]) -> None:
+        self._by_name = by_name
+        self.outputs = list(outputs)
+
+    def __getitem__(self, name: str) -> Shape:
+        return self._by_name[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def __repr__(self) -> str:
+        return f"Shapes({self._by_name})"
+
+
+class Graph:
+    """All that is needed to compute `outputs`. `inputs` sets the order of the arguments: by default, of first use."""
+
+    def __init__(self, outputs: Value | Sequence[Value], inputs: Sequence[Value] | None = None) -> None:
+        self._ir = ir.Graph(_unwrap("outputs", outputs), None if inputs is None else _unwrap("inputs", inputs))
+        if not self._ir.outputs:
+            raise ArgumentError("A graph needs an output.")
+        ir.infer_types(self._ir, {})  # Each node has been checked alone, but two may ask different things of an input.
+        names = self._ir.names
+        self.inputs = [Value(value) for value in self._ir.inputs]
+        self.outputs = [Value(value, names[value]) for value in self._ir.outputs]
+        self.parameters: dict[str, Array] = {names[p]: p.data for p in self._ir.parameters if p.data is not None}
+        self._executable: Executable | None = None
+
+    def infer_shapes(self, shapes: Mapping[str, Sequence[int | str | Dim | None] | None] | None = None) -> Shapes:
+        """All the shapes that follow from the given ones, which may be partial and may be those of any value."""
+        values = {name: value for value, name in self._ir.names.items()}
+        given = {}
+        for name, shape in (shapes or {}).items():
+            if name not in values:
+                raise ArgumentError(f"The graph has no value called {name!r}. Its inputs are {_listing(self._ir)}.")
+            given[values[name]] = TensorType(parse_shape(repr(name), shape))
+        types = ir.infer_types(self._ir, given)
+        by_name = {name: types[value].shape for name, value in values.items()}
+        return Shapes(by_name, [types[value].shape for value in self._ir.outputs])
+
+    def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
+        """Run on inputs given by position or by name, with the parameters as they are now. See also `compile`."""
+        self._executable = self._executable or Executable(self._ir, None)
+        return _one_or_tuple(self._executable.run([*_bind(self._ir, arrays, named), *self._parameter_arrays()]))
+
+    def __str__(self) -> str:
+        return str(self._ir)
+
+    def _parameter_arrays(self) -> list[Array]:
+        names = [self._ir.names[value] for value in self._ir.parameters]
+        if odd := set(names) ^ set(self.parameters):
+            raise ArgumentError(f"Parameters can be changed, but not added or removed: see {sorted(odd)}.")
+        return [as_array(self.parameters[name], f"Parameter {name!r}") for name in names]
+
+
+class Compiled:
+    """What `compile` returns. Call it as you would the graph, from any number of threads."""
+
+    def __init__(self, graph: Graph, threads: int | None, algorithm: str) -> None:
+        self._ir = graph._ir
+        self._executable = Executable(graph._ir, graph._parameter_arrays(), threads, algorithm)
+
+    def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
+        return _one_or_tuple(self._executable.run(_bind(self._ir, arrays, named)))
+
+
+def compile(graph: Graph, threads: int | None = None, device: str = "cpu", algorithm: str = "auto") -> Compiled:
+    """A fast form of `graph`, for many calls: it takes a snapshot of the weights, and reuses its memory.
+
+    Kernels are generated at the first call. `algorithm="direct"` rules out Winograd's convolution and its rounding.
+    """
+    one_of("compile", "device", device, ("cpu",))
+    return Compiled(check_graph("compile", graph), threads, algorithm)
+
+
+def load(path: str | os.PathLike[str]) -> Graph:
+    """Open an ONNX model."""
+    from voxelith.formats.onnx import read_onnx  # The onnx package takes longer to import than all of Voxelith.
+
+    graph = read_onnx(Path(path))
+    return Graph([Value(y) for y in graph.outputs], [Value(x) for x in graph.inputs])
+
+
+def check_graph(where: str, graph: object) -> Graph:
+    if not isinstance(graph, Graph):
+        raise ArgumentError(f"{where} takes a graph, from vx.load or vx.Graph, not {type(graph).__name__}.")
+    return graph
+
+
+def _unwrap(role: str, values: Value | Sequence[Value]) -> list[ir.Value]:
+    listed = values if isinstance(values, list | tuple) else [values]
+    for value in listed:
+        if not isinstance(value, Value):
+            raise ArgumentError(f"A graph's {role} must be values that come from vx.input, not {type(value).__name__}.")
+    return [value._value for value in listed]
+
+
+def _bind(graph: ir.Graph, arrays: Sequence[ArrayLike], named: Mapping[str, ArrayLike]) -> list[Array]:
+    names = [graph.names[value] for value in graph.inputs]
+    if len(arrays) > len(names) or set(named) != set(names[len(arrays) :]):
+        by_name = f" and {', '.join(map(repr, named))} by name" if named else ""
+        raise ArgumentError(f"The graph's inputs are {_listing(graph)}, but it got {len(arrays)} by position{by_name}.")
+    given = dict(zip(names, arrays, strict=False)) | dict(named)
+    return [as_array(given[name], f"Input {name!r}") for name in names]
+
+
+def _listing(graph: ir.Graph) -> str:
+    return ", ".join(repr(graph.names[value]) for value in graph.inputs) or "none"
+
+
+def _one_or_tuple(results: Sequence[Array]) -> Array | tuple[Array, ...]:
+    return results[0] if len(results) == 1 else tuple(results)

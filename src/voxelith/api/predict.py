@@ -1,0 +1,70 @@
+"""Running a network on one volume."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from voxelith import ir, ops
+from voxelith.api.graph import Graph, check_graph
+from voxelith.errors import ArgumentError, ShapeError
+from voxelith.ir import Array
+from voxelith.ops.arguments import one_of
+from voxelith.runtime import Executable, Progress, as_array
+from voxelith.shapes import TensorType
+
+
+def predict(
+    graph: Graph,
+    volume: ArrayLike,
+    output: str = "raw",
+    *,
+    threads: int | None = None,
+    algorithm: str = "auto",
+    progress: Progress | None = None,
+) -> Array:
+    """Run a network with one input and one output, channels first, on a volume of shape (D, H, W) or (C, D, H, W).
+
+    "raw" returns the network's (classes, D, H, W) as they are. "probabilities" adds a softmax, or a sigmoid for one
+    class, unless the network ends in either. "labels" returns the likeliest class as (D, H, W), in the smallest
+    unsigned type that fits; one class is thresholded at a probability of a half. 2-D and 1-D networks work alike.
+
+    The volume is converted to the network's dtype and not scaled. `progress` gets the share done, from 0 to 1.
+    """
+    one_of("predict", "output", output, ("raw", "probabilities", "labels"))
+    network = check_graph("predict", graph)._ir
+    if len(network.inputs) != 1 or len(network.outputs) != 1:
+        raise ArgumentError(
+            f"predict takes a network with one input and one output, "
+            f"and this has {len(network.inputs)} and {len(network.outputs)}."
+        )
+    (x,), (y,) = network.inputs, network.outputs
+    batch = _as_batch(as_array(volume, "The volume"), ir.infer_types(network, {})[x])
+    scores = ir.infer_types(network, {x: TensorType(batch.shape)})[y].shape or ()
+    if output != "raw":
+        y = _interpret(y, output, single_class=scores[1:2] == (1,))
+    executable = Executable(ir.Graph([y], [x]), graph._parameter_arrays(), threads, algorithm)
+    (result,) = executable.run([batch], progress)
+    return np.asarray(result[0, 0] if output == "labels" else result[0])
+
+
+def _as_batch(volume: Array, wanted: TensorType) -> Array:
+    rank = 5 if wanted.shape is None else len(wanted.shape)
+    if volume.ndim not in (rank - 2, rank - 1):
+        raise ShapeError(
+            f"The network has {rank - 2} spatial axes, so a volume needs {rank - 2} axes, or {rank - 1} with the "
+            f"channels first. This one has shape {volume.shape}."
+        )
+    batch = np.expand_dims(volume, tuple(range(rank - volume.ndim)))
+    if wanted.shape and isinstance(wanted.shape[1], int) and wanted.shape[1] != batch.shape[1]:
+        raise ShapeError(f"The network takes {wanted.shape[1]} channel(s), but the volume has {batch.shape[1]}.")
+    return batch.astype(wanted.dtype or np.float32, copy=False)
+
+
+def _interpret(scores: ir.Value, output: str, single_class: bool) -> ir.Value:
+    last = scores.node.op if scores.node else None
+    rank = len(scores.type.shape or range(5))
+    are_probabilities = isinstance(last, ops.Sigmoid) or (isinstance(last, ops.Softmax) and last.axis % rank == 1)
+    if output == "labels":
+        return ir.apply(ops.Labels(0.5 if are_probabilities else 0.0), scores).outputs[0]
+    if are_probabilities:
+        return scores
+    return ir.apply(ops.Sigmoid() if single_class else ops.Softmax(1), scores).outputs[0]

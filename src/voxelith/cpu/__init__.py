@@ -1,0 +1,18 @@
+"""The CPU back end: kernel generators and the choice among them."""
+
+from voxelith.cpu.jit import host_target
+from voxelith.cpu.lowering import FUSION_HEADS, lower
+from voxelith.cpu.program import Frame, Program
+from voxelith.cpu.tensor import Tensor
+from voxelith.cpu.threads import MOST_THREADS, default_threads
+
+__all__ = [
+    "FUSION_HEADS",
+    "MOST_THREADS",
+    "Frame",
+    "Program",
+    "Tensor",
+    "default_threads",
+    "host_target",
+    "lower",
+]

@@ -1,0 +1,10 @@
+"""Convolution kernels.
+
+|          | vectors along the width (few channels) | vectors along the filters (many channels) |
+| direct   | `DirectRows`                           | `DirectChannels`                          |
+| Winograd | `WinogradRows`, on depth and height    | `WinogradChannels`, on all three axes     |
+"""
+
+from voxelith.cpu.conv.lowering import add_conv
+
+__all__ = ["add_conv"]

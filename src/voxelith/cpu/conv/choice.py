@@ -1,0 +1,67 @@
+"""The legal schedules of a layer, and the cost model's choice among them. Nothing is timed, so it never varies."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from voxelith.cpu.conv.direct_channels import MOST_VOXELS, DirectChannels
+from voxelith.cpu.conv.direct_rows import DirectRows
+from voxelith.cpu.conv.layer import ConvSchedule, Extent, Layer
+from voxelith.cpu.conv.product import channel_tiles, row_tiles
+from voxelith.cpu.conv.winograd import IDENTITY, TRANSFORMS, Transform
+from voxelith.cpu.conv.winograd_channels import MOST_TILES, WinogradChannels
+from voxelith.cpu.conv.winograd_rows import LONGEST_HALO, WinogradRows
+from voxelith.cpu.targets import MEMORY_BYTES_PER_CYCLE, Target
+from voxelith.cpu.tensor import ceil_div
+from voxelith.ir import Array
+
+# Filters on so few channels are usually exact by design: masks, counts, derivatives. Winograd would blur them.
+_MOST_EXACT_CHANNELS = 4
+
+_PACKING_CYCLES = 12  # for each weight, when that has to be done on every run
+_MOST_WINOGRAD_BYTES = 256 << 20  # of one layer's weights, which the transforms make up to eight times larger
+
+
+def direct_schedules(target: Target, dtype: np.dtype[Any], layer: Layer) -> Iterator[ConvSchedule]:
+    for tile in row_tiles(target, layer.filters):
+        yield DirectRows(target, dtype, layer, tile)
+    for tile in channel_tiles(target, ceil_div(layer.filters, target.lanes(dtype)), MOST_VOXELS):
+        yield DirectChannels(target, dtype, layer, tile)
+
+
+def winograd_schedules(target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent) -> Iterator[ConvSchedule]:
+    if dtype != np.float32 or layer.stride != (1, 1, 1):
+        return
+    if max((layer.kernel[2] - 1) * layer.dilation[2], extent.before[2]) <= LONGEST_HALO:
+        for transforms, tile in product(_transforms(layer.kernel[:2]), row_tiles(target, layer.filters)):
+            yield WinogradRows(target, dtype, layer, tile, transforms, extent.before[2])
+    tiles = channel_tiles(target, ceil_div(layer.filters, target.lanes(dtype)), MOST_TILES)
+    for transforms, tile in product(_transforms(layer.kernel), tiles):
+        yield WinogradChannels(target, dtype, layer, tile, transforms)
+
+
+def _transforms(kernel: tuple[int, ...]) -> list[tuple[Transform, ...]]:
+    options = product(*(TRANSFORMS.get(size, ()) for size in kernel))
+    return [transforms for transforms in options if set(transforms) != {IDENTITY}]
+
+
+def may_round(layer: Layer, weights: Array | None) -> bool:
+    """Whether Winograd's rounding is acceptable. Weights that are not known yet are asked about again later."""
+    if layer.channels <= _MOST_EXACT_CHANNELS:
+        return False
+    if weights is None:
+        return True
+    # Whole numbers promise exact results, and a huge or non-finite weight would spoil every output of a tile.
+    return bool(np.abs(weights).max() < 1e30 and (weights != np.rint(weights)).any())
+
+
+def total_cycles(schedule: ConvSchedule, extent: Extent, constant_weights: bool) -> float:
+    layer, itemsize = schedule.layer, schedule.dtype.itemsize
+    weight_bytes = schedule.packed_weights * itemsize
+    if weight_bytes > _MOST_WINOGRAD_BYTES and isinstance(schedule, WinogradRows | WinogradChannels):
+        return float("inf")
+    traffic = weight_bytes + extent.voxels * layer.groups * (layer.channels + layer.filters) * itemsize
+    packing = 0 if constant_weights else _PACKING_CYCLES * schedule.packed_weights
+    return schedule.cycles(extent) + traffic / MEMORY_BYTES_PER_CYCLE + packing

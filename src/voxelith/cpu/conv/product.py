@@ -1,0 +1,129 @@
+"""The micro-kernel under all four convolutions: a sum of outer products, held in registers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from voxelith.cpu.builder import Builder, Index, Int, Pointer, Variable, Vector
+from voxelith.cpu.conv.layer import Tile
+from voxelith.cpu.targets import CACHE_LINE, Target
+from voxelith.cpu.tensor import aligned_zeros, ceil_div
+from voxelith.ir import Array
+
+# Rounding error grows with the length of a sum, so one chain of additions takes about this many terms at most.
+LONGEST_CHAIN = 2048
+
+_FMA_LATENCY = 4
+_LOADS_PER_CYCLE = 2
+_MOST_UNROLLED_TAPS = 7
+
+
+class Accumulators:
+    """sums[i][j] += scalar i * vector j. Live registers: scalars * vectors + vectors + 1."""
+
+    def __init__(self, k: Builder, scalars: int, vectors: int) -> None:
+        self._sums = [[Variable(k.vector(0)) for _ in range(vectors)] for _ in range(scalars)]
+
+    def add(self, scalars: Sequence[Pointer], vectors: Sequence[Pointer]) -> None:
+        loaded = [pointer.load() for pointer in vectors]
+        for row, pointer in zip(self._sums, scalars, strict=True):
+            scalar = pointer.splat()
+            for total, vector in zip(row, loaded, strict=True):
+                total.value = scalar.fma(vector, total.value)
+
+    def __iter__(self) -> Iterator[tuple[int, int, Vector]]:
+        return ((i, j, total.value) for i, row in enumerate(self._sums) for j, total in enumerate(row))
+
+
+@contextmanager
+def blocked_sum(k: Builder, sums: Pointer, tile: Tile, blocks: int) -> Iterator[tuple[Int, Accumulators]]:
+    """A loop over the blocks of a long sum. Each starts from zero, and their totals gather in sums[i][j]."""
+    places = [[sums + (i * tile.vectors + j) * k.lanes for j in range(tile.vectors)] for i in range(tile.scalars)]
+    if blocks > 1:
+        with k.loop(tile.scalars * tile.vectors) as index:
+            (sums + index * k.lanes).store(k.vector(0))
+    with k.loop(blocks) as block:
+        accumulators = Accumulators(k, tile.scalars, tile.vectors)
+        yield block, accumulators
+        for i, j, total in accumulators:
+            places[i][j].store(total + places[i][j].load() if blocks > 1 else total)
+
+
+def taps(k: Builder, count: int) -> Iterator[Index]:
+    """Unrolled when there are few."""
+    if count <= _MOST_UNROLLED_TAPS:
+        yield from range(count)
+    else:
+        with k.loop(count) as tap:
+            yield tap
+
+
+def step_cycles(target: Target, tile: Tile, unaligned: float = 0) -> float:
+    """The time of one `Accumulators.add`, when this share of its vector loads is not aligned."""
+    fmas = tile.scalars * tile.vectors
+    loads = tile.scalars + tile.vectors * (1 + unaligned * target.vector_bytes / CACHE_LINE)
+    arithmetic, memory = fmas / target.fmas_per_cycle, loads / _LOADS_PER_CYCLE
+    # The two overlap, but not perfectly.
+    return max(arithmetic, memory, _FMA_LATENCY) + 0.25 * min(arithmetic, memory)
+
+
+def _fits(target: Target, tile: Tile) -> bool:
+    product = 1 if target.fmas_per_cycle < 2 else 0  # With no FMA instruction, the product needs a register too.
+    return tile.scalars * tile.vectors + tile.vectors + 1 + product <= target.registers
+
+
+# Vectors along the width: the scalars are weights, a few filters at a time.
+
+
+def row_tiles(target: Target, filters: int) -> list[Tile]:
+    tiles = []
+    for vectors in (2, 3, 4, 6):
+        most = max(scalars for scalars in range(1, 13) if _fits(target, Tile(scalars, vectors)))
+        tiles.append(Tile(ceil_div(filters, ceil_div(filters, most)), vectors))
+    return tiles
+
+
+def filter_runs(filters: int, tile: Tile) -> list[tuple[int, int, int]]:
+    """(start, stop, size) of runs of equal tiles that cover the filters exactly. Sizes differ by one at most."""
+    count = ceil_div(filters, tile.scalars)
+    size, larger = divmod(filters, count)
+    runs = [(0, larger * (size + 1), size + 1), (larger * (size + 1), filters, size)]
+    return [run for run in runs if run[0] < run[1]]
+
+
+def row_step_cycles(target: Target, tile: Tile, filters: int, unaligned: float) -> float:
+    """The time to add one tap of one channel to every filter, for one vector of voxels."""
+    runs = filter_runs(filters, tile)
+    cycles = sum((b - a) // size * step_cycles(target, Tile(size, tile.vectors), unaligned) for a, b, size in runs)
+    return cycles / tile.vectors
+
+
+def pack_for_rows(weights: Array, tile: Tile) -> Array:
+    """(..., filters, steps) to (..., filters * steps), where each tile of filters is laid out step by step."""
+    *outer, filters, steps = weights.shape
+    pieces = [
+        weights[..., start:stop, :].reshape(*outer, (stop - start) // size, size, steps).swapaxes(-1, -2)
+        for start, stop, size in filter_runs(filters, tile)
+    ]
+    return np.concatenate([piece.reshape(*outer, -1) for piece in pieces], axis=-1)
+
+
+# Vectors along the filters: the scalars are inputs, a few voxels at a time.
+
+
+def channel_tiles(target: Target, filter_vectors: int, most_scalars: int) -> list[Tile]:
+    tiles = []
+    for vectors in range(1, min(filter_vectors, 4) + 1):
+        most = max(scalars for scalars in range(1, most_scalars + 1) if _fits(target, Tile(scalars, vectors)))
+        tiles.append(Tile(most, vectors))
+    return tiles
+
+
+def pack_for_channels(weights: Array, width: int) -> Array:
+    """(..., steps, filters) to (..., panels, steps, width), with zeros for the filters that the last panel lacks."""
+    *outer, steps, filters = weights.shape
+    packed = aligned_zeros((*outer, ceil_div(filters, width), steps, width), weights.dtype)
+    for panel, start in enumerate(range(0, filters, width)):
+        packed[..., panel, :, : filters - start] = weights[..., start : start + width]
+    return packed

@@ -1,0 +1,111 @@
+"""From a kernel's IR to a function that can be called: the only module that talks to LLVM."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from voxelith.cpu import cache as disk
+from voxelith.cpu.targets import TARGETS, Target
+from voxelith.errors import ArgumentError, VoxelithError
+
+# The generators unroll and vectorise by hand, and LLVM's own attempts only cost time and registers.
+_TUNING = {"speed_level": 2, "loop_vectorization": False, "slp_vectorization": False, "loop_unrolling": False}
+
+# A child forked in the middle of an LLVM call would inherit LLVM's lock, held for ever. So a fork waits for this one.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def host_target() -> Target:
+    """The best target that this CPU runs, or the one that VOXELITH_TARGET names."""
+    runnable = runnable_targets()
+    name = os.environ.get("VOXELITH_TARGET") or runnable[0].name
+    if TARGETS.get(name) not in runnable:
+        raise ArgumentError(f"VOXELITH_TARGET is {name!r}, but this CPU runs {', '.join(t.name for t in runnable)}.")
+    return TARGETS[name]
+
+
+@cache
+def runnable_targets() -> list[Target]:
+    with _llvm():
+        architecture = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
+        features = llvm.get_host_cpu_features() if architecture == "x86_64" else {}
+    found = [t for t in TARGETS.values() if t.architecture == architecture and all(map(features.get, t.requires))]
+    if not found:
+        raise VoxelithError(f"Voxelith runs on x86-64 and AArch64, and this CPU is {architecture}.")
+    return found
+
+
+def load(source: str, target: Target) -> Callable[[int, int, int], None]:
+    """The kernel in `source`, from the disk cache if it is there. Calling it releases the GIL."""
+    with _llvm():
+        key = repr((source, llvm.llvm_version_info, _triple(target), target.cpu, _TUNING))
+        code = disk.read(key)
+        if code is None:
+            code = object_code(source, target)
+            disk.write(key, code)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        address = engine.get_function_address("kernel")
+    assert address, "the object file lacks its kernel"
+    function: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(address)
+    function.engine = engine  # It owns the code.
+    return function  # type: ignore[no-any-return]
+
+
+def object_code(source: str, target: Target) -> bytes:
+    with _llvm():
+        machine = _machine(target)
+        return bytes(machine.emit_object(_optimised(source, machine)))
+
+
+def assembly(source: str, target: Target) -> str:
+    """For reading: any machine can show any target's code."""
+    with _llvm():
+        machine = _machine(target)
+        return str(machine.emit_assembly(_optimised(source, machine)))
+
+
+@contextmanager
+def _llvm() -> Iterator[None]:
+    with _lock:
+        _initialise()
+        yield
+
+
+@cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def _triple(target: Target) -> str:
+    host = str(llvm.get_process_triple())
+    if not any(target.architecture == runnable.architecture for runnable in runnable_targets()):
+        return f"{target.architecture}-unknown-linux-gnu"
+    return host
+
+
+def _machine(target: Target) -> Any:
+    """A new one each time, because an engine destroys its machine."""
+    return llvm.Target.from_triple(_triple(target)).create_target_machine(cpu=target.cpu, opt=3, jit=True)
+
+
+def _optimised(source: str, machine: Any) -> Any:
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options()
+    for name, value in _TUNING.items():
+        setattr(options, name, value)
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module

@@ -1,0 +1,35 @@
+"""A graph lowered for given input shapes: steps in order, each with the tensors that it touches."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+from voxelith.cpu.kernel import Frame, Launch
+from voxelith.cpu.targets import Target
+from voxelith.cpu.tensor import Tensor
+from voxelith.ir import Array
+
+__all__ = ["Frame", "Program", "Step"]
+
+
+@dataclass(frozen=True)
+class Step:
+    description: str
+    tensors: Sequence[Tensor]
+    scratch_bytes: int  # for each thread
+    cycles: float  # the cost model's estimate, on one core
+    run: Callable[[Frame], None]
+
+
+@dataclass
+class Program:
+    target: Target
+    threads: int
+    algorithm: str
+    # Constant weights in a kernel's order. Programs for one set of constants share this, whatever their input shapes.
+    packed: dict[Hashable, Array]
+    steps: list[Step] = field(default_factory=list)
+
+    def add(self, description: str, launch: Launch, cycles: float) -> None:
+        if launch.tasks:
+            launch.prepare()
+            self.steps.append(Step(description, list(launch.tensors.values()), launch.scratch_bytes, cycles, launch.run))

@@ -1,0 +1,43 @@
+"""The CPUs that kernels are generated for. A CPU is a row of numbers."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+CACHE_LINE = 64
+
+# What one core can move, for the cost model. Only the proportions to the arithmetic matter.
+MEMORY_BYTES_PER_CYCLE = 5
+SHARED_CACHE_BYTES_PER_CYCLE = 10
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: Literal["x86_64", "aarch64"]
+    cpu: str  # LLVM's name for the instruction set
+    requires: tuple[str, ...]  # LLVM's names for what the host must have
+    vector_bytes: int
+    registers: int
+    cache_bytes: int  # what one core can count on beyond its first-level cache
+    cheap_masks: bool = False  # a masked load or store costs no more than a plain one
+    fmas_per_cycle: float = 2
+
+    def lanes(self, dtype: np.dtype[Any]) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+
+_V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# Best first.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("avx512", "x86_64", "x86-64-v4", _V4, 64, 32, 1024 << 10, cheap_masks=True),
+        Target("avx2", "x86_64", "x86-64-v3", _V3, 32, 16, 512 << 10),
+        Target("sse", "x86_64", "x86-64", (), 16, 16, 256 << 10, fmas_per_cycle=1),
+        Target("neon", "aarch64", "generic", (), 16, 32, 1024 << 10),
+    )
+}

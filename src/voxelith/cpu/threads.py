@@ -1,0 +1,67 @@
+"""How many threads to use, and the pool that runs a kernel on them."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+MOST_THREADS = 1024
+
+
+def default_threads() -> int:
+    """The least of the CPUs that this process may run on, its container's quota, and OMP_NUM_THREADS."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    limits += container_quotas()
+    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if outermost.isdecimal() and int(outermost) > 0:
+        limits.append(int(outermost))
+    return min(limits)
+
+
+@cache
+def container_quotas(root: Path = Path("/")) -> tuple[int, ...]:
+    """The CPU quotas, rounded up, of this process's control group (version 1 or 2) and those above it."""
+    quotas = []
+    for folder in _control_groups(root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # No quota reads "max" or -1, or has no file.
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                if quota > 0:
+                    quotas.append(math.ceil(quota / period))
+    return tuple(quotas)
+
+
+def _control_groups(root: Path) -> Iterator[Path]:
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
+
+
+def in_parallel(work: Callable[[int], None], threads: int) -> None:
+    """Call work(0) here, and work(1), work(2)... on other threads if they are free in time.
+
+    So any one call must be able to finish all the work. None is still running when this returns or raises.
+    """
+    helpers = []
+    try:
+        with suppress(RuntimeError):  # No more threads to be had, or the interpreter is shutting down.
+            for index in range(1, threads):
+                helpers.append(_pool().submit(work, index))
+        work(0)
+    finally:
+        wait([helper for helper in helpers if not helper.cancel()])
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MOST_THREADS, "voxelith")  # It starts a thread only when none is idle.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # Threads do not survive a fork.

@@ -1,0 +1,34 @@
+"""The demo's data: the MNI152 template (ICBM152 2009a) and its tissue maps, as nilearn ships them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from voxelith.errors import VoxelithError
+
+TISSUES = ("background", "white matter", "grey matter")
+
+# Axial slices that training never sees. The template is left-right symmetric, so a hemisphere would not do.
+HELD_OUT = slice(80, 104)
+
+
+@dataclass(frozen=True)
+class Template:
+    image: Any  # nibabel's, for its geometry
+    intensities: NDArray[np.float32]  # from 0 to 1
+    labels: NDArray[np.uint8]  # the likeliest of TISSUES
+
+
+def load_template() -> Template:
+    try:
+        from nilearn import datasets
+    except ImportError as error:
+        raise VoxelithError('The demo needs nilearn: run pip install ".[demo]" in the Voxelith checkout.') from error
+
+    image = datasets.load_mni152_template(resolution=1)
+    white = datasets.load_mni152_wm_template(resolution=1).get_fdata(dtype=np.float32)
+    grey = datasets.load_mni152_gm_template(resolution=1).get_fdata(dtype=np.float32)
+    labels = np.argmax([1 - white - grey, white, grey], axis=0).astype(np.uint8)
+    return Template(image, image.get_fdata(dtype=np.float32), labels)

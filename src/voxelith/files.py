@@ -1,0 +1,50 @@
+"""Writing a file so that it is either whole or untouched."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from voxelith.errors import OutputError
+
+
+@contextmanager
+def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
+    """A path to write to, with the same extensions. It replaces `path` if the block ends without an error."""
+    with _temporary_beside(path) as (target, temporary):
+        yield temporary
+        if durable:
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
+
+
+def check_writable(path: Path) -> None:
+    """Raise now what `atomic_write` would raise after the work is done."""
+    with _temporary_beside(path):
+        pass
+
+
+@contextmanager
+def _temporary_beside(path: Path) -> Iterator[tuple[Path, Path]]:
+    target = Path(os.path.realpath(path))  # Write through a link, not over it.
+    temporary = target.parent / f".partial-{secrets.token_hex(6)}{''.join(path.suffixes[-2:])}"
+    try:
+        if target.exists() and not target.is_file():
+            raise OSError(errno.EISDIR, "It is a folder" if target.is_dir() else "It is not a regular file")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise OSError(errno.EACCES, "The file is read-only")
+        if not target.parent.exists():
+            raise OSError(errno.ENOENT, f"The folder {str(path.parent)!r} does not exist")
+        temporary.touch(exist_ok=False)
+        yield target, temporary
+    except OSError as error:
+        raise OutputError(f"Cannot write {str(path)!r}: {error.strerror or error}.") from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()

@@ -1,0 +1,143 @@
+"""Reads ONNX models. Nothing in a file is ever evaluated."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir
+
+from voxelith import ir, ops
+from voxelith.errors import ModelError, VoxelithError
+from voxelith.ops.arguments import finite_number, one_of, whole_number
+from voxelith.shapes import Dim, Size, TensorType
+
+_STANDARD = ("", "ai.onnx")
+_PADDINGS = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
+
+
+class _Node:
+    """What a converter sees of a node."""
+
+    def __init__(self, node: onnx_ir.Node, inputs: list[ir.Value], opset: int) -> None:
+        self.attributes: dict[str, Any] = {name: attribute.value for name, attribute in node.attributes.items()}
+        self.inputs, self.opset = inputs, opset
+        self.name, self.output_name = node.name or None, node.outputs[0].name
+
+    def apply(self, op: ir.Op, least: int = 1, most: int = 1) -> ir.Value:
+        if not least <= len(self.inputs) <= most:
+            raise ModelError(f"{op.name} {self.name or self.output_name!r} cannot take {len(self.inputs)} inputs.")
+        return ir.apply(op, *self.inputs, name=self.name, output_names=(self.output_name,)).outputs[0]
+
+    def number(self, name: str, default: float) -> float:
+        return finite_number(repr(self.name or self.output_name), name, self.attributes.get(name, default))
+
+
+def _conv(node: _Node) -> ir.Value:
+    get = node.attributes.get
+    auto_pad = one_of("conv", "auto_pad", get("auto_pad", "NOTSET"), ("NOTSET", *_PADDINGS))
+    pads = list(get("pads", ()))  # every beginning, then every end
+    pairs = list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
+    padding = _PADDINGS.get(auto_pad) or pairs or 0
+    op = ops.Conv.parse(get("strides", 1), padding, get("dilations", 1), get("group", 1), "channels_first", "auto")
+    y = node.apply(op, least=2, most=3)
+    declared, weight = get("kernel_shape"), node.inputs[1].data
+    if declared and weight is not None and tuple(declared) != weight.shape[2:]:
+        raise ModelError(f"{node.output_name!r} declares a kernel of {tuple(declared)}, and has {weight.shape[2:]}.")
+    return y
+
+
+def _softmax(node: _Node) -> ir.Value:
+    axis = whole_number("softmax", "axis", node.attributes.get("axis", -1 if node.opset >= 13 else 1), -64)
+    shape = node.inputs[0].type.shape
+    if node.opset < 13 and axis != -1 and (shape is None or axis != len(shape) - 1):
+        raise ModelError("Before opset 13, Softmax joins all the axes from its own on; only the last is supported.")
+    return node.apply(ops.Softmax(axis))
+
+
+def _constant(node: _Node) -> ir.Value:
+    ((kind, value),) = node.attributes.items()
+    data = _array(value) if kind == "value" else np.array(value, np.float32 if "float" in kind else np.int64)
+    return ir.constant(data, node.output_name)
+
+
+_CONVERTERS: Mapping[str, Callable[[_Node], ir.Value]] = {
+    "Constant": _constant,
+    "Conv": _conv,
+    "Elu": lambda node: node.apply(ops.Elu(node.number("alpha", 1.0))),
+    "Identity": lambda node: node.inputs[0],
+    "LeakyRelu": lambda node: node.apply(ops.LeakyRelu(node.number("alpha", 0.01))),
+    "Relu": lambda node: node.apply(ops.Relu()),
+    "Sigmoid": lambda node: node.apply(ops.Sigmoid()),
+    "Softmax": _softmax,
+}
+
+
+def read_onnx(path: Path) -> ir.Graph:
+    where = repr(str(path))
+    try:
+        proto = onnx.load_model(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise ModelError(f"Cannot read the model {where}: {error.strerror}.") from error
+    except Exception as error:  # Protobuf's decoders raise their own kinds.
+        raise ModelError(f"{where} is not an ONNX model, or is truncated.") from error
+    opsets = [entry.version for entry in proto.opset_import if entry.domain in _STANDARD]
+    if not proto.graph.output or not proto.opset_import:
+        raise ModelError(f"{where} is not an ONNX model, or is truncated.")
+    _check_ops(where, proto.graph)
+    try:
+        onnx.load_external_data_for_model(proto, str(path.parent))  # It refuses files outside that folder.
+        return _convert(onnx_ir.serde.deserialize_graph(proto.graph), max(opsets, default=0))
+    except VoxelithError as error:
+        raise ModelError(f"Cannot use the model {where}: {error}") from error
+    except Exception as error:  # A well-formed protobuf can hold anything: attributes of any type, tensors cut short.
+        raise ModelError(f"The model {where} is damaged: {error.__cause__ or error}") from error
+
+
+def _check_ops(where: str, graph: onnx.GraphProto) -> None:
+    names = (node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}" for node in graph.node)
+    if unsupported := Counter(str(name) for name in names if name not in _CONVERTERS):
+        listing = ", ".join(name if name.isprintable() else repr(name) for name in sorted(unsupported))
+        raise ModelError(
+            f"The model {where} uses operators that Voxelith lacks: {listing}. It has {', '.join(_CONVERTERS)}."
+        )
+
+
+def _convert(graph: onnx_ir.Graph, opset: int) -> ir.Graph:
+    values = {x: ir.constant(_array(x.const_value), name) for name, x in graph.initializers.items() if x.const_value is not None}
+    inputs = {x: ir.Value(x.name, _declared_type(x)) for x in graph.inputs if x not in values}
+    values |= inputs
+
+    def look_up(value: onnx_ir.Value) -> ir.Value:
+        if value not in values:
+            raise ModelError(f"nothing computes {value.name!r}.")
+        return values[value]
+
+    graph.sort()
+    for node in graph:
+        (output,) = node.outputs
+        operands = [look_up(x) for x in node.inputs if x is not None]
+        values[output] = _CONVERTERS[node.op_type](_Node(node, operands, opset))
+    return ir.Graph([look_up(y) for y in graph.outputs], list(inputs.values()))
+
+
+def _array(tensor: onnx_ir.TensorProtocol) -> ir.Array:
+    return np.array(tensor.numpy())  # A copy that can be written to, and that lets go of the file's bytes.
+
+
+def _declared_type(value: onnx_ir.Value) -> TensorType:
+    dtype = None if value.dtype is None else value.dtype.numpy()
+    if value.shape is None:
+        return TensorType(None, dtype)
+    # Exporters write one placeholder ("?", "None", "dynamic") for sizes that have nothing to do with each other.
+    names = Counter(size.value for size in value.shape if not isinstance(size, int))
+
+    def convert(size: int | onnx_ir.SymbolicDim) -> Size:
+        if isinstance(size, int):
+            return size if size >= 0 else None
+        name = size.value
+        return Dim.symbol(name) if name and name.isidentifier() and names[name] == 1 else None
+
+    return TensorType(tuple(map(convert, value.shape)), dtype)

@@ -1,0 +1,80 @@
+"""Blocks of memory that outlive a run. The first touch of fresh memory can cost more than the layer that fills it."""
+
+import mmap
+import weakref
+from contextlib import suppress
+
+import numpy as np
+
+from voxelith.cpu.tensor import aligned_zeros, round_up
+from voxelith.errors import OutOfMemoryError
+from voxelith.ir import Array
+
+_MAPPED_BYTES = 1 << 20  # Smaller blocks come from the heap, which reuses them by itself.
+
+
+class Block:
+    def __init__(self, size: int) -> None:
+        self._mapping: mmap.mmap | None = None
+        try:
+            if size < _MAPPED_BYTES:
+                self.bytes = aligned_zeros([size], np.dtype(np.uint8))
+            else:
+                self._mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+                self.bytes = np.frombuffer(self._mapping, np.uint8)
+        except (OSError, OverflowError, MemoryError) as error:
+            raise OutOfMemoryError(f"The system refused {size / 1e9:,.1f} GB of memory.") from error
+        self._advise("MADV_HUGEPAGE", 0)
+
+    def release_after(self, size: int) -> None:
+        """Give the later pages back to the system. They return when they are next touched."""
+        self._advise("MADV_DONTNEED", round_up(size, mmap.PAGESIZE))
+
+    def _advise(self, advice: str, start: int) -> None:
+        if self._mapping is not None and hasattr(mmap, advice) and start < len(self._mapping):
+            with suppress(OSError):
+                self._mapping.madvise(getattr(mmap, advice), start)
+
+
+class Pool:
+    """Keeps one spare block for each region. No lock is needed: a block is taken out in one step."""
+
+    def __init__(self) -> None:
+        self._spares: dict[int, Block] = {}
+        self._loans: dict[int, _Loan] = {}
+
+    def take(self, region: int, size: int) -> Block:
+        self._loans.pop(region, None)
+        block = self._spares.pop(region, None)
+        # One that is much too large is dropped, or a result would hold on to the memory of an earlier, larger scan.
+        if block is None or not size <= block.bytes.size <= 2 * size:
+            del block
+            return Block(size)
+        return block
+
+    def give_back(self, region: int, block: Block) -> None:
+        self._spares[region] = block
+
+    def lend(self, region: int, block: Block, size: int) -> Array:
+        """The first `size` bytes, for a caller to keep. The block returns once the last view of them is gone."""
+        owner = np.asarray(memoryview(block.bytes[:size]))  # Through a memoryview, later views refer to this array.
+        weakref.finalize(owner, _give_back, weakref.ref(self), region, block).atexit = False
+        self._loans[region] = _Loan(owner, block)
+        return owner
+
+
+class _Loan:
+    """While this lives, the unlent rest of a block stays resident, in the hope that it returns before the next run."""
+
+    def __init__(self, owner: Array, block: Block) -> None:
+        weakref.finalize(self, _trim, weakref.ref(owner), block).atexit = False
+
+
+def _give_back(pool: weakref.ref[Pool], region: int, block: Block) -> None:
+    if alive := pool():
+        alive.give_back(region, block)
+
+
+def _trim(owner: weakref.ref[Array], block: Block) -> None:
+    if (alive := owner()) is not None:
+        block.release_after(alive.size)

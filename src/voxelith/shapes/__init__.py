@@ -1,0 +1,7 @@
+"""Dimensions and the solver: relations between sizes, solved in any direction, each fact with its origin."""
+
+from voxelith.shapes.dims import Dim
+from voxelith.shapes.solver import Operand, Solver
+from voxelith.shapes.types import Shape, Size, TensorType, format_shape
+
+__all__ = ["Dim", "Operand", "Shape", "Size", "Solver", "TensorType", "format_shape"]

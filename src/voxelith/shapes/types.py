@@ -1,0 +1,28 @@
+"""What is known of a tensor's shape and dtype."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from voxelith.shapes.dims import Dim
+
+# Known, an expression in named sizes, or unknown. Zero is a size like any other.
+Size: TypeAlias = int | Dim | None
+# None is an unknown rank.
+Shape: TypeAlias = tuple[Size, ...] | None
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: Shape = None
+    dtype: np.dtype[Any] | None = None
+
+    def __str__(self) -> str:
+        return f"{'?' if self.dtype is None else self.dtype} {format_shape(self.shape)}"
+
+
+def format_shape(shape: Shape) -> str:
+    if shape is None:
+        return "(...)"
+    return "(" + ", ".join("?" if size is None else str(size) for size in shape) + ")"
