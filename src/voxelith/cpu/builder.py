@@ -213,9 +213,10 @@ class Pointer(_Value):
         k = self.k
         return k.broadcast(Vector, k.emit(_Value, k.scalar, f"load {k.scalar}, {self}, align {k.dtype.itemsize}"))
 
-    def prefetch(self) -> None:
-        """Ask for this line in the second-level cache. Any address will do."""
-        self.k.call("prefetch.p0", self, *(_Value(self.k, "i32", flag) for flag in "021"))
+    def prefetch(self, level: int) -> None:
+        """Ask for this line in the cache of this level. Any address will do."""
+        read, locality, data = (_Value(self.k, "i32", str(flag)) for flag in (0, 4 - level, 1))
+        self.k.call("prefetch.p0", self, read, locality, data)
 
     def __getitem__(self, index: Index) -> Int:
         return self.k.emit(Int, "i64", f"load i64, {self.to(np.int64) + index}, align 8")
@@ -324,6 +325,10 @@ class Builder:
             yield holds
             self._jump(end)
         self._place(end)
+
+    def keep_order(self) -> None:
+        """Stops LLVM from starting later loads early, which would take more registers than there are."""
+        self.write('fence syncscope("singlethread") seq_cst')
 
     def mask(self, first: Index, stop: Index) -> Condition:
         """The lanes from `first` up to `stop`, either of which may lie outside the vector."""

@@ -10,7 +10,7 @@ from voxelith.cpu.tensor import aligned_zeros, round_up
 from voxelith.errors import OutOfMemoryError
 from voxelith.ir import Array
 
-_MAPPED_BYTES = 1 << 20  # Smaller blocks come from the heap, which reuses them by itself.
+_MAPPED_BYTES = 1 << 17  # Smaller blocks come from the heap, which reuses them by itself.
 
 
 class Block:
@@ -20,8 +20,8 @@ class Block:
             if size < _MAPPED_BYTES:
                 self.bytes = aligned_zeros([size], np.dtype(np.uint8))
             else:
-                self._mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-                self.bytes = np.frombuffer(self._mapping, np.uint8)
+                self._mapping = mmap.mmap(-1, round_up(size, 2<<20), access=mmap.ACCESS_COPY)
+                self.bytes = np.frombuffer(self._mapping, np.uint8, size)
         except (OSError, OverflowError, MemoryError) as error:
             raise OutOfMemoryError(f"The system refused {size / 1e9:,.1f} GB of memory.") from error
         self._advise("MADV_HUGEPAGE", 0)

@@ -20,17 +20,22 @@ _MOST_UNROLLED_TAPS = 7
 
 
 class Accumulators:
-    """sums[i][j] += scalar i * vector j. Live registers: scalars * vectors + vectors + 1."""
+    """sums[i][j] += scalar i * vector j. The shorter side is held in registers while the other passes through one."""
 
     def __init__(self, k: Builder, scalars: int, vectors: int) -> None:
         self._sums = [[Variable(k.vector(0)) for _ in range(vectors)] for _ in range(scalars)]
+        self._columns = [list(column) for column in zip(*self._sums, strict=True)]
 
     def add(self, scalars: Sequence[Pointer], vectors: Sequence[Pointer]) -> None:
-        loaded = [pointer.load() for pointer in vectors]
-        for row, pointer in zip(self._sums, scalars, strict=True):
-            scalar = pointer.splat()
-            for total, vector in zip(row, loaded, strict=True):
-                total.value = scalar.fma(vector, total.value)
+        held: Sequence[Vector]
+        if len(vectors) <= len(scalars):
+            held, passing, lines = [p.load() for p in vectors], (p.splat() for p in scalars), self._sums
+        else:
+            held, passing, lines = [p.splat() for p in scalars], (p.load() for p in vectors), self._columns
+        for line, value in zip(lines, passing, strict=True):
+            for total, other in zip(line, held, strict=True):
+                total.value = value.fma(other, total.value)
+        held[0].k.keep_order()
 
     def __iter__(self) -> Iterator[tuple[int, int, Vector]]:
         return ((i, j, total.value) for i, row in enumerate(self._sums) for j, total in enumerate(row))
@@ -70,7 +75,7 @@ def step_cycles(target: Target, tile: Tile, unaligned: float = 0) -> float:
 
 def _fits(target: Target, tile: Tile) -> bool:
     product = 1 if target.fmas_per_cycle < 2 else 0  # With no FMA instruction, the product needs a register too.
-    return tile.scalars * tile.vectors + tile.vectors + 1 + product <= target.registers
+    return tile.scalars * tile.vectors + min(tile.scalars, tile.vectors) + 1 + product <= target.registers
 
 
 # Vectors along the width: the scalars are weights, a few filters at a time.

@@ -203,9 +203,9 @@ class WinogradChannels(ConvSchedule):
                 ahead = upcoming + (first // tile.scalars).min(lines - 1) * (layer.channels * line)
                 with k.loop(layer.channels) as c:
                     if X("PFW", 1):
-                        (ahead + c * line).prefetch()
+                        (ahead + c * line).prefetch(2)
                     if X("PFV", 1):
-                        (rows + (2 * slot + c * tile.scalars)).prefetch()
+                        (rows + (2 * slot + c * tile.scalars)).prefetch(2)
                     accumulators.add(
                         [rows + (slot + c) + i * self._pitch for i in range(tile.scalars)],
                         [weights + c * self._width + j * k.lanes for j in range(tile.vectors)],

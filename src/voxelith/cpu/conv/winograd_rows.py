@@ -136,6 +136,9 @@ class WinogradRows(ConvSchedule):
         others = extent.batch * self.layer.groups * spans
         task_blocks = even_share(blocks, blocks * others // (threads * _TASKS_PER_THREAD))
         parts = ceil_div(blocks, task_blocks)
+        if X("X0", 0): x = x.view(x.shape, (0,x.strides[1],0,0,1))
+        if X("Y0", 0): y = y.view(y.shape, (0,0,0,0,1))
+        if X("Y0", 0): y = y.view((1,1,1,1,1), (0,0,0,0,1)); 
         arguments = {
             **extent.arguments(x, y),
             **{f"tiling {a}": t.tiling(extent.output[a], self.layer.dilation[a]) for a, t in enumerate(self.transforms)},
@@ -147,7 +150,7 @@ class WinogradRows(ConvSchedule):
         sections = {
             "slots": (self._points + 1) * self._slot,
             "places": 3 * blocking.lines * blocking.span * 8 // self.dtype.itemsize,
-            "discard": self.lanes,
+            "discard": 512,
         }
         return Launch(self, others * parts, arguments, sections)
 
@@ -194,11 +197,15 @@ class WinogradRows(ConvSchedule):
             x = task.x + column
             offset = o.x.offset(0, task.group * layer.channels + c) + x
             place = slots + (c * (self._capacity * k.lanes) + column)
+            if X("PI", 0):
+                for plane in rows:
+                    for row in plane: (row.at(offset) + X("PI",0) * k.lanes).prefetch(X("PIL",1))
             for mask in k.masks(0 - x, o.input[2] - x):
                 halfway = [height.forward([row.at(offset).load(mask) for row in plane]) for plane in rows]
                 for b, column_values in enumerate(zip(*halfway, strict=True)):
                     for a, value in enumerate(depth.forward(column_values)):
                         (place + (a * height.points + b) * self._slot).store(value)
+                        if X("PS", 0): (place + ((a * height.points + b) * self._slot + X("PS",0) * k.lanes)).prefetch(1)
 
     def _list_vectors(self, k: Builder, o: Operands, task: _Task, first: Int, lines: Int, all_lines: Int) -> None:
         """For each vector of the block: its offset in a slot, and where the next block reads x and this one writes y."""
@@ -230,14 +237,26 @@ class WinogradRows(ConvSchedule):
                     if X("PFO", 0):
                         q = point * 16 // self._points
                         outs = [o.y.at(0, 0, q // 4 * layer.dilation[0], q % 4 * layer.dilation[1]) + places[3 * j + 2] for j in mine]
+                    last = first + vectors > count - 1
+                    nf = last.select(k.index(0), first + vectors)
+                    nexts = [slot + last.select(k.index(2 * self._slot), k.index(self._slot)) + places[3 * (nf + ((f + size - 1) * passes // layer.filters * share + i).min(vectors - 1)).min(count - 1)] for i in range(share)]
                     accumulators = Accumulators(k, size, vectors)
                     with k.loop(layer.channels) as c:
                         if X("PF", 1):
                             for p in ahead:
-                                (p + o.x.offset(0, c)).prefetch()
+                                (p + o.x.offset(0, c)).prefetch(X("LV",2))
                         if X("PFO", 0):
                             for p in outs:
-                                (p + o.y.offset(0, c)).prefetch()
+                                (p + o.y.offset(0, c)).prefetch(X("LV",2))
+                        if X("PA", 0):
+                            for x in targets:
+                                (x + ((c + X("PA",0)) * row + self._slot)).prefetch(1)
+                            (targets[-1] + ((c + X("PA",0)) * row + self._slot + k.lanes)).prefetch(1)
+                        if X("PN", 0):
+                            for x in nexts:
+                                (x + c * row).prefetch(1)
+                        if X("PW", 0):
+                            (weights + (c * width * size + X("PW",0))).prefetch(1)
                         for tap in taps(k, width):
                             scalars = weights + (c * width + tap) * size
                             offset = c * row + (tap * layer.dilation[2] + (self._slot - self.padding))
@@ -251,7 +270,7 @@ class WinogradRows(ConvSchedule):
         layer, (depth, height) = self.layer, self.transforms
         zs, ys = ([corner[a] + i * layer.dilation[a] for i in range(t.outputs)] for a, t in enumerate(self.transforms))
         rows = [
-            [_Row((z < o.output[0]) & (y < o.output[1]), o.y.at(task.n, 0, z, y), section(k, "discard")) for y in ys]
+            [_Row((z < o.output[0]) & (y < o.output[1]), o.y.at(task.n, 0, z, y) if not X("Y0",0) else section(k, "discard"), section(k, "discard")) for y in ys]
             for z in zs
         ]
         slots = section(k, "slots") + (line * task.pitch + self._lead * k.lanes)
