@@ -30,9 +30,9 @@ def add_class_pass(program: Program, op: Softmax | Labels, x: Tensor, y: Tensor)
         schedule = SoftmaxPass(*layout)
     else:
         schedule = LabelPass(*layout, y.dtype, op.threshold if x.shape[1] == 1 else None)
-    tasks, arguments = cut(xs, ys, _TASK_VOXELS, _TASK_VOXELS)
+    tasks, arguments = cut(xs, ys, _TASK_VOXELS)
     classes = {"classes": x.shape[axis], "class strides": (x.strides[axis], y.strides[axis])}
-    program.add(op.name, Launch(schedule, tasks, {**arguments, **classes}), copy_cycles(x))
+    program.add(op.name, Launch(schedule, tasks, {**arguments, **classes}), copy_cycles(program.target, x))
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from voxelith.cpu.builder import Builder, Vector
 from voxelith.cpu.functions import activate
 from voxelith.cpu.kernel import Launch, Schedule
 from voxelith.cpu.program import Program
-from voxelith.cpu.targets import MEMORY_BYTES_PER_CYCLE
+from voxelith.cpu.targets import Target
 from voxelith.cpu.tensor import Tensor
 from voxelith.cpu.traversal import cut, each_block, merge_axes
 from voxelith.ops import Activation
 
-_TASK_ELEMENTS = 1 << 14
-_TRANSPOSED_COLUMNS = 256
+_TASK_ELEMENTS = 1 << 16
+_TRANSPOSED_ROWS = 1024
 
 
 def add_map(program: Program, x: Tensor, y: Tensor, activation: Activation | None = None) -> None:
@@ -23,16 +23,17 @@ def add_map(program: Program, x: Tensor, y: Tensor, activation: Activation | Non
     schedule: Schedule
     if x.strides[-1] != 1 and across:
         order = [*(axis for axis in range(rank - 1) if axis != across[0]), across[0], rank - 1]
-        schedule = TransposingMap(program.target, x.dtype, rank, activation)
-        tasks, arguments = cut(x.transpose(order), y.transpose(order), _TASK_ELEMENTS, _TRANSPOSED_COLUMNS)
+        streams = y.can_stream(rank - 1, program.target.lanes(x.dtype))
+        schedule = TransposingMap(program.target, x.dtype, rank, activation, streams)
+        tasks, arguments = cut(x.transpose(order), y.transpose(order), _TASK_ELEMENTS, _TRANSPOSED_ROWS)
     else:
         schedule = Map(program.target, x.dtype, rank, activation, strided=x.strides[-1] != 1)
-        tasks, arguments = cut(x, y, _TASK_ELEMENTS, _TASK_ELEMENTS)
-    program.add(activation.name if activation else "copy", Launch(schedule, tasks, arguments), copy_cycles(x))
+        tasks, arguments = cut(x, y, _TASK_ELEMENTS)
+    program.add(activation.name if activation else "copy", Launch(schedule, tasks, arguments), copy_cycles(program.target, x))
 
 
-def copy_cycles(x: Tensor) -> float:
-    return 2 * x.size * x.dtype.itemsize / MEMORY_BYTES_PER_CYCLE
+def copy_cycles(target: Target, x: Tensor) -> float:
+    return 2 * x.size * x.dtype.itemsize / target.memory_bytes_per_cycle
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,14 @@ class TransposingMap(Schedule):
 
     rank: int
     activation: Activation | None
+    streams: bool
 
     def generate(self, k: Builder) -> None:
         with (
             each_block(k, self.rank) as block,
-            k.loop(0, block.rows, k.lanes) as row,
-            k.loop(0, block.columns, k.lanes) as column,
+            k.loops(block.columns.ceil_div(k.lanes), block.rows.ceil_div(k.lanes)) as (j, i),
         ):
+            row, column = i * k.lanes, j * k.lanes
             rows, columns = (block.rows - row).min(k.lanes), (block.columns - column).min(k.lanes)
             for whole in k.cases((rows + columns).equals(2 * k.lanes)):
                 # A partial tile repeats its last column. Its surplus rows land on the last one, before that does.
@@ -68,7 +70,11 @@ class TransposingMap(Schedule):
                 tile = [(block.x.at(0, j) + row).load(None if whole else k.mask(0, rows)) for j in sources]
                 for i, vector in reversed(list(enumerate(_transpose(tile)))):
                     destination = block.y.at(row + (i if whole else (rows - 1).min(i))) + column
-                    destination.store(activate(self.activation, vector), None if whole else k.mask(0, columns))
+                    if whole and self.streams:
+                        destination.stream(activate(self.activation, vector))
+                    else:
+                        (destination + 2 * k.lanes).prefetch(1)
+                        destination.store(activate(self.activation, vector), None if whole else k.mask(0, columns))
 
 
 def _transpose(rows: list[Vector]) -> list[Vector]:

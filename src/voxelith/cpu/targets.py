@@ -7,10 +7,6 @@ import numpy as np
 
 CACHE_LINE = 64
 
-# What one core can move, for the cost model. Only the proportions to the arithmetic matter.
-MEMORY_BYTES_PER_CYCLE = 5
-SHARED_CACHE_BYTES_PER_CYCLE = 10
-
 
 @dataclass(frozen=True)
 class Target:
@@ -21,6 +17,9 @@ class Target:
     vector_bytes: int
     registers: int
     cache_bytes: int  # what one core can count on beyond its first-level cache
+    # What one core can move in a cycle. The cost model needs only their rough proportion to the arithmetic.
+    shared_cache_bytes_per_cycle: float
+    memory_bytes_per_cycle: float
     cheap_masks: bool = False  # a masked load or store costs no more than a plain one
     fmas_per_cycle: float = 2
 
@@ -35,9 +34,9 @@ _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", "x86_64", "x86-64-v4", _V4, 64, 32, 1024 << 10, cheap_masks=True),
-        Target("avx2", "x86_64", "x86-64-v3", _V3, 32, 16, 512 << 10),
-        Target("sse", "x86_64", "x86-64", (), 16, 16, 256 << 10, fmas_per_cycle=1),
-        Target("neon", "aarch64", "generic", (), 16, 32, 1024 << 10),
+        Target("avx512", "x86_64", "x86-64-v4", _V4, 64, 32, 1024 << 10, 10, 5, cheap_masks=True),
+        Target("avx2", "x86_64", "x86-64-v3", _V3, 32, 16, 512 << 10, 20, 6),
+        Target("sse", "x86_64", "x86-64", (), 16, 16, 256 << 10, 10, 4, fmas_per_cycle=1),
+        Target("neon", "aarch64", "generic", (), 16, 32, 1024 << 10, 20, 8),
     )
 }

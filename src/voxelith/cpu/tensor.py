@@ -12,6 +12,9 @@ import numpy as np
 from voxelith.cpu.targets import CACHE_LINE
 from voxelith.ir import Array
 
+# A larger tensor is gone from the caches before its reader comes.
+_STREAMED_BYTES = 16 << 20
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
@@ -49,6 +52,11 @@ class Tensor:
 
     def is_contiguous_along(self, axis: int) -> bool:
         return self.shape[axis] == 1 or self.strides[axis] == 1
+
+    def can_stream(self, axis: int, lanes: int) -> bool:
+        """Whether stores along `axis` should bypass the caches, which takes runs that start on a vector's boundary."""
+        others = (stride for index, stride in enumerate(self.strides) if index != axis and self.shape[index] > 1)
+        return self.nbytes >= _STREAMED_BYTES and all(stride % lanes == 0 for stride in others)
 
     def view(self, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
         return Tensor(tuple(shape), tuple(strides), self.dtype, self.owner)

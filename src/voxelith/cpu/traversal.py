@@ -10,7 +10,9 @@ import numpy as np
 
 from voxelith.cpu.builder import Builder, Int
 from voxelith.cpu.kernel import Arguments, View
-from voxelith.cpu.tensor import Tensor, ceil_div
+from voxelith.cpu.tensor import Tensor, ceil_div, round_up
+
+_WIDEST_VECTOR = 16
 
 
 def merge_axes(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -24,10 +26,12 @@ def merge_axes(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return x.view(shape, x_strides), y.view(shape, y_strides)
 
 
-def cut(x: Tensor, y: Tensor, elements: int, most_columns: int) -> tuple[int, Arguments]:
-    """The task count and arguments for blocks of the last two axes, of about `elements` each."""
-    columns = max(min(x.shape[-1], most_columns), 1)
+def cut(x: Tensor, y: Tensor, elements: int, least_rows: int = 1) -> tuple[int, Arguments]:
+    """The task count and arguments for blocks of the last two axes, of about `elements` each and as wide as can be."""
+    # A block that does not reach the end of an axis holds whole vectors along it.
+    columns = min(x.shape[-1], round_up(elements // max(min(x.shape[-2], least_rows), 1), _WIDEST_VECTOR)) or 1
     rows = ceil_div(elements, columns)
+    rows = round_up(rows, _WIDEST_VECTOR) if least_rows > 1 else rows
     grid = [*x.shape[:-2], ceil_div(x.shape[-2], rows), ceil_div(x.shape[-1], columns)]
     return math.prod(grid), {"x": x, "y": y, "grid": grid, "size": x.shape[-2:], "block": (rows, columns)}
 

@@ -10,7 +10,8 @@ from voxelith.cpu.tensor import aligned_zeros, round_up
 from voxelith.errors import OutOfMemoryError
 from voxelith.ir import Array
 
-_MAPPED_BYTES = 1 << 17  # Smaller blocks come from the heap, which reuses them by itself.
+_HUGE_PAGE = 2 << 20
+_MAPPED_BYTES = 1 << 18  # Smaller blocks come from the heap, which reuses them by itself.
 
 
 class Block:
@@ -20,7 +21,7 @@ class Block:
             if size < _MAPPED_BYTES:
                 self.bytes = aligned_zeros([size], np.dtype(np.uint8))
             else:
-                self._mapping = mmap.mmap(-1, round_up(size, 2<<20), access=mmap.ACCESS_COPY)
+                self._mapping = mmap.mmap(-1, round_up(size, _HUGE_PAGE), access=mmap.ACCESS_COPY)
                 self.bytes = np.frombuffer(self._mapping, np.uint8, size)
         except (OSError, OverflowError, MemoryError) as error:
             raise OutOfMemoryError(f"The system refused {size / 1e9:,.1f} GB of memory.") from error

@@ -13,7 +13,7 @@ from voxelith.cpu.conv.product import channel_tiles, row_tiles
 from voxelith.cpu.conv.winograd import IDENTITY, TRANSFORMS, Transform
 from voxelith.cpu.conv.winograd_channels import MOST_TILES, WinogradChannels
 from voxelith.cpu.conv.winograd_rows import LONGEST_HALO, WinogradRows
-from voxelith.cpu.targets import MEMORY_BYTES_PER_CYCLE, Target
+from voxelith.cpu.targets import Target
 from voxelith.cpu.tensor import ceil_div
 from voxelith.ir import Array
 
@@ -32,7 +32,7 @@ def direct_schedules(target: Target, dtype: np.dtype[Any], layer: Layer) -> Iter
 
 
 def winograd_schedules(target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent) -> Iterator[ConvSchedule]:
-    if dtype != np.float32 or layer.stride != (1, 1, 1):
+    if dtype != np.float32 or layer.stride != (1, 1, 1) or 0 in extent.input:
         return
     if max((layer.kernel[2] - 1) * layer.dilation[2], extent.before[2]) <= LONGEST_HALO:
         for transforms, tile in product(_transforms(layer.kernel[:2]), row_tiles(target, layer.filters)):
@@ -64,4 +64,4 @@ def total_cycles(schedule: ConvSchedule, extent: Extent, constant_weights: bool)
         return float("inf")
     traffic = weight_bytes + extent.voxels * layer.groups * (layer.channels + layer.filters) * itemsize
     packing = 0 if constant_weights else _PACKING_CYCLES * schedule.packed_weights
-    return schedule.cycles(extent) + traffic / MEMORY_BYTES_PER_CYCLE + packing
+    return schedule.cycles(extent) + traffic / schedule.target.memory_bytes_per_cycle + packing

@@ -100,7 +100,7 @@ class DirectChannels(ConvSchedule):
                             bias = (o.bias + (first_filter + f)).load()
                             total = (section(k, "sums") + (i * self._width + f)).load() + bias
                             place = o.y.pointer + (tile_records[i * _FIELDS + 4] + first_filter + f)
-                            store(k, [place], [activate(layer.activation, total)], filters - f)
+                            store(k, [place], [activate(layer.activation, total)], filters - f, o.y.strides[4] * self.tile.scalars)
 
     def _list_voxels(self, k: Builder, o: Operands, records: Pointer, first: Int, count: Int) -> None:
         """A last tile that is not full repeats a voxel."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from voxelith.cpu.builder import Builder, Index, Int, Pointer
 from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Operands, Tile
-from voxelith.cpu.conv.output import NanWatch, can_stream, store
+from voxelith.cpu.conv.output import NanWatch, store
 from voxelith.cpu.conv.product import LONGEST_CHAIN, blocked_sum, filter_runs, pack_for_rows, row_step_cycles, taps
 from voxelith.cpu.functions import activate
 from voxelith.cpu.kernel import Launch, section
@@ -118,7 +118,7 @@ class DirectRows(ConvSchedule):
             "grid": grid,
             "block": (rows, span * self.lanes),
             "packed strides": Tensor.dense(packed, self.dtype).strides[:3],
-            "stream": int(can_stream(y, WIDTH_AXIS, self.lanes)),
+            "stream": int(y.can_stream(WIDTH_AXIS, self.lanes)),
         }
         sections = {
             "packed": math.prod(packed),
@@ -210,4 +210,4 @@ class DirectRows(ConvSchedule):
                 with k.loop(size) as i, k.loop((count - first).min(vectors)) as j:
                     total = (sums + (i * vectors + j) * k.lanes).load() + (o.bias + (filter_index + i)).splat()
                     place = output + o.y.offset(0, f + i) + places[3 * (first + j) + 1]
-                    store(k, [place], [activate(layer.activation, total)], places[3 * (first + j) + 2])
+                    store(k, [place], [activate(layer.activation, total)], places[3 * (first + j) + 2], vectors * k.lanes)

@@ -16,7 +16,6 @@ from voxelith.cpu.tensor import Tensor, odd_lines, round_up
 from voxelith.ir import Array
 from voxelith.ops import Activation, Conv
 from voxelith.ops.window import Axis
-import os
 
 
 def add_conv(
@@ -29,14 +28,12 @@ def add_conv(
 
     def cost(schedule: ConvSchedule) -> float:
         copied = [t for t in ([x, y] if fixed else [x]) if not t.is_contiguous_along(schedule.vector_axis)]
-        return total_cycles(schedule, extent, w.data is not None) + sum(map(copy_cycles, copied))
+        return total_cycles(schedule, extent, w.data is not None) + sum(copy_cycles(program.target, t) for t in copied)
 
     directs = list(direct_schedules(program.target, x.dtype, layer))
     rounds = program.algorithm == op.algorithm == "auto" and may_round(layer, w.data)
     winograds = list(winograd_schedules(program.target, x.dtype, layer, extent)) if rounds else []
     best = min(directs + winograds, key=cost)
-    if "PICK" in os.environ:
-        best = min((s for s in directs + winograds if eval(os.environ["PICK"], {"s": s, "n": type(s).__name__})), key=cost)
     axis = best.vector_axis
     direct = best if best in directs else min((s for s in directs if s.vector_axis == axis), key=cost)
 
@@ -122,15 +119,12 @@ def _working_tensor(like: Tensor, vector_axis: int) -> Tensor:
     """A tensor in the layout that suits a kernel best. All the channels of a row of voxels lie together in both."""
     batch, channels, depth, height, width = like.shape
     line = CACHE_LINE // like.dtype.itemsize
-    if os.environ.get("DENSE"):
-        return Tensor.dense(like.shape, like.dtype)
     if vector_axis == CHANNEL_AXIS:
         channel_stride, column_stride, row = 1, channels, width * channels
     else:
         channel_stride, column_stride = round_up(width, line) if width > 2 * line else width, 1
         row = channels * channel_stride
-    if row > 16 * line:
-        row = odd_lines(row, like.dtype)
+        row = odd_lines(row, like.dtype) if row > 16 * line else row
     plane = odd_lines(height * row, like.dtype) if height * row > 16 * line else height * row
     return Tensor(like.shape, (depth * plane, channel_stride, plane, row, column_stride), like.dtype)
 

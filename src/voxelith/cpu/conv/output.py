@@ -5,12 +5,9 @@ raise a flag; the direct kernel then runs in repair mode, and computes again onl
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from voxelith.cpu.builder import Builder, Condition, Index, Pointer, Variable, Vector
-from voxelith.cpu.tensor import Tensor
-
-# A larger result would be gone from the caches before its reader comes, so it may as well bypass them.
-STREAMED_BYTES = 24 << 20
 
 
 class NanWatch:
@@ -38,18 +35,31 @@ class NanWatch:
         return self._total.value.is_nan().any()
 
 
-def can_stream(y: Tensor, axis: int, lanes: int) -> bool:
-    """Whether `y` is large, and all its runs along `axis` start on a vector's boundary."""
-    others = (stride for index, stride in enumerate(y.strides) if index != axis and y.shape[index] > 1)
-    return y.nbytes >= STREAMED_BYTES and all(stride % lanes == 0 for stride in others)
+def store(
+    k: Builder,
+    places: Sequence[Pointer],
+    values: Sequence[Vector],
+    lanes: Index,
+    ahead: Index,
+    exist: Sequence[Condition] = (),
+) -> None:
+    """Store the first `lanes` lanes of each value. With `exist`, places from some point on may be missing.
 
-
-def store(k: Builder, places: Sequence[Pointer], values: Sequence[Vector], lanes: Index) -> None:
-    """Store the first `lanes` lanes of each value."""
-    for streams in k.cases((k.argument("stream") > 0) & (k.index(lanes) > k.lanes - 1)):
-        for mask in [None] if streams else k.masks(0, lanes):
-            for place, value in zip(places, values, strict=True):
-                if streams:
-                    place.stream(value)
-                else:
-                    place.store(value, mask)
+    A later store will go `ahead` elements further on. Its line is asked for now, since stores wait for theirs in turn.
+    """
+    is_full = k.index(lanes) > k.lanes - 1
+    for whole in k.cases(is_full & exist[-1] if exist else is_full):
+        if whole:
+            for streams in k.cases(k.argument("stream") > 0):
+                for place, value in zip(places, values, strict=True):
+                    if streams:
+                        place.stream(value)
+                    else:
+                        (place + ahead).prefetch(2)
+                        place.store(value)
+        else:
+            for mask in k.masks(0, lanes) if exist else [k.mask(0, lanes)]:
+                for index, (place, value) in enumerate(zip(places, values, strict=True)):
+                    with k.when(exist[index]) if exist else nullcontext():
+                        (place + ahead).prefetch(2)
+                        place.store(value, mask)

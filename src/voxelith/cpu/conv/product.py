@@ -67,10 +67,23 @@ def taps(k: Builder, count: int) -> Iterator[Index]:
 def step_cycles(target: Target, tile: Tile, unaligned: float = 0) -> float:
     """The time of one `Accumulators.add`, when this share of its vector loads is not aligned."""
     fmas = tile.scalars * tile.vectors
-    loads = tile.scalars + tile.vectors * (1 + unaligned * target.vector_bytes / CACHE_LINE)
+    # Vectors often come from the second-level cache, and an unaligned one may lie across two lines.
+    loads = tile.scalars + tile.vectors * (1.5 + unaligned * target.vector_bytes / CACHE_LINE)
     arithmetic, memory = fmas / target.fmas_per_cycle, loads / _LOADS_PER_CYCLE
     # The two overlap, but not perfectly.
     return max(arithmetic, memory, _FMA_LATENCY) + 0.25 * min(arithmetic, memory)
+
+
+def spill_cycles(target: Target, slot_bytes: int, weight_bytes: int) -> float:
+    """What a Winograd block loses to the shared cache.
+
+    Its weights pass through once, partly hidden behind the arithmetic, and push out the slots that lack room.
+    """
+    room = 0.8 * target.cache_bytes
+    if slot_bytes + weight_bytes <= room:
+        return 0
+    evicted = min(max(slot_bytes + min(weight_bytes, slot_bytes) - room, 0) / target.cache_bytes, 1)
+    return (0.4 * weight_bytes + 4 * evicted * slot_bytes) / target.shared_cache_bytes_per_cycle
 
 
 def _fits(target: Target, tile: Tile) -> bool:

@@ -14,21 +14,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from voxelith.cpu.builder import Builder, Condition, Int, Pointer
+from voxelith.cpu.builder import Builder, Condition, Int, Variable
 from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Operands
-from voxelith.cpu.conv.output import NanWatch, can_stream, store
-from voxelith.cpu.conv.product import Accumulators, filter_runs, pack_for_rows, row_step_cycles, taps
+from voxelith.cpu.conv.output import NanWatch, store
+from voxelith.cpu.conv.planes import Side, backward_plane, forward_plane
+from voxelith.cpu.conv.product import Accumulators, filter_runs, pack_for_rows, row_step_cycles, spill_cycles, taps
 from voxelith.cpu.conv.winograd import Transform, transform_weights
 from voxelith.cpu.functions import activate
 from voxelith.cpu.kernel import Launch, section
-from voxelith.cpu.targets import SHARED_CACHE_BYTES_PER_CYCLE
+from voxelith.cpu.targets import CACHE_LINE
 from voxelith.cpu.tensor import aligned_zeros, Tensor, ceil_div, even_share, odd_lines, round_up
 from voxelith.ir import Array
-import os
-X = lambda name, default: type(default)(os.environ.get(name, default))
 
 LONGEST_HALO = 128
 
+_CACHE_SHARE = 0.3  # for the slots; the rest is for the input on its way in
 _MOST_BLOCK_VECTORS = 48
 _TASKS_PER_THREAD = 16
 
@@ -49,6 +49,8 @@ class _Task:
     x: Int  # the first output column
     span: Int
     pitch: Int  # in elements
+    start: Int  # the first line
+    stop: Int
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,8 @@ class WinogradRows(ConvSchedule):
     def _capacity(self) -> int:
         """Vectors in one channel of a slot."""
         halo, rows = self._lead + self._trail, max(self.layer.channels, self.layer.filters)
-        fitting = int(self.target.cache_bytes * X("FRAC", 0.45)) // ((self._points + 1) * rows * self.target.vector_bytes)
-        return max(min(fitting, X("MOST", _MOST_BLOCK_VECTORS) + halo), 2 * self.tile.vectors + 2 * halo) | 1
+        fitting = int(self.target.cache_bytes * _CACHE_SHARE) // ((self._points + 1) * rows * self.target.vector_bytes)
+        return max(min(fitting, _MOST_BLOCK_VECTORS + halo), 2 * self.tile.vectors + 2 * halo) | 1
 
     @property
     def _slot(self) -> int:
@@ -97,17 +99,20 @@ class WinogradRows(ConvSchedule):
     def _line_counts(self, extent: Extent) -> list[int]:
         return [t.tile_count(extent.output[a], self.layer.dilation[a]) for a, t in enumerate(self.transforms)]
 
-    def _blocking(self, extent: Extent) -> _Blocking:
+    def blockings(self, extent: Extent) -> list[_Blocking]:
         halo, width = self._lead + self._trail, ceil_div(extent.output[2], self.lanes)
         all_lines = math.prod(self._line_counts(extent))
         options = []
-        for span in {even_share(width, most) for most in range(1, self._capacity - halo + 1)}:
+        for span in sorted({even_share(width, most) for most in range(1, self._capacity - halo + 1)}):
             # Where both halos are padding, one line's trail is the next one's lead.
             shares = span == width and extent.input[2] <= span * self.lanes
             pitch = span + (max(self._lead, self._trail) if shares else halo)
             most_lines = min((self._capacity - span - halo) // pitch + 1, all_lines)
             options += [_Blocking(span, pitch, lines) for lines in range(1, most_lines + 1)]
-        return min(options, key=lambda blocking: (self._cycles(extent, blocking), blocking.span, blocking.lines))
+        return options
+
+    def _blocking(self, extent: Extent) -> _Blocking:
+        return min(self.blockings(extent), key=lambda blocking: self._cycles(extent, blocking))
 
     def cycles(self, extent: Extent) -> float:
         return self._cycles(extent, self._blocking(extent))
@@ -127,7 +132,8 @@ class WinogradRows(ConvSchedule):
         step = row_step_cycles(self.target, self.tile, layer.filters, unaligned=0.67 if layer.dilation[2] % self.lanes else 0)
         per_vector = self._points * (layer.channels * layer.kernel[2] * step + 2 * layer.filters)
         weight_bytes = self.packed_weights // layer.groups * self.dtype.itemsize
-        per_block = 300 + 0.3 * weight_bytes / SHARED_CACHE_BYTES_PER_CYCLE + round_up(vectors, self.tile.vectors) * per_vector
+        slot_bytes = self._points * max(layer.channels, layer.filters) * blocking.lines * blocking.pitch * self.target.vector_bytes
+        per_block = 300 + spill_cycles(self.target, slot_bytes, weight_bytes) + round_up(vectors, self.tile.vectors) * per_vector
         return lines * (transforms + spans * per_block / blocking.lines)
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
@@ -136,21 +142,16 @@ class WinogradRows(ConvSchedule):
         others = extent.batch * self.layer.groups * spans
         task_blocks = even_share(blocks, blocks * others // (threads * _TASKS_PER_THREAD))
         parts = ceil_div(blocks, task_blocks)
-        if X("X0", 0): x = x.view(x.shape, (0,x.strides[1],0,0,1))
-        if X("Y0", 0): y = y.view(y.shape, (0,0,0,0,1))
-        if X("Y0", 0): y = y.view((1,1,1,1,1), (0,0,0,0,1)); 
         arguments = {
             **extent.arguments(x, y),
             **{f"tiling {a}": t.tiling(extent.output[a], self.layer.dilation[a]) for a, t in enumerate(self.transforms)},
             "grid": (self.layer.groups, parts, spans),
             "blocking": (blocking.span, blocking.pitch, blocking.lines, task_blocks * blocking.lines, lines),
-            "zeros": Tensor.like(aligned_zeros([self.lanes], self.dtype), constant=True),
-            "stream": int(can_stream(y, WIDTH_AXIS, self.lanes)) * X("NT", 1),
+            "stream": int(y.can_stream(WIDTH_AXIS, self.lanes)),
         }
         sections = {
             "slots": (self._points + 1) * self._slot,
-            "places": 3 * blocking.lines * blocking.span * 8 // self.dtype.itemsize,
-            "discard": 512,
+            "places": 2 * blocking.lines * blocking.span * 8 // self.dtype.itemsize,
         }
         return Launch(self, others * parts, arguments, sections)
 
@@ -160,17 +161,17 @@ class WinogradRows(ConvSchedule):
         with k.denormals_flushed(), k.tasks() as index:
             n, group, part, column_block = index.digits(*k.argument_list("grid", 3))
             x = column_block * most_span * k.lanes
-            task = _Task(n, group, x, (o.output[2] - x).ceil_div(k.lanes).min(most_span), pitch * k.lanes)
+            span = (o.output[2] - x).ceil_div(k.lanes).min(most_span)
             start, stop = part * task_lines, ((part + 1) * task_lines).min(all_lines)
+            task = _Task(n, group, x, span, pitch * k.lanes, start, stop)
             watch = NanWatch(k)
-            with k.loop(start, stop, block_lines) as first:
-                lines = (stop - first).min(block_lines)
-                with k.loop(lines) as line:
-                    self._transform_input(k, o, task, self._corner(k, first + line), line, first.equals(start))
-                self._list_vectors(k, o, task, first, lines, all_lines)
-                self._multiply(k, o, task, lines * task.span)
-                with k.loop(lines) as line:
-                    self._transform_output(k, o, task, self._corner(k, first + line), line, watch)
+            with k.loop(start, stop + block_lines, block_lines) as first:
+                with k.loop(block_lines) as line:
+                    self._exchange(k, o, task, first + line - block_lines, first + line, line, watch)
+                with k.when(first < stop):
+                    lines = (stop - first).min(block_lines)
+                    self._list_vectors(k, o, task, first, lines)
+                    self._multiply(k, o, task, lines * task.span)
             watch.raise_flag()
 
     def _corner(self, k: Builder, line: Int) -> list[Int]:
@@ -179,121 +180,70 @@ class WinogradRows(ConvSchedule):
         tiles = line.digits(tilings[1][0])
         return [t.tile_start(tiles[a], tilings[a], self.layer.dilation[a]) for a, t in enumerate(self.transforms)]
 
-    def _transform_input(
-        self, k: Builder, o: Operands, task: _Task, corner: Sequence[Int], line: Int, is_first_block: Condition
-    ) -> None:
-        layer, (depth, height) = self.layer, self.transforms
-        zs, ys = ([corner[a] - o.before[a] + i * layer.dilation[a] for i in range(t.points)] for a, t in enumerate(self.transforms))
-        rows = [
-            [_Row(z.within(o.input[0]) & y.within(o.input[1]), o.x.at(task.n, 0, z, y), k.pointer("zeros")) for y in ys]
-            for z in zs
-        ]
-        # Halo vectors that are all padding are written by a task's first block only: products never land on them.
-        everything = 0 - self._lead * k.lanes, (task.span + self._trail) * k.lanes
-        start = is_first_block.select(k.index(everything[0]), (0 - task.x).max(everything[0]))
-        stop = is_first_block.select(everything[1], (o.input[2] - task.x).max(task.span * k.lanes).min(everything[1]))
-        slots = section(k, "slots") + (self._slot + line * task.pitch + self._lead * k.lanes)
-        with k.loop(layer.channels) as c, k.loop(start, stop, k.lanes) as column:
-            x = task.x + column
-            offset = o.x.offset(0, task.group * layer.channels + c) + x
-            place = slots + (c * (self._capacity * k.lanes) + column)
-            if X("PI", 0):
-                for plane in rows:
-                    for row in plane: (row.at(offset) + X("PI",0) * k.lanes).prefetch(X("PIL",1))
-            for mask in k.masks(0 - x, o.input[2] - x):
-                halfway = [height.forward([row.at(offset).load(mask) for row in plane]) for plane in rows]
-                for b, column_values in enumerate(zip(*halfway, strict=True)):
-                    for a, value in enumerate(depth.forward(column_values)):
-                        (place + (a * height.points + b) * self._slot).store(value)
-                        if X("PS", 0): (place + ((a * height.points + b) * self._slot + X("PS",0) * k.lanes)).prefetch(1)
+    def _exchange(self, k: Builder, o: Operands, task: _Task, old: Int, new: Int, place: Int, watch: NanWatch) -> None:
+        """Line `old` leaves the slots as line `new` takes its place, so each cache line is fetched once for both."""
+        layer = self.layer
+        has_old, has_new = (old - task.start).within(task.stop - task.start), new < task.stop
+        old_corner, new_corner = (self._corner(k, line.max(0).min(task.stop - 1)) for line in (old, new))
+        outputs = [Side.of_output(o, layer, a, t, old_corner[a]) for a, t in enumerate(self.transforms)]
+        inputs = [Side.of_input(o, layer, a, t, new_corner[a]) for a, t in enumerate(self.transforms)]
 
-    def _list_vectors(self, k: Builder, o: Operands, task: _Task, first: Int, lines: Int, all_lines: Int) -> None:
-        """For each vector of the block: its offset in a slot, and where the next block reads x and this one writes y."""
+        # Halo vectors that are all padding are written by a task's first block only: products never land on them.
+        columns = task.span * k.lanes
+        start, stop = k.index(-self._lead * k.lanes), columns + self._trail * k.lanes
+        start = has_old.select(start.max(0 - task.x), start)
+        stop = has_old.select(stop.min((o.input[2] - task.x).max(columns)), stop)
+
+        slots = section(k, "slots") + (place * task.pitch + self._lead * k.lanes)
+        with k.loop(max(layer.channels, layer.filters)) as c, k.loop(start, stop, k.lanes) as column:
+            x, points = task.x + column, slots + (c * (self._capacity * k.lanes) + column)
+            with k.when(has_old & (c < layer.filters) & column.within(columns)):
+                f = task.group * layer.filters + c
+                backward_plane(k, points, self._slot, o.y.at(task.n, f) + x, *outputs,
+                    o.output[2] - x, o.y.strides[1], layer, (o.bias + f).splat(), watch)
+            with k.when(has_new & (c < layer.channels)):
+                source = o.x.at(task.n, task.group * layer.channels + c) + x
+                for mask in k.masks(0 - x, o.input[2] - x):
+                    for point, value in forward_plane(k, source, *inputs, mask):
+                        (points + (point + 1) * self._slot).store(value)
+
+    def _list_vectors(self, k: Builder, o: Operands, task: _Task, first: Int, lines: Int) -> None:
+        """For each vector of the block: its offset in a slot, and the offset in x of its twin in the next block."""
         places = section(k, "places")
         with k.loop(lines) as line:
-            z, y = self._corner(k, (first + lines + line).min(all_lines - 1))
-            ahead = o.x.offset(task.n, task.group * self.layer.channels, z - o.before[0], y - o.before[1]) + task.x
-            output = o.y.offset(task.n, task.group * self.layer.filters, *self._corner(k, first + line)) + task.x
+            z, y = self._corner(k, (first + lines + line).min(task.stop - 1))
+            twin = o.x.offset(task.n, task.group * self.layer.channels, z - o.before[0], y - o.before[1]) + task.x
             with k.loop(task.span) as vector:
-                for field, start in enumerate([line * task.pitch, ahead, output]):
-                    places[3 * (line * task.span + vector) + field] = start + vector * k.lanes
+                places[2 * (line * task.span + vector)] = line * task.pitch + vector * k.lanes
+                places[2 * (line * task.span + vector) + 1] = twin + vector * k.lanes
 
     def _multiply(self, k: Builder, o: Operands, task: _Task, count: Int) -> None:
+        """The products, which also fetch the next block's input: it has one vector for each that they read."""
         layer, vectors, places = self.layer, self.tile.vectors, section(k, "places")
         width, row = layer.kernel[2], self._capacity * k.lanes
-        steps = layer.channels * width
-        passes = ceil_div(layer.filters, self.tile.scalars)
-        share = ceil_div(vectors, passes)
+        # The passes over a tile's vectors, one for each tile of filters, share the cache lines to fetch.
+        passes, line = ceil_div(layer.filters, self.tile.scalars), CACHE_LINE // self.target.vector_bytes
+        fetches = ceil_div(ceil_div(vectors, line), passes)
         with k.loop(self._points) as point, k.loop(0, count, vectors) as first:
-            # A last tile that is not full repeats a vector.
             slot = section(k, "slots") + (point * self._slot + self._lead * k.lanes)
-            targets = [slot + places[3 * (first + j).min(count - 1)] for j in range(vectors)]
+            # A last tile that is not full repeats a vector.
+            targets = [slot + places[2 * (first + j).min(count - 1)] for j in range(vectors)]
             a, b = point.digits(self.transforms[1].points)
+            upcoming = o.x.at(0, 0, a * layer.dilation[0], b * layer.dilation[1])
+            turn = Variable(first)
             for start, stop, size in filter_runs(layer.filters, self.tile):
                 with k.loop(start, stop, size) as f:
-                    weights = o.weights + ((task.group * self._points + point) * layer.filters + f) * steps
-                    mine = [(first + ((f + size - 1) * passes // layer.filters * share + i).min(vectors - 1)).min(count - 1) for i in range(share)]
-                    ahead = [o.x.at(0, 0, a * layer.dilation[0], b * layer.dilation[1]) + places[3 * j + 1] for j in mine]
-                    if X("PFO", 0):
-                        q = point * 16 // self._points
-                        outs = [o.y.at(0, 0, q // 4 * layer.dilation[0], q % 4 * layer.dilation[1]) + places[3 * j + 2] for j in mine]
-                    last = first + vectors > count - 1
-                    nf = last.select(k.index(0), first + vectors)
-                    nexts = [slot + last.select(k.index(2 * self._slot), k.index(self._slot)) + places[3 * (nf + ((f + size - 1) * passes // layer.filters * share + i).min(vectors - 1)).min(count - 1)] for i in range(share)]
+                    last = (first + vectors).min(count) - 1
+                    twins = [upcoming + places[2 * (turn.value + i * line).min(last) + 1] for i in range(fetches)]
+                    turn.value += fetches * line
+                    weights = o.weights + ((task.group * self._points + point) * layer.filters + f) * (layer.channels * width)
                     accumulators = Accumulators(k, size, vectors)
                     with k.loop(layer.channels) as c:
-                        if X("PF", 1):
-                            for p in ahead:
-                                (p + o.x.offset(0, c)).prefetch(X("LV",2))
-                        if X("PFO", 0):
-                            for p in outs:
-                                (p + o.y.offset(0, c)).prefetch(X("LV",2))
-                        if X("PA", 0):
-                            for x in targets:
-                                (x + ((c + X("PA",0)) * row + self._slot)).prefetch(1)
-                            (targets[-1] + ((c + X("PA",0)) * row + self._slot + k.lanes)).prefetch(1)
-                        if X("PN", 0):
-                            for x in nexts:
-                                (x + c * row).prefetch(1)
-                        if X("PW", 0):
-                            (weights + (c * width * size + X("PW",0))).prefetch(1)
+                        for twin in twins:
+                            (twin + o.x.offset(0, c)).prefetch(2)
                         for tap in taps(k, width):
                             scalars = weights + (c * width + tap) * size
                             offset = c * row + (tap * layer.dilation[2] + (self._slot - self.padding))
                             accumulators.add([scalars + i for i in range(size)], [x + offset for x in targets])
                     for i, j, total in accumulators:
                         (targets[j] + (f + i) * row).store(total)
-
-    def _transform_output(
-        self, k: Builder, o: Operands, task: _Task, corner: Sequence[Int], line: Int, watch: NanWatch
-    ) -> None:
-        layer, (depth, height) = self.layer, self.transforms
-        zs, ys = ([corner[a] + i * layer.dilation[a] for i in range(t.outputs)] for a, t in enumerate(self.transforms))
-        rows = [
-            [_Row((z < o.output[0]) & (y < o.output[1]), o.y.at(task.n, 0, z, y) if not X("Y0",0) else section(k, "discard"), section(k, "discard")) for y in ys]
-            for z in zs
-        ]
-        slots = section(k, "slots") + (line * task.pitch + self._lead * k.lanes)
-        with k.loop(layer.filters) as f, k.loop(0, task.span * k.lanes, k.lanes) as column:
-            filter_index, x = task.group * layer.filters + f, task.x + column
-            place = slots + (f * (self._capacity * k.lanes) + column)
-            halfway = [
-                depth.backward([(place + (a * height.points + b) * self._slot).load() for a in range(depth.points)])
-                for b in range(height.points)
-            ]
-            bias, offset = (o.bias + filter_index).splat(), o.y.offset(0, filter_index) + x
-            for plane, values in zip(rows, zip(*halfway, strict=True), strict=True):
-                sums = watch.mark([value + bias for value in height.backward(values)])
-                results = [activate(layer.activation, total) for total in sums]
-                store(k, [row.at(offset) for row in plane], results, o.output[2] - x)
-
-
-class _Row:
-    """A row of a tensor or, if it does not exist, one vector that stands in for all of it. There is no branch."""
-
-    def __init__(self, exists: Condition, row: Pointer, stand_in: Pointer) -> None:
-        self._start = exists.select(row, stand_in)
-        self._keep = exists.select(exists.k.index(-1), exists.k.index(0))
-
-    def at(self, offset: Int) -> Pointer:
-        return self._start + (offset & self._keep)
