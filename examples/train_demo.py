@@ -1,7 +1,7 @@
 """Train the small dilated network that `voxelith demo` runs, and write it as ONNX.
 
-    pip install ".[demo]" torch
-    python examples/train_demo.py src/voxelith/demo/tissue.onnx
+pip install ".[demo]" torch
+python examples/train_demo.py src/voxelith/demo/tissue.onnx
 """
 
 import argparse

@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 from voxelith.api.graph import Compiled, Graph, Shapes, compile, load
 from voxelith.api.operators import conv, elu, leaky_relu, relu, sigmoid, softmax
+from voxelith.api.pipeline import predict_file
 from voxelith.api.predict import predict
 from voxelith.api.values import Value, input
 from voxelith.errors import (
@@ -39,6 +40,7 @@ __all__ = [
     "leaky_relu",
     "load",
     "predict",
+    "predict_file",
     "relu",
     "sigmoid",
     "softmax",

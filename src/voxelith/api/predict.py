@@ -9,7 +9,7 @@ from voxelith.errors import ArgumentError, ShapeError
 from voxelith.ir import Array
 from voxelith.ops.arguments import one_of
 from voxelith.runtime import Executable, Progress, as_array
-from voxelith.shapes import TensorType
+from voxelith.shapes import Size, TensorType, format_shape
 
 
 def predict(
@@ -30,33 +30,45 @@ def predict(
     The volume is converted to the network's dtype and not scaled. `progress` gets the share done, from 0 to 1.
     """
     one_of("predict", "output", output, ("raw", "probabilities", "labels"))
-    network = check_graph("predict", graph)._ir
-    if len(network.inputs) != 1 or len(network.outputs) != 1:
-        raise ArgumentError(
-            f"predict takes a network with one input and one output, "
-            f"and this has {len(network.inputs)} and {len(network.outputs)}."
-        )
-    (x,), (y,) = network.inputs, network.outputs
-    batch = _as_batch(as_array(volume, "The volume"), ir.infer_types(network, {})[x])
-    scores = ir.infer_types(network, {x: TensorType(batch.shape)})[y].shape or ()
+    array = as_array(volume, "The volume")
+    classes = result_shape(graph, array.shape)[0]
+    (x,), (y,) = graph._ir.inputs, graph._ir.outputs
+    wanted = ir.infer_types(graph._ir, {})[x]
+    batch = array.reshape(_batch_shape(array.shape, wanted)).astype(wanted.dtype or np.float32, copy=False)
     if output != "raw":
-        y = _interpret(y, output, single_class=scores[1:2] == (1,))
+        y = _interpret(y, output, single_class=classes == 1)
     executable = Executable(ir.Graph([y], [x]), graph._parameter_arrays(), threads, algorithm)
     (result,) = executable.run([batch], progress)
     return np.asarray(result[0, 0] if output == "labels" else result[0])
 
 
-def _as_batch(volume: Array, wanted: TensorType) -> Array:
-    rank = 5 if wanted.shape is None else len(wanted.shape)
-    if volume.ndim not in (rank - 2, rank - 1):
-        raise ShapeError(
-            f"The network has {rank - 2} spatial axes, so a volume needs {rank - 2} axes, or {rank - 1} with the "
-            f"channels first. This one has shape {volume.shape}."
+def result_shape(graph: Graph, volume_shape: tuple[int, ...]) -> tuple[Size, ...]:
+    """That of the raw result, channels first. Raises what `predict` would for a volume of this shape."""
+    network = check_graph("predict", graph)._ir
+    if len(network.inputs) != 1 or len(network.outputs) != 1:
+        raise ArgumentError(
+            "predict takes a network with one input and one output, "
+            f"and this has {len(network.inputs)} and {len(network.outputs)}."
         )
-    batch = np.expand_dims(volume, tuple(range(rank - volume.ndim)))
-    if wanted.shape and isinstance(wanted.shape[1], int) and wanted.shape[1] != batch.shape[1]:
-        raise ShapeError(f"The network takes {wanted.shape[1]} channel(s), but the volume has {batch.shape[1]}.")
-    return batch.astype(wanted.dtype or np.float32, copy=False)
+    (x,), (y,) = network.inputs, network.outputs
+    batch = _batch_shape(volume_shape, ir.infer_types(network, {})[x])
+    shape = ir.infer_types(network, {x: TensorType(batch)})[y].shape
+    if shape is None or len(shape) < 2 or shape[0] != 1:
+        raise ShapeError(f"predict needs one result for one volume, but the network gives {format_shape(shape)}.")
+    return shape[1:]
+
+
+def _batch_shape(shape: tuple[int, ...], wanted: TensorType) -> tuple[int, ...]:
+    rank = 5 if wanted.shape is None else len(wanted.shape)
+    if rank < 3 or len(shape) not in (rank - 2, rank - 1):
+        raise ShapeError(
+            f"The network takes {format_shape(wanted.shape)}, so a volume needs {rank - 2} axes, or {rank - 1} with "
+            f"the channels first. This one has shape {shape}."
+        )
+    batch = (1,) * (rank - len(shape)) + shape
+    if wanted.shape and isinstance(wanted.shape[1], int) and wanted.shape[1] != batch[1]:
+        raise ShapeError(f"The network takes {wanted.shape[1]} channel(s), but the volume has {batch[1]}.")
+    return batch
 
 
 def _interpret(scores: ir.Value, output: str, single_class: bool) -> ir.Value:

@@ -32,7 +32,9 @@ class Value:
         return f"<Value {self.name!r}: {self._value.type}>" if self.name else f"<Value: {self._value.type}>"
 
 
-def input(name: str, shape: Sequence[int | str | Dim | None] | None = None, dtype: DTypeLike | None = "float32") -> Value:
+def input(
+    name: str, shape: Sequence[int | str | Dim | None] | None = None, dtype: DTypeLike | None = "float32"
+) -> Value:
     """An input of a graph. None stands for an unknown size, rank or dtype. Sizes of the same name are equal."""
     if not isinstance(name, str) or not name:
         raise ArgumentError(f"input: name must be a string that is not empty, not {name!r}.")

@@ -199,7 +199,9 @@ class Pointer(_Value):
             suffix = f"v{k.lanes}{self.element}"
             value = k.emit(_Value, k.of(self.element), f"fptoui {vector} to {k.of(self.element)}")
         if isinstance(step, Int) or step != 1:
-            k.call(f"masked.scatter.{suffix}.v{k.lanes}p0", value, self._lanes(step), self._alignment(), self._or_all(mask))
+            k.call(
+                f"masked.scatter.{suffix}.v{k.lanes}p0", value, self._lanes(step), self._alignment(), self._or_all(mask)
+            )
         elif mask is not None:
             k.call(f"masked.store.{suffix}.p0", value, self, self._alignment(), mask)
         else:
@@ -335,7 +337,9 @@ class Builder:
 
         def below(bound: Index) -> Condition:
             lane = self.emit(_Value, "i32", f"trunc {self.index(bound).max(0).min(self.lanes)} to i32")
-            return self.emit(Condition, self.of("i1"), f"icmp slt {self.iota('i32')}, {self.broadcast(_Value, lane).name}")
+            return self.emit(
+                Condition, self.of("i1"), f"icmp slt {self.iota('i32')}, {self.broadcast(_Value, lane).name}"
+            )
 
         return below(stop) & ~below(first)
 

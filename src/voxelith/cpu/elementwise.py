@@ -29,7 +29,9 @@ def add_map(program: Program, x: Tensor, y: Tensor, activation: Activation | Non
     else:
         schedule = Map(program.target, x.dtype, rank, activation, strided=x.strides[-1] != 1)
         tasks, arguments = cut(x, y, _TASK_ELEMENTS)
-    program.add(activation.name if activation else "copy", Launch(schedule, tasks, arguments), copy_cycles(program.target, x))
+    program.add(
+        activation.name if activation else "copy", Launch(schedule, tasks, arguments), copy_cycles(program.target, x)
+    )
 
 
 def copy_cycles(target: Target, x: Tensor) -> float:

@@ -32,4 +32,6 @@ class Program:
     def add(self, description: str, launch: Launch, cycles: float) -> None:
         if launch.tasks:
             launch.prepare()
-            self.steps.append(Step(description, list(launch.tensors.values()), launch.scratch_bytes, cycles, launch.run))
+            self.steps.append(
+                Step(description, list(launch.tensors.values()), launch.scratch_bytes, cycles, launch.run)
+            )

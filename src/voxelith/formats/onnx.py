@@ -106,7 +106,11 @@ def _check_ops(where: str, graph: onnx.GraphProto) -> None:
 
 
 def _convert(graph: onnx_ir.Graph, opset: int) -> ir.Graph:
-    values = {x: ir.constant(_array(x.const_value), name) for name, x in graph.initializers.items() if x.const_value is not None}
+    values = {
+        x: ir.constant(_array(x.const_value), name)
+        for name, x in graph.initializers.items()
+        if x.const_value is not None
+    }
     inputs = {x: ir.Value(x.name, _declared_type(x)) for x in graph.inputs if x not in values}
     values |= inputs
 

@@ -30,7 +30,9 @@ class Conv(Op):
     algorithm: str = "auto"
 
     @staticmethod
-    def parse(stride: object, padding: object, dilation: object, groups: object, layout: object, algorithm: object) -> Conv:
+    def parse(
+        stride: object, padding: object, dilation: object, groups: object, layout: object, algorithm: object
+    ) -> Conv:
         return Conv(
             Window.parse("conv", stride, padding, dilation),
             whole_number("conv", "groups", groups, 1),

@@ -88,7 +88,9 @@ class Solver:
             raise DTypeError(f"{self._rule.name} takes {' or '.join(allowed)}, but {first} is {first.dtype}.")
         for x in operands:
             if x.dtype is not None and x.dtype != first.dtype:
-                raise DTypeError(f"{self._rule.name} needs one dtype, but {first} is {first.dtype} and {x} is {x.dtype}.")
+                raise DTypeError(
+                    f"{self._rule.name} needs one dtype, but {first} is {first.dtype} and {x} is {x.dtype}."
+                )
             self.has_dtype(x, first.dtype)
 
     def has_rank(self, x: Operand, rank: int) -> None:

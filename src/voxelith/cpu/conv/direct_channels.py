@@ -19,7 +19,7 @@ from voxelith.cpu.conv.product import (
 )
 from voxelith.cpu.functions import activate
 from voxelith.cpu.kernel import Launch, section
-from voxelith.cpu.tensor import aligned_zeros, Tensor, ceil_div, even_share, round_up
+from voxelith.cpu.tensor import Tensor, aligned_zeros, ceil_div, even_share, round_up
 from voxelith.ir import Array
 
 MOST_VOXELS = 8  # in a tile: each holds a general register
@@ -89,7 +89,10 @@ class DirectChannels(ConvSchedule):
                 first_filter = group * layer.filters + panel * self._width
                 filters = (layer.filters - panel * self._width).min(self._width)
                 with k.loop(0, count, self.tile.scalars) as first:
-                    tile_records, voxels = records.to(np.int64) + first * _FIELDS, (count - first).min(self.tile.scalars)
+                    tile_records, voxels = (
+                        records.to(np.int64) + first * _FIELDS,
+                        (count - first).min(self.tile.scalars),
+                    )
                     watch = NanWatch(k)
                     with k.when(k.argument("repair") > 0), k.loop(voxels) as i, k.loop(0, filters, k.lanes) as f:
                         place = o.y.pointer + (tile_records[i * _FIELDS + 4] + first_filter + f)
@@ -100,7 +103,13 @@ class DirectChannels(ConvSchedule):
                             bias = (o.bias + (first_filter + f)).load()
                             total = (section(k, "sums") + (i * self._width + f)).load() + bias
                             place = o.y.pointer + (tile_records[i * _FIELDS + 4] + first_filter + f)
-                            store(k, [place], [activate(layer.activation, total)], filters - f, o.y.strides[4] * self.tile.scalars)
+                            store(
+                                k,
+                                [place],
+                                [activate(layer.activation, total)],
+                                filters - f,
+                                o.y.strides[4] * self.tile.scalars,
+                            )
 
     def _list_voxels(self, k: Builder, o: Operands, records: Pointer, first: Int, count: Int) -> None:
         """A last tile that is not full repeats a voxel."""

@@ -80,7 +80,12 @@ class DirectRows(ConvSchedule):
         """Channels times depth taps, rows, runs, columns."""
         layer = self.layer
         packed_rows = (rows - 1) * self._packed_advance + layer.kernel[1]
-        return layer.channels * layer.kernel[0], packed_rows, self._runs[0], span * self.lanes + round_up(self._halo, self.lanes)
+        return (
+            layer.channels * layer.kernel[0],
+            packed_rows,
+            self._runs[0],
+            span * self.lanes + round_up(self._halo, self.lanes),
+        )
 
     def _block(self, extent: Extent) -> tuple[int, int]:
         """Rows, and vectors in each: the most whose packed input leaves room in the cache."""
@@ -108,7 +113,9 @@ class DirectRows(ConvSchedule):
         packing = math.prod(self._packed_shape(rows, span)) / self.lanes * (3 if layer.stride[2] == 1 else self.lanes)
         step = row_step_cycles(self.target, self.tile, layer.filters, unaligned=1 - 1 / layer.kernel[2])
         per_vector = layer.channels * layer.taps * step + 3 * layer.filters
-        return math.prod(self._grid(extent, rows, span)) * (packing + round_up(rows * span, self.tile.vectors) * per_vector)
+        return math.prod(self._grid(extent, rows, span)) * (
+            packing + round_up(rows * span, self.tile.vectors) * per_vector
+        )
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
         rows, span = self._block(extent)
@@ -173,7 +180,9 @@ class DirectRows(ConvSchedule):
             stop = (z.within(o.input[0]) & y.within(o.input[1])).select(stop, k.index(0))
             with k.loop(layer.channels) as c, k.loop(0, columns, k.lanes) as column:
                 source = o.x.at(block.n, block.group * layer.channels + c, z, y) + (x + column * step)
-                place = packed + ((c * layer.kernel[0] + depth_tap) * plane_stride + row * row_stride + run * run_stride)
+                place = packed + (
+                    (c * layer.kernel[0] + depth_tap) * plane_stride + row * row_stride + run * run_stride
+                )
                 for outside in k.cases((stop < column + 1) | (first > column + (k.lanes - 1))):
                     if outside:  # A masked load from an address that is not mapped is safe, but very slow.
                         (place + column).store(k.vector(0))
@@ -210,4 +219,6 @@ class DirectRows(ConvSchedule):
                 with k.loop(size) as i, k.loop((count - first).min(vectors)) as j:
                     total = (sums + (i * vectors + j) * k.lanes).load() + (o.bias + (filter_index + i)).splat()
                     place = output + o.y.offset(0, f + i) + places[3 * (first + j) + 1]
-                    store(k, [place], [activate(layer.activation, total)], places[3 * (first + j) + 2], vectors * k.lanes)
+                    store(
+                        k, [place], [activate(layer.activation, total)], places[3 * (first + j) + 2], vectors * k.lanes
+                    )

@@ -1,15 +1,13 @@
 """From a convolution node to steps: choose a schedule, arrange the layouts that it needs, and pack its weights."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
 from voxelith.cpu.conv.choice import direct_schedules, may_round, total_cycles, winograd_schedules
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, ConvSchedule, Extent, Layer
 from voxelith.cpu.elementwise import add_map, copy_cycles
-from voxelith.cpu.kernel import Frame, Launch
+from voxelith.cpu.kernel import Frame
 from voxelith.cpu.program import Program, Step
 from voxelith.cpu.targets import CACHE_LINE
 from voxelith.cpu.tensor import Tensor, odd_lines, round_up
@@ -86,7 +84,9 @@ class ConvStep:
             self._launches[self._best].run(frame, weights=self._pack(self._best, weights), bias=bias, flag=flag)
             if not flag[0]:
                 return
-        self._launches[self._direct].run(frame, weights=self._pack(self._direct, weights), bias=bias, repair=int(repair))
+        self._launches[self._direct].run(
+            frame, weights=self._pack(self._direct, weights), bias=bias, repair=int(repair)
+        )
 
     def _pack(self, schedule: ConvSchedule, weights: Array) -> Array:
         layer, key = schedule.layer, (self._weights, schedule)

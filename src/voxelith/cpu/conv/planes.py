@@ -69,9 +69,14 @@ def backward_plane(
 ) -> None:
     """From points that lie `step` apart, through the output stage, into the first `lanes` lanes of y."""
     rows, columns = outer.transform.points, inner.transform.points
-    halfway = [outer.transform.backward([(points + step * (i * columns + j)).load() for i in range(rows)]) for j in range(columns)]
+    halfway = [
+        outer.transform.backward([(points + step * (i * columns + j)).load() for i in range(rows)])
+        for j in range(columns)
+    ]
     # All before the first branch, or LLVM would move the transform into it and keep every point alive until then.
-    totals = [watch.mark([value + bias for value in inner.transform.backward(row)]) for row in zip(*halfway, strict=True)]
+    totals = [
+        watch.mark([value + bias for value in inner.transform.backward(row)]) for row in zip(*halfway, strict=True)
+    ]
     for exists, offset, sums in zip(outer.exist, outer.offsets, totals, strict=True):
         with k.when(exists):
             results = [activate(layer.activation, total) for total in sums]

@@ -133,7 +133,9 @@ def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
 
 
 def _combine(coefficients: Sequence[Fraction], values: Sequence[Vector]) -> Vector:
-    (first, total), *rest = sorted(((c, v) for c, v in zip(coefficients, values, strict=True) if c), key=lambda t: t[0] != 1)
+    (first, total), *rest = sorted(
+        ((c, v) for c, v in zip(coefficients, values, strict=True) if c), key=lambda t: t[0] != 1
+    )
     if first != 1:
         total *= float(first)
     for coefficient, value in rest:

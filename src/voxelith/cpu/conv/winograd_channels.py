@@ -10,20 +10,18 @@ Each product overwrites the slot that the one before has finished with.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from voxelith.cpu.builder import Builder, Int, Pointer
+from voxelith.cpu.builder import Builder, Int
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Operands
-from voxelith.cpu.conv.output import NanWatch, store
+from voxelith.cpu.conv.output import NanWatch
 from voxelith.cpu.conv.planes import Side, backward_plane, forward_plane
 from voxelith.cpu.conv.product import Accumulators, pack_for_channels, spill_cycles, step_cycles
 from voxelith.cpu.conv.winograd import Transform, transform_weights
-from voxelith.cpu.functions import activate
 from voxelith.cpu.kernel import Launch, section
 from voxelith.cpu.targets import CACHE_LINE
-from voxelith.cpu.tensor import aligned_zeros, Tensor, ceil_div, even_share, odd_lines, round_up
+from voxelith.cpu.tensor import Tensor, ceil_div, even_share, odd_lines, round_up
 from voxelith.ir import Array
 
 MOST_TILES = 14  # in a micro-kernel
@@ -126,7 +124,9 @@ class WinogradChannels(ConvSchedule):
         weight_bytes = points * layer.channels * filters * self.dtype.itemsize
         spills = spill_cycles(self.target, blocking.tiles * self._tile_bytes, weight_bytes)
         per_task = blocking.tiles * (transforms + products + 200) + spills
-        tasks = layer.groups * ceil_div(self._tile_count(extent), blocking.tiles) * ceil_div(self._panels, blocking.panels)
+        tasks = (
+            layer.groups * ceil_div(self._tile_count(extent), blocking.tiles) * ceil_div(self._panels, blocking.panels)
+        )
         return ceil_div(tasks, threads) * per_task
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
@@ -190,7 +190,18 @@ class WinogradChannels(ConvSchedule):
                 lanes = filters - c if layer.filters % k.lanes else k.lanes
                 with k.loop((o.output[0] - z).ceil_div(layer.dilation[0]).min(depth.outputs)) as a:
                     plane, y = halfway + a * (plane_points * k.lanes), o.y.at(n, 0, z + a * layer.dilation[0]) + f
-                    backward_plane(k, plane, k.lanes, y, *sides, lanes, next_tile * o.y.strides[4], layer, (o.bias + f).load(), watch)
+                    backward_plane(
+                        k,
+                        plane,
+                        k.lanes,
+                        y,
+                        *sides,
+                        lanes,
+                        next_tile * o.y.strides[4],
+                        layer,
+                        (o.bias + f).load(),
+                        watch,
+                    )
             with k.when(c < channels):
                 n, z0, *corner = new_corner
                 outer, inner = (Side.of_input(o, layer, 1 + a, t, corner[a]) for a, t in enumerate((height, width)))

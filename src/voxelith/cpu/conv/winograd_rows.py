@@ -11,19 +11,17 @@ Each product overwrites the slot that the one before has finished with.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from voxelith.cpu.builder import Builder, Condition, Int, Variable
+from voxelith.cpu.builder import Builder, Int, Variable
 from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Operands
-from voxelith.cpu.conv.output import NanWatch, store
+from voxelith.cpu.conv.output import NanWatch
 from voxelith.cpu.conv.planes import Side, backward_plane, forward_plane
 from voxelith.cpu.conv.product import Accumulators, filter_runs, pack_for_rows, row_step_cycles, spill_cycles, taps
 from voxelith.cpu.conv.winograd import Transform, transform_weights
-from voxelith.cpu.functions import activate
 from voxelith.cpu.kernel import Launch, section
 from voxelith.cpu.targets import CACHE_LINE
-from voxelith.cpu.tensor import aligned_zeros, Tensor, ceil_div, even_share, odd_lines, round_up
+from voxelith.cpu.tensor import Tensor, ceil_div, even_share, odd_lines, round_up
 from voxelith.ir import Array
 
 LONGEST_HALO = 128
@@ -129,11 +127,23 @@ class WinogradRows(ConvSchedule):
         transforms = layer.channels * read * (forward / 2 + 3 * self._points)
         transforms += layer.filters * (width + spans) * (backward / 2 + 3 * self._points)
 
-        step = row_step_cycles(self.target, self.tile, layer.filters, unaligned=0.67 if layer.dilation[2] % self.lanes else 0)
+        step = row_step_cycles(
+            self.target, self.tile, layer.filters, unaligned=0.67 if layer.dilation[2] % self.lanes else 0
+        )
         per_vector = self._points * (layer.channels * layer.kernel[2] * step + 2 * layer.filters)
         weight_bytes = self.packed_weights // layer.groups * self.dtype.itemsize
-        slot_bytes = self._points * max(layer.channels, layer.filters) * blocking.lines * blocking.pitch * self.target.vector_bytes
-        per_block = 300 + spill_cycles(self.target, slot_bytes, weight_bytes) + round_up(vectors, self.tile.vectors) * per_vector
+        slot_bytes = (
+            self._points
+            * max(layer.channels, layer.filters)
+            * blocking.lines
+            * blocking.pitch
+            * self.target.vector_bytes
+        )
+        per_block = (
+            300
+            + spill_cycles(self.target, slot_bytes, weight_bytes)
+            + round_up(vectors, self.tile.vectors) * per_vector
+        )
         return lines * (transforms + spans * per_block / blocking.lines)
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
@@ -144,7 +154,9 @@ class WinogradRows(ConvSchedule):
         parts = ceil_div(blocks, task_blocks)
         arguments = {
             **extent.arguments(x, y),
-            **{f"tiling {a}": t.tiling(extent.output[a], self.layer.dilation[a]) for a, t in enumerate(self.transforms)},
+            **{
+                f"tiling {a}": t.tiling(extent.output[a], self.layer.dilation[a]) for a, t in enumerate(self.transforms)
+            },
             "grid": (self.layer.groups, parts, spans),
             "blocking": (blocking.span, blocking.pitch, blocking.lines, task_blocks * blocking.lines, lines),
             "stream": int(y.can_stream(WIDTH_AXIS, self.lanes)),
@@ -199,8 +211,18 @@ class WinogradRows(ConvSchedule):
             x, points = task.x + column, slots + (c * (self._capacity * k.lanes) + column)
             with k.when(has_old & (c < layer.filters) & column.within(columns)):
                 f = task.group * layer.filters + c
-                backward_plane(k, points, self._slot, o.y.at(task.n, f) + x, *outputs,
-                    o.output[2] - x, o.y.strides[1], layer, (o.bias + f).splat(), watch)
+                backward_plane(
+                    k,
+                    points,
+                    self._slot,
+                    o.y.at(task.n, f) + x,
+                    *outputs,
+                    o.output[2] - x,
+                    o.y.strides[1],
+                    layer,
+                    (o.bias + f).splat(),
+                    watch,
+                )
             with k.when(has_new & (c < layer.channels)):
                 source = o.x.at(task.n, task.group * layer.channels + c) + x
                 for mask in k.masks(0 - x, o.input[2] - x):
@@ -236,7 +258,9 @@ class WinogradRows(ConvSchedule):
                     last = (first + vectors).min(count) - 1
                     twins = [upcoming + places[2 * (turn.value + i * line).min(last) + 1] for i in range(fetches)]
                     turn.value += fetches * line
-                    weights = o.weights + ((task.group * self._points + point) * layer.filters + f) * (layer.channels * width)
+                    weights = o.weights + ((task.group * self._points + point) * layer.filters + f) * (
+                        layer.channels * width
+                    )
                     accumulators = Accumulators(k, size, vectors)
                     with k.loop(layer.channels) as c:
                         for twin in twins:

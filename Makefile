@@ -1,0 +1,33 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench clean
+.PRECIOUS: $(VENV)/installed-%
+
+demo: $(VENV)/installed-demo
+	$(BIN)/voxelith demo
+
+test: $(VENV)/installed-test $(VENV)/installed-demo
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+lint: $(VENV)/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# CASE picks the rows whose names contain one of its words, as in: make bench CASE="meshnet5 64to64"
+bench: $(VENV)/installed-bench
+	$(BIN)/python -m benchmarks $(CASE) $(if $(THREADS),--threads $(THREADS))
+
+clean:
+	rm -rf $(VENV) voxelith-demo
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Voxelith beside PyTorch, ONNX Runtime and OpenVINO. Run it with `make bench`."""

@@ -1,0 +1,54 @@
+"""One engine on one case, in a process of its own: its peak memory is its own, and so are its thread pools."""
+
+import multiprocessing
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.cases import Case
+from benchmarks.engines import ENGINES, Run
+
+_run: Run
+
+
+class Worker:
+    def __init__(self, engine: str, case: Case, model: Path, threads: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._process = ProcessPoolExecutor(1, context, _prepare, (engine, case, model, threads))
+
+    def warm_up(self, path: Path) -> None:
+        """Run once, and save the output for comparison."""
+        self._process.submit(_warm_up, path).result()
+
+    def seconds(self) -> float:
+        return self._process.submit(_seconds).result()
+
+    def finish(self) -> int:
+        """The peak resident size, in bytes."""
+        with self._process:
+            return self._process.submit(_peak_bytes).result()
+
+
+def _prepare(engine: str, case: Case, model: Path, threads: int) -> None:
+    global _run
+    _run = ENGINES[engine](model, case.input(), threads)
+
+
+def _warm_up(path: Path) -> None:
+    np.save(path, _run())
+
+
+def _seconds() -> float:
+    start = time.perf_counter()
+    _run()
+    return time.perf_counter() - start
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "linux":  # There, ru_maxrss starts from the parent's peak.
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,99 @@
+"""The commands and their arguments."""
+
+import time
+from enum import StrEnum
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from voxelith.api.pipeline import predict_file
+from voxelith.cli.terminal import failures_as_messages, progress_bar, say
+from voxelith.cpu import MOST_THREADS
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Exit codes: 0 done, 1 failed (a message says why), 2 wrong usage, 130 interrupted.",
+)
+
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress and no messages, only errors.")]
+
+
+class Scale(StrEnum):
+    none = "none"
+    minmax = "minmax"
+
+
+class Algorithm(StrEnum):
+    auto = "auto"
+    direct = "direct"
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"voxelith {version('voxelith')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """Run convolutional networks on volumes, fast, on the CPU."""
+
+
+@app.command()
+def run(
+    model: Annotated[Path, Argument(readable=False, help="An ONNX model.")],
+    volume: Annotated[Path, Argument(metavar="INPUT", readable=False, help="A NIfTI file. A fourth axis is channels.")],
+    output: Annotated[Path, Option("--output", "-o", readable=False, help="The NIfTI file to write.")],
+    scale: Annotated[Scale, Option(help="minmax maps the scan's range to 0..1 first.")] = Scale.none,
+    labels: Annotated[bool, Option("--labels", help="Write each voxel's likeliest class.")] = False,
+    probabilities: Annotated[bool, Option("--probabilities", help="Write each class's probability.")] = False,
+    preview: Annotated[Path | None, Option(metavar="PNG", help="Also draw three slices with the labels.")] = None,
+    threads: Annotated[int | None, Option(min=1, max=MOST_THREADS, help="By default, one for each usable CPU.")] = None,
+    algorithm: Annotated[Algorithm, Option(help="direct rules out Winograd's convolution.")] = Algorithm.auto,
+    quiet: Quiet = False,
+) -> None:
+    """Run a network on a scan. The output has the scan's geometry, and by default the network's raw values."""
+    if labels and probabilities:
+        raise typer.BadParameter("choose either --labels or --probabilities.")
+    kind = "labels" if labels else "probabilities" if probabilities else "raw"
+    start = time.perf_counter()
+    with failures_as_messages(), progress_bar("Running", quiet) as progress:
+        predict_file(
+            model,
+            volume,
+            output,
+            kind,
+            scale=scale.value,
+            preview=preview,
+            threads=threads,
+            algorithm=algorithm.value,
+            progress=progress,
+        )
+    if not quiet:
+        written = " and ".join(str(path) for path in (output, preview) if path)
+        say(f"Wrote {written} in {time.perf_counter() - start:.1f} s.")
+
+
+@app.command()
+def demo(
+    output: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="Where to write.")] = Path("voxelith-demo"),
+    quiet: Quiet = False,
+) -> None:
+    """Segment the MNI152 brain template with a small network that comes with Voxelith."""
+    from voxelith.demo.run import run_demo
+
+    with failures_as_messages(), progress_bar("Segmenting", quiet) as progress:
+        result = run_demo(output, progress)
+    typer.echo(f"Segmented {' x '.join(map(str, result.shape))} voxels in {result.seconds:.2f} s.")
+    scores = ", ".join(f"{name} {dice:.3f}" for name, dice in result.dice.items())
+    typer.echo(f"Dice on the slab left out of training: {scores}.")
+    if not quiet:
+        say(f"Wrote {result.labels} and {result.preview}.")

@@ -1,0 +1,39 @@
+"""Messages and progress go to standard error, and results to standard output."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+from rich import progress as bars
+from rich.console import Console
+
+from voxelith.errors import VoxelithError
+from voxelith.runtime import Progress
+
+FAILED = 1
+
+
+def say(message: str) -> None:
+    """Control characters are spelled out: a message may quote a name from someone else's file."""
+    typer.echo("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message), err=True)
+
+
+@contextmanager
+def failures_as_messages() -> Iterator[None]:
+    try:
+        yield
+    except VoxelithError as error:
+        say(f"Error: {error}")
+        raise typer.Exit(FAILED) from error
+    except MemoryError as error:
+        say("Error: There is not enough memory.")
+        raise typer.Exit(FAILED) from error
+
+
+@contextmanager
+def progress_bar(title: str, quiet: bool) -> Iterator[Progress]:
+    console = Console(stderr=True)
+    columns = (bars.TextColumn(title), bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn())
+    with bars.Progress(*columns, console=console, transient=True, disable=quiet or not console.is_terminal) as bar:
+        task = bar.add_task(title, total=1)
+        yield lambda done: bar.update(task, completed=done)

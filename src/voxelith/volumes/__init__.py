@@ -1,0 +1,1 @@
+"""Image files, their preparation and their previews."""

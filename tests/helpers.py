@@ -1,0 +1,83 @@
+"""Guarded memory, the float64 oracle, and small ONNX files."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+import voxelith as vx
+from voxelith.ops import Conv
+
+_libc = ctypes.CDLL(None)
+_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+POISON = 0xFF  # as a float of either width, a NaN
+
+
+def guarded(nbytes, at_end, alignment=1):
+    """Poisoned bytes between two pages that kill the process when touched, flush against one of them."""
+    inner = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE, access=mmap.ACCESS_COPY), np.uint8)
+    memory[:] = POISON
+    for guard in (0, mmap.PAGESIZE + inner):
+        assert _libc.mprotect(memory.ctypes.data + guard, mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + ((inner - nbytes) // alignment * alignment if at_end else 0)
+    return memory[start : start + nbytes]
+
+
+def guarded_copy(array, at_end=True):
+    copy = guarded(array.nbytes, at_end).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def reference_conv(*arrays, stride=1, padding=0, dilation=1, groups=1, layout="channels_first"):
+    with np.errstate(invalid="ignore"):
+        op = Conv.parse(stride, padding, dilation, groups, layout, "auto")
+        return op.reference(*(np.asarray(array, np.float64) for array in arrays))[0]
+
+
+def by_reference(graph, *arrays):
+    values = dict(zip(graph._ir.inputs, arrays, strict=True)) | {p: p.data for p in graph._ir.parameters}
+    for node in graph._ir.nodes:
+        results = node.op.reference(*(values[x].astype(np.float64) for x in node.inputs))
+        values.update(zip(node.outputs, results, strict=True))
+    return [values[y] for y in graph._ir.outputs]
+
+
+def relative_error(got, want):
+    assert got.shape == want.shape
+    return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-300)
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def compiled_conv(*weights, threads=None, **options):
+    return vx.compile(vx.Graph(vx.conv(vx.input("x"), *weights, **options)), threads=threads)
+
+
+def steps(run, *arrays):
+    """What a compiled graph does for these inputs."""
+    return [step.description for step in run._executable.plan(arrays).program.steps]
+
+
+def onnx_model(nodes, weights, shape=("n", 1, "d", "h", "w"), opset=17):
+    """From input 'x' to output 'y'."""
+    x, y = (helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, s) for n, s in (("x", shape), ("y", None)))
+    initializers = [numpy_helper.from_array(array, name) for name, array in weights.items()]
+    graph = helper.make_graph(nodes, "test", [x], [y], initializers)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def small_network(rng, channels=1, classes=3, padding=1):
+    weights = {"w1": normal(rng, 6, channels, 3, 3, 3), "b1": normal(rng, 6), "w2": normal(rng, classes, 6, 1, 1, 1)}
+    nodes = [
+        helper.make_node("Conv", ["x", "w1", "b1"], ["a"], pads=[padding] * 6),
+        helper.make_node("Relu", ["a"], ["b"]),
+        helper.make_node("Conv", ["b", "w2"], ["y"]),
+    ]
+    return onnx_model(nodes, weights, ("n", channels, "d", "h", "w"))

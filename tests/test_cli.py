@@ -1,0 +1,202 @@
+import errno
+import os
+import pty
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import onnx
+import pytest
+from helpers import onnx_model, small_network
+from PIL import Image
+from typer.testing import CliRunner
+
+import voxelith as vx
+from voxelith.api import pipeline
+from voxelith.cli import app
+
+OBLIQUE = np.array([[0, -1.6, 1.5, 9], [-1, 0, 0, -4], [0, 1.2, 2, 7], [0, 0, 0, 1]])
+OLD = b"an earlier result"
+
+
+def save(data, name, affine=OBLIQUE):
+    nibabel.save(nibabel.Nifti1Image(data, affine), name)
+
+
+def voxelith(*arguments):
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+@pytest.fixture(autouse=True)
+def scan(rng, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(small_network(rng), "model.onnx")
+    data = rng.integers(-300, 900, (9, 12, 20)).astype(np.int16)
+    save(data, "scan.nii.gz")
+    return data
+
+
+def test_labels_of_the_scaled_scan(scan):
+    result = voxelith("run", "model.onnx", "scan.nii.gz", "-o", "out.nii.gz", "--scale", "minmax", "--labels")
+    assert (result.exit_code, result.stdout) == (0, "") and re.fullmatch(r"Wrote out.nii.gz in .* s\.\n", result.stderr)
+    want = vx.predict(vx.load("model.onnx"), (scan - scan.min()) / np.ptp(scan), "labels")
+    out = nibabel.load("out.nii.gz")
+    assert out.get_data_dtype() == np.uint8 and np.array_equal(out.dataobj, want) and len(np.unique(want)) > 1
+    assert sorted(os.listdir()) == ["model.onnx", "out.nii.gz", "scan.nii.gz"]
+
+
+@pytest.mark.parametrize(("flags", "output"), [((), "raw"), (("--probabilities",), "probabilities")])
+def test_channels_are_the_fourth_axis_both_ways(rng, flags, output):
+    onnx.save(small_network(rng, channels=2), "model.onnx")
+    save(data := rng.standard_normal((5, 6, 7, 2), np.float32), "scan.nii")
+    result = voxelith("run", "model.onnx", "scan.nii", "-o", "out.nii", "-q", "--preview", "out.png", *flags)
+    assert (result.exit_code, result.output) == (0, "") and Path("out.png").exists()
+    want = vx.predict(vx.load("model.onnx"), np.moveaxis(data, -1, 0).copy(), output)
+    np.testing.assert_allclose(nibabel.load("out.nii").dataobj, np.moveaxis(want, 0, -1), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [nibabel.Nifti1Image, nibabel.Nifti2Image])
+@pytest.mark.parametrize("codes", [(1, 4), (0, 2), (1, 0), (0, 0)])
+def test_geometry_is_kept_and_value_scaling_is_not(scan, kind, codes):
+    image = kind(scan[..., None], None, kind.header_class(endianness=">"), dtype=np.int16)
+    image.header.set_qform(OBLIQUE, codes[0])
+    image.header.set_sform(OBLIQUE + np.eye(4, k=1) * [0, 0.3, 0, 0], codes[1])
+    image.header.set_slope_inter(0.5, 3)
+    image.header.set_xyzt_units("micron")
+    image.header["cal_max"] = 900
+    nibabel.save(image, "Tête 1.NII")
+    assert voxelith("run", "model.onnx", "Tête 1.NII", "-o", "ré sult.NII.GZ", "--labels").exit_code == 0
+    source, out = nibabel.load("Tête 1.NII"), nibabel.load("ré sult.NII.GZ")
+    assert type(out) is kind and (out.header["qform_code"], out.header["sform_code"]) == codes
+    for read in (
+        lambda i: i.affine,
+        lambda i: i.get_qform(),
+        lambda i: i.get_sform(),
+        lambda i: i.header.get_zooms()[:3],
+    ):
+        assert np.array_equal(read(out), read(source))
+    assert out.header.get_xyzt_units()[0] == "micron" and out.header["cal_max"] == 0
+    assert np.array_equal(out.dataobj, vx.predict(vx.load("model.onnx"), scan * 0.5 + 3, "labels"))
+
+
+def test_the_preview_is_the_same_for_any_voxel_order():
+    data = np.zeros((20, 30, 40), np.float32)
+    data[12:18, 18:28, 25:38] = 1  # right, anterior, superior
+    onnx.save(onnx_model([onnx.helper.make_node("Relu", ["x"], ["y"])], {}), "model.onnx")
+    upright = nibabel.Nifti1Image(data, np.diag([2, 1.3, 1, 1]))
+    pictures = []
+    for image in (upright, upright.as_reoriented([[2, -1], [0, 1], [1, -1]])):
+        nibabel.save(image, "box.nii")
+        assert voxelith("run", "model.onnx", "box.nii", "-o", "o.nii", "--labels", "--preview", "o.png").exit_code == 0
+        pictures.append(np.asarray(Image.open("o.png")))
+    assert np.array_equal(*pictures)
+    for panel in np.split(np.ptp(pictures[0], axis=-1) > 30, 3, axis=1):
+        rows, columns = np.nonzero(panel)
+        assert rows.max() < len(panel) / 2 < columns.min()
+
+
+def cut(name, length):
+    Path(name).write_bytes(Path(name).read_bytes()[:length])
+
+
+def spoil_checksum():
+    whole = Path("scan.nii.gz").read_bytes()
+    Path("scan.nii.gz").write_bytes(whole[:-8] + bytes(4) + whole[-4:])
+
+
+def unsupported_ops():
+    nodes = [onnx.helper.make_node("Tanh", ["x"], ["a"]), onnx.helper.make_node("Erf", ["a"], ["y"])]
+    onnx.save(onnx_model(nodes, {}), "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("prepare", "change", "words"),
+    [
+        (None, {"model": "absent.onnx"}, "Cannot read the model 'absent.onnx': No such file"),
+        (None, {"model": "."}, "Cannot read the model '.': Is a directory"),
+        (None, {"model": "scan.nii.gz"}, "'scan.nii.gz' is not an ONNX model"),
+        (lambda: cut("model.onnx", 300), {}, "'model.onnx' is not an ONNX model, or is truncated"),
+        (unsupported_ops, {}, "lacks: Erf, Tanh"),
+        (lambda: onnx.save(small_network(np.random.default_rng(0), padding=0), "model.onnx"), {}, "cannot keep"),
+        (None, {"input": "absent.nii"}, "Cannot read the volume 'absent.nii': No such file"),
+        (None, {"input": "model.onnx"}, "'model.onnx' is not a NIfTI file"),
+        (lambda: Path("scan.nii.gz").write_text("text" * 200), {}, "is not a NIfTI file"),
+        (lambda: cut("scan.nii.gz", 0), {}, "is not a NIfTI file"),
+        (lambda: cut("scan.nii.gz", 2000), {}, "'scan.nii.gz' is truncated or damaged"),
+        (lambda: (save(np.ones((9, 9, 9)), "a.nii"), cut("a.nii", 999)), {"input": "a.nii"}, "truncated or damaged"),
+        (spoil_checksum, {}, "truncated or damaged"),
+        (lambda: save(np.ones((4, 4, 4, 3)), "scan.nii.gz"), {}, "takes 1 channel(s), but the volume has 3"),
+        (lambda: save(np.ones((4, 4, 4), np.complex64), "scan.nii.gz"), {}, "not a grid of real numbers"),
+        (lambda: save(np.ones((4, 4, 4)), "scan.nii.gz"), {}, "every voxel of the volume is 1"),
+        (lambda: save(np.full((4, 4, 4), np.nan), "scan.nii.gz"), {}, "runs from nan"),
+        (None, {"output": "absent/out.nii"}, "The folder 'absent' does not exist"),
+        (None, {"output": "model.onnx/out.nii"}, "Cannot write 'model.onnx/out.nii'"),
+        (lambda: Path("folder.nii").mkdir(), {"output": "folder.nii"}, "It is a folder"),
+        (None, {"output": "out.mgz"}, "must end in .nii or .nii.gz"),
+        (None, {"output": "./scan.nii.gz"}, "The output would replace the input"),
+        (None, {"preview": "absent/out.png"}, "Cannot write 'absent/out.png'"),
+    ],
+)
+def test_bad_input_gives_one_message_before_the_work(monkeypatch, prepare, change, words):
+    Path("out.nii").write_bytes(OLD)
+    if prepare:
+        prepare()
+    monkeypatch.setattr(pipeline, "predict", lambda *_, **__: pytest.fail("the network ran"))
+    before = sorted(os.listdir())
+    a = {"model": "model.onnx", "input": "scan.nii.gz", "output": "out.nii", "preview": "out.png", **change}
+    result = voxelith("run", a["model"], a["input"], "-o", a["output"], "--preview", a["preview"], "--scale", "minmax")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert result.stderr.startswith("Error: ") and result.stderr.count("\n") == 1 and words in result.stderr
+    assert Path("out.nii").read_bytes() == OLD and sorted(os.listdir()) == before
+
+
+@pytest.mark.parametrize(("fault", "code"), [(OSError(errno.ENOSPC, "No space left"), 1), (KeyboardInterrupt(), 130)])
+def test_a_write_that_stops_halfway_leaves_the_old_output(monkeypatch, fault, code):
+    def stop(_, stream):
+        stream.write(b"half")
+        raise fault
+
+    Path("out.nii").write_bytes(OLD)
+    monkeypatch.setattr(nibabel.Nifti1Image, "to_stream", stop)
+    assert voxelith("run", "model.onnx", "scan.nii.gz", "-o", "out.nii").exit_code == code
+    assert Path("out.nii").read_bytes() == OLD and len(os.listdir()) == 3
+
+
+@pytest.mark.parametrize("flags", [("--scale", "log"), ("--threads", "0"), ("--labels", "--probabilities")])
+def test_wrong_usage(flags):
+    assert voxelith("run", "model.onnx", "scan.nii.gz", "-o", "out.nii", *flags).exit_code == 2
+
+
+def test_version():
+    assert voxelith("--version").stdout == f"voxelith {vx.__version__}\n"
+
+
+@pytest.mark.parametrize("quiet", [False, True])
+def test_a_terminal_gets_a_progress_bar(quiet):
+    ours, theirs = pty.openpty()
+    command = [Path(sys.executable).with_name("voxelith"), "run", "model.onnx", "scan.nii.gz", "-o", "out.nii"]
+    subprocess.run(command + ["--quiet"] * quiet, stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})
+    os.write(theirs, b"END")
+    shown = b""
+    while not shown.endswith(b"END"):
+        shown += os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+    assert shown == b"END" if quiet else b"100%" in shown
+
+
+def test_demo():
+    pytest.importorskip("nilearn")
+    result = voxelith("demo", "-o", "new/folder")
+    scores = [float(score) for score in re.findall(r"matter (\d\.\d+)", result.stdout)]
+    assert result.exit_code == 0 and len(scores) == 2 and min(scores) > 0.9
+    assert nibabel.load("new/folder/tissue.nii.gz").shape == (197, 233, 189) and Path("new/folder/tissue.png").exists()
+
+
+def test_demo_without_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "nilearn", None)
+    result = voxelith("demo")
+    assert result.exit_code == 1 and 'pip install ".[demo]"' in result.stderr

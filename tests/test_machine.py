@@ -1,0 +1,108 @@
+"""The kernel cache, the choice of target, and the number of threads."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import voxelith as vx
+from voxelith.cpu import cache, default_threads, jit, kernel, threads
+
+X = np.array([-1, 2], np.float32)
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """Runs a kernel as a new process would, and returns how many were compiled for that."""
+    monkeypatch.setenv("VOXELITH_CACHE_DIR", str(tmp_path / "cache"))
+    compiled, real = [], jit.object_code
+    monkeypatch.setattr(jit, "object_code", lambda *arguments: compiled.append(1) or real(*arguments))
+
+    def run():
+        compiled.clear()
+        kernel._compile.cache_clear()
+        assert vx.Graph(vx.relu(vx.input("x")))(X).tolist() == [0, 2]
+        return len(compiled)
+
+    return run
+
+
+def test_a_kernel_is_compiled_once(compilations, tmp_path):
+    assert [compilations(), compilations()] == [1, 0]
+    assert len(list((tmp_path / "cache" / "kernels").iterdir())) == 1
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b"", lambda b: b[:99] + bytes([b[99] ^ 1]) + b[100:]])
+def test_a_damaged_entry_is_replaced(compilations, damage):
+    compilations()
+    (entry,) = cache.directory().iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compilations(), compilations()] == [1, 0]
+
+
+def test_an_entry_under_the_wrong_name_is_not_used():
+    cache.write("one", b"code")
+    cache._path("one").rename(cache._path("other"))
+    assert cache.read("other") is None
+
+
+def test_an_unwritable_cache_costs_only_time(compilations, tmp_path):
+    (tmp_path / "cache").write_text("not a folder")
+    assert [compilations(), compilations()] == [1, 1]
+
+
+def test_each_target_has_its_own_entry(compilations, monkeypatch):
+    for target in jit.runnable_targets():
+        monkeypatch.setenv("VOXELITH_TARGET", target.name)
+        assert compilations() == 1
+
+
+def test_a_target_that_cannot_run_here_is_refused(monkeypatch):
+    monkeypatch.setenv("VOXELITH_TARGET", "sse" if jit.runnable_targets()[0].name == "neon" else "neon")
+    with pytest.raises(vx.ArgumentError, match="this CPU runs"):
+        vx.relu(X)
+
+
+@pytest.mark.parametrize(
+    ("quotas", "variable", "want"),
+    [((), "", 8), ((3, 5), "", 3), ((), "2", 2), ((), "4,2", 4), ((), "99", 8), ((), "0", 8), ((), "many", 8)],
+)
+def test_the_tightest_limit_sets_the_thread_count(monkeypatch, quotas, variable, want):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(threads, "container_quotas", lambda: quotas)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    assert default_threads() == want
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "want"),
+    [
+        ("0::/", {"cpu.max": "150000 100000\n"}, (2,)),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000\n", "a/cpu.max": "300000 100000\n"}, (3,)),
+        (
+            "2:cpu,cpuacct:/x\n1:memory:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            (1,),
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, ()),
+    ],
+)
+def test_container_quotas(tmp_path, membership, files, want):
+    for name, text in {"proc/self/cgroup": membership, **{f"sys/fs/cgroup/{n}": t for n, t in files.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert threads.container_quotas(tmp_path) == want
+
+
+def test_work_really_runs_on_as_many_threads_as_asked():
+    meeting, seen = threading.Barrier(3, timeout=60), set()
+    threads.in_parallel(lambda index: (meeting.wait(), seen.add((index, threading.get_ident()))), 3)
+    assert [len(set(column)) for column in zip(*seen, strict=True)] == [3, 3]
+
+
+def test_importing_loads_nothing_heavy():
+    code = "import sys, voxelith; print({'onnx', 'nibabel', 'PIL', 'typer', 'nilearn', 'torch'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -1,0 +1,128 @@
+import numpy as np
+import onnx
+import pytest
+from helpers import normal, onnx_model, relative_error, small_network
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+import voxelith as vx
+
+
+@pytest.fixture
+def load(tmp_path):
+    def save_and_load(model, **options):
+        onnx.save(model, tmp_path / "model.onnx", **options)
+        return vx.load(tmp_path / "model.onnx")
+
+    return save_and_load
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {},
+        {"pads": [0, 1, 2, 3, 0, 1], "strides": [2, 1, 3], "dilations": [1, 2, 1], "kernel_shape": [3, 2, 3]},
+        {"auto_pad": "SAME_UPPER"},
+        {"auto_pad": "SAME_LOWER"},
+        {"auto_pad": "VALID"},
+    ],
+)
+def test_every_supported_op_agrees_with_the_onnx_reference(rng, load, attributes):
+    nodes = [
+        helper.make_node("Constant", [], ["b"], value=numpy_helper.from_array(normal(rng, 6))),
+        helper.make_node("Conv", ["x", "w", "b"], ["c"], group=2, **attributes),
+        helper.make_node("Elu", ["c"], ["d"], alpha=0.5),
+        helper.make_node("LeakyRelu", ["d"], ["e"]),
+        helper.make_node("Conv", ["e", "v", ""], ["f"]),
+        helper.make_node("Relu", ["f"], ["g"]),
+        helper.make_node("Sigmoid", ["g"], ["h"]),
+        helper.make_node("Softmax", ["h"], ["i"], axis=1),
+        helper.make_node("Identity", ["i"], ["y"]),
+    ]
+    model = onnx_model(nodes, {"w": normal(rng, 6, 2, 3, 2, 3) / 6, "v": normal(rng, 3, 6, 1, 1, 1)}, None)
+    x = normal(rng, 2, 4, 7, 8, 9)
+    assert relative_error(load(model)(x), ReferenceEvaluator(model).run(None, {"x": x})[0]) < 1e-5
+
+
+def test_names_and_declared_shapes_carry_over(rng, load):
+    graph = load(small_network(rng))
+    assert [x.name for x in graph.inputs] == ["x"] and list(graph.parameters) == ["w1", "b1", "w2"]
+    assert str(graph.infer_shapes()["y"]) == "(n, 3, d, h, w)"
+    assert graph.infer_shapes({"x": (1, 1, 5, 6, 7)}).outputs == [(1, 3, 5, 6, 7)]
+
+
+def test_a_repeated_placeholder_does_not_tie_sizes_together(rng, load):
+    graph = load(onnx_model([helper.make_node("Relu", ["x"], ["y"])], {}, ("None", "None", "?", -1)))
+    assert graph(normal(rng, 1, 2, 3, 4)).shape == (1, 2, 3, 4)
+
+
+def test_weights_listed_as_inputs_are_parameters_unless_absent(rng, load):
+    model = small_network(rng)
+    for name in ("w2", "w1"):
+        model.graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None))
+    del model.graph.initializer[2]
+    assert [x.name for x in load(model).inputs] == ["x", "w2"]
+
+
+def test_nodes_out_of_order_and_external_data(rng, load):
+    model, x = small_network(rng), normal(rng, 1, 1, 4, 5, 6)
+    want = load(model)(x)
+    model.graph.node.reverse()
+    assert np.array_equal(load(model, save_as_external_data=True, size_threshold=0, location="weights")(x), want)
+
+
+def test_all_unsupported_ops_are_named_at_once(load):
+    kinds = [("Tanh", ""), ("MaxPool", ""), ("Tanh", ""), ("Relu", "vendor")]
+    nodes = [helper.make_node(kind, ["x"], [f"y{i}"], domain=domain) for i, (kind, domain) in enumerate(kinds)]
+    with pytest.raises(vx.ModelError, match=r"lacks: MaxPool, Tanh, vendor\.Relu\."):
+        load(onnx_model(nodes, {}))
+
+
+def _set_input(node, index, name):
+    node.input[index] = name
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda g: _set_input(g.node[1], 0, "nowhere"), "nothing computes 'nowhere'"),
+        (lambda g: _set_input(g.node[0], 0, "y"), "cycle"),
+        (lambda g: _set_input(g.node[0], 1, ""), "leaves out an input"),
+        (lambda g: _set_input(g.node[2], 1, "w1"), "takes 1 input channel"),
+        (lambda g: g.node[1].input.append("x"), "cannot take 2 inputs"),
+        (lambda g: g.initializer[0].dims.append(2**40), "damaged"),
+        (lambda g: g.node[2].attribute.append(helper.make_attribute("strides", [0, 1, 1])), "stride"),
+        (lambda g: g.node[2].attribute.append(helper.make_attribute("kernel_shape", [3, 3, 3])), "declares a kernel"),
+    ],
+)
+def test_inconsistent_models(rng, load, damage, words):
+    model = small_network(rng)
+    damage(model.graph)
+    with pytest.raises(vx.ModelError, match=words):
+        load(model)
+
+
+def test_an_old_softmax_is_not_mistaken_for_the_new(load):
+    with pytest.raises(vx.ModelError, match="Before opset 13"):
+        load(onnx_model([helper.make_node("Softmax", ["x"], ["y"], axis=1)], {}, opset=11))
+
+
+def test_a_file_cut_anywhere_is_refused(rng, tmp_path):
+    whole, path = small_network(rng).SerializeToString(), tmp_path / "cut.onnx"
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(vx.ModelError, match=r"cut\.onnx"):
+            vx.load(path)
+
+
+def test_changed_bytes_load_or_are_refused(rng, tmp_path):
+    whole, path, refused = small_network(rng).SerializeToString(), tmp_path / "changed.onnx", 0
+    for _ in range(500):
+        changed = bytearray(whole)
+        changed[rng.integers(-150, 150)] = rng.integers(256)
+        path.write_bytes(changed)
+        try:
+            vx.load(path)
+        except vx.ModelError:
+            refused += 1
+    assert refused > 100

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from helpers import normal, reference_conv
+
+import voxelith as vx
+
+
+def network(weight, last=lambda y: y):
+    return vx.Graph(last(vx.conv(vx.input("x"), weight, padding="same")))
+
+
+@pytest.mark.parametrize("last", [lambda y: y, lambda y: vx.softmax(y, 1), lambda y: vx.softmax(y, -4)])
+def test_softmax_is_applied_once(rng, last):
+    volume, w = normal(rng, 2, 5, 6, 7), normal(rng, 3, 2, 3, 3, 3)
+    logits = reference_conv(volume[None], w, padding="same")[0]
+    want = np.exp(logits) / np.exp(logits).sum(0)
+    np.testing.assert_allclose(vx.predict(network(w, last), volume, "probabilities"), want, atol=1e-5)
+    labels = vx.predict(network(w, last), volume, "labels")
+    assert labels.dtype == np.uint8 and np.array_equal(labels, logits.argmax(0))
+
+
+@pytest.mark.parametrize("last", [lambda y: y, vx.sigmoid])
+def test_one_class_is_thresholded(rng, last):
+    volume, w = normal(rng, 5, 6, 7), normal(rng, 1, 1, 3, 3, 3)
+    logits = reference_conv(volume[None, None], w, padding="same")[0]
+    np.testing.assert_allclose(
+        vx.predict(network(w, last), volume, "probabilities"), 1 / (1 + np.exp(-logits)), atol=1e-5
+    )
+    assert np.array_equal(vx.predict(network(w, last), volume, "labels"), logits[0] > 0)
+
+
+def test_a_volume_of_any_real_type_and_order_is_converted(rng):
+    volume, w = rng.integers(0, 200, (5, 6, 19)), normal(rng, 2, 1, 3, 3, 3)
+    want = vx.predict(network(w), volume.astype(np.float32))
+    assert want.shape == (2, 5, 6, 19)
+    for other in (volume.astype(np.uint8), volume.astype(">i2"), np.asfortranarray(volume, np.float64), volume[None]):
+        assert np.array_equal(vx.predict(network(w), other), want)
+
+
+def test_an_image_for_a_2d_network(rng):
+    assert vx.predict(network(normal(rng, 3, 1, 3, 3)), normal(rng, 8, 9), "labels").shape == (8, 9)
+
+
+def test_progress_rises_to_one(rng):
+    seen = []
+    vx.predict(network(normal(rng, 3, 1, 3, 3, 3)), normal(rng, 5, 6, 7), "labels", progress=seen.append)
+    assert len(seen) > 1 and seen == sorted(seen) and seen[0] > 0 and seen[-1] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "output", "words"),
+    [
+        ((5, 6, 7), "raw", r"takes 2 channel\(s\), but the volume has 1"),
+        ((1, 2, 5, 6, 7), "raw", "needs 3 axes, or 4 with the channels first"),
+        ((2, 5, 6, 7), "classes", "output must be"),
+    ],
+)
+def test_misuse(rng, shape, output, words):
+    with pytest.raises(vx.VoxelithError, match=words):
+        vx.predict(network(normal(rng, 3, 2, 3, 3, 3)), normal(rng, *shape), output)
