@@ -26,6 +26,10 @@ def save(data, name, affine=OBLIQUE):
     nibabel.save(nibabel.Nifti1Image(data, affine), name)
 
 
+def listing():
+    return sorted(path.name for path in Path().iterdir())
+
+
 def voxelith(*arguments):
     return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
@@ -45,7 +49,7 @@ def test_labels_of_the_scaled_scan(scan):
     want = vx.predict(vx.load("model.onnx"), (scan - scan.min()) / np.ptp(scan), "labels")
     out = nibabel.load("out.nii.gz")
     assert out.get_data_dtype() == np.uint8 and np.array_equal(out.dataobj, want) and len(np.unique(want)) > 1
-    assert sorted(os.listdir()) == ["model.onnx", "out.nii.gz", "scan.nii.gz"]
+    assert listing() == ["model.onnx", "out.nii.gz", "scan.nii.gz"]
 
 
 @pytest.mark.parametrize(("flags", "output"), [((), "raw"), (("--probabilities",), "probabilities")])
@@ -145,12 +149,12 @@ def test_bad_input_gives_one_message_before_the_work(monkeypatch, prepare, chang
     if prepare:
         prepare()
     monkeypatch.setattr(pipeline, "predict", lambda *_, **__: pytest.fail("the network ran"))
-    before = sorted(os.listdir())
+    before = listing()
     a = {"model": "model.onnx", "input": "scan.nii.gz", "output": "out.nii", "preview": "out.png", **change}
     result = voxelith("run", a["model"], a["input"], "-o", a["output"], "--preview", a["preview"], "--scale", "minmax")
     assert (result.exit_code, result.stdout) == (1, "")
     assert result.stderr.startswith("Error: ") and result.stderr.count("\n") == 1 and words in result.stderr
-    assert Path("out.nii").read_bytes() == OLD and sorted(os.listdir()) == before
+    assert Path("out.nii").read_bytes() == OLD and listing() == before
 
 
 @pytest.mark.parametrize(("fault", "code"), [(OSError(errno.ENOSPC, "No space left"), 1), (KeyboardInterrupt(), 130)])
@@ -162,7 +166,7 @@ def test_a_write_that_stops_halfway_leaves_the_old_output(monkeypatch, fault, co
     Path("out.nii").write_bytes(OLD)
     monkeypatch.setattr(nibabel.Nifti1Image, "to_stream", stop)
     assert voxelith("run", "model.onnx", "scan.nii.gz", "-o", "out.nii").exit_code == code
-    assert Path("out.nii").read_bytes() == OLD and len(os.listdir()) == 3
+    assert Path("out.nii").read_bytes() == OLD and len(listing()) == 3
 
 
 @pytest.mark.parametrize("flags", [("--scale", "log"), ("--threads", "0"), ("--labels", "--probabilities")])

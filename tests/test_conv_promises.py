@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import voxelith as vx
 from voxelith.cpu import kernel
-from voxelith.cpu.conv.winograd import TRANSFORMS
+from voxelith.cpu.conv.transforms import TRANSFORMS
 
 # Layers for which the cost model chooses each Winograd scheme: channels, size, and how its description ends.
 FEW, MANY = (6, (12, 13, 64), ")"), (64, (12, 13, 11), "channels last")

@@ -105,7 +105,7 @@ def test_random_branching_graphs(seed):
 def test_a_chain_needs_the_memory_of_two_layers(rng, layers):
     x = np.empty((1, 1, 64, 64, 64), np.float32)
     plan = vx.compile(chain(rng, layers))._executable.plan([x])
-    assert 2 * 6 * x.nbytes <= sum(plan.memory.region_bytes) < 2.05 * 6 * x.nbytes
+    assert 2 * 6 * x.nbytes <= sum(plan.memory.region_bytes) < 2.2 * 6 * x.nbytes  # Rows are padded.
 
 
 def test_a_result_is_never_overwritten_while_any_view_of_it_lives(rng):

@@ -112,7 +112,7 @@ def check_graph(where: str, graph: object) -> Graph:
 
 
 def _unwrap(role: str, values: Value | Sequence[Value]) -> list[ir.Value]:
-    listed = values if isinstance(values, list | tuple) else [values]
+    listed: Sequence[Any] = values if isinstance(values, list | tuple) else [values]
     for value in listed:
         if not isinstance(value, Value):
             raise ArgumentError(f"A graph's {role} must be values that come from vx.input, not {type(value).__name__}.")

@@ -10,7 +10,7 @@ import numpy as np
 from voxelith.cpu.builder import Builder, Index, Variable, Vector
 from voxelith.cpu.elementwise import copy_cycles
 from voxelith.cpu.functions import exp_of_negative
-from voxelith.cpu.kernel import Launch, Schedule
+from voxelith.cpu.kernel import Arguments, Launch, Schedule
 from voxelith.cpu.program import Program
 from voxelith.cpu.tensor import Tensor
 from voxelith.cpu.traversal import cut, each_block, merge_axes
@@ -31,7 +31,7 @@ def add_class_pass(program: Program, op: Softmax | Labels, x: Tensor, y: Tensor)
     else:
         schedule = LabelPass(*layout, y.dtype, op.threshold if x.shape[1] == 1 else None)
     tasks, arguments = cut(xs, ys, _TASK_VOXELS)
-    classes = {"classes": x.shape[axis], "class strides": (x.strides[axis], y.strides[axis])}
+    classes: Arguments = {"classes": x.shape[axis], "class strides": (x.strides[axis], y.strides[axis])}
     program.add(op.name, Launch(schedule, tasks, {**arguments, **classes}), copy_cycles(program.target, x))
 
 

@@ -62,9 +62,9 @@ class TransposingMap(Schedule):
     def generate(self, k: Builder) -> None:
         with (
             each_block(k, self.rank) as block,
-            k.loops(block.columns.ceil_div(k.lanes), block.rows.ceil_div(k.lanes)) as (j, i),
+            k.loops(block.columns.ceil_div(k.lanes), block.rows.ceil_div(k.lanes)) as (across, down),
         ):
-            row, column = i * k.lanes, j * k.lanes
+            row, column = down * k.lanes, across * k.lanes
             rows, columns = (block.rows - row).min(k.lanes), (block.columns - column).min(k.lanes)
             for whole in k.cases((rows + columns).equals(2 * k.lanes)):
                 # A partial tile repeats its last column. Its surplus rows land on the last one, before that does.

@@ -15,7 +15,7 @@ FUSION_HEADS = (Conv,)
 
 
 def lower(program: Program, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], fixed: bool) -> list[Tensor]:
-    """Add the steps, and return where the results lie: in `outputs`, or unless `fixed` in a layout that suits better."""
+    """Add the steps, and return where the results lie: in `outputs`, or unless `fixed` in a better layout."""
     (y,) = outputs
     if y.size == 0:
         return [y]

@@ -75,7 +75,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def even_share(size: int, most: int) -> int:
     """The piece that cuts `size` into the fewest pieces of at most `most`, as evenly as can be."""
-    return ceil_div(size, ceil_div(size, max(most, 1)))
+    return ceil_div(size, ceil_div(size, max(most, 1))) if size else 1
 
 
 def odd_lines(elements: int, dtype: np.dtype[Any]) -> int:

@@ -123,6 +123,8 @@ def _convert(graph: onnx_ir.Graph, opset: int) -> ir.Graph:
     for node in graph:
         (output,) = node.outputs
         operands = [look_up(x) for x in node.inputs if x is not None]
+        if None in node.inputs[: len(operands)]:  # Only optional inputs can be left out, and they come last.
+            raise ModelError(f"the node that computes {output.name!r} leaves out an input.")
         values[output] = _CONVERTERS[node.op_type](_Node(node, operands, opset))
     return ir.Graph([look_up(y) for y in graph.outputs], list(inputs.values()))
 

@@ -95,7 +95,7 @@ class Conv(Op):
                 slice(t * axis.dilation, t * axis.dilation + size * axis.stride, axis.stride)
                 for t, (axis, _, _), size in zip(tap, geometry, sizes, strict=True)
             )
-            y += np.einsum("gfc,ngc...->ngf...", w[..., *tap], x[..., *reached])
+            y += np.einsum("gfc,ngc...->ngf...", w[..., *tap], x[(slice(None),) * 3 + tuple(reached)])
         y = y.reshape(len(y), y.shape[1] * y.shape[2], *sizes)
         for b in bias:
             y += b.reshape(-1, *[1] * len(sizes))

@@ -58,7 +58,7 @@ class Pool:
 
     def lend(self, region: int, block: Block, size: int) -> Array:
         """The first `size` bytes, for a caller to keep. The block returns once the last view of them is gone."""
-        owner = np.asarray(memoryview(block.bytes[:size]))  # Through a memoryview, later views refer to this array.
+        owner = np.asarray(block.bytes[:size].data)  # Through a memoryview, later views refer to this array.
         weakref.finalize(owner, _give_back, weakref.ref(self), region, block).atexit = False
         self._loans[region] = _Loan(owner, block)
         return owner

@@ -10,7 +10,8 @@ from voxelith.cpu.conv.direct_channels import MOST_VOXELS, DirectChannels
 from voxelith.cpu.conv.direct_rows import DirectRows
 from voxelith.cpu.conv.layer import ConvSchedule, Extent, Layer
 from voxelith.cpu.conv.product import channel_tiles, row_tiles
-from voxelith.cpu.conv.winograd import IDENTITY, TRANSFORMS, Transform
+from voxelith.cpu.conv.transforms import IDENTITY, TRANSFORMS, Transform
+from voxelith.cpu.conv.winograd import WinogradSchedule
 from voxelith.cpu.conv.winograd_channels import MOST_TILES, WinogradChannels
 from voxelith.cpu.conv.winograd_rows import LONGEST_HALO, WinogradRows
 from voxelith.cpu.targets import Target
@@ -60,7 +61,7 @@ def may_round(layer: Layer, weights: Array | None) -> bool:
 def total_cycles(schedule: ConvSchedule, extent: Extent, constant_weights: bool) -> float:
     layer, itemsize = schedule.layer, schedule.dtype.itemsize
     weight_bytes = schedule.packed_weights * itemsize
-    if weight_bytes > _MOST_WINOGRAD_BYTES and isinstance(schedule, WinogradRows | WinogradChannels):
+    if weight_bytes > _MOST_WINOGRAD_BYTES and isinstance(schedule, WinogradSchedule):
         return float("inf")
     traffic = weight_bytes + extent.voxels * layer.groups * (layer.channels + layer.filters) * itemsize
     packing = 0 if constant_weights else _PACKING_CYCLES * schedule.packed_weights

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from voxelith.cpu.builder import Builder, Int, Pointer
+from voxelith.cpu.conv.costs import step_cycles
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Operands
-from voxelith.cpu.conv.output import NanWatch, store
+from voxelith.cpu.conv.output import OutputStage
 from voxelith.cpu.conv.product import (
     LONGEST_CHAIN,
     blocked_sum,
     pack_for_channels,
-    step_cycles,
 )
-from voxelith.cpu.functions import activate
 from voxelith.cpu.kernel import Launch, section
 from voxelith.cpu.tensor import Tensor, aligned_zeros, ceil_div, even_share, round_up
 from voxelith.ir import Array
@@ -36,34 +35,25 @@ class DirectChannels(ConvSchedule):
     def describe(self) -> str:
         return "matrix product, channels last" if self.layer.taps == 1 else "direct, channels last"
 
-    @property
-    def _width(self) -> int:
-        """Filters in a panel of weights."""
-        return self.tile.vectors * self.lanes
-
-    @property
-    def _panels(self) -> int:
-        return ceil_div(self.layer.filters, self._width)
-
     def pack(self, weights: Array) -> Array:
         by_tap = weights.transpose(0, 3, 4, 5, 2, 1).reshape(self.layer.groups, -1, self.layer.filters)
-        return pack_for_channels(by_tap, self._width)
+        return pack_for_channels(by_tap, self.panel_width)
 
     @property
     def packed_weights(self) -> int:
-        return self.layer.groups * self._panels * self._width * self.layer.channels * self.layer.taps
+        return self.layer.groups * self.panels * self.panel_width * self.layer.channels * self.layer.taps
 
     def cycles(self, extent: Extent) -> float:
         layer, tile = self.layer, self.tile
         per_tap = layer.channels * step_cycles(self.target, tile) + 4 * tile.scalars
         per_tile = layer.taps * per_tap + 3 * tile.scalars * tile.vectors
-        return layer.groups * (ceil_div(extent.voxels, tile.scalars) * self._panels * per_tile + 20 * extent.voxels)
+        return layer.groups * (ceil_div(extent.voxels, tile.scalars) * self.panels * per_tile + 20 * extent.voxels)
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
         voxels = even_share(ceil_div(extent.voxels, self.tile.scalars), _BLOCK_TILES) * self.tile.scalars
         blocks = ceil_div(extent.voxels, voxels)
-        panels = even_share(self._panels, self._panels * blocks * self.layer.groups // _ENOUGH_TASKS)
-        parts = ceil_div(self._panels, panels)
+        panels = even_share(self.panels, self.panels * blocks * self.layer.groups // _ENOUGH_TASKS)
+        parts = ceil_div(self.panels, panels)
         arguments = {
             **extent.arguments(x, y),
             "grid": (parts, blocks),
@@ -73,7 +63,7 @@ class DirectChannels(ConvSchedule):
             "stream": 0,
         }
         sections = {
-            "sums": self.tile.scalars * self._width,
+            "sums": self.tile.scalars * self.panel_width,
             "voxels": _FIELDS * round_up(voxels, self.tile.scalars) * 8 // self.dtype.itemsize,
         }
         return Launch(self, self.layer.groups * parts * blocks, arguments, sections)
@@ -85,31 +75,25 @@ class DirectChannels(ConvSchedule):
             group, part, block = task.digits(*k.argument_list("grid", 2))
             count = (k.argument("voxels") - block * most_voxels).min(most_voxels)
             self._list_voxels(k, o, records, block * most_voxels, count)
-            with k.loop(part * most_panels, ((part + 1) * most_panels).min(self._panels)) as panel:
-                first_filter = group * layer.filters + panel * self._width
-                filters = (layer.filters - panel * self._width).min(self._width)
+            with k.loop(part * most_panels, ((part + 1) * most_panels).min(self.panels)) as panel:
+                first_filter = group * layer.filters + panel * self.panel_width
+                filters = (layer.filters - panel * self.panel_width).min(self.panel_width)
                 with k.loop(0, count, self.tile.scalars) as first:
                     tile_records, voxels = (
                         records.to(np.int64) + first * _FIELDS,
                         (count - first).min(self.tile.scalars),
                     )
-                    watch = NanWatch(k)
+                    stage = OutputStage(k, layer.activation, o.y.strides[4] * self.tile.scalars)
                     with k.when(k.argument("repair") > 0), k.loop(voxels) as i, k.loop(0, filters, k.lanes) as f:
                         place = o.y.pointer + (tile_records[i * _FIELDS + 4] + first_filter + f)
-                        watch.note(place.load(k.mask(0, filters - f)))
-                    with k.when(watch.must_compute()):
+                        stage.note(place.load(k.mask(0, filters - f)))
+                    with k.when(stage.must_compute()):
                         self._multiply(k, o, tile_records, group, panel)
                         with k.loop(voxels) as i, k.loop(0, filters, k.lanes) as f:
                             bias = (o.bias + (first_filter + f)).load()
-                            total = (section(k, "sums") + (i * self._width + f)).load() + bias
+                            total = (section(k, "sums") + (i * self.panel_width + f)).load() + bias
                             place = o.y.pointer + (tile_records[i * _FIELDS + 4] + first_filter + f)
-                            store(
-                                k,
-                                [place],
-                                [activate(layer.activation, total)],
-                                filters - f,
-                                o.y.strides[4] * self.tile.scalars,
-                            )
+                            stage.store([place], [total], filters - f)
 
     def _list_voxels(self, k: Builder, o: Operands, records: Pointer, first: Int, count: Int) -> None:
         """A last tile that is not full repeats a voxel."""
@@ -122,8 +106,8 @@ class DirectChannels(ConvSchedule):
     def _multiply(self, k: Builder, o: Operands, records: Pointer, group: Int, panel: Int) -> None:
         layer, tile = self.layer, self.tile
         x = o.x.pointer + group * layer.channels
-        weights = o.weights + (group * self._panels + panel) * (layer.taps * layer.channels * self._width)
-        chain = even_share(layer.taps, LONGEST_CHAIN // layer.channels)
+        weights = o.weights + (group * self.panels + panel) * (layer.taps * layer.channels * self.panel_width)
+        chain = even_share(layer.taps, LONGEST_CHAIN // max(layer.channels, 1))
         with (
             blocked_sum(k, section(k, "sums"), tile, ceil_div(layer.taps, chain)) as (part, accumulators),
             k.loop(part * chain, ((part + 1) * chain).min(layer.taps)) as tap,
@@ -135,5 +119,5 @@ class DirectChannels(ConvSchedule):
                 source = x + (records[i * _FIELDS + 3] + o.x.offset(0, 0, *reach))
                 sources.append((z & y & w).select(source, k.pointer("zeros")))
             with k.loop(layer.channels) as c:
-                row = weights + (tap * layer.channels + c) * self._width
+                row = weights + (tap * layer.channels + c) * self.panel_width
                 accumulators.add([source + c for source in sources], [row + j * k.lanes for j in range(tile.vectors)])

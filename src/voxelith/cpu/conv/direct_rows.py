@@ -8,10 +8,10 @@ import math
 from dataclasses import dataclass
 
 from voxelith.cpu.builder import Builder, Index, Int, Pointer
+from voxelith.cpu.conv.costs import row_step_cycles
 from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Operands, Tile
-from voxelith.cpu.conv.output import NanWatch, store
-from voxelith.cpu.conv.product import LONGEST_CHAIN, blocked_sum, filter_runs, pack_for_rows, row_step_cycles, taps
-from voxelith.cpu.functions import activate
+from voxelith.cpu.conv.output import OutputStage
+from voxelith.cpu.conv.product import LONGEST_CHAIN, blocked_sum, filter_runs, pack_for_rows, taps
 from voxelith.cpu.kernel import Launch, section
 from voxelith.cpu.tensor import Tensor, ceil_div, even_share, round_up
 from voxelith.ir import Array
@@ -111,7 +111,7 @@ class DirectRows(ConvSchedule):
     def cycles(self, extent: Extent) -> float:
         layer, (rows, span) = self.layer, self._block(extent)
         packing = math.prod(self._packed_shape(rows, span)) / self.lanes * (3 if layer.stride[2] == 1 else self.lanes)
-        step = row_step_cycles(self.target, self.tile, layer.filters, unaligned=1 - 1 / layer.kernel[2])
+        step = row_step_cycles(self.target, self.tile, layer.filters, layer.kernel[2])
         per_vector = layer.channels * layer.taps * step + 3 * layer.filters
         return math.prod(self._grid(extent, rows, span)) * (
             packing + round_up(rows * span, self.tile.vectors) * per_vector
@@ -145,13 +145,13 @@ class DirectRows(ConvSchedule):
             places, count = self._list_vectors(k, o, block)
             output = o.y.at(n, group * self.layer.filters, z, y) + x
 
-            watch = NanWatch(k)
+            stage = OutputStage(k, self.layer.activation, self.tile.vectors * k.lanes)
             with k.when(k.argument("repair") > 0), k.loops(self.layer.filters, count) as (f, i):
-                watch.note((output + o.y.offset(0, f) + places[3 * i + 1]).load(k.mask(0, places[3 * i + 2])))
-            with k.when(watch.must_compute() & (count > 0)):
+                stage.note((output + o.y.offset(0, f) + places[3 * i + 1]).load(k.mask(0, places[3 * i + 2])))
+            with k.when(stage.must_compute() & (count > 0)):
                 self._pack_input(k, o, block)
                 with k.loop(0, count, self.tile.vectors) as first:
-                    self._multiply(k, o, block, places, first, count, output)
+                    self._multiply(k, o, block, stage, first, count, output)
 
     def _list_vectors(self, k: Builder, o: Operands, block: _Block) -> tuple[Pointer, Int]:
         """For each output vector: its offset in the packed input, its offset in y, and the columns left in its row."""
@@ -191,10 +191,10 @@ class DirectRows(ConvSchedule):
                             (place + column).store(source.load(mask, step))
 
     def _multiply(
-        self, k: Builder, o: Operands, block: _Block, places: Pointer, first: Int, count: Int, output: Pointer
+        self, k: Builder, o: Operands, block: _Block, stage: OutputStage, first: Int, count: Int, output: Pointer
     ) -> None:
         """All the filters of one tile of vectors. A last tile that is not full repeats a vector."""
-        layer, vectors, sums = self.layer, self.tile.vectors, section(k, "sums")
+        layer, vectors, sums, places = self.layer, self.tile.vectors, section(k, "sums"), section(k, "places")
         plane_stride, row_stride, run_stride = k.argument_list("packed strides", 3)
         sources = [section(k, "packed") + places[3 * (first + j).min(count - 1)] for j in range(vectors)]
         (runs, step), (_, height, width) = self._runs, layer.kernel
@@ -219,6 +219,4 @@ class DirectRows(ConvSchedule):
                 with k.loop(size) as i, k.loop((count - first).min(vectors)) as j:
                     total = (sums + (i * vectors + j) * k.lanes).load() + (o.bias + (filter_index + i)).splat()
                     place = output + o.y.offset(0, f + i) + places[3 * (first + j) + 1]
-                    store(
-                        k, [place], [activate(layer.activation, total)], places[3 * (first + j) + 2], vectors * k.lanes
-                    )
+                    stage.store([place], [total], places[3 * (first + j) + 2])

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from voxelith.cpu.builder import Builder
 from voxelith.cpu.kernel import Arguments, Launch, Schedule, View
-from voxelith.cpu.tensor import Tensor
+from voxelith.cpu.tensor import Tensor, ceil_div
 from voxelith.ir import Array
 from voxelith.ops import Activation
 
@@ -73,6 +73,15 @@ class ConvSchedule(Schedule):
     tile: Tile
 
     vector_axis: ClassVar[int]  # x and y must be contiguous along it
+
+    @property
+    def panel_width(self) -> int:
+        """With vectors along the filters: how many the micro-kernel takes at once."""
+        return self.tile.vectors * self.lanes
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.layer.filters, self.panel_width)
 
     @abstractmethod
     def describe(self) -> str: ...

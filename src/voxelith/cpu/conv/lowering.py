@@ -117,7 +117,7 @@ def _describe(op: Conv, activation: Activation | None, x: Tensor, w: Tensor, y: 
 
 def _working_tensor(like: Tensor, vector_axis: int) -> Tensor:
     """A tensor in the layout that suits a kernel best. All the channels of a row of voxels lie together in both."""
-    batch, channels, depth, height, width = like.shape
+    channels, depth, height, width = like.shape[1:]
     line = CACHE_LINE // like.dtype.itemsize
     if vector_axis == CHANNEL_AXIS:
         channel_stride, column_stride, row = 1, channels, width * channels

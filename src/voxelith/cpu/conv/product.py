@@ -1,5 +1,6 @@
 """The micro-kernel under all four convolutions: a sum of outer products, held in registers."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -7,15 +8,13 @@ import numpy as np
 
 from voxelith.cpu.builder import Builder, Index, Int, Pointer, Variable, Vector
 from voxelith.cpu.conv.layer import Tile
-from voxelith.cpu.targets import CACHE_LINE, Target
-from voxelith.cpu.tensor import aligned_zeros, ceil_div
+from voxelith.cpu.targets import Target
+from voxelith.cpu.tensor import aligned_zeros, ceil_div, even_share
 from voxelith.ir import Array
 
 # Rounding error grows with the length of a sum, so one chain of additions takes about this many terms at most.
 LONGEST_CHAIN = 2048
 
-_FMA_LATENCY = 4
-_LOADS_PER_CYCLE = 2
 _MOST_UNROLLED_TAPS = 7
 
 
@@ -45,14 +44,14 @@ class Accumulators:
 def blocked_sum(k: Builder, sums: Pointer, tile: Tile, blocks: int) -> Iterator[tuple[Int, Accumulators]]:
     """A loop over the blocks of a long sum. Each starts from zero, and their totals gather in sums[i][j]."""
     places = [[sums + (i * tile.vectors + j) * k.lanes for j in range(tile.vectors)] for i in range(tile.scalars)]
-    if blocks > 1:
+    if blocks != 1:
         with k.loop(tile.scalars * tile.vectors) as index:
             (sums + index * k.lanes).store(k.vector(0))
     with k.loop(blocks) as block:
         accumulators = Accumulators(k, tile.scalars, tile.vectors)
         yield block, accumulators
         for i, j, total in accumulators:
-            places[i][j].store(total + places[i][j].load() if blocks > 1 else total)
+            places[i][j].store(total + places[i][j].load() if blocks != 1 else total)
 
 
 def taps(k: Builder, count: int) -> Iterator[Index]:
@@ -62,28 +61,6 @@ def taps(k: Builder, count: int) -> Iterator[Index]:
     else:
         with k.loop(count) as tap:
             yield tap
-
-
-def step_cycles(target: Target, tile: Tile, unaligned: float = 0) -> float:
-    """The time of one `Accumulators.add`, when this share of its vector loads is not aligned."""
-    fmas = tile.scalars * tile.vectors
-    # Vectors often come from the second-level cache, and an unaligned one may lie across two lines.
-    loads = tile.scalars + tile.vectors * (1.5 + unaligned * target.vector_bytes / CACHE_LINE)
-    arithmetic, memory = fmas / target.fmas_per_cycle, loads / _LOADS_PER_CYCLE
-    # The two overlap, but not perfectly.
-    return max(arithmetic, memory, _FMA_LATENCY) + 0.25 * min(arithmetic, memory)
-
-
-def spill_cycles(target: Target, slot_bytes: int, weight_bytes: int) -> float:
-    """What a Winograd block loses to the shared cache.
-
-    Its weights pass through once, partly hidden behind the arithmetic, and push out the slots that lack room.
-    """
-    room = 0.8 * target.cache_bytes
-    if slot_bytes + weight_bytes <= room:
-        return 0
-    evicted = min(max(slot_bytes + min(weight_bytes, slot_bytes) - room, 0) / target.cache_bytes, 1)
-    return (0.4 * weight_bytes + 4 * evicted * slot_bytes) / target.shared_cache_bytes_per_cycle
 
 
 def _fits(target: Target, tile: Tile) -> bool:
@@ -98,7 +75,7 @@ def row_tiles(target: Target, filters: int) -> list[Tile]:
     tiles = []
     for vectors in (2, 3, 4, 6):
         most = max(scalars for scalars in range(1, 13) if _fits(target, Tile(scalars, vectors)))
-        tiles.append(Tile(ceil_div(filters, ceil_div(filters, most)), vectors))
+        tiles.append(Tile(even_share(filters, most), vectors))
     return tiles
 
 
@@ -110,13 +87,6 @@ def filter_runs(filters: int, tile: Tile) -> list[tuple[int, int, int]]:
     return [run for run in runs if run[0] < run[1]]
 
 
-def row_step_cycles(target: Target, tile: Tile, filters: int, unaligned: float) -> float:
-    """The time to add one tap of one channel to every filter, for one vector of voxels."""
-    runs = filter_runs(filters, tile)
-    cycles = sum((b - a) // size * step_cycles(target, Tile(size, tile.vectors), unaligned) for a, b, size in runs)
-    return cycles / tile.vectors
-
-
 def pack_for_rows(weights: Array, tile: Tile) -> Array:
     """(..., filters, steps) to (..., filters * steps), where each tile of filters is laid out step by step."""
     *outer, filters, steps = weights.shape
@@ -124,7 +94,7 @@ def pack_for_rows(weights: Array, tile: Tile) -> Array:
         weights[..., start:stop, :].reshape(*outer, (stop - start) // size, size, steps).swapaxes(-1, -2)
         for start, stop, size in filter_runs(filters, tile)
     ]
-    return np.concatenate([piece.reshape(*outer, -1) for piece in pieces], axis=-1)
+    return np.concatenate([piece.reshape(*outer, math.prod(piece.shape[-3:])) for piece in pieces], axis=-1)
 
 
 # Vectors along the filters: the scalars are inputs, a few voxels at a time.

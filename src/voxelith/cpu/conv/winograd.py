@@ -1,149 +1,168 @@
-"""Winograd's F(m, r) along one axis: m outputs of an r-tap filter from n = m + r - 1 products.
+"""What the two Winograd kernels share: their tiles, their pipeline, and the transforms of one plane of a tile.
 
-    y = Aᵀ ((G w) ⊙ (Bᵀ x))
+Both keep a block of tiles in scratch memory, with one slot for each point of the transform:
 
-This is the transpose of multiplying two polynomials by evaluation and interpolation: A and G evaluate at n points, and
-B interpolates. A dilated convolution is an undilated one on each interleaved sub-grid, so a tile reads with a step.
+    slots[point + 1] = Bᵀ x, along each transformed axis
+    slots[point]     = that point's weights times slots[point + 1]
+    y                = Aᵀ slots, along each transformed axis
+
+Each product overwrites the slot that the one before has finished with. And a block's tiles leave the slots as those
+of the next block take their places, so that each cache line is fetched once for both.
 """
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from functools import cache, cached_property, reduce
-from math import prod
-from typing import TypeAlias
 
-import numpy as np
+from voxelith.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
+from voxelith.cpu.conv.layer import ConvSchedule, Extent, Operands
+from voxelith.cpu.conv.output import OutputStage
+from voxelith.cpu.conv.transforms import Transform
+from voxelith.cpu.kernel import Arguments
+from voxelith.cpu.tensor import ceil_div, even_share
 
-from voxelith.cpu.builder import Int, Vector
-from voxelith.cpu.tensor import aligned_zeros, ceil_div
-from voxelith.ir import Array
-
-Matrix: TypeAlias = list[list[Fraction]]
-
-# The points are 0, then p and -p for each of these, then infinity. 2/3 and 3/2 cost the same as the usual 1 and 2,
-# and cut the worst error tenfold.
-_PAIRS = {4: (Fraction(1),), 6: (Fraction(2, 3), Fraction(3, 2))}
+_TASKS_PER_THREAD = 16
 
 
 @dataclass(frozen=True)
-class Transform:
-    outputs: int
-    taps: int
+class Visitor:
+    """A tile that enters or leaves the slots, if there is one."""
+
+    exists: Condition
+    batch: Int
+    corner: list[Int]  # its first output, along each transformed axis
+
+
+@dataclass(frozen=True)
+class WinogradSchedule(ConvSchedule):
+    transforms: tuple[Transform, ...]  # for the leading spatial axes
+
+    def describe(self) -> str:
+        return "Winograd " + " × ".join(map(str, self.transforms))
 
     @property
     def points(self) -> int:
-        return self.outputs + self.taps - 1
+        return math.prod(transform.points for transform in self.transforms)
 
-    @property
-    def forward_operations(self) -> int:
-        return {1: 0, 4: 4, 6: 12}[self.points]
+    def tile_count(self, extent: Extent) -> int:
+        return extent.batch * math.prod(tiling[0] for tiling in self._tilings(extent))
 
-    @property
-    def backward_operations(self) -> int:
-        return 0 if self.points == 1 else (self.points - 2) * (2 + self.outputs) // 2
+    def transform_cycles(self) -> tuple[float, float]:
+        """The arithmetic of one tile's forward and backward transform, for one vector."""
+        forward = backward = 0
+        values = self.points
+        for t in self.transforms:
+            forward += t.forward_operations * self.points // t.points
+            backward += t.backward_operations * values // t.points
+            values = values // t.points * t.outputs
+        return forward / self.target.fmas_per_cycle, backward / self.target.fmas_per_cycle
 
-    def __str__(self) -> str:
-        return f"F({self.outputs},{self.taps})"
+    def share_tiles(self, extent: Extent, block: int, other_tasks: int, threads: int) -> tuple[int, Arguments]:
+        """How many shares the tiles are cut into, for each of the other tasks; and the arguments of `pipeline`."""
+        tiles = self.tile_count(extent)
+        blocks = ceil_div(tiles, block)
+        share = block * even_share(blocks, blocks * other_tasks // (threads * _TASKS_PER_THREAD))
+        tilings = {f"tiling {axis}": tiling for axis, tiling in enumerate(self._tilings(extent))}
+        return ceil_div(tiles, share), {**tilings, "tiles": (block, share, tiles)}
 
-    @cached_property
-    def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
-        """Aᵀ, G and Bᵀ, exactly. The denominators of interpolation go into G, which is applied only once."""
-        if self.points == 1:
-            return [[Fraction(1)]], [[Fraction(1)]], [[Fraction(1)]]
-        finite = [Fraction(0), *(sign * p for p in _PAIRS[self.points] for sign in (1, -1))]
+    def pipeline(
+        self,
+        k: Builder,
+        share: Int,
+        exchange: Callable[[Visitor, Visitor, Int], None],
+        multiply: Callable[[Int, Int], None],
+    ) -> None:
+        """Takes a share through the slots: exchange(old, new, place) for each tile, multiply(first, count) a block."""
+        block, share_tiles, all_tiles = k.argument_list("tiles", 3)
+        start, stop = share * share_tiles, ((share + 1) * share_tiles).min(all_tiles)
+        with k.loop(start, stop + block, block) as first:
+            with k.loop(block) as place:
+                old, new = (self.visitor(k, tile, start, stop) for tile in (first + place - block, first + place))
+                exchange(old, new, place)
+            with k.when(first < stop):
+                multiply(first, (stop - first).min(block))
 
-        def evaluate(terms: int) -> Matrix:
-            at_infinity = [Fraction(power == terms - 1) for power in range(terms)]
-            return [*([p**power for power in range(terms)] for p in finite), at_infinity]
+    def visitor(self, k: Builder, tile: Int, start: Index, stop: Int) -> Visitor:
+        tilings = [k.argument_list(f"tiling {axis}", 3) for axis in range(len(self.transforms))]
+        batch, *indices = tile.max(start).min(stop - 1).digits(*(tiling[0] for tiling in tilings))
+        corner = [t.tile_start(indices[a], tilings[a], self.layer.dilation[a]) for a, t in enumerate(self.transforms)]
+        return Visitor((tile - start).within(stop - start), batch, corner)
 
-        scales = [*(prod(p - q for q in finite if q != p) for p in finite), 1]
-        g = [[entry / scale for entry in row] for row, scale in zip(evaluate(self.taps), scales, strict=True)]
-        b = [*([*_with_roots([q for q in finite if q != p]), Fraction(0)] for p in finite), _with_roots(finite)]
-        return [list(row) for row in zip(*evaluate(self.outputs), strict=True)], g, b
+    def input_plane(self, o: Operands, tile: Visitor) -> Plane:
+        """Along the last two transformed axes, as is `output_plane`."""
+        outer, inner = (
+            _side(t, tile.corner[a] - o.before[a], t.points, self.layer.dilation[a], o.input[a], o.x.strides[2 + a])
+            for a, t in list(enumerate(self.transforms))[-2:]
+        )
+        return Plane(outer, inner)
 
-    def forward(self, x: Sequence[Vector]) -> list[Vector]:
-        """Bᵀ x. The rows of p and -p are even ± odd, with the same two halves."""
-        if self.points == 1:
-            return list(x)
-        first, *middle, last = self.matrices[2]
-        result = [_combine(first, x)]
-        for row in middle[::2]:
-            scale = row[-3]
-            even, odd = _combine(row[::2], x[::2]), _combine([entry / scale for entry in row[1::2]], x[1::2])
-            result += [_add(even, scale, odd), _add(even, -scale, odd)]
-        return [*result, _combine(last, x)]
+    def output_plane(self, o: Operands, tile: Visitor) -> Plane:
+        outer, inner = (
+            _side(t, tile.corner[a], t.outputs, self.layer.dilation[a], o.output[a], o.y.strides[2 + a])
+            for a, t in list(enumerate(self.transforms))[-2:]
+        )
+        return Plane(outer, inner)
 
-    def backward(self, m: Sequence[Vector]) -> list[Vector]:
-        """Aᵀ m. Even outputs need only the sum at p and -p, and odd outputs only the difference."""
-        if self.points == 1:
-            return list(m)
-        pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
-        halves = [m[0], *(a + b for a, b in pairs), m[-1]], [m[0], *(a - b for a, b in pairs), m[-1]]
-        return [_combine([row[0], *row[1:-1:2], row[-1]], halves[i % 2]) for i, row in enumerate(self.matrices[0])]
-
-    def tile_count(self, size: int, dilation: int) -> int:
-        whole, rest = divmod(size, self.outputs * dilation)
-        return whole * dilation + min(rest, dilation)
-
-    def tiling(self, size: int, dilation: int) -> tuple[int, int, int]:
-        """For `tile_start`: all tiles, those of the longest sub-grids, and how many sub-grids are that long."""
-        longest = ceil_div(size, self.outputs * dilation)
-        count = self.tile_count(size, dilation)
-        return count, longest, min(dilation, size - (longest - 1) * self.outputs * dilation)
-
-    def tile_start(self, tile: Int, tiling: Sequence[Int], dilation: int) -> Int:
-        """A tile's first output. Tiles are numbered one sub-grid after another, since neighbours there share input."""
-        if dilation == 1:
-            return tile * self.outputs
-        _, longest, long_grids = tiling
-        is_long = tile < longest * long_grids
-        # The remaining sub-grids are one tile shorter.
-        grid, index = is_long.select(tile, tile - long_grids).digits(is_long.select(longest, longest - 1))
-        return grid + index * (self.outputs * dilation)
+    def _tilings(self, extent: Extent) -> list[tuple[int, int, int]]:
+        return [t.tiling(extent.output[a], self.layer.dilation[a]) for a, t in enumerate(self.transforms)]
 
 
-IDENTITY = Transform(1, 1)
+@dataclass(frozen=True)
+class Side:
+    """The positions of a tile along one axis. One that lies outside the tensor has offset 0."""
 
-# By kernel size, the larger tile first.
-TRANSFORMS = {1: (IDENTITY,), 3: (Transform(4, 3), Transform(2, 3)), 5: (Transform(2, 5),)}
-
-
-def transform_weights(weights: Array, transforms: tuple[Transform, ...]) -> Array:
-    """G along the leading axes, whose points become one axis. Computed in float64, and so rounded only once."""
-    g = _weight_matrix(transforms)
-    columns = weights.reshape(g.shape[1], -1)
-    result = aligned_zeros((len(g), columns.shape[1]), weights.dtype)
-    for start in range(0, columns.shape[1], 1024):
-        result[:, start : start + 1024] = g @ columns[:, start : start + 1024]
-    return result.reshape(len(g), *weights.shape[len(transforms) :])
+    transform: Transform
+    exist: list[Condition]
+    offsets: list[Int]
 
 
-@cache
-def _weight_matrix(transforms: tuple[Transform, ...]) -> Array:
-    return np.asarray(reduce(np.kron, (np.array(t.matrices[1], np.float64) for t in transforms)))
+def _side(transform: Transform, first: Int, count: int, step: int, size: Int, stride: Int) -> Side:
+    positions = [first + i * step for i in range(count)]
+    exist = [position.within(size) for position in positions]
+    offsets = [e.select(position * stride, size.k.index(0)) for e, position in zip(exist, positions, strict=True)]
+    return Side(transform, exist, offsets)
 
 
-def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
-    """The monic polynomial with these roots, lowest power first."""
-    coefficients = [Fraction(1)]
-    for root in roots:
-        coefficients = [a - root * b for a, b in zip([0, *coefficients], [*coefficients, 0], strict=True)]
-    return coefficients
+@dataclass(frozen=True)
+class Plane:
+    """Two axes of a tile, which are transformed together in registers."""
 
+    outer: Side
+    inner: Side
 
-def _combine(coefficients: Sequence[Fraction], values: Sequence[Vector]) -> Vector:
-    (first, total), *rest = sorted(
-        ((c, v) for c, v in zip(coefficients, values, strict=True) if c), key=lambda t: t[0] != 1
-    )
-    if first != 1:
-        total *= float(first)
-    for coefficient, value in rest:
-        total = _add(total, coefficient, value)
-    return total
+    def forward(self, x: Pointer, mask: Condition | None, exists: Condition) -> Iterator[tuple[int, Vector]]:
+        """Each point's index and value. What lies outside the tensor counts as zero."""
+        k, outer, inner = x.k, self.outer, self.inner
+        halfway = [[Variable(k.vector(0)) for _ in inner.offsets] for _ in outer.offsets]
+        for row_exists, offset, results in zip(outer.exist, outer.offsets, halfway, strict=True):
+            with k.when(exists & row_exists):
+                values = []
+                for is_inside, step in zip(inner.exist, inner.offsets, strict=True):
+                    place, inside = x + offset + step, k.broadcast(Condition, is_inside)
+                    values.append(
+                        inside.select(place.load(), k.vector(0)) if mask is None else place.load(mask & inside)
+                    )
+                for result, value in zip(results, inner.transform.forward(values), strict=True):
+                    result.value = value
+        for j, column in enumerate(zip(*halfway, strict=True)):
+            for i, value in enumerate(outer.transform.forward([result.value for result in column])):
+                yield i * len(inner.offsets) + j, value
+            k.keep_order()
 
-
-def _add(total: Vector, coefficient: Fraction, value: Vector) -> Vector:
-    if abs(coefficient) == 1:
-        return total + value if coefficient == 1 else total - value
-    return value.fma(float(coefficient), total)
+    def backward(self, points: Pointer, step: int, y: Pointer, bias: Vector, lanes: Index, stage: OutputStage) -> None:
+        """From points that lie `step` apart, through the output stage, into the first `lanes` lanes of y."""
+        outer, inner = self.outer, self.inner
+        rows, columns = outer.transform.points, inner.transform.points
+        halfway = [
+            outer.transform.backward([(points + (i * columns + j) * step).load() for i in range(rows)])
+            for j in range(columns)
+        ]
+        # All before the first branch, or LLVM would move the transform into it and keep every point alive until then.
+        sums: Sequence[Sequence[Vector]] = [
+            stage.mark([value + bias for value in inner.transform.backward(row)]) for row in zip(*halfway, strict=True)
+        ]
+        for exists, offset, row in zip(outer.exist, outer.offsets, sums, strict=True):
+            with y.k.when(exists):
+                stage.store([y + offset + column for column in inner.offsets], row, lanes, inner.exist)
