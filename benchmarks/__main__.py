@@ -16,6 +16,7 @@ from benchmarks.worker import Worker
 
 _SETTLE_SECONDS = 0.15  # Thread pools spin for a while after their work, which would slow the next engine.
 _MOST_DISAGREEMENT = 2e-5  # relative L2: two engines, each within 1e-5 of the truth
+_OUT_OF_THE_RACE = 2  # A peer this many times slower than the fastest is timed only once.
 _PEERS = [name for name in ENGINES if name != OURS]
 
 
@@ -47,10 +48,13 @@ def measure(case: Case, threads: int, rounds: int) -> Row:
                 disagreement = max(disagreement, error)
 
     times: dict[str, list[float]] = {name: [] for name in ENGINES}
+    running = list(ENGINES)
     for _ in range(rounds):
-        for name, worker in workers.items():
+        for name in running:
             time.sleep(_SETTLE_SECONDS)
-            times[name].append(worker.seconds())
+            times[name].append(workers[name].seconds())
+        fastest = min(min(times[name]) for name in _PEERS)
+        running = [name for name in running if name == OURS or min(times[name]) < _OUT_OF_THE_RACE * fastest]
     medians = {name: statistics.median(seconds) for name, seconds in times.items()}
     return Row(case, medians, {name: worker.finish() for name, worker in workers.items()}, disagreement)
 

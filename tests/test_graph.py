@@ -108,6 +108,17 @@ def test_a_chain_needs_the_memory_of_two_layers(rng, layers):
     assert 2 * 6 * x.nbytes <= sum(plan.memory.region_bytes) < 2.2 * 6 * x.nbytes  # Rows are padded.
 
 
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_few_channels_stay_in_rows_whatever_the_order_of_the_input(rng, every_target, order):
+    found = steps(vx.compile(chain(rng, 4, channels=5)), np.empty((1, 1, 128, 128, 128), np.float32, order))
+    assert found == ["copy"] * (order == "F") + ["direct", *["Winograd F(4,3) × F(4,3)"] * 3, "matrix product"]
+
+
+def test_a_chain_of_wide_layers_changes_layout_at_most_once_each_way(rng, every_target):
+    found = steps(vx.compile(chain(rng, 6, channels=64)), np.empty((1, 1, 48, 48, 48), np.float32))
+    assert found.count("copy") <= 2 and sum(s.startswith("Winograd") and s.endswith("last") for s in found) == 5
+
+
 def test_a_result_is_never_overwritten_while_any_view_of_it_lives(rng):
     run, x = vx.compile(chain(rng, 3)), normal(rng, 1, 1, 40, 40, 64)
     y = run(x)

@@ -106,3 +106,18 @@ def test_work_really_runs_on_as_many_threads_as_asked():
 def test_importing_loads_nothing_heavy():
     code = "import sys, voxelith; print({'onnx', 'nibabel', 'PIL', 'typer', 'nilearn', 'torch'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_a_kernel_whose_frame_is_larger_than_a_page(every_target):
+    class Spilling(kernel.Schedule):
+        def generate(self, k):
+            with k.tasks():
+                values = [(k.pointer("x") + index * k.lanes).load() for index in range(400)]
+                for index, value in enumerate(reversed(values)):
+                    (k.pointer("x") + index * k.lanes).store(value)
+
+    schedule = Spilling(jit.host_target(), X.dtype)
+    x = np.arange(400 * schedule.lanes, dtype=X.dtype).reshape(400, -1)
+    want = x[::-1].copy()
+    kernel.Launch(schedule, 1, {}).run(kernel.Frame({}, [x]), x=x)
+    assert np.array_equal(x, want)

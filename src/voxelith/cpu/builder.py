@@ -383,7 +383,7 @@ class Builder:
 
     def module(self) -> str:
         # Without these attributes LLVM turns loops into calls of memset, and probes large frames through a call.
-        attributes = 'nounwind "no-builtins" "probe-stack"="inline-asm" "no-stack-arg-probe"'
+        attributes = 'nounwind "no-builtins" "no-stack-arg-probe"'
         head = f"define void @kernel(ptr noalias %arguments, ptr %scratch, ptr %next_task) {attributes} {{"
         return "\n".join([*self._declarations.values(), head, "entry:", *self._entry, *self._body, "ret void", "}"])
 

@@ -9,7 +9,9 @@ from voxelith.cpu.program import Program
 from voxelith.cpu.targets import Target
 from voxelith.cpu.tensor import Tensor
 from voxelith.cpu.traversal import cut, each_block, merge_axes
+from voxelith.errors import DTypeError
 from voxelith.ops import Activation
+from voxelith.ops.arguments import FLOATS
 
 _TASK_ELEMENTS = 1 << 16
 _TRANSPOSED_ROWS = 1024
@@ -17,6 +19,8 @@ _TRANSPOSED_ROWS = 1024
 
 def add_map(program: Program, x: Tensor, y: Tensor, activation: Activation | None = None) -> None:
     """`y` must be contiguous along one of its axes."""
+    if x.dtype.name not in FLOATS:
+        raise DTypeError(f"A graph can pass on {' or '.join(FLOATS)} values, but not {x.dtype}.")
     x, y = merge_axes(x, y)
     rank = len(x.shape)
     across = [axis for axis in range(rank - 1) if x.strides[axis] == 1 and x.shape[axis] > 1]

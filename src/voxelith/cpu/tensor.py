@@ -54,9 +54,10 @@ class Tensor:
         return self.shape[axis] == 1 or self.strides[axis] == 1
 
     def can_stream(self, axis: int, lanes: int) -> bool:
-        """Whether stores along `axis` should bypass the caches, which takes runs that start on a vector's boundary."""
+        """Whether stores along `axis` should bypass the caches. That is fast only if each fills a whole cache line."""
         others = (stride for index, stride in enumerate(self.strides) if index != axis and self.shape[index] > 1)
-        return self.nbytes >= _STREAMED_BYTES and all(stride % lanes == 0 for stride in others)
+        aligned = all(stride % lanes == 0 for stride in others)
+        return self.nbytes >= _STREAMED_BYTES and lanes * self.dtype.itemsize == CACHE_LINE and aligned
 
     def view(self, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
         return Tensor(tuple(shape), tuple(strides), self.dtype, self.owner)

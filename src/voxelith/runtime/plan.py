@@ -6,12 +6,10 @@ from typing import TypeAlias, cast
 import numpy as np
 
 from voxelith.cpu import Frame, Program, Tensor, lower
-from voxelith.cpu.elementwise import add_map
 from voxelith.cpu.targets import CACHE_LINE
 from voxelith.cpu.tensor import round_up
-from voxelith.errors import DTypeError, OutOfMemoryError
+from voxelith.errors import OutOfMemoryError
 from voxelith.ir import Array, Graph, Value
-from voxelith.ops.arguments import FLOATS
 from voxelith.runtime.memory import Pool
 from voxelith.runtime.planner import plan_memory
 from voxelith.shapes import TensorType
@@ -29,28 +27,11 @@ class Plan:
     ) -> None:
         """`known` has the graph's inputs and parameters. Those without data are passed to `run`, in this order."""
         tensors = dict(known)
-
-        def dense(value: Value) -> Tensor:
-            tensor = Tensor.dense(cast(tuple[int, ...], types[value].shape), np.dtype(types[value].dtype))
-            if tensor.nbytes > _ADDRESSABLE_BYTES:
-                raise OutOfMemoryError(f"{graph.names[value]!r} would have shape {tensor.shape}: no memory holds that.")
-            return tensor
-
-        for node in graph.nodes:
-            fixed = any(y in graph.outputs for y in node.outputs)
-            results = lower(program, node.op, [tensors[x] for x in node.inputs], list(map(dense, node.outputs)), fixed)
-            tensors.update(zip(node.outputs, results, strict=True))
-
-        self._results: list[Tensor] = []
-        for value in graph.outputs:
-            result = tensors[value].owner
-            if value.node is None or result in self._results:  # Results alias neither an input nor each other.
-                if result.dtype.name not in FLOATS:
-                    raise DTypeError(f"Only float values can be passed through, and {graph.names[value]!r} is not.")
-                result = dense(value)
-                add_map(program, tensors[value], result)
-            self._results.append(result)
-
+        for y in (y for node in graph.nodes for y in node.outputs):
+            tensors[y] = Tensor.dense(cast(tuple[int, ...], types[y].shape), np.dtype(types[y].dtype))
+            if tensors[y].nbytes > _ADDRESSABLE_BYTES:
+                raise OutOfMemoryError(f"{graph.names[y]!r} would have shape {tensors[y].shape}: no memory holds that.")
+        self._results = lower(program, graph, tensors)
         self.program = program
         self._arguments = [tensor for tensor in known.values() if tensor.data is None]
         self.memory = plan_memory(program, self._arguments, self._results)

@@ -5,6 +5,6 @@
 | Winograd | `WinogradRows`, on depth and height    | `WinogradChannels`, on all three axes     |
 """
 
-from voxelith.cpu.conv.lowering import add_conv
+from voxelith.cpu.conv.lowering import ConvLowering
 
-__all__ = ["add_conv"]
+__all__ = ["ConvLowering"]

@@ -1,6 +1,8 @@
 """The legal schedules of a layer, and the cost model's choice among them. Nothing is timed, so it never varies."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 
 from voxelith.cpu.conv.direct_channels import MOST_VOXELS, DirectChannels
 from voxelith.cpu.conv.direct_rows import DirectRows
-from voxelith.cpu.conv.layer import ConvSchedule, Extent, Layer
+from voxelith.cpu.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, ConvSchedule, Extent, Layer
 from voxelith.cpu.conv.product import channel_tiles, row_tiles
 from voxelith.cpu.conv.transforms import IDENTITY, TRANSFORMS, Transform
 from voxelith.cpu.conv.winograd import WinogradSchedule
@@ -23,6 +25,31 @@ _MOST_EXACT_CHANNELS = 4
 
 _PACKING_CYCLES = 12  # for each weight, when that has to be done on every run
 _MOST_WINOGRAD_BYTES = 256 << 20  # of one layer's weights, which the transforms make up to eight times larger
+
+
+@dataclass(frozen=True)
+class Choice:
+    best: ConvSchedule
+    direct: ConvSchedule  # the best direct one for the same layout
+    cycles: float
+
+
+@lru_cache(maxsize=1024)
+def choose(
+    target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, rounds: bool, constant_weights: bool
+) -> tuple[Choice, ...]:
+    """One choice for each layout."""
+    schedules = list(direct_schedules(target, dtype, layer))
+    if rounds:
+        winograds = winograd_schedules(target, dtype, layer, extent)
+        schedules += (s for s in winograds if s.packed_weights * dtype.itemsize <= _MOST_WINOGRAD_BYTES)
+    cycles = {schedule: _total_cycles(schedule, extent, constant_weights) for schedule in schedules}
+    choices = []
+    for axis in (WIDTH_AXIS, CHANNEL_AXIS):
+        ranked = sorted((s for s in schedules if s.vector_axis == axis), key=cycles.__getitem__)
+        direct = next(s for s in ranked if not isinstance(s, WinogradSchedule))
+        choices.append(Choice(ranked[0], direct, cycles[ranked[0]]))
+    return tuple(choices)
 
 
 def direct_schedules(target: Target, dtype: np.dtype[Any], layer: Layer) -> Iterator[ConvSchedule]:
@@ -58,11 +85,8 @@ def may_round(layer: Layer, weights: Array | None) -> bool:
     return bool(np.abs(weights).max() < 1e30 and (weights != np.rint(weights)).any())
 
 
-def total_cycles(schedule: ConvSchedule, extent: Extent, constant_weights: bool) -> float:
+def _total_cycles(schedule: ConvSchedule, extent: Extent, constant_weights: bool) -> float:
     layer, itemsize = schedule.layer, schedule.dtype.itemsize
-    weight_bytes = schedule.packed_weights * itemsize
-    if weight_bytes > _MOST_WINOGRAD_BYTES and isinstance(schedule, WinogradSchedule):
-        return float("inf")
-    traffic = weight_bytes + extent.voxels * layer.groups * (layer.channels + layer.filters) * itemsize
+    traffic = (schedule.packed_weights + extent.voxels * layer.groups * (layer.channels + layer.filters)) * itemsize
     packing = 0 if constant_weights else _PACKING_CYCLES * schedule.packed_weights
     return schedule.cycles(extent) + traffic / schedule.target.memory_bytes_per_cycle + packing

@@ -170,7 +170,7 @@ class DirectRows(ConvSchedule):
         corner = (block.z, block.y, block.x)
         z0, y0, x0 = (at * s - pad for at, s, pad in zip(corner, layer.stride, o.before, strict=True))
         packed_rows = (block.rows - 1) * self._packed_advance + layer.kernel[1]
-        columns = block.columns.ceil_div(k.lanes) * k.lanes + self._halo
+        columns = block.columns.ceil_div(k.lanes) * k.lanes + round_up(self._halo, k.lanes)
         step = layer.stride[2]
         with k.loops(self._runs[0], layer.kernel[0], packed_rows) as (run, depth_tap, row):
             z = z0 + depth_tap * layer.dilation[0]
@@ -178,17 +178,22 @@ class DirectRows(ConvSchedule):
             x = x0 + run * layer.dilation[2]
             first, stop = (0 - x).max(0).ceil_div(step), (o.input[2] - x).max(0).ceil_div(step)
             stop = (z.within(o.input[0]) & y.within(o.input[1])).select(stop, k.index(0))
-            with k.loop(layer.channels) as c, k.loop(0, columns, k.lanes) as column:
-                source = o.x.at(block.n, block.group * layer.channels + c, z, y) + (x + column * step)
-                place = packed + (
-                    (c * layer.kernel[0] + depth_tap) * plane_stride + row * row_stride + run * run_stride
-                )
-                for outside in k.cases((stop < column + 1) | (first > column + (k.lanes - 1))):
-                    if outside:  # A masked load from an address that is not mapped is safe, but very slow.
+            # The columns of the vectors that lie wholly inside the input.
+            inner_start = (first.ceil_div(k.lanes) * k.lanes).min(columns)
+            inner_stop = (stop // k.lanes * k.lanes).min(columns).max(inner_start)
+            with k.loop(layer.channels) as c:
+                source = o.x.at(block.n, block.group * layer.channels + c, z, y) + x
+                plane = c * layer.kernel[0] + depth_tap
+                place = packed + (plane * plane_stride + row * row_stride + run * run_stride)
+                with k.loop(inner_start, inner_stop, k.lanes) as column:
+                    (place + column).store((source + column * step).load(None, step))
+                for edge in ((0, inner_start), (inner_stop, columns)):
+                    with k.loop(*edge, k.lanes) as column:
                         (place + column).store(k.vector(0))
-                    else:
-                        for mask in k.masks(first - column, stop - column):
-                            (place + column).store(source.load(mask, step))
+                        # A masked load from an address that is not mapped is safe, but very slow.
+                        with k.when((stop > column) & (first < column + k.lanes)):
+                            mask = k.mask(first - column, stop - column)
+                            (place + column).store((source + column * step).load(mask, step))
 
     def _multiply(
         self, k: Builder, o: Operands, block: _Block, stage: OutputStage, first: Int, count: Int, output: Pointer
@@ -216,7 +221,10 @@ class DirectRows(ConvSchedule):
                         accumulators.add(
                             [scalars + i for i in range(size)], [x + offset + tap // runs * step for x in sources]
                         )
-                with k.loop(size) as i, k.loop((count - first).min(vectors)) as j:
-                    total = (sums + (i * vectors + j) * k.lanes).load() + (o.bias + (filter_index + i)).splat()
-                    place = output + o.y.offset(0, f + i) + places[3 * (first + j) + 1]
-                    stage.store([place], [total], places[3 * (first + j) + 2])
+                with k.loop((count - first).min(vectors)) as j:
+                    biases = [(o.bias + (filter_index + i)).splat() for i in range(size)]
+                    totals = [(sums + (i * vectors + j) * k.lanes).load() + biases[i] for i in range(size)]
+                    place = output + places[3 * (first + j) + 1]
+                    stage.store(
+                        [place + o.y.offset(0, f + i) for i in range(size)], totals, places[3 * (first + j) + 2]
+                    )

@@ -1,13 +1,13 @@
-"""From a convolution node to steps: choose a schedule, arrange the layouts that it needs, and pack its weights."""
+"""From a convolution node to steps: choose a schedule, and arrange the layouts that it needs."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from voxelith.cpu.conv.choice import direct_schedules, may_round, total_cycles, winograd_schedules
-from voxelith.cpu.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, ConvSchedule, Extent, Layer
+from voxelith.cpu.conv.choice import Choice, choose, may_round
+from voxelith.cpu.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, Extent, Layer
+from voxelith.cpu.conv.step import ConvStep
 from voxelith.cpu.elementwise import add_map, copy_cycles
-from voxelith.cpu.kernel import Frame
 from voxelith.cpu.program import Program, Step
 from voxelith.cpu.targets import CACHE_LINE
 from voxelith.cpu.tensor import Tensor, odd_lines, round_up
@@ -16,92 +16,60 @@ from voxelith.ops import Activation, Conv
 from voxelith.ops.window import Axis
 
 
-def add_conv(
-    program: Program, op: Conv, activation: Activation | None, inputs: Sequence[Tensor], y: Tensor, fixed: bool
-) -> Tensor:
-    """`y` is laid out as the caller asks only if `fixed`. Returns the tensor that holds the result."""
-    (x, w, *bias), rank = inputs, len(y.shape)
-    x, y = _lift(x.transpose(op.order(rank))), _lift(y.transpose(op.order(rank)))
-    layer, extent = _describe(op, activation, x, w, y)
-
-    def cost(schedule: ConvSchedule) -> float:
-        copied = [t for t in ([x, y] if fixed else [x]) if not t.is_contiguous_along(schedule.vector_axis)]
-        return total_cycles(schedule, extent, w.data is not None) + sum(copy_cycles(program.target, t) for t in copied)
-
-    directs = list(direct_schedules(program.target, x.dtype, layer))
-    rounds = program.algorithm == op.algorithm == "auto" and may_round(layer, w.data)
-    winograds = list(winograd_schedules(program.target, x.dtype, layer, extent)) if rounds else []
-    best = min(directs + winograds, key=cost)
-    axis = best.vector_axis
-    direct = best if best in directs else min((s for s in directs if s.vector_axis == axis), key=cost)
-
-    source = x if x.is_contiguous_along(axis) else _working_tensor(x, axis)
-    result = y if fixed and y.is_contiguous_along(axis) else _working_tensor(y, axis)
-    if source is not x:
-        add_map(program, x, source)
-    step = ConvStep(program, best, direct, extent, source, result, w, bias[0] if bias else None)
-    cycles = total_cycles(best, extent, w.data is not None)
-    program.steps.append(Step(best.describe(), [source, result, w, *bias], step.scratch_bytes, cycles, step.run))
-    if fixed and result is not y:
-        add_map(program, result, y)
-    unlifted = (y if fixed else result).transpose([0, 1, *range(7 - rank, 5)])
-    return unlifted.transpose([op.order(rank).index(axis) for axis in range(rank)])
-
-
-class ConvStep:
-    """The chosen kernel. Behind a Winograd kernel stands a direct one, compiled only if some input calls for it."""
+class ConvLowering:
+    """Regrets are in cycles, with one entry for each axis of a tensor: the cost of that being the contiguous one."""
 
     def __init__(
-        self,
-        program: Program,
-        best: ConvSchedule,
-        direct: ConvSchedule,
-        extent: Extent,
-        x: Tensor,
-        y: Tensor,
-        weights: Tensor,
-        bias: Tensor | None,
+        self, program: Program, op: Conv, activation: Activation | None, x: Tensor, w: Tensor, y: Tensor
     ) -> None:
-        self._best, self._direct, self._weights, self._bias, self._packed = best, direct, weights, bias, program.packed
-        if best.layer.taps == 1 and best.layer.stride == (1, 1, 1) and extent.input == extent.output:
-            extent, x, y = _as_matrices(extent, x, y, best.vector_axis)
-        self._launches = {schedule: schedule.launch(extent, x, y, program.threads) for schedule in {best, direct}}
-        self.scratch_bytes = max(launch.scratch_bytes for launch in self._launches.values())
-        self._launches[best].prepare()
-        if weights.data is not None:
-            self._pack(best, weights.data)
-
-    def run(self, frame: Frame) -> None:
-        layer, weights = self._best.layer, frame.array(self._weights)
-        # Kernels load whole vectors of the bias.
-        bias = np.zeros(layer.groups * layer.filters + self._best.lanes, weights.dtype)
-        if self._bias:
-            bias[: len(weights)] = frame.array(self._bias)
-
-        repair = self._best is not self._direct and (self._weights.data is not None or may_round(layer, weights))
-        if repair:
-            flag = np.zeros(1, np.int64)
-            self._launches[self._best].run(frame, weights=self._pack(self._best, weights), bias=bias, flag=flag)
-            if not flag[0]:
-                return
-        self._launches[self._direct].run(
-            frame, weights=self._pack(self._direct, weights), bias=bias, repair=int(repair)
+        self._program, self._order = program, op.order(len(x.shape))
+        self._x, self._y = self._lift(x), self._lift(y)
+        layer, self._extent = _describe(op, activation, self._x, w, self._y)
+        rounds = program.algorithm == op.algorithm == "auto" and may_round(layer, w.data)
+        self._choices = choose(
+            program.target, x.dtype, layer, self._extent, rounds, constant_weights=w.data is not None
         )
+        self._node_axes = {CHANNEL_AXIS: self._order[1], WIDTH_AXIS: self._order[-1]}
 
-    def _pack(self, schedule: ConvSchedule, weights: Array) -> Array:
-        layer, key = schedule.layer, (self._weights, schedule)
-        if (packed := self._packed.get(key)) is None:
-            packed = schedule.pack(weights.reshape(layer.groups, layer.filters, layer.channels, *layer.kernel))
-            packed = np.ascontiguousarray(packed)
-            if self._weights.data is not None:
-                self._packed[key] = packed
-        return packed
+    def regrets(self, after: Array) -> Array:
+        """Those of the input, from those of the output."""
+        copy = copy_cycles(self._program.target, self._x)
+        totals = np.full(len(self._order), copy + min(self._cycles(choice, after) for choice in self._choices))
+        for choice in self._choices:
+            axis = self._node_axes[choice.best.vector_axis]
+            totals[axis] = min(totals[axis], self._cycles(choice, after))
+        return np.asarray(totals - totals.min())
 
+    def add_steps(self, inputs: Sequence[Tensor], after: Array, keep_layout: bool) -> Tensor:
+        """Returns the tensor that holds the result: with `keep_layout`, a view of the one given at the start."""
+        program, x, y, parameters = self._program, self._lift(inputs[0]), self._y, inputs[1:]
+        copy = copy_cycles(program.target, x)
+        choice = min(self._choices, key=lambda c: self._cycles(c, after) + copy * (not _suits(x, c.best.vector_axis)))
+        axis = choice.best.vector_axis
 
-def _lift(x: Tensor) -> Tensor:
-    """Add the spatial axes that a 1-D or 2-D tensor lacks."""
-    missing = 5 - len(x.shape)
-    return x.view([*x.shape[:2], *[1] * missing, *x.shape[2:]], [*x.strides[:2], *[0] * missing, *x.strides[2:]])
+        source = x if _suits(x, axis) else _working_tensor(x, axis)
+        result = y if keep_layout and _suits(y, axis) else _working_tensor(y, axis)
+        if source is not x:
+            add_map(program, x, source)
+        step = ConvStep(program, choice, self._extent, source, result, *parameters)
+        touched = [source, result, *parameters]
+        program.steps.append(Step(choice.best.describe(), touched, step.scratch_bytes, choice.cycles, step.run))
+        if keep_layout and result is not y:
+            add_map(program, result, y)
+        return self._unlift(y if keep_layout else result)
+
+    def _cycles(self, choice: Choice, after: Array) -> float:
+        return choice.cycles + float(after[self._node_axes[choice.best.vector_axis]])
+
+    def _lift(self, x: Tensor) -> Tensor:
+        """As (n, c, z, y, x), with the spatial axes that a 1-D or 2-D tensor lacks."""
+        x, missing = x.transpose(self._order), 5 - len(x.shape)
+        return x.view([*x.shape[:2], *[1] * missing, *x.shape[2:]], [*x.strides[:2], *[0] * missing, *x.strides[2:]])
+
+    def _unlift(self, x: Tensor) -> Tensor:
+        rank = len(self._order)
+        kept = [0, 1, *range(7 - rank, 5)]
+        return x.transpose([kept[self._order.index(axis)] for axis in range(rank)])
 
 
 def _describe(op: Conv, activation: Activation | None, x: Tensor, w: Tensor, y: Tensor) -> tuple[Layer, Extent]:
@@ -115,26 +83,23 @@ def _describe(op: Conv, activation: Activation | None, x: Tensor, w: Tensor, y: 
     return layer, Extent(x.shape[0], x.shape[2:], y.shape[2:], before)
 
 
+def _suits(x: Tensor, vector_axis: int) -> bool:
+    """A single channel is contiguous in any layout, but it is fast to walk only if its width is contiguous too."""
+    return x.is_contiguous_along(vector_axis if x.shape[CHANNEL_AXIS] > 1 else WIDTH_AXIS)
+
+
 def _working_tensor(like: Tensor, vector_axis: int) -> Tensor:
     """A tensor in the layout that suits a kernel best. All the channels of a row of voxels lie together in both."""
     channels, depth, height, width = like.shape[1:]
     line = CACHE_LINE // like.dtype.itemsize
+
+    def spread(stride: int) -> int:
+        return odd_lines(stride, like.dtype) if stride > 16 * line else stride
+
     if vector_axis == CHANNEL_AXIS:
         channel_stride, column_stride, row = 1, channels, width * channels
     else:
         channel_stride, column_stride = round_up(width, line) if width > 2 * line else width, 1
-        row = channels * channel_stride
-        row = odd_lines(row, like.dtype) if row > 16 * line else row
-    plane = odd_lines(height * row, like.dtype) if height * row > 16 * line else height * row
+        row = spread(channels * channel_stride)
+    plane = spread(height * row)
     return Tensor(like.shape, (depth * plane, channel_stride, plane, row, column_stride), like.dtype)
-
-
-def _as_matrices(extent: Extent, x: Tensor, y: Tensor, vector_axis: int) -> tuple[Extent, Tensor, Tensor]:
-    """A pointwise layer does not care where a voxel is, so the height and depth join the width if the strides allow."""
-    sizes = list(extent.output)
-    for axis in (3, 2):
-        if sizes[2] == 1 or not all(t.strides[axis] == t.strides[WIDTH_AXIS] * sizes[2] for t in (x, y)):
-            break
-        sizes[2], sizes[axis - 2] = sizes[2] * sizes[axis - 2], 1
-    x, y = (t.view([*t.shape[:2], *sizes], t.strides) for t in (x, y))
-    return Extent(extent.batch, tuple(sizes), tuple(sizes), (0, 0, 0)), x, y

@@ -23,7 +23,7 @@ from voxelith.cpu.conv.transforms import Transform
 from voxelith.cpu.kernel import Arguments
 from voxelith.cpu.tensor import ceil_div, even_share
 
-_TASKS_PER_THREAD = 16
+_TASKS_PER_THREAD = 32
 
 
 @dataclass(frozen=True)
