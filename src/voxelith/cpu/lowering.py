@@ -2,7 +2,7 @@
 
 A tensor's layout is, in short, which axis is contiguous. A first pass runs from the outputs to the inputs, and works
 out for each value what each layout would cost all that comes after it. So the second pass, which adds the steps, pays
-for a change of layout once where a chain of layers gains from it, and never for a gain in one layer that the next loses.
+for a change of layout where a chain of layers gains from it, and never for a gain that the next layer loses.
 """
 
 from collections.abc import Mapping

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir
 
 from voxelith import ir, ops
 from voxelith.errors import ModelError, VoxelithError
@@ -21,10 +21,11 @@ _PADDINGS = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 class _Node:
     """What a converter sees of a node."""
 
-    def __init__(self, node: onnx_ir.Node, inputs: list[ir.Value], opset: int) -> None:
-        self.attributes: dict[str, Any] = {name: attribute.value for name, attribute in node.attributes.items()}
+    def __init__(self, node: onnx.NodeProto, inputs: list[ir.Value], opset: int) -> None:
+        values = ((attribute.name, onnx.helper.get_attribute_value(attribute)) for attribute in node.attribute)
+        self.attributes: dict[str, Any] = {name: v.decode() if isinstance(v, bytes) else v for name, v in values}
         self.inputs, self.opset = inputs, opset
-        self.name, self.output_name = node.name or None, node.outputs[0].name
+        self.name, self.output_name = node.name or None, node.output[0]
 
     def apply(self, op: ir.Op, least: int = 1, most: int = 1) -> ir.Value:
         if not least <= len(self.inputs) <= most:
@@ -88,8 +89,9 @@ def read_onnx(path: Path) -> ir.Graph:
         raise ModelError(f"{where} is not an ONNX model, or is truncated.")
     _check_ops(where, proto.graph)
     try:
-        onnx.load_external_data_for_model(proto, str(path.parent))  # It refuses files outside that folder.
-        return _convert(onnx_ir.serde.deserialize_graph(proto.graph), max(opsets, default=0))
+        # This refuses files outside the model's folder.
+        onnx.load_external_data_for_model(proto, str(path.absolute().parent))
+        return _convert(proto.graph, max(opsets, default=0))
     except VoxelithError as error:
         raise ModelError(f"Cannot use the model {where}: {error}") from error
     except Exception as error:  # A well-formed protobuf can hold anything: attributes of any type, tensors cut short.
@@ -105,45 +107,50 @@ def _check_ops(where: str, graph: onnx.GraphProto) -> None:
         )
 
 
-def _convert(graph: onnx_ir.Graph, opset: int) -> ir.Graph:
-    values = {
-        x: ir.constant(_array(x.const_value), name)
-        for name, x in graph.initializers.items()
-        if x.const_value is not None
-    }
-    inputs = {x: ir.Value(x.name, _declared_type(x)) for x in graph.inputs if x not in values}
+def _convert(graph: onnx.GraphProto, opset: int) -> ir.Graph:
+    values = {tensor.name: ir.constant(_array(tensor), tensor.name) for tensor in graph.initializer}
+    inputs = {x.name: ir.Value(x.name, _declared_type(x)) for x in graph.input if x.name not in values}
     values |= inputs
+    producers = {}
+    for node in graph.node:
+        (output,) = node.output
+        if output in values or output in producers:
+            raise ModelError(f"{output!r} is defined twice.")
+        producers[output] = node
 
-    def look_up(value: onnx_ir.Value) -> ir.Value:
-        if value not in values:
-            raise ModelError(f"nothing computes {value.name!r}.")
-        return values[value]
+    def look_up(name: str) -> ir.Value:
+        if name not in values:
+            raise ModelError(f"nothing computes {name!r}.")
+        return values[name]
 
-    graph.sort()
-    for node in graph:
-        (output,) = node.outputs
-        operands = [look_up(x) for x in node.inputs if x is not None]
-        if None in node.inputs[: len(operands)]:  # Only optional inputs can be left out, and they come last.
-            raise ModelError(f"the node that computes {output.name!r} leaves out an input.")
-        values[output] = _CONVERTERS[node.op_type](_Node(node, operands, opset))
-    return ir.Graph([look_up(y) for y in graph.outputs], list(inputs.values()))
+    try:
+        order = list(TopologicalSorter({name: node.input for name, node in producers.items()}).static_order())
+    except CycleError as error:
+        raise ModelError(f"its nodes form a cycle, through {error.args[1][0]!r}.") from error
+    for name in filter(producers.__contains__, order):
+        node = producers[name]
+        given = [x for x in node.input if x]
+        if given != node.input[: len(given)]:  # Only optional inputs can be left out, and they come last.
+            raise ModelError(f"the node that computes {name!r} leaves out an input.")
+        values[name] = _CONVERTERS[node.op_type](_Node(node, list(map(look_up, given)), opset))
+    return ir.Graph([look_up(y.name) for y in graph.output], list(inputs.values()))
 
 
-def _array(tensor: onnx_ir.TensorProtocol) -> ir.Array:
-    return np.array(tensor.numpy())  # A copy that can be written to, and that lets go of the file's bytes.
+def _array(tensor: onnx.TensorProto) -> ir.Array:
+    return np.array(onnx.numpy_helper.to_array(tensor))  # A copy, which can be written to.
 
 
-def _declared_type(value: onnx_ir.Value) -> TensorType:
-    dtype = None if value.dtype is None else value.dtype.numpy()
-    if value.shape is None:
+def _declared_type(value: onnx.ValueInfoProto) -> TensorType:
+    declared = value.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type) if declared.elem_type else None
+    if not declared.HasField("shape"):
         return TensorType(None, dtype)
     # Exporters write one placeholder ("?", "None", "dynamic") for sizes that have nothing to do with each other.
-    names = Counter(size.value for size in value.shape if not isinstance(size, int))
+    names = Counter(size.dim_param for size in declared.shape.dim)
 
-    def convert(size: int | onnx_ir.SymbolicDim) -> Size:
-        if isinstance(size, int):
-            return size if size >= 0 else None
-        name = size.value
-        return Dim.symbol(name) if name and name.isidentifier() and names[name] == 1 else None
+    def convert(size: onnx.TensorShapeProto.Dimension) -> Size:
+        if size.HasField("dim_value"):
+            return size.dim_value if size.dim_value >= 0 else None
+        return Dim.symbol(size.dim_param) if size.dim_param.isidentifier() and names[size.dim_param] == 1 else None
 
-    return TensorType(tuple(map(convert, value.shape)), dtype)
+    return TensorType(tuple(map(convert, declared.shape.dim)), dtype)

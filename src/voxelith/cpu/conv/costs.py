@@ -1,5 +1,7 @@
 """Estimates of time, in cycles of one core. The constants are a rounded fit to measured 3×3×3 layers."""
 
+from functools import cache
+
 from voxelith.cpu.conv.layer import Tile
 from voxelith.cpu.conv.product import filter_runs
 from voxelith.cpu.targets import CACHE_LINE, Target
@@ -18,6 +20,7 @@ def step_cycles(target: Target, tile: Tile, unaligned: float = 0) -> float:
     return max(arithmetic, memory, _FMA_LATENCY) + _NOT_OVERLAPPED * min(arithmetic, memory)
 
 
+@cache
 def row_step_cycles(target: Target, tile: Tile, filters: int, width_taps: int) -> float:
     """Of adding one tap of one channel to every filter, for one vector of voxels."""
     return sum(

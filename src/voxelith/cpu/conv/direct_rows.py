@@ -187,8 +187,8 @@ class DirectRows(ConvSchedule):
                 place = packed + (plane * plane_stride + row * row_stride + run * run_stride)
                 with k.loop(inner_start, inner_stop, k.lanes) as column:
                     (place + column).store((source + column * step).load(None, step))
-                for edge in ((0, inner_start), (inner_stop, columns)):
-                    with k.loop(*edge, k.lanes) as column:
+                for start, end in ((0, inner_start), (inner_stop, columns)):
+                    with k.loop(start, end, k.lanes) as column:
                         (place + column).store(k.vector(0))
                         # A masked load from an address that is not mapped is safe, but very slow.
                         with k.when((stop > column) & (first < column + k.lanes)):

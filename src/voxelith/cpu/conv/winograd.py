@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from voxelith.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
 from voxelith.cpu.conv.layer import ConvSchedule, Extent, Operands
@@ -42,13 +43,14 @@ class WinogradSchedule(ConvSchedule):
     def describe(self) -> str:
         return "Winograd " + " × ".join(map(str, self.transforms))
 
-    @property
+    @cached_property
     def points(self) -> int:
         return math.prod(transform.points for transform in self.transforms)
 
     def tile_count(self, extent: Extent) -> int:
         return extent.batch * math.prod(tiling[0] for tiling in self._tilings(extent))
 
+    @cached_property
     def transform_cycles(self) -> tuple[float, float]:
         """The arithmetic of one tile's forward and backward transform, for one vector."""
         forward = backward = 0

@@ -98,7 +98,7 @@ class WinogradChannels(WinogradSchedule):
 
     def _cycles(self, extent: Extent, threads: int, blocking: Blocking) -> float:
         layer, points, filters = self.layer, self.points, blocking.panels * self.panel_width
-        forward, backward = self.transform_cycles()
+        forward, backward = self.transform_cycles
         read = _READ_CYCLES if layer.dilation[2] == 1 else _DILATED_READ_CYCLES
         transforms = ceil_div(layer.channels, self.lanes) * (forward + read * points)
         transforms += filters / self.lanes * (backward + _WRITE_CYCLES * points)

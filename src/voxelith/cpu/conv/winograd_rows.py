@@ -107,7 +107,7 @@ class WinogradRows(WinogradSchedule):
     def _cycles(self, extent: Extent, blocking: Blocking) -> float:
         layer, width = self.layer, ceil_div(extent.output[2], self.lanes)
         spans = ceil_div(width, blocking.span)
-        forward, backward = (arithmetic + 2 * self.points for arithmetic in self.transform_cycles())
+        forward, backward = (arithmetic + 2 * self.points for arithmetic in self.transform_cycles)
         written = width + spans * _SPAN_START_VECTORS
         read = written + (spans - 1) * (self._lead + self._trail)
         transforms = layer.channels * read * forward + layer.filters * written * backward
