@@ -2,6 +2,8 @@ import errno
 import os
 import pty
 import re
+import signal
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +21,7 @@ from voxelith.api import pipeline
 from voxelith.cli import app
 
 OBLIQUE = np.array([[0, -1.6, 1.5, 9], [-1, 0, 0, -4], [0, 1.2, 2, 7], [0, 0, 0, 1]])
+RELU = onnx.helper.make_node("Relu", ["x"], ["y"])
 OLD = b"an earlier result"
 
 
@@ -89,7 +92,7 @@ def test_geometry_is_kept_and_value_scaling_is_not(scan, kind, codes):
 def test_the_preview_is_the_same_for_any_voxel_order():
     data = np.zeros((20, 30, 40), np.float32)
     data[12:18, 18:28, 25:38] = 1  # right, anterior, superior
-    onnx.save(onnx_model([onnx.helper.make_node("Relu", ["x"], ["y"])], {}), "model.onnx")
+    onnx.save(onnx_model([RELU], {}), "model.onnx")
     upright = nibabel.Nifti1Image(data, np.diag([2, 1.3, 1, 1]))
     pictures = []
     for image in (upright, upright.as_reoriented([[2, -1], [0, 1], [1, -1]])):
@@ -100,6 +103,37 @@ def test_the_preview_is_the_same_for_any_voxel_order():
     for panel in np.split(np.ptp(pictures[0], axis=-1) > 30, 3, axis=1):
         rows, columns = np.nonzero(panel)
         assert rows.max() < len(panel) / 2 < columns.min()
+
+
+@pytest.mark.parametrize(("place", "form", "value"), [(108, "f", 0), (108, "f", 348), (254, "h", 9), (80, "f", 0)])
+def test_headers_with_common_faults_give_the_same_values_quietly(scan, capfd, place, form, value):
+    onnx.save(onnx_model([RELU], {}), "model.onnx")
+    faulty = bytearray(nibabel.Nifti1Image(scan, OBLIQUE).to_bytes())
+    struct.pack_into(form, faulty, place, value)
+    Path("faulty.nii").write_bytes(faulty)
+    result = voxelith("run", "model.onnx", "faulty.nii", "-o", "out.nii", "--quiet")
+    assert (result.exit_code, result.output, capfd.readouterr().err) == (0, "", "")
+    assert np.array_equal(nibabel.load("out.nii").dataobj, np.maximum(scan, 0))
+
+
+def test_a_file_is_not_confused_with_its_namesake_in_another_case(scan):
+    save(scan, "scan.nii", np.eye(4))
+    Path("scan.Nii").write_bytes(nibabel.Nifti1Image(scan, OBLIQUE).to_bytes())
+    assert voxelith("run", "model.onnx", "scan.Nii", "-o", "out.nii").exit_code == 0
+    np.testing.assert_allclose(nibabel.load("out.nii").affine, OBLIQUE)
+
+
+def test_more_classes_than_nifti1_holds(rng):
+    save(np.ones((1, 1, 2), np.float32), "scan.nii")
+    vx.predict_file(vx.Graph(vx.conv(vx.input("x"), np.ones((40000, 1, 1, 1, 1), "f"))), "scan.nii", "out.nii")
+    assert nibabel.load("out.nii").shape == (1, 1, 2, 40000)
+
+
+def test_a_preview_of_small_logits_shows_what_labels_would(rng):
+    save(rng.random((6, 7, 8), np.float32) / 3, "scan.nii")
+    for output in ("raw", "labels"):
+        vx.predict_file(vx.Graph(vx.relu(vx.input("x"))), "scan.nii", "out.nii", output, preview=f"{output}.png")
+    assert Path("raw.png").read_bytes() == Path("labels.png").read_bytes()
 
 
 def cut(name, length):
@@ -131,9 +165,11 @@ def unsupported_ops():
         (lambda: cut("scan.nii.gz", 0), {}, "is not a NIfTI file"),
         (lambda: cut("scan.nii.gz", 2000), {}, "'scan.nii.gz' is truncated or damaged"),
         (lambda: (save(np.ones((9, 9, 9)), "a.nii"), cut("a.nii", 999)), {"input": "a.nii"}, "truncated or damaged"),
-        (spoil_checksum, {}, "truncated or damaged"),
+        (spoil_checksum, {}, "or is damaged"),
         (lambda: save(np.ones((4, 4, 4, 3)), "scan.nii.gz"), {}, "takes 1 channel(s), but the volume has 3"),
         (lambda: save(np.ones((4, 4, 4), np.complex64), "scan.nii.gz"), {}, "not a grid of real numbers"),
+        (lambda: save(np.zeros((4, 4, 4), [(c, "u1") for c in "RGB"]), "scan.nii.gz"), {}, "not a grid of real"),
+        (lambda: onnx.save(onnx_model([RELU], {}, (1, 1, 8, 8)), "model.onnx"), {}, "needs a 3-D network"),
         (lambda: save(np.ones((4, 4, 4)), "scan.nii.gz"), {}, "every voxel of the volume is 1"),
         (lambda: save(np.full((4, 4, 4), np.nan), "scan.nii.gz"), {}, "runs from nan"),
         (None, {"output": "absent/out.nii"}, "The folder 'absent' does not exist"),
@@ -157,11 +193,13 @@ def test_bad_input_gives_one_message_before_the_work(monkeypatch, prepare, chang
     assert Path("out.nii").read_bytes() == OLD and listing() == before
 
 
-@pytest.mark.parametrize(("fault", "code"), [(OSError(errno.ENOSPC, "No space left"), 1), (KeyboardInterrupt(), 130)])
+@pytest.mark.parametrize(("fault", "code"), [(None, 1), (signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_write_that_stops_halfway_leaves_the_old_output(monkeypatch, fault, code):
     def stop(_, stream):
         stream.write(b"half")
-        raise fault
+        if fault:
+            signal.raise_signal(fault)
+        raise OSError(errno.ENOSPC, "No space left")
 
     Path("out.nii").write_bytes(OLD)
     monkeypatch.setattr(nibabel.Nifti1Image, "to_stream", stop)

@@ -60,7 +60,7 @@ def lay_out(rng, shape, dtype, axis, multiple):
 
 
 def view(memory, t):
-    return np.ndarray(t.shape, t.dtype, memory, strides=[stride * t.dtype.itemsize for stride in t.strides])
+    return np.ndarray(t.shape, t.dtype, memory, strides=t.byte_strides)
 
 
 def expected(layer, extent, x, w, b):

@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
@@ -69,6 +70,29 @@ def test_compile_takes_a_snapshot_and_a_graph_does_not(rng):
     graph.parameters["parameter_2"] = graph.parameters["parameter_2"] * 3
     assert relative_error(run(x), before) < 1e-5
     assert relative_error(graph(x), 6 * before) < 1e-5
+
+
+def test_a_replaced_parameter_reaches_graphs_built_on_top(rng):
+    graph = chain(rng, 1)
+    graph.parameters["parameter_1"] = np.zeros((3, 6, 1, 1, 1), np.float32)
+    assert not vx.Graph(vx.relu(graph.outputs[0]))(normal(rng, 1, 1, 3, 3, 3)).any()
+    with pytest.raises(vx.ArgumentError, match=r"is float32 \(3, 6, 1, 1, 1\), and cannot become float64 \(3\)"):
+        graph.parameters["parameter_1"] = np.zeros(3)
+
+
+def test_a_graph_that_has_run_still_pickles(rng):
+    graph, x = chain(rng, 1), normal(rng, 1, 1, 3, 3, 3)
+    want = graph(x)
+    assert np.array_equal(pickle.loads(pickle.dumps(graph))(x), want)
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize("axes", [1, 3])
+def test_weights_that_another_convolution_computes(rng, layout, axes):
+    seed, x = normal(rng, 2, *[3] * (axes + 1)), normal(rng, 1, 3, *[9] * axes)
+    weight = vx.conv(vx.input("seed"), normal(rng, 3, 3, *[1] * axes), layout=layout)
+    graph = vx.Graph(vx.conv(vx.input("x"), weight))
+    assert relative_error(graph(x, seed), by_reference(graph, x, seed)[0]) < 1e-5
 
 
 def test_an_activation_is_fused_unless_its_input_is_needed(rng):

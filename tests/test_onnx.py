@@ -41,6 +41,7 @@ def test_every_supported_op_agrees_with_the_onnx_reference(rng, load, attributes
     ]
     model = onnx_model(nodes, {"w": normal(rng, 6, 2, 3, 2, 3) / 6, "v": normal(rng, 3, 6, 1, 1, 1)}, None)
     x = normal(rng, 2, 4, 7, 8, 9)
+    assert load(model).outputs[0].name == "y"
     assert relative_error(load(model)(x), ReferenceEvaluator(model).run(None, {"x": x})[0]) < 1e-5
 
 
@@ -52,8 +53,8 @@ def test_names_and_declared_shapes_carry_over(rng, load):
 
 
 def test_a_repeated_placeholder_does_not_tie_sizes_together(rng, load):
-    graph = load(onnx_model([helper.make_node("Relu", ["x"], ["y"])], {}, ("None", "None", "?", -1)))
-    assert graph(normal(rng, 1, 2, 3, 4)).shape == (1, 2, 3, 4)
+    graph = load(onnx_model([helper.make_node("Relu", ["x"], ["y"])], {}, ("None", "None", "?", -1, 0)))
+    assert graph(normal(rng, 1, 2, 3, 4, 5)).shape == (1, 2, 3, 4, 5)
 
 
 def test_weights_listed_as_inputs_are_parameters_unless_absent(rng, load):

@@ -37,6 +37,11 @@ def test_a_volume_of_any_real_type_and_order_is_converted(rng):
         assert np.array_equal(vx.predict(network(w), other), want)
 
 
+def test_values_that_the_network_cannot_hold(rng):
+    with pytest.raises(vx.VolumeError, match="too large for the network's float32"):
+        vx.predict(network(normal(rng, 2, 1, 3, 3, 3)), np.full((3, 3, 3), 1e300))
+
+
 def test_an_image_for_a_2d_network(rng):
     assert vx.predict(network(normal(rng, 3, 1, 3, 3)), normal(rng, 8, 9), "labels").shape == (8, 9)
 

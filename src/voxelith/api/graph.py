@@ -1,10 +1,11 @@
 """Graphs as users hold them: building, loading, asking for shapes, running and compiling."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from voxelith import ir
@@ -36,6 +37,36 @@ class Shapes(Mapping[str, Shape]):
         return f"Shapes({self._by_name})"
 
 
+class Parameters(MutableMapping[str, Array]):
+    """A graph's arrays by name. Editing or replacing one changes it for every graph that is built on it."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._values = {graph.names[value]: value for value in graph.parameters}
+
+    def __getitem__(self, name: str) -> Array:
+        return np.asarray(self._values[name].data)
+
+    def __setitem__(self, name: str, array: ArrayLike) -> None:
+        if name not in self._values:
+            raise ArgumentError(f"The graph has no parameter called {name!r}.")
+        value, new = self._values[name], as_array(array, f"Parameter {name!r}")
+        if (given := TensorType(new.shape, new.dtype)) != value.type:
+            raise ArgumentError(f"Parameter {name!r} is {value.type}, and cannot become {given}.")
+        value.data = new
+
+    def __delitem__(self, name: str) -> None:
+        raise ArgumentError(f"Parameter {name!r} can be replaced, but not removed.")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return "Parameters(" + ", ".join(f"{name!r}: {value.type}" for name, value in self._values.items()) + ")"
+
+
 class Graph:
     """All that is needed to compute `outputs`. `inputs` sets the order of the arguments: by default, of first use."""
 
@@ -47,8 +78,12 @@ class Graph:
         names = self._ir.names
         self.inputs = [Value(value) for value in self._ir.inputs]
         self.outputs = [Value(value, names[value]) for value in self._ir.outputs]
-        self.parameters: dict[str, Array] = {names[p]: p.data for p in self._ir.parameters if p.data is not None}
+        self._parameters = Parameters(self._ir)
         self._executable: Executable | None = None
+
+    @property
+    def parameters(self) -> Parameters:
+        return self._parameters
 
     def infer_shapes(self, shapes: Mapping[str, Sequence[int | str | Dim | None] | None] | None = None) -> Shapes:
         """All the shapes that follow from the given ones, which may be partial and may be those of any value."""
@@ -65,16 +100,13 @@ class Graph:
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
         """Run on inputs given by position or by name, with the parameters as they are now. See also `compile`."""
         self._executable = self._executable or Executable(self._ir, None)
-        return _one_or_tuple(self._executable.run([*_bind(self._ir, arrays, named), *self._parameter_arrays()]))
+        return _one_or_tuple(self._executable.run([*_bind(self._ir, arrays, named), *self.parameters.values()]))
 
     def __str__(self) -> str:
         return str(self._ir)
 
-    def _parameter_arrays(self) -> list[Array]:
-        names = [self._ir.names[value] for value in self._ir.parameters]
-        if odd := set(names) ^ set(self.parameters):
-            raise ArgumentError(f"Parameters can be changed, but not added or removed: see {sorted(odd)}.")
-        return [as_array(self.parameters[name], f"Parameter {name!r}") for name in names]
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_executable": None}  # Machine code does not travel.
 
 
 class Compiled:
@@ -82,7 +114,7 @@ class Compiled:
 
     def __init__(self, graph: Graph, threads: int | None, algorithm: str) -> None:
         self._ir = graph._ir
-        self._executable = Executable(graph._ir, graph._parameter_arrays(), threads, algorithm)
+        self._executable = Executable(graph._ir, list(graph.parameters.values()), threads, algorithm)
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
         return _one_or_tuple(self._executable.run(_bind(self._ir, arrays, named)))

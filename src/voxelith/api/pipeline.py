@@ -8,12 +8,13 @@ from typing import TypeAlias
 import numpy as np
 
 from voxelith.api.graph import Graph, check_graph, load
-from voxelith.api.predict import predict, result_shape
+from voxelith.api.predict import gives_probabilities, predict, result_shape
 from voxelith.api.values import input
 from voxelith.errors import OutputError, ShapeError
 from voxelith.ir import Array
 from voxelith.ops.arguments import one_of
 from voxelith.runtime import Progress
+from voxelith.shapes import format_shape
 from voxelith.volumes.scaling import SCALES, min_max
 
 AnyPath: TypeAlias = str | os.PathLike[str]
@@ -47,6 +48,9 @@ def predict_file(
     if preview is not None:
         check_preview_writable(Path(preview))
     graph = load(model) if isinstance(model, str | os.PathLike) else check_graph("predict_file", model)
+    declared = graph.infer_shapes()[str(graph.inputs[0].name)] if graph.inputs else None
+    if declared is not None and len(declared) != 5:
+        raise ShapeError(f"A scan needs a 3-D network, and this one takes {format_shape(declared)}.")
     scan = read_nifti(Path(source))
     if (grid := result_shape(graph, scan.data.shape)[1:]) != scan.data.shape[1:]:
         raise ShapeError(
@@ -58,7 +62,8 @@ def predict_file(
     result = predict(graph, volume, output, threads=threads, algorithm=algorithm, progress=progress)
     write_nifti(Path(destination), result, like=scan)
     if preview is not None:
-        write_preview(Path(preview), scan, result if output == "labels" else _labels_to_show(result))
+        are_probabilities = output == "probabilities" or gives_probabilities(graph)
+        write_preview(Path(preview), scan, result if output == "labels" else _labels(result, are_probabilities))
     return result
 
 
@@ -69,8 +74,7 @@ def _check_distinct(paths: dict[str, object]) -> None:
             raise OutputError(f"The {second} would replace the {first}: both are {str(paths[second])!r}.")
 
 
-def _labels_to_show(scores: Array) -> Array:
+def _labels(scores: Array, are_probabilities: bool) -> Array:
     if len(scores) == 1:
-        are_probabilities = scores.min() >= 0 and scores.max() <= 1
         return np.asarray(scores[0] > (0.5 if are_probabilities else 0))
     return predict(Graph(input("scores", dtype=scores.dtype)), scores, "labels")

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from voxelith import ir, ops
 from voxelith.api.graph import Graph, check_graph
-from voxelith.errors import ArgumentError, ShapeError
+from voxelith.errors import ArgumentError, ShapeError, VolumeError
 from voxelith.ir import Array
 from voxelith.ops.arguments import one_of
 from voxelith.runtime import Executable, Progress, as_array
@@ -34,10 +34,14 @@ def predict(
     classes = result_shape(graph, array.shape)[0]
     (x,), (y,) = graph._ir.inputs, graph._ir.outputs
     wanted = ir.infer_types(graph._ir, {})[x]
-    batch = array.reshape(_batch_shape(array.shape, wanted)).astype(wanted.dtype or np.float32, copy=False)
+    try:
+        with np.errstate(over="raise"):
+            batch = array.reshape(_batch_shape(array.shape, wanted)).astype(wanted.dtype or np.float32, copy=False)
+    except FloatingPointError as error:
+        raise VolumeError(f"The volume has values too large for the network's {wanted.dtype}.") from error
     if output != "raw":
-        y = _interpret(y, output, single_class=classes == 1)
-    executable = Executable(ir.Graph([y], [x]), graph._parameter_arrays(), threads, algorithm)
+        y = _interpret(graph, output, single_class=classes == 1)
+    executable = Executable(ir.Graph([y], [x]), list(graph.parameters.values()), threads, algorithm)
     (result,) = executable.run([batch], progress)
     return np.asarray(result[0, 0] if output == "labels" else result[0])
 
@@ -71,12 +75,16 @@ def _batch_shape(shape: tuple[int, ...], wanted: TensorType) -> tuple[int, ...]:
     return batch
 
 
-def _interpret(scores: ir.Value, output: str, single_class: bool) -> ir.Value:
-    last = scores.node.op if scores.node else None
-    rank = len(scores.type.shape or range(5))
-    are_probabilities = isinstance(last, ops.Sigmoid) or (isinstance(last, ops.Softmax) and last.axis % rank == 1)
+def gives_probabilities(graph: Graph) -> bool:
+    (y,) = graph._ir.outputs
+    last, rank = y.node.op if y.node else None, len(y.type.shape or range(5))
+    return isinstance(last, ops.Sigmoid) or (isinstance(last, ops.Softmax) and last.axis % rank == 1)
+
+
+def _interpret(graph: Graph, output: str, single_class: bool) -> ir.Value:
+    (scores,) = graph._ir.outputs
     if output == "labels":
-        return ir.apply(ops.Labels(0.5 if are_probabilities else 0.0), scores).outputs[0]
-    if are_probabilities:
+        return ir.apply(ops.Labels(0.5 if gives_probabilities(graph) else 0.0), scores).outputs[0]
+    if gives_probabilities(graph):
         return scores
     return ir.apply(ops.Sigmoid() if single_class else ops.Softmax(1), scores).outputs[0]

@@ -18,7 +18,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="Exit codes: 0 done, 1 failed (a message says why), 2 wrong usage, 130 interrupted.",
+    epilog="Exit codes: 0 done, 1 failed (a message says why), 2 wrong usage, 130 interrupted, 143 terminated.",
 )
 
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress and no messages, only errors.")]

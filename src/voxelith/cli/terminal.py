@@ -1,5 +1,7 @@
 """Messages and progress go to standard error, and results to standard output."""
 
+import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,6 +22,8 @@ def say(message: str) -> None:
 
 @contextmanager
 def failures_as_messages() -> Iterator[None]:
+    # Ending by an exception lets a write that is under way remove its temporary file.
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield
     except VoxelithError as error:
@@ -28,6 +32,8 @@ def failures_as_messages() -> Iterator[None]:
     except MemoryError as error:
         say("Error: There is not enough memory.")
         raise typer.Exit(FAILED) from error
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from voxelith.cpu import jit
 from voxelith.cpu.builder import Builder, Index, Int, Pointer
@@ -73,8 +74,9 @@ class Frame:
     scratch: Sequence[Array]
 
     def array(self, tensor: Tensor) -> Array:
-        owner = tensor.owner
-        return self.arrays[owner] if owner.data is None else owner.data
+        if tensor.base:
+            return as_strided(self.array(tensor.base), tensor.shape, tensor.byte_strides)
+        return self.arrays[tensor] if tensor.data is None else tensor.data
 
 
 class Launch:
@@ -104,7 +106,7 @@ class Launch:
     def run(self, frame: Frame, **extra: Array | int) -> None:
         """`extra` holds the arguments that were not known when the launch was planned."""
         kernel = self.prepare()
-        values = self._numbers | {name: frame.array(tensor) for name, tensor in self.tensors.items()} | extra
+        values = self._numbers | {name: frame.array(tensor.owner) for name, tensor in self.tensors.items()} | extra
         numbers = (values[name] for name in kernel.parameters)
         arguments = np.array([n if isinstance(n, int) else n.ctypes.data for n in numbers], np.int64)
         next_task = np.zeros(2 * CACHE_LINE // 8, np.int64)[CACHE_LINE // 8 :]  # on a line of its own

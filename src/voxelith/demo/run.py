@@ -42,7 +42,7 @@ def run_demo(folder: Path, progress: Progress | None = None) -> DemoResult:
     labels = predict(network, template.intensities, "labels", progress=progress)
     seconds = time.perf_counter() - start
 
-    scan = Volume(template.intensities[None], template.image)
+    scan = Volume(template.intensities[None], template.header)
     write_nifti(labels_path, labels, like=scan)
     write_preview(preview_path, scan, labels)
     found, true = labels[:, :, HELD_OUT], template.labels[:, :, HELD_OUT]

@@ -16,7 +16,7 @@ HELD_OUT = slice(80, 104)
 
 @dataclass(frozen=True)
 class Template:
-    image: Any  # nibabel's, for its geometry
+    header: Any  # nibabel's, for the geometry
     intensities: NDArray[np.float32]  # from 0 to 1
     labels: NDArray[np.uint8]  # the likeliest of TISSUES
 
@@ -31,4 +31,4 @@ def load_template() -> Template:
     white = datasets.load_mni152_wm_template(resolution=1).get_fdata(dtype=np.float32)
     grey = datasets.load_mni152_gm_template(resolution=1).get_fdata(dtype=np.float32)
     labels = np.argmax([1 - white - grey, white, grey], axis=0).astype(np.uint8)
-    return Template(image, image.get_fdata(dtype=np.float32), labels)
+    return Template(image.header, image.get_fdata(dtype=np.float32), labels)

@@ -133,7 +133,11 @@ def _convert(graph: onnx.GraphProto, opset: int) -> ir.Graph:
         if given != node.input[: len(given)]:  # Only optional inputs can be left out, and they come last.
             raise ModelError(f"the node that computes {name!r} leaves out an input.")
         values[name] = _CONVERTERS[node.op_type](_Node(node, list(map(look_up, given)), opset))
-    return ir.Graph([look_up(y.name) for y in graph.output], list(inputs.values()))
+    outputs = [y.name for y in graph.output]
+    for name in outputs:  # One that comes through Identity should be known by its own name.
+        if look_up(name).node and values[name].name not in outputs:
+            values[name].name = name
+    return ir.Graph([values[name] for name in outputs], list(inputs.values()))
 
 
 def _array(tensor: onnx.TensorProto) -> ir.Array:
@@ -150,7 +154,7 @@ def _declared_type(value: onnx.ValueInfoProto) -> TensorType:
 
     def convert(size: onnx.TensorShapeProto.Dimension) -> Size:
         if size.HasField("dim_value"):
-            return size.dim_value if size.dim_value >= 0 else None
+            return size.dim_value if size.dim_value > 0 else None  # Nobody declares an empty input and means it.
         return Dim.symbol(size.dim_param) if size.dim_param.isidentifier() and names[size.dim_param] == 1 else None
 
     return TensorType(tuple(map(convert, declared.shape.dim)), dtype)

@@ -1,4 +1,4 @@
-"""Values and the nodes that compute them. Neither changes once built, so graphs can share them."""
+"""Values and the nodes that compute them. Only a parameter's data changes once built, so graphs can share them."""
 
 from __future__ import annotations
 

@@ -59,5 +59,4 @@ class Plan:
 
 
 def _view(memory: Array, tensor: Tensor) -> Array:
-    strides = [stride * tensor.dtype.itemsize for stride in tensor.strides] if tensor.size else None
-    return np.ndarray(tensor.shape, tensor.dtype, memory, strides=strides)
+    return np.ndarray(tensor.shape, tensor.dtype, memory, strides=tensor.byte_strides if tensor.size else None)

@@ -27,7 +27,7 @@ def check_preview_writable(path: Path) -> None:
 
 def write_preview(path: Path, scan: Volume, labels: Array) -> None:
     """The slices cross in the middle of what is labelled. Label 0 stays clear."""
-    affine = np.nan_to_num(scan.image.affine)
+    affine = np.nan_to_num(scan.header.get_best_affine())
     affine = affine if np.linalg.matrix_rank(affine[:3, :3]) == 3 else np.eye(4)
     turn = orientations.io_orientation(affine)
     values, labels = (orientations.apply_orientation(array, turn) for array in (scan.data[0], labels))
