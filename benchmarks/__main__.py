@@ -76,7 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("words", nargs="*", help="measure only the cases whose names contain one of these")
     parser.add_argument("--threads", type=int, default=default_threads())
-    parser.add_argument("--rounds", type=int, help="timed runs of each engine: by default 9, or 5 for a network")
+    parser.add_argument("--rounds", type=int, help="timed runs of each engine: by default 9, or 3 for a network")
     arguments = parser.parse_args()
     cases = [case for case in CASES if any(word in case.name for word in arguments.words or [""])]
     if not cases:
@@ -91,7 +91,7 @@ def main() -> None:
     heading("case", *ENGINES, "speed-up", "GFLOP/s as direct", "difference")
     rows = []
     for case in cases:
-        rows.append(row := measure(case, arguments.threads, arguments.rounds or (5 if case.is_network else 9)))
+        rows.append(row := measure(case, arguments.threads, arguments.rounds or (3 if case.is_network else 9)))
         times = (f"{1e3 * seconds:.{1 if seconds < 0.1 else 0}f}" for seconds in row.seconds.values())
         rate = case.operations / row.seconds[OURS] / 1e9
         line(case.name, *times, f"{row.speed_up:.2f}×", f"{rate:.0f}", f"{row.disagreement:.0e}")

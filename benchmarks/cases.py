@@ -79,6 +79,8 @@ def meshnet(channels: int, dilations: tuple[int, ...]) -> Case:
 
 
 CASES = [
+    meshnet(5, (1, 2, 4, 8, 16, 8, 4, 2, 1)),
+    meshnet(11, (1, 2, 4, 8, 4, 2, 2, 1)),
     layer(5, 5, 256, 4),
     layer(11, 11, (97, 113, 91), 2),
     layer(15, 15, 128, 8),
@@ -90,6 +92,4 @@ CASES = [
     layer(64, 64, 48),
     layer(128, 128, 24),
     layer(256, 256, 12),
-    meshnet(5, (1, 2, 4, 8, 16, 8, 4, 2, 1)),
-    meshnet(11, (1, 2, 4, 8, 4, 2, 2, 1)),
 ]

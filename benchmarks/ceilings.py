@@ -11,6 +11,7 @@ from voxelith.cpu.kernel import Launch, Schedule
 from voxelith.runtime.memory import Block
 
 _CHAINS = 12  # enough to hide the latency of every FMA unit
+_TRIES = 20
 _STEPS = 1 << 21
 _PIECE = 1 << 18  # elements
 
@@ -49,4 +50,6 @@ def ceilings(threads: int) -> tuple[float, float]:
 
     fmas, copy = Launch(_Fmas(target, dtype), 8 * threads, arguments), Launch(_Copy(target, dtype), pieces, arguments)
     operations = 2 * fmas.tasks * _STEPS * _CHAINS * target.lanes(dtype)
-    return operations / min(seconds(fmas) for _ in range(7)), 2 * x.nbytes / min(seconds(copy) for _ in range(7))
+    return operations / min(seconds(fmas) for _ in range(_TRIES)), 2 * x.nbytes / min(
+        seconds(copy) for _ in range(_TRIES)
+    )
