@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.cases import CASES, Case
 from benchmarks.engines import ENGINES, OURS
+from benchmarks.tables import heading, line
 from benchmarks.worker import Worker
 
 _SETTLE_SECONDS = 0.15  # Thread pools spin for a while after their work, which would slow the next engine.
@@ -59,17 +60,9 @@ def measure(case: Case, threads: int, rounds: int) -> Row:
     return Row(case, medians, {name: worker.finish() for name, worker in workers.items()}, disagreement)
 
 
-def line(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def heading(*cells: str) -> None:
-    line(*cells)
-    line("---", *["---:"] * (len(cells) - 1))
-
-
 def main() -> None:
     # Imported here because each worker imports this module, and a peer's memory must not include Voxelith.
+    from benchmarks import operators
     from benchmarks.ceilings import ceilings
     from voxelith.cpu import default_threads, host_target
 
@@ -78,20 +71,31 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, help="timed runs of each engine: by default 9, or 3 for a network")
     arguments = parser.parse_args()
-    cases = [case for case in CASES if any(word in case.name for word in arguments.words or [""])]
-    if not cases:
-        parser.error("no case matches. The cases are " + ", ".join(case.name for case in CASES))
+    everything = CASES, operators.LARGE, operators.TINY
+    cases, large, tiny = (
+        [c for c in group if any(w in c.name for w in arguments.words or [""])] for group in everything
+    )
+    if not (cases or large or tiny):
+        parser.error("no case matches. The cases are " + ", ".join(c.name for group in everything for c in group))
 
     operations, copied = ceilings(arguments.threads)
     print(", ".join(f"{name} {version(name)}" for name in ("voxelith", "torch", "onnxruntime", "openvino")))
     print(f"{arguments.threads} threads, {host_target().name}.", end=" ")
     print(f"Ceilings: FMA {operations / 1e9:.0f} GFLOP/s, copy {copied / 1e9:.1f} GB/s (read plus written).")
+    if cases:
+        report(cases, arguments.threads, arguments.rounds)
+    if large:
+        operators.report_large(large, arguments.threads, arguments.rounds or 9)
+    if tiny:
+        operators.report_tiny(tiny)
 
+
+def report(cases: list[Case], threads: int, rounds: int | None) -> None:
     print("\nMedian time in ms:\n")
     heading("case", *ENGINES, "speed-up", "GFLOP/s as direct", "difference")
     rows = []
     for case in cases:
-        rows.append(row := measure(case, arguments.threads, arguments.rounds or (3 if case.is_network else 9)))
+        rows.append(row := measure(case, threads, rounds or (3 if case.is_network else 9)))
         times = (f"{1e3 * seconds:.{1 if seconds < 0.1 else 0}f}" for seconds in row.seconds.values())
         rate = case.operations / row.seconds[OURS] / 1e9
         line(case.name, *times, f"{row.speed_up:.2f}×", f"{rate:.0f}", f"{row.disagreement:.0e}")

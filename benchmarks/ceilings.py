@@ -14,6 +14,8 @@ _CHAINS = 12  # enough to hide the latency of every FMA unit
 _TRIES = 20
 _STEPS = 1 << 21
 _PIECE = 1 << 18  # elements
+_PIECES = 512
+_DTYPE = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -36,20 +38,28 @@ class _Copy(Schedule):
             (k.pointer("y") + index).stream((k.pointer("x") + index).load())
 
 
-def ceilings(threads: int) -> tuple[float, float]:
-    """Floating-point operations a second, and bytes read plus written a second."""
-    target, dtype, pieces = host_target(), np.dtype(np.float32), 512
-    x, y = (Block(pieces * _PIECE * dtype.itemsize).bytes.view(dtype) for _ in range(2))
-    x[:] = 1
-    arguments = {"x": Tensor.like(x, constant=True), "y": Tensor.like(y, constant=True)}
+class Copier:
+    """Copies half a gigabyte past the caches. Calling it gives the bytes read plus written a second."""
 
-    def seconds(launch: Launch) -> float:
+    def __init__(self, threads: int) -> None:
+        self._x, self._y = (Block(_PIECES * _PIECE * _DTYPE.itemsize).bytes.view(_DTYPE) for _ in range(2))
+        self._x[:] = 1
+        self.arguments = {"x": Tensor.like(self._x, constant=True), "y": Tensor.like(self._y, constant=True)}
+        self._threads, self._launch = threads, Launch(_Copy(host_target(), _DTYPE), _PIECES, self.arguments)
+        self()
+
+    def __call__(self) -> float:
+        return 2 * self._x.nbytes / self.seconds(self._launch)
+
+    def seconds(self, launch: Launch) -> float:
         start = time.perf_counter()
-        launch.run(Frame({}, [x] * threads))
+        launch.run(Frame({}, [self._x] * self._threads))
         return time.perf_counter() - start
 
-    fmas, copy = Launch(_Fmas(target, dtype), 8 * threads, arguments), Launch(_Copy(target, dtype), pieces, arguments)
-    operations = 2 * fmas.tasks * _STEPS * _CHAINS * target.lanes(dtype)
-    return operations / min(seconds(fmas) for _ in range(_TRIES)), 2 * x.nbytes / min(
-        seconds(copy) for _ in range(_TRIES)
-    )
+
+def ceilings(threads: int) -> tuple[float, float]:
+    """Floating-point operations a second, and bytes read plus written a second."""
+    copier, schedule = Copier(threads), _Fmas(host_target(), _DTYPE)
+    fmas = Launch(schedule, 8 * threads, copier.arguments)
+    operations = 2 * fmas.tasks * _STEPS * _CHAINS * schedule.lanes
+    return operations / min(copier.seconds(fmas) for _ in range(_TRIES)), max(copier() for _ in range(_TRIES))

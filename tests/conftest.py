@@ -3,8 +3,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import guarded
 
+from voxelith.api.operators.calling import forget_traces
 from voxelith.cpu.jit import runnable_targets
+from voxelith.runtime import memory, plan
 
 CORPUS = Path(os.environ.get("VOXELITH_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
 
@@ -31,3 +34,20 @@ def rng():
 @pytest.fixture(params=[target.name for target in runnable_targets()])
 def every_target(request, monkeypatch):
     monkeypatch.setenv("VOXELITH_TARGET", request.param)
+    forget_traces()
+    yield request.param
+    forget_traces()
+
+
+@pytest.fixture
+def guarded_memory(monkeypatch):
+    """All the memory that a run takes is poisoned, and ends at a page that must not be touched."""
+
+    def initialise(block, size):
+        block._mapping, block.bytes = None, guarded(size, at_end=True, alignment=64)
+
+    monkeypatch.setattr(memory.Block, "__init__", initialise)
+    monkeypatch.setattr(plan, "_SMALL_BYTES", 0)
+    forget_traces()
+    yield
+    forget_traces()

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import voxelith as vx
-from voxelith.ops import Conv
+from voxelith.ops.conv import Conv
 
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]

@@ -13,7 +13,7 @@ from voxelith.api.values import Value, parse_shape
 from voxelith.errors import ArgumentError
 from voxelith.ir import Array
 from voxelith.ops.arguments import one_of
-from voxelith.runtime import Executable, as_array
+from voxelith.runtime import Executable, as_array, result_converter
 from voxelith.shapes import Dim, Shape, TensorType
 
 
@@ -99,8 +99,9 @@ class Graph:
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
         """Run on inputs given by position or by name, with the parameters as they are now. See also `compile`."""
-        self._executable = self._executable or Executable(self._ir, None)
-        return _one_or_tuple(self._executable.run([*_bind(self._ir, arrays, named), *self.parameters.values()]))
+        self._executable = self._executable or Executable(self._ir)
+        results = self._executable.run([*bind(self._ir, arrays, named), *self.parameters.values()])
+        return _like_inputs(results, arrays, named)
 
     def __str__(self) -> str:
         return str(self._ir)
@@ -112,21 +113,37 @@ class Graph:
 class Compiled:
     """What `compile` returns. Call it as you would the graph, from any number of threads."""
 
-    def __init__(self, graph: Graph, threads: int | None, algorithm: str) -> None:
+    def __init__(self, graph: Graph, threads: int | None, algorithm: str, training: bool, seed: int | None) -> None:
         self._ir = graph._ir
-        self._executable = Executable(graph._ir, list(graph.parameters.values()), threads, algorithm)
+        self._executable = Executable(
+            graph._ir,
+            list(graph.parameters.values()),
+            threads,
+            algorithm,
+            training=training,
+            seed=seed,
+            keeps_memory=True,
+        )
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
-        return _one_or_tuple(self._executable.run(_bind(self._ir, arrays, named)))
+        return _like_inputs(self._executable.run(bind(self._ir, arrays, named)), arrays, named)
 
 
-def compile(graph: Graph, threads: int | None = None, device: str = "cpu", algorithm: str = "auto") -> Compiled:
+def compile(
+    graph: Graph,
+    threads: int | None = None,
+    device: str = "cpu",
+    algorithm: str = "auto",
+    training: bool = False,
+    seed: int | None = 0,
+) -> Compiled:
     """A fast form of `graph`, for many calls: it takes a snapshot of the weights, and reuses its memory.
 
     Kernels are generated at the first call. `algorithm="direct"` rules out Winograd's convolution and its rounding.
+    `training` turns dropout on. Its masks differ from call to call, in a sequence that `seed` fixes.
     """
     one_of("compile", "device", device, ("cpu",))
-    return Compiled(check_graph("compile", graph), threads, algorithm)
+    return Compiled(check_graph("compile", graph), threads, algorithm, training, seed)
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
@@ -151,7 +168,7 @@ def _unwrap(role: str, values: Value | Sequence[Value]) -> list[ir.Value]:
     return [value._value for value in listed]
 
 
-def _bind(graph: ir.Graph, arrays: Sequence[ArrayLike], named: Mapping[str, ArrayLike]) -> list[Array]:
+def bind(graph: ir.Graph, arrays: Sequence[ArrayLike], named: Mapping[str, ArrayLike]) -> list[Array]:
     names = [graph.names[value] for value in graph.inputs]
     if len(arrays) > len(names) or set(named) != set(names[len(arrays) :]):
         by_name = f" and {', '.join(map(repr, named))} by name" if named else ""
@@ -164,5 +181,9 @@ def _listing(graph: ir.Graph) -> str:
     return ", ".join(repr(graph.names[value]) for value in graph.inputs) or "none"
 
 
-def _one_or_tuple(results: Sequence[Array]) -> Array | tuple[Array, ...]:
+def _like_inputs(results: Sequence[Array], arrays: Sequence[ArrayLike], named: Mapping[str, ArrayLike]) -> Any:
+    return one_or_tuple(list(map(result_converter([*arrays, *named.values()]), results)))
+
+
+def one_or_tuple(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)

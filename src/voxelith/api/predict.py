@@ -3,11 +3,13 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxelith import ir, ops
+from voxelith import ir
 from voxelith.api.graph import Graph, check_graph
 from voxelith.errors import ArgumentError, ShapeError, VolumeError
 from voxelith.ir import Array
+from voxelith.ops.activation import Sigmoid
 from voxelith.ops.arguments import one_of
+from voxelith.ops.classes import Labels, Softmax
 from voxelith.runtime import Executable, Progress, as_array
 from voxelith.shapes import Size, TensorType, format_shape
 
@@ -36,7 +38,9 @@ def predict(
     wanted = ir.infer_types(graph._ir, {})[x]
     try:
         with np.errstate(over="raise"):
-            batch = array.reshape(_batch_shape(array.shape, wanted)).astype(wanted.dtype or np.float32, copy=False)
+            batch = array.reshape(_batch_shape(array.shape, wanted)).astype(
+                np.float32 if wanted.dtype is None else wanted.dtype, copy=False
+            )
     except FloatingPointError as error:
         raise VolumeError(f"The volume has values too large for the network's {wanted.dtype}.") from error
     if output != "raw":
@@ -78,13 +82,13 @@ def _batch_shape(shape: tuple[int, ...], wanted: TensorType) -> tuple[int, ...]:
 def gives_probabilities(graph: Graph) -> bool:
     (y,) = graph._ir.outputs
     last, rank = y.node.op if y.node else None, len(y.type.shape or range(5))
-    return isinstance(last, ops.Sigmoid) or (isinstance(last, ops.Softmax) and last.axis % rank == 1)
+    return isinstance(last, Sigmoid) or (isinstance(last, Softmax) and not last.log and last.axis % rank == 1)
 
 
 def _interpret(graph: Graph, output: str, single_class: bool) -> ir.Value:
     (scores,) = graph._ir.outputs
     if output == "labels":
-        return ir.apply(ops.Labels(0.5 if gives_probabilities(graph) else 0.0), scores).outputs[0]
+        return ir.apply(Labels(0.5 if gives_probabilities(graph) else 0.0), scores).outputs[0]
     if gives_probabilities(graph):
         return scores
-    return ir.apply(ops.Sigmoid() if single_class else ops.Softmax(1), scores).outputs[0]
+    return ir.apply(Sigmoid() if single_class else Softmax(1), scores).outputs[0]

@@ -1,8 +1,9 @@
 """The CPU back end: kernel generators and the choice among them."""
 
 from voxelith.cpu.jit import host_target
+from voxelith.cpu.kernel import Frame
 from voxelith.cpu.lowering import FUSION_HEADS, lower
-from voxelith.cpu.program import Frame, Program
+from voxelith.cpu.program import Program
 from voxelith.cpu.tensor import Tensor
 from voxelith.cpu.threads import MOST_THREADS, default_threads
 

@@ -1,93 +1,76 @@
-"""y = activation(x), or a plain copy, from any layout into any other."""
+"""Chains of elementwise ops, and dropout's mask, as maps."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from voxelith.cpu.builder import Builder, Vector
-from voxelith.cpu.functions import activate
-from voxelith.cpu.kernel import Launch, Schedule
+import numpy as np
+
+from voxelith.cpu.builder import Vector
+from voxelith.cpu.formulas import as_bool, evaluate
+from voxelith.cpu.functions import fixed_power
+from voxelith.cpu.kernel import lane_dtype
 from voxelith.cpu.program import Program
-from voxelith.cpu.targets import Target
+from voxelith.cpu.sweep import POSITION, Lines, Sweep, positions
 from voxelith.cpu.tensor import Tensor
-from voxelith.cpu.traversal import cut, each_block, merge_axes
-from voxelith.errors import DTypeError
-from voxelith.ops import Activation
-from voxelith.ops.arguments import FLOATS
-
-_TASK_ELEMENTS = 1 << 16
-_TRANSPOSED_ROWS = 1024
-
-
-def add_map(program: Program, x: Tensor, y: Tensor, activation: Activation | None = None) -> None:
-    """`y` must be contiguous along one of its axes."""
-    if x.dtype.name not in FLOATS:
-        raise DTypeError(f"A graph can pass on {' or '.join(FLOATS)} values, but not {x.dtype}.")
-    x, y = merge_axes(x, y)
-    rank = len(x.shape)
-    across = [axis for axis in range(rank - 1) if x.strides[axis] == 1 and x.shape[axis] > 1]
-    schedule: Schedule
-    if x.strides[-1] != 1 and across:
-        order = [*(axis for axis in range(rank - 1) if axis != across[0]), across[0], rank - 1]
-        streams = y.can_stream(rank - 1, program.target.lanes(x.dtype))
-        schedule = TransposingMap(program.target, x.dtype, rank, activation, streams)
-        tasks, arguments = cut(x.transpose(order), y.transpose(order), _TASK_ELEMENTS, _TRANSPOSED_ROWS)
-    else:
-        schedule = Map(program.target, x.dtype, rank, activation, strided=x.strides[-1] != 1)
-        tasks, arguments = cut(x, y, _TASK_ELEMENTS)
-    program.add(
-        activation.name if activation else "copy", Launch(schedule, tasks, arguments), copy_cycles(program.target, x)
-    )
-
-
-def copy_cycles(target: Target, x: Tensor) -> float:
-    return 2 * x.size * x.dtype.itemsize / target.memory_bytes_per_cycle
+from voxelith.ops import dropout
+from voxelith.ops.arithmetic import Power
+from voxelith.ops.elementwise import Chain, Elementwise
+from voxelith.shapes.dtypes import BOOL, UINT64, DType, is_float
 
 
 @dataclass(frozen=True)
-class Map(Schedule):
-    rank: int
-    activation: Activation | None
-    strided: bool  # x's columns are not adjacent
-
-    def generate(self, k: Builder) -> None:
-        with each_block(k, self.rank) as block, k.loop(block.rows) as row, k.loop(0, block.columns, k.lanes) as column:
-            for mask in k.masks(0, block.columns - column):
-                value = block.x.at(row, column).load(mask, block.x.strides[1] if self.strided else 1)
-                (block.y.at(row) + column).store(activate(self.activation, value), mask)
+class _Instruction:
+    op: Elementwise
+    operands: tuple[tuple[str | int, DType], ...]  # a tensor's name or an earlier instruction's number, and as what
+    is_bool: bool
+    exponent: float | None  # of a power that needs no logarithm
 
 
 @dataclass(frozen=True)
-class TransposingMap(Schedule):
-    """x is contiguous from row to row, and y from column to column: square tiles turn over in registers."""
+class _Instructions:
+    instructions: tuple[_Instruction, ...]
 
-    rank: int
-    activation: Activation | None
-    streams: bool
-
-    def generate(self, k: Builder) -> None:
-        with (
-            each_block(k, self.rank) as block,
-            k.loops(block.columns.ceil_div(k.lanes), block.rows.ceil_div(k.lanes)) as (across, down),
-        ):
-            row, column = down * k.lanes, across * k.lanes
-            rows, columns = (block.rows - row).min(k.lanes), (block.columns - column).min(k.lanes)
-            for whole in k.cases((rows + columns).equals(2 * k.lanes)):
-                # A partial tile repeats its last column. Its surplus rows land on the last one, before that does.
-                sources = [column + (j if whole else (columns - 1).min(j)) for j in range(k.lanes)]
-                tile = [(block.x.at(0, j) + row).load(None if whole else k.mask(0, rows)) for j in sources]
-                for i, vector in reversed(list(enumerate(_transpose(tile)))):
-                    destination = block.y.at(row + (i if whole else (rows - 1).min(i))) + column
-                    if whole and self.streams:
-                        destination.stream(activate(self.activation, vector))
-                    else:
-                        (destination + 2 * k.lanes).prefetch(1)
-                        destination.store(activate(self.activation, vector), None if whole else k.mask(0, columns))
+    def __call__(self, lines: Lines) -> None:
+        for at in lines.elements():
+            values: dict[str | int, Vector] = {name: at.load(name) for name in lines.operands if name != "y"}
+            for number, step in enumerate(self.instructions):
+                operands = [values[source].astype(dtype) for source, dtype in step.operands]
+                result = fixed_power(operands[0], step.exponent) if step.exponent else evaluate(step.op, *operands)
+                values[number] = result.astype(BOOL) if step.is_bool else result
+            at.store("y", values[number])
 
 
-def _transpose(rows: list[Vector]) -> list[Vector]:
-    """Each round swaps the off-diagonal blocks of one size, which exchanges one bit of row and column index."""
-    size = len(rows)
-    for bit in (1 << shift for shift in range(size.bit_length() - 1)):
-        upper = [size + j - bit if j & bit else j for j in range(size)]
-        lower = [size + j if j & bit else j + bit for j in range(size)]
-        rows = [rows[i & ~bit].shuffle(rows[i | bit], lower if i & bit else upper) for i in range(size)]
-    return rows
+def add_chain(program: Program, chain: Chain, inputs: Sequence[Tensor], y: Tensor) -> None:
+    """Numbers reach the kernel as tensors, so that a new one does not need a new kernel."""
+    tensors = {"y": y} | {f"x{i}": x for i, x in enumerate(inputs)}
+    sources: list[str | int] = [*list(tensors)[1:], *range(len(chain.links))]
+    dtypes, instructions = chain.dtypes([x.dtype for x in inputs]), []
+    for link, result in zip(chain.links, dtypes[len(inputs) :], strict=True):
+        given = link.op.operands([dtypes[i] for i in link.sources])
+        places, operands = iter(link.sources), []
+        for operand, dtype in zip(given, link.op.operand_dtypes(given), strict=True):
+            if isinstance(operand, np.dtype):
+                operands.append((sources[next(places)], dtype))
+            else:
+                tensors[name := f"x{len(tensors) - 1}"] = Tensor.of(operand, dtype)
+                operands.append((name, dtype))
+        last = given[-1] if isinstance(link.op, Power) and is_float(result) else None
+        exponent = last if isinstance(last, int | float) and last in (1, 2, 3, 4) else None
+        instructions.append(_Instruction(replace(link.op, scalars=()), tuple(operands), result == BOOL, exponent))
+    widest = lane_dtype(*(x.dtype for x in tensors.values() if x.size == y.size))
+    description = ", ".join(link.op.name for link in chain.links)
+    Sweep(program, tensors, dtype=widest).add(description, _Instructions(tuple(instructions)))
+
+
+def add_random_mask(program: Program, op: dropout.RandomMask, keys: Sequence[Tensor], y: Tensor) -> None:
+    tensors = {"y": y, POSITION: positions(y.shape, range(len(y.shape))), "origin": Tensor.of(op.origin[0], UINT64)}
+    key = keys[0] if keys else Tensor.of(0, UINT64)
+    Sweep(program, tensors | {"key": key}, dtype=UINT64).add(op.name, _random_mask, {"threshold": op.threshold})
+
+
+def _random_mask(lines: Lines) -> None:
+    for at in lines.elements():
+        counter = at.load(POSITION).astype(UINT64) * dropout.STEP + at.load("origin") + at.load("key")
+        for shift, multiplier in dropout.ROUNDS:
+            counter = (counter ^ counter >> shift) * multiplier
+        at.store("y", as_bool(counter >> 11 >= lines.k.argument("threshold")))

@@ -1,51 +1,165 @@
-"""Functions of each lane of a vector. All pass NaN through."""
+"""Elementary functions of each lane of a vector, to within a few units in the last place. All pass NaN through."""
 
 import math
+from collections.abc import Sequence
+from decimal import Context, Decimal, localcontext
+from functools import cache
 
 import numpy as np
 
-from voxelith.cpu.builder import Vector
-from voxelith.ops import Activation, Elu, LeakyRelu, Relu, Sigmoid
+from voxelith.cpu.builder import Variable, Vector
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT32
 
 # ln 2 in two parts, the first so short that its product with any exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440054690582767e-4
+_MULTIPLIED_POWERS = 64
 
 
-def activate(activation: Activation | None, x: Vector) -> Vector:
-    match activation:
-        case None:
-            return x
-        case Relu():
-            return (x < 0).select(x.k.vector(0), x)
-        case LeakyRelu(negative_slope):
-            return (x < 0).select(x * negative_slope, x)
-        case Elu(alpha):
-            power, rest = _exp_parts(x)
-            return (x < 0).select(power.fma(rest, power - 1) * alpha, x)
-        case Sigmoid():
-            small = exp_of_negative((x < 0).select(x, x * -1))
-            return (x < 0).select(small, x.k.vector(1)) / (small + 1)
-    raise NotImplementedError(activation)
+def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    """The constant term comes first."""
+    total = x.full(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.fma(x, coefficient)
+    return total
+
+
+def rint(x: Vector) -> Vector:
+    """Adding 2^mantissa leaves no room for a fraction."""
+    whole = 2.0 ** np.finfo(x.dtype).nmant
+    return (abs(x) + whole - whole).with_sign_of(x).where(abs(x) < whole, x)
+
+
+def floor(x: Vector) -> Vector:
+    nearest = rint(x)
+    return (nearest - 1).where(nearest > x, nearest)
+
+
+def _reduce(x: Vector) -> tuple[Vector, Vector]:
+    """n and e^r - 1, where x = n ln 2 + r and |r| <= ln(2) / 2. n is in the low bits of an integer."""
+    rounder = 1.5 * 2.0 ** np.finfo(x.dtype).nmant
+    shifted = x.fma(1 / math.log(2), rounder)
+    n = shifted - rounder
+    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    degree = 7 if x.dtype == FLOAT32 else 13  # The first term left out is below half a unit in the last place.
+    return shifted.bits(), polynomial(r, [1 / math.factorial(order) for order in range(2, degree + 1)]).fma(r * r, r)
+
+
+def _power_of_two(n: Vector, like: Vector) -> Vector:
+    info = np.finfo(like.dtype)
+    return ((n + (info.maxexp - 1)) << info.nmant).bits(like.dtype)
+
+
+def _negative_parts(x: Vector) -> tuple[Vector, Vector]:
+    """2^n and e^r - 1. Below the normal floats, 2^n is 0."""
+    n, rest = _reduce(x.at_least((1 - np.finfo(x.dtype).maxexp) * math.log(2)))
+    return _power_of_two(n, x), rest
 
 
 def exp_of_negative(x: Vector) -> Vector:
-    power, rest = _exp_parts(x)
+    power, rest = _negative_parts(x)
     return power.fma(rest, power)
 
 
-def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
-    """2^n and e^r - 1, where x = n ln 2 + r is not positive and |r| <= ln(2) / 2. Below the normal floats, 2^n is 0."""
-    k, info = x.k, np.finfo(x.k.dtype)
-    bias = info.maxexp - 1
-    lowest = -bias * math.log(2)
-    x = (x < lowest).select(k.vector(lowest), x)
-    # Adding 2^mantissa rounds to a whole number and leaves it in the low bits, from where a shift makes it an exponent.
-    rounder = 2.0**info.nmant + bias
-    biased = x.fma(1 / math.log(2), rounder)
-    n = biased - rounder
-    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    degree = 7 if k.dtype == np.float32 else 13  # The first term left out is below half a unit in the last place.
-    series = k.vector(1 / math.factorial(degree))
-    for order in range(degree - 1, 1, -1):
-        series = series.fma(r, 1 / math.factorial(order))
-    return biased.shift_bits_left(info.nmant), series.fma(r * r, r)
+def expm1_of_negative(x: Vector) -> Vector:
+    power, rest = _negative_parts(x)
+    return power.fma(rest, power - 1)
+
+
+def exp(x: Vector) -> Vector:
+    """2^n goes in as two factors, so that the result overflows and underflows where it should."""
+    limit = 1.25 * np.finfo(x.dtype).maxexp * math.log(2)
+    n, rest = _reduce(x.at_least(-limit).at_most(limit))
+    half = _power_of_two(n >> 1, x)
+    return half.fma(rest, half) * _power_of_two(n - (n >> 1), x)
+
+
+def _log_ratio(s: Vector, largest: float) -> Vector:
+    """ln((1 + s) / (1 - s)) = 2 (s + s³/3 + s⁵/5 + ...), for |s| up to `largest`."""
+    terms = math.ceil(math.log(np.finfo(s.dtype).eps) / math.log(largest**2))
+    return (polynomial(s * s, [2 / (2 * i + 3) for i in range(terms - 1)]) * (s * s)).fma(s, s + s)
+
+
+def log(x: Vector) -> Vector:
+    """x = 2^n m, with m within a factor √2 of 1."""
+    info = np.finfo(x.dtype)
+    is_normal = x >= float(info.tiny)
+    bits = x.where(is_normal, x * 2.0**info.nmant).bits()
+    n = (bits - x.full(math.sqrt(0.5)).bits()) >> info.nmant
+    m = (bits - (n << info.nmant)).bits(x.dtype)
+    exponent = n.where(is_normal, n - info.nmant).astype(INT32).astype(x.dtype)
+    result = exponent.fma(_LN2_HIGH, exponent.fma(_LN2_LOW, _log_ratio((m - 1) / (m + 1), 3 - 2 * math.sqrt(2))))
+    return result.where(x < math.inf, x).where(x > 0, x.full(-math.inf).where(x.equals(0), math.nan))
+
+
+def log1p_of_fraction(x: Vector) -> Vector:
+    """For x from 0 to 1."""
+    return _log_ratio(x / (x + 2), 1 / 3)
+
+
+def whole_power(base: Vector, exponent: Vector, bits: int) -> Vector:
+    """By squaring, for exponents that are not negative."""
+    result, square, left = Variable(base.full(1)), Variable(base), Variable(exponent)
+    with base.k.loop(bits):
+        result.value = (result.value * square.value).where((left.value & 1).equals(1), result.value)
+        square.value, left.value = square.value * square.value, left.value >> 1
+    return result.value
+
+
+def power(base: Vector, exponent: Vector) -> Vector:
+    """As C's pow. It works in float64, because the logarithm's error grows by the exponent."""
+    a, b = base.astype(FLOAT64), exponent.astype(FLOAT64)
+    is_whole = rint(b).equals(b)
+    size = exp(b * log(abs(a)))
+    if base.dtype == FLOAT64:  # Small whole powers should be exact where they can be.
+        product = whole_power(abs(a), abs(b).astype(INT32), _MULTIPLIED_POWERS.bit_length() - 1)
+        exact = is_whole & (abs(b) < _MULTIPLIED_POWERS) & (product < math.inf) & (product > 1e-300)
+        size = product.where(b > 0, 1 / product).where(exact, size)
+    size = size.where(~(abs(a).equals(1) & ~b.is_nan() | a.equals(1) | b.equals(0)), 1)
+    signed = size.with_sign_of(a).where(is_whole & ~rint(b * 0.5).equals(b * 0.5), size)
+    return signed.where(is_whole | ~((a < 0) & (a > -math.inf)), math.nan).astype(base.dtype)
+
+
+def fixed_power(x: Vector, exponent: float) -> Vector:
+    if exponent == 0.5:
+        return x.sqrt()
+    if exponent in (1, 2, 3, 4):
+        return x if exponent == 1 else fixed_power(x, exponent - 1) * x
+    return power(x.astype(FLOAT64), x.k.vector(exponent, FLOAT64)).astype(x.dtype)
+
+
+def erfc_of_positive(x: Vector) -> Vector:
+    """e^(-x²) times a factor that falls like 1 / x, and is smooth in t = 3 / (3 + x)."""
+    t = 3 / (x + 3)
+    return exp_of_negative(-(x * x)) * t * polynomial(t.fma(2, -1), _erfc_factor(9 if x.dtype == FLOAT32 else 22))
+
+
+@cache
+def _erfc_factor(degree: int) -> list[float]:
+    """The polynomial in u = 2 t - 1 through that factor at Chebyshev's nodes, by Newton's divided differences."""
+    with localcontext(Context(prec=50)):
+        nodes = [Decimal(round(math.cos(math.pi * (i + 0.5) / (degree + 1)), 6)) for i in range(degree + 1)]
+        table = [_scaled_erfc(6 / (u + 1) - 3) * 2 / (u + 1) for u in nodes]
+        for order in range(1, degree + 1):
+            table[order:] = [
+                (table[i] - table[i - 1]) / (nodes[i] - nodes[i - order]) for i in range(order, degree + 1)
+            ]
+        powers: list[Decimal] = []
+        for node, difference in zip(nodes[::-1], table[::-1], strict=True):
+            powers = [a - node * b for a, b in zip([difference, *powers], [*powers, Decimal(0)], strict=True)]
+    return list(map(float, powers))
+
+
+def _scaled_erfc(x: Decimal) -> Decimal:
+    """e^(x²) erfc(x), by its series or by Laplace's continued fraction."""
+    root_pi = (Decimal(math.pi) + Decimal(math.sin(math.pi))).sqrt()  # The sine is what the float lacks.
+    tail = x
+    for n in range(300, 0, -1):
+        tail = x + tail * 2 * x * x / (2 * n + 1) if x < 3 else x + n / (2 * tail)
+    return (x * x).exp() - 2 * tail / root_pi if x < 3 else 1 / (tail * root_pi)
+
+
+def erf(x: Vector) -> Vector:
+    """Near 0 by its series, because 1 - erfc cancels there."""
+    orders = range(7 if x.dtype == FLOAT32 else 14)
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in orders]
+    return (polynomial(x * x, series) * x).where(abs(x) < 0.6, (1 - erfc_of_positive(abs(x))).with_sign_of(x))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, TypeAlias
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from voxelith.cpu import jit
@@ -17,8 +18,11 @@ from voxelith.cpu.targets import CACHE_LINE, Target
 from voxelith.cpu.tensor import Tensor, round_up
 from voxelith.cpu.threads import in_parallel
 from voxelith.ir import Array
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType
 
-Arguments: TypeAlias = Mapping[str, int | Sequence[int] | Tensor]
+Arguments: TypeAlias = Mapping[str, int | float | Sequence[int] | Tensor]
+
+_LINE_SLOTS = CACHE_LINE // 8
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Schedule(ABC):
     """All that a kernel is specialised on. Spatial sizes are never part of it: they arrive with each launch."""
 
     target: Target
-    dtype: np.dtype[Any]
+    dtype: DType
 
     @property
     def lanes(self) -> int:
@@ -41,6 +45,11 @@ class Schedule(ABC):
         return k
 
 
+def lane_dtype(*dtypes: DType) -> DType:
+    """The float that is as wide as a lane which computes on these."""
+    return FLOAT64 if any(dtype.itemsize == 8 for dtype in dtypes) else FLOAT32
+
+
 @dataclass(frozen=True)
 class View:
     """A tensor argument, inside a kernel."""
@@ -49,34 +58,46 @@ class View:
     strides: Sequence[Int]
 
     @staticmethod
-    def argument(k: Builder, name: str, rank: int) -> View:
-        return View(k.pointer(name), k.argument_list(f"{name}.strides", rank))
+    def argument(k: Builder, name: str, rank: int, stored: DType | None = None, loaded: DType | None = None) -> View:
+        return View(k.pointer(name, stored, loaded), k.argument_list(f"{name}.strides", rank))
 
     def offset(self, *indices: Index) -> Int:
         """Indices left off the end are zero."""
-        products = (stride * index for stride, index in zip(self.strides, indices, strict=False))
-        return sum(products, self.pointer.k.index(0))
+        return dot(self.strides, indices)
 
     def at(self, *indices: Index) -> Pointer:
         return self.pointer + self.offset(*indices)
 
 
-def section(k: Builder, name: str) -> Pointer:
+def dot(strides: Sequence[Int], indices: Sequence[Index]) -> Int:
+    return sum((stride * index for stride, index in zip(strides, indices, strict=False)), strides[0].k.index(0))
+
+
+def section(k: Builder, name: str, dtype: DType | None = None) -> Pointer:
     """The part of this thread's scratch memory that the launch reserved under `name`."""
-    return k.scratch + k.argument(f"scratch.{name}")
+    return (k.scratch + k.argument(f"scratch.{name}")).to(dtype)
 
 
-@dataclass(frozen=True)
-class Frame:
+class Frame(NamedTuple):
     """What one run adds to a plan: an array for each tensor, and a row of scratch bytes for each thread."""
 
     arrays: Mapping[Tensor, Array]
     scratch: Sequence[Array]
 
     def array(self, tensor: Tensor) -> Array:
-        if tensor.base:
-            return as_strided(self.array(tensor.base), tensor.shape, tensor.byte_strides)
-        return self.arrays[tensor] if tensor.data is None else tensor.data
+        owner = tensor.owner
+        array = self.arrays[owner] if owner.data is None else owner.data
+        if tensor.offset:
+            array = as_strided(array, (2,), (tensor.offset * array.itemsize,))[1:]
+        return array if tensor is owner else as_strided(array, tensor.shape, tensor.byte_strides)
+
+
+_pointer_at, _DATA_FIELD = ctypes.c_int64.from_address, object.__basicsize__
+
+
+def address(array: Array) -> int:
+    """NumPy's C interface puts it right after an object's header. `.ctypes.data` is slower than a small kernel."""
+    return _pointer_at(id(array) + _DATA_FIELD).value
 
 
 class Launch:
@@ -89,42 +110,67 @@ class Launch:
         for name, value in arguments.items():
             if isinstance(value, Tensor):
                 name, value = f"{name}.strides", value.strides
-            if isinstance(value, int):
-                self._numbers[name] = value
+            if isinstance(value, int | float):
+                self._numbers[name] = (
+                    value if isinstance(value, int) else struct.unpack("q", struct.pack("d", value))[0]
+                )
             else:
                 self._numbers |= {f"{name}[{index}]": number for index, number in enumerate(value)}
         self.scratch_bytes = 0
         for name, elements in sections.items():
             self._numbers[f"scratch.{name}"] = self.scratch_bytes // schedule.dtype.itemsize
             self.scratch_bytes += round_up(elements * schedule.dtype.itemsize, CACHE_LINE)
-        self._kernel: _Kernel | None = None
 
-    def prepare(self) -> _Kernel:
-        self._kernel = self._kernel or _compile(self.schedule)
-        return self._kernel
+    def prepare(self) -> _Call:
+        return self._call
+
+    @cached_property
+    def _call(self) -> _Call:
+        function, parameters = _compile(self.schedule)
+        # The task counter comes last, on a cache line of its own.
+        template = (ctypes.c_int64 * (len(parameters) + 2 * _LINE_SLOTS))()
+        places, later = [], []
+        for slot, name in enumerate(parameters):
+            if name in self._numbers:
+                template[slot] = self._numbers[name]
+            elif (tensor := self.tensors.get(name)) is None:
+                later.append((slot, name))
+            elif (data := tensor.owner.data) is None:
+                places.append((slot, tensor.owner, tensor.offset * tensor.dtype.itemsize))
+            else:
+                template[slot] = address(data) + tensor.offset * tensor.dtype.itemsize
+        return _Call(function, type(template).from_buffer_copy, template, places, later, 8 * len(template) - CACHE_LINE)
 
     def run(self, frame: Frame, **extra: Array | int) -> None:
         """`extra` holds the arguments that were not known when the launch was planned."""
-        kernel = self.prepare()
-        values = self._numbers | {name: frame.array(tensor.owner) for name, tensor in self.tensors.items()} | extra
-        numbers = (values[name] for name in kernel.parameters)
-        arguments = np.array([n if isinstance(n, int) else n.ctypes.data for n in numbers], np.int64)
-        next_task = np.zeros(2 * CACHE_LINE // 8, np.int64)[CACHE_LINE // 8 :]  # on a line of its own
+        function, copy, template, places, later, counter = self._call
+        arguments, (arrays, scratch) = copy(template), frame
+        for slot, owner, offset in places:
+            arguments[slot] = _pointer_at(id(arrays[owner]) + _DATA_FIELD).value + offset
+        for slot, name in later:
+            value = extra[name]
+            arguments[slot] = value if isinstance(value, int) else address(value)
+        first = ctypes.addressof(arguments)
+        if len(scratch) == 1 or self.tasks == 1:
+            return function(first, address(scratch[0]) if self.scratch_bytes else 0, first + counter)
 
         # A second interrupt can leave a helper running, so the closure holds on to all that the kernel touches.
-        def work(thread: int, _alive: object = values) -> None:
-            kernel.function(arguments.ctypes.data, frame.scratch[thread].ctypes.data, next_task.ctypes.data)
+        def work(thread: int, _alive: object = (self, arguments, arrays, extra)) -> None:
+            function(first, address(scratch[thread]), first + counter)
 
-        in_parallel(work, min(len(frame.scratch), self.tasks))
+        in_parallel(work, min(len(scratch), self.tasks))
 
 
-@dataclass(frozen=True)
-class _Kernel:
+class _Call(NamedTuple):
     function: Callable[[int, int, int], None]
-    parameters: tuple[str, ...]
+    copy: Callable[[Any], Any]
+    template: Any  # the arguments that never change
+    places: list[tuple[int, Tensor, int]]  # for each other tensor: its slot, its owner and its offset in bytes
+    later: list[tuple[int, str]]
+    counter: int
 
 
-@lru_cache(maxsize=512)
-def _compile(schedule: Schedule) -> _Kernel:
+@lru_cache(maxsize=1024)
+def _compile(schedule: Schedule) -> tuple[Callable[[int, int, int], None], tuple[str, ...]]:
     k = schedule.build()
-    return _Kernel(jit.load(k.module(), schedule.target), tuple(k.arguments))
+    return jit.load(k.module(), schedule.target), tuple(k.arguments)

@@ -8,8 +8,6 @@ from voxelith.cpu.targets import Target
 from voxelith.cpu.tensor import Tensor
 from voxelith.ir import Array
 
-__all__ = ["Frame", "Program", "Step"]
-
 
 @dataclass(frozen=True)
 class Step:
@@ -35,3 +33,7 @@ class Program:
             self.steps.append(
                 Step(description, list(launch.tensors.values()), launch.scratch_bytes, cycles, launch.run)
             )
+
+    def traffic(self, *tensors: Tensor) -> float:
+        """The cycles that it takes to read or write each element of these once."""
+        return sum(x.size * x.dtype.itemsize for x in tensors) / self.target.memory_bytes_per_cycle

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from voxelith.cpu.targets import CACHE_LINE
 from voxelith.ir import Array
+from voxelith.shapes.dtypes import DType
 
 # A larger tensor is gone from the caches before its reader comes.
 _STREAMED_BYTES = 16 << 20
@@ -19,18 +19,26 @@ _STREAMED_BYTES = 16 << 20
 @dataclass(frozen=True, eq=False)
 class Tensor:
     shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements
-    dtype: np.dtype[Any]
-    base: Tensor | None = None  # what this is a view of; they start at the same address
+    strides: tuple[int, ...]  # in elements, as is the offset
+    dtype: DType
+    base: Tensor | None = None  # what this is a view of
+    offset: int = 0
     data: Array | None = None  # a constant's
+    aligned: bool = True  # an owner begins on a cache line
 
     @staticmethod
     def like(array: Array, constant: bool = False) -> Tensor:
         strides = tuple(stride // array.itemsize for stride in array.strides)
-        return Tensor(array.shape, strides, array.dtype, data=array if constant else None)
+        return Tensor(array.shape, strides, array.dtype, data=array if constant else None, aligned=False)
 
     @staticmethod
-    def dense(shape: Sequence[int], dtype: np.dtype[Any], order: Sequence[int] | None = None) -> Tensor:
+    def of(values: object, dtype: DType) -> Tensor:
+        """A constant."""
+        with np.errstate(over="ignore"):
+            return Tensor.like(np.array(values, dtype, order="C"), constant=True)
+
+    @staticmethod
+    def dense(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> Tensor:
         """With no gaps. `order` lists the axes from the slowest to the fastest, and is C's by default."""
         order = range(len(shape)) if order is None else order
         strides = {axis: math.prod(shape[inner] for inner in order[i + 1 :]) for i, axis in enumerate(order)}
@@ -41,18 +49,38 @@ class Tensor:
         return self.base or self
 
     @property
+    def is_constant(self) -> bool:
+        return self.owner.data is not None
+
+    @property
+    def place(self) -> Hashable:
+        """Equal for two views of the same elements in the same order."""
+        strides = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.owner, self.offset, self.shape, *strides
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
         """From the first element to the last, gaps included."""
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        last = sum((size - 1) * abs(stride) for size, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize if self.size else 0
 
     @property
     def byte_strides(self) -> list[int]:
         return [stride * self.dtype.itemsize for stride in self.strides]
+
+    @property
+    def order(self) -> list[int]:
+        """The axes from the slowest in memory to the fastest. Those along which nothing moves count as slowest."""
+        moves = [abs(stride) if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sorted(range(len(moves)), key=lambda axis: -moves[axis] or -math.inf)
+
+    @property
+    def is_in_c_order(self) -> bool:
+        return self.place == self.view(self.shape, Tensor.dense(self.shape, self.dtype).strides).place
 
     def is_contiguous_along(self, axis: int) -> bool:
         return self.shape[axis] == 1 or self.strides[axis] == 1
@@ -60,14 +88,49 @@ class Tensor:
     def can_stream(self, axis: int, lanes: int) -> bool:
         """Whether stores along `axis` should bypass the caches. That is fast only if each fills a whole cache line."""
         others = (stride for index, stride in enumerate(self.strides) if index != axis and self.shape[index] > 1)
-        aligned = all(stride % lanes == 0 for stride in others)
-        return self.nbytes >= _STREAMED_BYTES and lanes * self.dtype.itemsize == CACHE_LINE and aligned
+        aligned = self.owner.aligned and all(step % lanes == 0 for step in (self.offset, *others))
+        return self.is_large and lanes * self.dtype.itemsize == CACHE_LINE and aligned
 
-    def view(self, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-        return Tensor(tuple(shape), tuple(strides), self.dtype, self.owner)
+    @property
+    def is_large(self) -> bool:
+        return self.nbytes >= _STREAMED_BYTES
+
+    def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
+        return Tensor(tuple(shape), tuple(strides), self.dtype, self.owner, self.offset + offset)
+
+    def as_bits(self) -> Tensor:
+        return replace(self.view(self.shape, self.strides), dtype=np.dtype(f"u{self.dtype.itemsize}"))
 
     def transpose(self, order: Sequence[int]) -> Tensor:
         return self.view([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+
+    def slice(self, ranges: Sequence[range]) -> Tensor:
+        axes = list(zip(ranges, self.strides, strict=True))
+        strides = [stride * (r.step if len(r) > 1 else 1) for r, stride in axes]
+        return self.view(list(map(len, ranges)), strides, sum(r.start * stride for r, stride in axes if r))
+
+    def along(self, axis: int, indices: range) -> Tensor:
+        return self.slice([indices if index == axis else range(size) for index, size in enumerate(self.shape)])
+
+    def broadcast(self, shape: Sequence[int]) -> Tensor:
+        strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.view(shape, [0] * (len(shape) - len(strides)) + strides)
+
+    def reshape(self, shape: Sequence[int]) -> Tensor | None:
+        """A view, if the strides allow one."""
+        if not self.size:
+            return self.view(shape, Tensor.dense(shape, self.dtype).strides)
+        axes = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
+        strides, left, stride = [], 1, 1  # `left` elements lie `stride` apart, and have no axis yet.
+        for size in reversed(shape):
+            while left % size:
+                more, step = axes.pop()
+                if left > 1 and step != stride * left:
+                    return None
+                left, stride = left * more, stride if left > 1 else step
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return self.view(shape, strides[::-1])
 
 
 def ceil_div(size: int, divisor: int) -> int:
@@ -83,13 +146,13 @@ def even_share(size: int, most: int) -> int:
     return ceil_div(size, ceil_div(size, max(most, 1))) if size else 1
 
 
-def odd_lines(elements: int, dtype: np.dtype[Any]) -> int:
+def odd_lines(elements: int, dtype: DType) -> int:
     """Round a stride up to an odd number of cache lines, so that its multiples fall into different cache sets."""
     line = CACHE_LINE // dtype.itemsize
     return (ceil_div(elements, line) | 1) * line
 
 
-def aligned_zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+def aligned_zeros(shape: Sequence[int], dtype: DType) -> Array:
     size = math.prod(shape) * dtype.itemsize
     memory = np.zeros(size + CACHE_LINE, np.uint8)
     start = round_up(memory.ctypes.data, CACHE_LINE) - memory.ctypes.data

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from voxelith import ir, ops
+from voxelith import ir
 from voxelith.errors import ModelError, VoxelithError
+from voxelith.ops.activation import Elu, LeakyRelu, Relu, Sigmoid
 from voxelith.ops.arguments import finite_number, one_of, whole_number
+from voxelith.ops.classes import Softmax
+from voxelith.ops.conv import Conv
 from voxelith.shapes import Dim, Size, TensorType
 
 _STANDARD = ("", "ai.onnx")
@@ -42,7 +45,7 @@ def _conv(node: _Node) -> ir.Value:
     pads = list(get("pads", ()))  # every beginning, then every end
     pairs = list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
     padding = _PADDINGS.get(auto_pad) or pairs or 0
-    op = ops.Conv.parse(get("strides", 1), padding, get("dilations", 1), get("group", 1), "channels_first", "auto")
+    op = Conv.parse(get("strides", 1), padding, get("dilations", 1), get("group", 1), "channels_first", "auto")
     y = node.apply(op, least=2, most=3)
     declared, weight = get("kernel_shape"), node.inputs[1].data
     if declared and weight is not None and tuple(declared) != weight.shape[2:]:
@@ -55,7 +58,7 @@ def _softmax(node: _Node) -> ir.Value:
     shape = node.inputs[0].type.shape
     if node.opset < 13 and axis != -1 and (shape is None or axis != len(shape) - 1):
         raise ModelError("Before opset 13, Softmax joins all the axes from its own on; only the last is supported.")
-    return node.apply(ops.Softmax(axis))
+    return node.apply(Softmax(axis))
 
 
 def _constant(node: _Node) -> ir.Value:
@@ -67,11 +70,11 @@ def _constant(node: _Node) -> ir.Value:
 _CONVERTERS: Mapping[str, Callable[[_Node], ir.Value]] = {
     "Constant": _constant,
     "Conv": _conv,
-    "Elu": lambda node: node.apply(ops.Elu(node.number("alpha", 1.0))),
+    "Elu": lambda node: node.apply(Elu(node.number("alpha", 1.0))),
     "Identity": lambda node: node.inputs[0],
-    "LeakyRelu": lambda node: node.apply(ops.LeakyRelu(node.number("alpha", 0.01))),
-    "Relu": lambda node: node.apply(ops.Relu()),
-    "Sigmoid": lambda node: node.apply(ops.Sigmoid()),
+    "LeakyRelu": lambda node: node.apply(LeakyRelu(node.number("alpha", 0.01))),
+    "Relu": lambda node: node.apply(Relu()),
+    "Sigmoid": lambda node: node.apply(Sigmoid()),
     "Softmax": _softmax,
 }
 

@@ -2,7 +2,21 @@
 
 from voxelith.ir.graph import Graph
 from voxelith.ir.inference import infer_types
-from voxelith.ir.node import Node, Value, apply, constant
-from voxelith.ir.op import REGISTRY, Array, Op, register
+from voxelith.ir.node import REGISTRY, Array, Node, Value, apply, constant
+from voxelith.ir.op import Gradients, Op, Operands, Values, register
 
-__all__ = ["REGISTRY", "Array", "Graph", "Node", "Op", "Value", "apply", "constant", "infer_types", "register"]
+__all__ = [
+    "REGISTRY",
+    "Array",
+    "Gradients",
+    "Graph",
+    "Node",
+    "Op",
+    "Operands",
+    "Value",
+    "Values",
+    "apply",
+    "constant",
+    "infer_types",
+    "register",
+]

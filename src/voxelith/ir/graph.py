@@ -1,7 +1,7 @@
 """A graph: the nodes that some outputs need, in order, with a unique name for every value."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import count
 
 from voxelith.errors import ArgumentError
@@ -30,6 +30,13 @@ class Graph:
     def uses(self) -> Counter[Value]:
         """How often each value is read, by a node or as an output."""
         return Counter([*(x for node in self.nodes for x in node.inputs), *self.outputs])
+
+    def structure(self) -> Hashable:
+        """Equal for two graphs that compute the same from their inputs and parameters."""
+        numbers = {value: number for number, value in enumerate(self.names)}
+        nodes = tuple((node.op, *map(numbers.get, node.inputs)) for node in self.nodes)
+        types = tuple(x.type for x in self.inputs), tuple(x.type for x in self.parameters)
+        return types, nodes, tuple(map(numbers.get, self.outputs))
 
     def __str__(self) -> str:
         lines = [f"input {self._label(x)}: {x.type}" for x in self.inputs]

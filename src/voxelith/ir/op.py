@@ -1,39 +1,68 @@
-"""The base of every op, and the registry of them."""
+"""The base of every op."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
-from numpy.typing import NDArray
-
+from voxelith.errors import ArgumentError
+from voxelith.ir.node import REGISTRY, Array, Node, Value, apply
 from voxelith.shapes import Operand, Solver
 
-Array: TypeAlias = NDArray[Any]
+Operands: TypeAlias = Sequence[Operand]
+Values: TypeAlias = Sequence[Value]
+# One for each input or output. None is zero, and so are those left off the end.
+Gradients: TypeAlias = Sequence[Value | None]
 
 
 @dataclass(frozen=True)
 class Op(ABC):
-    """What a node computes. An op is a hashable value, and its fields are the node's attributes."""
+    """What a node computes. An op is a hashable value, and its fields are the node's attributes.
+
+    A primitive op has a gradient, and a kernel in each back end. Any other expands into primitive ones, and so gets
+    both. `expand` and `gradient` run once all shapes and dtypes are known.
+    """
 
     name: ClassVar[str]
-    output_count: ClassVar[int] = 1
+
+    @property
+    def differentiated_whole(self) -> bool:
+        """It has a gradient of its own, which is cheaper than that of its expansion."""
+        return False
+
+    @property
+    def output_count(self) -> int:
+        return 1
 
     @abstractmethod
-    def relate(self, s: Solver, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> None:
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         """State the relations between the operands' shapes and dtypes. This may run many times."""
 
     @abstractmethod
     def reference(self, *inputs: Array) -> tuple[Array, ...]:
-        """The outputs, in plain NumPy: the oracle for every kernel."""
+        """The outputs, in plain NumPy: the oracle for every kernel. Their dtypes may be wider than the op's."""
+
+    def expand(self, node: Node) -> Values | None:
+        """The node's outputs, computed by simpler ops. None if this one is primitive."""
+        return None
+
+    def gradient(self, node: Node, dy: Value, *later: Value | None) -> Gradients:
+        """The inputs' gradients from the outputs'. The caller sums each to its input's shape, and casts it."""
+        raise ArgumentError(f"{self.name} has no gradient.")
+
+    def __call__(self, *inputs: Any) -> Value:
+        """The first output of a new node."""
+        return apply(self, *inputs).outputs[0]
 
     def attributes(self) -> str:
         """The attributes that differ from their defaults."""
         values = ((field, getattr(self, field.name)) for field in fields(self))
-        return ", ".join(f"{field.name}={value}" for field, value in values if value != field.default)
+        return ", ".join(f"{field.name}={value}" for field, value in values if not _same(value, field.default))
 
 
-REGISTRY: dict[str, type[Op]] = {}
+def _same(value: object, default: object) -> bool:
+    return type(value) is type(default) and value == default  # NumPy's float64 equals None.
+
 
 _OpT = TypeVar("_OpT", bound=Op)
 

@@ -1,9 +1,44 @@
-"""The operators, one family a file: shape and dtype relations, and a NumPy reference."""
+"""The operators, one family a file: shape and dtype relations, a NumPy reference, and a gradient or an expansion."""
 
-from voxelith.ops.activation import Activation, Elu, LeakyRelu, Relu, Sigmoid
-from voxelith.ops.classes import Labels, Softmax
-from voxelith.ops.conv import Conv
-from voxelith.ops.fused import Fused
-from voxelith.ops.window import Window
+# Importing a family registers its ops.
+from voxelith.ops import (
+    activation,
+    arithmetic,
+    classes,
+    columns,
+    conv,
+    dropout,
+    elementwise,
+    fused,
+    joining,
+    matmul,
+    norm,
+    pad,
+    pool,
+    reduce,
+    resample,
+    resize,
+    roi,
+    views,
+)
 
-__all__ = ["Activation", "Conv", "Elu", "Fused", "Labels", "LeakyRelu", "Relu", "Sigmoid", "Softmax", "Window"]
+__all__ = [
+    "activation",
+    "arithmetic",
+    "classes",
+    "columns",
+    "conv",
+    "dropout",
+    "elementwise",
+    "fused",
+    "joining",
+    "matmul",
+    "norm",
+    "pad",
+    "pool",
+    "reduce",
+    "resample",
+    "resize",
+    "roi",
+    "views",
+]

@@ -1,33 +1,45 @@
-"""Activations: functions of one element. Each passes NaN through."""
+"""Activations: functions of one element, which a kernel can apply before it stores. Each passes NaN through."""
 
-from abc import abstractmethod
-from collections.abc import Sequence
+import math
+from typing import Any, ClassVar
 
 import numpy as np
 
-from voxelith.ir import Array, Op, register
-from voxelith.ops.arguments import FLOATS
-from voxelith.shapes import Operand, Solver
+from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, Values, register
+from voxelith.ops.arithmetic import Erf, Exp, where
+from voxelith.ops.elementwise import Domain, Elementwise, cast
+from voxelith.ops.views import reshape
+from voxelith.shapes import Dim, Solver
+
+# GELU's approximation is x sigmoid(a x + b x³).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
-class Activation(Op):
-    def relate(self, s: Solver, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> None:
-        s.same_dtype(*inputs, *outputs, allowed=FLOATS)
-        s.same_shape(*inputs, *outputs)
+class Activation(Elementwise):
+    domain: ClassVar[Domain] = "floats"
 
-    def reference(self, *inputs: Array) -> tuple[Array]:
-        return (self.function(*inputs),)
 
-    @abstractmethod
-    def function(self, x: Array) -> Array: ...
+def _sigmoid(x: Array) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _gated(x: Array, gate: Array) -> Any:
+    """x times a gate that closes faster than x falls, so the limit at minus infinity is 0."""
+    return np.where(np.isneginf(x), 0, x) * gate
 
 
 @register
 class Relu(Activation):
     name = "relu"
+    domain = "all"
 
-    def function(self, x: Array) -> Array:
+    def function(self, x: Array) -> Any:
         return np.where(x < 0, 0, x)
+
+    def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return (where(y <= 0, 0, dy),)
 
 
 @register
@@ -36,8 +48,11 @@ class LeakyRelu(Activation):
 
     negative_slope: float = 0.01
 
-    def function(self, x: Array) -> Array:
+    def function(self, x: Array) -> Any:
         return np.where(x < 0, self.negative_slope * x, x)
+
+    def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return (where((y if self.negative_slope >= 0 else x) > 0, dy, dy * self.negative_slope),)
 
 
 @register
@@ -46,14 +61,114 @@ class Elu(Activation):
 
     alpha: float = 1.0
 
-    def function(self, x: Array) -> Array:
+    def function(self, x: Array) -> Any:
         return np.where(x < 0, self.alpha * np.expm1(np.minimum(x, 0)), x)
+
+    def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return (where(x > 0, dy, dy * self.alpha * Exp()(x)),)
 
 
 @register
 class Sigmoid(Activation):
     name = "sigmoid"
 
-    def function(self, x: Array) -> Array:
-        small = np.exp(-np.abs(x))
-        return np.asarray(np.where(x < 0, small, 1) / (1 + small))
+    def function(self, x: Array) -> Any:
+        return _sigmoid(x)
+
+    def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return (dy * y * (1 - y),)
+
+
+@register
+class Tanh(Activation):
+    name = "tanh"
+
+    def function(self, x: Array) -> Any:
+        return np.tanh(x)
+
+    def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return (dy * (1 - y * y),)
+
+
+@register
+class Softplus(Activation):
+    name = "softplus"
+
+    def function(self, x: Array) -> Any:
+        return np.logaddexp(x, 0)
+
+    def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
+        return (dy * Sigmoid()(x),)
+
+
+@register
+class Silu(Activation):
+    name = "silu"
+
+    def function(self, x: Array) -> Any:
+        return _gated(x, _sigmoid(x))
+
+    def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
+        gate = Sigmoid()(x)
+        return (dy * gate * (1 + x * (1 - gate)),)
+
+
+@register
+class Mish(Activation):
+    name = "mish"
+
+    def function(self, x: Array) -> Any:
+        return _gated(x, np.tanh(np.logaddexp(x, 0)))
+
+    def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
+        gate = Tanh()(Softplus()(x))
+        return (dy * (gate + x * (1 - gate * gate) * Sigmoid()(x)),)
+
+
+@register
+class Gelu(Activation):
+    name = "gelu"
+
+    approximate: bool = False
+
+    def function(self, x: Array) -> Any:
+        if self.approximate:
+            return _gated(x, _sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3))
+        return _gated(x, np.vectorize(math.erfc, otypes=[float])(x / -math.sqrt(2)) / 2)
+
+    def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
+        if self.approximate:
+            gate = Sigmoid()(x * (GELU_LINEAR + GELU_CUBIC * x * x))
+            return (dy * (gate + gate * (1 - gate) * x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x)),)
+        return (dy * ((1 + Erf()(x / math.sqrt(2))) / 2 + x * Exp()(x * x / -2) / math.sqrt(2 * math.pi)),)
+
+
+@register
+class Prelu(Op):
+    """Leaky ReLU whose slope is an input: one value, or one for each channel."""
+
+    name = "prelu"
+
+    channels_last: bool = False
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        (x, slope), (y,) = inputs, outputs
+        s.gives_floats(y, x, slope)
+        s.same_shape(x, y)
+        if None in (s.rank(x), s.rank(slope)) or not slope.shape:
+            return
+        s.has_rank(slope, 1)
+        if s.known(slope[0]) not in (None, 1):
+            channels = x[-1 if self.channels_last else 1] if len(x.shape) > 1 else Dim(1)
+            s.agree("numbers of channels", (x, channels), (slope, slope[0]))
+
+    def _slope_shape(self, x: tuple[int, ...], slope: tuple[int, ...]) -> tuple[int, ...]:
+        return () if math.prod(slope) == 1 else slope + (1,) * (0 if self.channels_last else len(x) - 2)
+
+    def reference(self, *inputs: Array) -> tuple[Array]:
+        x, slope = inputs
+        return (np.where(x < 0, x * slope.reshape(self._slope_shape(x.shape, slope.shape)), x),)
+
+    def expand(self, node: Node) -> Values:
+        x, slope = (cast(operand, node.outputs[0].dtype) for operand in node.inputs)
+        return (where(x > 0, x, x * reshape(slope, self._slope_shape(x.shape, slope.shape))),)

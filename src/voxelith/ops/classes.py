@@ -1,12 +1,12 @@
 """From class scores to probabilities and labels."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from voxelith.ir import Array, Op, register
-from voxelith.ops.arguments import FLOATS
-from voxelith.shapes import Dim, Operand, Solver
+from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, Values, register
+from voxelith.ops.arithmetic import Exp
+from voxelith.ops.elementwise import cast, widen
+from voxelith.ops.reduce import ArgMax, Sum
+from voxelith.shapes import Solver
 
 
 @register
@@ -14,18 +14,24 @@ class Softmax(Op):
     name = "softmax"
 
     axis: int
+    log: bool = False
 
-    def relate(self, s: Solver, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> None:
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         (x,), (y,) = inputs, outputs
-        s.same_dtype(x, y, allowed=FLOATS)
+        s.gives_floats(y, x)
         s.same_shape(x, y)
-        if x.dims is not None and not -len(x.dims) <= self.axis < len(x.dims):
-            s.fail(f"runs along axis {self.axis}, but {x} has {len(x.dims)} axes")
+        if x.dims is not None:
+            s.axes(x, [self.axis])
 
     def reference(self, *inputs: Array) -> tuple[Array]:
-        (x,) = inputs
-        powers = np.exp(x - x.max(self.axis, keepdims=True, initial=-np.inf))
-        return (powers / powers.sum(self.axis, keepdims=True),)
+        x = inputs[0].astype(float)
+        below = x - x.max(self.axis, keepdims=True, initial=-np.inf)
+        total = np.exp(below).sum(self.axis, keepdims=True)
+        return (below - np.log(total) if self.log else np.exp(below) / total,)
+
+    def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
+        (y,), dy, total = node.outputs, widen(dy), Sum((self.axis,), keep_axes=True)
+        return (dy - Exp()(y) * total(dy) if self.log else y * (dy - total(dy * y)),)
 
 
 @register
@@ -39,22 +45,22 @@ class Labels(Op):
 
     threshold: float = 0.0
 
-    def relate(self, s: Solver, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> None:
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         (x,), (y,) = inputs, outputs
-        s.same_dtype(x, allowed=FLOATS)
         if (rank := s.same_rank(x, y)) is None:
             return
         if rank < 2:
             s.fail(f"needs a batch and a channel axis, but {x} has {rank} axes")
-        for axis in range(rank):
-            s.gives(y, axis, Dim(1) if axis == 1 else x[axis])
+        s.gives_shape(y, [x[0], 1, *x.shape[2:]])
         s.at_least(x[1], 1, lambda classes, _: f"needs a class, but {x} has {classes} channels")
         if classes := s.known(x[1]):
-            if classes > 2**24:  # The kernel counts classes in floats.
-                s.fail(f"takes at most 2^24 classes, but {x} has {classes}")
             s.has_dtype(y, np.min_scalar_type(classes - 1))
 
     def reference(self, *inputs: Array) -> tuple[Array]:
         (x,) = inputs
         labels = x > self.threshold if x.shape[1] == 1 else x.argmax(1, keepdims=True)
         return (labels.astype(np.min_scalar_type(x.shape[1] - 1)),)
+
+    def expand(self, node: Node) -> Values:
+        (x,), dtype = node.inputs, node.outputs[0].dtype
+        return (cast(x > self.threshold, dtype) if x.shape[1] == 1 else ArgMax((1,), True, dtype=dtype)(x),)

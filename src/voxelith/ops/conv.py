@@ -1,102 +1,246 @@
-"""Convolution (cross-correlation, as in every deep-learning library) along one to three spatial axes."""
+"""Convolution (cross-correlation, as in every deep-learning library) along one to three spatial axes.
+
+It is bilinear, and its two adjoints are the transposed convolution and the weight gradient. Each of the three has the
+other two as its gradients.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 
-from voxelith.ir import Array, Op, register
-from voxelith.ops.arguments import FLOATS, one_of, whole_number
-from voxelith.ops.window import AXIS_NAMES, Window
-from voxelith.shapes import Operand, Solver
+from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, register
+from voxelith.ops.arguments import is_channels_last, one_of, whole_number
+from voxelith.ops.elementwise import cast
+from voxelith.ops.layout import Spatial
+from voxelith.ops.pad import MODES, pad_spatial
+from voxelith.ops.phases import phases
+from voxelith.ops.reduce import Sum
+from voxelith.ops.views import Assemble, Cut, broadcast, full, reshape, take, transpose
+from voxelith.ops.window import Window, along, spatial_names, trailing
+from voxelith.shapes import Dim, Operand, Solver
 
 # "direct" rules out the algorithms that round differently.
 ALGORITHMS = ("auto", "direct")
 
 
-@register
-class Conv(Op):
-    """y[n, f, p] = bias[f] + the sum over channels c of f's group and taps t of w[f, c, t] x[n, c, p s + t d - pad].
+@dataclass(frozen=True)
+class _Convolution(Spatial):
+    """The inputs are x, the weight and an optional bias. The weight's axes are the same under either layout."""
 
-    The weight is (filters, channels / groups, *kernel) under either layout, and the bias is optional.
-    """
-
-    name = "conv"
-
-    window: Window = Window()
+    window: Window = Window()  # noqa: RUF009
     groups: int = 1
-    channels_last: bool = False
     algorithm: str = "auto"
 
-    @staticmethod
-    def parse(
-        stride: object, padding: object, dilation: object, groups: object, layout: object, algorithm: object
-    ) -> Conv:
-        return Conv(
-            Window.parse("conv", stride, padding, dilation),
-            whole_number("conv", "groups", groups, 1),
-            one_of("conv", "layout", layout, ("channels_first", "channels_last")) == "channels_last",
-            one_of("conv", "algorithm", algorithm, ALGORITHMS),
-        )
-
-    def order(self, rank: int) -> tuple[int, ...]:
-        """Where the batch, channel and spatial axes are."""
-        return (0, rank - 1, *range(1, rank - 1)) if self.channels_last else tuple(range(rank))
-
-    def relate(self, s: Solver, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> None:
-        (x, w, *bias), (y,) = inputs, outputs
-        s.same_dtype(*inputs, y, allowed=FLOATS)
+    def relate_operands(self, s: Solver, inputs: Operands, y: Operand, **arguments: object) -> Sequence[str]:
+        x, w, *bias = inputs
+        s.gives_floats(y, *inputs)
         for b in bias:
             s.has_rank(b, 1)
-        lengths = self.window.lengths()
-        if lengths and x.dims is w.dims is y.dims is None:
-            s.has_rank(y, 2 + max(lengths.values()))
-        if (rank := s.same_rank(x, w, y)) is None:
-            return
-        if not 3 <= rank <= 5:
-            s.fail(f"takes batch, channels and 1 to 3 spatial axes, but {x} has {rank} axes")
-        for argument, length in lengths.items():
-            if length != rank - 2:
-                s.fail(f"needs one {argument} for each of its {rank - 2} spatial axes, but was given {length}")
+        return spatial_names(s, [x, w, y], vars(self.window) | arguments)
 
-        batch, channel, *spatial = self.order(rank)
+    def relate_channels(self, s: Solver, inputs: Operands, y: Operand, channels: Dim, filters: Dim) -> None:
+        x, w, *bias = inputs
+        batch, given, *sizes = self.sizes(x)
         groups = f" ({self.groups} groups)" if self.groups > 1 else ""
-        s.gives(y, batch, x[batch])
-        s.equal(
-            x[channel],
-            w[1] * self.groups,
-            lambda has, takes: f"takes {takes} input channel(s){groups}, but {x} has {has}",
-        )
+        s.divides(given, self.groups, f"channels of {x}, for its groups,")
+        s.equal(given, channels, lambda has, takes: f"takes {takes} input channel(s){groups}, but {x} has {has}")
         s.equal(
             w[0],
             w[0] // self.groups * self.groups,
             lambda filters, _: f"cannot split the {filters} filters of {w} into {self.groups} groups",
         )
-        s.gives(y, channel, w[0])
+        self.gives(s, y, [batch, filters, *[None] * len(sizes)])
         for b in bias:
-            s.equal(b[0], w[0], lambda has, filters: f"has {filters} filters, but its bias has {has} values")
-        for index, (name, axis) in enumerate(zip(AXIS_NAMES[5 - rank :], spatial, strict=True)):
-            self.window.axis(index).relate(s, name, x, y, axis, kernel=w[2 + index])
+            s.equal(b[0], filters, lambda has, filters: f"has {filters} filters, but its bias has {has} values")
 
-    def reference(self, *inputs: Array) -> tuple[Array]:
+
+def _bias_gradient(node: Node, dy: Value) -> list[Value]:
+    return [Sum((0, *range(2, len(dy.shape))))(dy) for _ in node.inputs[2:]]
+
+
+def _by_group(x: Array, groups: int, axis: int) -> Array:
+    return x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+
+
+@register
+class Conv(_Convolution):
+    """y[n, f, p] = bias[f] + the sum over channels c of f's group and taps t of w[f, c, t] x[n, c, p s + t d - pad]."""
+
+    name = "conv"
+
+    padding_mode: str = "constant"
+
+    @staticmethod
+    def parse(
+        stride: object,
+        padding: object,
+        dilation: object,
+        groups: object,
+        layout: object,
+        algorithm: object,
+        padding_mode: object = "zeros",
+    ) -> Conv:
+        return Conv(
+            Window.parse("conv", stride, padding, dilation),
+            whole_number("conv", "groups", groups, 1),
+            one_of("conv", "algorithm", algorithm, ALGORITHMS),
+            MODES[one_of("conv", "padding_mode", padding_mode, MODES)],
+            channels_last=is_channels_last("conv", layout),
+        )
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        (x, w, *_), (y,) = inputs, outputs
+        if names := self.relate_operands(s, inputs, y):
+            self.relate_channels(s, inputs, y, w[1] * self.groups, w[0])
+            sizes = self.sizes(x)[2:]
+            counts = [self.window.axis(i).windows(s, name, x, sizes[i], w[2 + i]) for i, name in enumerate(names)]
+            self.gives(s, y, [None, None, *counts])
+
+    def compute(self, *inputs: Array) -> tuple[Array]:
         x, w, *bias = inputs
-        order = self.order(x.ndim)
-        x = x.transpose(order)
-        geometry = [(self.window.axis(i), x.shape[2 + i], w.shape[2 + i]) for i in range(x.ndim - 2)]
-        sizes = [axis.output_size(size, kernel) for axis, size, kernel in geometry]
-        x = np.pad(x, [(0, 0), (0, 0), *(axis.pads(size, kernel) for axis, size, kernel in geometry)])
-        x = x.reshape(len(x), self.groups, w.shape[1], *x.shape[2:])
-        w = w.reshape(self.groups, len(w) // self.groups, *w.shape[1:])
-
-        y = np.zeros((len(x), *w.shape[:2], *sizes), x.dtype)
-        for tap in np.ndindex(w.shape[3:]):
-            reached = (
-                slice(t * axis.dilation, t * axis.dilation + size * axis.stride, axis.stride)
-                for t, (axis, _, _), size in zip(tap, geometry, sizes, strict=True)
-            )
-            y += np.einsum("gfc,ngc...->ngf...", w[..., *tap], x[(slice(None),) * 3 + tuple(reached)])
-        y = y.reshape(len(y), y.shape[1] * y.shape[2], *sizes)
+        kernel = w.shape[2:]
+        sizes = [self.window.axis(index).output_size(size, kernel[index]) for index, size in enumerate(x.shape[2:])]
+        x = np.pad(x, [(0, 0), (0, 0), *self.window.pads(x.shape[2:], kernel)], self.padding_mode)  # type: ignore[call-overload]
+        y = np.zeros((len(x), len(w), *sizes), np.result_type(*inputs, np.float32))
+        for tap, view in self.window.taps(_by_group(x, self.groups, 1), kernel, sizes):
+            y += np.einsum("gfc,ngc...->ngf...", _by_group(w, self.groups, 0)[trailing(tap)], view).reshape(y.shape)
         for b in bias:
             y += b.reshape(-1, *[1] * len(sizes))
-        return (y.transpose(np.argsort(order)),)
+        return (y,)
+
+    def simplify(self, node: Node) -> list[Value] | None:
+        if self.padding_mode == "constant":
+            return None
+        x, w, *bias = node.inputs
+        padded = pad_spatial(x, self.window.pads(x.shape[2:], w.shape[2:]), self.padding_mode)
+        return [replace(self, window=replace(self.window, padding=0), padding_mode="constant")(padded, w, *bias)]
+
+    def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
+        x, w = node.inputs[:2]
+        dx = ConvTranspose(self.window, self.groups, self.algorithm, output_size=x.shape[2:])(dy, w)
+        return dx, WeightGradient(self.window, self.groups, w.shape[2:])(x, dy), *_bias_gradient(node, dy)
+
+
+@register
+class ConvTranspose(_Convolution):
+    """The adjoint of `Conv` in x, plus a bias. The weight is (channels, filters / groups, *kernel).
+
+    Several sizes give one size under a strided convolution. `output_size` or `output_padding` picks among them.
+    """
+
+    name = "conv_transpose"
+
+    output_padding: int | tuple[int, ...] = 0
+    output_size: tuple[int, ...] | None = None
+
+    @property
+    def differentiated_whole(self) -> bool:
+        return not self.channels_last
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        (x, w, *_), (y,) = inputs, outputs
+        names = self.relate_operands(s, inputs, y, output_padding=self.output_padding, output_size=self.output_size)
+        if names:
+            self.relate_channels(s, inputs, y, w[0], w[1] * self.groups)
+            sizes = self.sizes(x)[2:]
+            self.gives(
+                s, y, [None, None, *(self._size(s, i, name, x, sizes[i], w[2 + i]) for i, name in enumerate(names))]
+            )
+
+    def _size(self, s: Solver, index: int, name: str, x: Operand, size: Dim, kernel: Dim) -> Dim:
+        axis, extra = self.window.axis(index), along(self.output_padding, index)
+        s.at_least(kernel, 1, lambda size, _: f"needs a kernel, but its {name} is {size}")
+        if self.output_size is not None:
+            wanted = Dim(self.output_size[index])
+            s.equal(axis.output_size(wanted, kernel), size, partial(self._unreachable, s, index, name, x, size, kernel))
+            return wanted
+        if extra >= (limit := 1 if isinstance(axis.padding, str) else max(axis.stride, axis.dilation)):
+            s.fail(f"needs an output_padding below {limit}, by its stride, dilation and padding, but has {extra}")
+        result = axis.transposed_size(size, kernel) + extra
+        s.at_least(size, 1, lambda size, _: f"needs a {name} of at least 1, but {x} has {size}")
+        s.at_least(result, 1, lambda size, _: f"has so much padding, {axis.padding}, that a {name} of {size} is left")
+        return result
+
+    def _unreachable(self, s: Solver, index: int, name: str, x: Operand, size: Dim, kernel: Dim, *_: Dim) -> str:
+        axis = self.window.axis(index)
+        least = axis.transposed_size(size, kernel) - (axis.stride - 1) * isinstance(axis.padding, str)
+        sizes = f"{s.known(least)} to {s.known(least + (axis.stride - 1))}"
+        return f"can make a {name} of {sizes} from {x} with stride {axis.stride}, but output_size is {self.output_size}"
+
+    def compute(self, *inputs: Array) -> tuple[Array]:
+        x, w, *bias = inputs
+        kernel, axes = w.shape[2:], [self.window.axis(index) for index in range(x.ndim - 2)]
+        sizes = self.output_size or [
+            axis.transposed_size(x.shape[2 + i], kernel[i]) + along(self.output_padding, i)
+            for i, axis in enumerate(axes)
+        ]
+        pads = self.window.pads(sizes, kernel)
+        padded = [size + sum(pair) for size, pair in zip(sizes, pads, strict=True)]
+        y = np.zeros((len(x), w.shape[1] * self.groups, *padded), np.result_type(*inputs, np.float32))
+        for tap, view in self.window.taps(_by_group(y, self.groups, 1), kernel, x.shape[2:]):
+            view += np.einsum(
+                "gcf,ngc...->ngf...", _by_group(w, self.groups, 0)[trailing(tap)], _by_group(x, self.groups, 1)
+            )
+        for b in bias:
+            y += b.reshape(-1, *[1] * len(sizes))
+        return (y[trailing(slice(before, before + size) for size, (before, _) in zip(sizes, pads, strict=True))],)
+
+    def simplify(self, node: Node) -> list[Value]:
+        (x, w, *bias), (y,) = node.inputs, node.outputs
+        channels, filters, *kernel = w.shape
+        grouped = reshape(w, [self.groups, channels // self.groups, filters, *kernel])
+        w = transpose(grouped, [0, 2, 1, *range(3, len(grouped.shape))])
+        w = reshape(w, [self.groups * filters, channels // self.groups, *kernel])
+
+        axes = (phases(a, self.window.axis(a - 2), x.shape[a], w.shape[a], y.shape[a]) for a in range(2, len(y.shape)))
+        places, pieces = [], []
+        for phase in product(*axes):
+            window = Window(1, tuple(p.dilation for p in phase), tuple(p.padding for p in phase))
+            operands = take(x, *(p.inputs for p in phase)), take(w, *(p.taps for p in phase)), *bias
+            pieces.append(Conv(window, self.groups, self.algorithm)(*operands))
+            places.append(tuple(p.outputs for p in phase))
+        if len(pieces) == 1 and pieces[0].shape == y.shape:
+            return pieces
+        rest = cast(reshape(bias[0], [y.shape[1], *[1] * len(kernel)]), y.dtype) if bias else full((), 0, y.dtype)
+        return [Assemble(tuple(places))(broadcast(rest, y.shape), *pieces)]
+
+    def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
+        x, w = node.inputs[:2]
+        # A dilation allows more output_padding than the stride does. No input reaches the windows that this adds.
+        conv = Conv(self.window, self.groups, self.algorithm)
+        dx = take(conv(dy, w), *(Cut(axis, 0, size) for axis, size in enumerate(x.shape)))
+        return dx, WeightGradient(self.window, self.groups, w.shape[2:])(dy, x), *_bias_gradient(node, dy)
+
+
+@register
+class WeightGradient(Op):
+    """The adjoint of `Conv` in the weight, from x and the result's gradient, which may lack the last windows."""
+
+    name = "conv_weight_gradient"
+
+    window: Window
+    groups: int
+    kernel: tuple[int, ...]
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        x, dy = inputs
+        s.gives_floats(outputs[0], x, dy)
+        for operand in inputs:
+            s.has_rank(operand, 2 + len(self.kernel))
+        s.gives_shape(outputs[0], [dy[1], x[1] // self.groups, *self.kernel])
+
+    def reference(self, *inputs: Array) -> tuple[Array]:
+        x, dy = inputs
+        x = _by_group(np.pad(x, [(0, 0), (0, 0), *self.window.pads(x.shape[2:], self.kernel)]), self.groups, 1)
+        dw = np.zeros((dy.shape[1], x.shape[2], *self.kernel), np.result_type(*inputs, np.float32))
+        flat = math.prod(dy.shape[2:])
+        for tap, view in self.window.taps(x, self.kernel, dy.shape[2:]):
+            rows, columns = (a.reshape(*a.shape[:3], flat) for a in (_by_group(dy, self.groups, 1), view))
+            dw[trailing(tap)] = np.einsum("ngfp,ngcp->gfc", rows, columns).reshape(dw.shape[:2])
+        return (dw,)

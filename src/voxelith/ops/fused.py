@@ -1,10 +1,8 @@
-"""An op and the activation that follows it, as one node."""
+"""An op and the activation that follows its first output, as one node."""
 
-from collections.abc import Sequence
-
-from voxelith.ir import Array, Op, register
+from voxelith.ir import Array, Op, Operands, register
 from voxelith.ops.activation import Activation
-from voxelith.shapes import Operand, Solver
+from voxelith.shapes import Solver
 
 
 @register
@@ -14,8 +12,13 @@ class Fused(Op):
     head: Op
     activation: Activation
 
-    def relate(self, s: Solver, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> None:
+    @property
+    def output_count(self) -> int:
+        return self.head.output_count
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         self.head.relate(s, inputs, outputs)
 
-    def reference(self, *inputs: Array) -> tuple[Array]:
-        return self.activation.reference(*self.head.reference(*inputs))
+    def reference(self, *inputs: Array) -> tuple[Array, ...]:
+        first, *later = self.head.reference(*inputs)
+        return *self.activation.reference(first), *later

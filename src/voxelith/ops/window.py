@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from voxelith.ops.arguments import one_of, whole_number
+from voxelith.errors import ArgumentError
+from voxelith.ir import Array
+from voxelith.ops.arguments import each, listed, one_of, whole_number, whole_numbers
 from voxelith.shapes import Dim, Operand, Solver
 
 PerAxis: TypeAlias = int | Sequence[int]
 PaddingArgument: TypeAlias = int | str | Sequence[int | Sequence[int]]
-# (before, after), or "same" or "same_lower": the odd cell goes after or before.
+# (before, after); or "same" or "same_lower", whose odd cell goes after or before; or "same_end", which all goes after.
 Padding: TypeAlias = tuple[int, int] | str
 
-AXIS_NAMES = ("depth", "height", "width")
+_LONGEST_SPAN = 2**60  # Kernels add a few of these in 64 bits.
 
 _Size = TypeVar("_Size", int, Dim)
 _Item = TypeVar("_Item")
@@ -27,34 +29,55 @@ class Axis:
     stride: int = 1
     dilation: int = 1
     padding: Padding = (0, 0)
+    # "full" keeps a last window that overhangs the padded input, and "ceil" does unless it begins after the input.
+    rounding: str = "floor"
 
     def span(self, kernel: _Size) -> _Size:
         return (kernel - 1) * self.dilation + 1
 
-    def output_size(self, size: _Size, kernel: _Size) -> _Size:
+    def output_size(self, size: _Size, kernel: _Size | int) -> _Size:
         if isinstance(self.padding, str):
             return (size + (self.stride - 1)) // self.stride
-        return (size + sum(self.padding) - self.span(kernel)) // self.stride + 1
+        span: Any = (kernel - 1) * self.dilation + 1
+        return (size + (sum(self.padding) + self._overhang(kernel)) - span) // self.stride + 1  # type: ignore[no-any-return]
+
+    def _overhang(self, kernel: Dim | int) -> int:
+        """How far beyond the padding the last window may reach."""
+        if self.rounding == "floor" or isinstance(self.padding, str):
+            return 0
+        inside = self.span(Dim.of(kernel).constant) - 1 - self.padding[1]
+        return self.stride - 1 if self.rounding == "full" else min(self.stride - 1, inside)
 
     def pads(self, size: int, kernel: int) -> tuple[int, int]:
         if not isinstance(self.padding, str):
             return self.padding
         total = max(0, (self.output_size(size, kernel) - 1) * self.stride + self.span(kernel) - size)
-        before = total // 2 if self.padding == "same" else total - total // 2
+        before = {"same": total // 2, "same_lower": total - total // 2, "same_end": 0}[self.padding]
         return before, total - before
 
-    def relate(self, s: Solver, name: str, x: Operand, y: Operand, axis: int, kernel: Dim) -> None:
+    def transposed_size(self, size: _Size, kernel: _Size) -> _Size:
+        """The least size whose output size is `size`, or under "same" the greatest."""
+        if isinstance(self.padding, str):
+            return size * self.stride
+        return (size - 1) * self.stride + self.span(kernel) - sum(self.padding)
+
+    def windows(self, s: Solver, name: str, x: Operand, size: Dim, kernel: Dim) -> Dim:
+        """How many fit into x's `size`, which must be one at least."""
         s.at_least(kernel, 1, lambda size, _: f"needs a kernel, but its {name} is {size}")
+        s.at_least(Dim(_LONGEST_SPAN), self.span(kernel), lambda _, span: self._too_long(s.known(kernel), span))
         if not isinstance(self.padding, str):
             s.at_least(
-                x[axis],
-                self.span(kernel) - sum(self.padding),
+                size,
+                self.span(kernel) - sum(self.padding) - self._overhang(kernel),
                 lambda size, least: (
-                    f"needs a {name} of at least {least} for its window to fit "
-                    f"(dilation {self.dilation}, padding {self.padding}), but {x} has {size}"
+                    f"needs a {name} of at least {least} for its window to fit (kernel_size {s.known(kernel) or '?'}, "
+                    f"dilation {self.dilation}, padding {self.padding}), but {x} has {size}"
                 ),
             )
-        s.gives(y, axis, self.output_size(x[axis], kernel))
+        return self.output_size(size, kernel)
+
+    def _too_long(self, kernel: int | None, span: Dim) -> str:
+        return f"has kernel_size {kernel} and dilation {self.dilation}, which span {span} cells: more than 2^60"
 
 
 @dataclass(frozen=True)
@@ -67,37 +90,67 @@ class Window:
 
     @staticmethod
     def parse(op: str, stride: object, padding: object, dilation: object) -> Window:
-        def numbers(name: str, value: object) -> int | tuple[int, ...]:
-            return _each(value, lambda item: whole_number(op, name, item, 1)) or whole_number(op, name, value, 1)
-
-        def pair(value: object) -> tuple[int, int]:
-            before, after = sides if (sides := _each(value, lambda side: side)) and len(sides) == 2 else (value, value)
-            return whole_number(op, "padding", before, 0), whole_number(op, "padding", after, 0)
-
         pads: int | str | tuple[tuple[int, int], ...]
         if isinstance(padding, str):
-            pads = 0 if one_of(op, "padding", padding, ("valid", "same", "same_lower")) == "valid" else padding
+            names = ("valid", "same", "same_lower", "same_end")
+            pads = 0 if one_of(op, "padding", padding, names) == "valid" else padding
         else:
-            pads = _each(padding, pair) or whole_number(op, "padding", padding, 0)
-        return Window(numbers("stride", stride), numbers("dilation", dilation), pads)
+            pads = parse_pads(op, padding)
+        return Window(whole_numbers(op, "stride", stride, 1), whole_numbers(op, "dilation", dilation, 1), pads)
 
-    def lengths(self) -> dict[str, int]:
-        """The number of axes that each per-axis field speaks of."""
-        return {name: len(value) for name, value in vars(self).items() if isinstance(value, tuple)}
+    def axis(self, index: int, rounding: str = "floor") -> Axis:
+        padding = along(self.padding, index)
+        pair = (padding, padding) if isinstance(padding, int) else padding
+        return Axis(along(self.stride, index), along(self.dilation, index), pair, rounding)  # type: ignore[arg-type]
 
-    def axis(self, index: int) -> Axis:
-        padding = self.padding[index] if isinstance(self.padding, tuple) else self.padding
-        return Axis(
-            self.stride if isinstance(self.stride, int) else self.stride[index],
-            self.dilation if isinstance(self.dilation, int) else self.dilation[index],
-            (padding, padding) if isinstance(padding, int) else padding,
-        )
+    def pads(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[tuple[int, int]]:
+        return [self.axis(index).pads(size, kernel[index]) for index, size in enumerate(sizes)]
+
+    def taps(self, x: Array, kernel: Sequence[int], counts: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Array]]:
+        """For references: each tap, and the view that it has of the last axes of x, which is padded already."""
+        axes = [self.axis(index) for index in range(len(kernel))]
+        for tap in np.ndindex(*kernel):
+            starts = (t * axis.dilation for t, axis in zip(tap, axes, strict=True))
+            index = (slice(at, at + n * a.stride, a.stride) for at, n, a in zip(starts, counts, axes, strict=True))
+            yield tap, x[trailing(index)]
 
     def __str__(self) -> str:
         return "(" + ", ".join(f"{name} {value}" for name, value in vars(self).items()) + ")"
 
 
-def _each(value: object, convert: Callable[[object], _Item]) -> tuple[_Item, ...]:
-    """The converted items of a sequence; none for anything else."""
-    items = value.tolist() if isinstance(value, np.ndarray) else value
-    return tuple(map(convert, items)) if isinstance(items, Sequence) and not isinstance(items, str | bytes) else ()
+def parse_pads(op: str, padding: object) -> int | tuple[tuple[int, int], ...]:
+    def pair(value: object) -> tuple[int, int]:
+        if len(sides := listed(value)) not in (1, 2):
+            raise ArgumentError(f"{op}: padding must hold numbers or (before, after) pairs, not {value!r}.")
+        return whole_number(op, "padding", sides[0], 0), whole_number(op, "padding", sides[-1], 0)
+
+    return each(padding, pair) or whole_number(op, "padding", padding, 0)
+
+
+def along(argument: _Item | tuple[_Item, ...], index: int) -> _Item:
+    return argument[index] if isinstance(argument, tuple) else argument
+
+
+def trailing(index: Iterable[object]) -> Any:
+    """For references: an index into an array's last axes."""
+    return ..., *index
+
+
+def channel_order(rank: int, channels_last: bool) -> tuple[int, ...]:
+    """Where the batch, channel and spatial axes are."""
+    return (0, rank - 1, *range(1, rank - 1)) if channels_last else tuple(range(rank))
+
+
+def spatial_names(s: Solver, operands: Sequence[Operand], arguments: Mapping[str, object]) -> Sequence[str]:
+    """Those of the operands' spatial axes, or none for now. Arguments that are tuples have one entry for each."""
+    lengths = {name: len(value) for name, value in arguments.items() if isinstance(value, tuple)}
+    if lengths and all(x.dims is None for x in operands):
+        s.has_rank(operands[-1], 2 + max(lengths.values()))
+    if (rank := s.same_rank(*operands)) is None:
+        return ()
+    if not 3 <= rank <= 5:
+        s.fail(f"takes batch, channels and 1 to 3 spatial axes, but {operands[0]} has {rank} axes")
+    for argument, length in lengths.items():
+        if length != rank - 2:
+            s.fail(f"needs one {argument} for each of its {rank - 2} spatial axes, but was given {length}")
+    return ("depth", "height", "width")[5 - rank :]

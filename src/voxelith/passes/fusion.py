@@ -1,22 +1,60 @@
-"""Moves an activation into the node before it, so that its input never reaches memory.
+"""Joins nodes, so that what passes between them never reaches memory. Every type must be known."""
 
-Applies when that node's op is among `heads`, which the back end supplies, and nothing else reads its output.
-"""
+from collections import defaultdict
 
-from voxelith.ir import Graph, Op, Value, apply
-from voxelith.ops import Activation, Fused
+from voxelith.ir import Graph, Node, Op, Value, Values
+from voxelith.ops.activation import Activation
+from voxelith.ops.elementwise import Chain, Elementwise, Link
+from voxelith.ops.fused import Fused
+from voxelith.ops.views import Reshape, Transpose
+from voxelith.passes.rewriting import copy, rewrite
+
+_LONGEST_CHAIN = 32  # Beyond this, a kernel's operands no longer fit in registers.
 
 
 def fuse_activations(graph: Graph, heads: tuple[type[Op], ...]) -> Graph:
-    uses = graph.uses()
-    rebuilt: dict[Value, Value] = {}
+    """Moves an activation into the node that computes its input, if that is among `heads` and has no other reader."""
+    uses, absorbed = graph.uses(), {}
+    for node in (node for node in graph.nodes if isinstance(node.op, Activation)):
+        (x,) = node.inputs
+        while x.node and isinstance(x.node.op, Reshape | Transpose) and uses[x] == 1:
+            (x,) = x.node.inputs
+        if x.node and isinstance(x.node.op, heads) and x is x.node.outputs[0] and uses[x] == 1:
+            absorbed[x.node] = node
+    gone = set(absorbed.values())
+
+    def fuse(node: Node, inputs: Values) -> Values:
+        if node in absorbed and isinstance(activation := absorbed[node].op, Activation):
+            return copy(node, inputs, Fused(node.op, activation))
+        return inputs if node in gone else copy(node, inputs)
+
+    return Graph(rewrite(graph, fuse), graph.inputs)
+
+
+def fuse_chains(graph: Graph) -> Graph:
+    """Makes a chain of every elementwise node. It takes in those of its own shape that only it reads."""
+    readers: dict[Value, set[Node | None]] = defaultdict(set, {y: {None} for y in graph.outputs})
+    chains: dict[Node, list[Node]] = {}  # by their last node, and backwards
+    for node in reversed(graph.nodes):
+        last = node
+        if isinstance(node.op, Elementwise):
+            reader, *others = readers[node.outputs[0]]
+            if reader in chains and not others and len(chains[reader]) < _LONGEST_CHAIN:
+                last = reader if reader.outputs[0].shape == node.outputs[0].shape else node
+            chains.setdefault(last, []).append(node)
+        for x in node.inputs:
+            readers[x].add(last)
+
+    new: dict[Value, Value] = {}
     for node in graph.nodes:
-        op, source = node.op, node
-        if isinstance(node.op, Activation):
-            (x,) = node.inputs
-            if x.node and isinstance(x.node.op, heads) and uses[x] == 1:
-                op, source = Fused(x.node.op, node.op), x.node
-        inputs = (rebuilt.get(x, x) for x in source.inputs)
-        new = apply(op, *inputs, name=source.name, output_names=tuple(graph.names[y] for y in node.outputs))
-        rebuilt.update(zip(node.outputs, new.outputs, strict=True))
-    return Graph([rebuilt.get(y, y) for y in graph.outputs], graph.inputs)
+        op, inputs = _as_chain(chains[node][::-1]) if node in chains else (node.op, node.inputs)
+        new.update(zip(node.outputs, copy(node, [new.get(x, x) for x in inputs], op), strict=True))
+    return Graph([new.get(y, y) for y in graph.outputs], graph.inputs)
+
+
+def _as_chain(nodes: list[Node]) -> tuple[Op, Values]:
+    results = [node.outputs[0] for node in nodes]
+    inputs = list(dict.fromkeys(x for node in nodes for x in node.inputs if x not in results))
+    values = [*inputs, *results]
+    links = (Link(n.op, tuple(map(values.index, n.inputs))) for n in nodes if isinstance(n.op, Elementwise))
+    return Chain(tuple(links)), inputs

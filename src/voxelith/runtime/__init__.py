@@ -1,6 +1,6 @@
 """Order, memory and execution."""
 
-from voxelith.runtime.arrays import as_array
-from voxelith.runtime.executable import Executable, Progress
+from voxelith.runtime.arrays import as_array, result_converter
+from voxelith.runtime.executable import Executable, Progress, random_key
 
-__all__ = ["Executable", "Progress", "as_array"]
+__all__ = ["Executable", "Progress", "as_array", "random_key", "result_converter"]

@@ -1,56 +1,92 @@
 """A graph that can be run on inputs of any shape that it accepts. Each new shape gets a plan, and plans are kept."""
 
-from collections.abc import Hashable, Sequence
+import math
+import secrets
+from collections.abc import Callable, Hashable, Sequence
+from itertools import count
 
 import numpy as np
 
-from voxelith import cpu
-from voxelith.errors import ArgumentError
-from voxelith.ir import Array, Graph, infer_types
-from voxelith.ops.arguments import one_of, whole_number
+from voxelith import cpu, passes
+from voxelith.errors import ArgumentError, OutOfMemoryError
+from voxelith.ir import Array, Graph
+from voxelith.ops.arguments import flag, one_of, whole_number
 from voxelith.ops.conv import ALGORITHMS
-from voxelith.passes import fuse_activations
-from voxelith.runtime.memory import Pool
+from voxelith.ops.dropout import parse_seed, scramble
+from voxelith.runtime.memory import Pool, check_available
 from voxelith.runtime.plan import Plan, Progress
 from voxelith.shapes import TensorType
+from voxelith.shapes.dtypes import UINT64
 
-__all__ = ["Executable", "Progress"]
+__all__ = ["Executable", "Progress", "random_key"]
 
 _MOST_PLANS = 32
 
 
-class Executable:
-    """With `parameters`, a copy of them is built in and memory is kept from run to run.
+def random_key(seed: int | None, run: int = 0) -> Array:
+    """What dropout draws on in one run. With no seed, it cannot be repeated."""
+    start = np.array([secrets.randbits(64) if seed is None else seed], UINT64)
+    return scramble(scramble(start) + np.uint64(run)).reshape(())
 
-    Without, they follow the inputs on each call, and nothing of a run outlives it. Either kind is thread-safe.
+
+class Executable:
+    """With `parameters`, a copy of them is built in. Without, they follow the inputs on each call.
+
+    Unless it `keeps_memory`, nothing of a run outlives it. `transform` is a pass for the graph once its types are
+    known. Any number of threads may call it.
     """
 
     def __init__(
-        self, graph: Graph, parameters: Sequence[Array] | None, threads: int | None = None, algorithm: str = "auto"
+        self,
+        graph: Graph,
+        parameters: Sequence[Array] | None = None,
+        threads: int | None = None,
+        algorithm: str = "auto",
+        *,
+        training: bool = False,
+        seed: int | None = None,
+        keeps_memory: bool = False,
+        transform: Callable[[Graph], Graph] = lambda graph: graph,
     ) -> None:
         if threads is not None and whole_number("compile", "threads", threads, 1) > cpu.MOST_THREADS:
             raise ArgumentError(f"compile: threads must be at most {cpu.MOST_THREADS}, not {threads}.")
-        self._threads = threads
+        self._graph, self._transform, self._threads = graph, transform, threads
         self._algorithm = one_of("compile", "algorithm", algorithm, ALGORITHMS)
-        self._source, self._graph = graph, fuse_activations(graph, cpu.FUSION_HEADS)
-        self._constants = [cpu.Tensor.like(np.array(p, order="C"), constant=True) for p in parameters or ()]
-        self._pool = None if parameters is None else Pool()
+        self._training, self._seed = flag("compile", "training", training), parse_seed("compile", seed)
+        self._constants = [cpu.Tensor.of(parameter, parameter.dtype) for parameter in parameters or ()]
+        self._pool = Pool() if keeps_memory else None
+        self._runs = count()
         self._packed: dict[Hashable, Array] = {}
         self._plans: dict[Hashable, Plan] = {}
 
-    def plan(self, arguments: Sequence[Array]) -> Plan:
+    def plan(self, arguments: Sequence[Array], out: Array | None = None) -> Plan:
         target, threads = cpu.host_target(), int(self._threads or cpu.default_threads())
-        key = (target.name, threads, *((array.shape, array.strides, array.dtype) for array in arguments))
+        layouts = [(array.shape, array.strides, array.dtype) for array in arguments]
+        key = (target.name, threads, None if out is None else out.strides, *layouts)
         if (plan := self._plans.get(key)) is None:
-            graph, tensors = self._graph, [*map(cpu.Tensor.like, arguments), *self._constants]
-            known = dict(zip([*self._source.inputs, *self._source.parameters], tensors, strict=True))
-            given = {value: TensorType(tensor.shape, tensor.dtype) for value, tensor in known.items()}
-            # Errors should speak of the user's graph, and passes keep the names of the values that remain.
-            by_name = {self._source.names[value]: found for value, found in infer_types(self._source, given).items()}
-            types = {value: by_name[name] for value, name in graph.names.items()}
-            plan = Plan(graph, types, known, cpu.Program(target, threads, self._algorithm, self._packed))
+            plan = self._new_plan(arguments, out, cpu.Program(target, threads, self._algorithm, self._packed))
             self._plans = dict([*list(self._plans.items())[1 - _MOST_PLANS :], (key, plan)])
         return plan
 
-    def run(self, arguments: Sequence[Array], progress: Progress | None = None) -> list[Array]:
-        return self.plan(arguments).run(arguments, self._pool or Pool(), progress)
+    def _new_plan(self, arguments: Sequence[Array], out: Array | None, program: cpu.Program) -> Plan:
+        tensors = [*map(cpu.Tensor.like, arguments), *self._constants]
+        graph = passes.specialise(self._graph, [TensorType(tensor.shape, tensor.dtype) for tensor in tensors])
+        for y in graph.outputs[out is not None :]:
+            check_available(
+                math.prod(y.shape) * y.dtype.itemsize, f"{y.node.op.name if y.node else 'The graph'} gives {y.type}"
+            )
+        graph = passes.expand(self._transform(passes.set_mode(graph, self._training)))
+        graph = passes.fuse_chains(passes.fuse_activations(graph, cpu.FUSION_HEADS))
+        keys = [cpu.Tensor.dense((), UINT64) for _ in graph.inputs[len(tensors) :]]
+        try:
+            return Plan(graph, [*tensors, *keys], None if out is None else cpu.Tensor.like(out), program)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"The system refused the memory for a plan's tables: {error}") from error
+
+    def run(
+        self, arguments: Sequence[Array], progress: Progress | None = None, out: Array | None = None
+    ) -> list[Array]:
+        """`out` receives the first result. It must have that one's type, and share no memory with an argument."""
+        plan, given = self.plan(arguments, out), [] if out is None else [out]
+        keys = [random_key(self._seed, next(self._runs)) for _ in plan.arguments[len(arguments) + len(given) :]]
+        return plan.run([*arguments, *keys, *given], self._pool or Pool(), progress)

@@ -11,6 +11,7 @@ from voxelith.errors import OutOfMemoryError
 from voxelith.ir import Array
 
 _HUGE_PAGE = 2 << 20
+_DOUBTFUL_BYTES = 1 << 30
 _MAPPED_BYTES = 1 << 18  # Smaller blocks come from the heap, which reuses them by itself.
 
 
@@ -79,3 +80,14 @@ def _give_back(pool: weakref.ref[Pool], region: int, block: Block) -> None:
 def _trim(owner: weakref.ref[Array], block: Block) -> None:
     if (alive := owner()) is not None:
         block.release_after(alive.size)
+
+
+def check_available(size: int, what: str) -> None:
+    """Before any work is spent on a result. Memory that is never touched costs nothing to ask for."""
+    if size >= _DOUBTFUL_BYTES:
+        try:
+            Block(size)
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(
+                f"{what}. {error} For a result that must go to disk, pass a memory map as out."
+            ) from None

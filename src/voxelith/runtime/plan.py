@@ -1,61 +1,77 @@
 """A graph made ready for inputs of one shape and layout: kernels compiled, weights packed, memory laid out."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias, cast
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from voxelith.cpu import Frame, Program, Tensor, lower
 from voxelith.cpu.targets import CACHE_LINE
 from voxelith.cpu.tensor import round_up
-from voxelith.errors import OutOfMemoryError
-from voxelith.ir import Array, Graph, Value
+from voxelith.ir import Array, Graph
 from voxelith.runtime.memory import Pool
 from voxelith.runtime.planner import plan_memory
-from voxelith.shapes import TensorType
 
 # Called after each step with the share of the work that is done, from 0 to 1.
 Progress: TypeAlias = Callable[[float], None]
 
-_ADDRESSABLE_BYTES = 1 << 56
 _SCRATCH = -1  # its region
+_THREAD_CYCLES = 200_000  # A shorter step is over before another thread has woken.
+_SMALL_BYTES = 1 << 18
 
 
 class Plan:
-    def __init__(
-        self, graph: Graph, types: Mapping[Value, TensorType], known: Mapping[Value, Tensor], program: Program
-    ) -> None:
-        """`known` has the graph's inputs and parameters. Those without data are passed to `run`, in this order."""
-        tensors = dict(known)
-        for y in (y for node in graph.nodes for y in node.outputs):
-            tensors[y] = Tensor.dense(cast(tuple[int, ...], types[y].shape), np.dtype(types[y].dtype))
-            if tensors[y].nbytes > _ADDRESSABLE_BYTES:
-                raise OutOfMemoryError(f"{graph.names[y]!r} would have shape {tensors[y].shape}: no memory holds that.")
-        self._results = lower(program, graph, tensors)
-        self.program = program
-        self._arguments = [tensor for tensor in known.values() if tensor.data is None]
-        self.memory = plan_memory(program, self._arguments, self._results)
+    def __init__(self, graph: Graph, inputs: Sequence[Tensor], out: Tensor | None, program: Program) -> None:
+        """The inputs that are not constants, and then any `out` for the first result, are the `arguments` of a run."""
+        given = [out] if out else []
+        self._results = [Tensor.dense(y.shape, y.dtype) for y in graph.outputs[len(given) :]]
+        lower(program, graph, inputs, [*given, *self._results])
+        self.program, self._has_out = program, bool(out)
+        self.arguments = [*(tensor for tensor in inputs if not tensor.is_constant), *given]
+        self.memory = plan_memory(program, self.arguments, self._results)
         self._scratch_bytes = round_up(max((step.scratch_bytes for step in program.steps), default=0), CACHE_LINE)
+        self._cycles = sum(step.cycles for step in program.steps)
+        self.is_small = self._cycles < _THREAD_CYCLES and sum(self.memory.region_bytes) < _SMALL_BYTES
+        self._others = [tensor for tensor in self.memory.places if tensor not in self._results]
 
     def run(self, arguments: Sequence[Array], pool: Pool, progress: Progress | None = None) -> list[Array]:
-        threads, steps = self.program.threads, self.program.steps
+        given = [arguments[-1]] if self._has_out else []
+        if self.is_small and not progress:
+            return given + self.run_small(arguments)
+        threads = self.program.threads
         blocks = [pool.take(region, size) for region, size in enumerate(self.memory.region_bytes)]
         scratch = pool.take(_SCRATCH, threads * self._scratch_bytes)
-        arrays = dict(zip(self._arguments, arguments, strict=True))
+        arrays = dict(zip(self.arguments, arguments, strict=True))
         for tensor, (region, offset) in self.memory.places.items():
             arrays[tensor] = _view(blocks[region].bytes[offset:], tensor)
-        frame = Frame(arrays, [scratch.bytes[thread * self._scratch_bytes :] for thread in range(threads)])
+        rows = [scratch.bytes[thread * self._scratch_bytes :] for thread in range(threads)]
 
-        done, total = 0.0, sum(step.cycles for step in steps)
-        for step in steps:
-            step.run(frame)
+        done = 0.0
+        for step in self.program.steps:
+            step.run(Frame(arrays, rows if step.cycles > _THREAD_CYCLES else rows[:1]))
             done += step.cycles
             if progress:
-                progress(min(done / total, 1))
+                progress(min(done / (self._cycles or 1), 1))
 
         pool.give_back(0, blocks[0])
         pool.give_back(_SCRATCH, scratch)
-        return [_view(pool.lend(i, blocks[i], y.nbytes), y) for i, y in enumerate(self._results, start=1)]
+        return given + [_view(pool.lend(i, blocks[i], y.nbytes), y) for i, y in enumerate(self._results, start=1)]
+
+    def run_small(self, arguments: Sequence[Array]) -> list[Array]:
+        """On one thread, in NumPy's memory, with as little Python as can be. Returns the new results only."""
+        arrays, results = dict(zip(self.arguments, arguments)), []  # noqa: B905
+        for y in self._results:
+            arrays[y] = result = np.empty(y.shape, y.dtype)
+            results.append(result)
+        for tensor in self._others:
+            arrays[tensor] = _view(np.empty(tensor.nbytes, np.uint8), tensor)
+        frame = Frame(arrays, (np.empty(self._scratch_bytes // 8) if self._scratch_bytes else _NO_SCRATCH,))
+        for step in self.program.steps:
+            step.run(frame)
+        return results
+
+
+_NO_SCRATCH = np.empty(0)
 
 
 def _view(memory: Array, tensor: Tensor) -> Array:

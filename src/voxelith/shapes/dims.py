@@ -49,6 +49,8 @@ class Dim:
         return found
 
     def substitute(self, values: Mapping[Symbol, Dim]) -> Dim:
+        if not self.terms:
+            return self
         total = Dim(self.constant)
         for atom, coefficient in self.terms:
             if isinstance(atom, Floor):

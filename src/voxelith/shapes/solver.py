@@ -4,16 +4,17 @@ A rule states relations and never assigns, so knowledge flows through it in any 
 decided yet puts its rule to sleep, and the rule runs again when one of the unknowns that it waits for is learned.
 """
 
+import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
-from typing import Any, NoReturn, TypeAlias
-
-import numpy as np
+from typing import NoReturn, TypeAlias
 
 from voxelith.errors import DTypeError, ShapeError
 from voxelith.shapes.dims import Dim, Symbol
+from voxelith.shapes.dtypes import DType, is_float, promote
 from voxelith.shapes.types import Size, TensorType
 
 # Words a conflict between two numbers, following the rule's name: "needs 3 channels, but 'image' has 2".
@@ -26,11 +27,15 @@ class Operand:
 
     name: str
     dims: tuple[Dim, ...] | None = None
-    dtype: np.dtype[Any] | None = None
+    dtype: DType | None = None
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        assert self.dims is not None, "a rule settles the rank before it relates sizes"
+        return self.dims
 
     def __getitem__(self, axis: int) -> Dim:
-        assert self.dims is not None, "a rule settles the rank before it relates sizes"
-        return self.dims[axis]
+        return self.shape[axis]
 
     def __str__(self) -> str:
         return repr(self.name)
@@ -73,25 +78,91 @@ class Solver:
                 if size is not None:
                     self._has_size(x, axis, size)
 
-    def has_dtype(self, x: Operand, dtype: np.dtype[Any]) -> None:
+    def has_dtype(self, x: Operand, dtype: DType) -> None:
         if x.dtype is None:
             x.dtype = dtype
             self._wake(x)
         elif x.dtype != dtype:
             raise DTypeError(f"{self._rule.name} makes {x} {dtype}, but it must be {x.dtype}.")
 
-    def same_dtype(self, *operands: Operand, allowed: Iterable[str]) -> None:
-        first = next((x for x in operands if x.dtype is not None), None)
-        if first is None or first.dtype is None:
+    def same_dtype(self, *operands: Operand) -> None:
+        known = [x.dtype for x in operands if x.dtype is not None]
+        if not known:
             return self._sleep(operands)
-        if first.dtype.name not in allowed:
-            raise DTypeError(f"{self._rule.name} takes {' or '.join(allowed)}, but {first} is {first.dtype}.")
         for x in operands:
-            if x.dtype is not None and x.dtype != first.dtype:
-                raise DTypeError(
-                    f"{self._rule.name} needs one dtype, but {first} is {first.dtype} and {x} is {x.dtype}."
-                )
-            self.has_dtype(x, first.dtype)
+            self.has_dtype(x, known[0])
+
+    def dtypes(self, *operands: Operand) -> list[DType] | None:
+        """The operands' dtypes, or None for now."""
+        self._sleep(x for x in operands if x.dtype is None)
+        known = [x.dtype for x in operands if x.dtype is not None]
+        return known if len(known) == len(operands) else None
+
+    def gives_dtype(self, y: Operand, inputs: Sequence[Operand], rule: Callable[[list[DType]], DType]) -> None:
+        """The rule may raise a DTypeError, whose message follows this one's name."""
+        if (known := self.dtypes(*inputs)) is not None:
+            try:
+                dtype = rule(known)
+            except DTypeError as error:
+                raise DTypeError(f"{self._rule.name}: {error}") from None
+            self.has_dtype(y, dtype)
+
+    def gives_floats(self, y: Operand, *inputs: Operand) -> None:
+        """For an op that makes fractions of whole numbers. Weights and data suggest each other's dtype."""
+        self.gives_dtype(y, inputs, partial(promote, fractional=True))
+        if any(x.dtype is None for x in inputs):
+            self.suggest_dtype(*inputs, y)
+
+    def suggest_dtype(self, *operands: Operand) -> None:
+        """Promotion would allow several dtypes, but one that nothing has stated takes that of the first float."""
+        floats = [x.dtype for x in operands if x.dtype is not None and is_float(x.dtype)]
+        for x in operands:
+            if x.dtype is None and floats:
+                self.has_dtype(x, floats[0])
+        self._sleep(x for x in operands if x.dtype is None)
+
+    def rank(self, x: Operand) -> int | None:
+        """None for now."""
+        return self.same_rank(x)
+
+    def axes(self, x: Operand, axes: Iterable[int], added: int = 0) -> list[int]:
+        """Counted from the first of x's axes, and of `added` more. They must exist, and differ."""
+        rank, given = len(x.shape) + added, list(axes)
+        for axis in given:
+            if not -rank <= axis < rank:
+                self.fail(f"is given axis {axis}, but {x} has {len(x.shape)} axes")
+        if len({axis % rank for axis in given}) < len(given):
+            self.fail(f"is given an axis twice, in {tuple(given)}")
+        return [axis % rank for axis in given]
+
+    def product(self, sizes: Iterable[Dim]) -> Dim | None:
+        """None for now, while two factors are unknown."""
+        factors = [(size, self.known(size)) for size in sizes]
+        constant = math.prod(number for _, number in factors if number is not None)
+        unknown = [size for size, number in factors if number is None]
+        if not unknown or not constant:
+            return Dim(constant)
+        return unknown[0] * constant if len(unknown) == 1 else None
+
+    def gives_shape(self, y: Operand, sizes: Sequence[Dim | int | None]) -> None:
+        self.has_rank(y, len(sizes))
+        for axis, size in enumerate(sizes):
+            if size is not None:
+                self.gives(y, axis, Dim.of(size))
+
+    def broadcast(self, shapes: Sequence[tuple[Operand, Sequence[Dim]]]) -> list[Dim | None]:
+        """Shapes are aligned at their ends, and a size of 1 stretches to any other."""
+        result: list[Dim | None] = []
+        for axis in range(-max(len(shape) for _, shape in shapes), 0):
+            sizes = [(x, shape[axis]) for x, shape in shapes if len(shape) >= -axis and self.known(shape[axis]) != 1]
+            fixed = [(x, size) for x, size in sizes if self.known(size) is not None]
+            for x, size in fixed[1:]:
+                self.agree(f"sizes on axis {axis}, or 1", fixed[0], (x, size))
+            if fixed or all(self.known(size - sizes[0][1]) == 0 for _, size in sizes):
+                result.append((fixed or sizes)[0][1] if sizes else Dim(1))
+            else:
+                result.append(None)
+        return result
 
     def has_rank(self, x: Operand, rank: int) -> None:
         if x.dims is None:
@@ -139,6 +210,15 @@ class Solver:
                 copied = self._origin(known) if self._resolve(known) == value else None
                 return self._learn(symbol, value, copied or self._rule.name)
         self._sleep(unknowns)
+
+    def agree(self, what: str, first: tuple[Operand, Dim], second: tuple[Operand, Dim]) -> None:
+        (x, left), (y, right) = first, second
+        self.equal(left, right, lambda a, b: f"needs equal {what}, but {x} has {a} and {y} has {b}")
+
+    def divides(self, size: Dim, parts: int, what: str) -> Dim:
+        """size / parts, which must be whole."""
+        self.equal(size, size // parts * parts, lambda a, _: f"cannot split the {a} {what} into {parts} equal parts")
+        return size // parts
 
     def at_least(self, size: Dim, least: Dim | int, complaint: Complaint) -> None:
         surplus = self.known(size - least)

@@ -6,8 +6,6 @@ packed: for each tap, each voxel points at its input's channels, or at zeros in 
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from voxelith.cpu.builder import Builder, Int, Pointer
 from voxelith.cpu.conv.costs import step_cycles
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Operands
@@ -20,6 +18,7 @@ from voxelith.cpu.conv.product import (
 from voxelith.cpu.kernel import Launch, section
 from voxelith.cpu.tensor import Tensor, aligned_zeros, ceil_div, even_share, round_up
 from voxelith.ir import Array
+from voxelith.shapes.dtypes import INT64
 
 MOST_VOXELS = 8  # in a tile: each holds a general register
 
@@ -59,7 +58,7 @@ class DirectChannels(ConvSchedule):
             "grid": (parts, blocks),
             "block": (voxels, panels),
             "voxels": extent.voxels,
-            "zeros": Tensor.like(aligned_zeros([self.layer.channels], self.dtype), constant=True),
+            "zeros": Tensor.like(aligned_zeros([self.layer.channels], x.dtype), constant=True),
             "stream": 0,
         }
         sections = {
@@ -69,7 +68,7 @@ class DirectChannels(ConvSchedule):
         return Launch(self, self.layer.groups * parts * blocks, arguments, sections)
 
     def generate(self, k: Builder) -> None:
-        o, layer, records = Operands(k), self.layer, section(k, "voxels")
+        o, layer, records = Operands(k, self.layer), self.layer, section(k, "voxels")
         most_voxels, most_panels = k.argument_list("block", 2)
         with k.denormals_flushed(), k.tasks() as task:
             group, part, block = task.digits(*k.argument_list("grid", 2))
@@ -80,7 +79,7 @@ class DirectChannels(ConvSchedule):
                 filters = (layer.filters - panel * self.panel_width).min(self.panel_width)
                 with k.loop(0, count, self.tile.scalars) as first:
                     tile_records, voxels = (
-                        records.to(np.int64) + first * _FIELDS,
+                        records.to(INT64) + first * _FIELDS,
                         (count - first).min(self.tile.scalars),
                     )
                     stage = OutputStage(k, layer.activation, o.y.strides[4] * self.tile.scalars)

@@ -135,7 +135,7 @@ class DirectRows(ConvSchedule):
         return Launch(self, math.prod(grid), arguments, sections)
 
     def generate(self, k: Builder) -> None:
-        o = Operands(k)
+        o = Operands(k, self.layer)
         most_rows, most_columns = k.argument_list("block", 2)
         with k.denormals_flushed(), k.tasks() as task:
             n, group, z, phase, row_block, column_block = task.digits(*k.argument_list("grid", 6)[1:])

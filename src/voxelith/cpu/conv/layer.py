@@ -9,7 +9,8 @@ from voxelith.cpu.builder import Builder
 from voxelith.cpu.kernel import Arguments, Launch, Schedule, View
 from voxelith.cpu.tensor import Tensor, ceil_div
 from voxelith.ir import Array
-from voxelith.ops import Activation
+from voxelith.ops.activation import Activation
+from voxelith.shapes.dtypes import DType
 
 CHANNEL_AXIS, WIDTH_AXIS = 1, 4
 
@@ -25,6 +26,9 @@ class Layer:
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     activation: Activation | None = None
+    # What x and y are stored as, if not as the floats of the arithmetic.
+    source: DType | None = None
+    result: DType | None = None
 
     @property
     def taps(self) -> int:
@@ -51,8 +55,8 @@ class Extent:
 class Operands:
     """The arguments that every convolution kernel takes."""
 
-    def __init__(self, k: Builder) -> None:
-        self.x, self.y = View.argument(k, "x", 5), View.argument(k, "y", 5)
+    def __init__(self, k: Builder, layer: Layer) -> None:
+        self.x, self.y = View.argument(k, "x", 5, layer.source, k.dtype), View.argument(k, "y", 5, layer.result)
         self.input, self.output, self.before = (k.argument_list(name, 3) for name in ("input", "output", "before"))
         self.weights, self.bias = k.pointer("weights"), k.pointer("bias")
 

@@ -7,13 +7,16 @@ import numpy as np
 from voxelith.cpu.conv.choice import Choice, choose, may_round
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, Extent, Layer
 from voxelith.cpu.conv.step import ConvStep
-from voxelith.cpu.elementwise import add_map, copy_cycles
+from voxelith.cpu.copy import add_copy
+from voxelith.cpu.kernel import Frame
 from voxelith.cpu.program import Program, Step
 from voxelith.cpu.targets import CACHE_LINE
 from voxelith.cpu.tensor import Tensor, odd_lines, round_up
 from voxelith.ir import Array
-from voxelith.ops import Activation, Conv
+from voxelith.ops.activation import Activation
+from voxelith.ops.conv import Conv
 from voxelith.ops.window import Axis
+from voxelith.shapes.dtypes import arithmetic
 
 
 class ConvLowering:
@@ -22,54 +25,46 @@ class ConvLowering:
     def __init__(
         self, program: Program, op: Conv, activation: Activation | None, x: Tensor, w: Tensor, y: Tensor
     ) -> None:
-        self._program, self._order = program, op.order(len(x.shape))
-        self._x, self._y = self._lift(x), self._lift(y)
-        layer, self._extent = _describe(op, activation, self._x, w, self._y)
-        rounds = program.algorithm == op.algorithm == "auto" and may_round(layer, w.data)
-        self._choices = choose(
-            program.target, x.dtype, layer, self._extent, rounds, constant_weights=w.data is not None
-        )
-        self._node_axes = {CHANNEL_AXIS: self._order[1], WIDTH_AXIS: self._order[-1]}
+        """x and y give only their shapes and dtypes."""
+        self._program, self._rank, self._y = program, len(x.shape), _lift(y)
+        self._copy, dtype = program.traffic(x, x), arithmetic(y.dtype)
+        layer, self._extent = _describe(op, activation, _lift(x), w, self._y)
+        weights = Frame({}, ()).array(w).astype(dtype, copy=False) if w.is_constant else None
+        rounds = program.algorithm == op.algorithm == "auto" and may_round(layer, weights)
+        self._choices = choose(program.target, dtype, layer, self._extent, rounds, w.is_constant)
+        self._node_axes = {CHANNEL_AXIS: 1, WIDTH_AXIS: self._rank - 1}
 
     def regrets(self, after: Array) -> Array:
         """Those of the input, from those of the output."""
-        copy = copy_cycles(self._program.target, self._x)
-        totals = np.full(len(self._order), copy + min(self._cycles(choice, after) for choice in self._choices))
+        totals = np.full(self._rank, self._copy + min(self._cycles(choice, after) for choice in self._choices))
         for choice in self._choices:
             axis = self._node_axes[choice.best.vector_axis]
             totals[axis] = min(totals[axis], self._cycles(choice, after))
         return np.asarray(totals - totals.min())
 
-    def add_steps(self, inputs: Sequence[Tensor], after: Array, keep_layout: bool) -> Tensor:
-        """Returns the tensor that holds the result: with `keep_layout`, a view of the one given at the start."""
-        program, x, y, parameters = self._program, self._lift(inputs[0]), self._y, inputs[1:]
-        copy = copy_cycles(program.target, x)
-        choice = min(self._choices, key=lambda c: self._cycles(c, after) + copy * (not _suits(x, c.best.vector_axis)))
+    def add_steps(self, inputs: Sequence[Tensor], after: Array, wanted: Tensor | None) -> Tensor:
+        """Returns the tensor that holds the result, which is `wanted` if its layout suits the kernel."""
+        program, x, parameters = self._program, _lift(inputs[0]), inputs[1:]
+        choice = min(
+            self._choices, key=lambda c: self._cycles(c, after) + self._copy * (not _suits(x, c.best.vector_axis))
+        )
         axis = choice.best.vector_axis
-
         source = x if _suits(x, axis) else _working_tensor(x, axis)
-        result = y if keep_layout and _suits(y, axis) else _working_tensor(y, axis)
-        if source is not x:
-            add_map(program, x, source)
-        step = ConvStep(program, choice, self._extent, source, result, *parameters)
-        touched = [source, result, *parameters]
+        y = _lift(wanted) if wanted and _suits(_lift(wanted), axis) else _working_tensor(self._y, axis)
+        add_copy(program, x, source)
+        step = ConvStep(program, choice, self._extent, source, y, *parameters)
+        touched = [source, y, *parameters]
         program.steps.append(Step(choice.best.describe(), touched, step.scratch_bytes, choice.cycles, step.run))
-        if keep_layout and result is not y:
-            add_map(program, result, y)
-        return self._unlift(y if keep_layout else result)
+        return y.transpose([0, 1, *range(7 - self._rank, 5)])
 
     def _cycles(self, choice: Choice, after: Array) -> float:
         return choice.cycles + float(after[self._node_axes[choice.best.vector_axis]])
 
-    def _lift(self, x: Tensor) -> Tensor:
-        """As (n, c, z, y, x), with the spatial axes that a 1-D or 2-D tensor lacks."""
-        x, missing = x.transpose(self._order), 5 - len(x.shape)
-        return x.view([*x.shape[:2], *[1] * missing, *x.shape[2:]], [*x.strides[:2], *[0] * missing, *x.strides[2:]])
 
-    def _unlift(self, x: Tensor) -> Tensor:
-        rank = len(self._order)
-        kept = [0, 1, *range(7 - rank, 5)]
-        return x.transpose([kept[self._order.index(axis)] for axis in range(rank)])
+def _lift(x: Tensor) -> Tensor:
+    """As (n, c, z, y, x), with the spatial axes that a 1-D or 2-D tensor lacks."""
+    missing = 5 - len(x.shape)
+    return x.view([*x.shape[:2], *[1] * missing, *x.shape[2:]], [*x.strides[:2], *[0] * missing, *x.strides[2:]])
 
 
 def _describe(op: Conv, activation: Activation | None, x: Tensor, w: Tensor, y: Tensor) -> tuple[Layer, Extent]:
@@ -79,7 +74,9 @@ def _describe(op: Conv, activation: Activation | None, x: Tensor, w: Tensor, y: 
     stride = tuple(axis.stride for axis in axes)
     dilation = tuple(axis.dilation if size > 1 else 1 for axis, size in zip(axes, kernel, strict=True))
     before = tuple(axes[index].pads(x.shape[2 + index], kernel[index])[0] for index in range(3))
-    layer = Layer(op.groups, w.shape[1], w.shape[0] // op.groups, kernel, stride, dilation, activation)
+    layer = Layer(
+        op.groups, w.shape[1], w.shape[0] // op.groups, kernel, stride, dilation, activation, x.dtype, y.dtype
+    )
     return layer, Extent(x.shape[0], x.shape[2:], y.shape[2:], before)
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from voxelith.cpu.builder import Builder, Condition, Index, Pointer, Variable, Vector
-from voxelith.cpu.functions import activate
-from voxelith.ops import Activation
+from voxelith.cpu.formulas import activate
+from voxelith.ops.activation import Activation
 
 
 class OutputStage:

@@ -33,12 +33,12 @@ class ConvStep:
         self._launches[self._best].prepare()
 
     def run(self, frame: Frame) -> None:
-        weights = frame.array(self._weights)
+        weights = frame.array(self._weights).astype(self._best.dtype, copy=False)
         bias = np.zeros(len(weights) + self._best.lanes, weights.dtype)  # Kernels load whole vectors of it.
         if self._bias:
             bias[: len(weights)] = frame.array(self._bias)
 
-        is_checked = self._weights.data is not None
+        is_checked = self._weights.is_constant
         winograd = self._best is not self._direct and (is_checked or may_round(self._best.layer, weights))
         flag = np.zeros(1, np.int64)
         if winograd:
@@ -48,11 +48,11 @@ class ConvStep:
             self._launches[self._direct].run(frame, weights=packed, bias=bias, repair=int(winograd))
 
     def _pack(self, schedule: ConvSchedule, weights: Array) -> Array:
-        layer, key = schedule.layer, (self._weights, schedule)
+        layer, key = schedule.layer, (self._weights.place, schedule)
         if (packed := self._packed.get(key)) is None:
             grouped = weights.reshape(layer.groups, layer.filters, layer.channels, *layer.kernel)
             packed = np.ascontiguousarray(schedule.pack(grouped))
-            if self._weights.data is not None:
+            if self._weights.is_constant:
                 self._packed[key] = packed
         return packed
 

@@ -142,7 +142,7 @@ class Plane:
             with k.when(exists & row_exists):
                 values = []
                 for is_inside, step in zip(inner.exist, inner.offsets, strict=True):
-                    place, inside = x + offset + step, k.broadcast(Condition, is_inside)
+                    place, inside = x + offset + step, is_inside.lanes()
                     values.append(
                         inside.select(place.load(), k.vector(0)) if mask is None else place.load(mask & inside)
                     )

@@ -127,7 +127,7 @@ class WinogradChannels(WinogradSchedule):
         return Launch(self, math.prod(grid), arguments, sections)
 
     def generate(self, k: Builder) -> None:
-        o, panels = Operands(k), k.argument("panels")
+        o, panels = Operands(k, self.layer), k.argument("panels")
         with k.denormals_flushed(), k.tasks() as index:
             group, share, part = index.digits(*k.argument_list("grid", 3)[1:])
             stage = OutputStage(k, self.layer.activation, o.y.strides[4] * self._tile_width)

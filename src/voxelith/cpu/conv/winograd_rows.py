@@ -138,7 +138,7 @@ class WinogradRows(WinogradSchedule):
         return Launch(self, math.prod(grid), arguments, sections)
 
     def generate(self, k: Builder) -> None:
-        o = Operands(k)
+        o = Operands(k, self.layer)
         most_span, pitch = k.argument_list("line", 2)
         with k.denormals_flushed(), k.tasks() as index:
             group, share, column_block = index.digits(*k.argument_list("grid", 3)[1:])

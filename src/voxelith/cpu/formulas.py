@@ -1,0 +1,130 @@
+"""What each elementwise op does to vectors."""
+
+import math
+
+import numpy as np
+
+from voxelith.cpu import functions as f
+from voxelith.cpu.builder import Condition, Vector
+from voxelith.ops import activation, arithmetic
+from voxelith.ops.activation import Activation
+from voxelith.ops.elementwise import Cast, Elementwise
+from voxelith.shapes.dtypes import BOOL
+
+
+def evaluate(op: Elementwise, *operands: Vector) -> Vector:
+    """The operands have the op's `operand_dtypes`."""
+    x, y = (*operands, *operands)[:2]
+    match op:
+        case Activation():
+            return activate(op, x)
+        case Cast():
+            return x.astype(op.dtype)
+        case arithmetic.Add():
+            return x + y
+        case arithmetic.Subtract():
+            return x - y
+        case arithmetic.Multiply():
+            return x * y
+        case arithmetic.Divide():
+            return x / y
+        case arithmetic.Power():
+            return f.power(x, y) if x.is_float else _integer_power(x, y)
+        case arithmetic.Maximum():
+            return maximum(x, y)
+        case arithmetic.Minimum():
+            return minimum(x, y)
+        case arithmetic.Clip():
+            x = maximum(x, y) if op.has_min else x
+            return minimum(x, operands[-1]) if op.has_max else x
+        case arithmetic.Where():
+            return operands[2].where(x.equals(0), y)
+        case arithmetic.Negative():
+            return -x
+        case arithmetic.Abs():
+            return abs(x)
+        case arithmetic.Sign():
+            return x.full(1).where(x > 0, x.full(-1).where(x < 0, x))
+        case arithmetic.Round() if x.is_float:
+            return f.rint(x) if op.to == "nearest" else f.floor(x) if op.to == "floor" else -f.floor(-x)
+        case arithmetic.Round():
+            return x
+        case arithmetic.Sqrt():
+            return x.sqrt()
+        case arithmetic.Exp():
+            return f.exp(x)
+        case arithmetic.Log():
+            return f.log(x)
+        case arithmetic.Erf():
+            return f.erf(x)
+        case arithmetic.Equal():
+            return as_bool(x.equals(y))
+        case arithmetic.NotEqual():
+            return as_bool(~x.equals(y))
+        case arithmetic.Less():
+            return as_bool(x < y)
+        case arithmetic.LessEqual():
+            return as_bool(x <= y)
+        case arithmetic.Greater():
+            return as_bool(x > y)
+        case arithmetic.GreaterEqual():
+            return as_bool(x >= y)
+    raise NotImplementedError(f"the CPU back end has no formula for {op.name}")
+
+
+def activate(op: Activation | None, x: Vector) -> Vector:
+    match op:
+        case None:
+            return x
+        case activation.Relu():
+            return x.at_least(0)
+        case activation.LeakyRelu(negative_slope):
+            return (x * negative_slope).where(x < 0, x)
+        case activation.Elu(alpha):
+            return (f.expm1_of_negative(x) * alpha).where(x < 0, x)
+        case activation.Sigmoid():
+            return _sigmoid(x)
+        case activation.Tanh():
+            rest = f.expm1_of_negative(abs(x) * -2)
+            return (rest / (rest + 2)).with_sign_of(x)
+        case activation.Softplus():
+            return x.at_least(0) + f.log1p_of_fraction(f.exp_of_negative(-abs(x)))
+        case activation.Silu():
+            return _gated(x, _sigmoid(x))
+        case activation.Mish():
+            # tanh(ln(1 + e^x)) = (e^2x + 2 e^x) / (e^2x + 2 e^x + 2), written in whichever of e^x and e^-x is small.
+            small = f.exp_of_negative(-abs(x))
+            top = (small * (small + 2)).where(x < 0, small.fma(2, 1))
+            return _gated(x, top / (top + x.full(2).where(x < 0, small * small * 2)))
+        case activation.Gelu(approximate=True):
+            return _gated(x, _sigmoid((x * x).fma(activation.GELU_CUBIC, activation.GELU_LINEAR) * x))
+        case activation.Gelu():
+            tail = f.erfc_of_positive(abs(x) * math.sqrt(0.5)) * 0.5
+            return _gated(x, tail.where(x < 0, 1 - tail))
+    raise NotImplementedError(f"the CPU back end has no formula for {op.name}")
+
+
+def maximum(a: Vector, b: Vector) -> Vector:
+    return b.where(b.is_nan(), a.at_least(b))
+
+
+def minimum(a: Vector, b: Vector) -> Vector:
+    return b.where(b.is_nan(), a.at_most(b))
+
+
+def as_bool(condition: Condition) -> Vector:
+    return condition.k.vector(1, BOOL).where(condition, 0)
+
+
+def _sigmoid(x: Vector) -> Vector:
+    small = f.exp_of_negative(-abs(x))
+    return small.where(x < 0, 1) / (small + 1)
+
+
+def _gated(x: Vector, gate: Vector) -> Vector:
+    return x.at_least(float(np.finfo(x.dtype).min)) * gate  # Minus infinity times a closed gate is 0.
+
+
+def _integer_power(base: Vector, exponent: Vector) -> Vector:
+    result = f.whole_power(base, (exponent & 1).where(exponent < 0, exponent), 8 * base.dtype.itemsize)
+    return result.where((exponent >= 0) | abs(base).equals(1), 0)

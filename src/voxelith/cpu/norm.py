@@ -1,0 +1,122 @@
+"""Normalisation, as one sweep that finds a line's statistics and then applies them; or as three, if lines are split.
+
+The sums are of distances from an origin inside the line, in float64, so neither a large mean nor a long line cancels.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from voxelith.cpu.copy import add_copy
+from voxelith.cpu.folds import State
+from voxelith.cpu.formulas import activate
+from voxelith.cpu.program import Program
+from voxelith.cpu.reductions import SUM, add_reduction
+from voxelith.cpu.sweep import Cell, Lines, Place, Sweep
+from voxelith.cpu.tensor import Tensor
+from voxelith.ops.activation import Activation
+from voxelith.ops.norm import Normalize
+from voxelith.shapes.dtypes import FLOAT64, DType, arithmetic
+
+# y = (x - centre) * scale + shift. The centre is the mean as x's arithmetic holds it, and the shift makes up the rest.
+_COEFFICIENTS = ("centre", "scale", "shift")
+_SUMS = ("sum", "sum of squares")
+
+
+def add_normalize(
+    program: Program,
+    op: Normalize,
+    activation: Activation | None,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor | None],
+    dtype: DType,
+) -> None:
+    x, dtype = inputs[0], arithmetic(dtype)
+    named = zip(("weight", "bias", "y", "mean", "variance"), (*op.affine(inputs), *outputs), strict=True)
+    tensors = {name: tensor for name, tensor in named if tensor}
+    if not x.size:
+        for statistic in filter(None, outputs[1:]):
+            add_copy(program, Tensor.of(0, FLOAT64), statistic)
+        return
+    count = math.prod(x.shape[axis] for axis in op.axes)
+    origin = x.view([1 if axis in op.axes else size for axis, size in enumerate(x.shape)], x.strides)
+    if x.dtype.itemsize == 8:  # The sums are no wider than the data, so the origin must be near the mean.
+        origin = Tensor.dense(origin.shape, FLOAT64, x.order)
+        add_reduction(program, SUM, x, op.axes, origin, divisor=count)
+
+    sweep = Sweep(program, {"x": x, "origin": origin} | tensors, op.axes, dtype=dtype, may_split=True)
+    numbers = {"eps": op.eps, "per element": 1 / count}
+    if not sweep.is_split:
+        return sweep.add(op.name, _Whole(dtype, activation), numbers)
+
+    sums = {name: sweep.per_share(FLOAT64) for name in _SUMS}
+    sweep.add("statistics", _ShareSums(dtype), shares=sums)
+    lines = {name: sweep.per_line(t) for name, t in sweep.tensors.items() if name in ("origin", "mean", "variance")}
+    coefficients = {name: Tensor.dense(lines["origin"].shape, dtype) for name in _COEFFICIENTS}
+    Sweep(program, sums | lines | coefficients, sweep.reduced, dtype=FLOAT64).add("statistics", _Totals(dtype), numbers)
+    if "y" in tensors:
+        operands = {name: sweep.tensors[name] for name in ("y", "x", "weight", "bias") if name in sweep.tensors}
+        Sweep(program, operands | coefficients, dtype=dtype).add(op.name, _Apply(dtype, activation))
+
+
+@dataclass(frozen=True)
+class _Stage:
+    dtype: DType
+    activation: Activation | None = None
+
+    def sums(self, lines: Lines) -> list[Cell]:
+        (origin,) = lines.remember(lambda at: [at.load("origin").astype(FLOAT64)])
+
+        def terms(at: Place) -> State:
+            distance = at.load("x").astype(FLOAT64) - at[origin]
+            return [distance, distance * distance]
+
+        return lines.fold(SUM, terms, count=2)
+
+    def coefficients(self, lines: Lines, sums: Sequence[Cell], at: Place) -> State:
+        excess, squares = (at[cell] * lines.k.number("per element", FLOAT64) for cell in sums)
+        origin, variance = at.load("origin").astype(FLOAT64), (squares - excess * excess).at_least(0)
+        for name, value in (("mean", origin + excess), ("variance", variance)):
+            if name in lines:
+                at.store(name, value)
+        centre = (origin + excess).astype(self.dtype)
+        scale = 1 / (variance + lines.k.number("eps", FLOAT64)).sqrt()
+        shift = (centre.astype(FLOAT64) - origin - excess) * scale
+        return [centre, scale.astype(self.dtype), shift.astype(self.dtype)]
+
+    def apply(self, lines: Lines, at: Place, coefficients: State) -> None:
+        centre, scale, shift = coefficients
+        y = (at.load("x").astype(self.dtype) - centre).fma(scale, shift)
+        y = y * at.load("weight").astype(self.dtype) if "weight" in lines else y
+        y = y + at.load("bias").astype(self.dtype) if "bias" in lines else y
+        at.store("y", activate(self.activation, y))
+
+
+class _Whole(_Stage):
+    def __call__(self, lines: Lines) -> None:
+        sums = self.sums(lines)
+        cells = lines.remember(lambda at: self.coefficients(lines, sums, at))
+        for at in lines.elements() if "y" in lines else ():
+            self.apply(lines, at, [at[cell] for cell in cells])
+
+
+class _ShareSums(_Stage):
+    def __call__(self, lines: Lines) -> None:
+        sums = self.sums(lines)
+        for at in lines.once():
+            for name, cell in zip(_SUMS, sums, strict=True):
+                at.store(name, at[cell])
+
+
+class _Totals(_Stage):
+    def __call__(self, lines: Lines) -> None:
+        sums = lines.fold(SUM, lambda at: [at.load(name) for name in _SUMS], count=2)
+        for at in lines.once():
+            for name, value in zip(_COEFFICIENTS, self.coefficients(lines, sums, at), strict=True):
+                at.store(name, value)
+
+
+class _Apply(_Stage):
+    def __call__(self, lines: Lines) -> None:
+        for at in lines.elements():
+            self.apply(lines, at, [at.load(name) for name in _COEFFICIENTS])

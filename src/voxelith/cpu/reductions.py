@@ -1,0 +1,91 @@
+"""Reductions and softmax, as sweeps."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from voxelith.cpu.builder import Vector
+from voxelith.cpu.folds import Fold, State
+from voxelith.cpu.functions import exp_of_negative, log
+from voxelith.cpu.program import Program
+from voxelith.cpu.sweep import POSITION, Lines, Place, Sweep, positions
+from voxelith.cpu.tensor import Tensor
+from voxelith.ops.classes import Softmax
+from voxelith.shapes.dtypes import FLOAT64, INT64, DType, arithmetic, is_float
+
+SUM = Fold("sum", FLOAT64)
+
+
+def total_dtype(result: DType) -> DType:
+    return FLOAT64 if is_float(result) else result
+
+
+def add_reduction(
+    program: Program,
+    fold: Fold,
+    x: Tensor,
+    axes: Collection[int],
+    y: Tensor | None,
+    found: Tensor | None = None,
+    divisor: int = 1,
+) -> None:
+    """`y` gets the fold and `found` its position, if wanted. They have x's axes, the reduced ones at size 1."""
+    results = {name: tensor for name, tensor in (("y", y), ("found", found)) if tensor}
+    where = {POSITION: positions(x.shape, axes)} if fold.locates else {}
+    sweep = Sweep(program, {"x": x} | where | results, axes, dtype=x.dtype, may_split=True)
+    numbers, last = {"divisor": float(divisor)}, _Reduce(fold, divides=divisor != 1)
+    if sweep.is_split:
+        shares = {"y": sweep.per_share(fold.dtype)} | ({"found": sweep.per_share(INT64)} if fold.locates else {})
+        finals = {name: sweep.tensors.pop(name) for name in results}
+        sweep.add(fold.kind, _Reduce(fold, finishes=False), shares=shares)
+        parts = dict(zip(("x", "x found"), shares.values(), strict=False))
+        finals = {name: sweep.per_line(tensor) for name, tensor in finals.items()}
+        sweep, last = Sweep(program, parts | finals, sweep.reduced, dtype=fold.dtype), replace(last, lifts=False)
+    sweep.add(fold.kind, last, numbers)
+
+
+@dataclass(frozen=True)
+class _Reduce:
+    fold: Fold
+    divides: bool = False
+    lifts: bool = True
+    finishes: bool = True
+
+    def __call__(self, lines: Lines) -> None:
+        def term(at: Place) -> State:
+            value = self.fold.lift(at.load("x")) if self.lifts else at.load("x")
+            return [value, at.load(POSITION if self.lifts else "x found")] if self.fold.locates else [value]
+
+        cells = lines.fold(self.fold, term)
+        for at in lines.once():
+            state: State = [at[cell] for cell in cells]
+            if self.divides:
+                state = [state[0] / lines.k.number("divisor", self.fold.dtype)]
+            for name, value in zip(("y", "found"), self.fold.finish(state) if self.finishes else state, strict=False):
+                if name in lines:
+                    at.store(name, value)
+
+
+def add_softmax(program: Program, op: Softmax, x: Tensor, y: Tensor) -> None:
+    dtype = arithmetic(y.dtype)
+    Sweep(program, {"x": x, "y": y}, [op.axis % len(x.shape)], dtype=dtype).add(op.name, _Softmax(dtype, op.log))
+
+
+@dataclass(frozen=True)
+class _Softmax:
+    dtype: DType
+    log: bool
+
+    def __call__(self, lines: Lines) -> None:
+        (largest,) = lines.fold(Fold("max", self.dtype), lambda at: [at.load("x").astype(self.dtype)])
+
+        def below(at: Place) -> Vector:
+            return at.load("x").astype(self.dtype) - at[largest]
+
+        (total,) = lines.fold(SUM, lambda at: [exp_of_negative(below(at)).astype(FLOAT64)])
+        (scale,) = lines.remember(lambda at: [(log if self.log else _reciprocal)(at[total].astype(self.dtype))])
+        for at in lines.elements():
+            at.store("y", below(at) - at[scale] if self.log else exp_of_negative(below(at)) * at[scale])
+
+
+def _reciprocal(x: Vector) -> Vector:
+    return 1 / x

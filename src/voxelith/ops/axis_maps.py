@@ -1,0 +1,184 @@
+"""Sparse matrices that say which inputs along one axis make each output: pooling, resizing, padding and adjoints."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxelith.ir import Array
+
+
+class Entries(NamedTuple):
+    """Sorted by target. Weights of None are all 1."""
+
+    targets: Array
+    sources: Array
+    weights: Array | None = None
+
+
+@dataclass(frozen=True)
+class AxisMap(ABC):
+    inputs: int
+    outputs: int
+
+    @abstractmethod
+    def entries(self) -> Entries: ...
+
+    @property
+    def selects(self) -> bool:
+        """Each output is a copy of one input."""
+        return False
+
+    def readers(self, first: Array, last: Array) -> tuple[Array, Array]:
+        """Ranges that hold all the outputs which read any input from `first` to `last`."""
+        return np.zeros_like(first), np.full_like(last, self.outputs)
+
+    def transposed(self) -> AxisMap:
+        return Transposed(self.outputs, self.inputs, self)
+
+
+@dataclass(frozen=True)
+class Transposed(AxisMap):
+    original: AxisMap
+
+    def entries(self) -> Entries:
+        targets, sources, weights = self.original.entries()
+        order = np.argsort(sources, kind="stable")
+        return Entries(sources[order], targets[order], None if weights is None else weights[order])
+
+    def transposed(self) -> AxisMap:
+        return self.original
+
+
+@dataclass(frozen=True)
+class Sliding(AxisMap):
+    """Output o reads o * stride + t * dilation - before. An average divides by its taps in the range `counted`."""
+
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    counted: tuple[int, int] | None = None
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def counts_alike(self) -> bool:
+        """Every window has the same divisor."""
+        end = (self.outputs - 1) * self.stride + self.span - self.before
+        return self.counted is None or (self.counted[0] <= -self.before and end <= self.counted[1])
+
+    def entries(self) -> Entries:
+        starts = np.arange(self.outputs) * self.stride - self.before
+
+        def taps_within(low: int, high: int) -> tuple[Array, Array]:
+            first, stop = (np.clip(-((starts - bound) // self.dilation), 0, self.kernel) for bound in (low, high))
+            return first, stop - first
+
+        first, counts = taps_within(0, self.inputs)
+        targets, taps = _runs(first, counts)
+        weights = None if self.counted is None else 1 / taps_within(*self.counted)[1][targets]
+        return Entries(targets, starts[targets] + taps * self.dilation, weights)
+
+    def readers(self, first: Array, last: Array) -> tuple[Array, Array]:
+        earliest = (first + self.before - self.span) // self.stride + 1
+        return np.maximum(earliest, 0), np.minimum((last + self.before) // self.stride + 1, self.outputs)
+
+
+@dataclass(frozen=True)
+class Bins(AxisMap):
+    """Output o reads from floor(o * inputs / outputs) up to ceil((o + 1) * inputs / outputs)."""
+
+    average: bool = False
+
+    def edges(self) -> tuple[Array, Array]:
+        ends = np.arange(self.outputs + 1) * self.inputs
+        return ends[:-1] // self.outputs, -(-ends[1:] // self.outputs)
+
+    def entries(self) -> Entries:
+        starts, stops = self.edges()
+        targets, sources = _runs(starts, stops - starts)
+        return Entries(targets, sources, 1 / (stops - starts)[targets] if self.average else None)
+
+    def readers(self, first: Array, last: Array) -> tuple[Array, Array]:
+        starts, stops = self.edges()
+        return np.searchsorted(stops, first, "right"), np.searchsorted(starts, last, "right")
+
+
+def _runs(firsts: Array, counts: Array) -> tuple[Array, Array]:
+    """Each index `counts` times, and beside it the numbers from its first on."""
+    indices = np.repeat(np.arange(len(counts)), counts)
+    return indices, np.arange(len(indices)) + (firsts - (np.cumsum(counts) - counts))[indices]
+
+
+ROUNDINGS: Mapping[str, Callable[[Array], Array]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
+    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+}
+COORDINATES = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+)
+
+
+@dataclass(frozen=True)
+class Interpolation(AxisMap):
+    """Linear, or with a `rounding` from the nearest input. The scale is outputs / inputs unless it is given."""
+
+    coordinates: str
+    rounding: str | None = None
+    scale: float | None = None
+
+    @property
+    def selects(self) -> bool:
+        return self.rounding is not None
+
+    def positions(self) -> Any:
+        # One division of whole numbers, so that a position on a cell or halfway between two is found exactly there.
+        o = np.arange(self.outputs, dtype=float)
+        inputs, outputs = (self.inputs, self.outputs) if self.scale is None else (1, self.scale)
+        match self.coordinates:
+            case "asymmetric":
+                return o * inputs / outputs
+            case "align_corners":
+                return o * (self.inputs - 1) / max(self.outputs - 1, 1)
+            case "tf_half_pixel_for_nn":
+                return (o + 0.5) * inputs / outputs
+            case "pytorch_half_pixel" if self.outputs == 1:
+                return o
+            case "half_pixel_symmetric":
+                return ((o - (self.outputs - 1) / 2) * inputs + (self.inputs - 1) / 2 * outputs) / outputs
+        return ((o + 0.5) * inputs - outputs / 2) / outputs
+
+    def entries(self) -> Entries:
+        targets, positions = np.arange(self.outputs), np.clip(self.positions(), 0, self.inputs - 1)
+        if self.rounding:
+            return Entries(targets, ROUNDINGS[self.rounding](positions).astype(np.int64))
+        below, fraction = positions.astype(np.int64), positions % 1
+        weights = np.stack([1 - fraction, fraction], 1).ravel()
+        used = weights > 0  # An infinite neighbour times a weight of 0 would be NaN.
+        return Entries(targets.repeat(2)[used], np.stack([below, below + 1], 1).ravel()[used], weights[used])
+
+
+@dataclass(frozen=True)
+class Border(AxisMap):
+    """Padding with the input's own elements, in one of NumPy's modes."""
+
+    before: int
+    mode: str
+
+    def entries(self) -> Entries:
+        pads = self.before, self.outputs - self.inputs - self.before
+        return Entries(np.arange(self.outputs), np.pad(np.arange(self.inputs), pads, self.mode))  # type: ignore[call-overload]

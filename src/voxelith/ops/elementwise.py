@@ -1,0 +1,177 @@
+"""The base of ops that work element by element, with broadcasting; the cast; and a chain of such ops as one."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
+
+import numpy as np
+
+from voxelith.errors import DTypeError
+from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, apply, register
+from voxelith.shapes import Operand, Solver
+from voxelith.shapes.dtypes import BOOL, FLOAT64, DType, Number, arithmetic, extremes, is_float, promote
+
+Domain: TypeAlias = Literal["all", "numbers", "floats"]
+_Input = TypeVar("_Input")
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A Python number as an attribute. Unlike numbers, 1 and 1.0 and True all differ, as do 0.0 and -0.0."""
+
+    value: Number = field(compare=False)
+    _text: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_text", repr(self.value))
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def check_fits(number: Number, dtype: DType) -> DType:
+    lowest, highest = extremes(dtype)
+    limit = int(np.finfo(FLOAT64).max)
+    whole_enough = lowest <= number <= highest and number % 1 == 0
+    if not (isinstance(number, float) or abs(number) <= limit if is_float(dtype) else whole_enough):
+        raise DTypeError(f"{dtype} cannot hold the number {number}: cast the array to a type that can.")
+    return dtype
+
+
+def relate_broadcast(s: Solver, inputs: Operands, y: Operand) -> None:
+    if len(inputs) == 1:
+        s.same_shape(inputs[0], y)
+    elif None not in [s.rank(x) for x in inputs]:
+        s.gives_shape(y, s.broadcast([(x, x.shape) for x in inputs]))
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """An operand is a tensor or a Python number. The numbers are attributes, with None in the tensors' places."""
+
+    scalars: tuple[Scalar | None, ...] = field(default=(), kw_only=True)
+
+    domain: ClassVar[Domain] = "all"
+
+    @abstractmethod
+    def function(self, *operands: Any) -> Any:
+        """In NumPy."""
+
+    def partials(self, dy: Value, y: Value, *operands: Any) -> Sequence[Any]:
+        """dy times the derivative by each operand. Those for Python numbers are dropped."""
+        return ()
+
+    def operand_dtypes(self, given: Sequence[DType | Number]) -> list[DType]:
+        """What each operand is converted to."""
+        dtype = promote(given, fractional=self.domain == "floats")
+        if self.domain == "numbers" and dtype == BOOL:
+            raise DTypeError("it takes numbers, not bool: cast an operand first.")
+        return [arithmetic(dtype)] * len(given)
+
+    def result_dtype(self, given: Sequence[DType | Number]) -> DType:
+        return promote(given, fractional=self.domain == "floats")
+
+    def operands(self, inputs: Sequence[_Input]) -> list[_Input | Number]:
+        """The inputs, with the numbers in their places."""
+        rest = iter(inputs)
+        return [next(rest) if scalar is None else scalar.value for scalar in self.scalars] or list(inputs)
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        def result(dtypes: list[DType]) -> DType:
+            given = self.operands(dtypes)
+            for operand, dtype in zip(given, self.operand_dtypes(given), strict=True):
+                if not isinstance(operand, np.dtype):
+                    check_fits(operand, dtype)
+            return self.result_dtype(given)
+
+        s.gives_dtype(outputs[0], inputs, result)
+        if len(inputs) == 1 and not isinstance(self, Cast):
+            s.suggest_dtype(*inputs, *outputs)
+        relate_broadcast(s, inputs, outputs[0])
+
+    def reference(self, *inputs: Array) -> tuple[Array]:
+        dtypes = self.operand_dtypes(self.operands([x.dtype for x in inputs]))
+        operands = (np.asarray(x).astype(dtype) for x, dtype in zip(self.operands(inputs), dtypes, strict=True))
+        return (np.asarray(self.function(*operands)),)
+
+    def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
+        operands = self.operands(node.inputs)
+        partials = self.partials(dy, node.outputs[0], *operands)
+        return [partial for partial, x in zip(partials, operands, strict=False) if isinstance(x, Value)]
+
+    def with_numbers(self, operands: Sequence[object]) -> Elementwise:
+        scalars = tuple(Scalar(x) if isinstance(x, int | float) else None for x in operands)
+        return replace(self, scalars=scalars if any(scalars) else ())
+
+    def __call__(self, *operands: Any) -> Value:
+        return apply(self.with_numbers(operands), *(x for x in operands if isinstance(x, Value))).outputs[0]
+
+
+@register
+class Cast(Elementwise):
+    """Floats round to the nearest. To integers they lose their fraction and saturate, NaN being 0. Integers wrap."""
+
+    name = "cast"
+
+    dtype: DType
+
+    def operand_dtypes(self, given: Sequence[Any]) -> list[DType]:
+        return [arithmetic(given[0])]
+
+    def result_dtype(self, given: Sequence[DType | Number]) -> DType:
+        return self.dtype
+
+    def function(self, *operands: Array) -> Array:
+        (x,) = operands
+        if not is_float(x.dtype) or self.dtype.kind not in "iu":
+            return x.astype(self.dtype)
+        (lowest, highest), x = extremes(self.dtype), np.nan_to_num(x.astype(FLOAT64))
+        too_high = x >= float(highest)
+        return np.where(too_high, highest, np.where(too_high, 0, np.maximum(x, lowest)).astype(self.dtype))
+
+    def partials(self, dy: Value, y: Value, *_: Any) -> Sequence[Any]:
+        return (dy,)
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else Cast(dtype)(x)
+
+
+def widen(x: Value) -> Value:
+    """As the floats that it would be computed in."""
+    return cast(x, arithmetic(promote([x.dtype], fractional=True)))
+
+
+@dataclass(frozen=True)
+class Link:
+    op: Elementwise
+    sources: tuple[int, ...]  # counting the chain's inputs, then the earlier links' results
+
+
+@register
+class Chain(Op):
+    """Elementwise ops whose results stay in registers. Halves are rounded only at the end, and by casts."""
+
+    name = "chain"
+
+    links: tuple[Link, ...]
+
+    def dtypes(self, inputs: Sequence[DType]) -> list[DType]:
+        """Of the inputs, then of each link's result."""
+        found = list(inputs)
+        for link in self.links:
+            found.append(link.op.result_dtype(link.op.operands([found[i] for i in link.sources])))
+        return found
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        s.gives_dtype(outputs[0], inputs, lambda dtypes: self.dtypes(dtypes)[-1])
+        relate_broadcast(s, inputs, outputs[0])
+
+    def reference(self, *inputs: Array) -> tuple[Array]:
+        values = list(inputs)
+        for link in self.links:
+            values += link.op.reference(*(values[i] for i in link.sources))
+        return (values[-1],)

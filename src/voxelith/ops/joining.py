@@ -1,0 +1,216 @@
+"""Joining and splitting along an axis, and repeating."""
+
+import math
+from functools import partial
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from voxelith.ir import Array, Node, Op, Operands, Value, Values, register
+from voxelith.ops.layout import Spatial
+from voxelith.ops.views import Assemble, Cut, Rearrangement, broadcast, full, reshape, take, transpose
+from voxelith.ops.window import spatial_names, trailing
+from voxelith.shapes import Dim, Operand, Solver
+from voxelith.shapes.dtypes import promote
+
+
+def _relate_parts(s: Solver, whole: Operand, parts: Operands, axis: int) -> int | None:
+    if (rank := s.same_rank(*parts, whole)) is None:
+        return None
+    (axis,) = s.axes(parts[0], [axis])
+    for other in (other for other in range(rank) if other != axis):
+        for part in [*parts[1:], whole]:
+            s.agree(f"sizes on axis {other}", (parts[0], parts[0][other]), (part, part[other]))
+    return axis
+
+
+def _places(parts: Values, axis: int) -> list[Cut]:
+    return [Cut(axis, *ends) for ends in pairwise(accumulate((part.shape[axis] for part in parts), initial=0))]
+
+
+@register
+class Concat(Op):
+    name = "concat"
+
+    axis: int = 0
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        s.gives_dtype(outputs[0], inputs, promote)
+        if (axis := _relate_parts(s, outputs[0], inputs, self.axis)) is not None:
+            s.gives(outputs[0], axis, sum((x[axis] for x in inputs), Dim()))
+
+    def reference(self, *inputs: Array) -> tuple[Array]:
+        dtype = promote(x.dtype for x in inputs)
+        return (np.concatenate([x.astype(dtype) for x in inputs], self.axis),)
+
+    def expand(self, node: Node) -> Values:
+        (y,), places = node.outputs, tuple((cut,) for cut in _places(node.inputs, self.axis))
+        return (Assemble(places)(full(y.shape, 0, y.dtype), *node.inputs),)
+
+
+@register
+class Split(Op):
+    """Into parts of the given sizes, or into a given number of equal ones."""
+
+    name = "split"
+
+    parts: tuple[int, ...] | int
+    axis: int = 0
+
+    @property
+    def output_count(self) -> int:
+        return self.parts if isinstance(self.parts, int) else len(self.parts)
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        (x,) = inputs
+        s.same_dtype(x, *outputs)
+        if s.rank(x) is not None:
+            s.axes(x, [self.axis])
+        if (axis := _relate_parts(s, x, outputs, self.axis)) is None:
+            return
+        if isinstance(self.parts, int):
+            sizes = [s.divides(x[axis], self.parts, f"elements of {x} along axis {axis}")] * self.parts
+            s.gives(x, axis, outputs[0][axis] * self.parts)
+        else:
+            sizes = list(map(Dim, self.parts))
+            s.equal(sum(self.parts), x[axis], lambda a, b: f"has sizes {self.parts}, in all {a}, but {x} has {b}")
+        for y, size in zip(outputs, sizes, strict=True):
+            s.gives(y, axis, size)
+
+    def reference(self, *inputs: Array) -> tuple[Array, ...]:
+        ends = self.parts if isinstance(self.parts, int) else list(accumulate(self.parts))[:-1]
+        return tuple(np.split(inputs[0], ends, self.axis))
+
+    def expand(self, node: Node) -> Values:
+        return [take(node.inputs[0], cut) for cut in _places(node.outputs, self.axis)]
+
+
+@register
+class Repeat(Rearrangement):
+    """Each element several times in a row. With no axis, of the flattened input."""
+
+    name = "repeat"
+
+    repeats: int
+    axis: int | None = None
+
+    def relate_shapes(self, s: Solver, x: Operand, y: Operand) -> None:
+        if self.axis is None:
+            s.gives_shape(y, [None if s.rank(x) is None else s.product([*x.shape, Dim(self.repeats)])])
+        elif s.same_rank(x, y) is not None:
+            axes = s.axes(x, [self.axis])
+            s.gives_shape(y, [size * (self.repeats if axis in axes else 1) for axis, size in enumerate(x.shape)])
+
+    def reference(self, *inputs: Array) -> tuple[Array]:
+        return (inputs[0].repeat(self.repeats, self.axis),)
+
+    def expand(self, node: Node) -> Values:
+        (x,) = node.inputs
+        after = len(x.shape) if self.axis is None else self.axis % len(x.shape) + 1
+        outer, inner = x.shape[:after], x.shape[after:]
+        copies = broadcast(reshape(x, [*outer, 1, *inner]), [*outer, self.repeats, *inner])
+        return (reshape(copies, node.outputs[0].shape),)
+
+
+@register
+class Tile(Rearrangement):
+    """The whole input several times along each axis. The shorter of shape and counts gains leading ones."""
+
+    name = "tile"
+
+    counts: tuple[int, ...]
+
+    def relate_shapes(self, s: Solver, x: Operand, y: Operand) -> None:
+        if (rank := s.rank(x)) is not None:
+            sizes = [Dim(1)] * (len(self.counts) - rank) + list(x.shape)
+            s.gives_shape(y, [size * count for size, count in zip(sizes, self._counts(rank), strict=True)])
+
+    def reference(self, *inputs: Array) -> tuple[Array]:
+        return (np.tile(inputs[0], self.counts),)
+
+    def expand(self, node: Node) -> Values:
+        (x,) = node.inputs
+        pairs = list(zip(self._counts(len(x.shape)), (1,) * (len(self.counts) - len(x.shape)) + x.shape, strict=True))
+        single = reshape(x, [n for count, size in pairs for n in ((size,) if count == 1 else (1, size))])
+        copies = broadcast(single, [n for count, size in pairs for n in ((size,) if count == 1 else (count, size))])
+        return (reshape(copies, node.outputs[0].shape),)
+
+    def _counts(self, rank: int) -> tuple[int, ...]:
+        return (1,) * (rank - len(self.counts)) + self.counts
+
+
+class _Blocks(Spatial):
+    """Moves blocks of `block` cells along every spatial axis out of the channels, or into them.
+
+    Counting channels, the place in the block varies fastest, or with `blocks_first` slowest.
+    """
+
+    block: int
+    blocks_first: bool
+
+    def relate_blocks(self, s: Solver, deep: Operand, wide: Operand, operands: Operands) -> None:
+        s.same_dtype(deep, wide)
+        if names := spatial_names(s, operands, {}):
+            (batch, channels, *small), (_, groups, *large) = self.sizes(deep), self.sizes(wide)
+            s.divides(channels, self.block ** len(names), f"channels of {deep}")
+            for name, size in zip(names, large, strict=True):
+                s.equal(size, size // self.block * self.block, partial(self._indivisible, name, wide))
+            self.gives(s, wide, [batch, None, *(size * self.block for size in small)])
+            self.gives(s, deep, [None, groups * self.block ** len(names), *[None] * len(names)])
+
+    def _indivisible(self, name: str, x: Operand, size: Dim, _: Dim) -> str:
+        return f"needs a {name} that is a multiple of its block_size {self.block}, but {x} has {size}"
+
+    def axes(self, wide: tuple[int, ...]) -> tuple[list[int], list[int]]:
+        """The wide shape as (n, c, z, dz, y, dy...), and the order of those axes in the deep one."""
+        shape = [*wide[:2], *(n for size in wide[2:] for n in (size // self.block, self.block))]
+        inside = list(range(3, len(shape), 2))
+        return shape, [0, *([*inside, 1] if self.blocks_first else [1, *inside]), *range(2, len(shape), 2)]
+
+
+@register
+class DepthToSpace(_Blocks):
+    name = "depth_to_space"
+
+    block: int
+    blocks_first: bool = False
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        self.relate_blocks(s, inputs[0], outputs[0], [*inputs, *outputs])
+
+    def compute(self, *inputs: Array) -> tuple[Array]:
+        (x,) = inputs
+        places = list(np.ndindex((self.block,) * (x.ndim - 2)))
+        channels = x.shape[1] // len(places)
+        y = np.empty((len(x), channels, *(size * self.block for size in x.shape[2:])), x.dtype)
+        for i, place in enumerate(places):
+            source = slice(i * channels, (i + 1) * channels) if self.blocks_first else slice(i, None, len(places))
+            y[trailing(slice(at, None, self.block) for at in place)] = x[:, source]
+        return (y,)
+
+    def simplify(self, node: Node) -> list[Value]:
+        shape, order = self.axes(node.outputs[0].shape)
+        blocks = reshape(node.inputs[0], [shape[axis] for axis in order])
+        return [reshape(transpose(blocks, np.argsort(order).tolist()), node.outputs[0].shape)]
+
+
+@register
+class SpaceToDepth(_Blocks):
+    name = "space_to_depth"
+
+    block: int
+    blocks_first: bool = False
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        self.relate_blocks(s, outputs[0], inputs[0], [*inputs, *outputs])
+
+    def compute(self, *inputs: Array) -> tuple[Array]:
+        (x,) = inputs
+        places = np.ndindex((self.block,) * (x.ndim - 2))
+        parts = [x[trailing(slice(at, None, self.block) for at in place)] for place in places]
+        y = np.stack(parts, 1 if self.blocks_first else 2)
+        return (y.reshape(len(y), math.prod(y.shape[1:3]), *y.shape[3:]),)
+
+    def simplify(self, node: Node) -> list[Value]:
+        shape, order = self.axes(node.inputs[0].shape)
+        return [reshape(transpose(reshape(node.inputs[0], shape), order), node.outputs[0].shape)]

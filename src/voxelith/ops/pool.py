@@ -1,0 +1,209 @@
+"""Pooling along one to three spatial axes, over sliding windows or adaptive bins."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from voxelith.ir import Array, Node, Operands, Value, apply, register
+from voxelith.ops.axis_maps import AxisMap, Bins, Sliding
+from voxelith.ops.layout import Spatial
+from voxelith.ops.reduce import relate_total
+from voxelith.ops.resample import MaxResample, Resample, root
+from voxelith.ops.views import Assemble, Cut, full, take
+from voxelith.ops.window import Window, along, spatial_names
+from voxelith.shapes import Dim, Operand, Solver
+from voxelith.shapes.dtypes import INT64, extremes, lowest_finite
+
+
+@dataclass(frozen=True)
+class Windows:
+    kernel: int | tuple[int, ...]
+    window: Window
+    rounding: str = "floor"
+
+    def arguments(self) -> dict[str, object]:
+        return {"kernel_size": self.kernel, **vars(self.window)}
+
+    def count(self, s: Solver, name: str, index: int, x: Operand, size: Dim) -> Dim:
+        axis, kernel = self.window.axis(index, self.rounding), along(self.kernel, index)
+        if not isinstance(axis.padding, str) and max(axis.padding) >= axis.span(kernel):
+            s.fail(f"needs less padding than its window's {name} of {axis.span(kernel)}, but has {axis.padding}")
+        return axis.windows(s, name, x, size, Dim(kernel))
+
+    def map(self, index: int, size: int, average: bool = False, counts_padding: bool = False) -> AxisMap:
+        axis, kernel = self.window.axis(index, self.rounding), along(self.kernel, index)
+        before, after = axis.pads(size, kernel)
+        counted = ((-before, size + after) if counts_padding else (0, size)) if average else None
+        return Sliding(size, axis.output_size(size, kernel), kernel, axis.stride, axis.dilation, before, counted)
+
+    def members(self, index: int, size: int) -> list[tuple[list[int], int]]:
+        """For references: the inputs in each window, and how many of its cells are inputs or padding."""
+        axis, kernel = self.window.axis(index, self.rounding), along(self.kernel, index)
+        before, after = axis.pads(size, kernel)
+        starts = (o * axis.stride - before for o in range(axis.output_size(size, kernel)))
+        cells = [range(start, start + axis.span(kernel), axis.dilation) for start in starts]
+        return [([i for i in window if 0 <= i < size], sum(i < size + after for i in window)) for window in cells]
+
+    def __str__(self) -> str:
+        return f"kernel {self.kernel} {self.window}" + f" {self.rounding}" * (self.rounding != "floor")
+
+
+@dataclass(frozen=True)
+class Adaptive:
+    """A given number of bins. None keeps an axis's size."""
+
+    size: int | tuple[int | None, ...]
+
+    def arguments(self) -> dict[str, object]:
+        return {"output_size": self.size}
+
+    def _bins(self, index: int) -> int | None:
+        return self.size if isinstance(self.size, int) else self.size[index]
+
+    def count(self, s: Solver, name: str, index: int, x: Operand, size: Dim) -> Dim:
+        return Dim.of(self._bins(index) or size)
+
+    def map(self, index: int, size: int, average: bool = False, counts_padding: bool = False) -> AxisMap:
+        bins = self._bins(index) or size
+        if size % bins:
+            return Bins(size, bins, average)
+        return Windows(size // bins, Window(size // bins)).map(index, size, average)
+
+    def members(self, index: int, size: int) -> list[tuple[list[int], int]]:
+        bins = self._bins(index) or size
+        cells = [range(o * size // bins, -(-(o + 1) * size // bins)) for o in range(bins)]
+        return [(list(window), len(window)) for window in cells]
+
+    def __str__(self) -> str:
+        return f"to {self.size}"
+
+
+@dataclass(frozen=True)
+class _Pool(Spatial):
+    cells: Windows | Adaptive
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        (x,) = inputs
+        self.relate_dtypes(s, x, outputs)
+        if names := spatial_names(s, [x, *outputs], self.cells.arguments()):
+            batch, channels, *sizes = self.sizes(x)
+            for name, size in zip(names, sizes, strict=True):
+                s.at_least(size, 1, partial(_nothing_to_pool, name, x))
+            counts = [self.cells.count(s, name, i, x, sizes[i]) for i, name in enumerate(names)]
+            for y in outputs:
+                self.gives(s, y, [batch, channels, *counts])
+
+    def relate_dtypes(self, s: Solver, x: Operand, outputs: Operands) -> None:
+        s.gives_floats(outputs[0], x)
+
+    def maps(self, node: Node, average: bool = False, counts_padding: bool = False) -> tuple[AxisMap | None, ...]:
+        sizes = node.inputs[0].shape[2:]
+        return None, None, *(self.cells.map(i, size, average, counts_padding) for i, size in enumerate(sizes))
+
+    def compute(self, *inputs: Array) -> tuple[Array, ...]:
+        (x,) = inputs
+        members = [self.cells.members(index, size) for index, size in enumerate(x.shape[2:])]
+        shape, results = [len(windows) for windows in members], []
+        for at in np.ndindex(*shape):
+            cells, padded = zip(*(windows[o] for windows, o in zip(members, at, strict=True)), strict=True)
+            window = np.ix_(*cells)
+            indices = np.ravel_multi_index(window, x.shape[2:]).ravel()
+            results.append(
+                self.pool(x[..., *window].reshape(*x.shape[:2], len(indices)), indices, int(np.prod(padded)))
+            )
+        return tuple(np.stack(ys, -1).reshape(*x.shape[:2], *shape) for ys in zip(*results, strict=True))
+
+    @abstractmethod
+    def pool(self, values: Array, indices: Array, padded: int) -> Sequence[Array]:
+        """For references: the outputs for one window, whose inputs are along the last axis."""
+
+
+def _nothing_to_pool(name: str, x: Operand, size: Dim, _: Dim) -> str:
+    return f"needs something to pool, but the {name} of {x} is {size}"
+
+
+@register
+class MaxPool(_Pool):
+    """A window with no input gives the lowest value at index -1; one that "full" adds gives the lowest finite one."""
+
+    name = "max_pool"
+
+    indices: bool = False
+
+    @property
+    def output_count(self) -> int:
+        return 1 + self.indices
+
+    def relate_dtypes(self, s: Solver, x: Operand, outputs: Operands) -> None:
+        s.same_dtype(x, outputs[0])
+        for indices in outputs[1:]:
+            s.has_dtype(indices, INT64)
+
+    def pool(self, values: Array, indices: Array, padded: int) -> Sequence[Array]:
+        if indices.size:
+            return (values.max(-1), indices[values.argmax(-1)])[: self.output_count]
+        lowest = lowest_finite(values.dtype) if self._is_full else extremes(values.dtype)[0]
+        return (np.full(values.shape[:2], lowest, values.dtype), np.full(values.shape[:2], -1))[: self.output_count]
+
+    @property
+    def _is_full(self) -> bool:
+        return isinstance(self.cells, Windows) and self.cells.rounding == "full"
+
+    def simplify(self, node: Node) -> list[Value]:
+        maps = self.maps(node)
+        y, indices = apply(MaxResample(maps), *node.inputs).outputs
+        if self._is_full:
+            windows = ((axis, m) for axis, m in enumerate(maps) if isinstance(m, Sliding))
+            inside = tuple(Cut(axis, 0, (m.inputs + m.before - 1) // m.stride + 1) for axis, m in windows)
+            if (kept := take(y, *inside)) is not y:
+                y = Assemble((inside,))(full(y.shape, lowest_finite(y.dtype), y.dtype), kept)
+        return [y, indices][: self.output_count]
+
+
+@register
+class AvgPool(_Pool):
+    """The divisor never counts what overhangs the padding. A window with nothing to count gives 0."""
+
+    name = "avg_pool"
+
+    counts_padding: bool = True
+
+    def pool(self, values: Array, indices: Array, padded: int) -> Sequence[Array]:
+        return (values.sum(-1, float) / max(padded if self.counts_padding else len(indices), 1),)
+
+    def simplify(self, node: Node) -> list[Value]:
+        return [Resample(self.maps(node, True, self.counts_padding), node.outputs[0].dtype)(*node.inputs)]
+
+
+@register
+class SumPool(_Pool):
+    name = "sum_pool"
+
+    def relate_dtypes(self, s: Solver, x: Operand, outputs: Operands) -> None:
+        relate_total(s, x, outputs[0])
+
+    def pool(self, values: Array, indices: Array, padded: int) -> Sequence[Array]:
+        return (values.sum(-1),)
+
+    def simplify(self, node: Node) -> list[Value]:
+        return [Resample(self.maps(node), node.outputs[0].dtype)(*node.inputs)]
+
+
+@register
+class LpPool(_Pool):
+    """(Σ |x|^p)^(1/p), or if `signed` without the absolute value."""
+
+    name = "lp_pool"
+
+    p: float = 2.0
+    signed: bool = False
+
+    def pool(self, values: Array, indices: Array, padded: int) -> Sequence[Array]:
+        x = values.astype(float)
+        return (root(((x if self.signed else np.abs(x)) ** self.p).sum(-1), self.p),)
+
+    def simplify(self, node: Node) -> list[Value]:
+        return [Resample(self.maps(node), node.outputs[0].dtype, self.p, self.signed)(*node.inputs)]

@@ -1,0 +1,73 @@
+"""Resizing one to three spatial axes, from the nearest input or linearly."""
+
+import math
+from fractions import Fraction
+from functools import partial
+
+import numpy as np
+
+from voxelith.ir import Array, Node, Operands, Value, register
+from voxelith.ops.axis_maps import ROUNDINGS, Interpolation
+from voxelith.ops.layout import Spatial
+from voxelith.ops.resample import Resample
+from voxelith.ops.window import along, spatial_names
+from voxelith.shapes import Dim, Operand, Solver
+
+_LARGEST_EXACT_DENOMINATOR = 1024
+
+
+@register
+class Resize(Spatial):
+    """To `size`, or else by `scale`, which gives floor(size * scale) outputs. Linear if there is no `rounding`."""
+
+    name = "resize"
+
+    size: int | tuple[int, ...] | None = None
+    scale: float | tuple[float, ...] | None = None
+    coordinates: str = "asymmetric"
+    rounding: str | None = "floor"
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        (x,), (y,) = inputs, outputs
+        if self.rounding:
+            s.same_dtype(x, y)
+        else:
+            s.gives_floats(y, x)
+        if names := spatial_names(s, [x, y], {"size": self.size, "scale_factor": self.scale}):
+            batch, channels, *sizes = self.sizes(x)
+            self.gives(s, y, [batch, channels, *(self._count(s, i, size) for i, size in enumerate(sizes))])
+            for operand in (x, y):
+                for name, size in zip(names, self.sizes(operand)[2:], strict=True):
+                    s.at_least(size, 1, partial(_empty, name, operand))
+
+    def _count(self, s: Solver, index: int, size: Dim) -> Dim | int | None:
+        if self.scale is None:
+            return along(self.size, index)
+        scale = along(self.scale, index)
+        if (fraction := Fraction(scale)).denominator <= _LARGEST_EXACT_DENOMINATOR:
+            return size * fraction.numerator // fraction.denominator
+        return None if (known := s.known(size)) is None else math.floor(known * scale)  # It rounds, as in PyTorch.
+
+    def _map(self, index: int, size: int) -> Interpolation:
+        scale = along(self.scale, index)
+        outputs = along(self.size, index) or math.floor(size * (scale or 1))
+        return Interpolation(size, outputs, self.coordinates, self.rounding, scale)
+
+    def compute(self, *inputs: Array) -> tuple[Array]:
+        y = inputs[0]
+        for axis, size in list(enumerate(y.shape))[2:]:
+            positions = self._map(axis - 2, size).positions()
+            if self.rounding:
+                y = y.take(ROUNDINGS[self.rounding](positions).astype(int), axis, mode="clip")
+            else:
+                weights = np.stack([np.interp(positions, np.arange(size), unit) for unit in np.eye(size)])
+                y = np.moveaxis(np.tensordot(y, weights, (axis, 0)), -1, axis)
+        return (y,)
+
+    def simplify(self, node: Node) -> list[Value]:
+        maps = (self._map(index, size) for index, size in enumerate(node.inputs[0].shape[2:]))
+        return [Resample((None, None, *maps), node.outputs[0].dtype)(*node.inputs)]
+
+
+def _empty(name: str, x: Operand, size: Dim, _: Dim) -> str:
+    return f"needs a {name} of at least 1, but {x} has {size}"

@@ -1,0 +1,60 @@
+"""Reverse-mode differentiation. Gradients are built from ops, so every back end has them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from voxelith.ir import Graph, Node, Value, Values
+from voxelith.ops.elementwise import cast
+from voxelith.ops.reduce import sum_to
+from voxelith.ops.views import broadcast, full
+from voxelith.passes.rewriting import copy, rewrite
+from voxelith.shapes.dtypes import is_float
+
+
+def differentiate(graph: Graph, cotangents: Sequence[Value | None], sources: Values) -> list[Value]:
+    """For each source, the gradient of the sum of every output times its cotangent. The graph must be expanded."""
+    varying = {x for x in sources if is_float(x.dtype)}
+    for node in graph.nodes:
+        if not varying.isdisjoint(node.inputs):
+            varying.update(y for y in node.outputs if is_float(y.dtype))
+
+    gradients: dict[Value, Value] = {}
+
+    def collect(values: Values, parts: Sequence[Value | None]) -> None:
+        for x, part in zip(values, parts, strict=False):
+            if part is not None and x in varying:
+                part = cast(sum_to(broadcast(part, np.broadcast_shapes(part.shape, x.shape)), x.shape), x.dtype)
+                gradients[x] = gradients[x] + part if x in gradients else part
+
+    def gradient(x: Value) -> Value:
+        return gradients[x] if x in gradients else full(x.shape, 0, x.dtype)
+
+    collect(graph.outputs, cotangents)
+    for node in reversed(graph.nodes):
+        if any(y in gradients for y in node.outputs):
+            first, *later = node.outputs
+            collect(node.inputs, node.op.gradient(node, gradient(first), *map(gradients.get, later)))
+    return list(map(gradient, sources))
+
+
+@dataclass(frozen=True)
+class Pullback:
+    """`forward` gives the outputs, then what `backward` needs. That takes a cotangent for each output, then those."""
+
+    forward: Graph
+    backward: Graph
+
+
+def split_pullback(graph: Graph, sources: Values) -> Pullback:
+    cotangents = [Value(None, y.type) for y in graph.outputs]
+    whole = Graph(differentiate(graph, cotangents, sources), [*graph.inputs, *cotangents])
+    later = (x for node in whole.nodes if node.outputs[0] not in graph.names for x in node.inputs)
+    saved = {x: Value(None, x.type) for x in later if x in graph.names}
+
+    def backward(node: Node, inputs: Values) -> Values:
+        return [saved.get(y, y) for y in node.outputs] if node.outputs[0] in graph.names else copy(node, inputs)
+
+    gradients = rewrite(whole, backward, saved)
+    return Pullback(Graph([*graph.outputs, *saved], graph.inputs), Graph(gradients, [*cotangents, *saved.values()]))

@@ -1,0 +1,45 @@
+"""From what users build to what back ends run: every type known, and every op primitive."""
+
+import math
+from collections.abc import Sequence
+
+from voxelith.errors import OutOfMemoryError, ShapeError
+from voxelith.ir import Graph, Node, Value, Values, infer_types
+from voxelith.passes.rewriting import copy, rewrite
+from voxelith.shapes import TensorType
+
+# No memory holds more, and below it no offset in bytes overflows.
+_MOST_ELEMENTS = 2**56
+
+
+def specialise(graph: Graph, types: Sequence[TensorType]) -> Graph:
+    """For inputs, then parameters, of these types. All of them become inputs, in that order."""
+    leaves = [*graph.inputs, *graph.parameters]
+    found = infer_types(graph, dict(zip(leaves, types, strict=True)))
+    inputs = {x: Value(graph.names[x], found[x]) for x in leaves}
+
+    def typed(node: Node, operands: Values) -> Values:
+        outputs = Node.typed(node.op, operands, [found[y] for y in node.outputs], node.name).outputs
+        for y in outputs:
+            if y.type.shape is None or not all(isinstance(size, int) for size in y.shape):
+                raise ShapeError(f"{graph.describe(node)} has sizes that the inputs do not determine: {y.type}.")
+            if math.prod(filter(None, y.shape)) > _MOST_ELEMENTS:
+                raise OutOfMemoryError(f"{graph.describe(node)} would give the shape {y.shape}: no memory holds that.")
+        return outputs
+
+    return Graph(rewrite(graph, typed, inputs), list(inputs.values()))
+
+
+def expand(graph: Graph, to_differentiate: bool = False) -> Graph:
+    def primitive(node: Node, inputs: Values) -> Values:
+        if to_differentiate and node.op.differentiated_whole:
+            return copy(node, inputs)
+        # On stand-ins for its inputs, an expansion is a graph of its own, whose ops may expand in turn.
+        stand_ins = [Value(None, x.type) for x in inputs]
+        outputs = node.op.expand(Node.typed(node.op, stand_ins, [y.type for y in node.outputs]))
+        if outputs is None:
+            return copy(node, inputs)
+        assert [y.type for y in outputs] == [y.type for y in node.outputs], f"{node.op} expands to other types"
+        return rewrite(Graph(outputs, stand_ins), primitive, dict(zip(stand_ins, inputs, strict=True)))
+
+    return Graph(rewrite(graph, primitive), graph.inputs)

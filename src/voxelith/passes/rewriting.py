@@ -1,0 +1,30 @@
+"""Rebuilding a graph node by node, which is how every pass changes one."""
+
+from collections.abc import Callable, Mapping
+
+from voxelith.ir import Graph, Node, Op, Value, Values
+
+
+def rewrite(graph: Graph, rule: Callable[[Node, Values], Values], leaves: Mapping[Value, Value] = {}) -> list[Value]:
+    """The new outputs. The rule gives a node's new outputs from its new inputs; `leaves` replaces the graph's own."""
+    new = dict(leaves)
+    for node in graph.nodes:
+        new.update(zip(node.outputs, rule(node, [new.get(x, x) for x in node.inputs]), strict=True))
+    return [new.get(y, y) for y in graph.outputs]
+
+
+def copy(node: Node, inputs: Values, op: Op | None = None) -> Values:
+    """The outputs of the same node on other inputs, or of another op that gives the same types."""
+    return Node.typed(op or node.op, inputs, [y.type for y in node.outputs], node.name).outputs
+
+
+def without_data(graph: Graph) -> Graph:
+    """With its parameters as inputs, after the others. Names stay as they are."""
+    leaves = {x: Value(graph.names[x], x.type) for x in (*graph.inputs, *graph.parameters)}
+
+    def named(node: Node, inputs: Values) -> Values:
+        for new, old in zip(outputs := copy(node, inputs), node.outputs, strict=True):
+            new.name = old.name
+        return outputs
+
+    return Graph(rewrite(graph, named, leaves), list(leaves.values()))
