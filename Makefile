@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-large lint bench clean
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo
@@ -11,6 +11,10 @@ demo: $(VENV)/installed-demo
 
 test: $(VENV)/installed-test $(VENV)/installed-demo
 	$(BIN)/pytest -n auto --maxprocesses 4
+
+# Tensors past 2^32 elements: a few minutes, up to 20 GB of memory and 20 GB in the temporary folder.
+test-large: $(VENV)/installed-test
+	$(BIN)/pytest tests/large --durations 0
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

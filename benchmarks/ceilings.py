@@ -15,6 +15,7 @@ _TRIES = 20
 _STEPS = 1 << 21
 _PIECE = 1 << 18  # elements
 _PIECES = 512
+_AHEAD = 512
 _DTYPE = np.dtype(np.float32)
 
 
@@ -33,20 +34,29 @@ class _Fmas(Schedule):
 
 @dataclass(frozen=True)
 class _Copy(Schedule):
+    streams: bool  # past the caches, which on some CPUs is the slower way
+
     def generate(self, k: Builder) -> None:
         with k.tasks() as task, k.loop(task * _PIECE, (task + 1) * _PIECE, k.lanes) as index:
-            (k.pointer("y") + index).stream((k.pointer("x") + index).load())
+            x, y = k.pointer("x") + index, k.pointer("y") + index
+            (x + _AHEAD).prefetch(1)
+            if self.streams:
+                y.stream(x.load())
+            else:
+                (y + _AHEAD).prefetch(1)
+                y.store(x.load())
 
 
 class Copier:
-    """Copies half a gigabyte past the caches. Calling it gives the bytes read plus written a second."""
+    """Copies half a gigabyte in the faster of two ways. Calling it gives the bytes read plus written a second."""
 
     def __init__(self, threads: int) -> None:
         self._x, self._y = (Block(_PIECES * _PIECE * _DTYPE.itemsize).bytes.view(_DTYPE) for _ in range(2))
         self._x[:] = 1
         self.arguments = {"x": Tensor.like(self._x, constant=True), "y": Tensor.like(self._y, constant=True)}
-        self._threads, self._launch = threads, Launch(_Copy(host_target(), _DTYPE), _PIECES, self.arguments)
-        self()
+        self._threads = threads
+        ways = [Launch(_Copy(host_target(), _DTYPE, streams), _PIECES, self.arguments) for streams in (False, True)]
+        self._launch = min(ways, key=lambda launch: min(self.seconds(launch) for _ in range(5)))
 
     def __call__(self) -> float:
         return 2 * self._x.nbytes / self.seconds(self._launch)

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 import onnx
@@ -81,3 +82,10 @@ def small_network(rng, channels=1, classes=3, padding=1):
         helper.make_node("Conv", ["b", "w2"], ["y"]),
     ]
     return onnx_model(nodes, weights, ("n", channels, "d", "h", "w"))
+
+
+def sparse_zeros(shape, dtype):
+    """Reading it takes no memory, and writing takes only the pages that are written."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    no_reserve = 0x4000 if sys.platform == "linux" else 0
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve), dtype).reshape(shape)

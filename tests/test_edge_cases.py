@@ -100,7 +100,9 @@ def test_padding_is_checked_against_the_dilated_kernel(axes):
 
 
 @each_rank
-def test_output_padding_is_computed(axes):
+@pytest.mark.parametrize("tiny", [0, 1000])
+def test_output_padding_is_computed(axes, tiny, monkeypatch):
+    monkeypatch.setattr(vx.ops.conv, "_MOST_COLUMNS", tiny)
     w = np.arange(1, 3**axes + 1, dtype=np.float32).reshape(1, 1, *[3] * axes)
     y = vx.conv_transpose(ones(1, 1, *[1] * axes), w, stride=2, padding=1, output_padding=1)
     np.testing.assert_array_equal(y, w[..., *[slice(1, None)] * axes])

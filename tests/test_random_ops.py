@@ -9,25 +9,31 @@ from samples import Fixed, Sample
 from test_ops import graph_of, make, odd_strides, run_both_ways
 
 import voxelith as vx
-from voxelith.cpu import contraction, copy, roi, sweep
+from voxelith.cpu import contraction, copy, norm, resample, roi, sweep
 from voxelith.cpu.jit import runnable_targets
 from voxelith.cpu.resample import lowering, unpool
+from voxelith.ops import conv
 from voxelith.ops.axis_maps import COORDINATES, ROUNDINGS
 from voxelith.runtime import plan
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
 
 BLOCKINGS = [
+    (conv, "_MOST_COLUMNS", 0),
     (sweep, "_TASK_ELEMENTS", 100),
     (sweep, "_MOST_COLUMNS", 16),
     (sweep, "_LONGEST_WHOLE_TASK", 20),
     (sweep, "_SHARE_ELEMENTS", 50),
     (copy, "_TASK_ELEMENTS", 100),
     (copy, "_TRANSPOSED_ROWS", 8),
-    (lowering, "_TASK_ELEMENTS", 100),
-    (lowering, "_ROW_ELEMENTS", 40),
-    (lowering, "_MOST_TABLE_ENTRIES", 20),
-    (lowering, "_MOST_FLOAT32_TERMS", 8),
+    (lowering, "_TASK_ELEMENTS", (100, 100)),
+    (lowering, "_PLANE_ELEMENTS", 100),
+    (lowering, "_MOST_SOURCES", 2),
+    (norm, "_SHORT_RUN", 3),
+    (resample.columns, "_LONGEST_ROW", 60),
+    (resample.columns, "_ROW_ELEMENTS", 40),
+    (resample.columns, "_MOST_TABLE_ENTRIES", 20),
+    (lowering, "_LONGEST_FLOAT32_SUM", 2),
     (unpool, "_BLOCK_ELEMENTS", 20),
     (roi, "_BLOCK_ELEMENTS", 20),
     (contraction, "_MOST_ROWS", 3),

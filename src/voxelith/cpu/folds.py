@@ -1,49 +1,58 @@
 """Ways to combine many elements into one, shared by reductions and pooling."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import starmap
+from operator import and_
 from typing import Literal, TypeAlias
 
 from voxelith.cpu.builder import Builder, Condition, Variable, Vector
 from voxelith.cpu.formulas import maximum, minimum
 from voxelith.cpu.functions import fixed_power
-from voxelith.shapes.dtypes import INT64, DType, extremes
+from voxelith.shapes.dtypes import INT32, INT64, DType, extremes
 
-# A value, and then, in a fold that locates, its position.
+# A value, and then, in a fold with `positions`, its position.
 State: TypeAlias = Sequence[Vector]
 
-# The position of no element. It is so far from overflowing that a real one can be added to it.
-NOWHERE = 2**61
+
+def position_dtype(elements: int) -> DType:
+    return INT32 if elements <= _nowhere(INT32) else INT64
+
+
+def _nowhere(dtype: DType) -> int:
+    """The position of no element. A real one can be added to it without overflow."""
+    return 1 << 8 * dtype.itemsize - 2
 
 
 @dataclass(frozen=True)
 class Fold:
-    """The order of its terms changes only the rounding: among equals, a fold that locates takes the least position.
+    """The order of its terms changes only the rounding: among equals, a fold with `positions` takes the least position.
 
     "copy" is for a single term. A sum with a `power` is the root of a sum of powers, as in `ops.Resample`.
     """
 
     kind: Literal["sum", "product", "max", "min", "copy"]
     dtype: DType
-    locates: bool = False
+    positions: DType | None = None
     power: float | None = None
     signed: bool = False
 
     def start(self, k: Builder) -> State:
         lowest, highest = extremes(self.dtype)
         value = k.vector({"product": 1, "max": lowest, "min": highest}.get(self.kind, 0), self.dtype)
-        return [value, k.vector(NOWHERE, INT64)] if self.locates else [value]
+        return [value, k.vector(_nowhere(self.positions), self.positions)] if self.positions else [value]
 
     def lift(self, x: Vector) -> Vector:
         x = x.astype(self.dtype)
         return fixed_power(x if self.signed else abs(x), self.power) if self.power else x
 
     def combine(self, old: State, new: State, weight: Vector | None = None) -> State:
-        if self.locates:
+        if self.positions:
             (a, here), (b, there) = old, new
-            beats = (b > a if self.kind == "max" else b < a) | b.is_nan() & ~a.is_nan()
-            wins = beats | (b.equals(a) | b.is_nan()) & (there < here)
-            return choose(wins, new, old)
+            ahead, level = (b > a, b >= a) if self.kind == "max" else (b < a, b <= a)
+            return choose((level | b.is_nan()) & ((there < here) | ahead | b.is_nan() & ~a.is_nan()), new, old)
         match self.kind:
             case "sum":
                 return [a + b if weight is None else b.fma(weight, a) for a, b in zip(old, new, strict=True)]
@@ -53,9 +62,22 @@ class Fold:
                 return new
         return [(maximum if self.kind == "max" else minimum)(old[0], new[0])]
 
+    def of(self, terms: Sequence[State], weights: Sequence[Vector] = ()) -> State:
+        """Of several terms at once, which takes fewer instructions than one by one."""
+        if weights:
+            first = [terms[0][0] * weights[0]]
+            return reduce(
+                lambda total, pair: self.combine(total, *pair), zip(terms[1:], weights[1:], strict=True), first
+            )
+        values = [term[0] for term in terms]
+        if self.kind != "max" or self.positions or not values[0].is_float or len(terms) == 1:
+            return reduce(self.combine, terms)
+        pairs = zip(values[::2], [*values[1::2], values[-1]], strict=False)
+        return [reduce(Vector.at_least, values).where(reduce(and_, starmap(Vector.is_ordered_with, pairs)), math.nan)]
+
     def finish(self, state: State) -> State:
-        if self.locates:
-            return [state[0], state[1].where(state[1] < NOWHERE, -1)]
+        if self.positions:
+            return [state[0], state[1].where(state[1] < _nowhere(self.positions), -1)]
         if not self.power:
             return state
         (total,) = state

@@ -13,9 +13,9 @@ import numpy as np
 from voxelith.cpu import reductions
 from voxelith.cpu.contraction import add_row_products, add_weight_gradient
 from voxelith.cpu.conv import ConvLowering
-from voxelith.cpu.copy import add_copy, in_c_order
+from voxelith.cpu.copy import add_copy, contiguous, in_c_order
 from voxelith.cpu.elementwise import add_chain, add_random_mask
-from voxelith.cpu.folds import Fold
+from voxelith.cpu.folds import Fold, position_dtype
 from voxelith.cpu.moving import add_overlapping, add_pad
 from voxelith.cpu.norm import add_normalize
 from voxelith.cpu.placement import as_view, destinations, fastest_axis
@@ -27,7 +27,7 @@ from voxelith.ir import Array, Graph, Node, Op, Value
 from voxelith.ops import reduce
 from voxelith.ops.activation import Activation
 from voxelith.ops.classes import Softmax
-from voxelith.ops.columns import OverlapAdd
+from voxelith.ops.columns import OverlapAdd, Patches
 from voxelith.ops.conv import Conv, WeightGradient
 from voxelith.ops.dropout import RandomMask
 from voxelith.ops.elementwise import Chain
@@ -66,7 +66,9 @@ class _Lowering:
         self.program, self.placed, self._wanted, self._uses = program, placed, wanted, graph.uses()
         # Views of constants are constants too, and a convolution's choice depends on its weights.
         for node in graph.nodes:
-            if all(x in placed for x in node.inputs) and (view := as_view(node, [placed[x] for x in node.inputs])):
+            if all(x in placed and placed[x].is_constant for x in node.inputs) and (
+                view := as_view(node, [placed[x] for x in node.inputs])
+            ):
                 placed[node.outputs[0]] = view
         self._convolutions: dict[Node, ConvLowering] = {}
         # For each value and axis: the extra cycles that its readers take if that axis is the contiguous one.
@@ -95,6 +97,8 @@ class _Lowering:
         inputs, y = [self.placed[x] for x in node.inputs], node.outputs[0]
         if y in self.placed:
             return
+        if isinstance(node.op, Patches):  # Each element is read once for each tap, so it pays to line them up first.
+            inputs = [contiguous(self.program, inputs[0])]
         if view := as_view(node, inputs):
             self.placed[y] = view
         elif node in self._convolutions:
@@ -153,11 +157,12 @@ class _Lowering:
         (y,), axes = node.outputs, op.reduced(len(x.shape))
         result = self._like(y, x).reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
         if isinstance(op, reduce.Extreme | reduce.ArgExtreme):
-            fold = Fold("max" if op.largest else "min", arithmetic(x.dtype), isinstance(op, reduce.ArgExtreme))
+            positions = position_dtype(op.count(node.inputs[0])) if isinstance(op, reduce.ArgExtreme) else None
+            fold = Fold("max" if op.largest else "min", arithmetic(x.dtype), positions)
         else:
             fold = Fold("product" if isinstance(op, reduce.Product) else "sum", reductions.total_dtype(y.dtype))
         divisor = op.count(node.inputs[0]) if isinstance(op, reduce.Mean) else 1
-        values, found = (None, result) if fold.locates else (result, None)
+        values, found = (None, result) if fold.positions else (result, None)
         reductions.add_reduction(self.program, fold, x, axes, values, found, divisor)
 
     def _like(self, y: Value, *inputs: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ The sums are of distances from an origin inside the line, in float64, so neither
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from voxelith.cpu.copy import add_copy
 from voxelith.cpu.folds import State
@@ -20,6 +21,7 @@ from voxelith.shapes.dtypes import FLOAT64, DType, arithmetic
 
 # y = (x - centre) * scale + shift. The centre is the mean as x's arithmetic holds it, and the shift makes up the rest.
 _COEFFICIENTS = ("centre", "scale", "shift")
+_SHORT_RUN = 128
 _SUMS = ("sum", "sum of squares")
 
 
@@ -39,7 +41,11 @@ def add_normalize(
             add_copy(program, Tensor.of(0, FLOAT64), statistic)
         return
     count = math.prod(x.shape[axis] for axis in op.axes)
-    origin = x.view([1 if axis in op.axes else size for axis, size in enumerate(x.shape)], x.strides)
+    inner = list(takewhile(op.axes.__contains__, (axis for axis in reversed(x.order) if x.shape[axis] > 1)))
+    run = math.prod(x.shape[axis] for axis in inner)
+    if 1 < run <= _SHORT_RUN and count >= run * _SHORT_RUN:
+        return _add_by_parts(program, op, _Apply(dtype, activation), tensors, x, inner)
+    origin = _firsts(x, op.axes)
     if x.dtype.itemsize == 8:  # The sums are no wider than the data, so the origin must be near the mean.
         origin = Tensor.dense(origin.shape, FLOAT64, x.order)
         add_reduction(program, SUM, x, op.axes, origin, divisor=count)
@@ -54,9 +60,36 @@ def add_normalize(
     lines = {name: sweep.per_line(t) for name, t in sweep.tensors.items() if name in ("origin", "mean", "variance")}
     coefficients = {name: Tensor.dense(lines["origin"].shape, dtype) for name in _COEFFICIENTS}
     Sweep(program, sums | lines | coefficients, sweep.reduced, dtype=FLOAT64).add("statistics", _Totals(dtype), numbers)
+    _add_apply(program, _Apply(dtype, activation), sweep.tensors, coefficients)
+
+
+def _add_by_parts(
+    program: Program, op: Normalize, apply: "_Apply", tensors: dict[str, Tensor], x: Tensor, inner: Sequence[int]
+) -> None:
+    """For lines that interleave in short runs, as groups do with the channels last.
+
+    Each place in a run gets statistics of its own, which keeps the vectors full. Then those of a run are combined.
+    """
+    outer = tuple(axis for axis in op.axes if axis not in inner)
+    shape = [1 if axis in outer else size for axis, size in enumerate(x.shape)]
+    means, variances = (Tensor.dense(shape, FLOAT64, x.order) for _ in range(2))
+    add_normalize(program, Normalize(outer), None, [x], [None, means, variances], apply.dtype)
+    coefficients = {name: Tensor.dense(shape, apply.dtype, x.order) for name in _COEFFICIENTS}
+    operands = {"x": means, "spread": variances, "origin": _firsts(means, inner)} | coefficients
+    operands |= {name: tensors[name] for name in ("mean", "variance") if name in tensors}
+    numbers = {"eps": op.eps, "per element": 1 / math.prod(shape[axis] for axis in inner)}
+    Sweep(program, operands, inner, dtype=FLOAT64).add("statistics", _Combine(apply.dtype), numbers)
+    _add_apply(program, apply, {"x": x} | tensors, coefficients)
+
+
+def _add_apply(program: Program, apply: "_Apply", tensors: dict[str, Tensor], coefficients: dict[str, Tensor]) -> None:
     if "y" in tensors:
-        operands = {name: sweep.tensors[name] for name in ("y", "x", "weight", "bias") if name in sweep.tensors}
-        Sweep(program, operands | coefficients, dtype=dtype).add(op.name, _Apply(dtype, activation))
+        operands = {name: tensors[name] for name in ("y", "x", "weight", "bias") if name in tensors}
+        Sweep(program, operands | coefficients, dtype=apply.dtype).add(Normalize.name, apply)
+
+
+def _firsts(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x.view([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.strides)
 
 
 @dataclass(frozen=True)
@@ -69,7 +102,7 @@ class _Stage:
 
         def terms(at: Place) -> State:
             distance = at.load("x").astype(FLOAT64) - at[origin]
-            return [distance, distance * distance]
+            return [distance, distance.fma(distance, at.load("spread")) if "spread" in lines else distance * distance]
 
         return lines.fold(SUM, terms, count=2)
 
@@ -114,6 +147,15 @@ class _Totals(_Stage):
         for at in lines.once():
             for name, value in zip(_COEFFICIENTS, self.coefficients(lines, sums, at), strict=True):
                 at.store(name, value)
+
+
+class _Combine(_Stage):
+    def __call__(self, lines: Lines) -> None:
+        sums = self.sums(lines)
+        cells = lines.remember(lambda at: self.coefficients(lines, sums, at))
+        for at in lines.elements():
+            for name, cell in zip(_COEFFICIENTS, cells, strict=True):
+                at.store(name, at[cell])
 
 
 class _Apply(_Stage):

@@ -10,7 +10,7 @@ from voxelith.cpu.program import Program
 from voxelith.cpu.sweep import POSITION, Lines, Place, Sweep, positions
 from voxelith.cpu.tensor import Tensor
 from voxelith.ops.classes import Softmax
-from voxelith.shapes.dtypes import FLOAT64, INT64, DType, arithmetic, is_float
+from voxelith.shapes.dtypes import FLOAT64, DType, arithmetic, is_float
 
 SUM = Fold("sum", FLOAT64)
 
@@ -30,11 +30,13 @@ def add_reduction(
 ) -> None:
     """`y` gets the fold and `found` its position, if wanted. They have x's axes, the reduced ones at size 1."""
     results = {name: tensor for name, tensor in (("y", y), ("found", found)) if tensor}
-    where = {POSITION: positions(x.shape, axes)} if fold.locates else {}
+    where = {POSITION: positions(x.shape, axes)} if fold.positions else {}
     sweep = Sweep(program, {"x": x} | where | results, axes, dtype=x.dtype, may_split=True)
     numbers, last = {"divisor": float(divisor)}, _Reduce(fold, divides=divisor != 1)
     if sweep.is_split:
-        shares = {"y": sweep.per_share(fold.dtype)} | ({"found": sweep.per_share(INT64)} if fold.locates else {})
+        shares = {"y": sweep.per_share(fold.dtype)} | (
+            {"found": sweep.per_share(fold.positions)} if fold.positions else {}
+        )
         finals = {name: sweep.tensors.pop(name) for name in results}
         sweep.add(fold.kind, _Reduce(fold, finishes=False), shares=shares)
         parts = dict(zip(("x", "x found"), shares.values(), strict=False))
@@ -53,7 +55,9 @@ class _Reduce:
     def __call__(self, lines: Lines) -> None:
         def term(at: Place) -> State:
             value = self.fold.lift(at.load("x")) if self.lifts else at.load("x")
-            return [value, at.load(POSITION if self.lifts else "x found")] if self.fold.locates else [value]
+            if not self.fold.positions:
+                return [value]
+            return [value, at.load(POSITION if self.lifts else "x found").astype(self.fold.positions)]
 
         cells = lines.fold(self.fold, term)
         for at in lines.once():

@@ -204,7 +204,7 @@ class Gathering(Schedule):
     def generate(self, k: Builder) -> None:
         reading, outputs = self.reading, k.argument("outputs")
         x = View.argument(k, "x", 2 + reading.axes, self.source, reading.dtype)
-        fold = Fold("sum", FLOAT64) if reading.mode == "avg" else Fold("max", reading.dtype, locates=True)
+        fold = Fold("sum", FLOAT64) if reading.mode == "avg" else Fold("max", reading.dtype, INT64)
         with k.tasks() as task:
             box, share = task.digits(k.argument("shares"))
             record = k.pointer("records", INT64) + box * k.argument("pitch")
@@ -218,7 +218,7 @@ class Gathering(Schedule):
                         offsets = _offsets([channel, *corner.position], x.strides[1:])
                         value = x.at(record[_BATCH]).gather(offsets, corner.counts)
                         parts.append(value if corner.weight is None else value * corner.weight)
-                    term = [fold.lift(reduce(add, parts)), number][: 1 + fold.locates]
+                    term = [fold.lift(reduce(add, parts)), number][: len(totals.state)]
                     totals.add(term, mask=corners[0].counts if reading.mode == "pool" else None)
                 y, *winners = fold.finish(totals.state)
                 y = y.where(winners[0] >= 0, 0) if winners else y / reading.samples(k, record)

@@ -34,6 +34,7 @@ _ENOUGH_TASKS = 64
 _LONGEST_WHOLE_TASK = 1 << 19
 _SHARE_ELEMENTS = 1 << 17
 _PREFETCH_BYTES = 2048
+_LONGEST_KNOWN_STEP = 8
 
 # A hashable callable: kernels are cached by it.
 Body: TypeAlias = Callable[["Lines"], None]
@@ -124,7 +125,8 @@ class Sweep:
             jumps = [x.strides[a] * (1 if name in shares and a in self.reduced else self._block[a]) for a in order]
             arguments |= {f"{name}.steps": strides, f"{name}.jumps": jumps} | ({} if name == POSITION else {name: x})
             step = strides[-1] if self.shape[order[-1]] > 1 else 0
-            operands.append(_Operand(name, x.dtype, step if step in (0, 1) else None))
+            arguments[f"{name}.ahead"] = self._ahead(x, strides)
+            operands.append(_Operand(name, x.dtype, step if 0 <= step <= _LONGEST_KNOWN_STEP else None))
         flags = tuple(axis in self.reduced for axis in order)
         tasks, blocks = cut([self.shape[a] for a in order], [self._block[a] for a in order])
         pitch = odd_lines(self._block[order[-1]], FLOAT64) + CACHE_LINE if self.reduced and not flags[-1] else 0
@@ -132,6 +134,14 @@ class Sweep:
         sections = {"cells": _MOST_CELLS * pitch * 8 // self._dtype.itemsize}
         launch = Launch(schedule, tasks, {**arguments, **blocks, "cell pitch": pitch}, sections)
         self._program.add(description, launch, self._cycles)
+
+    def _ahead(self, x: Tensor, strides: Sequence[int]) -> int:
+        """The offset of what will be needed soon: in a later row of the block, if rows are short and lie apart."""
+        near, (*outer, last) = _PREFETCH_BYTES // x.dtype.itemsize, self._order
+        row = self._block[last] * strides[-1]
+        rows = [(a in self.reduced, i) for i, a in enumerate(outer) if self._block[a] > 1]
+        stride = strides[max(rows)[1]] if rows else 0
+        return ceil_div(near, row) * stride if 0 < row <= 2 * near and abs(stride) > row else near
 
 
 def _vector_axis(shape: Sequence[int], reduced: Sequence[bool], lanes: int) -> int:
@@ -145,7 +155,7 @@ def _vector_axis(shape: Sequence[int], reduced: Sequence[bool], lanes: int) -> i
 class _Operand(NamedTuple):
     name: str
     dtype: DType
-    step: int | None  # from lane to lane, if it is 0 or 1
+    step: int | None  # from lane to lane, if it is small
 
 
 @dataclass(frozen=True)
@@ -230,13 +240,13 @@ class Place:
         if name == POSITION:
             return k.lane_numbers() * step + offset
         pointer = self._pointer(name) + offset
-        self._prefetch(pointer, step)
+        self._prefetch(name, pointer, step)
         return pointer.load(self.mask, step)
 
     def store(self, name: str, value: Vector) -> None:
         offset, step = self._locate(name)
         pointer = self._pointer(name) + offset
-        self._prefetch(pointer, step)
+        self._prefetch(name, pointer, step)
         pointer.store(value, self.mask, step)
 
     def __getitem__(self, cell: Cell) -> Vector:
@@ -252,10 +262,12 @@ class Place:
     def _pointer(self, name: str) -> Pointer:
         return self._lines.k.pointer(name, self._lines.operands[name].dtype)
 
-    def _prefetch(self, pointer: Pointer, step: Index) -> None:
+    def _prefetch(self, name: str, pointer: Pointer, step: Index) -> None:
         """The CPU's own prefetcher stops at the end of each page."""
         if isinstance(step, int) and step and self.mask is None:
-            (pointer + _PREFETCH_BYTES // pointer.stored.itemsize).prefetch(1)
+            k = self._lines.k
+            for line in range(0, step * k.lanes, CACHE_LINE // pointer.stored.itemsize):
+                (pointer + (k.argument(f"{name}.ahead") + line)).prefetch(1)
 
     def _locate(self, name: str) -> tuple[Int, Index]:
         k, known = self._lines.k, self._lines.operands[name].step

@@ -23,6 +23,7 @@ class Target:
     cheap_masks: bool = False  # a masked load or store costs no more than a plain one
     fmas_per_cycle: float = 2
     converts_float16: bool = True
+    permutes: bool = True  # one instruction reorders a vector's lanes by the numbers in another
 
     def lanes(self, dtype: np.dtype[Any]) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -37,7 +38,20 @@ TARGETS = {
     for target in (
         Target("avx512", "x86_64", "x86-64-v4", _V4, 64, 32, 1024 << 10, 10, 5, cheap_masks=True),
         Target("avx2", "x86_64", "x86-64-v3", _V3, 32, 16, 512 << 10, 20, 6),
-        Target("sse", "x86_64", "x86-64", (), 16, 16, 256 << 10, 10, 4, fmas_per_cycle=1, converts_float16=False),
-        Target("neon", "aarch64", "generic", (), 16, 32, 1024 << 10, 20, 8),
+        Target(
+            "sse",
+            "x86_64",
+            "x86-64",
+            (),
+            16,
+            16,
+            256 << 10,
+            10,
+            4,
+            fmas_per_cycle=1,
+            converts_float16=False,
+            permutes=False,
+        ),
+        Target("neon", "aarch64", "generic", (), 16, 32, 1024 << 10, 20, 8, permutes=False),
     )
 }

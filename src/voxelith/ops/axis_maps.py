@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -29,6 +30,11 @@ class AxisMap(ABC):
     def entries(self) -> Entries: ...
 
     @property
+    def most_terms(self) -> int:
+        """No output has more entries."""
+        return int(np.bincount(self.entries().targets).max(initial=1))
+
+    @property
     def selects(self) -> bool:
         """Each output is a copy of one input."""
         return False
@@ -44,6 +50,12 @@ class AxisMap(ABC):
 @dataclass(frozen=True)
 class Transposed(AxisMap):
     original: AxisMap
+
+    @property
+    def most_terms(self) -> int:
+        if isinstance(windows := self.original, Sliding):
+            return min(-(-windows.kernel * math.gcd(windows.stride, windows.dilation) // windows.stride), self.inputs)
+        return super().most_terms
 
     def entries(self) -> Entries:
         targets, sources, weights = self.original.entries()
@@ -67,6 +79,10 @@ class Sliding(AxisMap):
     @property
     def span(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def most_terms(self) -> int:
+        return min(self.kernel, self.inputs)
 
     @property
     def counts_alike(self) -> bool:

@@ -16,17 +16,22 @@ import numpy as np
 
 from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, register
 from voxelith.ops.arguments import is_channels_last, one_of, whole_number
+from voxelith.ops.columns import OverlapAdd, Patches
 from voxelith.ops.elementwise import cast
 from voxelith.ops.layout import Spatial
+from voxelith.ops.matmul import MatMul
 from voxelith.ops.pad import MODES, pad_spatial
 from voxelith.ops.phases import phases
 from voxelith.ops.reduce import Sum
 from voxelith.ops.views import Assemble, Cut, broadcast, full, reshape, take, transpose
 from voxelith.ops.window import Window, along, spatial_names, trailing
 from voxelith.shapes import Dim, Operand, Solver
+from voxelith.shapes.dtypes import arithmetic
 
 # "direct" rules out the algorithms that round differently.
 ALGORITHMS = ("auto", "direct")
+
+_MOST_COLUMNS = 1 << 12  # elements, of a transposed convolution that is tiny
 
 
 @dataclass(frozen=True)
@@ -194,6 +199,10 @@ class ConvTranspose(_Convolution):
     def simplify(self, node: Node) -> list[Value]:
         (x, w, *bias), (y,) = node.inputs, node.outputs
         channels, filters, *kernel = w.shape
+        is_strided = max(self.window.axis(index).stride for index in range(len(kernel))) > 1
+        columns = x.shape[0] * y.shape[1] * math.prod(kernel) * math.prod(x.shape[2:])
+        if is_strided and 0 < columns <= _MOST_COLUMNS and math.prod(self._reach(node)) <= _MOST_COLUMNS:
+            return [self._by_columns(node)]
         grouped = reshape(w, [self.groups, channels // self.groups, filters, *kernel])
         w = transpose(grouped, [0, 2, 1, *range(3, len(grouped.shape))])
         w = reshape(w, [self.groups * filters, channels // self.groups, *kernel])
@@ -209,6 +218,30 @@ class ConvTranspose(_Convolution):
             return pieces
         rest = cast(reshape(bias[0], [y.shape[1], *[1] * len(kernel)]), y.dtype) if bias else full((), 0, y.dtype)
         return [Assemble(tuple(places))(broadcast(rest, y.shape), *pieces)]
+
+    def _reach(self, node: Node) -> tuple[int, ...]:
+        """The spatial size that the inputs reach, before the padding is cut off."""
+        (x, w, *_), window = node.inputs, replace(self.window, padding=0)
+        return tuple(window.axis(i).transposed_size(size, w.shape[2 + i]) for i, size in enumerate(x.shape[2:]))
+
+    def _by_columns(self, node: Node) -> Value:
+        """Every product, and then `fold`. On a tiny input this is over before the phases' weights are packed."""
+        (x, w, *bias), (y,) = node.inputs, node.outputs
+        (batch, channels, *sizes), kernel, groups = x.shape, w.shape[2:], self.groups
+        rows = reshape(w, [groups, channels // groups, math.prod(w.shape[1:])])
+        voxels = reshape(cast(x, arithmetic(y.dtype)), [batch, groups, channels // groups, math.prod(sizes)])
+        columns = reshape(MatMul()(transpose(rows, [0, 2, 1]), voxels), [batch, y.shape[1], *kernel, *sizes])
+        cuts = [
+            Cut(2 + i, pads[0], pads[0] + y.shape[2 + i])
+            for i, pads in enumerate(self.window.pads(y.shape[2:], kernel))
+        ]
+        reach = self._reach(node)
+        summed = OverlapAdd(Patches(kernel, replace(self.window, padding=0)), reach)(columns)
+        result = take(
+            pad_spatial(summed, [(0, max((cut.stop or 0) - size, 0)) for cut, size in zip(cuts, reach, strict=True)]),
+            *cuts,
+        )
+        return cast(result + reshape(bias[0], [y.shape[1], *[1] * len(kernel)]) if bias else result, y.dtype)
 
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
         x, w = node.inputs[:2]

@@ -26,6 +26,12 @@ class Pointer(Register):
         return replace(self, stored=stored, loaded=register_dtype(stored if loaded is None else loaded))
 
     def load(self, mask: Condition | None = None, step: Index = 1) -> Vector:
+        if isinstance(step, int) and mask is None and (pieces := self._pieces(step)):
+            result = self.k.vector(0, self.loaded)
+            for start, lanes in pieces:
+                picks = [self.k.lanes + lane * step - start if lane in lanes else lane for lane in range(self.k.lanes)]
+                result = result.shuffle((self + start).load(), picks)
+            return result
         if isinstance(step, Int) or step not in (0, 1):
             return self.gather(self.k.lane_numbers() * step, mask)
         if step == 0:
@@ -34,13 +40,6 @@ class Pointer(Register):
             return self._masked("load", "p0", self, mask)
         vector = self.k.of(self._element)
         return self._decode(self.k.emit(Register, vector, f"load {vector}, {self}, align {self.stored.itemsize}"))
-
-    def load_every(self, step: int) -> Vector:
-        """Faster than `load` for a small step, but all the `step` whole vectors from here must be readable."""
-        k, wide = self.k, f"<{step * self.k.lanes} x {self._element}>"
-        whole = k.emit(Register, wide, f"load {wide}, {self}, align {self.stored.itemsize}")
-        lanes = k.literal("i32", range(0, step * k.lanes, step))
-        return self._decode(k.emit(Register, k.of(self._element), f"shufflevector {whole}, {wide} poison, {lanes}"))
 
     def gather(self, offsets: Vector, mask: Condition | None = None) -> Vector:
         return self._masked("gather", f"v{self.k.lanes}p0", self._lanes(offsets), mask)
@@ -51,7 +50,14 @@ class Pointer(Register):
     def store(self, vector: Vector, mask: Condition | None = None, step: Index = 1) -> None:
         """With a step of 0, the first lane."""
         k, value = self.k, to_memory(vector, self.stored)
-        if isinstance(step, Int) or step not in (0, 1):
+        if isinstance(step, int) and mask is None and k.target.cheap_masks and (pieces := self._pieces(step)):
+            for start, lanes in pieces:
+                owners = [divmod(start + place, step) for place in range(k.lanes)]
+                used = k.literal("i1", [int(lane in lanes and not rest) for lane, rest in owners])
+                (self + start).store(
+                    vector.shuffle(vector, [lane for lane, _ in owners]), Condition(k, used.type, used.name)
+                )
+        elif isinstance(step, Int) or step not in (0, 1):
             places = self._lanes(k.lane_numbers() * step)
             k.call(f"masked.scatter.{value.suffix}.v{k.lanes}p0", value, places, self._alignment, self._or_all(mask))
         elif step and mask is not None:
@@ -81,6 +87,15 @@ class Pointer(Register):
 
     def __setitem__(self, index: Index, value: Index) -> None:
         self.k.write(f"store {self.k.index(value)}, {self.to(INT64) + index}, align 8")
+
+    def _pieces(self, step: int) -> list[tuple[int, range]]:
+        """For a small step, whole vectors that cover the lanes without passing the last: their offsets and lanes."""
+        lanes = self.k.lanes
+        if not 1 < step <= lanes // 2:
+            return []
+        starts = range(0, (lanes - 1) * step + 1, lanes)
+        last = (lanes - 1) * step + 1 - lanes
+        return [(min(at, last), range(-(-at // step), min(-(-(at + lanes) // step), lanes))) for at in starts]
 
     @property
     def _element(self) -> str:

@@ -60,6 +60,10 @@ class Vector(Register):
     def __truediv__(self, other: Lanes) -> Vector:
         return self._binary("fdiv", other)
 
+    def __floordiv__(self, divisor: int) -> Vector:
+        """Of integers that are not negative."""
+        return self._binary("udiv", divisor)
+
     def __rtruediv__(self, other: float) -> Vector:
         return self.full(other) / self
 
@@ -98,6 +102,10 @@ class Vector(Register):
 
     def is_nan(self) -> Condition:
         return self._compare(self._pick("uno", "ne"), self)
+
+    def is_ordered_with(self, other: Vector) -> Condition:
+        """Neither is NaN."""
+        return self._compare("ord", other)
 
     def where(self, condition: Condition | None, otherwise: Lanes) -> Vector:
         """Itself where the condition holds. None holds everywhere."""

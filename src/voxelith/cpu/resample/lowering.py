@@ -1,37 +1,35 @@
 """From maps along a tensor's axes to a launch of the window kernel."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
 
 import numpy as np
 
 from voxelith.cpu.blocks import cut, fill_block
-from voxelith.cpu.folds import Fold
+from voxelith.cpu.copy import add_copy
+from voxelith.cpu.folds import Fold, position_dtype
 from voxelith.cpu.kernel import Launch, lane_dtype
 from voxelith.cpu.program import Program
 from voxelith.cpu.reductions import add_reduction, total_dtype
-from voxelith.cpu.resample.kernel import LONGEST_SHUFFLED_STRIDE, Operand, Resampling
-from voxelith.cpu.resample.taps import SlidingTaps, TableTaps, as_windows, describe
+from voxelith.cpu.resample.columns import ColumnPlan, plan_columns
+from voxelith.cpu.resample.kernel import Resampling
+from voxelith.cpu.resample.taps import SlidingTaps, describe
 from voxelith.cpu.sweep import positions
-from voxelith.cpu.tensor import Tensor, ceil_div, even_share, round_up
-from voxelith.ir import Array
-from voxelith.ops.axis_maps import AxisMap, Entries, Sliding
-from voxelith.ops.resample import MaxResample, Resample
-from voxelith.shapes.dtypes import INT32, INT64, DType, arithmetic
+from voxelith.cpu.tensor import Tensor, ceil_div, even_share, odd_lines, round_up
+from voxelith.ops.axis_maps import AxisMap, Sliding
+from voxelith.ops.resample import Maps, MaxResample, Resample
+from voxelith.shapes.dtypes import arithmetic, extremes
 
-_TASK_ELEMENTS = 1 << 16
-_ROW_ELEMENTS = 1 << 12  # of the scratch row, where the windows allow
-_LONGEST_ROW = 1 << 20
-_MOST_TABLE_ENTRIES = 1 << 22  # for a map that has a formula too
-_MOST_FLOAT32_TERMS = 512
+_TASK_ELEMENTS = 1 << 16, 1 << 19  # Between these, larger tasks read less of their neighbours' inputs.
+_ENOUGH_TASKS = 64
+_PLANE_ELEMENTS = 1 << 15  # A few planes of a task stay in the cache, for the windows that share them.
+_LONG_ROW = 1 << 10
+_BATCH, _MOST_SOURCES = 4, 9
+_LONGEST_FLOAT32_SUM = 256
 _PREFETCH_BYTES = 2048
-
-
-class _Axis(NamedTuple):
-    number: int | None  # None for one of size 1 that the tensors lack
-    along: AxisMap | None
 
 
 def add_resample(
@@ -44,174 +42,145 @@ def add_resample(
         fold = replace(fold, dtype=total_dtype(fold.dtype)) if fold.kind == "sum" else fold
         return add_reduction(program, fold, x, mapped, y, found, divisor)
 
-    axes = [_Axis(a, op.maps[a]) for a in x.order if x.shape[a] > 1 or op.maps[a]]
-    channels = axes.pop().number if _has_channels_last(x, axes) else None
-    # With no axis whose reach fits in scratch memory, a row is a single element.
-    launch = axes and _launch(program, fold, axes, channels, x, (y, found))
-    axes += [_Axis(channels, None)]
-    launch = launch or _launch(program, fold, axes, None, x, (y, found))
-    assert launch
-    program.add(op.name, launch, program.traffic(x, *filter(None, (y, found))))
+    grid, columns = next(_arrangements(program, fold, op.maps, x))
+    written = [t if t is None or grid.suits(t) else Tensor.dense(t.shape, t.dtype, x.order) for t in (y, found)]
+    launch = _launch(program, fold, grid, columns, x, written)
+    program.add(op.name, launch, program.traffic(x, *filter(None, written)))
+    for source, result in zip(filter(None, written), filter(None, (y, found)), strict=True):
+        add_copy(program, source, result)
 
 
 def _fold(op: Resample | MaxResample, x: Tensor, locates: bool) -> Fold:
     if isinstance(op, MaxResample):
-        return Fold("max", arithmetic(x.dtype), locates)
+        return Fold("max", arithmetic(x.dtype), position_dtype(math.prod(x.shape[2:])) if locates else None)
     if all(along.selects for along in op.maps if along) and not op.power:
         return Fold("copy", arithmetic(op.dtype))
-    terms = math.prod(w.kernel if (w := as_windows(m)) else ceil_div(m.inputs, m.outputs) for m in op.maps if m)
-    is_long = terms > _MOST_FLOAT32_TERMS or op.power not in (None, 1, 2, 3)
-    return Fold("sum", total_dtype(op.dtype) if is_long else arithmetic(op.dtype), power=op.power, signed=op.signed)
+    is_long = math.prod(along.most_terms for along in op.maps if along) > _LONGEST_FLOAT32_SUM * _MOST_SOURCES
+    is_wide = is_long or op.power not in (None, 1, 2, 3)
+    return Fold("sum", total_dtype(op.dtype) if is_wide else arithmetic(op.dtype), power=op.power, signed=op.signed)
 
 
 def _takes_whole_axis(along: AxisMap) -> bool:
-    return isinstance(along, Sliding) and (along.outputs, along.kernel, along.span, along.before) == (
-        1,
-        along.inputs,
-        along.inputs,
-        0,
-    )
-
-
-def _has_channels_last(x: Tensor, axes: Sequence[_Axis]) -> bool:
-    """Whether the fastest axis is left alone, and its runs lie end to end along one that is mapped."""
-    if len(axes) < 2 or axes[-1].along or not axes[-2].along:
+    if not isinstance(along, Sliding) or along.outputs != 1 or along.before:
         return False
-    columns, channels = (axis.number or 0 for axis in axes[-2:])
-    return (x.strides[columns], x.strides[channels]) == (x.shape[channels], 1) and x.shape[channels] <= _ROW_ELEMENTS
+    return along.kernel == along.span == along.inputs
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """The tensors' axes as the kernel sees them: those that number the rows, then the columns'. None has size 1."""
+
+    axes: Sequence[int | None]
+    maps: Maps
+    channels: int | None = None  # the axis of those that lie end to end in a row
+
+    def arrange(self, t: Tensor) -> Tensor:
+        shape = [1 if axis is None else t.shape[axis] for axis in self.axes]
+        return t.view(shape, [0 if axis is None else t.strides[axis] for axis in self.axes])
+
+    def suits(self, t: Tensor) -> bool:
+        """Whether its rows are contiguous."""
+        row = [axis for axis in (self.axes[-1], self.channels) if axis is not None]
+        return t.transpose(row).is_in_c_order
+
+
+def _arrangements(program: Program, fold: Fold, maps: Maps, x: Tensor) -> Iterator[tuple[_Grid, ColumnPlan]]:
+    """Those that work, the best first. In the last, every axis numbers the rows, and a row is one element."""
+    axes = [axis for axis in x.order if x.shape[axis] > 1 or maps[axis]]
+
+    def grid(chosen: Sequence[int | None], channels: int | None = None) -> _Grid:
+        chosen = [*[None] * (2 - len(chosen)), *chosen]
+        return _Grid(chosen, tuple(None if axis is None else maps[axis] for axis in chosen), channels)
+
+    grids = [grid(axes), grid([*axes, None])]
+    if len(axes) > 1 and maps[axes[-2]] and not maps[axes[-1]] and grid(axes[:-1], axes[-1]).suits(x):
+        grids.insert(0, grid(axes[:-1], axes[-1]))
+    lanes = program.target.lanes(lane_dtype(fold.dtype))
+    for option in grids:
+        width, channels = option.arrange(x).shape[-1], 1 if option.channels is None else x.shape[option.channels]
+        if columns := plan_columns(
+            option.maps[-1] or Sliding(width, width), channels, fold.dtype, program.target, lanes
+        ):
+            yield option, columns
 
 
 def _launch(
-    program: Program,
-    fold: Fold,
-    axes: Sequence[_Axis],
-    channel_axis: int | None,
-    x: Tensor,
-    results: Sequence[Tensor | None],
-) -> Launch | None:
-    def arrange(t: Tensor) -> Tensor:
-        sizes, strides = (
-            [fill if a is None else of[a] for a, _ in axes] for of, fill in ((t.shape, 1), (t.strides, 0))
-        )
-        return t.view(sizes, strides)
-
-    dtype = lane_dtype(fold.dtype)
-    channels, width = 1 if channel_axis is None else x.shape[channel_axis], arrange(x).shape[-1]
-    columns = _Columns(axes[-1].along or Sliding(width, width), fold.dtype, program.target.lanes(dtype), channels)
-    if columns.row > _LONGEST_ROW:
-        return None
-
-    rows = [describe(f"axis {index}", along, fold.dtype) for index, (_, along) in enumerate(axes[:-1])]
-    shape = arrange(next(filter(None, results))).shape
-    block = [*fill_block([*shape[:-1], 1], _TASK_ELEMENTS // max(columns.block * channels, 1))[:-1], columns.block]
-    tasks, blocks = cut(shape, block)
-    divisor = math.prod(divisor for *_, divisor in rows) * columns.divisor
-    windows = as_windows(axes[-2].along) if len(axes) > 1 else None
-    arguments: dict[str, Any] = {
-        **blocks,
-        **columns.arguments,
-        **{name: value for _, numbers, _ in rows for name, value in numbers.items()},
-        "x": arrange(x),
-        "ahead": _ahead(arrange(x), channels, windows.stride if windows else 1),
-        "position strides": arrange(positions(x.shape, range(2, len(x.shape)))).strides,
-        "width": width,
-        "channels": channels,
-        "divisor": float(divisor),
-    }
-    operands: list[Operand | None] = []
-    for name, t in zip(("y", "found"), results, strict=True):
-        if t:
-            step = arrange(t).strides[-1] if channel_axis is None else t.strides[channel_axis]
-            arguments |= {name: arrange(t), f"{name} step": step, f"{name} ahead": _ahead(arrange(t), channels, 1)}
-        operands.append(Operand(name, t.dtype, step != 1 and (channels > 1 or shape[-1] > 1)) if t else None)
-    all_taps = [*(taps for taps, *_ in rows), columns.taps]
-    divides = divisor != 1 or any(isinstance(taps, SlidingTaps) and taps.divisors_differ for taps in all_taps)
-    source = Operand("x", x.dtype, channel_axis is None and not arrange(x).is_contiguous_along(-1))
+    program: Program, fold: Fold, grid: _Grid, plan: ColumnPlan, x: Tensor, results: Sequence[Tensor | None]
+) -> Launch:
+    channels, row_maps = plan.columns.channels, grid.maps[:-1]
+    outputs = {name: grid.arrange(t) for name, t in zip(("y", "found"), results, strict=True) if t}
+    shape, source = next(iter(outputs.values())).shape, grid.arrange(x)
+    terms = math.prod(along.most_terms for along in row_maps if along)
+    rows = [describe(f"axis {index}", along, fold.dtype) for index, along in enumerate(row_maps)]
+    divisor = math.prod(divisor for *_, divisor in rows) * plan.divisor
+    all_taps = [*(taps for taps, *_ in rows), plan.columns.windows]
+    # A long row that needs no table gains nothing from company, and a general power's code is long.
+    is_long = plan.columns.fetch == "slide" and plan.row > _LONG_ROW
+    batches = shape[-2] > 2 and not is_long and fold.power in (None, 1, 2)
     schedule = Resampling(
         program.target,
-        dtype,
+        lane_dtype(fold.dtype),
         fold,
-        tuple(all_taps[:-1]),
-        columns.taps,
-        columns.method,
-        divides,
-        source,
-        tuple(operands),
+        tuple(taps for taps, *_ in rows),
+        plan.columns,
+        batch=_BATCH if batches else 1,
+        sources=_sources(row_maps, terms),
+        has_more=terms > _MOST_SOURCES,
+        divides=divisor != 1 or any(isinstance(taps, SlidingTaps) and taps.divisors_differ for taps in all_taps),
+        source=x.dtype,
+        strided=not grid.suits(x),
+        results=tuple(t.dtype if t else None for t in results),
     )
+    tasks, blocks = cut(shape, _block(shape, plan, x.size))
+    # Rows begin a vector into their pitch, and the second step reads whole vectors past their end.
+    pitch = odd_lines(plan.row + (3 + schedule.lanes // 2) * schedule.lanes, schedule.dtype)
+    step = ceil_div(source.shape[-2], shape[-2])
+    arguments: dict[str, Any] = {
+        **blocks,
+        **plan.arguments,
+        **{name: value for _, numbers, _ in rows for name, value in numbers.items()},
+        **outputs,
+        **{f"{name} ahead": _ahead(t, plan.block * channels, schedule.batch) for name, t in outputs.items()},
+        "x": source,
+        "ahead": _ahead(source, plan.row, step),
+        "neutral": Tensor.of(
+            np.full(plan.row + schedule.lanes, extremes(x.dtype)[0] if fold.kind == "max" else 0), x.dtype
+        ),
+        "position strides": grid.arrange(positions(x.shape, range(2, len(x.shape)))).strides,
+        "width": source.shape[-1],
+        "pitch": pitch,
+        "divisor": float(divisor),
+    }
     sections = {
-        "values": columns.row,
-        "positions": 2 * columns.row * fold.locates,
-        "divisors": columns.block + schedule.lanes,
+        "values": schedule.batch * pitch,
+        "positions": 2 * schedule.batch * pitch if fold.positions else 0,
+        "divisors": plan.block * channels + 2 * schedule.lanes,
+        "listed": 4 * _MOST_SOURCES,
+        "weights": _MOST_SOURCES,
     }
     return Launch(schedule, tasks, arguments, sections)
 
 
-def _ahead(t: Tensor, channels: int, rows: int) -> int:
-    """The offset of what will be needed soon: a whole number of output rows on, unless rows are long."""
+def _sources(maps: Maps, terms: int) -> tuple[bool, ...]:
+    """Where windows overlap, only the last taps along each axis are new."""
+    if terms > _MOST_SOURCES:
+        return (True,) * even_share(min(terms, 4 * _MOST_SOURCES), _MOST_SOURCES)
+    axes = ([left <= ceil_div(m.inputs, m.outputs) for left in range(m.most_terms, 0, -1)] for m in maps if m)
+    return tuple(map(all, product(*axes)))
+
+
+def _block(shape: Sequence[int], plan: ColumnPlan, inputs: int) -> list[int]:
+    """Sizes count the elements that an output row reads or writes, whichever are more."""
+    rows = math.prod(shape[:-1]) * ceil_div(shape[-1], plan.block)
+    row = max(plan.block * plan.columns.channels, inputs // rows, 1)
+    least, most = _TASK_ELEMENTS
+    elements = min(max(rows * row // _ENOUGH_TASKS, least), most)
+    plane = _PLANE_ELEMENTS // max(plan.row, plan.block * plan.columns.channels) if len(shape) > 2 else elements // row
+    height = min(shape[-2], round_up(even_share(shape[-2], plane), _BATCH))
+    return [*fill_block([*shape[:-2], 1], elements // (height * row))[:-1], height, plan.block]
+
+
+def _ahead(t: Tensor, row: int, rows: int) -> int:
+    """The offset of what will be needed soon: a multiple of so many rows on, if there are several."""
     near = _PREFETCH_BYTES // t.dtype.itemsize
-    row = t.shape[-1] * channels
-    if len(t.shape) < 2 or row > _ROW_ELEMENTS:
-        return near
-    return ceil_div(near, max(row * rows, 1)) * rows * t.strides[-2]
-
-
-class _Columns:
-    """The last axis: how many outputs a task takes, and the length of the scratch `row` that holds their inputs."""
-
-    taps: SlidingTaps | TableTaps
-    method: Any
-
-    def __init__(self, along: AxisMap, dtype: DType, lanes: int, channels: int) -> None:
-        windows, slides = as_windows(along), isinstance(along, Sliding)
-        if windows and not slides and windows.outputs * windows.kernel > _MOST_TABLE_ENTRIES:
-            self.row = _LONGEST_ROW + 1
-            return
-        taps, arguments, self.divisor = describe("columns", along, dtype, tabulate=not slides)
-        assert isinstance(taps, SlidingTaps | TableTaps)
-        self.taps, self.arguments = taps, dict(arguments)
-        self.method = "channels" if channels > 1 else "slide"
-        step = along.stride if isinstance(along, Sliding) else ceil_div(along.inputs, along.outputs)
-        self.block = min(along.outputs, max(_ROW_ELEMENTS // max(step * channels, 1), 1))
-        if self.block < along.outputs and channels == 1 and (self.block > lanes or not slides):
-            self.block = round_up(even_share(along.outputs, self.block), lanes)
-        if isinstance(along, Sliding):
-            self.arguments |= {"span": along.span, "taps": along.kernel}
-            reach = (self.block - 1) * along.stride + along.span
-        else:
-            reach = self._tabulate(along.entries(), along.outputs, dtype, lanes)
-        self.row = reach * channels + (LONGEST_SHUFFLED_STRIDE + 1) * lanes
-
-    def _tabulate(self, entries: Entries, outputs: int, dtype: DType, lanes: int) -> int:
-        """Adds the tables that `_Task._look_up` reads. Returns the most inputs that a task spans."""
-        targets, sources, weights = entries
-        low, high = _ranges(targets // self.block, sources, ceil_div(outputs, self.block))
-        self.arguments["reach"] = Tensor.of(np.stack([low, high], 1), INT64)
-        reach = int((high - low).max())
-        if self.method == "channels" or reach > _LONGEST_ROW:
-            return reach
-        ranks = np.arange(len(targets)) - np.searchsorted(targets, targets)
-        taps, vectors = int(ranks.max(initial=0)) + 1, ceil_div(outputs, lanes)
-        entry = targets // lanes * taps + ranks
-        bases, ends = _ranges(entry, sources, vectors * taps)
-        self.method = "permute" if (ends - bases).max() <= lanes else "gather"
-        bases = np.where(ends > bases, bases, low[np.arange(vectors * taps) // taps * lanes // self.block])
-        offsets, factors = np.full((len(bases), lanes), -1), np.zeros((len(bases), lanes))
-        offsets[entry, targets % lanes], factors[entry, targets % lanes] = (
-            sources - bases[entry],
-            1 if weights is None else weights,
-        )
-        self.arguments |= {
-            "taps": taps,
-            "bases": Tensor.of(bases, INT64),
-            "offsets": Tensor.of(offsets, INT32),
-            "weights": Tensor.of(factors, dtype),
-        }
-        return reach
-
-
-def _ranges(groups: Array, values: Array, count: int) -> tuple[Array, Array]:
-    """The least value of each group, and one more than the greatest. Both are 0 for a group with none."""
-    low, high = np.full(count, np.iinfo(INT64).max), np.zeros(count, INT64)
-    np.minimum.at(low, groups, values)
-    np.maximum.at(high, groups, values + 1)
-    return np.minimum(low, high), high
+    return ceil_div(near, max(row * rows, 1)) * rows * t.strides[-2] if t.shape[-2] > 1 else near

@@ -96,11 +96,11 @@ def as_windows(along: AxisMap | None) -> Sliding | None:
     return original if isinstance(original, Sliding) else None
 
 
-def describe(name: str, along: AxisMap | None, dtype: DType, tabulate: bool = False) -> tuple[Taps, Arguments, int]:
+def describe(name: str, along: AxisMap | None, dtype: DType) -> tuple[Taps, Arguments, int]:
     """The taps, their arguments, and a divisor that they leave to the caller."""
     if along is None:
         return Taps(name), {}, 1
-    if tabulate or not (windows := as_windows(along)):
+    if not (windows := as_windows(along)):
         targets, sources, weights = along.entries()
         tables = {
             f"{name} starts": Tensor.of(np.searchsorted(targets, np.arange(along.outputs + 1)), INT64),
