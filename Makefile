@@ -12,7 +12,7 @@ demo: $(VENV)/installed-demo
 test: $(VENV)/installed-test $(VENV)/installed-demo
 	$(BIN)/pytest -n auto --maxprocesses 4
 
-# Tensors past 2^32 elements: a few minutes, up to 20 GB of memory and 20 GB in the temporary folder.
+# Tensors past 2^32 elements: a few minutes, 20 GB of memory and 5 GB in the temporary folder.
 test-large: $(VENV)/installed-test
 	$(BIN)/pytest tests/large --durations 0
 

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+import voxelith as vx
+
 ROOT = Path(__file__).parents[1]
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
@@ -14,3 +16,9 @@ def test_examples_run_and_print_what_their_comments_say(page, capsys):
     code = "".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
     exec(compile(code, str(page), "exec"), {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
+
+
+def test_the_reference_names_every_operator():
+    page = (ROOT / "docs/operators.md").read_text("utf-8")
+    operators = [name for name in vx.__all__ if getattr(vx, name).__module__.startswith("voxelith.api.operators")]
+    assert operators and [name for name in operators if not re.search(rf"`{name}[(`]", page)] == []

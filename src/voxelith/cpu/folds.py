@@ -65,7 +65,7 @@ class Fold:
     def of(self, terms: Sequence[State], weights: Sequence[Vector] = ()) -> State:
         """Of several terms at once, which takes fewer instructions than one by one."""
         if weights:
-            first = [terms[0][0] * weights[0]]
+            first: State = [terms[0][0] * weights[0]]
             return reduce(
                 lambda total, pair: self.combine(total, *pair), zip(terms[1:], weights[1:], strict=True), first
             )

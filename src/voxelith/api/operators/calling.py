@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import wraps
+from itertools import chain, repeat
 from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from voxelith.ops.arguments import as_number, is_sequence
 from voxelith.runtime import Executable, as_array, result_converter
 from voxelith.runtime.arrays import view_of
 from voxelith.shapes import TensorType
+from voxelith.shapes.dtypes import parse_dtype
 
 Operand: TypeAlias = Value | ArrayLike
 Out: TypeAlias = ArrayLike | None
@@ -23,17 +25,13 @@ Out: TypeAlias = ArrayLike | None
 _Arguments = ParamSpec("_Arguments")
 _MOST_TRACES = 256  # for each operator
 _PLAIN = frozenset({int, float, bool, str, type(None), type, tuple, list})
-_TRACES: list[dict[Hashable, "_Trace"]] = []
+_OPERATORS: list["_Operator"] = []
 
 
 def operator(function: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
     """Parameters that are annotated as an `Operand`, or a sequence of them, take arrays. `out` is seen to here."""
-    parameters = inspect.signature(function).parameters
-    annotations = {name: parameter.annotation for name, parameter in parameters.items()}
-    operands = {name for name, kind in annotations.items() if kind in (Operand, Operand | None)}
-    sequences = {name for name, kind in annotations.items() if kind == Sequence[Operand]}
-    traces: dict[Hashable, _Trace] = {}
-    _TRACES.append(traces)
+    _OPERATORS.append(general := _Operator(function))
+    traces = general.traces
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -42,69 +40,82 @@ def operator(function: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
         if trace and trace.run_small:
             results = trace.run_small(arrays)
             return results[0] if trace.is_single else tuple(results)
-        return call_slowly(args, kwargs)
-
-    def call_slowly(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        where, out = function.__name__, kwargs.pop("out", None) if "out" in parameters else None
-        if len(args) > len(parameters):
-            return function(*args, **kwargs)  # It raises Python's own error.
-        names, given = [*list(parameters)[: len(args)], *kwargs], [*args, *kwargs.values()]
-
-        def map_operands(change: Callable[[str, Any], Any], values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-            changed = []
-            for name, value in zip(names, values, strict=True):
-                if name in sequences:
-                    if not is_sequence(value) or not len(value):
-                        raise ArgumentError(f"{where}: {name} must be a list of one or more arrays, not {value!r}.")
-                    value = [change(f"{name}[{index}]", item) for index, item in enumerate(value)]
-                elif name in operands and value is not None:
-                    value = change(name, value)
-                elif name in operands and parameters[name].default is not None:
-                    raise ArgumentError(f"{where}: {name} must be an array, not None.")
-                changed.append(value.tolist() if isinstance(value, np.ndarray) and name not in operands else value)
-            return changed[: len(args)], dict(zip(kwargs, changed[len(args) :], strict=True))
-
-        originals: list[Any] = []
-        map_operands(lambda _, value: originals.append(value), given)
-        if any(isinstance(value, Value) for value in originals):
-            if out is not None:
-                raise ArgumentError(f"{where}: out is for a call on arrays, and this one extends a graph.")
-            return function(*args, **kwargs)
-
-        has_array = any(as_number(value) is None for value in originals)
-
-        def convert(name: str, value: Any) -> Any:
-            number = as_number(value) if has_array else None
-            return as_array(value, f"{where}: {name}") if number is None else number
-
-        args, kwargs = map_operands(convert, given)
-        arrays: list[Array] = []
-        key = _describe(args, kwargs, arrays, trusted=True)
-        if (trace := traces.get(key)) is None:
-            inputs: list[ir.Value] = []
-
-            def stand_in(name: str, value: Any) -> Any:
-                if not isinstance(value, np.ndarray):
-                    return value
-                inputs.append(ir.Value(name, TensorType(value.shape, value.dtype)))
-                return Value(inputs[-1])
-
-            positional, named = map_operands(stand_in, [*args, *kwargs.values()])
-            trace = _Trace(function(*positional, **named), inputs)
-            if len(traces) >= _MOST_TRACES:
-                traces.pop(next(iter(traces), None), None)
-            traces[key] = trace
-        results = list(map(result_converter(originals), trace.run(where, arrays, out)))
-        results[0] = results[0] if out is None else out
-        return results[0] if trace.is_single else tuple(results)
+        return general.call(args, kwargs)
 
     return call
 
 
 def forget_traces() -> None:
     """A small call does not look at the environment again, so this must follow a change of VOXELITH_TARGET."""
-    for traces in _TRACES:
-        traces.clear()
+    for general in _OPERATORS:
+        general.traces.clear()
+
+
+class _Operator:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._name = function, function.__name__
+        self._parameters = inspect.signature(function).parameters
+        kinds = {name: parameter.annotation for name, parameter in self._parameters.items()}
+        self._required = {name for name, kind in kinds.items() if kind == Operand}
+        self._operands = {name for name, kind in kinds.items() if kind in (Operand, Operand | None)}
+        self._sequences = {name for name, kind in kinds.items() if kind == Sequence[Operand]}
+        self.traces: dict[Hashable, _Trace] = {}
+
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        out = kwargs.pop("out", None) if "out" in self._parameters else None
+        given: list[Any] = []
+        self._map_operands(lambda _, value: given.append(value), args, kwargs)
+        if any(isinstance(value, Value) for value in given):
+            if out is not None:
+                raise ArgumentError(f"{self._name}: out is for a call on arrays, and this one extends a graph.")
+            return self._function(*args, **kwargs)
+        has_array = any(as_number(value) is None for value in given)
+
+        def convert(name: str, value: Any) -> Any:
+            number = as_number(value) if has_array else None
+            return as_array(value, f"{self._name}: {name}") if number is None else number
+
+        args, kwargs = self._map_operands(convert, args, kwargs)
+        arrays: list[Array] = []
+        key = _describe(args, kwargs, arrays, trusted=True)
+        if (trace := self.traces.get(key)) is None:
+            trace = self.traces[key] = self._trace(args, kwargs)
+            for oldest in list(self.traces)[:-_MOST_TRACES]:
+                self.traces.pop(oldest, None)
+        results = list(map(result_converter(given), trace.run(self._name, arrays, out)))
+        results[0] = results[0] if out is None else out
+        return results[0] if trace.is_single else tuple(results)
+
+    def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> "_Trace":
+        inputs: list[ir.Value] = []
+
+        def stand_in(name: str, value: Any) -> Any:
+            if not isinstance(value, np.ndarray):
+                return value
+            inputs.append(ir.Value(name, TensorType(value.shape, value.dtype)))
+            return Value(inputs[-1])
+
+        args, kwargs = self._map_operands(stand_in, args, kwargs)
+        return _Trace(self._function(*args, **kwargs), inputs)
+
+    def _map_operands(
+        self, change: Callable[[str, Any], Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Any other argument that is an array becomes a list. Surplus ones pass, for Python to refuse."""
+
+        def changed(name: str, value: Any) -> Any:
+            if name in self._sequences:
+                if not is_sequence(value) or not len(value):
+                    raise ArgumentError(f"{self._name}: {name} must be a list of one or more arrays, not {value!r}.")
+                return [change(f"{name}[{index}]", item) for index, item in enumerate(value)]
+            if name not in self._operands:
+                return value.tolist() if isinstance(value, np.ndarray) else value
+            if value is None and name in self._required:
+                raise ArgumentError(f"{self._name}: {name} must be an array, not None.")
+            return None if value is None else change(name, value)
+
+        positional = map(changed, chain(self._parameters, repeat("")), args)
+        return list(positional), {name: changed(name, value) for name, value in kwargs.items()}
 
 
 def _describe(args: Iterable[Any], kwargs: dict[str, Any], arrays: list[Array], trusted: bool = False) -> Hashable:
@@ -128,8 +139,8 @@ class _Trace:
     def __init__(self, results: Value | Sequence[Value], inputs: Sequence[ir.Value]) -> None:
         self.is_single = isinstance(results, Value)
         graph = ir.Graph([y._value for y in ([results] if isinstance(results, Value) else results)], inputs)
-        self._result, self._parameters = graph.outputs[0], [np.asarray(x.data) for x in graph.parameters]
-        self._executable = Executable(graph, self._parameters, training=True)
+        self._result = graph.outputs[0]
+        self._executable = Executable(graph, [np.asarray(x.data) for x in graph.parameters], training=True)
         self.run_small: Callable[[Sequence[Array]], list[Array]] | None = None
 
     def run(self, where: str, arrays: Sequence[Array], out: Any) -> list[Array]:
@@ -151,7 +162,7 @@ class _Trace:
         target, y = view_of(out, f"{where}: out"), self._result
         if target.shape != y.shape:
             raise ShapeError(f"{where} gives the shape {y.shape}, but out has {target.shape}.")
-        if target.dtype.type is not y.dtype.type and target.dtype.newbyteorder("=") != y.dtype:
+        if parse_dtype(where, target.dtype) != y.dtype:
             raise DTypeError(f"{where} gives {y.dtype}, but out is {target.dtype}.")
         repeats = any(size > 1 and not stride for size, stride in zip(target.shape, target.strides, strict=True))
         if not target.flags.writeable or (repeats and target.size):
