@@ -1,6 +1,7 @@
 """Measures each case on every engine, with the runs interleaved, and prints Markdown tables."""
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
@@ -61,6 +62,7 @@ def measure(case: Case, threads: int, rounds: int) -> Row:
 
 
 def main() -> None:
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch then allocates in huge pages, as Voxelith does.
     # Imported here because each worker imports this module, and a peer's memory must not include Voxelith.
     from benchmarks import operators
     from benchmarks.ceilings import ceilings

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from helpers import guarded
 
+from voxelith.api.operators import calling
 from voxelith.api.operators.calling import forget_traces
 from voxelith.cpu.jit import runnable_targets
 from voxelith.runtime import memory, plan
@@ -47,6 +48,7 @@ def guarded_memory(monkeypatch):
         block._mapping, block.bytes = None, guarded(size, at_end=True, alignment=64)
 
     monkeypatch.setattr(memory.Block, "__init__", initialise)
+    monkeypatch.setattr(calling, "_POOL", None)
     monkeypatch.setattr(plan, "_SMALL_BYTES", 0)
     forget_traces()
     yield

@@ -57,6 +57,8 @@ for name in ("roi_pool", "roi_align"):
     refuses(name, X, [[0, 0, 0, 1, 1]], 2, says=f"{name}|7 numbers|5")
     refuses(name, image, [[0, 0, 0, 1, 1]], 2, spatial_scale=0, says=f"{name}|spatial_scale|0")
 refuses("roi_align", image, [[0, 0, 0, 1, 1]], 2, position_sensitive=True, says="roi_align|3 channels|4")
+refuses("roi_align", image, [[0, 0, 0, 1e6, 1e6]], 1, says="roi_align|boxes[0]|1000000 × 1000000")
+refuses("expand_dims", X, range(60), says="expand_dims|65|64")
 refuses("resize", X, says="resize|size|scale_factor")
 refuses("resize", X, (1, 2, 2, 1), says="resize|size|3 spatial|4")
 refuses("resize", X, scale_factor=0.1, says="resize|depth|0")

@@ -81,6 +81,7 @@ for shapes, options in [
     ([(2, 4, 3, 5), (4, 3, 2, 1), (6,)], {"stride": (2, 3), "groups": 2}),
     ([(1, 2, 3, 4, 5), (2, 3, 2, 2, 2)], {"stride": 2}),
     ([(2, 4, 9, 35), (4, 3, 3, 2), (6,)], {"stride": (2, 3), "groups": 2, "padding": (2, 1), "output_padding": 1}),
+    ([(1, 2, 7, 8), (2, 1, 9, 10), (1,)], {"stride": 9, "padding": 1}),
     ([(1, 2, 9), (2, 2, 2)], {"dilation": 3, "output_padding": 2, "padding": 4}),
 ]:
     add("conv_transpose", by_rank("conv_transpose{}d", **options), *shapes, **options)

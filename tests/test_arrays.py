@@ -49,6 +49,7 @@ def test_any_byte_order_alignment_or_flag(rng):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.usefixtures("guarded_memory")
 def test_between_memory_maps_nothing_is_copied(rng, tmp_path, monkeypatch, dtype):
     shape, w = (1, 2, 64, 64, 128), normal(rng, 2, 2, 3, 3, 3).astype(dtype)
     normal(rng, *shape).astype(dtype).tofile(tmp_path / "x")
@@ -116,6 +117,25 @@ def test_a_transposing_copy_large_enough_to_stream(rng):
         assert np.array_equal(vx.Graph(vx.input("x"))(array), array)
 
 
+def test_a_results_memory_is_reused_only_once_it_is_gone(rng):
+    x = normal(rng, 1 << 20)
+    part, other = vx.abs(x)[:5], vx.negative(x)
+    assert np.array_equal(part, np.abs(x[:5])) and np.array_equal(other, -x)
+    address = other.ctypes.data
+    del other
+    assert vx.relu(x).ctypes.data == address
+
+
 def test_any_rank(rng):
     x, order = normal(rng, *[2] * 12), rng.permutation(12)
     assert np.array_equal(vx.transpose(x, order), x.transpose(order))
+
+
+def test_arrays_among_the_other_arguments_are_numbers():
+    x = np.ones((1, 1, 2), np.float32)
+    assert [vx.pad(x, [np.array(pair)]).tolist() for pair in ([1, 0], [0, 1])] == [[[[0, 1, 1]]], [[[1, 1, 0]]]]
+
+
+def test_a_lazy_negation_is_not_lost():
+    with pytest.raises(vx.DTypeError, match="resolve_neg"):
+        vx.relu(torch.tensor([1 + 2j]).conj().imag)

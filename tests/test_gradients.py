@@ -133,3 +133,8 @@ def test_dropout_in_a_graph_follows_its_mode_and_seed():
     first, second, other = (vx.compile(graph, training=True, seed=seed) for seed in (4, 4, 5))
     masks = [*first(x), *first(x), *other(x)]
     assert np.array_equal(masks[:4], [*second(x), *second(x)]) and len(np.unique(masks, axis=0)) == 6
+
+
+def test_values_compare_element_by_element():
+    gradient = vx.grad(lambda x: vx.sum(vx.where(x == 0, 5.0, x) + x * (x != 1)))
+    assert gradient(np.float32([0, 1, 2])).tolist() == [1, 1, 2]

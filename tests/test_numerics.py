@@ -137,3 +137,20 @@ def test_infinity_reaches_only_what_reads_it():
     np.testing.assert_array_equal(vx.resize(x, 7, mode="linear", align_corners=True)[0, 0, [0, 4, 5]], [1, 3, 3.5])
     assert vx.roi_align(x, [[0, 0, 1]], 1, sampling_ratio=1, aligned=True).item() == 1
     assert vx.conv_transpose(x, np.float32([[[1, 2]]]), stride=3)[0, 0, :6].tolist() == [1, 2, 0, np.inf, np.inf, 0]
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_wide_integers_are_centred_before_they_are_rounded(dtype):
+    x = np.arange(2**30, 2**30 + 3, dtype=dtype).reshape(1, 1, 3)
+    np.testing.assert_allclose(vx.instance_norm(x, eps=0).ravel(), np.array([-1, 0, 1]) * 1.5**0.5, rtol=1e-7)
+    assert vx.var(x).item() == 1
+
+
+def test_intermediate_values_do_not_overflow():
+    _, pullback = vx.vjp(vx.multiply, np.float16([300, -300]), np.float16(1).reshape(1))
+    assert pullback(np.float16([300, 300]))[1].tolist() == [0]
+    x = np.float32([[[3000, 4000]]])
+    want = (x / (x.astype(float) ** 12).sum() ** (1 / 12)) ** 11
+    np.testing.assert_allclose(vx.grad(lambda x: vx.lp_pool(x, 12, 2))(x), want, rtol=2e-6)
+    assert vx.var(np.pad(np.float32([3e19]), (0, 999))).item() == pytest.approx(9e35)
+    assert vx.lp_pool(np.int8([[[-128, 1]]]), np.inf, 2).item() == 128

@@ -21,7 +21,8 @@ pytestmark = pytest.mark.usefixtures("guarded_memory")
 BLOCKINGS = [
     (conv, "_MOST_COLUMNS", 0),
     (sweep, "_TASK_ELEMENTS", 100),
-    (sweep, "_MOST_COLUMNS", 16),
+    (sweep, "_COLUMNS", (16, 16)),
+    (sweep, "_LEAST_PAIRED", 1),
     (sweep, "_LONGEST_WHOLE_TASK", 20),
     (sweep, "_SHARE_ELEMENTS", 50),
     (copy, "_TASK_ELEMENTS", 100),

@@ -12,10 +12,10 @@ from voxelith.api.graph import Graph, bind, one_or_tuple
 from voxelith.api.values import Value
 from voxelith.errors import ArgumentError, DTypeError, ShapeError
 from voxelith.ir import Array
-from voxelith.ops.arguments import listed, whole_number
+from voxelith.ops.arguments import is_sequence, listed, whole_number
 from voxelith.ops.dropout import parse_seed
 from voxelith.ops.views import full
-from voxelith.runtime import Executable, as_array, random_key, result_converter
+from voxelith.runtime import Executable, Pool, as_array, random_key, result_converter
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import is_float
 
@@ -44,7 +44,7 @@ def vjp(
     outputs, count = [TensorType(y.shape, y.dtype) for y in results[: len(graph.outputs)]], len(inputs)
 
     def pullback(dy: Any) -> tuple[Any, ...]:
-        given = list(dy) if isinstance(dy, tuple | list) and len(outputs) > 1 else [dy]
+        given = list(dy) if isinstance(dy, tuple) or (isinstance(dy, list) and len(outputs) > 1) else [dy]
         if len(given) != len(outputs):
             raise ArgumentError(f"The pullback takes a gradient for each of {len(outputs)} outputs, not {len(given)}.")
         gradients = dict(zip(sources, backward.run([*map(_cotangent, given, outputs), *saved]), strict=True))
@@ -68,7 +68,7 @@ def value_and_grad(
     dict by name. Each call reads the parameters as they are then. For a function, `wrt` is the position of an argument,
     by default the first, or several; the gradients come likewise.
     """
-    options = {"threads": threads, "algorithm": algorithm, "training": training, "seed": seed, "keeps_memory": True}
+    options = {"threads": threads, "algorithm": algorithm, "training": training, "seed": seed, "pool": Pool()}
 
     @lru_cache(maxsize=8)
     def executable(structure: _Structure, sources: tuple[int, ...]) -> Executable:
@@ -100,7 +100,7 @@ def value_and_grad(
         inputs = _arrays("value_and_grad", arrays)
         graph = _trace("value_and_grad", f, inputs)
         value, gradients = run(_Structure(graph), positions, [*inputs, *_parameters(graph)], arrays)
-        return value, tuple(gradients) if isinstance(wrt, Sequence) else gradients[0]
+        return value, tuple(gradients) if is_sequence(wrt) else gradients[0]
 
     return call
 
@@ -153,7 +153,7 @@ def _named_sources(graph: Graph, wrt: object) -> list[str]:
     if wrt is None:
         return [name for name, array in graph.parameters.items() if is_float(array.dtype)]
     for name in listed(wrt):
-        if name not in graph.parameters and name not in [x.name for x in graph.inputs]:
+        if name not in [*graph.parameters, *(x.name for x in graph.inputs)]:
             raise ArgumentError(f"value_and_grad: the graph has no parameter or input called {name!r}.")
     return listed(wrt)
 

@@ -13,7 +13,7 @@ from voxelith.api.values import Value, parse_shape
 from voxelith.errors import ArgumentError
 from voxelith.ir import Array
 from voxelith.ops.arguments import one_of
-from voxelith.runtime import Executable, as_array, result_converter
+from voxelith.runtime import Executable, Pool, as_array, result_converter
 from voxelith.shapes import Dim, Shape, TensorType
 
 
@@ -122,7 +122,7 @@ class Compiled:
             algorithm,
             training=training,
             seed=seed,
-            keeps_memory=True,
+            pool=Pool(),
         )
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:

@@ -27,7 +27,7 @@ def _operator(op: Elementwise, reflected: bool = False) -> Callable[["Value", An
 class Value:
     """A tensor that is not computed yet: an input, or what an operator returns when it is given one.
 
-    It has Python's arithmetic, its comparisons but for == and !=, and indexing by numbers, slices, `...` and None.
+    It has Python's arithmetic, its comparisons, and indexing by numbers, slices, `...` and None.
     """
 
     __array_ufunc__ = None  # So `array + value` comes here.
@@ -52,6 +52,14 @@ class Value:
     __pow__, __rpow__ = _operator(arithmetic.Power()), _operator(arithmetic.Power(), reflected=True)
     __lt__, __gt__ = _operator(arithmetic.Less()), _operator(arithmetic.Greater())
     __le__, __ge__ = _operator(arithmetic.LessEqual()), _operator(arithmetic.GreaterEqual())
+
+    def __eq__(self, other: Any) -> "Value":  # type: ignore[override]
+        return elementwise(arithmetic.Equal(), a=self, b=other)
+
+    def __ne__(self, other: Any) -> "Value":  # type: ignore[override]
+        return elementwise(arithmetic.NotEqual(), a=self, b=other)
+
+    __hash__ = object.__hash__
 
     def __neg__(self) -> "Value":
         return elementwise(arithmetic.Negative(), x=self)

@@ -58,8 +58,9 @@ def add_chain(program: Program, chain: Chain, inputs: Sequence[Tensor], y: Tenso
         exponent = last if isinstance(last, int | float) and last in (1, 2, 3, 4) else None
         instructions.append(_Instruction(replace(link.op, scalars=()), tuple(operands), result == BOOL, exponent))
     widest = lane_dtype(*(x.dtype for x in tensors.values() if x.size == y.size))
+    is_deep = any(link.op.domain == "floats" or isinstance(link.op, Power) for link in chain.links)
     description = ", ".join(link.op.name for link in chain.links)
-    Sweep(program, tensors, dtype=widest).add(description, _Instructions(tuple(instructions)))
+    Sweep(program, tensors, dtype=widest, is_deep=is_deep).add(description, _Instructions(tuple(instructions)))
 
 
 def add_random_mask(program: Program, op: dropout.RandomMask, keys: Sequence[Tensor], y: Tensor) -> None:

@@ -16,7 +16,9 @@ _MULTIPLIED_POWERS = 64
 
 
 def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    """The constant term comes first."""
+    """The constant term comes first. A long one is split into its even and odd terms, which run side by side."""
+    if len(coefficients) > 5:
+        return polynomial(x * x, coefficients[1::2]).fma(x, polynomial(x * x, coefficients[::2]))
     total = x.full(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.fma(x, coefficient)

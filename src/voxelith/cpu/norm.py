@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+import numpy as np
+
 from voxelith.cpu.copy import add_copy
 from voxelith.cpu.folds import State
 from voxelith.cpu.formulas import activate
@@ -17,7 +19,7 @@ from voxelith.cpu.sweep import Cell, Lines, Place, Sweep
 from voxelith.cpu.tensor import Tensor
 from voxelith.ops.activation import Activation
 from voxelith.ops.norm import Normalize
-from voxelith.shapes.dtypes import FLOAT64, DType, arithmetic
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType, arithmetic
 
 # y = (x - centre) * scale + shift. The centre is the mean as x's arithmetic holds it, and the shift makes up the rest.
 _COEFFICIENTS = ("centre", "scale", "shift")
@@ -33,7 +35,8 @@ def add_normalize(
     outputs: Sequence[Tensor | None],
     dtype: DType,
 ) -> None:
-    x, dtype = inputs[0], arithmetic(dtype)
+    x = inputs[0]
+    dtype = arithmetic(dtype) if np.can_cast(x.dtype, FLOAT32) else FLOAT64  # The mean comes off before any rounding.
     named = zip(("weight", "bias", "y", "mean", "variance"), (*op.affine(inputs), *outputs), strict=True)
     tensors = {name: tensor for name, tensor in named if tensor}
     if not x.size:

@@ -14,6 +14,8 @@ from voxelith.shapes.dtypes import FLOAT64, DType, arithmetic, is_float
 
 SUM = Fold("sum", FLOAT64)
 
+_LONGEST_NARROW_SUM = 256
+
 
 def total_dtype(result: DType) -> DType:
     return FLOAT64 if is_float(result) else result
@@ -70,26 +72,36 @@ class _Reduce:
 
 
 def add_softmax(program: Program, op: Softmax, x: Tensor, y: Tensor) -> None:
-    dtype = arithmetic(y.dtype)
-    Sweep(program, {"x": x, "y": y}, [op.axis % len(x.shape)], dtype=dtype).add(op.name, _Softmax(dtype, op.log))
+    dtype, axis = arithmetic(y.dtype), op.axis % len(x.shape)
+    body = _Softmax(dtype, dtype if x.shape[axis] <= _LONGEST_NARROW_SUM else FLOAT64, op.log, dtype == y.dtype)
+    Sweep(program, {"x": x, "y": y}, [axis], dtype=dtype, is_deep=True).add(op.name, body)
 
 
 @dataclass(frozen=True)
 class _Softmax:
     dtype: DType
+    total_dtype: DType
     log: bool
+    y_is_exact: bool  # so it can hold the powers until they are scaled
 
     def __call__(self, lines: Lines) -> None:
         (largest,) = lines.fold(Fold("max", self.dtype), lambda at: [at.load("x").astype(self.dtype)])
+        keeps = self.y_is_exact and not self.log
 
         def below(at: Place) -> Vector:
             return at.load("x").astype(self.dtype) - at[largest]
 
-        (total,) = lines.fold(SUM, lambda at: [exp_of_negative(below(at)).astype(FLOAT64)])
-        (scale,) = lines.remember(lambda at: [(log if self.log else _reciprocal)(at[total].astype(self.dtype))])
+        def term(at: Place) -> State:
+            power = exp_of_negative(below(at))
+            if keeps:
+                at.store("y", power)
+            return [power.astype(self.total_dtype)]
+
+        (total,) = lines.fold(Fold("sum", self.total_dtype), term)
+        (scale,) = lines.remember(lambda at: [log(at[total]) if self.log else 1 / at[total]])
         for at in lines.elements():
-            at.store("y", below(at) - at[scale] if self.log else exp_of_negative(below(at)) * at[scale])
-
-
-def _reciprocal(x: Vector) -> Vector:
-    return 1 / x
+            factor = at[scale].astype(self.dtype)
+            at.store(
+                "y",
+                below(at) - factor if self.log else (at.load("y") if keeps else exp_of_negative(below(at))) * factor,
+            )

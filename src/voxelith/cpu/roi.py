@@ -91,7 +91,7 @@ def _records(op: Roi, given: Array, shape: tuple[int, ...]) -> Array:
         fields = [side for sides in edges for side in sides]
     else:
         assert isinstance(op, RoiAlign)
-        origin, start, step, terms = op.grid(boxes)
+        origin, start, step, terms = op.grid(boxes, sizes)
         length, slack = step * op.bins(len(sizes)), 2 + np.abs(step) * 1e-6 * op.bins(len(sizes))
         low, high = origin + np.minimum(length, 0) - slack, origin + np.maximum(length, 0) + slack + 1
         fields = [

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from voxelith.cpu.blocks import Block, cut, each_block, fill_block
@@ -28,13 +28,14 @@ from voxelith.shapes.dtypes import FLOAT64, INT64, DType
 POSITION = "position"
 
 _TASK_ELEMENTS = 1 << 16
-_MOST_COLUMNS = 512  # of a block whose totals are in scratch memory
+_COLUMNS = 512, 2048  # of a block whose totals are in scratch memory
 _MOST_CELLS = 8
 _ENOUGH_TASKS = 64
 _LONGEST_WHOLE_TASK = 1 << 19
 _SHARE_ELEMENTS = 1 << 17
 _PREFETCH_BYTES = 2048
 _LONGEST_KNOWN_STEP = 8
+_LEAST_PAIRED = 256
 
 # A hashable callable: kernels are cached by it.
 Body: TypeAlias = Callable[["Lines"], None]
@@ -62,6 +63,7 @@ class Sweep:
     """The first tensor has the full shape, and sets the order of the walk. The others broadcast to it.
 
     With `may_split`, lines that are few and long are cut into shares, and the body sees each as a line of its own.
+    A body that `is_deep` has a long chain of arithmetic. It gets vectors of two registers, whose halves overlap.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class Sweep:
         *,
         dtype: DType,
         may_split: bool = False,
+        is_deep: bool = False,
     ) -> None:
         self._program, self._dtype, lead = program, lane_dtype(dtype), next(iter(tensors.values()))
         merged, flags = merge_axes([x.broadcast(lead.shape) for x in tensors.values()], reduced)
@@ -79,6 +82,8 @@ class Sweep:
         self._order = [*(axis for axis in range(len(flags)) if axis != last), last]
         self.tensors = dict(zip(tensors, merged, strict=True))
         self.shape, self.reduced = merged[0].shape, [axis for axis, flag in enumerate(flags) if flag]
+        pairs = is_deep and self.shape[last] >= _LEAST_PAIRED and all(x.strides[last] in (0, 1) for x in merged)
+        self._target = replace(program.target, vector_bytes=program.target.vector_bytes * (2 if pairs else 1))
         self._cycles = program.traffic(lead, lead)
 
         self._block = self._cut(may_split=False)
@@ -91,7 +96,9 @@ class Sweep:
         last, block = self._order[-1], [max(size, 1) for size in self.shape]
         kept = [axis for axis in range(len(block)) if axis not in self.reduced]
         if self.reduced and last in kept:
-            (block[last],) = fill_block([block[last]], _MOST_COLUMNS)
+            fewest, most = _COLUMNS
+            line = math.prod(block[axis] for axis in self.reduced)
+            (block[last],) = fill_block([block[last]], min(max(_TASK_ELEMENTS // line, fewest), most))
             kept.remove(last)
 
         def share(axes: list[int], elements: int) -> None:
@@ -130,7 +137,7 @@ class Sweep:
         flags = tuple(axis in self.reduced for axis in order)
         tasks, blocks = cut([self.shape[a] for a in order], [self._block[a] for a in order])
         pitch = odd_lines(self._block[order[-1]], FLOAT64) + CACHE_LINE if self.reduced and not flags[-1] else 0
-        schedule = _Sweeping(self._program.target, self._dtype, body, flags, tuple(operands))
+        schedule = _Sweeping(self._target, self._dtype, body, flags, tuple(operands))
         sections = {"cells": _MOST_CELLS * pitch * 8 // self._dtype.itemsize}
         launch = Launch(schedule, tasks, {**arguments, **blocks, "cell pitch": pitch}, sections)
         self._program.add(description, launch, self._cycles)

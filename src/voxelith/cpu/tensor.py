@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -58,17 +59,17 @@ class Tensor:
         strides = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
         return self.owner, self.offset, self.shape, *strides
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """From the first element to the last, gaps included."""
         last = sum((size - 1) * abs(stride) for size, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize if self.size else 0
 
-    @property
+    @cached_property
     def byte_strides(self) -> list[int]:
         return [stride * self.dtype.itemsize for stride in self.strides]
 

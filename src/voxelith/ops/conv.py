@@ -32,6 +32,7 @@ from voxelith.shapes.dtypes import arithmetic
 ALGORITHMS = ("auto", "direct")
 
 _MOST_COLUMNS = 1 << 12  # elements, of a transposed convolution that is tiny
+_MOST_PHASES = 64
 
 
 @dataclass(frozen=True)
@@ -199,9 +200,7 @@ class ConvTranspose(_Convolution):
     def simplify(self, node: Node) -> list[Value]:
         (x, w, *bias), (y,) = node.inputs, node.outputs
         channels, filters, *kernel = w.shape
-        is_strided = max(self.window.axis(index).stride for index in range(len(kernel))) > 1
-        columns = x.shape[0] * y.shape[1] * math.prod(kernel) * math.prod(x.shape[2:])
-        if is_strided and 0 < columns <= _MOST_COLUMNS and math.prod(self._reach(node)) <= _MOST_COLUMNS:
+        if self._prefers_columns(node):
             return [self._by_columns(node)]
         grouped = reshape(w, [self.groups, channels // self.groups, filters, *kernel])
         w = transpose(grouped, [0, 2, 1, *range(3, len(grouped.shape))])
@@ -219,13 +218,21 @@ class ConvTranspose(_Convolution):
         rest = cast(reshape(bias[0], [y.shape[1], *[1] * len(kernel)]), y.dtype) if bias else full((), 0, y.dtype)
         return [Assemble(tuple(places))(broadcast(rest, y.shape), *pieces)]
 
+    def _prefers_columns(self, node: Node) -> bool:
+        """Each phase costs time to prepare, which tells if the input is tiny or the phases are very many."""
+        (x, w, *_), (y,) = node.inputs, node.outputs
+        count = math.prod(min(self.window.axis(index).stride, size) for index, size in enumerate(w.shape[2:]))
+        elements = math.prod(y.shape[:2]) * max(math.prod(w.shape[2:] + x.shape[2:]), math.prod(self._reach(node)))
+        limit = _MOST_COLUMNS if count <= _MOST_PHASES else 8 * math.prod(y.shape)
+        return count > 1 and 0 not in x.shape and 0 < elements <= limit
+
     def _reach(self, node: Node) -> tuple[int, ...]:
         """The spatial size that the inputs reach, before the padding is cut off."""
         (x, w, *_), window = node.inputs, replace(self.window, padding=0)
         return tuple(window.axis(i).transposed_size(size, w.shape[2 + i]) for i, size in enumerate(x.shape[2:]))
 
     def _by_columns(self, node: Node) -> Value:
-        """Every product, and then `fold`. On a tiny input this is over before the phases' weights are packed."""
+        """Every product, and then `fold`."""
         (x, w, *bias), (y,) = node.inputs, node.outputs
         (batch, channels, *sizes), kernel, groups = x.shape, w.shape[2:], self.groups
         rows = reshape(w, [groups, channels // groups, math.prod(w.shape[1:])])

@@ -99,7 +99,7 @@ class Elementwise(Op):
 
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
         operands = self.operands(node.inputs)
-        partials = self.partials(dy, node.outputs[0], *operands)
+        partials = self.partials(widen(dy), node.outputs[0], *operands)
         return [partial for partial, x in zip(partials, operands, strict=False) if isinstance(x, Value)]
 
     def with_numbers(self, operands: Sequence[object]) -> Elementwise:

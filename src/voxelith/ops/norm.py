@@ -15,7 +15,7 @@ from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, Values, app
 from voxelith.ops.arithmetic import Sqrt
 from voxelith.ops.elementwise import cast, widen
 from voxelith.ops.layout import Spatial
-from voxelith.ops.reduce import Mean
+from voxelith.ops.reduce import Mean, Reduction
 from voxelith.ops.views import reshape
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import FLOAT64
@@ -166,7 +166,11 @@ class BatchNorm(_Norm):
         inputs = [x, *(reshape(operand, shape) for operand in node.inputs[1:])]
         if self.tracks and not self.training:
             (weight, bias), (mean, variance) = self.affine(inputs), inputs[-2:]
-            y = (widen(x) - mean) * ((1 if weight is None else weight) / Sqrt()(widen(variance) + self.eps))
+            centred, scale = (
+                widen(x) - mean,
+                (1 if weight is None else weight) / Sqrt()(cast(variance, FLOAT64) + self.eps),
+            )
+            y = centred * cast(scale, centred.dtype)
             return (cast(y if bias is None else y + bias, node.outputs[0].dtype),)
         y, mean, variance = self.normalize(x, axes, inputs[1 : 1 + self.scales + self.shifts])
         if not self.tracks:
@@ -258,3 +262,24 @@ class LayerNorm(_Norm):
         x, *affine = node.inputs
         axes, shape = self._geometry(x.shape)
         return self.normalize(x, axes, [reshape(operand, shape) for operand in affine])[:1]
+
+
+@register
+class Variance(Reduction):
+    """The sum of squared distances from the mean, over the count less `correction`."""
+
+    name = "var"
+
+    correction: int = 1
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        s.gives_floats(outputs[0], *inputs)
+        self.relate_shapes(s, inputs[0], outputs[0])
+
+    def reference(self, *inputs: Array) -> tuple[Array]:
+        return (np.asarray(inputs[0].var(self.axes, float, ddof=self.correction, keepdims=self.keep_axes)),)
+
+    def expand(self, node: Node) -> Values:
+        (x,), (y,) = node.inputs, node.outputs
+        *_, biased = apply(Normalize(self.reduced(len(x.shape))), x).outputs
+        return (cast(reshape(biased, y.shape) * self.count(x) / max(self.count(x) - self.correction, 0), y.dtype),)

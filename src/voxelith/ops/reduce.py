@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, Values, register
+from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, register
 from voxelith.ops.arithmetic import Equal, NotEqual, where
-from voxelith.ops.elementwise import cast, widen
+from voxelith.ops.elementwise import widen
 from voxelith.ops.views import broadcast, relate_unit_axes, reshape
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import INT64, UINT64, DType, is_float
@@ -95,30 +95,6 @@ class Mean(Reduction):
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
         (x,) = node.inputs
         return (broadcast(self.restore(dy, x) / self.count(x), x.shape),)
-
-
-@register
-class Variance(Reduction):
-    """The sum of squared distances from the mean, over the count less `correction`."""
-
-    name = "var"
-
-    correction: int = 1
-
-    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
-        s.gives_floats(outputs[0], *inputs)
-        self.relate_shapes(s, inputs[0], outputs[0])
-
-    def reference(self, *inputs: Array) -> tuple[Array]:
-        return (np.asarray(inputs[0].var(self.axes, float, ddof=self.correction, keepdims=self.keep_axes)),)
-
-    def expand(self, node: Node) -> Values:
-        x, mean = widen(node.inputs[0]), Mean(self.axes, self.keep_axes)
-        distance = x - self.restore(mean(x), x)
-        error = mean(distance)  # of the first mean's rounding
-        count = self.count(x)
-        variance = (mean(distance * distance) - error * error) * count / max(count - self.correction, 0)
-        return (cast(variance, node.outputs[0].dtype),)
 
 
 @register

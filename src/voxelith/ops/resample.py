@@ -8,10 +8,10 @@ import numpy as np
 from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, register
 from voxelith.ops.arithmetic import Abs, Equal, Power, Sign, where
 from voxelith.ops.axis_maps import AxisMap
-from voxelith.ops.elementwise import widen
+from voxelith.ops.elementwise import cast
 from voxelith.ops.window import trailing
 from voxelith.shapes import Operand, Solver
-from voxelith.shapes.dtypes import INT64, DType, arithmetic, extremes
+from voxelith.shapes.dtypes import FLOAT64, INT64, DType, arithmetic, extremes
 
 # One for each axis. None leaves an axis as it is.
 Maps: TypeAlias = tuple[AxisMap | None, ...]
@@ -63,8 +63,9 @@ class Resample(Op):
         if not self.power:
             return (Resample(transposed(self.maps), dy.dtype)(dy),)
         # d/dx (Σ x^p)^(1/p) = x^(p-1) / y^(p-1), taken as 0 where y is 0.
-        x, y, dy, p = widen(node.inputs[0]), node.outputs[0], widen(dy), self.power
-        shares = dy if p == 1 else where(Equal()(y, 0), 0, dy / Power()(widen(y), p - 1))
+        p, dtype = self.power, arithmetic(self.dtype) if self.power <= 2 else FLOAT64  # Higher powers overflow sooner.
+        x, y, dy = (cast(value, dtype) for value in (node.inputs[0], node.outputs[0], dy))
+        shares = dy if p == 1 else where(Equal()(y, 0), 0, dy / Power()(y, p - 1))
         slope = Power()(x, p - 1) if self.signed else where(Equal()(x, 0), 0, Sign()(x) * Power()(Abs()(x), p - 1))
         return (slope * Resample(transposed(self.maps), dy.dtype)(shares),)
 

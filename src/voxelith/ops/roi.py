@@ -23,7 +23,8 @@ from voxelith.ops.window import along, spatial_names
 from voxelith.shapes import Solver
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT64
 
-_MOST_SAMPLES = 2**40
+# A bin may have this many samples, or so many for each cell of x. More would run for hours, and come of a mistake.
+_MOST_SAMPLES, _MOST_SAMPLES_PER_CELL = 2**24, 64
 
 
 class Boxes(NamedTuple):
@@ -202,16 +203,17 @@ class RoiAlign(Roi):
     def relate_dtypes(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         s.gives_floats(outputs[0], inputs[0])
 
-    def grid(self, boxes: Boxes) -> Grid:
+    def grid(self, boxes: Boxes, sizes: tuple[int, ...]) -> Grid:
         first, length = boxes.first - 0.5 * self.aligned, boxes.last - boxes.first
         step = (length if self.aligned else np.maximum(length, 1)) / self.bins(first.shape[1])
         samples = np.full_like(step, self.samples) if self.samples else np.maximum(np.ceil(step.astype(FLOAT32)), 0)
-        if (bad := samples.prod(1, FLOAT64) > _MOST_SAMPLES).any():
-            raise ArgumentError(f"{self.name}: a bin of boxes[{bad.argmax()}] would need over 2^40 samples.")
+        if (bad := samples.prod(1, FLOAT64) > max(_MOST_SAMPLES, _MOST_SAMPLES_PER_CELL * math.prod(sizes))).any():
+            grid = " × ".join(f"{count:.0f}" for count in samples[bad.argmax()])
+            raise ArgumentError(f"{self.name}: each bin of boxes[{bad.argmax()}] would take {grid} samples of {sizes}.")
         return Grid(np.floor(first).astype(INT64), first % 1, step, samples.astype(INT64))
 
     def terms(self, boxes: Boxes, row: int, at: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Term]:
-        origin, start, step, samples = (field[row] for field in self.grid(boxes))
+        origin, start, step, samples = (field[row] for field in self.grid(boxes, sizes))
         for number, sample in enumerate(np.ndindex(*samples)):
             position = origin + start + (at + (np.array(sample) + 0.5) / samples) * step
             inside = ((position >= -1) & (position <= sizes)).all()

@@ -10,6 +10,7 @@ from voxelith.shapes import TensorType
 
 # No memory holds more, and below it no offset in bytes overflows.
 _MOST_ELEMENTS = 2**56
+_MOST_AXES = 64
 
 
 def specialise(graph: Graph, types: Sequence[TensorType]) -> Graph:
@@ -23,6 +24,10 @@ def specialise(graph: Graph, types: Sequence[TensorType]) -> Graph:
         for y in outputs:
             if y.type.shape is None or not all(isinstance(size, int) for size in y.shape):
                 raise ShapeError(f"{graph.describe(node)} has sizes that the inputs do not determine: {y.type}.")
+            if len(y.shape) > _MOST_AXES:
+                raise ShapeError(
+                    f"{graph.describe(node)} would give {len(y.shape)} axes, and arrays have {_MOST_AXES}."
+                )
             if math.prod(filter(None, y.shape)) > _MOST_ELEMENTS:
                 raise OutOfMemoryError(f"{graph.describe(node)} would give the shape {y.shape}: no memory holds that.")
         return outputs

@@ -32,6 +32,8 @@ def as_array(value: Any, name: str) -> Array:
 def view_of(value: Any, name: str) -> Array:
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise DTypeError(f"{name} is a masked array, whose mask would be ignored: pass its .filled() instead.")
+    if getattr(value, "is_neg", bool)():  # DLPack would drop the sign.
+        raise DTypeError(f"{name} is negated lazily: pass its .resolve_neg() instead.")
     try:
         if not _is_foreign(value):
             array = np.asarray(value)

@@ -32,7 +32,7 @@ def random_key(seed: int | None, run: int = 0) -> Array:
 class Executable:
     """With `parameters`, a copy of them is built in. Without, they follow the inputs on each call.
 
-    Unless it `keeps_memory`, nothing of a run outlives it. `transform` is a pass for the graph once its types are
+    Without a `pool`, nothing of a run outlives it. `transform` is a pass for the graph once its types are
     known. Any number of threads may call it.
     """
 
@@ -45,8 +45,8 @@ class Executable:
         *,
         training: bool = False,
         seed: int | None = None,
-        keeps_memory: bool = False,
-        transform: Callable[[Graph], Graph] = lambda graph: graph,
+        pool: Pool | None = None,
+        transform: Callable[[Graph], Graph] | None = None,
     ) -> None:
         if threads is not None and whole_number("compile", "threads", threads, 1) > cpu.MOST_THREADS:
             raise ArgumentError(f"compile: threads must be at most {cpu.MOST_THREADS}, not {threads}.")
@@ -54,7 +54,7 @@ class Executable:
         self._algorithm = one_of("compile", "algorithm", algorithm, ALGORITHMS)
         self._training, self._seed = flag("compile", "training", training), parse_seed("compile", seed)
         self._constants = [cpu.Tensor.of(parameter, parameter.dtype) for parameter in parameters or ()]
-        self._pool = Pool() if keeps_memory else None
+        self._pool = pool
         self._runs = count()
         self._packed: dict[Hashable, Array] = {}
         self._plans: dict[Hashable, Plan] = {}
@@ -75,7 +75,8 @@ class Executable:
             check_available(
                 math.prod(y.shape) * y.dtype.itemsize, f"{y.node.op.name if y.node else 'The graph'} gives {y.type}"
             )
-        graph = passes.expand(self._transform(passes.set_mode(graph, self._training)))
+        graph = passes.set_mode(graph, self._training)
+        graph = passes.expand(self._transform(graph) if self._transform else graph)
         graph = passes.fuse_chains(passes.fuse_activations(graph, cpu.FUSION_HEADS))
         keys = [cpu.Tensor.dense((), UINT64) for _ in graph.inputs[len(tensors) :]]
         try:

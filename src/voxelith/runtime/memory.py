@@ -1,5 +1,6 @@
 """Blocks of memory that outlive a run. The first touch of fresh memory can cost more than the layer that fills it."""
 
+import math
 import mmap
 import weakref
 from contextlib import suppress
@@ -39,9 +40,10 @@ class Block:
 
 
 class Pool:
-    """Keeps one spare block for each region. No lock is needed: a block is taken out in one step."""
+    """Keeps one spare block for each region, of up to `largest` bytes. It needs no lock: a block leaves in one step."""
 
-    def __init__(self) -> None:
+    def __init__(self, largest: float = math.inf) -> None:
+        self.largest = largest
         self._spares: dict[int, Block] = {}
         self._loans: dict[int, _Loan] = {}
 
@@ -55,7 +57,8 @@ class Pool:
         return block
 
     def give_back(self, region: int, block: Block) -> None:
-        self._spares[region] = block
+        if block.bytes.size <= self.largest:
+            self._spares[region] = block
 
     def lend(self, region: int, block: Block, size: int) -> Array:
         """The first `size` bytes, for a caller to keep. The block returns once the last view of them is gone."""

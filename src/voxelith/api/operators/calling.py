@@ -14,7 +14,7 @@ from voxelith.api.values import Value
 from voxelith.errors import ArgumentError, DTypeError, ShapeError
 from voxelith.ir import Array
 from voxelith.ops.arguments import as_number, is_sequence
-from voxelith.runtime import Executable, as_array, result_converter
+from voxelith.runtime import Executable, Pool, as_array, result_converter
 from voxelith.runtime.arrays import view_of
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import parse_dtype
@@ -25,6 +25,8 @@ Out: TypeAlias = ArrayLike | None
 _Arguments = ParamSpec("_Arguments")
 _MOST_TRACES = 256  # for each operator
 _PLAIN = frozenset({int, float, bool, str, type(None), type, tuple, list})
+# The first touch of fresh memory takes as long as most operators do.
+_POOL = Pool(largest=256 << 20)
 _OPERATORS: list["_Operator"] = []
 
 
@@ -109,13 +111,19 @@ class _Operator:
                     raise ArgumentError(f"{self._name}: {name} must be a list of one or more arrays, not {value!r}.")
                 return [change(f"{name}[{index}]", item) for index, item in enumerate(value)]
             if name not in self._operands:
-                return value.tolist() if isinstance(value, np.ndarray) else value
+                return _without_arrays(value)
             if value is None and name in self._required:
                 raise ArgumentError(f"{self._name}: {name} must be an array, not None.")
             return None if value is None else change(name, value)
 
         positional = map(changed, chain(self._parameters, repeat("")), args)
         return list(positional), {name: changed(name, value) for name, value in kwargs.items()}
+
+
+def _without_arrays(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_arrays, value))
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def _describe(args: Iterable[Any], kwargs: dict[str, Any], arrays: list[Array], trusted: bool = False) -> Hashable:
@@ -140,7 +148,7 @@ class _Trace:
         self.is_single = isinstance(results, Value)
         graph = ir.Graph([y._value for y in ([results] if isinstance(results, Value) else results)], inputs)
         self._result = graph.outputs[0]
-        self._executable = Executable(graph, [np.asarray(x.data) for x in graph.parameters], training=True)
+        self._executable = Executable(graph, [np.asarray(x.data) for x in graph.parameters], training=True, pool=_POOL)
         self.run_small: Callable[[Sequence[Array]], list[Array]] | None = None
 
     def run(self, where: str, arrays: Sequence[Array], out: Any) -> list[Array]:

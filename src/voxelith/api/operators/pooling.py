@@ -9,7 +9,7 @@ from voxelith.api.operators.calling import Operand, Out, operator
 from voxelith.api.values import build, elementwise
 from voxelith.errors import ArgumentError
 from voxelith.ops.arguments import each, flag, is_channels_last, one_of, positive_number, whole_number, whole_numbers
-from voxelith.ops.arithmetic import Abs
+from voxelith.ops.arithmetic import Abs, Multiply
 from voxelith.ops.axis_maps import COORDINATES, ROUNDINGS
 from voxelith.ops.pool import Adaptive, AvgPool, LpPool, MaxPool, SumPool, Windows
 from voxelith.ops.resize import Resize
@@ -263,7 +263,8 @@ def _max_pool(where: str, x: Operand, cells: Windows | Adaptive, return_indices:
 def _lp_pool(where: str, x: Operand, cells: Windows | Adaptive, p: object, absolute: object, layout: object) -> Any:
     signed = not flag(where, "absolute", absolute)
     if p == math.inf:
-        return _max_pool(where, x if signed else elementwise(Abs(), x=x), cells, False, layout)
+        floats = elementwise(Multiply(), a=x, b=1.0)
+        return _max_pool(where, floats if signed else elementwise(Abs(), x=floats), cells, False, layout)
     op = LpPool(cells, positive_number(where, "norm_type", p), signed, channels_last=is_channels_last(where, layout))
     return build(op, x=x)
 

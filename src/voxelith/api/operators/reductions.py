@@ -8,6 +8,7 @@ from voxelith.api.values import build
 from voxelith.ops import reduce
 from voxelith.ops.arguments import axis_number, axis_numbers, flag, whole_number
 from voxelith.ops.classes import Softmax
+from voxelith.ops.norm import Variance
 
 
 @operator
@@ -57,7 +58,7 @@ def var(
     x: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, correction: int = 1, out: Out = None
 ) -> Any:
     """The sum of squared distances from the mean, over their number less `correction`."""
-    op = reduce.Variance(*_axes("var", dim, keepdim), whole_number("var", "correction", correction, 0))
+    op = Variance(*_axes("var", dim, keepdim), whole_number("var", "correction", correction, 0))
     return build(op, x=x)
 
 
