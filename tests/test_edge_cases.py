@@ -247,3 +247,11 @@ def test_zero_is_a_size(batch):
         y = vx.expand_dims(vx.reshape(vx.input("x", (batch, 10, 10, 3)), (None, middle, 3)), 2)
         assert y.shape == (batch, 100, 1, 3) and vx.Graph(y).infer_shapes().outputs == [y.shape]
         assert vx.Graph(y)(ones(0, 10, 10, 3)).shape == (0, 100, 1, 3)
+
+
+@pytest.mark.parametrize(("scale", "outputs", "inputs"), [(1.1, 11, 10), (2.2, 11, 5), (1 / 3, 1, 3), (0.7, 7, 10)])
+def test_a_scale_is_the_fraction_that_it_is_written_as(scale, outputs, inputs):
+    x = np.arange(300).reshape(1, 1, -1)
+    for mode, offset in (("nearest", 0), ("nearest-exact", 1)):
+        y = vx.resize(x, scale_factor=scale, mode=mode).ravel()
+        assert np.array_equal(y, (2 * np.arange(len(y)) + offset) * inputs // (2 * outputs))

@@ -184,3 +184,11 @@ def test_a_forked_child_has_its_own_threads_and_memory(rng):
     process.start()
     process.join(120)
     assert process.exitcode == 0 and np.array_equal(y, want)
+
+
+def test_a_deep_graph_pickles():
+    y = vx.input("x")
+    for _ in range(1200):
+        y = y + 1
+    graph = vx.Graph(y)
+    assert str(pickle.loads(pickle.dumps(graph))) == str(graph)

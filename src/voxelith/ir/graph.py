@@ -11,9 +11,10 @@ from voxelith.ir.node import Node, Value
 class Graph:
     def __init__(self, outputs: Sequence[Value], inputs: Sequence[Value] | None = None) -> None:
         """`inputs` fixes their order, and may hold unused ones. The default is the order of first use."""
-        self.outputs = tuple(outputs)
-        needed = list(_in_order(self.outputs))
+        needed = list(_in_order(outputs))
+        # First, so that pickle meets each node after its inputs, and never recurses along the graph.
         self.nodes = tuple(dict.fromkeys(value.node for value in needed if value.node))
+        self.outputs = tuple(outputs)
         self.parameters = tuple(value for value in needed if value.data is not None)
         used = [value for value in needed if value.node is None and value.data is None]
         self.inputs = tuple(used if inputs is None else inputs)

@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -164,7 +165,7 @@ class Interpolation(AxisMap):
     def positions(self) -> Any:
         # One division of whole numbers, so that a position on a cell or halfway between two is found exactly there.
         o = np.arange(self.outputs, dtype=float)
-        inputs, outputs = (self.inputs, self.outputs) if self.scale is None else (1, self.scale)
+        inputs, outputs = (self.inputs, self.outputs) if self.scale is None else _as_ratio(self.scale)
         match self.coordinates:
             case "asymmetric":
                 return o * inputs / outputs
@@ -186,6 +187,12 @@ class Interpolation(AxisMap):
         weights = np.stack([1 - fraction, fraction], 1).ravel()
         used = weights > 0  # An infinite neighbour times a weight of 0 would be NaN.
         return Entries(targets.repeat(2)[used], np.stack([below, below + 1], 1).ravel()[used], weights[used])
+
+
+def _as_ratio(scale: float) -> tuple[float, float]:
+    """So many inputs make so many outputs. A scale of 1.1 means 11 / 10, which the float only comes near."""
+    fraction = Fraction(scale).limit_denominator(10**6)
+    return (fraction.denominator, fraction.numerator) if float(fraction) == scale else (1, scale)
 
 
 @dataclass(frozen=True)
