@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from helpers import guarded
 
-from voxelith.api.operators import calling
-from voxelith.api.operators.calling import forget_traces
 from voxelith.cpu.jit import runnable_targets
+from voxelith.operators import calling
+from voxelith.operators.calling import forget_traces
 from voxelith.runtime import memory, plan
 
 CORPUS = Path(os.environ.get("VOXELITH_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))

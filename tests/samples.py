@@ -12,8 +12,13 @@ import torch
 import torch.nn.functional as F
 
 import voxelith as vx
-from voxelith.api.values import build
+from voxelith.operators.values import build, elementwise
+from voxelith.ops.arithmetic import Quotient
 from voxelith.ops.classes import Labels
+from voxelith.ops.joining import Gather
+from voxelith.ops.pad import Pad
+from voxelith.ops.sizes import ShapeOf, Slot
+from voxelith.ops.views import Broadcast, Expect
 
 LAST = {"layout": "channels_last"}
 
@@ -33,6 +38,7 @@ class Fixed:
 
 
 SAMPLES = {}
+INTERNAL = {"crop", "expect", "gather", "labels", "quotient", "sized"}  # ops that have no public function
 
 
 def add(name, theirs, *inputs, call=None, batched=(0,), integers=False, **options):
@@ -99,6 +105,9 @@ add("fold", None, (1, 8, 27), output_size=4, kernel_size=(2, 2, 2))
 for a, b in [((5, 37), (37, 6)), ((2, 3, 4), (4, 70)), ((2, 1, 3, 4), (3, 4, 2)), ((3, 9), (9,)), ((2, 0), (0, 3))]:
     add("matmul", torch.matmul, a, b)
 add("matmul", torch.matmul, (9000,), (2, 9000, 3), batched=(1,))
+
+add("linear", F.linear, (2, 3, 37), (5, 37), (5,))
+add("linear", F.linear, (4, 3), (2, 3))
 
 # Pooling
 
@@ -305,3 +314,31 @@ for name in ("softmax", "log_softmax"):
         add(name, partial(getattr(F, name), dim=dim), shape, dim=dim)
 for classes in (1, 3, 257):
     add("labels", None, (2, classes, 21), call=lambda x: build(Labels(0.5), x=x) if isinstance(x, vx.Value) else None)
+
+# What models bring
+
+
+def internal(name, theirs, *inputs, op, **options):
+    add(name, theirs, *inputs, call=lambda *x: build(op, **dict(zip("ab", x, strict=False))), integers=True, **options)
+
+
+picks = torch.tensor([[4, 3, 2], [0, 0, -1]])
+internal("gather", lambda x: x[:, picks], (2, 5, 19), op=Gather(1, (4, 3, 2, 0, 0, -1), (2, 3)))
+internal("expect", lambda x, _: x.clone(), (2, 3, 4), (3, 4), op=Expect((None, 3, None), leading=1))
+internal("crop", lambda x: F.pad(x, (-2, 3, 1, -1)), (2, 3, 4, 19), op=Pad(((1, -1), (-2, 3))))
+for floors, mode in [(False, "trunc"), (True, "floor")]:
+    add(
+        "quotient",
+        lambda a, b, mode=mode: torch.div((8 * a).long(), b, rounding_mode=mode),
+        ANY,
+        Fixed(np.array([[-3], [1], [4]])),
+        call=lambda a, b, floors=floors: elementwise(Quotient(floors), a=vx.cast(8 * a, "int64"), b=b),
+    )
+
+
+def stretched_to_width(x, like):
+    sizes = (build(ShapeOf(), x=like) + 1)._value
+    return build(Broadcast((Slot(sizes, 1),), both_ways=True), x=x)
+
+
+add("sized", lambda x, like: x.expand(2, 3, 6), (2, 3, 1), (4, 5), call=stretched_to_width, integers=True)

@@ -20,5 +20,5 @@ def test_examples_run_and_print_what_their_comments_say(page, capsys):
 
 def test_the_reference_names_every_operator():
     page = (ROOT / "docs/operators.md").read_text("utf-8")
-    operators = [name for name in vx.__all__ if getattr(vx, name).__module__.startswith("voxelith.api.operators")]
+    operators = [name for name in vx.__all__ if hasattr(getattr(vx, name), "__wrapped__") or name.endswith("_size")]
     assert operators and [name for name in operators if not re.search(rf"`{name}[(`]", page)] == []

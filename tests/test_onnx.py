@@ -73,9 +73,9 @@ def test_nodes_out_of_order_and_external_data(rng, load):
 
 
 def test_all_unsupported_ops_are_named_at_once(load):
-    kinds = [("Tanh", ""), ("MaxPool", ""), ("Tanh", ""), ("Relu", "vendor")]
+    kinds = [("Sin", ""), ("LSTM", ""), ("Sin", ""), ("Relu", "vendor")]
     nodes = [helper.make_node(kind, ["x"], [f"y{i}"], domain=domain) for i, (kind, domain) in enumerate(kinds)]
-    with pytest.raises(vx.ModelError, match=r"lacks: MaxPool, Tanh, vendor\.Relu\."):
+    with pytest.raises(vx.ModelError, match=r"lacks: LSTM, Sin, vendor\.Relu\."):
         load(onnx_model(nodes, {}))
 
 
@@ -103,9 +103,10 @@ def test_inconsistent_models(rng, load, damage, words):
         load(model)
 
 
-def test_an_old_softmax_is_not_mistaken_for_the_new(load):
-    with pytest.raises(vx.ModelError, match="Before opset 13"):
-        load(onnx_model([helper.make_node("Softmax", ["x"], ["y"], axis=1)], {}, opset=11))
+def test_an_old_softmax_joins_the_later_axes(rng, load):
+    x = normal(rng, 2, 3, 4, 5, 6)
+    y = load(onnx_model([helper.make_node("Softmax", ["x"], ["y"], axis=2)], {}, ("n", 3, "d", "h", "w"), opset=11))(x)
+    assert relative_error(y, np.exp(x) / np.exp(x).sum((2, 3, 4), keepdims=True)) < 1e-6
 
 
 def test_a_file_cut_anywhere_is_refused(rng, tmp_path):

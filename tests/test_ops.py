@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import guarded_copy
 from refusals import REFUSALS
-from samples import SAMPLES, Fixed
+from samples import INTERNAL, SAMPLES, Fixed
 
 import voxelith as vx
 from voxelith import cpu, ir, passes
@@ -92,8 +92,12 @@ def cotangents(outputs):
     return [np.asarray(rng.standard_normal(y.shape)).astype(y.dtype) for y in outputs]
 
 
+def specialised(graph):
+    return passes.specialise(graph, [x.type for x in graph.inputs])
+
+
 def gradient_graph(sample, graph):
-    forward = passes.expand(graph._ir, to_differentiate=True)
+    forward = passes.expand(specialised(graph._ir), to_differentiate=True)
     seeds = [ir.Value(None, y.type) for y in forward.outputs]
     gradients = passes.differentiate(forward, seeds, [forward.inputs[index] for index in sources(sample)])
     return ir.Graph(gradients, [*forward.inputs, *seeds])
@@ -128,11 +132,11 @@ def test_every_op_has_samples():
     for sample in ALL.values():
         graph = graph_of(sample, make(sample, np.float32))
         for whole in (graph._ir, gradient_graph(sample, graph)):
-            for stage in (whole, passes.expand(whole), lowered(whole)):
+            for stage in (whole, passes.expand(specialised(whole)), lowered(specialised(whole))):
                 seen |= {node.op.name for node in stage.nodes}
     assert seen == set(ir.REGISTRY)
     operators = {name for name in vx.__all__ if hasattr(getattr(vx, name), "__wrapped__")}
-    assert operators == set(SAMPLES) - {"labels"} == set(REFUSALS)
+    assert operators == set(SAMPLES) - INTERNAL == set(REFUSALS)
 
 
 @each_sample
@@ -226,8 +230,8 @@ def test_inference_from_partial_shapes(sample):
 
 @pytest.mark.parametrize(
     "sample",
-    [samples[0] for name, samples in SAMPLES.items() if name != "labels"],
-    ids=[name for name in SAMPLES if name != "labels"],
+    [samples[0] for name, samples in SAMPLES.items() if name not in INTERNAL],
+    ids=[name for name in SAMPLES if name not in INTERNAL],
 )
 def test_eager_calls_and_out(sample):
     arrays = make(sample, np.float32)

@@ -66,7 +66,7 @@ def test_a_conflict_names_both_numbers_and_their_origins():
     assert isinstance(caught.value, ValueError)
     assert str(caught.value).splitlines() == [
         "conv 'conv_0' takes 2 input channel(s), but 'relu_0' has 3.",
-        "  3 comes from the given 'image', shape (1, 3, 8, 8)",
+        "  3 comes from input 'image', shape (1, 3, 8, 8)",
         "  2 comes from parameter 'parameter_0', shape (4, 2, 3, 3)",
     ]
 

@@ -2,10 +2,25 @@
 
 from importlib.metadata import version
 
+from voxelith import nn
 from voxelith.api.gradients import grad, value_and_grad, vjp
-from voxelith.api.graph import Compiled, Graph, Shapes, compile, load
-from voxelith.api.operators.convolution import conv, conv_transpose, fold, matmul, unfold
-from voxelith.api.operators.elementwise import (
+from voxelith.api.graph import Compiled, Graph, compile, load
+from voxelith.api.inspection import inspect
+from voxelith.api.pipeline import predict_file
+from voxelith.api.predict import predict
+from voxelith.api.shapes import Shapes, ValidSizes
+from voxelith.errors import (
+    ArgumentError,
+    DTypeError,
+    ModelError,
+    OutOfMemoryError,
+    OutputError,
+    ShapeError,
+    VolumeError,
+    VoxelithError,
+)
+from voxelith.operators.convolution import conv, conv_transpose, fold, linear, matmul, unfold
+from voxelith.operators.elementwise import (
     abs,
     add,
     cast,
@@ -43,7 +58,7 @@ from voxelith.api.operators.elementwise import (
     tanh,
     where,
 )
-from voxelith.api.operators.moving import (
+from voxelith.operators.moving import (
     broadcast_to,
     concat,
     depth_to_space,
@@ -59,8 +74,8 @@ from voxelith.api.operators.moving import (
     tile,
     transpose,
 )
-from voxelith.api.operators.norms import batch_norm, dropout, group_norm, instance_norm, layer_norm
-from voxelith.api.operators.pooling import (
+from voxelith.operators.norms import batch_norm, dropout, group_norm, instance_norm, layer_norm
+from voxelith.operators.pooling import (
     adaptive_avg_pool,
     adaptive_max_pool,
     avg_pool,
@@ -75,21 +90,9 @@ from voxelith.api.operators.pooling import (
     roi_pool,
     sum_pool,
 )
-from voxelith.api.operators.reductions import amax, amin, argmax, argmin, log_softmax, mean, prod, softmax, sum, var
-from voxelith.api.operators.sizes import conv_output_size, conv_transpose_output_size, pool_output_size
-from voxelith.api.pipeline import predict_file
-from voxelith.api.predict import predict
-from voxelith.api.values import Value, input
-from voxelith.errors import (
-    ArgumentError,
-    DTypeError,
-    ModelError,
-    OutOfMemoryError,
-    OutputError,
-    ShapeError,
-    VolumeError,
-    VoxelithError,
-)
+from voxelith.operators.reductions import amax, amin, argmax, argmin, log_softmax, mean, prod, softmax, sum, var
+from voxelith.operators.sizes import conv_output_size, conv_transpose_output_size, pool_output_size
+from voxelith.operators.values import Value, input
 
 __version__ = version("voxelith")
 
@@ -103,6 +106,7 @@ __all__ = [
     "OutputError",
     "ShapeError",
     "Shapes",
+    "ValidSizes",
     "Value",
     "VolumeError",
     "VoxelithError",
@@ -146,11 +150,13 @@ __all__ = [
     "greater_equal",
     "group_norm",
     "input",
+    "inspect",
     "instance_norm",
     "layer_norm",
     "leaky_relu",
     "less",
     "less_equal",
+    "linear",
     "load",
     "log",
     "log_softmax",
@@ -163,6 +169,7 @@ __all__ = [
     "mish",
     "multiply",
     "negative",
+    "nn",
     "not_equal",
     "pad",
     "pool_output_size",

@@ -1,8 +1,16 @@
 """Every error that Voxelith raises on purpose."""
 
 
+def printable(text: str) -> str:
+    """With control characters spelled out: a name from someone else's file must not drive a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 class VoxelithError(Exception):
     """Base class: the message names the cause and is fit to show to a user."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))
 
 
 class ArgumentError(VoxelithError, ValueError):
@@ -19,6 +27,10 @@ class DTypeError(VoxelithError, TypeError):
 
 class ModelError(VoxelithError):
     """A model file cannot be read, or uses what Voxelith lacks."""
+
+
+class ModelShapeError(ModelError, ShapeError):
+    """A model's sizes or geometry contradict each other."""
 
 
 class VolumeError(VoxelithError):

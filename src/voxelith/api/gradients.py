@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 
 from voxelith import ir, passes
 from voxelith.api.graph import Graph, bind, one_or_tuple
-from voxelith.api.values import Value
+from voxelith.api.parameters import Statistics, arrays_of
 from voxelith.errors import ArgumentError, DTypeError, ShapeError
 from voxelith.ir import Array
-from voxelith.ops.arguments import is_sequence, listed, whole_number
+from voxelith.operators.values import Value
+from voxelith.ops.arguments import flag, is_sequence, listed, whole_number
 from voxelith.ops.dropout import parse_seed
 from voxelith.ops.views import full
 from voxelith.runtime import Executable, Pool, as_array, random_key, result_converter
@@ -28,18 +29,18 @@ def vjp(
     """(f(*arrays), pullback), where pullback(dy) gives the gradient of sum(y × dy) by each array.
 
     With several outputs, dy is a tuple in which None stands for zeros. An array that is not of floats gets None. The
-    pullback keeps its own copy of what it needs, and can be called again. `training` and `seed` are for dropout: by
-    default it is on in a function and off in a graph, as when they are called.
+    pullback keeps its own copy of what it needs, and can be called again. `training` and `seed` are as for `compile`.
+    By default a function is in training and a graph is not, as when they are called.
     """
     inputs, convert = _arrays("vjp", arrays), result_converter(arrays)
     graph = f._ir if isinstance(f, Graph) else _trace("vjp", f, inputs)
-    arguments = [*(bind(graph, inputs, {}) if isinstance(f, Graph) else inputs), *_parameters(graph)]
+    arguments = [*inputs, *(f._arrays(bind(graph, inputs, {})) if isinstance(f, Graph) else arrays_of(graph, inputs))]
+    training = not isinstance(f, Graph) if training is None else flag("vjp", "training", training)
+    statistics = Statistics(graph, training)
     sources = tuple(index for index, x in enumerate(inputs) if is_float(x.dtype))
     types = tuple(TensorType(x.shape, x.dtype) for x in arguments)
-    forward, backward, keys = _split(
-        _Structure(graph), types, sources, not isinstance(f, Graph) if training is None else training
-    )
-    results = forward.run([*arguments, *[random_key(parse_seed("vjp", seed))] * keys])
+    forward, backward, keys = _split(_Structure(graph), types, sources, training, statistics.places)
+    results = statistics.store(forward.run([*arguments, *[random_key(parse_seed("vjp", seed))] * keys]))
     saved = results[len(graph.outputs) :]
     outputs, count = [TensorType(y.shape, y.dtype) for y in results[: len(graph.outputs)]], len(inputs)
 
@@ -71,23 +72,24 @@ def value_and_grad(
     options = {"threads": threads, "algorithm": algorithm, "training": training, "seed": seed, "pool": Pool()}
 
     @lru_cache(maxsize=8)
-    def executable(structure: _Structure, sources: tuple[int, ...]) -> Executable:
-        return Executable(structure.graph, transform=partial(_with_gradients, sources), **options)  # type: ignore[arg-type]
+    def executable(structure: _Structure, sources: tuple[int, ...], updated: tuple[int, ...]) -> Executable:
+        return Executable(structure.graph, transform=partial(_with_gradients, sources), updated=updated, **options)  # type: ignore[arg-type]
 
     def run(
-        structure: _Structure, sources: tuple[int, ...], arguments: list[Array], given: Sequence[Any]
+        structure: _Structure, state: Statistics, sources: tuple[int, ...], arguments: list[Array], given: Sequence[Any]
     ) -> tuple[Any, list[Any]]:
-        results = executable(structure, sources).run(arguments)
+        results = state.store(executable(structure, sources, state.places).run(arguments))
         converted, count = list(map(result_converter(given), results)), len(structure.graph.outputs)
         return one_or_tuple(converted[:count]), converted[count:]
 
     if isinstance(f, Graph):
-        structure, names = _Structure(f._ir), _named_sources(f, wrt)
-        leaves = [f._ir.names[x] for x in (*f._ir.inputs, *f._ir.parameters)]
+        structure, names, state = _Structure(f._ir), _named_sources(f, wrt), Statistics(f._ir, training)
+        leaves = {f._ir.names[x]: index for index, x in enumerate((*f._ir.inputs, *f._ir.parameters))}
+        sources = tuple(leaves[name] for name in names)
 
         def step(*arrays: ArrayLike, **named: ArrayLike) -> tuple[Any, Any]:
-            given, arguments = [*arrays, *named.values()], [*bind(f._ir, arrays, named), *_parameters(f._ir)]
-            value, gradients = run(structure, tuple(map(leaves.index, names)), arguments, given)
+            given, inputs = [*arrays, *named.values()], bind(f._ir, arrays, named)
+            value, gradients = run(structure, state, sources, [*inputs, *f._arrays(inputs)], given)
             return value, dict(zip(names, gradients, strict=True))
 
         return step
@@ -99,7 +101,8 @@ def value_and_grad(
             raise ArgumentError(f"value_and_grad: wrt is {wrt}, but the function got {len(arrays)} arguments.")
         inputs = _arrays("value_and_grad", arrays)
         graph = _trace("value_and_grad", f, inputs)
-        value, gradients = run(_Structure(graph), positions, [*inputs, *_parameters(graph)], arrays)
+        arguments = [*inputs, *arrays_of(graph, inputs)]
+        value, gradients = run(_Structure(graph), Statistics(graph, training), positions, arguments, arrays)
         return value, tuple(gradients) if is_sequence(wrt) else gradients[0]
 
     return call
@@ -134,10 +137,6 @@ def _arrays(where: str, given: Sequence[Any]) -> list[Array]:
     return [as_array(x, f"{where}: argument {index}") for index, x in enumerate(given)]
 
 
-def _parameters(graph: ir.Graph) -> list[Array]:
-    return [np.asarray(parameter.data) for parameter in graph.parameters]
-
-
 def _trace(where: str, f: Callable[..., Any], arrays: Sequence[Array]) -> ir.Graph:
     if not callable(f):
         raise ArgumentError(f"{where} takes a graph or a function, not {type(f).__name__}.")
@@ -151,7 +150,8 @@ def _trace(where: str, f: Callable[..., Any], arrays: Sequence[Array]) -> ir.Gra
 
 def _named_sources(graph: Graph, wrt: object) -> list[str]:
     if wrt is None:
-        return [name for name, array in graph.parameters.items() if is_float(array.dtype)]
+        floats = {graph._ir.names[x] for x in graph._ir.parameters if x.data is None or is_float(x.dtype)}
+        return [name for name in graph.parameters if name in floats]
     for name in listed(wrt):
         if name not in [*graph.parameters, *(x.name for x in graph.inputs)]:
             raise ArgumentError(f"value_and_grad: the graph has no parameter or input called {name!r}.")
@@ -172,11 +172,16 @@ def _with_gradients(sources: Sequence[int], graph: ir.Graph) -> ir.Graph:
 
 @lru_cache(maxsize=64)
 def _split(
-    structure: _Structure, types: tuple[TensorType, ...], sources: tuple[int, ...], training: bool
+    structure: _Structure,
+    types: tuple[TensorType, ...],
+    sources: tuple[int, ...],
+    training: bool,
+    updated: tuple[int, ...],
 ) -> tuple[Executable, Executable, int]:
     """The two halves, and how many keys the first takes."""
-    graph = passes.expand(passes.set_mode(passes.specialise(structure.graph, types), training), to_differentiate=True)
-    halves = passes.split_pullback(graph, [graph.inputs[index] for index in sources])
+    graph = passes.set_mode(passes.specialise(structure.graph, types), training, updated)
+    graph = passes.expand(graph, to_differentiate=True)
+    halves = passes.split_pullback(graph, [graph.inputs[index] for index in sources], len(structure.graph.outputs))
     return Executable(halves.forward), Executable(halves.backward), len(graph.inputs) - len(types)
 
 

@@ -1,110 +1,94 @@
-"""Graphs as users hold them: building, loading, asking for shapes, running and compiling."""
+"""Graphs as users hold them: building, loading, saving, asking for shapes, running and compiling."""
 
 import os
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from voxelith import ir
-from voxelith.api.values import Value, parse_shape
-from voxelith.errors import ArgumentError
+from voxelith import ir, passes
+from voxelith.api import shapes as questions
+from voxelith.api.parameters import Parameters, Statistics, arrays_of, initialise, is_initialised
+from voxelith.api.shapes import Fields, GivenShapes, Shapes, ValidSizes, list_inputs, parse_shapes
+from voxelith.errors import ArgumentError, ShapeError
+from voxelith.formats import read_model, write_model
 from voxelith.ir import Array
-from voxelith.ops.arguments import one_of
-from voxelith.runtime import Executable, Pool, as_array, result_converter
-from voxelith.shapes import Dim, Shape, TensorType
+from voxelith.operators.values import Value
+from voxelith.ops.arguments import flag, one_of
+from voxelith.ops.dropout import parse_seed
+from voxelith.runtime import Executable, Pool, as_array, random_key, result_converter
 
-
-class Shapes(Mapping[str, Shape]):
-    """Each value's shape by name: a tuple with an int where the size is known, or None for an unknown rank."""
-
-    def __init__(self, by_name: Mapping[str, Shape], outputs: Sequence[Shape]) -> None:
-        self._by_name = by_name
-        self.outputs = list(outputs)
-
-    def __getitem__(self, name: str) -> Shape:
-        return self._by_name[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._by_name)
-
-    def __len__(self) -> int:
-        return len(self._by_name)
-
-    def __repr__(self) -> str:
-        return f"Shapes({self._by_name})"
-
-
-class Parameters(MutableMapping[str, Array]):
-    """A graph's arrays by name. Editing or replacing one changes it for every graph that is built on it."""
-
-    def __init__(self, graph: ir.Graph) -> None:
-        self._values = {graph.names[value]: value for value in graph.parameters}
-
-    def __getitem__(self, name: str) -> Array:
-        return np.asarray(self._values[name].data)
-
-    def __setitem__(self, name: str, array: ArrayLike) -> None:
-        if name not in self._values:
-            raise ArgumentError(f"The graph has no parameter called {name!r}.")
-        value, new = self._values[name], as_array(array, f"Parameter {name!r}")
-        if (given := TensorType(new.shape, new.dtype)) != value.type:
-            raise ArgumentError(f"Parameter {name!r} is {value.type}, and cannot become {given}.")
-        value.data = new
-
-    def __delitem__(self, name: str) -> None:
-        raise ArgumentError(f"Parameter {name!r} can be replaced, but not removed.")
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def __repr__(self) -> str:
-        return "Parameters(" + ", ".join(f"{name!r}: {value.type}" for name, value in self._values.items()) + ")"
+AnyPath: TypeAlias = str | os.PathLike[str]
 
 
 class Graph:
-    """All that is needed to compute `outputs`. `inputs` sets the order of the arguments: by default, of first use."""
+    """All that is needed to compute `outputs`. `inputs` sets the order of the arguments: by default, of first use.
 
-    def __init__(self, outputs: Value | Sequence[Value], inputs: Sequence[Value] | None = None) -> None:
+    Layers that have no weights yet draw them from `seed` and their names.
+    """
+
+    def __init__(
+        self, outputs: Value | Sequence[Value], inputs: Sequence[Value] | None = None, *, seed: int | None = 0
+    ) -> None:
         self._ir = ir.Graph(_unwrap("outputs", outputs), None if inputs is None else _unwrap("inputs", inputs))
         if not self._ir.outputs:
             raise ArgumentError("A graph needs an output.")
-        ir.infer_types(self._ir, {})  # Each node has been checked alone, but two may ask different things of an input.
-        names = self._ir.names
+        self._seed = int(random_key(parse_seed("Graph", seed)))
+        # Each node has been checked alone, but two may ask different things of an input.
+        initialise(self._ir, ir.infer_types(self._ir, {}), self._seed)
+        names, state = self._ir.names, set(passes.running_statistics(self._ir))
         self.inputs = [Value(value) for value in self._ir.inputs]
         self.outputs = [Value(value, names[value]) for value in self._ir.outputs]
-        self._parameters = Parameters(self._ir)
+        self._parameters = Parameters({names[x]: x for x in self._ir.parameters if x not in state})
+        self._state = Parameters({names[x]: x for x in self._ir.parameters if x in state})
         self._executable: Executable | None = None
 
     @property
     def parameters(self) -> Parameters:
+        """What is trained."""
         return self._parameters
 
-    def infer_shapes(self, shapes: Mapping[str, Sequence[int | str | Dim | None] | None] | None = None) -> Shapes:
+    @property
+    def state(self) -> Parameters:
+        """The running statistics of batch norms."""
+        return self._state
+
+    def infer_shapes(self, shapes: GivenShapes | None = None) -> Shapes:
         """All the shapes that follow from the given ones, which may be partial and may be those of any value."""
-        values = {name: value for value, name in self._ir.names.items()}
-        given = {}
-        for name, shape in (shapes or {}).items():
-            if name not in values:
-                raise ArgumentError(f"The graph has no value called {name!r}. Its inputs are {_listing(self._ir)}.")
-            given[values[name]] = TensorType(parse_shape(repr(name), shape))
-        types = ir.infer_types(self._ir, given)
-        by_name = {name: types[value].shape for name, value in values.items()}
+        types = ir.infer_types(self._ir, parse_shapes(self._ir, shapes))
+        by_name = {name: types[value].shape for value, name in self._ir.names.items()}
         return Shapes(by_name, [types[value].shape for value in self._ir.outputs])
+
+    def valid_sizes(self, shapes: GivenShapes | None = None) -> ValidSizes:
+        """The sizes that each axis of each input may have, beside any that `shapes` fixes."""
+        return ValidSizes(self._ir, parse_shapes(self._ir, shapes))
+
+    def receptive_fields(self, shapes: GivenShapes | None = None, *, statistics: bool = True) -> Fields:
+        """By output, input and the input's axis. None is for an axis on all of which one cell may depend.
+
+        A norm makes every cell depend on all that its statistics come from, unless `statistics` is False.
+        """
+        if (specialised := questions.at_example(self._ir, parse_shapes(self._ir, shapes))) is None:
+            raise ShapeError("receptive_fields finds no valid shapes for the inputs by itself: give them.")
+        return questions.receptive_fields(self._ir, specialised, flag("receptive_fields", "statistics", statistics))
+
+    def save(self, path: AnyPath) -> None:
+        """Write it as an ONNX file, whole or not at all."""
+        arrays_of(self._ir)
+        write_model(self._ir, Path(path))
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
         """Run on inputs given by position or by name, with the parameters as they are now. See also `compile`."""
         self._executable = self._executable or Executable(self._ir)
-        results = self._executable.run([*bind(self._ir, arrays, named), *self.parameters.values()])
-        return _like_inputs(results, arrays, named)
+        inputs = bind(self._ir, arrays, named)
+        return _like_inputs(self._executable.run([*inputs, *self._arrays(inputs)]), arrays, named)
+
+    def _arrays(self, inputs: Sequence[Array]) -> list[Array]:
+        return arrays_of(self._ir, inputs, self._seed)
 
     def __str__(self) -> str:
-        return str(self._ir)
+        return self._ir.listing(ir.infer_types(self._ir, {}), set(passes.running_statistics(self._ir)))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_executable": None}  # Machine code does not travel.
@@ -114,19 +98,35 @@ class Compiled:
     """What `compile` returns. Call it as you would the graph, from any number of threads."""
 
     def __init__(self, graph: Graph, threads: int | None, algorithm: str, training: bool, seed: int | None) -> None:
-        self._ir = graph._ir
+        self._graph, self._statistics = graph, Statistics(graph._ir, flag("compile", "training", training))
+        # Running statistics change from call to call, so weights that have such company are arguments too.
+        are_constant = is_initialised(graph._ir) and not self._statistics.places
+        self._snapshot = (
+            None if are_constant else {x: x.data.copy() for x in graph._ir.parameters if x.data is not None}
+        )
         self._executable = Executable(
             graph._ir,
-            list(graph.parameters.values()),
+            graph._arrays(()) if are_constant else None,
             threads,
             algorithm,
             training=training,
+            updated=self._statistics.places,
             seed=seed,
             pool=Pool(),
         )
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
-        return _like_inputs(self._executable.run(bind(self._ir, arrays, named)), arrays, named)
+        inputs = bind(self._graph._ir, arrays, named)
+        results = self._executable.run([*inputs, *self._weights(inputs)])
+        return _like_inputs(self._statistics.store(results), arrays, named)
+
+    def _weights(self, inputs: Sequence[Array]) -> list[Array]:
+        if (snapshot := self._snapshot) is None:
+            return []
+        current = dict(zip(self._graph._ir.parameters, self._graph._arrays(inputs), strict=True))
+        snapshot |= {x: data.copy() for x, data in current.items() if x not in snapshot}
+        updated = set(self._statistics.values.values())
+        return [data if x in updated else snapshot[x] for x, data in current.items()]
 
 
 def compile(
@@ -140,17 +140,20 @@ def compile(
     """A fast form of `graph`, for many calls: it takes a snapshot of the weights, and reuses its memory.
 
     Kernels are generated at the first call. `algorithm="direct"` rules out Winograd's convolution and its rounding.
-    `training` turns dropout on. Its masks differ from call to call, in a sequence that `seed` fixes.
+    In `training`, batch norm layers use the batch's statistics and update `graph.state`, and dropout is on. Its masks
+    differ from call to call, in a sequence that `seed` fixes.
     """
     one_of("compile", "device", device, ("cpu",))
     return Compiled(check_graph("compile", graph), threads, algorithm, training, seed)
 
 
-def load(path: str | os.PathLike[str]) -> Graph:
-    """Open an ONNX model."""
-    from voxelith.formats.onnx import read_onnx  # The onnx package takes longer to import than all of Voxelith.
+def load(path: AnyPath, params: AnyPath | None = None, *, any_size: bool = False) -> Graph:
+    """Open an ONNX model, or an MXNet checkpoint by its `-symbol.json` file.
 
-    graph = read_onnx(Path(path))
+    A checkpoint's weights come from `params`, or else from the latest epoch beside it. Weights that no file supplies
+    are inputs. `any_size` frees the sizes that the model declares for its inputs.
+    """
+    graph = read_model(Path(path), None if params is None else Path(params), flag("load", "any_size", any_size))
     return Graph([Value(y) for y in graph.outputs], [Value(x) for x in graph.inputs])
 
 
@@ -172,13 +175,11 @@ def bind(graph: ir.Graph, arrays: Sequence[ArrayLike], named: Mapping[str, Array
     names = [graph.names[value] for value in graph.inputs]
     if len(arrays) > len(names) or set(named) != set(names[len(arrays) :]):
         by_name = f" and {', '.join(map(repr, named))} by name" if named else ""
-        raise ArgumentError(f"The graph's inputs are {_listing(graph)}, but it got {len(arrays)} by position{by_name}.")
+        raise ArgumentError(
+            f"The graph's inputs are {list_inputs(graph)}, but it got {len(arrays)} by position{by_name}."
+        )
     given = dict(zip(names, arrays, strict=False)) | dict(named)
     return [as_array(given[name], f"Input {name!r}") for name in names]
-
-
-def _listing(graph: ir.Graph) -> str:
-    return ", ".join(repr(graph.names[value]) for value in graph.inputs) or "none"
 
 
 def _like_inputs(results: Sequence[Array], arrays: Sequence[ArrayLike], named: Mapping[str, ArrayLike]) -> Any:

@@ -10,6 +10,8 @@ from voxelith.ir import Array
 from voxelith.ops.activation import Sigmoid
 from voxelith.ops.arguments import one_of
 from voxelith.ops.classes import Labels, Softmax
+from voxelith.ops.elementwise import Cast
+from voxelith.ops.views import Expect, Transpose
 from voxelith.runtime import Executable, Progress, as_array
 from voxelith.shapes import Size, TensorType, format_shape
 
@@ -45,7 +47,7 @@ def predict(
         raise VolumeError(f"The volume has values too large for the network's {wanted.dtype}.") from error
     if output != "raw":
         y = _interpret(graph, output, single_class=classes == 1)
-    executable = Executable(ir.Graph([y], [x]), list(graph.parameters.values()), threads, algorithm)
+    executable = Executable(ir.Graph([y], [x]), graph._arrays([batch]), threads, algorithm)
     (result,) = executable.run([batch], progress)
     return np.asarray(result[0, 0] if output == "labels" else result[0])
 
@@ -81,8 +83,12 @@ def _batch_shape(shape: tuple[int, ...], wanted: TensorType) -> tuple[int, ...]:
 
 def gives_probabilities(graph: Graph) -> bool:
     (y,) = graph._ir.outputs
+    axis = 1
+    while y.node and isinstance(op := y.node.op, Cast | Expect | Transpose):  # Exporters put these after a softmax.
+        axis = op.order(len(y.type.shape or range(5)))[axis] if isinstance(op, Transpose) else axis
+        y = y.node.inputs[0]
     last, rank = y.node.op if y.node else None, len(y.type.shape or range(5))
-    return isinstance(last, Sigmoid) or (isinstance(last, Softmax) and not last.log and last.axis % rank == 1)
+    return isinstance(last, Sigmoid) or (isinstance(last, Softmax) and not last.log and last.axis % rank == axis)
 
 
 def _interpret(graph: Graph, output: str, single_class: bool) -> ir.Value:

@@ -1,5 +1,6 @@
 """The commands and their arguments."""
 
+import json
 import time
 from enum import StrEnum
 from importlib.metadata import version
@@ -9,7 +10,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from voxelith.api.pipeline import predict_file
+from voxelith.api import inspection
+from voxelith.api.graph import load
+from voxelith.api.pipeline import check_distinct, predict_file
+from voxelith.cli.report import format_report
 from voxelith.cli.terminal import failures_as_messages, progress_bar, say
 from voxelith.cpu import MOST_THREADS
 
@@ -22,6 +26,11 @@ app = typer.Typer(
 )
 
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress and no messages, only errors.")]
+
+Model = Annotated[Path, Argument(readable=False, help="An ONNX model, or an MXNet checkpoint's -symbol.json file.")]
+Params = Annotated[Path | None, Option(readable=False, help="A checkpoint's weights. By default, the latest epoch's.")]
+AnySize = Annotated[bool, Option("--any-size", help="Free the input sizes that the model declares.")]
+Threads = Annotated[int | None, Option(min=1, max=MOST_THREADS, help="By default, one for each usable CPU.")]
 
 
 class Scale(StrEnum):
@@ -49,15 +58,17 @@ def options(
 
 @app.command()
 def run(
-    model: Annotated[Path, Argument(readable=False, help="An ONNX model.")],
+    model: Model,
     volume: Annotated[Path, Argument(metavar="INPUT", readable=False, help="A NIfTI file. A fourth axis is channels.")],
     output: Annotated[Path, Option("--output", "-o", readable=False, help="The NIfTI file to write.")],
     scale: Annotated[Scale, Option(help="minmax maps the scan's range to 0..1 first.")] = Scale.none,
     labels: Annotated[bool, Option("--labels", help="Write each voxel's likeliest class.")] = False,
     probabilities: Annotated[bool, Option("--probabilities", help="Write each class's probability.")] = False,
     preview: Annotated[Path | None, Option(metavar="PNG", help="Also draw three slices with the labels.")] = None,
-    threads: Annotated[int | None, Option(min=1, max=MOST_THREADS, help="By default, one for each usable CPU.")] = None,
+    threads: Threads = None,
     algorithm: Annotated[Algorithm, Option(help="direct rules out Winograd's convolution.")] = Algorithm.auto,
+    params: Params = None,
+    any_size: AnySize = False,
     quiet: Quiet = False,
 ) -> None:
     """Run a network on a scan. The output has the scan's geometry, and by default the network's raw values."""
@@ -73,6 +84,8 @@ def run(
             kind,
             scale=scale.value,
             preview=preview,
+            params=params,
+            any_size=any_size,
             threads=threads,
             algorithm=algorithm.value,
             progress=progress,
@@ -80,6 +93,53 @@ def run(
     if not quiet:
         written = " and ".join(str(path) for path in (output, preview) if path)
         say(f"Wrote {written} in {time.perf_counter() - start:.1f} s.")
+
+
+@app.command()
+def inspect(
+    model: Model,
+    shapes: Annotated[
+        list[str] | None,
+        Option("--shape", metavar="[NAME=]SIZES", help="Of an input, by default the next, as in 1,1,?,64,64."),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    params: Params = None,
+    any_size: AnySize = False,
+    threads: Threads = None,
+) -> None:
+    """Show a model's layers, the input sizes that it accepts, its receptive field and its memory."""
+    parsed = list(map(_parse_shape, shapes or ()))
+    with failures_as_messages():
+        graph = load(model, params, any_size=any_size)
+        free = [str(x.name) for x in graph.inputs if x.name not in dict(parsed)]
+        if sum(not name for name, _ in parsed) > len(free):
+            raise typer.BadParameter(f"the model has {len(graph.inputs)} input(s).", param_hint="--shape")
+        report = inspection.inspect(graph, {name or free.pop(0): shape for name, shape in parsed}, threads=threads)
+    typer.echo(json.dumps(report, indent=2) if as_json else format_report(report))
+
+
+def _parse_shape(text: str) -> tuple[str, list[int | str | None]]:
+    name, _, sizes = text.rpartition("=")
+    words = [word.strip() for word in sizes.strip("()[], ").split(",")]
+    if not all(word.isdecimal() or word.isidentifier() or word == "?" for word in words):
+        raise typer.BadParameter(f"{sizes!r} must be numbers, names or ?, with commas between.", param_hint="--shape")
+    return name, [int(word) if word.isdecimal() else None if word in ("?", "None") else word for word in words]
+
+
+@app.command()
+def convert(
+    model: Model,
+    output: Annotated[Path, Option("--output", "-o", readable=False, help="The ONNX file to write.")],
+    params: Params = None,
+    any_size: AnySize = False,
+    quiet: Quiet = False,
+) -> None:
+    """Save a model as ONNX."""
+    with failures_as_messages():
+        check_distinct({"model": model, "weights": params, "output": output})
+        load(model, params, any_size=any_size).save(output)
+    if not quiet:
+        say(f"Wrote {output}.")
 
 
 @app.command()

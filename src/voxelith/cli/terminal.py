@@ -9,15 +9,14 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 
-from voxelith.errors import VoxelithError
+from voxelith.errors import VoxelithError, printable
 from voxelith.runtime import Progress
 
 FAILED = 1
 
 
 def say(message: str) -> None:
-    """Control characters are spelled out: a message may quote a name from someone else's file."""
-    typer.echo("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message), err=True)
+    typer.echo("\n".join(map(printable, message.split("\n"))), err=True)
 
 
 @contextmanager

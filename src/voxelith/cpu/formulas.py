@@ -28,6 +28,8 @@ def evaluate(op: Elementwise, *operands: Vector) -> Vector:
             return x * y
         case arithmetic.Divide():
             return x / y
+        case arithmetic.Quotient():
+            return _quotient(x, y, op.floors)
         case arithmetic.Power():
             return f.power(x, y) if x.is_float else _integer_power(x, y)
         case arithmetic.Maximum():
@@ -123,6 +125,16 @@ def _sigmoid(x: Vector) -> Vector:
 
 def _gated(x: Vector, gate: Vector) -> Vector:
     return x.at_least(float(np.finfo(x.dtype).min)) * gate  # Minus infinity times a closed gate is 0.
+
+
+def _quotient(a: Vector, b: Vector, floors: bool) -> Vector:
+    """By magnitudes, which cannot overflow."""
+    magnitude = abs(a) // b.full(1).where(b.equals(0), abs(b))
+    is_negative = (a ^ b) < 0
+    quotient = (-magnitude).where(is_negative, magnitude)
+    if floors:
+        quotient = (quotient - 1).where(is_negative & ~(quotient * b).equals(a), quotient)
+    return quotient.where(~b.equals(0), 0)
 
 
 def _integer_power(base: Vector, exponent: Vector) -> Vector:

@@ -58,7 +58,7 @@ def load(source: str, target: Target) -> Callable[[int, int, int], None]:
     assert address, "the object file lacks its kernel"
     function: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(address)
     function.engine = engine  # It owns the code.
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def object_code(source: str, target: Target) -> bytes:

@@ -7,6 +7,7 @@ of layers gains from it, and never for a gain that the next layer loses.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -37,7 +38,8 @@ from voxelith.ops.norm import Normalize
 from voxelith.ops.pad import Pad
 from voxelith.ops.resample import MaxResample, Resample, Unpool
 from voxelith.ops.roi import Roi, RoiSpread
-from voxelith.ops.views import Assemble, Reshape, Transpose, inverse, ranges
+from voxelith.ops.slicing import Assemble, ranges
+from voxelith.ops.views import Reshape, Transpose, inverse
 from voxelith.shapes.dtypes import arithmetic
 
 # Ops whose kernels can apply an activation before they store.
@@ -50,7 +52,9 @@ def lower(program: Program, graph: Graph, inputs: Sequence[Tensor], results: Seq
     """Add the steps that take the graph's inputs to its outputs."""
     lowering = _Lowering(program, graph, dict(zip(graph.inputs, inputs, strict=True)), destinations(graph, results))
     for node in graph.nodes:
+        first = len(program.steps)
         lowering.add(node)
+        program.steps[first:] = [replace(step, layer=node.name) for step in program.steps[first:]]
     for y, result in zip(graph.outputs, results, strict=True):
         add_copy(program, lowering.placed[y], result)
 

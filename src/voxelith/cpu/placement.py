@@ -6,20 +6,21 @@ from voxelith.cpu.moving import patches
 from voxelith.cpu.tensor import Tensor
 from voxelith.ir import Graph, Node, Value
 from voxelith.ops.columns import Patches
-from voxelith.ops.views import Broadcast, Constant, Reshape, Slice, Transpose, inverse, ranges
+from voxelith.ops.slicing import Slice, ranges
+from voxelith.ops.views import Broadcast, Constant, Reshape, Transpose, inverse
 
 
 def as_view(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
     """The node's output, if it needs no step."""
     match op := node.op:
         case Constant():
-            return Tensor.of(op.value.value, op.dtype)
+            return Tensor.of(*op.reference(), op.dtype)
         case Reshape():
             return inputs[0].reshape(node.outputs[0].shape)
         case Transpose():
             return inputs[0].transpose(op.order(len(inputs[0].shape)))
         case Broadcast():
-            return inputs[0].broadcast(op.shape)
+            return inputs[0].broadcast(node.outputs[0].shape)
         case Slice():
             return inputs[0].slice(ranges(op.cuts, inputs[0].shape))
         case Patches():

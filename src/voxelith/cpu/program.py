@@ -16,6 +16,7 @@ class Step:
     scratch_bytes: int  # for each thread
     cycles: float  # the cost model's estimate, on one core
     run: Callable[[Frame], None]
+    layer: str | None = None  # the name of the node that it comes from
 
 
 @dataclass
@@ -25,14 +26,19 @@ class Program:
     algorithm: str
     # Constant weights in a kernel's order. Programs for one set of constants share this, whatever their input shapes.
     packed: dict[Hashable, Array]
+    compiles: bool = True  # at once, and not when a step first runs
     steps: list[Step] = field(default_factory=list)
 
     def add(self, description: str, launch: Launch, cycles: float) -> None:
         if launch.tasks:
-            launch.prepare()
+            self.prepare(launch)
             self.steps.append(
                 Step(description, list(launch.tensors.values()), launch.scratch_bytes, cycles, launch.run)
             )
+
+    def prepare(self, launch: Launch) -> None:
+        if self.compiles:
+            launch.prepare()
 
     def traffic(self, *tensors: Tensor) -> float:
         """The cycles that it takes to read or write each element of these once."""

@@ -1,11 +1,12 @@
 """Reductions and softmax, as sweeps."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 from voxelith.cpu.builder import Vector
 from voxelith.cpu.folds import Fold, State
-from voxelith.cpu.functions import exp_of_negative, log
+from voxelith.cpu.functions import exp_of_negative, log, log1p_of_fraction
 from voxelith.cpu.program import Program
 from voxelith.cpu.sweep import POSITION, Lines, Place, Sweep, positions
 from voxelith.cpu.tensor import Tensor
@@ -86,22 +87,38 @@ class _Softmax:
 
     def __call__(self, lines: Lines) -> None:
         (largest,) = lines.fold(Fold("max", self.dtype), lambda at: [at.load("x").astype(self.dtype)])
-        keeps = self.y_is_exact and not self.log
 
         def below(at: Place) -> Vector:
             return at.load("x").astype(self.dtype) - at[largest]
 
+        if self.log:
+            return self._logarithms(lines, below)
+
         def term(at: Place) -> State:
             power = exp_of_negative(below(at))
-            if keeps:
+            if self.y_is_exact:
                 at.store("y", power)
             return [power.astype(self.total_dtype)]
 
         (total,) = lines.fold(Fold("sum", self.total_dtype), term)
-        (scale,) = lines.remember(lambda at: [log(at[total]) if self.log else 1 / at[total]])
+        (scale,) = lines.remember(lambda at: [1 / at[total]])
         for at in lines.elements():
-            factor = at[scale].astype(self.dtype)
-            at.store(
-                "y",
-                below(at) - factor if self.log else (at.load("y") if keeps else exp_of_negative(below(at))) * factor,
-            )
+            power = at.load("y") if self.y_is_exact else exp_of_negative(below(at))
+            at.store("y", power * at[scale].astype(self.dtype))
+
+    def _logarithms(self, lines: Lines, below: Callable[[Place], Vector]) -> None:
+        """The largest terms are 1, and are counted apart: added to them, the others would lose their digits."""
+
+        def summed(term: Callable[[Vector], Vector]) -> Any:
+            return lines.fold(Fold("sum", self.total_dtype), lambda at: [term(below(at)).astype(self.total_dtype)])[0]
+
+        ones = summed(lambda x: x.full(1).where(x.equals(0), 0))
+        others = summed(lambda x: exp_of_negative(x).where(~x.equals(0), 0))
+
+        def log_of_total(at: Place) -> State:
+            rest = at[ones] - 1 + at[others]
+            return [log1p_of_fraction(rest).where(rest < 1, log(rest + 1))]
+
+        (shift,) = lines.remember(log_of_total)
+        for at in lines.elements():
+            at.store("y", below(at) - at[shift].astype(self.dtype))

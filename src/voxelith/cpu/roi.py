@@ -76,7 +76,7 @@ def _add(program: Program, op: Roi, launch: Launch, boxes: Tensor, shape: tuple[
         records = _records(op, frame.array(boxes), shape)
         launch.run(frame, records=records, pitch=records.shape[1])
 
-    launch.prepare()
+    program.prepare(launch)
     tensors = [boxes, *launch.tensors.values()]
     program.steps.append(Step(op.name, tensors, launch.scratch_bytes, _CYCLES_PER_OUTPUT * outputs, run))
 

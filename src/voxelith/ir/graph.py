@@ -1,11 +1,12 @@
 """A graph: the nodes that some outputs need, in order, with a unique name for every value."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from itertools import count
 
-from voxelith.errors import ArgumentError
-from voxelith.ir.node import Node, Value
+from voxelith.errors import ArgumentError, printable
+from voxelith.ir.node import Node, Scope, Value
+from voxelith.shapes import TensorType
 
 
 class Graph:
@@ -15,10 +16,10 @@ class Graph:
         # First, so that pickle meets each node after its inputs, and never recurses along the graph.
         self.nodes = tuple(dict.fromkeys(value.node for value in needed if value.node))
         self.outputs = tuple(outputs)
-        self.parameters = tuple(value for value in needed if value.data is not None)
-        used = [value for value in needed if value.node is None and value.data is None]
+        self.parameters = tuple(value for value in needed if value.is_parameter)
+        used = [value for value in needed if value.node is None and not value.is_parameter]
         self.inputs = tuple(used if inputs is None else inputs)
-        if any(value.node or value.data is not None for value in self.inputs):
+        if any(value.node or value.is_parameter for value in self.inputs):
             raise ArgumentError("A graph's inputs must be made by vx.input.")
         if missing := set(used) - set(self.inputs):
             names = ", ".join(sorted(repr(value.name) for value in missing))
@@ -26,7 +27,10 @@ class Graph:
         self.names = _name([*self.inputs, *self.parameters, *(y for node in self.nodes for y in node.outputs)])
 
     def describe(self, node: Node) -> str:
-        return f"{node.op.name} {node.name or self.names[node.outputs[0]]!r}"
+        return f"{node.op.title} {self.name_of(node)!r}"
+
+    def name_of(self, node: Node) -> str:
+        return node.name or self.names[node.outputs[0]]
 
     def uses(self) -> Counter[Value]:
         """How often each value is read, by a node or as an output."""
@@ -40,17 +44,16 @@ class Graph:
         return types, nodes, tuple(map(numbers.get, self.outputs))
 
     def __str__(self) -> str:
-        lines = [f"input {self._label(x)}: {x.type}" for x in self.inputs]
-        lines += [f"parameter {self._label(x)}: {x.type}" for x in self.parameters]
-        for node in self.nodes:
-            arguments = ", ".join(filter(None, [*map(self._label, node.inputs), node.op.attributes()]))
-            outputs = ", ".join(f"{self._label(y)}: {y.type}" for y in node.outputs)
-            lines.append(f"{outputs} = {node.op.name}({arguments})")
-        return "\n".join([*lines, "return " + ", ".join(map(self._label, self.outputs))])
+        return self.listing({value: value.type for value in self.names})
 
-    def _label(self, value: Value) -> str:
-        name = self.names[value]
-        return name if name.isprintable() else repr(name)
+    def listing(self, types: Mapping[Value, TensorType], state: Collection[Value] = ()) -> str:
+        lines = [f"input {self.names[x]}: {types[x]}" for x in self.inputs]
+        lines += [f"{'state' if x in state else 'parameter'} {self.names[x]}: {types[x]}" for x in self.parameters]
+        for node in self.nodes:
+            arguments = ", ".join(filter(None, [*map(self.names.__getitem__, node.inputs), node.op.attributes()]))
+            outputs = ", ".join(f"{self.names[y]}: {types[y]}" for y in node.outputs)
+            lines.append(f"{outputs} = {node.op.title}({arguments})")
+        return "\n".join(map(printable, [*lines, "return " + ", ".join(self.names[y] for y in self.outputs)]))
 
 
 def _in_order(outputs: Sequence[Value]) -> Iterator[Value]:
@@ -68,14 +71,31 @@ def _in_order(outputs: Sequence[Value]) -> Iterator[Value]:
 
 
 def _name(values: Sequence[Value]) -> dict[Value, str]:
-    given = Counter(value.name for value in values if value.name is not None)
-    if repeated := [name for name, times in given.items() if times > 1]:
-        raise ArgumentError(f"Names in a graph must differ, but {repeated[0]!r} is used twice.")
+    """Those without one are numbered by their kind. A layer that is applied again gives 'name', then 'name:2'."""
+    layers = {value.scope for value in values if value.scope}
+    given = {value.name for value in values} | {layer.name for layer in layers}
     fresh: dict[str, Iterator[str]] = {}
-    names = {}
-    for value in values:
-        stem = value.node.op.name if value.node else "parameter"
+
+    def number(stem: str) -> str:
         if stem not in fresh:
             fresh[stem] = (name for name in map(f"{stem}_{{}}".format, count()) if name not in given)
-        names[value] = next(fresh[stem]) if value.name is None else value.name
-    return names
+        return next(fresh[stem])
+
+    # In the order in which they run, which their parameters share.
+    names: dict[Value | Scope, str] = {}
+    results: Counter[Scope] = Counter()
+    for value in sorted(values, key=lambda value: value.node is None):
+        if (layer := value.scope) and layer not in names:
+            names[layer] = layer.name or number(layer.stem)
+        if value.name is not None:
+            names[value] = value.name
+        elif layer is None:
+            names[value] = number(value.node.op.title if value.node else "parameter")
+        elif value.role:
+            names[value] = f"{names[layer]}.{value.role}"
+        else:
+            results[layer] += 1
+            names[value] = names[layer] + f":{results[layer]}" * (results[layer] > 1)
+    if repeated := [name for name, times in Counter(names[value] for value in values).items() if times > 1]:
+        raise ArgumentError(f"Names in a graph must differ, but {repeated[0]!r} is used twice.")
+    return {value: names[value] for value in values}

@@ -1,29 +1,43 @@
 """Shape and dtype inference over a whole graph."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TypeAlias
 
 from voxelith.ir.graph import Graph
-from voxelith.ir.node import Value
+from voxelith.ir.node import Node, Value
 from voxelith.shapes import Operand, Solver, TensorType, format_shape
 
+Types: TypeAlias = Mapping[Value, TensorType]
 
-def infer_types(graph: Graph, given: Mapping[Value, TensorType]) -> dict[Value, TensorType]:
-    """All that follows from the graph and from `given`, which may speak of any value."""
-    solver = Solver()
+
+def solve(graph: Graph, given: Types, solver: Solver, declared: Types | None = None) -> dict[Value, TensorType]:
+    """All that follows from the graph and from `given`, which may speak of any value.
+
+    `declared` replaces what some inputs say of themselves.
+    """
     operands = {value: Operand(name) for value, name in graph.names.items()}
+    inputs = set(graph.inputs)
 
     def state(kind: str, value: Value, known: TensorType) -> None:
         source = f"{kind} {operands[value]}, shape {format_shape(known.shape)}"
         solver.add(source, partial(solver.has_type, operands[value], known))
 
     for value in graph.inputs:
-        state("the declared input", value, value.type)
+        state("the declared input" if value in given else "input", value, (declared or {}).get(value, value.type))
     for value in graph.parameters:
         state("parameter", value, value.type)
     for value, known in given.items():
-        state("the given", value, known)
+        if value in inputs or known != value.type or value.node:
+            state("input" if value in inputs else "the given", value, known)
     for node in graph.nodes:
-        inputs, outputs = [operands[x] for x in node.inputs], [operands[y] for y in node.outputs]
-        solver.add(graph.describe(node), partial(node.op.relate, solver, inputs, outputs))
+        sides = [operands[x] for x in node.inputs], [operands[y] for y in node.outputs]
+        solver.add(graph.describe(node), partial(relate, node, solver, *sides, operands.__getitem__))
     return {value: solver.type_of(operand) for value, operand in operands.items()}
+
+
+def relate(
+    node: Node, s: Solver, inputs: list[Operand], outputs: list[Operand], operand_of: Callable[[Value], Operand]
+) -> None:
+    op, count = node.op.settled(node, s, operand_of)
+    op.relate(s, inputs[:count], outputs)

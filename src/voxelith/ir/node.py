@@ -1,15 +1,14 @@
-"""Values and the nodes that compute them. Only a parameter's data changes once built, so graphs can share them."""
+"""Values and the nodes that compute them. Only parameters change once built, so graphs can share them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, cast
 
 from numpy.typing import NDArray
 
-from voxelith.shapes import Operand, Solver, TensorType, format_shape
+from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import DType
 
 if TYPE_CHECKING:
@@ -27,14 +26,34 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Value, Value | fl
     return method
 
 
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """A layer, after which its results and its parameters are named. Without a name, each graph numbers it."""
+
+    stem: str
+    name: str | None = None
+
+
+class Initialiser(Protocol):
+    def __call__(self, value: Value, types: Mapping[Value, TensorType], name: str, seed: int) -> Array | None:
+        """A parameter's first data, or None while `types` leaves that open."""
+
+
 @dataclass(eq=False, repr=False)
 class Value:
-    """An input (no node, no data), a parameter (data) or a node's output."""
+    """An input, a parameter (it has data, or an initialiser until its shape is known) or a node's output."""
 
     name: str | None
     type: TensorType
     node: Node | None = None
     data: Array | None = None
+    initialiser: Initialiser | None = None
+    scope: Scope | None = None
+    role: str = ""  # in its scope
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.data is not None or self.initialiser is not None
 
     # For gradients and expansions, which see only values whose types are fully known.
 
@@ -74,22 +93,3 @@ class Node:
 
 def constant(data: Array, name: str | None = None) -> Value:
     return Value(name, TensorType(data.shape, data.dtype), data=data)
-
-
-def apply(
-    op: Op, *inputs: Value, name: str | None = None, output_names: Sequence[str | None] = (), roles: Sequence[str] = ()
-) -> Node:
-    """A new node. What its inputs' types already rule out is refused here, where the caller can see the cause.
-
-    Errors call an input that has no name by its role.
-    """
-    node = Node(op, inputs, name)
-    names = output_names or (None,) * op.output_count
-    solver = Solver()
-    operands = [Operand(x.name or (roles[i] if roles else f"input {i}")) for i, x in enumerate(inputs)]
-    results = [Operand(output or "output") for output in names]
-    for operand, value in zip(operands, inputs, strict=True):
-        solver.add(f"{operand}, shape {format_shape(value.type.shape)}", partial(solver.has_type, operand, value.type))
-    solver.add(f"{op.name} {name!r}" if name else op.name, partial(op.relate, solver, operands, results))
-    node.outputs = tuple(Value(output, solver.type_of(y), node) for output, y in zip(names, results, strict=True))
-    return node

@@ -1,12 +1,14 @@
 """The base of every op."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
 from voxelith.errors import ArgumentError
-from voxelith.ir.node import REGISTRY, Array, Node, Value, apply
+from voxelith.ir.building import apply
+from voxelith.ir.footprint import Footprint
+from voxelith.ir.node import REGISTRY, Array, Node, Value
 from voxelith.shapes import Operand, Solver
 
 Operands: TypeAlias = Sequence[Operand]
@@ -20,10 +22,15 @@ class Op(ABC):
     """What a node computes. An op is a hashable value, and its fields are the node's attributes.
 
     A primitive op has a gradient, and a kernel in each back end. Any other expands into primitive ones, and so gets
-    both. `expand` and `gradient` run once all shapes and dtypes are known.
+    both. `expand` and the methods after it run once all shapes and dtypes are known.
     """
 
     name: ClassVar[str]
+
+    @property
+    def title(self) -> str:
+        """Its name in listings and messages."""
+        return self.name
 
     @property
     def differentiated_whole(self) -> bool:
@@ -38,6 +45,10 @@ class Op(ABC):
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         """State the relations between the operands' shapes and dtypes. This may run many times."""
 
+    def settled(self, node: Node, s: Solver, operand_of: Callable[[Value], Operand]) -> tuple["Op", int]:
+        """The op whose relations hold, and how many of the inputs are its own. See `ops.sizes`."""
+        return self, len(node.inputs)
+
     @abstractmethod
     def reference(self, *inputs: Array) -> tuple[Array, ...]:
         """The outputs, in plain NumPy: the oracle for every kernel. Their dtypes may be wider than the op's."""
@@ -49,6 +60,14 @@ class Op(ABC):
     def gradient(self, node: Node, dy: Value, *later: Value | None) -> Gradients:
         """The inputs' gradients from the outputs'. The caller sums each to its input's shape, and casts it."""
         raise ArgumentError(f"{self.name} has no gradient.")
+
+    def footprints(self, node: Node) -> Sequence[Footprint | None]:
+        """For the leading inputs, or None for one whose elements are not read. Later ones may be read anywhere."""
+        return ()
+
+    def multiply_adds(self, node: Node) -> int:
+        """Of the sums of products in its definition."""
+        return 0
 
     def __call__(self, *inputs: Any) -> Value:
         """The first output of a new node."""

@@ -19,6 +19,8 @@ from voxelith.ops import (
     resample,
     resize,
     roi,
+    sizes,
+    slicing,
     views,
 )
 
@@ -40,5 +42,7 @@ __all__ = [
     "resample",
     "resize",
     "roi",
+    "sizes",
+    "slicing",
     "views",
 ]

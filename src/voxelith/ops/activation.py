@@ -1,11 +1,12 @@
 """Activations: functions of one element, which a kernel can apply before it stores. Each passes NaN through."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, Values, register
+from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Value, Values, all_but, register
 from voxelith.ops.arithmetic import Erf, Exp, where
 from voxelith.ops.elementwise import Domain, Elementwise, cast
 from voxelith.ops.views import reshape
@@ -158,7 +159,7 @@ class Prelu(Op):
         if None in (s.rank(x), s.rank(slope)) or not slope.shape:
             return
         s.has_rank(slope, 1)
-        if s.known(slope[0]) not in (None, 1):
+        if s.is_equal(slope[0], 1) is False:
             channels = x[-1 if self.channels_last else 1] if len(x.shape) > 1 else Dim(1)
             s.agree("numbers of channels", (x, channels), (slope, slope[0]))
 
@@ -168,6 +169,9 @@ class Prelu(Op):
     def reference(self, *inputs: Array) -> tuple[Array]:
         x, slope = inputs
         return (np.where(x < 0, x * slope.reshape(self._slope_shape(x.shape, slope.shape)), x),)
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return [all_but(node)]
 
     def expand(self, node: Node) -> Values:
         x, slope = (cast(operand, node.outputs[0].dtype) for operand in node.inputs)

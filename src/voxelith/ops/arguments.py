@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from voxelith.errors import ArgumentError
+from voxelith.shapes import Dim
 from voxelith.shapes.dtypes import Number
 
 _Item = TypeVar("_Item")
@@ -24,6 +25,11 @@ def whole_number(where: str, name: str, value: object, least: int) -> int:
 def whole_numbers(where: str, name: str, value: object, least: int) -> int | tuple[int, ...]:
     """One number, or one for each axis."""
     return each(value, lambda item: whole_number(where, name, item, least)) or whole_number(where, name, value, least)
+
+
+def size_or_name(where: str, least: int, value: object) -> int | Dim:
+    """A size, or an expression in named ones, as a graph value's shape holds them."""
+    return value if isinstance(value, Dim) else whole_number(where, "a size", value, least)
 
 
 def axis_number(where: str, name: str, value: object) -> int:
@@ -54,6 +60,12 @@ def as_number(value: object) -> Number | None:
     """Python's own number for one of Python's or NumPy's, and None for anything else."""
     number = value.item() if isinstance(value, np.generic) else value
     return number if isinstance(number, int | float) else None
+
+
+def as_name(where: str, name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise ArgumentError(f"{where}: name must be a string that is not empty, not {name!r}.")
+    return name
 
 
 def flag(where: str, name: str, value: object) -> bool:

@@ -2,14 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from voxelith.errors import DTypeError
 from voxelith.ir import Array, Gradients, Value, register
 from voxelith.ops.elementwise import Elementwise
+from voxelith.shapes import Dim, Solver
 from voxelith.shapes.dtypes import BOOL, FLOAT64, INT64, DType, Number, arithmetic, is_float, promote
+
+_Choice = TypeVar("_Choice")
+
+
+def _choose(condition: bool | None, a: _Choice, b: _Choice) -> _Choice | None:
+    return None if condition is None else a if condition else b
 
 
 @register
@@ -21,6 +28,9 @@ class Add(Elementwise):
 
     def partials(self, dy: Value, y: Value, a: Any, b: Any) -> Gradients:
         return dy, dy
+
+    def on_dims(self, s: Solver, a: Dim, b: Dim) -> Dim:
+        return a + b
 
 
 @register
@@ -34,6 +44,9 @@ class Subtract(Elementwise):
     def partials(self, dy: Value, y: Value, a: Any, b: Any) -> Gradients:
         return dy, -dy
 
+    def on_dims(self, s: Solver, a: Dim, b: Dim) -> Dim:
+        return a - b
+
 
 @register
 class Multiply(Elementwise):
@@ -44,6 +57,9 @@ class Multiply(Elementwise):
 
     def partials(self, dy: Value, y: Value, a: Any, b: Any) -> Gradients:
         return dy * b, dy * a
+
+    def on_dims(self, s: Solver, a: Dim, b: Dim) -> Dim | None:
+        return s.product([a, b])
 
 
 @register
@@ -56,6 +72,30 @@ class Divide(Elementwise):
 
     def partials(self, dy: Value, y: Value, a: Any, b: Any) -> Gradients:
         return dy / b, -dy * (a / b) / b
+
+
+@register
+class Quotient(Elementwise):
+    """Of integers: rounded towards zero, or down. Dividing by zero gives zero."""
+
+    name = "quotient"
+    domain = "numbers"
+
+    floors: bool = False
+
+    def function(self, a: Array, b: Array) -> Any:
+        with np.errstate(all="ignore"):
+            return a // b if self.floors else (a - np.fmod(a, b)) // b
+
+    def operand_dtypes(self, given: Sequence[DType | Number]) -> list[DType]:
+        if is_float(promote(given)):
+            raise DTypeError("it takes integers, not floats.")
+        return super().operand_dtypes(given)
+
+    def on_dims(self, s: Solver, a: Dim, b: Dim) -> Dim | None:
+        if (divisor := s.known(b) or 0) <= 0:
+            return None
+        return a // divisor if self.floors else _choose(s.holds(a), a // divisor, -(-a // divisor))
 
 
 @register
@@ -96,6 +136,9 @@ class Maximum(Elementwise):
         share = where(Equal()(a, b), dy / 2, dy)
         return where(a < b, 0, share), where(a > b, 0, share)
 
+    def on_dims(self, s: Solver, a: Dim, b: Dim) -> Dim | None:
+        return _choose(s.holds(a - b), a, b)
+
 
 @register
 class Minimum(Elementwise):
@@ -107,6 +150,9 @@ class Minimum(Elementwise):
     def partials(self, dy: Value, y: Value, a: Any, b: Any) -> Gradients:
         share = where(Equal()(a, b), dy / 2, dy)
         return where(a > b, 0, share), where(a < b, 0, share)
+
+    def on_dims(self, s: Solver, a: Dim, b: Dim) -> Dim | None:
+        return _choose(s.holds(b - a), a, b)
 
 
 @register
@@ -120,6 +166,9 @@ class Negative(Elementwise):
     def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
         return (-dy,)
 
+    def on_dims(self, s: Solver, x: Dim) -> Dim:
+        return -x
+
 
 @register
 class Abs(Elementwise):
@@ -131,6 +180,9 @@ class Abs(Elementwise):
     def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
         return (dy * Sign()(x),)
 
+    def on_dims(self, s: Solver, x: Dim) -> Dim | None:
+        return _choose(s.holds(x), x, -x)
+
 
 @register
 class Sign(Elementwise):
@@ -139,6 +191,9 @@ class Sign(Elementwise):
 
     def function(self, x: Array) -> Any:
         return np.sign(x)
+
+    def on_dims(self, s: Solver, x: Dim) -> Any:
+        return _choose(s.holds(x - 1), 1, _choose(s.holds(x), 0, -1))
 
 
 @register
@@ -151,6 +206,9 @@ class Round(Elementwise):
 
     def function(self, x: Array) -> Any:
         return {"nearest": np.rint, "floor": np.floor, "ceil": np.ceil}[self.to](x) if is_float(x.dtype) else x
+
+    def on_dims(self, s: Solver, x: Dim) -> Dim:
+        return x
 
 
 @register
@@ -234,6 +292,9 @@ class Where(Elementwise):
     def partials(self, dy: Value, y: Value, condition: Any, a: Any, b: Any) -> Gradients:
         return None, where(condition, dy, 0), where(condition, 0, dy)
 
+    def on_sizes(self, s: Solver, *operands: Any) -> Any:
+        return _choose(*operands)
+
     def operand_dtypes(self, given: Sequence[DType | Number]) -> list[DType]:
         if promote(given[:1]) != BOOL:
             raise DTypeError(f"the condition must be bool, not {given[0]}.")
@@ -266,6 +327,9 @@ class Equal(Comparison):
     def function(self, a: Array, b: Array) -> Any:
         return a == b
 
+    def on_dims(self, s: Solver, a: Dim, b: Dim) -> bool | None:
+        return s.is_equal(a, b)
+
 
 @register
 class NotEqual(Comparison):
@@ -273,6 +337,9 @@ class NotEqual(Comparison):
 
     def function(self, a: Array, b: Array) -> Any:
         return a != b
+
+    def on_dims(self, s: Solver, a: Dim, b: Dim) -> Any:
+        return _choose(s.is_equal(a, b), False, True)
 
 
 @register
@@ -282,6 +349,9 @@ class Less(Comparison):
     def function(self, a: Array, b: Array) -> Any:
         return a < b
 
+    def on_dims(self, s: Solver, a: Dim, b: Dim) -> bool | None:
+        return s.holds(b - a - 1)
+
 
 @register
 class LessEqual(Comparison):
@@ -289,6 +359,9 @@ class LessEqual(Comparison):
 
     def function(self, a: Array, b: Array) -> Any:
         return a <= b
+
+    def on_dims(self, s: Solver, a: Dim, b: Dim) -> bool | None:
+        return s.holds(b - a)
 
 
 @register
@@ -298,6 +371,9 @@ class Greater(Comparison):
     def function(self, a: Array, b: Array) -> Any:
         return a > b
 
+    def on_dims(self, s: Solver, a: Dim, b: Dim) -> bool | None:
+        return s.holds(a - b - 1)
+
 
 @register
 class GreaterEqual(Comparison):
@@ -305,3 +381,6 @@ class GreaterEqual(Comparison):
 
     def function(self, a: Array, b: Array) -> Any:
         return a >= b
+
+    def on_dims(self, s: Solver, a: Dim, b: Dim) -> bool | None:
+        return s.holds(a - b)

@@ -1,8 +1,10 @@
 """From class scores to probabilities and labels."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, Values, register
+from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Value, Values, all_but, register
 from voxelith.ops.arithmetic import Exp
 from voxelith.ops.elementwise import cast, widen
 from voxelith.ops.reduce import ArgMax, Sum
@@ -32,6 +34,9 @@ class Softmax(Op):
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
         (y,), dy, total = node.outputs, widen(dy), Sum((self.axis,), keep_axes=True)
         return (dy - Exp()(y) * total(dy) if self.log else y * (dy - total(dy * y)),)
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return [all_but(node, [self.axis])]
 
 
 @register
@@ -64,3 +69,6 @@ class Labels(Op):
     def expand(self, node: Node) -> Values:
         (x,), dtype = node.inputs, node.outputs[0].dtype
         return (cast(x > self.threshold, dtype) if x.shape[1] == 1 else ArgMax((1,), True, dtype=dtype)(x),)
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return [all_but(node, [1])]

@@ -4,16 +4,18 @@ Columns are (batch, channels * taps, windows), the channel varying slowest; with
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, register
+from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Value, in_place, register
 from voxelith.ops.layout import Spatial
 from voxelith.ops.pad import pad_spatial
 from voxelith.ops.reduce import relate_total
-from voxelith.ops.views import Cut, Slice, reshape, take
-from voxelith.ops.window import Window, along, spatial_names, trailing
+from voxelith.ops.slicing import Cut, Slice, take
+from voxelith.ops.views import reshape
+from voxelith.ops.window import Window, along, trailing
 from voxelith.shapes import Dim, Operand, Solver
 
 
@@ -78,7 +80,9 @@ class _Columns(Spatial):
 
     def relate_columns(self, s: Solver, image: Operand, columns: Operand, **arguments: object) -> None:
         s.has_rank(columns, 3)
-        if not (names := spatial_names(s, [image], {"kernel_size": self.kernel, **vars(self.window), **arguments})):
+        if not (
+            names := self.spatial_names(s, [image], {"kernel_size": self.kernel, **vars(self.window), **arguments})
+        ):
             return
         (batch, channels, *sizes), (column_batch, rows, windows) = self.sizes(image), self.sizes(columns)
         kernel = [along(self.kernel, i) for i in range(len(names))]
@@ -89,6 +93,9 @@ class _Columns(Spatial):
         if (total := s.product(counts)) is not None:
             grid = " × ".join(str(s.known(count)) for count in counts)
             s.equal(total, windows, lambda a, b: f"has {grid} = {a} windows, but {columns} has {b} columns")
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return [in_place([0])]
 
     def geometry(self, sizes: tuple[int, ...]) -> tuple[Patches, list[tuple[int, int]], tuple[int, ...]]:
         """The patches of the padded image, the padding, and the padded sizes."""

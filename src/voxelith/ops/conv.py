@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 
 import numpy as np
 
-from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, register
-from voxelith.ops.arguments import is_channels_last, one_of, whole_number
+from voxelith.errors import ArgumentError
+from voxelith.ir import Array, Gradients, Node, Op, Operands, Reach, Value, register
+from voxelith.ops.arguments import is_channels_last, listed, one_of, whole_number, whole_numbers
 from voxelith.ops.columns import OverlapAdd, Patches
 from voxelith.ops.elementwise import cast
 from voxelith.ops.layout import Spatial
@@ -23,8 +24,9 @@ from voxelith.ops.matmul import MatMul
 from voxelith.ops.pad import MODES, pad_spatial
 from voxelith.ops.phases import phases
 from voxelith.ops.reduce import Sum
-from voxelith.ops.views import Assemble, Cut, broadcast, full, reshape, take, transpose
-from voxelith.ops.window import Window, along, spatial_names, trailing
+from voxelith.ops.slicing import Assemble, Cut, take
+from voxelith.ops.views import broadcast, full, reshape, transpose
+from voxelith.ops.window import Window, along, trailing
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import arithmetic
 
@@ -37,22 +39,33 @@ _MOST_PHASES = 64
 
 @dataclass(frozen=True)
 class _Convolution(Spatial):
-    """The inputs are x, the weight and an optional bias. The weight's axes are the same under either layout."""
+    """The inputs are x, the weight and an optional bias. The weight's axes are the same under either layout.
+
+    A layer or a model may declare `filters` and `kernel`, from which the shape of its weight follows.
+    """
 
     window: Window = Window()  # noqa: RUF009
     groups: int = 1
     algorithm: str = "auto"
+    filters: int | None = field(default=None, kw_only=True)
+    kernel: int | tuple[int, ...] | None = field(default=None, kw_only=True)
 
     def relate_operands(self, s: Solver, inputs: Operands, y: Operand, **arguments: object) -> Sequence[str]:
         x, w, *bias = inputs
         s.gives_floats(y, *inputs)
         for b in bias:
             s.has_rank(b, 1)
-        return spatial_names(s, [x, w, y], vars(self.window) | arguments)
+        names = self.spatial_names(s, [x, w, y], {"kernel_size": self.kernel} | vars(self.window) | arguments)
+        for index in range(len(names) if self.kernel else 0):
+            size = along(self.kernel, index) or 0
+            s.equal(size, w[2 + index], lambda *_: f"declares a kernel of {self.kernel}, but {w} is {s.type_of(w)}")
+        return names
 
     def relate_channels(self, s: Solver, inputs: Operands, y: Operand, channels: Dim, filters: Dim) -> None:
         x, w, *bias = inputs
         batch, given, *sizes = self.sizes(x)
+        if self.filters is not None:
+            s.equal(self.filters, filters, lambda a, b: f"declares {a} filters, but {w} has {b}")
         groups = f" ({self.groups} groups)" if self.groups > 1 else ""
         s.divides(given, self.groups, f"channels of {x}, for its groups,")
         s.equal(given, channels, lambda has, takes: f"takes {takes} input channel(s){groups}, but {x} has {has}")
@@ -108,6 +121,13 @@ class Conv(_Convolution):
             counts = [self.window.axis(i).windows(s, name, x, sizes[i], w[2 + i]) for i, name in enumerate(names)]
             self.gives(s, y, [None, None, *counts])
 
+    def reach(self, node: Node, index: int, size: int) -> Reach | None:
+        axis, kernel = self.window.axis(index), node.inputs[1].shape[2 + index]
+        return None if self.padding_mode == "wrap" and any(axis.pads(size, kernel)) else axis.reach(size, kernel)
+
+    def multiply_adds(self, node: Node) -> int:
+        return math.prod(node.outputs[0].shape) * math.prod(node.inputs[1].shape[1:])
+
     def compute(self, *inputs: Array) -> tuple[Array]:
         x, w, *bias = inputs
         kernel = w.shape[2:]
@@ -145,6 +165,32 @@ class ConvTranspose(_Convolution):
     output_padding: int | tuple[int, ...] = 0
     output_size: tuple[int, ...] | None = None
 
+    @staticmethod
+    def parse(
+        stride: object,
+        padding: object,
+        dilation: object,
+        groups: object,
+        layout: object,
+        algorithm: object,
+        output_padding: object,
+        output_size: object,
+    ) -> ConvTranspose:
+        name = ConvTranspose.name
+        extra = whole_numbers(name, "output_padding", output_padding, 0)
+        if output_size is not None and any(listed(extra)):
+            raise ArgumentError(f"{name} takes output_size or output_padding, but got {output_size} and {extra}.")
+        return ConvTranspose(
+            Window.parse(name, stride, padding, dilation),
+            whole_number(name, "groups", groups, 1),
+            one_of(name, "algorithm", algorithm, ALGORITHMS),
+            extra,
+            None
+            if output_size is None
+            else tuple(whole_number(name, "output_size", n, 0) for n in listed(output_size)),
+            channels_last=is_channels_last(name, layout),
+        )
+
     @property
     def differentiated_whole(self) -> bool:
         return not self.channels_last
@@ -159,8 +205,17 @@ class ConvTranspose(_Convolution):
                 s, y, [None, None, *(self._size(s, i, name, x, sizes[i], w[2 + i]) for i, name in enumerate(names))]
             )
 
+    def reach(self, node: Node, index: int, size: int) -> Reach:
+        """Input i makes the outputs from i × stride - padding on, for the length of the span."""
+        axis, outputs = self.window.axis(index), node.outputs[0].shape[index + 2 - self.channels_last]
+        forward = axis.reach(outputs, node.inputs[1].shape[2 + index])
+        return Reach(0, min(axis.stride - 1 - forward.last, -forward.first), -forward.first, 1, axis.stride)
+
+    def multiply_adds(self, node: Node) -> int:
+        return math.prod(node.inputs[0].shape) * math.prod(node.inputs[1].shape[1:])
+
     def _size(self, s: Solver, index: int, name: str, x: Operand, size: Dim, kernel: Dim) -> Dim:
-        axis, extra = self.window.axis(index), along(self.output_padding, index)
+        axis, extra, kernel = self.window.axis(index), along(self.output_padding, index), s.fixed(kernel)
         s.at_least(kernel, 1, lambda size, _: f"needs a kernel, but its {name} is {size}")
         if self.output_size is not None:
             wanted = Dim(self.output_size[index])

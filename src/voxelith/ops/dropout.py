@@ -1,12 +1,13 @@
 """Dropout. Whether an element is kept is a function of a seed and its index, so threads and layout play no part."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral
 
 import numpy as np
 
 from voxelith.errors import ArgumentError
-from voxelith.ir import Array, Node, Op, Operands, Values, register
+from voxelith.ir import Array, Footprint, Node, Op, Operands, Values, all_but, register
 from voxelith.ops.arithmetic import where
 from voxelith.ops.elementwise import cast
 from voxelith.shapes import Solver
@@ -86,3 +87,6 @@ class Dropout(Op):
         if not self.training or not self.p:
             return (cast(x, node.outputs[0].dtype),)
         return (where(RandomMask(x.shape, self.p, self.seed or 0)(*key), x * (1 / (1 - self.p or 1.0)), 0),)
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return [all_but(node)]

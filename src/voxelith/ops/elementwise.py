@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from voxelith.errors import DTypeError
-from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, apply, register
-from voxelith.shapes import Operand, Solver
+from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Reach, Value, apply, register
+from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import BOOL, FLOAT64, DType, Number, arithmetic, extremes, is_float, promote
 
 Domain: TypeAlias = Literal["all", "numbers", "floats"]
@@ -32,6 +33,10 @@ class Scalar:
         return self._text
 
 
+def _is_whole(number: Number | None) -> bool:
+    return number is not None and number % 1 == 0
+
+
 def check_fits(number: Number, dtype: DType) -> DType:
     lowest, highest = extremes(dtype)
     limit = int(np.finfo(FLOAT64).max)
@@ -46,6 +51,24 @@ def relate_broadcast(s: Solver, inputs: Operands, y: Operand) -> None:
         s.same_shape(inputs[0], y)
     elif None not in [s.rank(x) for x in inputs]:
         s.gives_shape(y, s.broadcast([(x, x.shape) for x in inputs]))
+    if len(inputs) > 1 and (rank := s.rank(y)) is not None:
+        # The result has the greatest rank, and a size of 1 only where all have.
+        if len(unknown := [x for x in inputs if x.dims is None]) == 1 and all(
+            len(x.shape) < rank for x in inputs if x.dims is not None
+        ):
+            s.has_rank(unknown[0], rank)
+        for x in (x for x in inputs if x.dims is not None):
+            for axis in (axis for axis in range(-min(rank, len(x.shape)), 0) if s.known(y[axis]) == 1):
+                s.agree(f"sizes on axis {axis}", (x, x[axis]), (y, y[axis]))
+
+
+def broadcast_footprints(node: Node) -> list[Footprint]:
+    y = node.outputs[0].shape
+    added = (len(y) - len(x.shape) for x in node.inputs)
+    return [
+        {axis: Reach(axis + skip) for axis, size in enumerate(x.shape) if size == y[axis + skip]}
+        for x, skip in zip(node.inputs, added, strict=True)
+    ]
 
 
 @dataclass(frozen=True)
@@ -53,6 +76,7 @@ class Elementwise(Op):
     """An operand is a tensor or a Python number. The numbers are attributes, with None in the tensors' places."""
 
     scalars: tuple[Scalar | None, ...] = field(default=(), kw_only=True)
+    broadcasts: bool = field(default=True, kw_only=True)  # Otherwise the shapes must be equal.
 
     domain: ClassVar[Domain] = "all"
 
@@ -63,6 +87,14 @@ class Elementwise(Op):
     def partials(self, dy: Value, y: Value, *operands: Any) -> Sequence[Any]:
         """dy times the derivative by each operand. Those for Python numbers are dropped."""
         return ()
+
+    def on_sizes(self, s: Solver, *operands: Any) -> Dim | Number | None:
+        """Of numbers, expressions and unknowns (None), where the result is an expression again. See `ops.sizes`."""
+        whole = [x if isinstance(x, Dim) else Dim(int(x)) for x in operands if isinstance(x, Dim) or _is_whole(x)]
+        return self.on_dims(s, *whole) if len(whole) == len(operands) else None
+
+    def on_dims(self, s: Solver, *operands: Any, **_: Any) -> Dim | Number | None:
+        return None
 
     def operand_dtypes(self, given: Sequence[DType | Number]) -> list[DType]:
         """What each operand is converted to."""
@@ -90,7 +122,11 @@ class Elementwise(Op):
         s.gives_dtype(outputs[0], inputs, result)
         if len(inputs) == 1 and not isinstance(self, Cast):
             s.suggest_dtype(*inputs, *outputs)
-        relate_broadcast(s, inputs, outputs[0])
+        if self.broadcasts:
+            return relate_broadcast(s, inputs, outputs[0])
+        s.suggest_dtype(*inputs)
+        for axis, x in product(range(s.same_rank(*inputs, *outputs) or 0), (*inputs[1:], *outputs)):
+            s.agree(f"sizes on axis {axis}", (inputs[0], inputs[0][axis]), (x, x[axis]))
 
     def reference(self, *inputs: Array) -> tuple[Array]:
         dtypes = self.operand_dtypes(self.operands([x.dtype for x in inputs]))
@@ -101,6 +137,9 @@ class Elementwise(Op):
         operands = self.operands(node.inputs)
         partials = self.partials(widen(dy), node.outputs[0], *operands)
         return [partial for partial, x in zip(partials, operands, strict=False) if isinstance(x, Value)]
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return broadcast_footprints(node)
 
     def with_numbers(self, operands: Sequence[object]) -> Elementwise:
         scalars = tuple(Scalar(x) if isinstance(x, int | float) else None for x in operands)
@@ -134,6 +173,9 @@ class Cast(Elementwise):
 
     def partials(self, dy: Value, y: Value, *_: Any) -> Sequence[Any]:
         return (dy,)
+
+    def on_dims(self, s: Solver, x: Dim) -> Dim | None:
+        return x if self.dtype.itemsize >= 4 else None
 
 
 def cast(x: Value, dtype: DType) -> Value:

@@ -1,15 +1,18 @@
 """Joining and splitting along an axis, and repeating."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from voxelith.ir import Array, Node, Op, Operands, Value, Values, register
+from voxelith.ir import Array, Footprint, Node, Op, Operands, Reach, Value, Values, all_but, in_place, register
+from voxelith.ops.elementwise import broadcast_footprints
 from voxelith.ops.layout import Spatial
-from voxelith.ops.views import Assemble, Cut, Rearrangement, broadcast, full, reshape, take, transpose
-from voxelith.ops.window import spatial_names, trailing
+from voxelith.ops.slicing import Assemble, Cut, take
+from voxelith.ops.views import Rearrangement, broadcast, full, inverse, reshape, transpose
+from voxelith.ops.window import trailing
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import promote
 
@@ -19,8 +22,10 @@ def _relate_parts(s: Solver, whole: Operand, parts: Operands, axis: int) -> int 
         return None
     (axis,) = s.axes(parts[0], [axis])
     for other in (other for other in range(rank) if other != axis):
+        is_image = axis == 1 and other > 1 and rank in (4, 5)
+        what = ("depths", "heights", "widths")[other - rank] if is_image else f"sizes on axis {other}"
         for part in [*parts[1:], whole]:
-            s.agree(f"sizes on axis {other}", (parts[0], parts[0][other]), (part, part[other]))
+            s.agree(what, (parts[0], parts[0][other]), (part, part[other]))
     return axis
 
 
@@ -37,7 +42,7 @@ class Concat(Op):
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         s.gives_dtype(outputs[0], inputs, promote)
         if (axis := _relate_parts(s, outputs[0], inputs, self.axis)) is not None:
-            s.gives(outputs[0], axis, sum((x[axis] for x in inputs), Dim()))
+            s.gives(outputs[0], axis, Dim.total(x[axis] for x in inputs))
 
     def reference(self, *inputs: Array) -> tuple[Array]:
         dtype = promote(x.dtype for x in inputs)
@@ -46,6 +51,12 @@ class Concat(Op):
     def expand(self, node: Node) -> Values:
         (y,), places = node.outputs, tuple((cut,) for cut in _places(node.inputs, self.axis))
         return (Assemble(places)(full(y.shape, 0, y.dtype), *node.inputs),)
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        rank = len(node.outputs[0].shape)
+        axis = self.axis % rank
+        starts = (cut.start or 0 for cut in _places(node.inputs, axis))
+        return [in_place(range(rank)) | {axis: Reach(axis, -start, -start)} for start in starts]
 
 
 @register
@@ -72,8 +83,8 @@ class Split(Op):
             sizes = [s.divides(x[axis], self.parts, f"elements of {x} along axis {axis}")] * self.parts
             s.gives(x, axis, outputs[0][axis] * self.parts)
         else:
-            sizes = list(map(Dim, self.parts))
-            s.equal(sum(self.parts), x[axis], lambda a, b: f"has sizes {self.parts}, in all {a}, but {x} has {b}")
+            sizes = list(map(Dim.of, self.parts))
+            s.equal(Dim.total(sizes), x[axis], lambda a, b: f"has sizes {self.parts}, in all {a}, but {x} has {b}")
         for y, size in zip(outputs, sizes, strict=True):
             s.gives(y, axis, size)
 
@@ -83,6 +94,56 @@ class Split(Op):
 
     def expand(self, node: Node) -> Values:
         return [take(node.inputs[0], cut) for cut in _places(node.outputs, self.axis)]
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return [all_but(node, [self.axis])]
+
+
+@register
+class Gather(Rearrangement):
+    """The cells at fixed `indices` along an axis, which `shape` then replaces."""
+
+    name = "gather"
+
+    axis: int
+    indices: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def relate_shapes(self, s: Solver, x: Operand, y: Operand) -> None:
+        if (rank := s.rank(y)) is not None and rank >= len(self.shape):
+            s.has_rank(x, rank + 1 - len(self.shape))
+        if s.rank(x) is not None:
+            (axis,) = s.axes(x, [self.axis])
+            for index in set(self.indices):
+                for least in (index + 1, -index):
+                    s.at_least(x[axis], least, partial(_no_such_cell, x, axis, index))
+            s.gives_shape(y, [*x.shape[:axis], *self.shape, *x.shape[axis + 1 :]])
+
+    def reference(self, *inputs: Array) -> tuple[Array]:
+        return (np.asarray(inputs[0].take(np.array(self.indices, int).reshape(self.shape), self.axis)),)
+
+    def expand(self, node: Node) -> Values:
+        """A slice for each run of evenly spaced indices."""
+        (x,), (y,) = node.inputs, node.outputs
+        runs: list[range] = []
+        for index in (index % x.shape[self.axis] for index in self.indices):
+            last = runs[-1] if runs else range(0)
+            if last and (step := index - last[-1]) and (len(last) == 1 or step == last.step):
+                runs[-1] = range(last.start, index + (1 if step > 0 else -1), step)
+            else:
+                runs.append(range(index, index + 1))
+        cuts = [Cut(self.axis, run.start, None if run.stop < 0 else run.stop, run.step) for run in runs or [range(0)]]
+        pieces = [take(x, cut) for cut in cuts]
+        return (reshape(Concat(self.axis)(*pieces) if pieces[1:] else pieces[0], y.shape),)
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        rank = len(node.inputs[0].shape)
+        later = range(self.axis % rank + 1, rank)
+        return [in_place(range(self.axis % rank)) | {axis: Reach(axis + len(self.shape) - 1) for axis in later}]
+
+
+def _no_such_cell(x: Operand, axis: int, index: int, size: Dim, _: Dim) -> str:
+    return f"takes cell {index} of axis {axis}, but {x} has {size}"
 
 
 @register
@@ -111,6 +172,12 @@ class Repeat(Rearrangement):
         copies = broadcast(reshape(x, [*outer, 1, *inner]), [*outer, self.repeats, *inner])
         return (reshape(copies, node.outputs[0].shape),)
 
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        if self.axis is None or not self.repeats:
+            return ()
+        rank = len(node.inputs[0].shape)
+        return [in_place(range(rank)) | {self.axis % rank: Reach(self.axis % rank, divisor=self.repeats)}]
+
 
 @register
 class Tile(Rearrangement):
@@ -121,9 +188,12 @@ class Tile(Rearrangement):
     counts: tuple[int, ...]
 
     def relate_shapes(self, s: Solver, x: Operand, y: Operand) -> None:
-        if (rank := s.rank(x)) is not None:
-            sizes = [Dim(1)] * (len(self.counts) - rank) + list(x.shape)
-            s.gives_shape(y, [size * count for size, count in zip(sizes, self._counts(rank), strict=True)])
+        if (rank := s.rank(y) or 0) > len(self.counts):
+            s.has_rank(x, rank)
+        if s.rank(x) is not None:
+            sizes = [Dim(1)] * (len(self.counts) - len(x.shape)) + list(x.shape)
+            pairs = zip(sizes, self._counts(len(x.shape)), strict=True)
+            s.gives_shape(y, [s.product([size, Dim.of(count)]) for size, count in pairs])
 
     def reference(self, *inputs: Array) -> tuple[Array]:
         return (np.tile(inputs[0], self.counts),)
@@ -134,6 +204,9 @@ class Tile(Rearrangement):
         single = reshape(x, [n for count, size in pairs for n in ((size,) if count == 1 else (1, size))])
         copies = broadcast(single, [n for count, size in pairs for n in ((size,) if count == 1 else (count, size))])
         return (reshape(copies, node.outputs[0].shape),)
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return broadcast_footprints(node)
 
     def _counts(self, rank: int) -> tuple[int, ...]:
         return (1,) * (rank - len(self.counts)) + self.counts
@@ -150,7 +223,7 @@ class _Blocks(Spatial):
 
     def relate_blocks(self, s: Solver, deep: Operand, wide: Operand, operands: Operands) -> None:
         s.same_dtype(deep, wide)
-        if names := spatial_names(s, operands, {}):
+        if names := self.spatial_names(s, operands, {}):
             (batch, channels, *small), (_, groups, *large) = self.sizes(deep), self.sizes(wide)
             s.divides(channels, self.block ** len(names), f"channels of {deep}")
             for name, size in zip(names, large, strict=True):
@@ -178,6 +251,9 @@ class DepthToSpace(_Blocks):
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         self.relate_blocks(s, inputs[0], outputs[0], [*inputs, *outputs])
 
+    def reach(self, node: Node, index: int, size: int) -> Reach:
+        return Reach(0, divisor=self.block)
+
     def compute(self, *inputs: Array) -> tuple[Array]:
         (x,) = inputs
         places = list(np.ndindex((self.block,) * (x.ndim - 2)))
@@ -191,7 +267,7 @@ class DepthToSpace(_Blocks):
     def simplify(self, node: Node) -> list[Value]:
         shape, order = self.axes(node.outputs[0].shape)
         blocks = reshape(node.inputs[0], [shape[axis] for axis in order])
-        return [reshape(transpose(blocks, np.argsort(order).tolist()), node.outputs[0].shape)]
+        return [reshape(transpose(blocks, inverse(order)), node.outputs[0].shape)]
 
 
 @register
@@ -203,6 +279,9 @@ class SpaceToDepth(_Blocks):
 
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         self.relate_blocks(s, outputs[0], inputs[0], [*inputs, *outputs])
+
+    def reach(self, node: Node, index: int, size: int) -> Reach:
+        return Reach(0, 0, self.block - 1, self.block)
 
     def compute(self, *inputs: Array) -> tuple[Array]:
         (x,) = inputs

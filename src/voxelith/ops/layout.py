@@ -1,11 +1,11 @@
 """The base of ops on (batch, channels, *spatial) that also take the channels last."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from voxelith.ir import Array, Node, Op, Value, Values, apply
+from voxelith.ir import Array, Footprint, Node, Op, Reach, Value, Values, apply
 from voxelith.ops.views import inverse, transpose
 from voxelith.ops.window import channel_order
 from voxelith.shapes import Dim, Operand, Solver
@@ -23,6 +23,23 @@ class Spatial(Op):
     def sizes(self, x: Operand) -> list[Dim]:
         return [x[axis] for axis in channel_order(len(x.shape), self.channels_last)]
 
+    def spatial_names(self, s: Solver, operands: Sequence[Operand], arguments: Mapping[str, object]) -> Sequence[str]:
+        """Those of the operands' spatial axes, or none for now. Arguments that are tuples have one entry for each."""
+        lengths = {name: len(value) for name, value in arguments.items() if isinstance(value, tuple)}
+        if lengths and all(x.dims is None for x in operands):
+            s.has_rank(operands[-1], 2 + max(lengths.values()))
+        if (rank := s.same_rank(*operands)) is None:
+            return ()
+        if not 3 <= rank <= 5:
+            s.fail(f"takes batch, channels and 1 to 3 spatial axes, but {operands[0]} has {rank} axes")
+        for argument, length in lengths.items():
+            if length != rank - 2:
+                s.fail(f"needs one {argument} for each of its {rank - 2} spatial axes, but was given {length}")
+        names = ("depth", "height", "width")[5 - rank :]
+        for size, name in zip(self.sizes(operands[0]), ("batch", "channels", *names), strict=True):
+            s.label(size, name)
+        return names
+
     def gives(self, s: Solver, y: Operand, sizes: Sequence[Dim | int | None]) -> None:
         s.gives_shape(y, [sizes[axis] for axis in inverse(channel_order(len(sizes), self.channels_last))])
 
@@ -37,6 +54,16 @@ class Spatial(Op):
         x = transpose(node.inputs[0], channel_order(len(node.inputs[0].shape), channels_last=True))
         outputs = apply(replace(self, channels_last=False), x, *node.inputs[1:]).outputs
         return [transpose(y, inverse(channel_order(len(y.shape), channels_last=True))) for y in outputs]
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        shape = node.inputs[0].shape
+        batch, _, *spatial = channel_order(len(shape), self.channels_last)
+        reaches = ((axis, self.reach(node, index, shape[axis])) for index, axis in enumerate(spatial))
+        return [{batch: Reach(batch)} | {axis: replace(reach, axis=axis) for axis, reach in reaches if reach}]
+
+    def reach(self, node: Node, index: int, size: int) -> Reach | None:
+        """Along one spatial axis, on which the input has `size`. `footprints` fills in its axis."""
+        return None
 
     def compute(self, *inputs: Array) -> tuple[Array, ...]:
         """`reference`, with the channels first."""

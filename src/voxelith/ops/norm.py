@@ -11,7 +11,20 @@ from typing import TypeVar
 
 import numpy as np
 
-from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, Values, apply, register
+from voxelith.ir import (
+    Array,
+    Footprint,
+    Gradients,
+    Node,
+    Op,
+    Operands,
+    Value,
+    Values,
+    all_but,
+    apply,
+    in_place,
+    register,
+)
 from voxelith.ops.arithmetic import Sqrt
 from voxelith.ops.elementwise import cast, widen
 from voxelith.ops.layout import Spatial
@@ -24,7 +37,7 @@ _Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
-class _Norm(Op):
+class Norm(Op):
     """The inputs are x, then a weight if `scales`, then a bias if `shifts`."""
 
     eps: float = field(default=1e-5, kw_only=True)
@@ -70,7 +83,7 @@ def _wrong_count(what: str, x: Operand, operand: Operand, needs: Dim, has: Dim) 
 
 
 @register
-class Normalize(_Norm):
+class Normalize(Norm):
     """(x - mean) / sqrt(variance + eps) * weight + bias, where the last two broadcast.
 
     The mean and biased variance along `axes` are outputs too, in float64. Those of no elements are 0.
@@ -111,16 +124,17 @@ class Normalize(_Norm):
 
 
 @register
-class BatchNorm(_Norm):
+class BatchNorm(Norm):
     """Over all axes but one. If it `tracks` running statistics, their mean and variance are its last inputs.
 
     Those normalise x unless it is `training`. Then they move towards the batch's by `rate`, and follow the result.
+    With `training` None it follows the mode in which its graph is run, which then sees to the statistics.
     """
 
     name = "batch_norm"
 
     axis: int = 1
-    training: bool = False
+    training: bool | None = False
     tracks: bool = True
     rate: float = 0.1
     unbiased: bool = True
@@ -141,6 +155,10 @@ class BatchNorm(_Norm):
             _per(s, "channels", x, x[axis], inputs[1:])
             if len(outputs) > 1 and self.unbiased and s.product(x.shape[:axis] + x.shape[axis + 1 :]) == Dim(1):
                 s.fail(f"needs 2 or more values a channel for an unbiased running variance, but {x} has 1")
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        is_fixed = self.tracks and not self.training
+        return [all_but(node) if is_fixed else in_place([self.axis % len(node.inputs[0].shape)])]
 
     def _geometry(self, shape: Sequence[int]) -> tuple[list[int], list[int], int]:
         """The reduced axes, a statistic's shape, and the number of values in it."""
@@ -184,7 +202,7 @@ class BatchNorm(_Norm):
 
 
 @register
-class GroupNorm(Spatial, _Norm):
+class GroupNorm(Spatial, Norm):
     """Over each sample's groups of channels, or with None each channel. Weight and bias are per channel or group."""
 
     name = "group_norm"
@@ -229,7 +247,7 @@ class InstanceNorm(GroupNorm):
 
 
 @register
-class LayerNorm(_Norm):
+class LayerNorm(Norm):
     """Over the given axes. Weight and bias have their sizes, and so does `shape` if it is given."""
 
     name = "layer_norm"
@@ -249,6 +267,9 @@ class LayerNorm(_Norm):
                     s.agree(
                         f"sizes on axis {axis}", (x, x[axis]), (Operand("normalized_shape"), Dim(self.shape[index]))
                     )
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return [all_but(node, self.axes)]
 
     def _geometry(self, shape: Sequence[int]) -> tuple[list[int], list[int]]:
         axes = sorted(axis % len(shape) for axis in self.axes)

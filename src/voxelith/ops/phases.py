@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from voxelith.ops.views import Cut
+from voxelith.ops.slicing import Cut
 from voxelith.ops.window import Axis
 
 

@@ -7,13 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from voxelith.ir import Array, Node, Operands, Value, apply, register
+from voxelith.ir import Array, Node, Operands, Reach, Value, apply, register
 from voxelith.ops.axis_maps import AxisMap, Bins, Sliding
 from voxelith.ops.layout import Spatial
 from voxelith.ops.reduce import relate_total
 from voxelith.ops.resample import MaxResample, Resample, root
-from voxelith.ops.views import Assemble, Cut, full, take
-from voxelith.ops.window import Window, along, spatial_names
+from voxelith.ops.slicing import Assemble, Cut, take
+from voxelith.ops.views import full
+from voxelith.ops.window import Window, along
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import INT64, extremes, lowest_finite
 
@@ -38,6 +39,9 @@ class Windows:
         before, after = axis.pads(size, kernel)
         counted = ((-before, size + after) if counts_padding else (0, size)) if average else None
         return Sliding(size, axis.output_size(size, kernel), kernel, axis.stride, axis.dilation, before, counted)
+
+    def reach(self, index: int, size: int) -> Reach | None:
+        return self.window.axis(index, self.rounding).reach(size, along(self.kernel, index))
 
     def members(self, index: int, size: int) -> list[tuple[list[int], int]]:
         """For references: the inputs in each window, and how many of its cells are inputs or padding."""
@@ -72,6 +76,9 @@ class Adaptive:
             return Bins(size, bins, average)
         return Windows(size // bins, Window(size // bins)).map(index, size, average)
 
+    def reach(self, index: int, size: int) -> Reach | None:
+        return None if self._bins(index) else Reach(0)
+
     def members(self, index: int, size: int) -> list[tuple[list[int], int]]:
         bins = self._bins(index) or size
         cells = [range(o * size // bins, -(-(o + 1) * size // bins)) for o in range(bins)]
@@ -88,7 +95,7 @@ class _Pool(Spatial):
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         (x,) = inputs
         self.relate_dtypes(s, x, outputs)
-        if names := spatial_names(s, [x, *outputs], self.cells.arguments()):
+        if names := self.spatial_names(s, [x, *outputs], self.cells.arguments()):
             batch, channels, *sizes = self.sizes(x)
             for name, size in zip(names, sizes, strict=True):
                 s.at_least(size, 1, partial(_nothing_to_pool, name, x))
@@ -98,6 +105,9 @@ class _Pool(Spatial):
 
     def relate_dtypes(self, s: Solver, x: Operand, outputs: Operands) -> None:
         s.gives_floats(outputs[0], x)
+
+    def reach(self, node: Node, index: int, size: int) -> Reach | None:
+        return self.cells.reach(index, size)
 
     def maps(self, node: Node, average: bool = False, counts_padding: bool = False) -> tuple[AxisMap | None, ...]:
         sizes = node.inputs[0].shape[2:]

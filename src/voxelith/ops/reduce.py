@@ -1,13 +1,14 @@
 """Reductions along any axes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
-from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, register
+from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Reach, Value, all_but, register
 from voxelith.ops.arithmetic import Equal, NotEqual, where
 from voxelith.ops.elementwise import widen
 from voxelith.ops.views import broadcast, relate_unit_axes, reshape
@@ -37,6 +38,10 @@ class Reduction(Op):
         if needs_elements and (rank := s.rank(x)) is not None:
             for axis in self.reduced(rank):
                 s.at_least(x[axis], 1, partial(_nothing_to_choose, x, axis))
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        kept = all_but(node, self.reduced(len(node.inputs[0].shape)))
+        return [kept if self.keep_axes else {axis: Reach(new) for new, axis in enumerate(sorted(kept))}]
 
     def restore(self, y: Value, x: Value) -> Value:
         """With the reduced axes back, at size 1."""

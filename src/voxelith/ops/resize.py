@@ -3,14 +3,16 @@
 import math
 from fractions import Fraction
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from voxelith.ir import Array, Node, Operands, Value, register
+from voxelith.ir import Array, Node, Operands, Reach, Value, register
+from voxelith.ops.arguments import LARGEST
 from voxelith.ops.axis_maps import ROUNDINGS, Interpolation
 from voxelith.ops.layout import Spatial
 from voxelith.ops.resample import Resample
-from voxelith.ops.window import along, spatial_names
+from voxelith.ops.window import along
 from voxelith.shapes import Dim, Operand, Solver
 
 _LARGEST_EXACT_DENOMINATOR = 1024
@@ -22,7 +24,7 @@ class Resize(Spatial):
 
     name = "resize"
 
-    size: int | tuple[int, ...] | None = None
+    size: int | Dim | tuple[int | Dim, ...] | None = None
     scale: float | tuple[float, ...] | None = None
     coordinates: str = "asymmetric"
     rounding: str | None = "floor"
@@ -33,7 +35,7 @@ class Resize(Spatial):
             s.same_dtype(x, y)
         else:
             s.gives_floats(y, x)
-        if names := spatial_names(s, [x, y], {"size": self.size, "scale_factor": self.scale}):
+        if names := self.spatial_names(s, [x, y], {"size": self.size, "scale_factor": self.scale}):
             batch, channels, *sizes = self.sizes(x)
             self.gives(s, y, [batch, channels, *(self._count(s, i, size) for i, size in enumerate(sizes))])
             for operand in (x, y):
@@ -43,15 +45,31 @@ class Resize(Spatial):
     def _count(self, s: Solver, index: int, size: Dim) -> Dim | int | None:
         if self.scale is None:
             return along(self.size, index)
-        scale = along(self.scale, index)
+        if isinstance(scale := along(self.scale, index), Dim):
+            return s.leave_open()
+        if not 0 < scale < LARGEST:
+            s.fail(f"needs a scale above 0, not {scale}")
         if (fraction := Fraction(scale)).denominator <= _LARGEST_EXACT_DENOMINATOR:
             return size * fraction.numerator // fraction.denominator
-        return None if (known := s.known(size)) is None else math.floor(known * scale)  # It rounds, as in PyTorch.
+        known = s.known(size)
+        return s.leave_open() if known is None else math.floor(known * scale)  # It rounds, as in PyTorch.
 
-    def _map(self, index: int, size: int) -> Interpolation:
+    def _map(self, index: int, size: int, outputs: Any = None) -> Interpolation:
         scale = along(self.scale, index)
-        outputs = along(self.size, index) or math.floor(size * (scale or 1))
+        outputs = outputs or along(self.size, index) or math.floor(size * (scale or 1))
         return Interpolation(size, outputs, self.coordinates, self.rounding, scale)
+
+    def reach(self, node: Node, index: int, size: int) -> Reach:
+        """The narrowest band about the line o × inputs / outputs that holds every cell which is read."""
+        samples = self._map(index, size, node.outputs[0].shape[index + 2 - self.channels_last])
+        ratio = (
+            1 / Fraction(samples.scale).limit_denominator(1000) if samples.scale else Fraction(size, samples.outputs)
+        )
+        positions, line = samples.positions(), np.arange(samples.outputs) * ratio.numerator
+        ends = (ROUNDINGS[self.rounding or end](positions).astype(int) * ratio.denominator for end in ("floor", "ceil"))
+        first, last = (cells - line for cells in ends)
+        first = first.min() + ratio.denominator - 1
+        return Reach(0, int(first), int(max(last.max(), first)), ratio.numerator, ratio.denominator)
 
     def compute(self, *inputs: Array) -> tuple[Array]:
         y = inputs[0]
@@ -65,7 +83,7 @@ class Resize(Spatial):
         return (y,)
 
     def simplify(self, node: Node) -> list[Value]:
-        maps = (self._map(index, size) for index, size in enumerate(node.inputs[0].shape[2:]))
+        maps = (self._map(i, size, node.outputs[0].shape[2 + i]) for i, size in enumerate(node.inputs[0].shape[2:]))
         return [Resample((None, None, *maps), node.outputs[0].dtype)(*node.inputs)]
 
 

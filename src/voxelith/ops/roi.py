@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxelith.errors import ArgumentError
-from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, register
+from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Value, register
 from voxelith.ops.arguments import LARGEST
 from voxelith.ops.layout import Spatial
-from voxelith.ops.window import along, spatial_names
+from voxelith.ops.window import along
 from voxelith.shapes import Solver
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT64
 
@@ -67,7 +67,7 @@ class Roi(Spatial):
         s.has_rank(boxes, 2)
         if x.dims is None and (columns := s.known(boxes[1])) in (3, 5, 7):
             s.has_rank(x, 2 + (columns or 0) // 2)
-        if axes := len(spatial_names(s, [x, *outputs], {"output_size": self.size})):
+        if axes := len(self.spatial_names(s, [x, *outputs], {"output_size": self.size})):
             s.equal(
                 1 + 2 * axes,
                 boxes[1],
@@ -122,6 +122,9 @@ class Roi(Spatial):
                 y[place] = values.max(0) if self.takes_largest else values.mean(0)
                 winners[place] = np.array([term.number for term in terms])[values.argmax(0)]
         return (y, winners)[: self.output_count]
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return ()  # Boxes choose the batch too.
 
     def simplify(self, node: Node) -> list[Value] | None:
         # The gradient needs the winners. Unless something reads them, they are never computed.

@@ -1,18 +1,19 @@
-"""Ops that only change how elements are indexed, and so need no kernel; and the op that undoes slicing."""
+"""Ops that only change how elements are indexed, and so need no kernel."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, Values, register
-from voxelith.ops.elementwise import Scalar
+from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Reach, Value, Values, all_but, register
+from voxelith.ops.elementwise import Scalar, broadcast_footprints
 from voxelith.shapes import Dim, Operand, Solver, format_shape
-from voxelith.shapes.dtypes import DType, Number, promote
+from voxelith.shapes.dtypes import DType, Number, is_float
 
 
 class Rearrangement(Op):
@@ -35,6 +36,8 @@ class Reshape(Rearrangement):
     shape: tuple[int | Dim | None, ...]
 
     def relate_shapes(self, s: Solver, x: Operand, y: Operand) -> None:
+        if self.shape.count(-1) > 1:
+            s.fail(f"can have only one -1, not the shape {self.shape}")
         s.gives_shape(y, [None if size == -1 else size for size in self.shape])
         if (rank := s.rank(x)) is None:
             return
@@ -42,17 +45,21 @@ class Reshape(Rearrangement):
         for axis in s.axes(x, kept):
             s.gives(y, axis, x[axis])
         # Kept axes stand on both sides, so even an empty or unknown batch leaves the rest determined.
-        before = s.product(x[axis] for axis in range(rank) if axis not in kept)
-        after = s.product(size for axis, size in enumerate(y.shape) if axis not in kept)
-        if before is None or after is None:
+        rest = self.shape.index(-1) if -1 in self.shape else None
+        old, new = _without_common(
+            s,
+            [x[axis] for axis in range(rank) if axis not in kept],
+            [size for axis, size in enumerate(y.shape) if axis not in kept and axis != rest],
+        )
+        before, given = s.product(old), s.product(new)
+        after = given if rest is None else s.product([*new, y[rest]])
+        if before is None or given is None or after is None:
             return
         complaint = f"cannot give {x}, shape {format_shape(s.type_of(x).shape)}, the shape {self.shape}"
-        if -1 in self.shape:
-            given = s.product(y[axis] for axis, size in enumerate(self.shape) if size not in (None, -1))
-            if given is not None and (divisor := s.known(given)) is not None:
-                if not divisor or (s.known(before) or 0) % divisor:
-                    s.fail(complaint)
-                s.gives(y, self.shape.index(-1), before // divisor)
+        if rest is not None and (divisor := s.known(given)) is not None:
+            if not divisor or (s.known(before) or 0) % divisor:
+                s.fail(complaint)
+            s.gives(y, rest, before // divisor)
         s.equal(before, after, lambda a, b: f"{complaint}: that is {b} elements, not {a}")
 
     def reference(self, *inputs: Array) -> tuple[Array]:
@@ -63,6 +70,27 @@ class Reshape(Rearrangement):
 
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
         return (reshape(dy, node.inputs[0].shape),)
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return _reshaped_footprints(node)
+
+
+def _reshaped_footprints(node: Node) -> list[Footprint]:
+    """An axis carries over if it has the same size, and as many elements lie before it."""
+    old, new = (
+        {(math.prod(x.shape[:axis]), size): axis for axis, size in reversed(list(enumerate(x.shape)))}
+        for x in (node.inputs[0], node.outputs[0])
+    )
+    return [{axis: Reach(new[place]) for place, axis in old.items() if place in new}]
+
+
+def _without_common(s: Solver, old: Sequence[Dim], new: Sequence[Dim]) -> tuple[list[Dim], list[Dim]]:
+    """Unknown factors that stand on both sides cancel, where there are several."""
+    left, right = ([s.resolve(size) for size in side] for side in (old, new))
+    if all(sum(s.known(size) is None for size in side) < 2 for side in (left, right)):
+        return list(old), list(new)
+    common = Counter(size for size in left if size.terms) & Counter(right)
+    return list((Counter(left) - common).elements()), list((Counter(right) - common).elements())
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
@@ -98,6 +126,9 @@ class Transpose(Rearrangement):
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
         return (transpose(dy, inverse(self.order(len(dy.shape)))),)
 
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return [{old: Reach(new) for new, old in enumerate(self.order(len(node.inputs[0].shape)))}]
+
 
 def transpose(x: Value, order: Sequence[int]) -> Value:
     return x if list(order) == sorted(order) else Transpose(tuple(order))(x)
@@ -109,19 +140,34 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 @register
 class Broadcast(Rearrangement):
+    """Under `both_ways`, the shape is stretched to the input's too."""
+
     name = "broadcast_to"
 
-    shape: tuple[int, ...]
+    shape: tuple[int | Dim, ...]
+    both_ways: bool = False
 
     def relate_shapes(self, s: Solver, x: Operand, y: Operand) -> None:
-        s.gives_shape(y, self.shape)
-        if (rank := s.rank(x)) is not None:
-            pairs = zip(x.shape[::-1], self.shape[::-1], strict=False)
-            if rank > len(self.shape) or any(s.known(size) not in (None, 1, wanted) for size, wanted in pairs):
-                s.fail(f"cannot stretch {x}, shape {format_shape(s.type_of(x).shape)}, to the shape {self.shape}")
+        target = Operand("shape", tuple(map(Dim.of, self.shape)))
+        if not self.both_ways:
+            s.gives_shape(y, self.shape)
+        if (rank := s.rank(x)) is None:
+            return
+        if self.both_ways:
+            return s.gives_shape(y, s.broadcast([(x, x.shape), (target, target.shape)]))
+        complaint = f"cannot stretch {x}, shape {format_shape(s.type_of(x).shape)}, to the shape {self.shape}"
+        if rank > len(self.shape):
+            s.fail(complaint)
+        for size, wanted in zip(x.shape[::-1], target.shape[::-1], strict=False):
+            if s.known(size - wanted) != 0 and (s.known(wanted) == 1 or s.is_equal(size, 1) is False):
+                s.equal(size, wanted, lambda *_: complaint)
 
     def reference(self, *inputs: Array) -> tuple[Array]:
-        return (np.broadcast_to(inputs[0], self.shape),)
+        shape: Any = self.shape
+        return (np.broadcast_to(inputs[0], np.broadcast_shapes(inputs[0].shape, shape)),)
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return broadcast_footprints(node)
 
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
         return (dy,)
@@ -135,108 +181,37 @@ def broadcast(x: Value, shape: Sequence[int]) -> Value:
 class Constant(Op):
     name = "constant"
 
-    value: Scalar
+    values: tuple[Scalar, ...]
     dtype: DType
+    shape: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(array: Array) -> Constant:
+        numbers = array.astype(float) if is_float(array.dtype) else array
+        return Constant(tuple(map(Scalar, numbers.ravel().tolist())), array.dtype, array.shape)
 
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         s.has_dtype(outputs[0], self.dtype)
-        s.has_rank(outputs[0], 0)
+        s.gives_shape(outputs[0], self.shape)
 
     def reference(self, *inputs: Array) -> tuple[Array]:
         with np.errstate(over="ignore"):
-            return (np.array(self.value.value, self.dtype),)
+            return (np.array([scalar.value for scalar in self.values], self.dtype).reshape(self.shape),)
+
+    def attributes(self) -> str:
+        return ", ".join(map(repr, self.values))
 
 
 def full(shape: Sequence[int], value: Number, dtype: DType) -> Value:
-    return broadcast(Constant(Scalar(value), dtype)(), shape)
-
-
-@dataclass(frozen=True)
-class Cut:
-    """A Python slice along one axis."""
-
-    axis: int
-    start: int | None = None
-    stop: int | None = None
-    step: int = 1
-
-    def of(self, size: int) -> range:
-        return range(size)[self.start : self.stop : self.step]
-
-    def __repr__(self) -> str:
-        bounds = ":".join("" if bound is None else str(bound) for bound in (self.start, self.stop))
-        return f"axis {self.axis} [{bounds}{f':{self.step}' * (self.step != 1)}]"
-
-
-def ranges(cuts: Sequence[Cut], shape: Sequence[int]) -> list[range]:
-    by_axis = {cut.axis % len(shape): cut for cut in cuts}
-    return [by_axis.get(axis, Cut(axis)).of(size) for axis, size in enumerate(shape)]
-
-
-def _index(cuts: Sequence[Cut], rank: int) -> tuple[slice, ...]:
-    by_axis = {cut.axis % rank: slice(cut.start, cut.stop, cut.step) for cut in cuts}
-    return tuple(by_axis.get(axis, slice(None)) for axis in range(rank))
-
-
-@register
-class Slice(Rearrangement):
-    name = "slice"
-
-    cuts: tuple[Cut, ...]
-
-    def relate_shapes(self, s: Solver, x: Operand, y: Operand) -> None:
-        if s.same_rank(x, y) is None:
-            return
-        sizes: list[Dim | int | None] = list(x.shape)
-        for axis, cut in zip(s.axes(x, (cut.axis for cut in self.cuts)), self.cuts, strict=True):
-            if cut.stop is None and cut.start in (None, 0 if cut.step > 0 else -1):
-                sizes[axis] = (x[axis] + (abs(cut.step) - 1)) // abs(cut.step)
-            else:  # Bounds are clamped, so even a fixed range says nothing until the size is known.
-                sizes[axis] = None if (size := s.known(x[axis])) is None else len(cut.of(size))
-        s.gives_shape(y, sizes)
-
-    def reference(self, *inputs: Array) -> tuple[Array]:
-        return (np.asarray(inputs[0][_index(self.cuts, inputs[0].ndim)]),)
-
-    def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
-        return (Assemble((self.cuts,))(full(node.inputs[0].shape, 0, dy.dtype), dy),)
-
-
-def take(x: Value, *cuts: Cut) -> Value:
-    return x if ranges(cuts, x.shape) == ranges((), x.shape) else Slice(cuts)(x)
-
-
-@register
-class Assemble(Op):
-    """The first input, with each later one in its place. The places do not overlap."""
-
-    name = "assemble"
-
-    places: tuple[tuple[Cut, ...], ...]
-
-    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
-        s.gives_dtype(outputs[0], inputs, promote)
-        s.same_shape(inputs[0], outputs[0])
-
-    def reference(self, *inputs: Array) -> tuple[Array]:
-        y = inputs[0].astype(promote(x.dtype for x in inputs))
-        for place, piece in zip(self.places, inputs[1:], strict=True):
-            y[_index(place, y.ndim)] = piece
-        return (y,)
-
-    def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
-        holes = [full(piece.shape, 0, dy.dtype) for piece in node.inputs[1:]]
-        return self(dy, *holes) if self.shows_background(node) else None, *(take(dy, *at) for at in self.places)
-
-    @staticmethod
-    def shows_background(node: Node) -> bool:
-        background, *pieces = (math.prod(x.shape) for x in node.inputs)
-        return sum(pieces) < background
+    return broadcast(Constant((Scalar(value),), dtype)(), shape)
 
 
 class _Reshaping(Rearrangement):
     def expand(self, node: Node) -> Values:
         return (reshape(node.inputs[0], node.outputs[0].shape),)
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return _reshaped_footprints(node)
 
 
 @register
@@ -265,8 +240,8 @@ class Squeeze(_Reshaping):
     def relate_shapes(self, s: Solver, x: Operand, y: Operand) -> None:
         if self.axes is not None:
             relate_unit_axes(s, y, x, self.axes)
-        elif s.rank(x) is not None and None not in (sizes := [s.known(size) for size in x.shape]):
-            s.gives_shape(y, [size for size in sizes if size != 1])
+        elif s.rank(x) is not None and None not in (ones := [s.is_equal(size, 1) for size in x.shape]):
+            s.gives_shape(y, [size for size, is_one in zip(x.shape, ones, strict=True) if not is_one])
 
     def reference(self, *inputs: Array) -> tuple[Array]:
         return (inputs[0].squeeze(self.axes),)
@@ -279,43 +254,42 @@ def relate_unit_axes(s: Solver, short: Operand, long: Operand, axes: Sequence[in
     if (rank := s.rank(long)) is not None:
         added = s.axes(long, axes)
         for axis in added if unit else ():
-            s.equal(long[axis], 1, partial(_not_one, long, axis))
+            s.equal(long[axis], 1, partial(_unexpected, long, axis))
         s.gives_shape(short, [long[axis] for axis in range(rank) if axis not in added])
 
 
-def _not_one(x: Operand, axis: int, size: Dim, _: Dim) -> str:
-    return f"needs a size of 1 on axis {axis}, but {x} has {size}"
-
-
 @register
-class SliceLike(Op):
-    """The beginning of the first input, as large as the second along the given axes, or along all."""
+class Expect(Op):
+    """The first input as it is, which must match `shape`. Later inputs have its shape, less the `leading` axes."""
 
-    name = "slice_like"
+    name = "expect"
 
-    axes: tuple[int, ...] | None = None
+    shape: tuple[int | Dim | None, ...] | None = None
+    leading: int = 0
 
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
-        (x, like), (y,) = inputs, outputs
+        (x, *others), (y,) = inputs, outputs
         s.same_dtype(x, y)
-        if self.axes is None:
-            s.same_rank(x, like)
-        if (rank := s.same_rank(x, y)) is None:
-            return
-        axes = s.axes(x, range(rank) if self.axes is None else self.axes)
-        s.gives_shape(y, [None if axis in axes else x[axis] for axis in range(rank)])
-        for axis in s.axes(like, axes) if s.rank(like) is not None else ():
-            s.gives(y, axis, like[axis])
-            s.at_least(x[axis], like[axis], partial(_too_short, x, like, axis))
+        s.same_shape(x, y)
+        if self.shape is not None:
+            s.has_rank(x, len(self.shape))
+            for axis, size in enumerate(self.shape):
+                s.equal(x[axis], x[axis] if size is None else size, partial(_unexpected, x, axis))
+        for other in others:
+            if (rank := s.rank(other)) is not None:
+                s.has_rank(x, rank + self.leading)
+            if s.rank(x) is not None:
+                s.gives_shape(other, x.shape[self.leading :])
 
     def reference(self, *inputs: Array) -> tuple[Array]:
-        x, like = inputs
-        axes = range(x.ndim) if self.axes is None else self.axes
-        return Slice(tuple(Cut(axis, 0, like.shape[axis % x.ndim]) for axis in axes)).reference(x)
+        return (inputs[0],)
 
     def expand(self, node: Node) -> Values:
-        return (take(node.inputs[0], *(Cut(axis, 0, size) for axis, size in enumerate(node.outputs[0].shape))),)
+        return node.inputs[:1]
+
+    def footprints(self, node: Node) -> Sequence[Footprint | None]:
+        return all_but(node), *[None] * len(node.inputs[1:])
 
 
-def _too_short(x: Operand, like: Operand, axis: int, has: Dim, needs: Dim) -> str:
-    return f"can only shorten axis {axis}, but {x} has {has} and {like} has {needs}"
+def _unexpected(x: Operand, axis: int, size: Dim, wanted: Dim) -> str:
+    return f"needs a size of {wanted} on axis {axis}, but {x} has {size}"

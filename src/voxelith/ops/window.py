@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from voxelith.errors import ArgumentError
-from voxelith.ir import Array
+from voxelith.ir import Array, Reach
 from voxelith.ops.arguments import each, listed, one_of, whole_number, whole_numbers
 from voxelith.shapes import Dim, Operand, Solver
 
@@ -39,9 +39,9 @@ class Axis:
         if isinstance(self.padding, str):
             return (size + (self.stride - 1)) // self.stride
         span: Any = (kernel - 1) * self.dilation + 1
-        return (size + (sum(self.padding) + self._overhang(kernel)) - span) // self.stride + 1  # type: ignore[no-any-return]
+        return (size + (sum(self.padding) + self.overhang(kernel)) - span) // self.stride + 1
 
-    def _overhang(self, kernel: Dim | int) -> int:
+    def overhang(self, kernel: Dim | int) -> int:
         """How far beyond the padding the last window may reach."""
         if self.rounding == "floor" or isinstance(self.padding, str):
             return 0
@@ -55,6 +55,10 @@ class Axis:
         before = {"same": total // 2, "same_lower": total - total // 2, "same_end": 0}[self.padding]
         return before, total - before
 
+    def reach(self, size: int, kernel: int) -> Reach:
+        before, _ = self.pads(size, kernel)
+        return Reach(0, -before, self.span(kernel) - 1 - before, self.stride)
+
     def transposed_size(self, size: _Size, kernel: _Size) -> _Size:
         """The least size whose output size is `size`, or under "same" the greatest."""
         if isinstance(self.padding, str):
@@ -63,12 +67,13 @@ class Axis:
 
     def windows(self, s: Solver, name: str, x: Operand, size: Dim, kernel: Dim) -> Dim:
         """How many fit into x's `size`, which must be one at least."""
+        kernel = s.fixed(kernel)
         s.at_least(kernel, 1, lambda size, _: f"needs a kernel, but its {name} is {size}")
         s.at_least(Dim(_LONGEST_SPAN), self.span(kernel), lambda _, span: self._too_long(s.known(kernel), span))
         if not isinstance(self.padding, str):
             s.at_least(
                 size,
-                self.span(kernel) - sum(self.padding) - self._overhang(kernel),
+                self.span(kernel) - sum(self.padding) - self.overhang(kernel),
                 lambda size, least: (
                     f"needs a {name} of at least {least} for its window to fit (kernel_size {s.known(kernel) or '?'}, "
                     f"dilation {self.dilation}, padding {self.padding}), but {x} has {size}"
@@ -115,7 +120,15 @@ class Window:
             yield tap, x[trailing(index)]
 
     def __str__(self) -> str:
-        return "(" + ", ".join(f"{name} {value}" for name, value in vars(self).items()) + ")"
+        return "(" + ", ".join(f"{name} {_briefly(value)}" for name, value in vars(self).items()) + ")"
+
+
+def _briefly(argument: object) -> object:
+    """One entry stands for all, if they are equal."""
+    if not isinstance(argument, tuple):
+        return argument
+    entries = tuple(map(_briefly, argument))
+    return entries[0] if len(set(entries)) == 1 and isinstance(entries[0], int) else entries
 
 
 def parse_pads(op: str, padding: object) -> int | tuple[tuple[int, int], ...]:
@@ -139,18 +152,3 @@ def trailing(index: Iterable[object]) -> Any:
 def channel_order(rank: int, channels_last: bool) -> tuple[int, ...]:
     """Where the batch, channel and spatial axes are."""
     return (0, rank - 1, *range(1, rank - 1)) if channels_last else tuple(range(rank))
-
-
-def spatial_names(s: Solver, operands: Sequence[Operand], arguments: Mapping[str, object]) -> Sequence[str]:
-    """Those of the operands' spatial axes, or none for now. Arguments that are tuples have one entry for each."""
-    lengths = {name: len(value) for name, value in arguments.items() if isinstance(value, tuple)}
-    if lengths and all(x.dims is None for x in operands):
-        s.has_rank(operands[-1], 2 + max(lengths.values()))
-    if (rank := s.same_rank(*operands)) is None:
-        return ()
-    if not 3 <= rank <= 5:
-        s.fail(f"takes batch, channels and 1 to 3 spatial axes, but {operands[0]} has {rank} axes")
-    for argument, length in lengths.items():
-        if length != rank - 2:
-            s.fail(f"needs one {argument} for each of its {rank - 2} spatial axes, but was given {length}")
-    return ("depth", "height", "width")[5 - rank :]

@@ -3,15 +3,19 @@
 from voxelith.passes.differentiation import Pullback, differentiate, split_pullback
 from voxelith.passes.expansion import expand, specialise
 from voxelith.passes.fusion import fuse_activations, fuse_chains
-from voxelith.passes.mode import set_mode
+from voxelith.passes.mode import running_statistics, set_mode
+from voxelith.passes.receptive_field import Field, receptive_fields
 from voxelith.passes.rewriting import without_data
 
 __all__ = [
+    "Field",
     "Pullback",
     "differentiate",
     "expand",
     "fuse_activations",
     "fuse_chains",
+    "receptive_fields",
+    "running_statistics",
     "set_mode",
     "specialise",
     "split_pullback",

@@ -47,8 +47,9 @@ class Pullback:
     backward: Graph
 
 
-def split_pullback(graph: Graph, sources: Values) -> Pullback:
-    cotangents = [Value(None, y.type) for y in graph.outputs]
+def split_pullback(graph: Graph, sources: Values, differentiated: int) -> Pullback:
+    """Only so many of the outputs, from the first on, have cotangents."""
+    cotangents = [Value(None, y.type) for y in graph.outputs[:differentiated]]
     whole = Graph(differentiate(graph, cotangents, sources), [*graph.inputs, *cotangents])
     later = (x for node in whole.nodes if node.outputs[0] not in graph.names for x in node.inputs)
     saved = {x: Value(None, x.type) for x in later if x in graph.names}

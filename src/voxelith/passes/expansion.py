@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from voxelith.errors import OutOfMemoryError, ShapeError
 from voxelith.ir import Graph, Node, Value, Values, infer_types
+from voxelith.ops.sizes import Sized, settle
 from voxelith.passes.rewriting import copy, rewrite
 from voxelith.shapes import TensorType
 
@@ -20,9 +21,10 @@ def specialise(graph: Graph, types: Sequence[TensorType]) -> Graph:
     inputs = {x: Value(graph.names[x], found[x]) for x in leaves}
 
     def typed(node: Node, operands: Values) -> Values:
-        outputs = Node.typed(node.op, operands, [found[y] for y in node.outputs], node.name).outputs
+        op, count = settle(node, found) if isinstance(node.op, Sized) else (node.op, len(operands))
+        outputs = Node.typed(op, operands[:count], [found[y] for y in node.outputs], graph.name_of(node)).outputs
         for y in outputs:
-            if y.type.shape is None or not all(isinstance(size, int) for size in y.shape):
+            if not y.type.is_shape_known:
                 raise ShapeError(f"{graph.describe(node)} has sizes that the inputs do not determine: {y.type}.")
             if len(y.shape) > _MOST_AXES:
                 raise ShapeError(
@@ -45,6 +47,9 @@ def expand(graph: Graph, to_differentiate: bool = False) -> Graph:
         if outputs is None:
             return copy(node, inputs)
         assert [y.type for y in outputs] == [y.type for y in node.outputs], f"{node.op} expands to other types"
-        return rewrite(Graph(outputs, stand_ins), primitive, dict(zip(stand_ins, inputs, strict=True)))
+        parts = Graph(outputs, stand_ins)
+        for part in parts.nodes:
+            part.name = node.name
+        return rewrite(parts, primitive, dict(zip(stand_ins, inputs, strict=True)))
 
     return Graph(rewrite(graph, primitive), graph.inputs)

@@ -1,26 +1,51 @@
-"""Settles what depends on whether a graph is being trained. Dropout with no seed of its own gets a key at each run."""
+"""Settles what depends on whether a graph is being trained: dropout, and batch norm with its running statistics."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 
-from voxelith.ir import Graph, Node, Value, Values
+from voxelith.ir import Graph, Node, Value, Values, apply
 from voxelith.ops.dropout import Dropout
+from voxelith.ops.elementwise import cast
+from voxelith.ops.norm import BatchNorm
 from voxelith.passes.rewriting import copy, rewrite
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import UINT64
 
 
-def set_mode(graph: Graph, training: bool) -> Graph:
-    """Every type must be known. If the graph needs a key, that becomes one more input, the last."""
+def running_statistics(graph: Graph, updated_only: bool = False) -> list[Value]:
+    """The inputs and parameters that batch norms read as such, or only those that training updates."""
+    norms = (node for node in graph.nodes if isinstance(op := node.op, BatchNorm) and op.tracks)
+    read = {x for node in norms if not updated_only or _follows_mode(node) for x in node.inputs[-2:]}
+    return [x for x in (*graph.inputs, *graph.parameters) if x in read]
+
+
+def set_mode(graph: Graph, training: bool, updated: Sequence[int] = ()) -> Graph:
+    """Every type must be known.
+
+    Dropout with no seed of its own needs a key for each run, which becomes one more input, the last. The new values of
+    the running statistics that are the inputs numbered in `updated` follow the outputs.
+    """
     key, seeds = Value(None, TensorType((), UINT64)), count()
+    latest = {graph.inputs[index]: graph.inputs[index] for index in updated}
 
     def settled(node: Node, inputs: Values) -> Values:
-        if not isinstance(op := node.op, Dropout):
-            return copy(node, inputs)
-        op = replace(op, training=training if op.training is None else op.training)
-        if op.training and op.seed is None:
+        op = node.op
+        if isinstance(op, Dropout | BatchNorm) and op.training is None:
+            op = replace(op, training=training)
+        if isinstance(op, Dropout) and op.training and op.seed is None:
             return copy(node, [*inputs, key], replace(op, seed=next(seeds)))
-        return copy(node, inputs, op)
+        if op.output_count == len(node.outputs):
+            return copy(node, inputs, op)
+        # A layer that is applied twice moves its statistics twice.
+        old = inputs[-2:]
+        y, *new = apply(op, *inputs[:-2], *(latest.get(x, x) for x in old), name=node.name).outputs
+        latest.update({x: cast(moved, x.dtype) for x, moved in zip(old, new, strict=True) if x in latest})
+        return [y]
 
     outputs = rewrite(graph, settled)
-    return Graph(outputs, [*graph.inputs, key] if next(seeds) else graph.inputs)
+    return Graph([*outputs, *latest.values()], [*graph.inputs, key] if next(seeds) else graph.inputs)
+
+
+def _follows_mode(node: Node) -> bool:
+    return isinstance(node.op, BatchNorm) and node.op.training is None

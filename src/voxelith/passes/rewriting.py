@@ -24,7 +24,7 @@ def without_data(graph: Graph) -> Graph:
 
     def named(node: Node, inputs: Values) -> Values:
         for new, old in zip(outputs := copy(node, inputs), node.outputs, strict=True):
-            new.name = old.name
+            new.name = graph.names[old]
         return outputs
 
     return Graph(rewrite(graph, named, leaves), list(leaves.values()))

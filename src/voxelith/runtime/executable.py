@@ -33,7 +33,7 @@ class Executable:
     """With `parameters`, a copy of them is built in. Without, they follow the inputs on each call.
 
     Without a `pool`, nothing of a run outlives it. `transform` is a pass for the graph once its types are
-    known. Any number of threads may call it.
+    known. For `updated` see `passes.set_mode`. Any number of threads may call it.
     """
 
     def __init__(
@@ -44,6 +44,7 @@ class Executable:
         algorithm: str = "auto",
         *,
         training: bool = False,
+        updated: Sequence[int] = (),
         seed: int | None = None,
         pool: Pool | None = None,
         transform: Callable[[Graph], Graph] | None = None,
@@ -54,7 +55,7 @@ class Executable:
         self._algorithm = one_of("compile", "algorithm", algorithm, ALGORITHMS)
         self._training, self._seed = flag("compile", "training", training), parse_seed("compile", seed)
         self._constants = [cpu.Tensor.of(parameter, parameter.dtype) for parameter in parameters or ()]
-        self._pool = pool
+        self._pool, self._updated = pool, updated
         self._runs = count()
         self._packed: dict[Hashable, Array] = {}
         self._plans: dict[Hashable, Plan] = {}
@@ -75,7 +76,19 @@ class Executable:
             check_available(
                 math.prod(y.shape) * y.dtype.itemsize, f"{y.node.op.name if y.node else 'The graph'} gives {y.type}"
             )
-        graph = passes.set_mode(graph, self._training)
+        return self._lower(graph, tensors, out, program)
+
+    def outline(self, constants: Sequence[Array | None]) -> Plan:
+        """A plan that compiles nothing, for a specialised graph. Its inputs are constants, or else dense arguments."""
+        program = cpu.Program(cpu.host_target(), self._threads or cpu.default_threads(), self._algorithm, {}, False)
+        tensors = [
+            cpu.Tensor.dense(x.shape, x.dtype) if data is None else cpu.Tensor.like(data, constant=True)
+            for x, data in zip(self._graph.inputs, constants, strict=True)
+        ]
+        return self._lower(self._graph, tensors, None, program)
+
+    def _lower(self, graph: Graph, tensors: Sequence[cpu.Tensor], out: Array | None, program: cpu.Program) -> Plan:
+        graph = passes.set_mode(graph, self._training, self._updated)
         graph = passes.expand(self._transform(graph) if self._transform else graph)
         graph = passes.fuse_chains(passes.fuse_activations(graph, cpu.FUSION_HEADS))
         keys = [cpu.Tensor.dense((), UINT64) for _ in graph.inputs[len(tensors) :]]

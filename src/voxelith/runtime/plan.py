@@ -34,6 +34,11 @@ class Plan:
         self.is_small = self._cycles < _THREAD_CYCLES and sum(self.memory.region_bytes) < _SMALL_BYTES
         self._others = [tensor for tensor in self.memory.places if tensor not in self._results]
 
+    @property
+    def peak_bytes(self) -> int:
+        """Of the results, the tensors on the way to them, and scratch memory."""
+        return sum(self.memory.region_bytes) + self.program.threads * self._scratch_bytes
+
     def run(self, arguments: Sequence[Array], pool: Pool, progress: Progress | None = None) -> list[Array]:
         given = [arguments[-1]] if self._has_out else []
         if self.is_small and not progress:

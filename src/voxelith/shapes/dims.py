@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
 # A user's name for a size, or the solver's number for an unnamed one.
 Symbol: TypeAlias = str | int
@@ -23,6 +26,14 @@ class Floor:
 Atom: TypeAlias = Symbol | Floor
 
 
+class Envelope(NamedTuple):
+    """An expression lies from `low` to `high` above the sum of each symbol times its slope."""
+
+    slopes: Mapping[Symbol, Fraction]
+    low: Fraction
+    high: Fraction
+
+
 @dataclass(frozen=True, repr=False)
 class Dim:
     """constant + the sum of coefficient * atom, in one normal form, so that `==` compares expressions."""
@@ -36,7 +47,12 @@ class Dim:
 
     @staticmethod
     def symbol(atom: Atom) -> Dim:
-        return _collect(0, [(atom, 1)])
+        return Dim(0, frozenset([(atom, 1)]))
+
+    @staticmethod
+    def total(sizes: Iterable[Dim]) -> Dim:
+        listed = list(sizes)
+        return _collect(sum(size.constant for size in listed), (term for size in listed for term in size.terms))
 
     @property
     def value(self) -> int | None:
@@ -48,42 +64,98 @@ class Dim:
             found |= atom.numerator.symbols() if isinstance(atom, Floor) else {atom}
         return found
 
+    @property
+    def length(self) -> int:
+        """In atoms, those inside others included."""
+        return sum(1 + (atom.numerator.length if isinstance(atom, Floor) else 0) for atom, _ in self.terms)
+
+    @property
+    def period(self) -> int:
+        """Along steps of this much in a symbol, the expression is linear."""
+        return math.lcm(*(a.divisor * a.numerator.period for a, _ in self.terms if isinstance(a, Floor)))
+
+    @cached_property
+    def envelope(self) -> Envelope:
+        slopes: dict[Symbol, Fraction] = {}
+        low = high = Fraction(self.constant)
+        for atom, coefficient in self.terms:
+            if isinstance(atom, Floor):  # e // c lies from (e - c + 1) / c to e / c.
+                inner, scale = atom.numerator.envelope, Fraction(coefficient, atom.divisor)
+                ends = sorted([(inner.low - atom.divisor + 1) * scale, inner.high * scale])
+                parts, low, high = {s: k * scale for s, k in inner.slopes.items()}, low + ends[0], high + ends[1]
+            else:
+                parts = {atom: Fraction(coefficient)}
+            slopes |= {symbol: slopes.get(symbol, 0) + slope for symbol, slope in parts.items()}
+        return Envelope(slopes, low, high)
+
+    def evaluate(self, value_of: Callable[[Symbol], Any]) -> Any:
+        """On anything that has integers' arithmetic."""
+        total = self.constant
+        for atom, coefficient in self.terms:
+            part = atom.numerator.evaluate(value_of) // atom.divisor if isinstance(atom, Floor) else value_of(atom)
+            total = total + part * coefficient
+        return total
+
     def substitute(self, values: Mapping[Symbol, Dim]) -> Dim:
         if not self.terms:
             return self
-        total = Dim(self.constant)
+        parts = [Dim(self.constant)] if self.constant else []
         for atom, coefficient in self.terms:
             if isinstance(atom, Floor):
-                total += atom.numerator.substitute(values) // atom.divisor * coefficient
+                parts.append(atom.numerator.substitute(values) // atom.divisor * coefficient)
             else:
-                total += (values[atom] if atom in values else Dim.symbol(atom)) * coefficient
-        return total
+                parts.append((values.get(atom) or Dim.symbol(atom)) * coefficient)
+        return parts[0] if len(parts) == 1 else Dim.total(parts)
 
     def solve_for(self, symbol: Symbol) -> Dim | None:
         """The expression for `symbol` that makes this one zero, where a single one does."""
-        coefficient = dict(self.terms).get(symbol, 0)
-        rest = self - Dim.symbol(symbol) * coefficient
-        if not coefficient or symbol in rest.symbols() or any(c % coefficient for _, c in rest.terms):
+        if not (coefficient := dict(self.terms).get(symbol, 0)):
             return None
-        if rest.constant % coefficient:
+        rest = Dim(self.constant, self.terms - {(symbol, coefficient)})
+        if symbol in rest.symbols() or rest.constant % coefficient or any(c % coefficient for _, c in rest.terms):
             return None
         return _collect(-rest.constant // coefficient, ((atom, -c // coefficient) for atom, c in rest.terms))
 
+    @property
+    def is_never_zero(self) -> bool:
+        """By divisibility alone, as 2 d + 1 is."""
+        step = math.gcd(*(coefficient for _, coefficient in self.terms))
+        return bool(self.constant % step if step else self.constant)
+
     def __add__(self, other: Dim | int) -> Dim:
-        other = Dim.of(other)
+        if not isinstance(other, Dim):
+            return Dim(self.constant + other, self.terms)
+        if not (self.terms and other.terms):
+            return Dim(self.constant + other.constant, self.terms or other.terms)
         return _collect(self.constant + other.constant, [*self.terms, *other.terms])
 
     def __sub__(self, other: Dim | int) -> Dim:
         return self + other * -1
 
+    def __rsub__(self, other: int) -> Dim:
+        return -self + other
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
     def __mul__(self, factor: int) -> Dim:
-        return _collect(self.constant * factor, ((atom, c * factor) for atom, c in self.terms))
+        if isinstance(factor, Dim):
+            return NotImplemented
+        if factor == 1:
+            return self
+        return Dim(self.constant * factor, frozenset((atom, c * factor) for atom, c in self.terms if factor))
+
+    __radd__, __rmul__ = __add__, __mul__
 
     def __floordiv__(self, divisor: int) -> Dim:
+        if divisor == 1 or not self.terms:
+            return Dim(self.constant // divisor, self.terms)
         whole = _collect(self.constant // divisor, ((a, c // divisor) for a, c in self.terms if c % divisor == 0))
         rest = self - whole * divisor
         if not rest.terms:
             return whole
+        if (common := math.gcd(divisor, *(c for _, c in rest.terms))) > 1:
+            return whole + rest // common // (divisor // common)
         (atom, coefficient), *others = rest.terms
         if isinstance(atom, Floor) and coefficient == 1 and not others:
             # (e // a + b) // c = (e + a b) // (a c)

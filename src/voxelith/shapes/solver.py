@@ -1,24 +1,15 @@
-"""Solves relations between ranks, sizes and dtypes to a fixed point.
-
-A rule states relations and never assigns, so knowledge flows through it in any direction. A relation that cannot be
-decided yet puts its rule to sleep, and the rule runs again when one of the unknowns that it waits for is learned.
-"""
+"""The relations between tensors that ops state: of their dtypes, their ranks and their sizes."""
 
 import math
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
-from typing import NoReturn, TypeAlias
 
-from voxelith.errors import DTypeError, ShapeError
+from voxelith.errors import DTypeError
 from voxelith.shapes.dims import Dim, Symbol
 from voxelith.shapes.dtypes import DType, is_float, promote
+from voxelith.shapes.equations import Equations
 from voxelith.shapes.types import Size, TensorType
-
-# Words a conflict between two numbers, following the rule's name: "needs 3 channels, but 'image' has 2".
-Complaint: TypeAlias = Callable[[Dim, Dim], str]
 
 
 @dataclass(eq=False)
@@ -41,33 +32,13 @@ class Operand:
         return repr(self.name)
 
 
-@dataclass(eq=False)
-class _Rule:
-    name: str
-    state: Callable[[], None]
-
-
-class Solver:
-    def __init__(self) -> None:
-        self._numbers = count()
-        self._values: dict[Symbol, Dim] = {}  # in unsolved symbols only
-        self._dependants: dict[Symbol, set[Symbol]] = defaultdict(set)
-        self._origins: dict[Symbol, str] = {}
-        self._sleepers: dict[Hashable, dict[_Rule, None]] = defaultdict(dict)
-        self._queue: deque[_Rule] = deque()
-        self._rule: _Rule
-
-    def add(self, name: str, rule: Callable[[], None]) -> None:
-        """Solve with one more rule. `name` opens its error messages and is the origin of what it determines."""
-        self._queue.append(_Rule(name, rule))
-        while self._queue:
-            self._rule = self._queue.popleft()
-            self._rule.state()
+class Solver(Equations):
+    def __init__(self, samples: Mapping[Symbol, int] = {}) -> None:
+        super().__init__(samples)
+        self.labels: dict[Symbol, str] = {}
 
     def type_of(self, x: Operand) -> TensorType:
         return TensorType(None if x.dims is None else tuple(map(self._size, x.dims)), x.dtype)
-
-    # What rules say
 
     def has_type(self, x: Operand, given: TensorType) -> None:
         if given.dtype is not None:
@@ -142,7 +113,16 @@ class Solver:
         unknown = [size for size, number in factors if number is None]
         if not unknown or not constant:
             return Dim(constant)
-        return unknown[0] * constant if len(unknown) == 1 else None
+        return unknown[0] * constant if len(unknown) == 1 else self.leave_open()
+
+    def fixed(self, size: Dim) -> Dim:
+        """The number if it is known. A message then traces what is computed from it through the other operand."""
+        return size if (number := self.known(size)) is None else Dim(number)
+
+    def label(self, size: Dim, name: str) -> None:
+        """What to call, in advice, the named size that `size` comes from. The first to say so counts."""
+        if len(symbols := self.resolve(size).symbols()) == 1:
+            self.labels.setdefault(symbols.pop(), name)
 
     def gives_shape(self, y: Operand, sizes: Sequence[Dim | int | None]) -> None:
         self.has_rank(y, len(sizes))
@@ -152,37 +132,45 @@ class Solver:
 
     def broadcast(self, shapes: Sequence[tuple[Operand, Sequence[Dim]]]) -> list[Dim | None]:
         """Shapes are aligned at their ends, and a size of 1 stretches to any other."""
-        result: list[Dim | None] = []
-        for axis in range(-max(len(shape) for _, shape in shapes), 0):
-            sizes = [(x, shape[axis]) for x, shape in shapes if len(shape) >= -axis and self.known(shape[axis]) != 1]
-            fixed = [(x, size) for x, size in sizes if self.known(size) is not None]
-            for x, size in fixed[1:]:
-                self.agree(f"sizes on axis {axis}, or 1", fixed[0], (x, size))
-            if fixed or all(self.known(size - sizes[0][1]) == 0 for _, size in sizes):
-                result.append((fixed or sizes)[0][1] if sizes else Dim(1))
-            else:
-                result.append(None)
-        return result
+        axes = range(-max(len(shape) for _, shape in shapes), 0)
+        return [self._stretch(axis, [(x, shape[axis]) for x, shape in shapes if len(shape) >= -axis]) for axis in axes]
+
+    def _stretch(self, axis: int, operands: Sequence[tuple[Operand, Dim]]) -> Dim | None:
+        distinct = {self.resolve(size): (x, size) for x, size in operands if self.known(size) != 1}
+        if len(distinct) < 2:
+            return next((size for _, size in distinct.values()), Dim(1))
+        ones = [(pair, self.is_equal(pair[1], 1)) for pair in distinct.values()]
+        fixed, maybe = ([pair for pair, is_one in ones if is_one is answer] for answer in (False, None))
+        for other in fixed[1:]:
+            self.agree(f"sizes on axis {axis}, or 1", fixed[0], other)
+        if fixed or len(maybe) == 1:
+            return (fixed or maybe)[0][1]
+        return None if maybe else Dim(1)
 
     def has_rank(self, x: Operand, rank: int) -> None:
         if x.dims is None:
+            self._give_ranks([x], rank)
+        elif len(x.dims) != rank:
+            self.fail(f"needs {x} to have rank {rank}, not {len(x.dims)}")
+
+    def _give_ranks(self, operands: Iterable[Operand], rank: int) -> None:
+        for x in operands:
             x.dims = tuple(Dim.symbol(next(self._numbers)) for _ in range(rank))
             self._wake(x)
-        elif len(x.dims) != rank:
-            self.fail(f"needs {x} to have rank {rank}, but it must have rank {len(x.dims)}")
+        self._defer_to_earlier_rules()
 
     def same_rank(self, *operands: Operand) -> int | None:
         """The operands' common rank, or None for now."""
         ranks = [(x, len(x.dims)) for x in operands if x.dims is not None]
         if not ranks:
             self._sleep(operands)
-            return None
+            return self.leave_open()
         first, rank = ranks[0]
         for x, other in ranks:
             if other != rank:
                 self.fail(f"needs equal ranks, but {first} has {rank} axes and {x} has {other}")
-        for x in operands:
-            self.has_rank(x, rank)
+        if unknown := [x for x in dict.fromkeys(operands) if x.dims is None]:
+            self._give_ranks(unknown, rank)
         return rank
 
     def same_shape(self, x: Operand, y: Operand) -> None:
@@ -193,89 +181,23 @@ class Solver:
         """The relation between a size of an output and an expression in the inputs' sizes."""
         self.equal(size, y[axis], lambda a, b: f"gives {y} a size of {a} on axis {axis}, but that must be {b}")
 
-    def equal(self, left: Dim | int, right: Dim | int, complaint: Complaint) -> None:
-        left, right = Dim.of(left), Dim.of(right)
-        difference = self._resolve(left - right)
-        if difference.value is not None:
-            if difference.value:
-                self._conflict(left, right, complaint)
-            return
-        # Eliminate the newest unnamed symbol first, so that answers come out in the user's names.
-        unknowns = sorted(difference.symbols(), key=lambda symbol: (isinstance(symbol, int), symbol), reverse=True)
-        for symbol in unknowns:
-            if (value := difference.solve_for(symbol)) is not None:
-                if value.value is not None and value.value < 0:
-                    self._conflict(left, right, complaint)
-                known = right if symbol in self._resolve(left).symbols() else left
-                copied = self._origin(known) if self._resolve(known) == value else None
-                return self._learn(symbol, value, copied or self._rule.name)
-        self._sleep(unknowns)
-
     def agree(self, what: str, first: tuple[Operand, Dim], second: tuple[Operand, Dim]) -> None:
         (x, left), (y, right) = first, second
         self.equal(left, right, lambda a, b: f"needs equal {what}, but {x} has {a} and {y} has {b}")
 
     def divides(self, size: Dim, parts: int, what: str) -> Dim:
         """size / parts, which must be whole."""
-        self.equal(size, size // parts * parts, lambda a, _: f"cannot split the {a} {what} into {parts} equal parts")
+        if parts > 1:
+            self.equal(
+                size, size // parts * parts, lambda a, _: f"cannot split the {a} {what} into {parts} equal parts"
+            )
         return size // parts
-
-    def at_least(self, size: Dim, least: Dim | int, complaint: Complaint) -> None:
-        surplus = self.known(size - least)
-        if surplus is not None and surplus < 0:
-            self._conflict(size, Dim.of(least), complaint)
-
-    def known(self, size: Dim) -> int | None:
-        """The number that `size` stands for, or None for now."""
-        resolved = self._resolve(size)
-        self._sleep(resolved.symbols())
-        return resolved.value
-
-    def fail(self, complaint: str) -> NoReturn:
-        raise ShapeError(f"{self._rule.name} {complaint}.")
-
-    # Bookkeeping
 
     def _has_size(self, x: Operand, axis: int, size: Dim | int) -> None:
         self.equal(size, x[axis], lambda a, b: f"has {a} on axis {axis}, but that must be {b}")
 
-    def _resolve(self, size: Dim) -> Dim:
-        return size.substitute(self._values)
-
     def _size(self, size: Dim) -> Size:
-        resolved = self._resolve(size)
+        resolved = self.resolve(size)
         if resolved.value is not None:
             return resolved.value
         return resolved if all(isinstance(symbol, str) for symbol in resolved.symbols()) else None
-
-    def _learn(self, symbol: Symbol, value: Dim, origin: str) -> None:
-        self._values[symbol] = Dim.symbol(symbol)
-        for dependant in {symbol, *self._dependants.pop(symbol, ())}:
-            old = self._values[dependant]
-            new = self._values[dependant] = old.substitute({symbol: value})
-            if old == Dim.symbol(symbol):
-                self._origins[dependant] = origin
-            for unknown in new.symbols():
-                self._dependants[unknown].add(dependant)
-        self._wake(symbol)
-
-    def _origin(self, size: Dim) -> str | None:
-        """Where the value of `size` came from, if it is one symbol's own."""
-        for symbol in size.symbols():
-            if self._resolve(size) == self._values.get(symbol):
-                return self._origins[symbol]
-        return None
-
-    def _conflict(self, left: Dim, right: Dim, complaint: Complaint) -> NoReturn:
-        lines = [f"{self._rule.name} {complaint(self._resolve(left), self._resolve(right))}."]
-        for side in (left, right):
-            if (origin := self._origin(side)) and self._resolve(side).value is not None:
-                lines.append(f"  {self._resolve(side)} comes from {origin}")
-        raise ShapeError("\n".join(dict.fromkeys(lines)))
-
-    def _sleep(self, unknowns: Iterable[Hashable]) -> None:
-        for unknown in unknowns:
-            self._sleepers[unknown][self._rule] = None
-
-    def _wake(self, unknown: Hashable) -> None:
-        self._queue.extend(self._sleepers.pop(unknown, ()))

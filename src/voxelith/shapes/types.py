@@ -18,6 +18,10 @@ class TensorType:
     shape: Shape = None
     dtype: np.dtype[Any] | None = None
 
+    @property
+    def is_shape_known(self) -> bool:
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
     def __str__(self) -> str:
         return f"{'?' if self.dtype is None else self.dtype} {format_shape(self.shape)}"
 

@@ -60,8 +60,8 @@ class Vector(Register):
     def __truediv__(self, other: Lanes) -> Vector:
         return self._binary("fdiv", other)
 
-    def __floordiv__(self, divisor: int) -> Vector:
-        """Of integers that are not negative."""
+    def __floordiv__(self, divisor: Lanes) -> Vector:
+        """Of integers that are taken as unsigned. The divisor must not be zero."""
         return self._binary("udiv", divisor)
 
     def __rtruediv__(self, other: float) -> Vector:

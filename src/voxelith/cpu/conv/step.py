@@ -30,7 +30,7 @@ class ConvStep:
             extent, x, y = _as_matrices(extent, x, y)
         self._launches = {s: s.launch(extent, x, y, program.threads) for s in {self._best, self._direct}}
         self.scratch_bytes = max(launch.scratch_bytes for launch in self._launches.values())
-        self._launches[self._best].prepare()
+        program.prepare(self._launches[self._best])
 
     def run(self, frame: Frame) -> None:
         weights = frame.array(self._weights).astype(self._best.dtype, copy=False)

@@ -4,9 +4,9 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from voxelith.api.operators.calling import Operand, Out, operator
-from voxelith.api.values import build, elementwise
 from voxelith.errors import ArgumentError
+from voxelith.operators.calling import Operand, Out, operator
+from voxelith.operators.values import build, elementwise
 from voxelith.ops import activation, arithmetic
 from voxelith.ops.arguments import finite_number, is_channels_last, one_of
 from voxelith.ops.elementwise import Cast

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from voxelith.api.operators.calling import Operand, Out, operator
-from voxelith.api.values import build
-from voxelith.errors import ArgumentError
-from voxelith.ops.arguments import is_channels_last, listed, one_of, whole_number, whole_numbers
+from voxelith.operators.calling import Operand, Out, operator
+from voxelith.operators.values import build
+from voxelith.ops.arguments import is_channels_last, whole_numbers
 from voxelith.ops.columns import Fold, Unfold
-from voxelith.ops.conv import ALGORITHMS, Conv, ConvTranspose
-from voxelith.ops.matmul import MatMul
+from voxelith.ops.conv import Conv, ConvTranspose
+from voxelith.ops.matmul import Linear, MatMul
 from voxelith.ops.window import PaddingArgument, PerAxis, Window
 
 
@@ -65,18 +64,7 @@ def conv_transpose(
     `padding` is cut from the result, and "same" gives size × stride. `output_padding` makes the result longer at the
     end of each axis, with computed values; `output_size` gives its spatial size instead.
     """
-    name = "conv_transpose"
-    extra = whole_numbers(name, "output_padding", output_padding, 0)
-    if output_size is not None and any(listed(extra)):
-        raise ArgumentError(f"{name} takes output_size or output_padding, but got {output_size} and {output_padding}.")
-    op = ConvTranspose(
-        Window.parse(name, stride, padding, dilation),
-        whole_number(name, "groups", groups, 1),
-        one_of(name, "algorithm", algorithm, ALGORITHMS),
-        extra,
-        None if output_size is None else _sizes(name, output_size),
-        channels_last=is_channels_last(name, layout),
-    )
+    op = ConvTranspose.parse(stride, padding, dilation, groups, layout, algorithm, output_padding, output_size)
     return build(op, x=x, weight=weight, bias=bias)
 
 
@@ -133,5 +121,7 @@ def matmul(a: Operand, b: Operand, *, out: Out = None) -> Any:
     return build(MatMul(), a=a, b=b)
 
 
-def _sizes(where: str, sizes: object) -> tuple[int, ...]:
-    return tuple(whole_number(where, "output_size", size, 0) for size in listed(sizes))
+@operator
+def linear(x: Operand, weight: Operand, bias: Operand | None = None, *, out: Out = None) -> Any:
+    """x @ weight.T + bias, where weight is (outputs, inputs)."""
+    return build(Linear(), x=x, weight=weight, bias=bias)

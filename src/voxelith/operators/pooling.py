@@ -5,16 +5,26 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from voxelith.api.operators.calling import Operand, Out, operator
-from voxelith.api.values import build, elementwise
 from voxelith.errors import ArgumentError
-from voxelith.ops.arguments import each, flag, is_channels_last, one_of, positive_number, whole_number, whole_numbers
+from voxelith.operators.calling import Operand, Out, operator
+from voxelith.operators.values import build, elementwise
+from voxelith.ops.arguments import (
+    each,
+    flag,
+    is_channels_last,
+    one_of,
+    positive_number,
+    size_or_name,
+    whole_number,
+    whole_numbers,
+)
 from voxelith.ops.arithmetic import Abs, Multiply
 from voxelith.ops.axis_maps import COORDINATES, ROUNDINGS
 from voxelith.ops.pool import Adaptive, AvgPool, LpPool, MaxPool, SumPool, Windows
 from voxelith.ops.resize import Resize
 from voxelith.ops.roi import RoiAlign, RoiPool
 from voxelith.ops.window import PaddingArgument, PerAxis, Window
+from voxelith.shapes import Dim
 
 _DEFAULT_COORDINATES = {"nearest": "asymmetric", "nearest-exact": "tf_half_pixel_for_nn"} | dict.fromkeys(
     ("linear", "bilinear", "trilinear"), "half_pixel"
@@ -206,7 +216,7 @@ def roi_align(
 @operator
 def resize(
     x: Operand,
-    size: PerAxis | None = None,
+    size: int | Sequence[int | Dim] | None = None,
     *,
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
@@ -228,7 +238,9 @@ def resize(
     default = _DEFAULT_COORDINATES[one_of("resize", "mode", mode, _DEFAULT_COORDINATES)]
     scale = partial(positive_number, "resize", "scale_factor")
     op = Resize(
-        None if size is None else whole_numbers("resize", "size", size, 1),
+        None
+        if size is None
+        else each(size, partial(size_or_name, "resize", 1)) or whole_number("resize", "size", size, 1),
         None if scale_factor is None else each(scale_factor, scale) or scale(scale_factor),
         "align_corners" if align_corners else one_of("resize", "coordinates", coordinates or default, COORDINATES),
         one_of("resize", "nearest_mode", nearest_mode, ROUNDINGS) if "nearest" in mode else None,

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxelith import ir
-from voxelith.api.values import Value
 from voxelith.errors import ArgumentError, DTypeError, ShapeError
 from voxelith.ir import Array
+from voxelith.operators.values import Value
 from voxelith.ops.arguments import as_number, is_sequence
 from voxelith.runtime import Executable, Pool, as_array, result_converter
 from voxelith.runtime.arrays import view_of

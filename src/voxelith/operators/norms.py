@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from voxelith.api.operators.calling import Operand, Out, operator
-from voxelith.api.values import Value, build, elementwise
 from voxelith.errors import ArgumentError
+from voxelith.operators.calling import Operand, Out, operator
+from voxelith.operators.values import Value, build, elementwise
 from voxelith.ops.activation import Relu
 from voxelith.ops.arguments import (
     axis_number,
@@ -29,7 +29,7 @@ def batch_norm(
     weight: Operand | None = None,
     bias: Operand | None = None,
     *,
-    training: bool = False,
+    training: bool | None = False,
     momentum: float | None = None,
     eps: float = 1e-5,
     dim: int | None = None,
@@ -41,6 +41,7 @@ def batch_norm(
     """Normalise each channel by the running statistics or, in `training` or without them, by the batch's own.
 
     In training with running statistics it returns (y, new mean, new variance), and leaves the old ones as they are.
+    In a graph, `training=None` follows the mode in which that is run, and training then updates `graph.state`.
     Under the "pytorch" `convention`, `momentum` (0.1) is the weight of the batch, whose variance is unbiased. Under
     "onnx", "mxnet" or "paddle" it (0.9) is the weight of the old value, and the variance is biased.
 
@@ -54,7 +55,7 @@ def batch_norm(
     default_axis = -1 if is_channels_last(name, layout) else 1
     op = BatchNorm(
         default_axis if dim is None else axis_number(name, "dim", dim),
-        flag(name, "training", training),
+        None if training is None else flag(name, "training", training),
         tracks=running_mean is not None,
         rate=0.1 if given is None else given if is_pytorch else 1 - given,
         unbiased=is_pytorch,

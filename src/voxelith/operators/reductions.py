@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from voxelith.api.operators.calling import Operand, Out, operator
-from voxelith.api.values import build
+from voxelith.operators.calling import Operand, Out, operator
+from voxelith.operators.values import build
 from voxelith.ops import reduce
 from voxelith.ops.arguments import axis_number, axis_numbers, flag, whole_number
 from voxelith.ops.classes import Softmax

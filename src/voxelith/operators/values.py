@@ -11,10 +11,13 @@ from numpy.typing import DTypeLike
 from voxelith import ir
 from voxelith.errors import ArgumentError, DTypeError
 from voxelith.ops import arithmetic
-from voxelith.ops.arguments import as_number, whole_number
+from voxelith.ops.arguments import as_name, as_number, whole_number
 from voxelith.ops.elementwise import Elementwise
+from voxelith.ops.joining import Gather
 from voxelith.ops.matmul import MatMul
-from voxelith.ops.views import Cut, ExpandDims, Slice, Squeeze
+from voxelith.ops.sizes import apply_sized
+from voxelith.ops.slicing import Cut, Slice
+from voxelith.ops.views import ExpandDims
 from voxelith.runtime import as_array
 from voxelith.shapes import Dim, Shape, Size, TensorType
 from voxelith.shapes.dtypes import parse_dtype
@@ -33,8 +36,16 @@ class Value:
     __array_ufunc__ = None  # So `array + value` comes here.
 
     def __init__(self, value: ir.Value, name: str | None = None) -> None:
-        self._value = value
-        self.name = name or value.name
+        self._value, self._name = value, name
+
+    @property
+    def name(self) -> str | None:
+        return self._name or self._value.name
+
+    def named(self, name: str) -> "Value":
+        """Itself, under a name for listings, messages and saved files."""
+        self._value.name = as_name("named", name)
+        return self
 
     @property
     def shape(self) -> Shape:
@@ -98,7 +109,7 @@ def build_all(op: ir.Op, **operands: Any) -> tuple[Value, ...]:
         x._value if isinstance(x, Value) else ir.constant(as_array(x, f"{op.name}: {role}"))
         for role, x in given.items()
     )
-    return tuple(map(Value, ir.apply(op, *inputs, roles=list(given)).outputs))
+    return tuple(map(Value, apply_sized(op, *inputs, roles=list(given)).outputs))
 
 
 def build(op: ir.Op, **operands: Any) -> Any:
@@ -134,18 +145,23 @@ def _index(x: Value, entries: Sequence[Any], from_end: bool) -> Value:
     def numbered(items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         return enumerate(items, -len(items) if from_end else 0)
 
-    cuts, dropped = [], []
+    cuts, picks = [], []
     for axis, entry in numbered([entry for entry in entries if entry is not None]):
         if isinstance(entry, slice):
             cuts.append(parse_cut(axis, entry.start, entry.stop, entry.step))
         elif isinstance(entry, Integral) and not isinstance(entry, bool):
-            cuts.append(Cut(axis, int(entry), int(entry) + 1 or None))
-            dropped.append(axis)
+            picks.append(Gather(axis, (int(entry),), ()))
         else:
             raise ArgumentError(f"A graph value is indexed by numbers, slices, one ... and None, not {entry!r}.")
     added = [axis for axis, entry in numbered([e for e in entries if not isinstance(e, Integral)]) if entry is None]
-    for op, items in ((Slice, cuts), (Squeeze, dropped), (ExpandDims, added)):
-        x = build(op(tuple(items)), x=x) if items else x  # type: ignore[arg-type]
+    # An axis that goes renumbers those beyond it, so they go first.
+    ops = [
+        *[Slice(tuple(cuts))] * bool(cuts),
+        *picks[:: 1 if from_end else -1],
+        *[ExpandDims(tuple(added))] * bool(added),
+    ]
+    for op in ops:
+        x = build(op, x=x)
     return x
 
 
@@ -153,8 +169,7 @@ def input(
     name: str, shape: Sequence[int | str | Dim | None] | None = None, dtype: DTypeLike | None = "float32"
 ) -> Value:
     """An input of a graph. None stands for an unknown size, rank or dtype. Sizes of the same name are equal."""
-    if not isinstance(name, str) or not name:
-        raise ArgumentError(f"input: name must be a string that is not empty, not {name!r}.")
+    as_name("input", name)
     element = None if dtype is None else parse_dtype(f"input {name!r}", dtype)
     return Value(ir.Value(name, TensorType(parse_shape(f"input {name!r}", shape), element)))
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from voxelith.api.operators.convolution import conv, conv_transpose
-from voxelith.api.operators.pooling import max_pool
-from voxelith.api.values import Value, input
+from voxelith.operators.convolution import conv, conv_transpose
+from voxelith.operators.pooling import max_pool
+from voxelith.operators.values import Value, input
 from voxelith.ops.arguments import is_sequence, listed, whole_numbers
 from voxelith.ops.window import PaddingArgument, PerAxis
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from voxelith.api.operators.calling import Operand, Out, operator
-from voxelith.api.values import build, build_all, parse_cut
 from voxelith.errors import ArgumentError
-from voxelith.ops import joining, views
+from voxelith.operators.calling import Operand, Out, operator
+from voxelith.operators.values import build, build_all, parse_cut
+from voxelith.ops import joining, slicing, views
 from voxelith.ops.arguments import (
     as_number,
     axis_number,
@@ -15,6 +15,7 @@ from voxelith.ops.arguments import (
     is_sequence,
     listed,
     one_of,
+    size_or_name,
     whole_number,
     whole_numbers,
 )
@@ -37,7 +38,7 @@ def transpose(x: Operand, dims: int | Sequence[int] | None = None, other: int | 
 @operator
 def reshape(x: Operand, shape: int | Sequence[int | Dim | None], *, out: Out = None) -> Any:
     """In row-major order. None keeps the size of the same axis, one -1 takes what is left, and 0 is a size of 0."""
-    sizes = [n if n is None or isinstance(n, Dim) else whole_number("reshape", "a size", n, -1) for n in listed(shape)]
+    sizes = [None if n is None else size_or_name("reshape", -1, n) for n in listed(shape)]
     if sizes.count(-1) > 1:
         raise ArgumentError(f"reshape: shape can have only one -1, not {tuple(sizes)}.")
     return build(views.Reshape(tuple(sizes)), x=x)
@@ -56,9 +57,9 @@ def squeeze(x: Operand, dim: int | Sequence[int] | None = None, *, out: Out = No
 
 
 @operator
-def broadcast_to(x: Operand, shape: Sequence[int], *, out: Out = None) -> Any:
+def broadcast_to(x: Operand, shape: Sequence[int | Dim], *, out: Out = None) -> Any:
     """With its axes of size 1, and new leading ones, stretched to `shape`."""
-    return build(views.Broadcast(tuple(whole_number("broadcast_to", "a size", n, 0) for n in listed(shape))), x=x)
+    return build(views.Broadcast(tuple(size_or_name("broadcast_to", 0, n) for n in listed(shape))), x=x)
 
 
 @operator
@@ -80,13 +81,13 @@ def slice(
         )
     axes = range(count) if dim is None else axis_numbers("slice", "dim", dim if is_sequence(dim) else [dim] * count)
     bounds = (listed(entries) if is_sequence(entries) else [entries] * count for entries in given[:3])
-    return build(views.Slice(tuple(map(parse_cut, axes, *bounds))), x=x)
+    return build(slicing.Slice(tuple(map(parse_cut, axes, *bounds))), x=x)
 
 
 @operator
 def slice_like(x: Operand, like: Operand, dim: int | Sequence[int] | None = None, *, out: Out = None) -> Any:
     """The beginning of x, as large as `like` along the axes `dim`, or along all."""
-    return build(views.SliceLike(_optional_axes("slice_like", "dim", dim)), x=x, like=like)
+    return build(slicing.SliceLike(_optional_axes("slice_like", "dim", dim)), x=x, like=like)
 
 
 @operator
@@ -121,7 +122,7 @@ def split(
         return build_all(joining.Split(_few(whole_number("split", "parts", parts, 1)), axis), x=x)
     sizes = whole_numbers("split", "a size", given, 0 if is_sequence(given) else 1)
     if isinstance(sizes, int):
-        shape = build(views.Slice((views.Cut(axis),)), x=x).shape
+        shape = build(slicing.Slice((slicing.Cut(axis),)), x=x).shape
         if shape is None or not isinstance(length := shape[axis], int):
             raise ArgumentError(f"split: the length of axis {axis} is not known, so give every size, or parts.")
         sizes = (sizes,) * _few(length // sizes) + (length % sizes,) * bool(length % sizes or not length)

@@ -1,0 +1,130 @@
+"""A report on a model, in plain data: its layers, the sizes that it accepts, what it sees and what it costs."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from voxelith import ir, passes
+from voxelith.api.graph import Graph, check_graph
+from voxelith.api.shapes import GivenShapes, ValidSizes, at_example, parse_shapes, receptive_fields
+from voxelith.ir.inference import Types
+from voxelith.ir.valid_sizes import AxisSizes
+from voxelith.ops.sizes import arithmetic_behind
+from voxelith.runtime import Executable
+from voxelith.shapes import Dim, TensorType
+
+
+def inspect(graph: Graph, shapes: GivenShapes | None = None, *, threads: int | None = None) -> dict[str, Any]:
+    """What `voxelith inspect --json` prints. Nothing is compiled or run.
+
+    Multiply-adds, kernels and memory need every size. Where `shapes` leaves some open, they are for the valid shapes
+    under "planned_for", and None if no such shapes were found.
+    """
+    network = check_graph("inspect", graph)._ir
+    given = parse_shapes(network, shapes)
+    types, valid, example = ir.infer_types(network, given), graph.valid_sizes(), at_example(network, given)
+    if None in valid.values():  # The given shapes may supply the ranks.
+        ranks = {network.names[x]: types[x].shape and (None,) * len(types[x].shape or ()) for x in network.inputs}
+        valid = graph.valid_sizes(ranks)
+    shown = ir.infer_types(network, {**given, **_short_names(network, types, valid)})
+    layers = _layers(network, shown)
+    report = {
+        "inputs": [_value(network.names[x], shown[x]) for x in network.inputs],
+        "outputs": [_value(network.names[y], shown[y]) for y in network.outputs],
+        "layers": list(layers.values()),
+        "parameters": _count([types[x] for x in network.parameters if network.names[x] in graph.parameters]),
+        "valid_sizes": {name: axes and [_axis(valid, name, axis) for axis in axes] for name, axes in valid.items()},
+        "valid_sizes_exact": valid.exact,
+    } | dict.fromkeys(["planned_for", "multiply_adds", "peak_memory", "receptive_fields"])
+    return report if example is None else report | _costs(network, example, layers, valid, threads)
+
+
+def _short_names(graph: ir.Graph, types: Types, valid: ValidSizes) -> Types:
+    """Unknown sizes of the first input become n, d, h and w, so that later ones can be written in them."""
+    taken = {s for x in graph.inputs for size in types[x].shape or () if isinstance(size, Dim) for s in size.symbols()}
+    for x in graph.inputs[:1]:
+        labels = (axis.label for axis in valid[graph.names[x]] or ())
+        letters = ({"batch": "n", "depth": "d", "height": "h", "width": "w"}.get(label) for label in labels)
+        sizes = tuple(
+            Dim.symbol(letter) if size is None and letter and letter not in taken else size
+            for size, letter in zip(types[x].shape or (), letters, strict=False)
+        )
+        if sizes:
+            return {x: replace(types[x], shape=sizes)}
+    return {}
+
+
+def _value(name: str, known: TensorType) -> dict[str, Any]:
+    shape = known.shape and [str(size) if isinstance(size, Dim) else size for size in known.shape]
+    return {"name": name, "dtype": None if known.dtype is None else known.dtype.name, "shape": _as_list(shape)}
+
+
+def _as_list(items: Any) -> Any:
+    return None if items is None else list(items)
+
+
+def _count(types: list[TensorType]) -> int | None:
+    return sum(math.prod(x.shape) for x in types) if all(x.is_shape_known for x in types) else None  # type: ignore[arg-type, misc]
+
+
+def _layers(graph: ir.Graph, types: Types) -> dict[ir.Node, dict[str, Any]]:
+    """Arithmetic on shapes and on weights makes no layer. A weight counts for the first layer that it reaches."""
+    uncounted = {x: frozenset([x]) for x in set(graph.parameters) - set(passes.running_statistics(graph))}
+    constants, counted, layers = set(graph.parameters), set[ir.Value](), {}
+    for node in graph.nodes:
+        weights = frozenset(w for x in node.inputs for w in uncounted.get(x, ()))
+        if constants.issuperset(node.inputs) or arithmetic_behind(node.outputs[0]):
+            constants.update(node.outputs)
+            uncounted |= dict.fromkeys(node.outputs, weights)
+            continue
+        count = _count([types[w] for w in weights - counted])
+        counted.update(weights)
+        costs = {"op": node.op.title, "parameters": count, "multiply_adds": None, "kernels": None}
+        layers[node] = _value(graph.name_of(node), types[node.outputs[0]]) | costs
+    return layers
+
+
+def _axis(valid: ValidSizes, name: str, axis: AxisSizes) -> dict[str, Any]:
+    rule = (
+        {key: _as_list(n) if isinstance(n, tuple) else n for key, n in vars(axis.sizes).items()} if axis.sizes else {}
+    )
+    return {"axis": axis.label, "description": valid.describe(name, axis)} | rule
+
+
+def _costs(
+    graph: ir.Graph, example: ir.Graph, layers: dict[ir.Node, dict[str, Any]], valid: ValidSizes, threads: int | None
+) -> dict[str, Any]:
+    plan = Executable(example, threads=threads).outline([None] * len(graph.inputs) + [x.data for x in graph.parameters])
+    kernels = defaultdict(list)
+    for step in plan.program.steps:
+        kernels[step.layer].append(step.description)
+    products = {example.name_of(node): node.op.multiply_adds(node) for node in example.nodes}
+    for layer in layers.values():
+        layer |= {
+            "multiply_adds": products.get(layer["name"], 0),
+            "kernels": list(dict.fromkeys(kernels[layer["name"]])),
+        }
+    whole, local = (receptive_fields(graph, example, statistics) for statistics in (True, False))
+    fields = [
+        {"output": output, "input": name, "axis": axis.label}
+        | _field(local[output][name][index])
+        | {"through_norms": along is None and local[output][name][index] is not None}
+        for output, by_input in whole.items()
+        for name, alongs in by_input.items()
+        for index, (axis, along) in enumerate(zip(valid[name] or (), alongs, strict=False))
+        if axis.is_spatial
+    ]
+    return {
+        "planned_for": {graph.names[x]: list(new.shape) for x, new in zip(graph.inputs, example.inputs, strict=False)},
+        "multiply_adds": sum(products.values()),
+        "peak_memory": plan.peak_bytes + sum(math.prod(x.shape) * x.dtype.itemsize for x in example.inputs),
+        "receptive_fields": fields,
+    }
+
+
+def _field(field: passes.Field | None) -> dict[str, Any]:
+    if field is None:
+        return dict.fromkeys(["size", "stride", "offset", "halo"])
+    stride = int(field.stride) if field.stride.denominator == 1 else float(field.stride)
+    return {"size": field.size, "stride": stride, "offset": field.offset, "halo": list(field.halo)}

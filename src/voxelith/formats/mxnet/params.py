@@ -1,0 +1,78 @@
+"""A .params file: little-endian, with no padding. Every count is checked against the bytes that are left."""
+
+import math
+import struct
+from typing import Any
+
+import numpy as np
+
+from voxelith.errors import ModelError
+from voxelith.ir import Array
+from voxelith.shapes.dtypes import parse_dtype
+
+DTYPES = dict(enumerate(["float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"]))
+DTYPES |= {8: "int16", 9: "uint16", 10: "uint32", 11: "uint64", 12: "bfloat16"}
+
+_LIST = 0x112
+# An array begins with its version: 1 has no storage field, and from 3 on rank 0 is a scalar. Before 1, with its rank.
+_VERSIONS = {0xF993FAC8: 1, 0xF993FAC9: 2, 0xF993FACA: 3}
+_MOST_AXES = 32
+
+
+def parse_params(data: bytes) -> dict[str, Array]:
+    """By name, without 'arg:' or 'aux:'. An array that holds nothing is left out."""
+    stream = _Stream(data)
+    if len(data) < 24 or stream.numbers("QQ")[0] != _LIST:
+        raise ModelError("it is not an MXNet .params file.")
+    arrays = [_array(stream) for _ in range(stream.count())]
+    names = [bytes(stream.take(stream.count())).decode() for _ in range(stream.count())]
+    if len(names) != len(arrays):
+        raise ModelError(f"it has {len(arrays)} arrays and {len(names)} names.")
+    if stream.left:
+        raise ModelError(f"it has {stream.left} bytes after its last name.")
+    named = dict(zip((name[4:] if name[:4] in ("arg:", "aux:") else name for name in names), arrays, strict=True))
+    if len(named) < len(names):
+        raise ModelError("it has two arrays of one name.")
+    return {name: array for name, array in named.items() if array is not None}
+
+
+class _Stream:
+    def __init__(self, data: bytes) -> None:
+        self._rest = memoryview(data)
+
+    @property
+    def left(self) -> int:
+        return len(self._rest)
+
+    def take(self, size: int) -> memoryview:
+        if size > self.left:
+            raise ModelError(f"it is truncated or damaged: {size} bytes should follow where {self.left} are left.")
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+    def numbers(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
+
+    def count(self) -> int:
+        return int(self.numbers("Q")[0])
+
+
+def _array(stream: _Stream) -> Array | None:
+    (first,) = stream.numbers("I")
+    version = _VERSIONS.get(first, 0)
+    if version >= 2 and stream.numbers("i") != (0,):
+        raise ModelError("it has a sparse array, which Voxelith lacks.")
+    rank = stream.numbers("i")[0] if version else first
+    if rank == (-1 if version == 3 else 0):
+        return None
+    if not 0 <= rank <= _MOST_AXES:
+        raise ModelError(f"it is damaged: an array has {rank} axes.")
+    shape = stream.numbers(f"{rank}{'q' if version else 'I'}")
+    if version == 3 and -1 in shape:
+        return None
+    *_, code = stream.numbers("3i")  # after the device, which plays no part
+    if code not in DTYPES or min(shape, default=0) < 0:
+        raise ModelError(f"it is damaged: an array has the shape {shape} and the dtype code {code}.")
+    dtype = parse_dtype("an array", DTYPES[code])
+    array = np.frombuffer(stream.take(math.prod(shape) * dtype.itemsize), np.uint8 if code == 7 else dtype)
+    return array.reshape(shape).astype(dtype)

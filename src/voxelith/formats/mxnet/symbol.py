@@ -1,0 +1,108 @@
+"""From a checkpoint to a graph."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from voxelith import ir
+from voxelith.errors import ModelError, ModelShapeError
+from voxelith.formats.common import blaming, check_operators, checked_graph, name_result, read_bytes
+from voxelith.formats.mxnet import layers, tensors
+from voxelith.formats.mxnet.node import CONVERTERS, Node
+from voxelith.formats.mxnet.params import DTYPES, parse_params
+from voxelith.ir import Array
+from voxelith.operators.values import Value, input
+
+_FAMILIES = (layers, tensors)  # Importing them registers them.
+
+
+def read_checkpoint(path: Path, params: Path | None, any_size: bool) -> ir.Graph:
+    try:
+        symbol = json.loads(read_bytes(path))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{str(path)!r} is not an MXNet symbol, or is truncated: {error}.") from error
+    if not isinstance(symbol, dict) or not all(isinstance(symbol.get(key), list) for key in ("nodes", "heads")):
+        raise ModelError(f"{str(path)!r} is not an MXNet symbol: it needs lists of nodes and heads.")
+    arrays, params = {}, params or _latest_params(path)
+    if params:
+        data = read_bytes(params)
+        with blaming(f"Cannot use the weights {str(params)!r}"):
+            arrays = parse_params(data)
+    with blaming(f"Cannot use the model {str(path)!r}"):
+        if arrays and not any(node["name"] in arrays for node in symbol["nodes"]):
+            raise ModelError(f"none of the arrays in {str(params)!r}, such as {next(iter(arrays))!r}, is for it.")
+        return _Reader(symbol, arrays, any_size).graph()
+
+
+def _latest_params(path: Path) -> Path | None:
+    pattern = re.compile(re.escape(path.stem.removesuffix("-symbol")) + r"(?:-(\d+))?\.params")
+    epochs = {int(match[1] or -1): file for file in path.parent.iterdir() if (match := pattern.fullmatch(file.name))}
+    return epochs[max(epochs)] if epochs else None
+
+
+class _Reader:
+    def __init__(self, symbol: dict[str, Any], arrays: Mapping[str, Array], any_size: bool) -> None:
+        self._symbol, self._arrays, self._any_size = symbol, arrays, any_size
+        self._version = int(symbol.get("attrs", {}).get("mxnet_version", ["int", 0])[1])
+        self._variables: dict[str, Value] = {}
+        self._results: list[list[Value]] = []
+        self._names = {node["name"] for node in symbol["nodes"] if node["op"] == "null"}
+
+    def graph(self) -> ir.Graph:
+        check_operators((str(node["op"]) for node in self._symbol["nodes"]), ["null", *CONVERTERS])
+        for node in self._symbol["nodes"]:
+            with blaming(f"{node['op']} {node['name']!r}"):
+                self._results.append(self._read(node))
+        if not (outputs := list(map(self._look_up, self._symbol["heads"]))):
+            raise ModelError("it has no outputs.")
+        # A label that only a loss would read is no input.
+        used = set(ir.Graph([y._value for y in outputs]).inputs)
+        return checked_graph(outputs, [x for x in self._variables.values() if x._value in used])
+
+    def _read(self, entry: dict[str, Any]) -> list[Value]:
+        name, op = entry["name"], entry["op"]
+        attributes = {**entry.get("param", {}), **entry.get("attr", {}), **entry.get("attrs", {})}  # by MXNet's age
+        if not name or not all(isinstance(text, str) for text in (name, *attributes.values())):
+            raise ModelError("its name and attributes must be strings.")
+        if op == "null":
+            return [self._variable(name, Node(op, attributes))]
+        inputs = list(map(self._look_up, entry["inputs"]))
+        if op.startswith("BatchNorm") and len(inputs) == 3:  # The oldest files leave the statistics implicit.
+            inputs += [self._variable(f"{name}_moving_{role}", Node("null", {})) for role in ("mean", "var")]
+        results = CONVERTERS[op](node := Node(op, attributes, inputs, self._version))
+        node.check_all_read()
+        results = [results] if isinstance(results, Value) else list(results)
+        roles = ["output", "mean", "var"] if len(results) == 1 or "Norm" in op else []
+        for index, y in enumerate(results):
+            name_result(y, self._unused(f"{name}_{roles[index] if roles else f'output{index}'}"), name)
+        return results
+
+    def _unused(self, name: str) -> str:
+        """Gluon gives several nodes one name."""
+        while name in self._names:
+            name += f"_{len(self._names)}"
+        self._names.add(name)
+        return name
+
+    def _variable(self, name: str, node: Node) -> Value:
+        if name not in self._variables:
+            sizes = node.integers("__shape__", None)
+            shape = sizes and tuple(size if size and size > 0 else None for size in sizes)
+            if (array := self._arrays.get(name)) is None:
+                shape = (None,) * len(shape) if shape and self._any_size else shape
+                self._variables[name] = input(name, shape, DTYPES.get(node.integer("__dtype__", None)))
+            elif shape and (len(shape) != array.ndim or any(a not in (None, b) for a, b in zip(shape, array.shape))):  # noqa: B905
+                raise ModelShapeError(f"it declares the shape {sizes}, but its array has {array.shape}.")
+            else:
+                self._variables[name] = Value(ir.constant(array, name))
+        return self._variables[name]
+
+    def _look_up(self, entry: list[int]) -> Value:
+        node, output = entry[:2]
+        if not 0 <= node < len(self._results):
+            raise ModelError(f"it reads node {node}, which does not come before it: a cycle, or a damaged file.")
+        if not 0 <= output < len(self._results[node]):
+            raise ModelError(f"it reads output {output} of node {node}, which has {len(self._results[node])}.")
+        return self._results[node][output]

@@ -1,0 +1,123 @@
+"""What ONNX cannot say: Voxelith's own operators, and hints on standard ones.
+
+A node of this domain is a call of the public function of its name. Its attribute "operands" names the parameters that
+its inputs go to, and "options" holds the other arguments, in JSON. The signatures never change, so neither does this.
+"""
+
+import inspect
+import json
+from collections.abc import Callable
+from typing import Any
+
+from voxelith import ir
+from voxelith.errors import ModelError
+from voxelith.formats.onnx.node import Node
+from voxelith.operators import convolution, moving, norms, pooling, reductions
+from voxelith.ops import columns, conv, dropout, joining, norm, pad, pool, reduce, resize, roi
+from voxelith.ops.window import Window
+
+NAME, VERSION = "voxelith", 1
+
+# Keys in a standard node's metadata. Other runtimes lose nothing that inference needs by ignoring them.
+FOLLOWS_MODE = "voxelith.follows_mode"
+UNBIASED = "voxelith.unbiased_variance"
+DIRECT = "voxelith.direct"
+SKIPS_BAD_BATCH = "voxelith.skips_bad_batch"
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    name: getattr(module, name)
+    for module, names in [
+        (convolution, "conv conv_transpose fold unfold"),
+        (moving, "depth_to_space pad space_to_depth"),
+        (norms, "batch_norm dropout group_norm"),
+        (pooling, "adaptive_avg_pool adaptive_max_pool avg_pool lp_pool max_pool sum_pool resize roi_align roi_pool"),
+        (pooling, "global_lp_pool global_sum_pool"),
+        (reductions, "argmax argmin var"),
+    ]
+    for name in names.split()
+}
+
+
+def read(node: Node) -> Any:
+    function, roles = FUNCTIONS[node.op_type], node["operands"].split()
+    arguments = json.loads(node["options"]) | dict(zip(roles, node.inputs, strict=True))
+    if unknown := set(arguments) - (set(inspect.signature(function).parameters) - {"out"}):
+        raise ModelError(f"it has no argument {min(unknown)!r}.")
+    if "x" not in roles or any(x is None for x in node.inputs):
+        raise ModelError("it leaves out an input.")
+    return function(**arguments)
+
+
+def as_call(op: ir.Op) -> tuple[str, list[str], dict[str, Any]] | None:
+    """The function's name, its operands' names, and its other arguments."""
+    layout = {"layout": "channels_last"} if getattr(op, "channels_last", False) else {}
+    match op:
+        case conv.Conv() | conv.ConvTranspose():
+            own = ["padding_mode"] if isinstance(op, conv.Conv) else ["output_padding", "output_size"]
+            return (
+                op.name,
+                ["x", "weight", "bias"],
+                layout | _window(op.window) | _fields(op, "groups", "algorithm", *own),
+            )
+        case columns.Unfold() | columns.Fold():
+            size = {"output_size": op.size} if isinstance(op, columns.Fold) else {}
+            return op.name, ["x"], layout | _window(op.window) | {"kernel_size": op.kernel} | size
+        case joining.DepthToSpace() | joining.SpaceToDepth():
+            return op.name, ["x"], layout | {"block_size": op.block, "mode": "DCR" if op.blocks_first else "CRD"}
+        case pad.Pad():
+            return (
+                op.name,
+                ["x"],
+                layout | {"padding": op.pads, "mode": op.mode, "value": op.value.value, "dim": op.axes},
+            )
+        case dropout.Dropout():
+            return op.name, ["x"], _fields(op, "p", "training", "seed")
+        case norm.BatchNorm():
+            rule = {"momentum": op.rate} if op.unbiased else {"momentum": 1 - op.rate, "convention": "onnx"}
+            return (
+                op.name,
+                [*_normed(op), "running_mean", "running_var"],
+                _fields(op, "training", "eps") | rule | {"dim": op.axis},
+            )
+        case norm.GroupNorm():
+            return op.name, _normed(op), layout | _fields(op, "eps", "per_group") | {"num_groups": op.groups}
+        case pool.MaxPool() | pool.AvgPool() | pool.SumPool() | pool.LpPool():
+            name, options = _pool(op)
+            return name, ["x"], layout | options
+        case resize.Resize():
+            mode = {"nearest_mode": op.rounding} if op.rounding else {"mode": "linear"}
+            return op.name, ["x"], layout | mode | _fields(op, "size", "coordinates") | {"scale_factor": op.scale}
+        case roi.Roi():
+            options = {"output_size": op.size, "spatial_scale": op.scale}
+            options["bad_batch"] = "zeros" if op.skips_bad_batch else "error"
+            if isinstance(op, roi.RoiAlign):
+                options |= _fields(op, "aligned", "mode", "position_sensitive") | {"sampling_ratio": op.samples}
+            return op.name, ["x", "boxes"], layout | options
+        case reduce.ArgExtreme() | norm.Variance():
+            correction = _fields(op, "correction") if isinstance(op, norm.Variance) else {}
+            return op.name, ["x"], {"dim": op.axes, "keepdim": op.keep_axes} | correction
+    return None
+
+
+def _fields(op: ir.Op, *names: str) -> dict[str, Any]:
+    return {name: getattr(op, name) for name in names}
+
+
+def _window(window: Window) -> dict[str, Any]:
+    return dict(vars(window))
+
+
+def _normed(op: norm.Norm) -> list[str]:
+    return ["x", *["weight"] * op.scales, *["bias"] * op.shifts]
+
+
+def _pool(op: pool.MaxPool | pool.AvgPool | pool.SumPool | pool.LpPool) -> tuple[str, dict[str, Any]]:
+    options: dict[str, Any] = {"return_indices": op.indices} if isinstance(op, pool.MaxPool) else {}
+    if isinstance(op, pool.LpPool):
+        options = {"norm_type": op.p, "absolute": not op.signed}
+    if isinstance(op.cells, pool.Windows):
+        options |= {"count_include_pad": op.counts_padding} if isinstance(op, pool.AvgPool) else {}
+        return op.name, options | op.cells.arguments() | {"ceil_mode": op.cells.rounding}
+    if isinstance(op, pool.SumPool | pool.LpPool):
+        return f"global_{op.name}", options
+    return f"adaptive_{op.name}", options | op.cells.arguments()

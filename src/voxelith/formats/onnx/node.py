@@ -1,0 +1,142 @@
+"""An ONNX node as its converter sees it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+from voxelith import ir
+from voxelith.errors import ModelError
+from voxelith.formats.values import as_sizes, contents
+from voxelith.ir import Array
+from voxelith.operators.values import Value
+from voxelith.shapes import Shape
+
+Converter: TypeAlias = Callable[["Node"], Value | Sequence[Value]]
+
+CONVERTERS: dict[str, Converter] = {}
+OLDEST_OPSET = 7  # Before it, operators broadcast by other rules.
+
+
+def reads(*op_types: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(op_types, converter))
+        return converter
+
+    return register
+
+
+class NotConstant(ModelError):
+    inputs: frozenset[str] = frozenset()  # those of the graph that it depends on
+
+
+@dataclass(frozen=True)
+class Source:
+    """What holds for a whole model."""
+
+    opset: int
+    is_own: bool  # Voxelith saved it.
+    # With `any_size`, each value's shape at the size that the model declares.
+    declared: Mapping[str, Shape] = field(default_factory=dict)
+
+
+class Node:
+    """Attributes have the defaults of the operator's schema. One that no converter reads cannot pass unnoticed."""
+
+    def __init__(self, proto: onnx.NodeProto, inputs: Sequence[Value | None], wanted: int, source: Source) -> None:
+        """`wanted` counts the outputs up to the last that anything reads."""
+        self.op_type, self.source, self.opset = proto.op_type, source, source.opset
+        self.wanted, self.outputs = wanted, list(proto.output)
+        self.inputs: list[Any] = list(inputs)
+        self.hints = {entry.key: entry.value for entry in proto.metadata_props}
+        self._given = {attribute.name: _attribute(attribute) for attribute in proto.attribute}
+        self._defaults: dict[str, Any] = {}
+        self._unread = set(self._given)
+        if proto.domain in ("", "ai.onnx"):
+            self._follow_schema(proto)
+
+    def _follow_schema(self, proto: onnx.NodeProto) -> None:
+        if not onnx.defs.has(self.op_type, self.opset):
+            raise ModelError(f"opset {self.opset} has no such operator.")
+        schema = onnx.defs.get_schema(self.op_type, self.opset)
+        if self.opset < OLDEST_OPSET and onnx.defs.get_schema(self.op_type, OLDEST_OPSET).since_version > self.opset:
+            raise ModelError(f"Voxelith has it from opset {OLDEST_OPSET} on, and the model's is {self.opset}.")
+        if not schema.min_input <= len(self.inputs) <= schema.max_input:
+            raise ModelError(f"it cannot take {len(self.inputs)} inputs.")
+        if not schema.min_output <= len(self.outputs) <= schema.max_output:
+            raise ModelError(f"it cannot give {len(self.outputs)} outputs.")
+        optional = [x.option == onnx.defs.OpSchema.FormalParameterOption.Optional for x in schema.inputs]
+        if any(x is None and not optional[min(index, len(optional) - 1)] for index, x in enumerate(self.inputs)):
+            raise ModelError("it leaves out an input.")
+        self.inputs += [None] * (len(optional) - len(self.inputs))
+        kinds = {attribute.name: attribute.type for attribute in proto.attribute}
+        for name, attribute in schema.attributes.items():
+            if attribute.required and name not in kinds:
+                raise ModelError(f"it lacks the attribute {name!r}.")
+            if name in kinds and kinds[name] != int(attribute.type):  # type: ignore[call-overload]
+                raise ModelError(f"its attribute {name!r} is of the wrong type.")
+            if attribute.default_value.name:
+                self._defaults[name] = _attribute(attribute.default_value)
+
+    @property
+    def x(self) -> Any:
+        return self.inputs[0]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.get(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._unread.discard(name)
+        return self._given.get(name, self._defaults.get(name, default))
+
+    def number(self, name: str) -> float:
+        return as_written(self[name])
+
+    def ignore(self, *names: str) -> None:
+        self._unread.difference_update(names)
+
+    def check_all_read(self) -> None:
+        for name in sorted(self._unread):
+            if (value := self._given[name]) != self._defaults.get(name):
+                raise ModelError(f"Voxelith lacks its {name}={str(value)[:80]}.")
+
+    def array(self, index: int) -> Array | None:
+        """The contents of an input that must not depend on the model's inputs. None if it is left out."""
+        if index >= len(self.inputs) or self.inputs[index] is None:
+            return None
+        if (data := contents(self.inputs[index])) is None:
+            behind = ir.Graph([self.inputs[index]._value]).inputs
+            error = NotConstant(f"its input {self.inputs[index].name!r} must be a constant, or follow from shapes.")
+            error.inputs = frozenset(str(x.name) for x in behind)
+            raise error
+        return data
+
+    def sizes(self, index: int, attribute: str = "") -> Any:
+        """A list of numbers and slots, from an input, or from the attribute that older opsets have instead."""
+        if attribute in self._given or index >= len(self.inputs) or self.inputs[index] is None:
+            return self[attribute]
+        return as_sizes(self.inputs[index]) or np.ravel(self.array(index)).tolist()  # type: ignore[arg-type]
+
+    def axes(self, index: int) -> Any:
+        given = self["axes"] if "axes" in self._given else self.array(index)
+        return None if given is None else np.ravel(given).tolist()
+
+    def declared_shape(self, x: Value) -> Shape:
+        return self.source.declared.get(str(x.name), x.shape)
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def as_written(number: float) -> float:
+    """The number that was most likely rounded to this float32: 1e-5, or a third."""
+    if not math.isfinite(number):
+        return number
+    simple = float(Fraction(number).limit_denominator(1000))
+    return simple if np.float32(simple) == np.float32(number) else float(str(np.float32(number)))

@@ -1,0 +1,137 @@
+"""Converters for matrix products, softmax, dropout, regions of interest and resizing."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxelith.errors import ModelError
+from voxelith.formats.onnx.domain import FOLLOWS_MODE, SKIPS_BAD_BATCH
+from voxelith.formats.onnx.node import Node, as_written, reads
+from voxelith.formats.onnx.read_elementwise import exactly, is_integer, with_dtype
+from voxelith.formats.values import as_sizes, fixed, joint_softmax, rank, shape_of
+from voxelith.operators import convolution, elementwise, moving, norms, pooling
+from voxelith.operators.values import build
+from voxelith.ops.arguments import one_of
+from voxelith.ops.axis_maps import COORDINATES, ROUNDINGS
+from voxelith.ops.classes import Softmax
+from voxelith.ops.resize import Resize
+from voxelith.ops.sizes import Slot, is_shape_of
+from voxelith.ops.views import Broadcast, Expect
+from voxelith.ops.window import channel_order
+
+reads("MatMul")(lambda node: with_dtype(convolution.matmul(*map(exactly, node.inputs)), node.x.dtype))
+
+
+@reads("Gemm")
+def _gemm(node: Node) -> Any:
+    a, b, c = exactly(node.x), exactly(node.inputs[1]), node.inputs[2]
+    a = moving.transpose(a, -1, -2) if node["transA"] and len(a.shape or ()) != 1 else a
+    b = b if node["transB"] else moving.transpose(b, (1, 0))
+    alpha, beta = node["alpha"], node["beta"]
+    if c is None or not beta or (alpha == beta == 1 and b.shape and c.shape == b.shape[:1] != (None,)):
+        y = convolution.linear(a, b, c if beta else None)
+        return with_dtype(y if alpha == 1 else y * alpha, node.x.dtype)
+    return with_dtype(convolution.linear(a, b) * alpha + c * beta, node.x.dtype)
+
+
+@reads("Softmax", "LogSoftmax")
+def _softmax(node: Node) -> Any:
+    log = node.op_type == "LogSoftmax"
+    return build(Softmax(node["axis"], log), x=node.x) if node.opset >= 13 else joint_softmax(node.x, node["axis"], log)
+
+
+@reads("Dropout")
+def _dropout(node: Node) -> Any:
+    node.ignore("seed")
+    ratio = node["ratio"] if node.opset < 12 else node.array(1)
+    p = 0.5 if ratio is None else as_written(float(ratio))
+    if node.array(2) and p and node.wanted > 1:
+        raise ModelError("Voxelith gives no mask in training mode.")
+    training = True if node.array(2) else None if FOLLOWS_MODE in node.hints else False
+    y = node.x if training is False else norms.dropout(node.x, p, training)
+    return y if node.wanted == 1 else (y, build(Broadcast(tuple(as_sizes(shape_of(y)))), x=fixed(np.array(True))))
+
+
+def _bad_batch(node: Node) -> str:
+    return "zeros" if SKIPS_BAD_BATCH in node.hints else "error"
+
+
+@reads("MaxRoiPool")
+def _roi_pool(node: Node) -> Any:
+    options: Any = {"spatial_scale": node.number("spatial_scale"), "bad_batch": _bad_batch(node)}
+    return pooling.roi_pool(node.x, node.inputs[1], node["pooled_shape"], **options)
+
+
+@reads("RoiAlign")
+def _roi_align(node: Node) -> Any:
+    x, corners, batch = node.inputs
+    shifts = ("half_pixel", "output_half_pixel")
+    shift = one_of("RoiAlign", "its coordinates", node.get("coordinate_transformation_mode", shifts[1]), shifts)
+    dtype = "float64" if corners.dtype == np.float64 else "float32"  # A half cannot hold every batch index.
+    return pooling.roi_align(
+        x,
+        moving.concat([elementwise.cast(batch[:, None], dtype), corners], 1),
+        (node["output_height"], node["output_width"]),
+        spatial_scale=node.number("spatial_scale"),
+        sampling_ratio=node["sampling_ratio"],
+        aligned=shift == "half_pixel",
+        mode={"avg": "avg", "max": "max_corner"}[one_of("RoiAlign", "mode", node["mode"], ("avg", "max"))],
+        bad_batch=_bad_batch(node),
+    )
+
+
+@reads("Resize")
+def _resize(node: Node) -> Any:
+    if node.opset < 11:
+        raise ModelError("Voxelith has it from opset 11 on.")
+    x, is_nearest = node.x, one_of("Resize", "mode", node["mode"], ("nearest", "linear")) == "nearest"
+    if is_integer(x) and not is_nearest:
+        raise ModelError("Voxelith interpolates floats only.")
+    node.ignore("cubic_coeff_a", "exclude_outside", "extrapolation_value")  # They are for the modes that are refused.
+    coordinates = one_of("Resize", "its coordinates", node["coordinate_transformation_mode"], COORDINATES)
+    rounding = one_of("Resize", "nearest_mode", node["nearest_mode"], ROUNDINGS)
+    by_size = node.inputs[3] is not None and node.inputs[3].shape != (0,)
+    targets = _targets(node, by_size)
+    added: tuple[int, ...]
+    # Ours keeps a batch and a channel axis, which an array of few axes can be given.
+    if channels := [
+        axis for axis in (1, rank(x) - 1) if rank(x) >= 3 and not any(targets[a].changes for a in (0, axis))
+    ]:
+        axis = min(channels, key=lambda axis: targets[axis].changes is None)
+        spatial, added = channel_order(rank(x), channels_last=axis != 1)[2:], ()
+    elif rank(x) <= 3:
+        axis, spatial, added = 1, tuple(range(rank(x))), (0, 1)
+    else:
+        raise ModelError("Voxelith resizes up to three axes, beside a batch and the channels.")
+    values: Any = tuple(targets[a].value for a in spatial)
+    op = Resize(values if by_size else None, None if by_size else values, coordinates, rounding if is_nearest else None)
+    y = build(replace(op, channels_last=axis != 1), x=moving.expand_dims(x, added) if added else x)
+    y = moving.squeeze(y, added) if added else y
+    if doubtful := {a: targets[a].value for a in range(rank(x)) if a not in spatial and targets[a].changes is None}:
+        if not by_size:
+            raise ModelError("Voxelith needs to know that the scales of its batch and channels are 1.")
+        y = build(Expect(tuple(map(doubtful.get, range(rank(x))))), x=y)
+    return y
+
+
+class _Target(NamedTuple):
+    value: Any  # a size or a scale
+    changes: bool | None  # None while that is not known
+
+
+def _targets(node: Node, by_size: bool) -> list[_Target]:
+    x, given = node.x, node.sizes(2 + by_size) or []
+    axes = [range(rank(x))[axis] for axis in node["axes"] or range(rank(x))]
+    if len(given) != len(axes):
+        raise ModelError(f"it has {len(given)} sizes or scales, for {len(axes)} axes.")
+    if not by_size:
+        scales = dict(zip(axes, (n if isinstance(n, Slot) else as_written(n) for n in given), strict=True))
+        return [_Target(n := scales.get(a, 1.0), None if isinstance(n, Slot) else n != 1) for a in range(rank(x))]
+    targets = [_Target(size, False) for size in as_sizes(shape_of(x))]
+    for axis, size, same in zip(axes, given, is_shape_of(node.inputs[3]._value, x._value, axes), strict=True):
+        declared = node.declared_shape(x)[axis]  # type: ignore[index]
+        if same is None and isinstance(size, int) and isinstance(declared, int):  # A fixed batch does not stay fixed.
+            same = size == declared
+        targets[axis] = _Target(size, None if same is None else not same)
+    return targets

@@ -1,0 +1,168 @@
+"""Converters for constants, shapes and the operators that move data."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from voxelith.errors import ModelError
+from voxelith.formats.onnx.node import Node, reads
+from voxelith.formats.onnx.read_norms import as_group_norm
+from voxelith.formats.onnx.read_windows import as_pairs
+from voxelith.formats.onnx.tensors import as_value, to_array
+from voxelith.formats.values import MOST_FOLDED, as_sizes, contents, fixed, flatten, shape_of
+from voxelith.operators import moving, reductions
+from voxelith.operators.values import Value, build, build_all, elementwise
+from voxelith.ops.arguments import LARGEST, one_of, whole_number
+from voxelith.ops.arithmetic import Quotient
+from voxelith.ops.elementwise import Scalar
+from voxelith.ops.joining import Gather, Split, Tile
+from voxelith.ops.pad import Pad
+from voxelith.ops.sizes import Slot
+from voxelith.ops.slicing import Cut, Slice
+from voxelith.ops.views import Broadcast, Reshape
+
+_MOST_INDICES = 4096  # Each may become a copy of its own.
+
+reads("Concat")(lambda node: moving.concat(node.inputs, node["axis"]))
+reads("Transpose")(lambda node: moving.transpose(node.x, node["perm"]))
+reads("Squeeze")(lambda node: moving.squeeze(node.x, node.axes(1)))
+reads("Unsqueeze")(lambda node: moving.expand_dims(node.x, node.axes(1)))
+reads("Flatten")(lambda node: flatten(node.x, node["axis"]))
+reads("Size")(lambda node: reductions.prod(shape_of(node.x)))
+reads("DepthToSpace")(lambda node: moving.depth_to_space(node.x, node["blocksize"], mode=node.get("mode", "DCR")))
+reads("SpaceToDepth")(lambda node: moving.space_to_depth(node.x, node["blocksize"], mode=node.get("mode", "DCR")))
+reads("Expand")(lambda node: build(Broadcast(_sizes(node, 1, 0), both_ways=True), x=node.x))
+reads("Tile")(lambda node: build(Tile(_sizes(node, 1, 0)), x=node.x))
+
+
+def _sizes(node: Node, index: int, least: int, attribute: str = "") -> tuple[Any, ...]:
+    given = node.sizes(index, attribute)
+    if any(isinstance(n, Slot) and n.source.dtype.kind != "i" for n in given):
+        raise ModelError("its sizes must be integers.")
+    return tuple(n if isinstance(n, Slot) else whole_number(node.op_type, "a size", n, least) for n in given)
+
+
+@reads("Constant")
+def _constant(node: Node) -> Value:
+    kinds = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+    arrays = [np.array(node[name], dtype) for name, dtype in kinds.items() if node[name] is not None]
+    arrays += [] if node["value"] is None else [to_array(node["value"])]
+    if len(arrays) != 1:
+        raise ModelError("it needs one dense value of numbers.")
+    return as_value(arrays[0], node.outputs[0], node.source.is_own)
+
+
+@reads("ConstantOfShape")
+def _filled(node: Node) -> Any:
+    value = np.zeros((), np.float32) if node["value"] is None else to_array(node["value"]).reshape(())
+    return build(Broadcast(_sizes(node, 0, 0)), x=fixed(value))
+
+
+@reads("Range")
+def _range(node: Node) -> Value:
+    node.ignore("stash_type")
+    start, limit, step = (np.asarray(node.array(index)).item() for index in range(3))
+    if not step or not (count := (limit - start) / step) <= MOST_FOLDED:
+        raise ModelError(f"it cannot count from {start} to {limit} in steps of {step}.")
+    return as_value((start + np.arange(max(math.ceil(count), 0)) * step).astype(node.x.dtype), node.outputs[0], True)
+
+
+@reads("Shape")
+def _shape(node: Node) -> Any:
+    start, end = node["start"] or None, node["end"]
+    return shape_of(node.x) if start is None and end is None else shape_of(node.x)[start:end]
+
+
+@reads("Reshape")
+def _reshape(node: Node) -> Any:
+    keeps_zeros = node["allowzero"]
+    if (norm := as_group_norm(node)) is not None:
+        return norm
+    sizes = tuple(None if size == 0 and not keeps_zeros else size for size in _sizes(node, 1, -1))
+    if node.source.declared and not any(isinstance(size, Slot) for size in sizes):
+        sizes = _at_any_size(node) or sizes
+    return build(Reshape(sizes), x=node.x)
+
+
+def _at_any_size(node: Node) -> tuple[Any, ...]:
+    """A fixed target in terms of the input's sizes, where the declared size leaves no doubt how.
+
+    It keeps the batch. And exporters write a transposition that only moves axes of size 1 as a reshape.
+    """
+    old: Any = node.declared_shape(node.x)
+    new: Any = node.source.declared.get(node.outputs[0])
+    if not old or not new or not all(isinstance(size, int) for size in (*old[1:], *new[1:])):
+        return ()
+    if math.prod(old[1:]) != math.prod(new[1:]):
+        return ()
+    if [size for size in old[1:] if size != 1] != [size for size in new[1:] if size != 1]:
+        return (None, *node.sizes(1)[1:]) if 0 not in node.sizes(1)[1:] else ()
+    moved = (size for size, was in list(zip(as_sizes(shape_of(node.x)), old, strict=True))[1:] if was != 1)
+    return None, *(1 if size == 1 else next(moved) for size in new[1:])
+
+
+@reads("Slice")
+def _slice(node: Node) -> Any:
+    starts, ends = node.sizes(1, "starts"), node.sizes(2, "ends")
+    axes, steps = node.axes(3) or range(len(starts)), node.array(4)
+    steps = np.ones(len(starts), int) if steps is None else steps.ravel()
+    if not steps.all() or not len(starts) == len(ends) == len(axes) == len(steps):
+        raise ModelError("it needs a start, an end and a step that is not 0 for each of its axes.")
+
+    def bound(at: Any, beyond: int) -> Any:
+        """Exporters write the largest integer of 32 or 64 bits for the end of an axis."""
+        return (
+            None if not isinstance(at, Slot) and (at * beyond >= LARGEST or at * beyond in (2**31 - 1, 2**31)) else at
+        )
+
+    cuts = (
+        Cut(
+            axis,
+            bound(start, -np.sign(step).item()),
+            bound(end, np.sign(step).item()),
+            max(-LARGEST, min(int(step), LARGEST)),
+        )
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
+    )
+    return build(Slice(tuple(cuts)), x=node.x)
+
+
+@reads("Gather")
+def _gather(node: Node) -> Any:
+    x, axis, indices = node.x, node["axis"], node.sizes(1)
+    shape = node.inputs[1].shape
+    if node.inputs[1].dtype.kind != "i":
+        raise ModelError("its indices must be integers.")
+    if len(indices) <= _MOST_INDICES:
+        return build(Gather(axis, tuple(indices), shape), x=x)
+    if (table := contents(x)) is None or table.size // table.shape[axis] * len(indices) > MOST_FOLDED:
+        raise ModelError(f"Voxelith gathers at most {_MOST_INDICES} indices, except from a constant.")
+    return as_value(table.take(np.reshape(indices, shape), axis), node.outputs[0])
+
+
+@reads("Split")
+def _split(node: Node) -> Any:
+    x, axis, count = node.x, node["axis"], len(node.outputs)
+    if node["num_outputs"] not in (None, count):
+        raise ModelError(f"it declares {node['num_outputs']} outputs, and has {count}.")
+    if node.sizes(1, "split"):
+        parts: Any = _sizes(node, 1, 0, "split")
+    elif node.opset < 18 or node.source.is_own:
+        parts = count
+    else:  # The last part may be shorter.
+        length = shape_of(x)[axis]
+        most = elementwise(Quotient(), a=length + (count - 1), b=count)
+        parts = (*as_sizes(most) * (count - 1), *as_sizes(length - most * (count - 1)))
+    if (op := Split(parts, axis)).output_count != count:
+        raise ModelError(f"it has {op.output_count} sizes, for {count} outputs.")
+    return build_all(op, x=x)
+
+
+@reads("Pad")
+def _pad(node: Node) -> Any:
+    pads, given = as_pairs(list(_sizes(node, 1, -LARGEST, "pads"))), node.array(2)
+    value = node.get("value", 0) if given is None or not given.size else given.item()
+    mode = one_of("Pad", "mode", node["mode"], ("constant", "edge", "reflect", "wrap"))
+    axes = node.axes(3)
+    return build(Pad(tuple(pads), mode, Scalar(value), tuple(range(len(pads)) if axes is None else axes)), x=node.x)

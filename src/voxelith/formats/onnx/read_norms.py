@@ -1,0 +1,126 @@
+"""Converters for norms, and for the form in which exporters write group norm."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from voxelith.errors import ModelError
+from voxelith.formats.onnx.domain import FOLLOWS_MODE, UNBIASED
+from voxelith.formats.onnx.node import Node, reads
+from voxelith.formats.values import contents, inputs_of, op_of, rank
+from voxelith.operators import elementwise, moving, norms, reductions
+from voxelith.operators.values import Value, build
+from voxelith.ops.norm import GroupNorm, InstanceNorm
+from voxelith.ops.sizes import Sized, is_shape_of
+from voxelith.ops.views import Broadcast, Constant, Reshape
+
+
+def _plain_op(x: Value | None) -> Any:
+    return op.op if isinstance(op := op_of(x), Sized) else op
+
+
+def _affine(node: Node) -> list[Value | None]:
+    """ONNX demands a scale and a bias, so one that does nothing stands for none."""
+
+    def is_all(x: Value, number: int) -> bool:
+        op = op_of(inputs_of(x)[0] if isinstance(_plain_op(x), Broadcast) else x)
+        return isinstance(op, Constant) and all(scalar.value == number for scalar in op.values)
+
+    return [None if x is None or is_all(x, number) else x for x, number in zip(node.inputs[1:3], (1, 0), strict=True)]
+
+
+@reads("BatchNormalization")
+def _batch_norm(node: Node) -> Any:
+    if node.opset < 14 and any(node.outputs[1:]):
+        raise ModelError("Voxelith has its training mode from opset 14 on.")
+    training = bool(node["training_mode"]) or (None if FOLLOWS_MODE in node.hints else False)
+    momentum = node.number("momentum")
+    rule: Any = {"momentum": round(1 - momentum, 12)} if UNBIASED in node.hints else {"convention": "onnx"}
+    options = {"training": training, "eps": node.number("epsilon"), "momentum": momentum} | rule
+    return norms.batch_norm(node.x, *node.inputs[3:], *_affine(node), **options)
+
+
+@reads("InstanceNormalization")
+def _instance_norm(node: Node) -> Any:
+    return norms.instance_norm(node.x, *_affine(node), eps=node.number("epsilon"))
+
+
+@reads("GroupNormalization")
+def _group_norm(node: Node) -> Any:
+    node.ignore("stash_type")  # Statistics are always in float64.
+    options: Any = {"eps": node.number("epsilon"), "per_group": node.opset < 21}
+    return norms.group_norm(node.x, node["num_groups"], *_affine(node), **options)
+
+
+@reads("LayerNormalization")
+def _layer_norm(node: Node) -> Any:
+    node.ignore("stash_type")
+    x, eps, (weight, bias) = node.x, node.number("epsilon"), _affine(node)
+    axes = range(node["axis"] - (rank(x) if node["axis"] >= 0 else 0), 0)[: 64 + 1]
+    if not axes:
+        raise ModelError(f"it is given axis {node['axis']}, but its input has {rank(x)} axes.")
+    if all(
+        a is None or (a.shape is not None and len(a.shape) == len(axes) and 1 not in a.shape) for a in (weight, bias)
+    ):
+        y = norms.layer_norm(x, None, weight, bias, eps=eps, dim=axes)
+    else:  # They broadcast.
+        y = norms.layer_norm(x, eps=eps, dim=axes)
+        y = y if weight is None else y * weight
+        y = y if bias is None else y + bias
+    if node.wanted == 1:
+        return y
+    wide = elementwise.cast(x, "float32")
+    return (
+        y,
+        reductions.mean(wide, axes, True),
+        1 / elementwise.sqrt(reductions.var(wide, axes, True, correction=0) + eps),
+    )
+
+
+@reads("LpNormalization")
+def _unit_length(node: Node) -> Any:
+    if node["p"] not in (1, 2):
+        raise ModelError(f"p must be 1 or 2, not {node['p']}.")
+    total = reductions.sum(abs(node.x) if node["p"] == 1 else node.x * node.x, node["axis"], True)
+    return elementwise.where(total == 0, 0, node.x / (total if node["p"] == 1 else elementwise.sqrt(total)))
+
+
+def as_group_norm(node: Node) -> Value | None:
+    """The last of: reshape to (batch, groups, -1), instance norm, reshape back."""
+    if not isinstance(norm := op_of(node.x), InstanceNorm):
+        return None
+    grouped, *affine = inputs_of(node.x)
+    if not isinstance(reshape := _plain_op(grouped), Reshape) or len(reshape.shape) != 3:
+        return None
+    x = inputs_of(grouped)[0]
+    shape, grouped_shape = node.declared_shape(x) or (), node.declared_shape(grouped) or ()
+    if len(shape) < 2 or not isinstance(groups := grouped_shape[1], int) or not isinstance(shape[1], int):
+        return None
+    keeps_batch = reshape.shape[0] is None or (shape[0] is not None and shape[0] == grouped_shape[0])
+    returns = None not in shape and node.source.declared.get(node.outputs[0]) == shape
+    if not (groups and shape[1] % groups == 0 and keeps_batch and (returns or _is_its_shape(node, x))):
+        return None
+    neutral = [1] * norm.scales + [0] * norm.shifts
+    if all((data := contents(a)) is not None and (data == n).all() for a, n in zip(affine, neutral, strict=True)):
+        return norms.group_norm(x, groups, eps=norm.eps)
+    return norms.group_norm(x, groups, *norm.affine([x, *affine]), eps=norm.eps, per_group=True)
+
+
+def _is_its_shape(node: Node, x: Value) -> bool:
+    target = node.inputs[1]._value
+    return target.type.shape == (rank(x),) and all(is_shape_of(target, x._value))
+
+
+def with_affine(node: Node, step: str) -> Value | None:
+    """A group norm that `scales` or `shifts` by the other input, if that is a weight for each channel."""
+    y, weight = node.inputs
+    if node.source.is_own or type(op := op_of(y)) is not GroupNorm or op.per_group or op.shifts or getattr(op, step):
+        return None
+    if y.shape is None or weight.dtype != y.dtype or not weight._value.type.is_shape_known:
+        return None
+    wanted = (y.shape[1], *[1] * (rank(y) - 2))
+    if weight.shape not in (wanted, (1, *wanted)):
+        return None
+    x, *earlier = inputs_of(y)
+    operands = dict(zip(("weight", "bias"), [*earlier, moving.reshape(weight, math.prod(weight.shape))], strict=False))
+    return build(replace(op, **{step: True}), x=x, **operands)

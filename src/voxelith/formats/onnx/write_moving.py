@@ -1,0 +1,107 @@
+"""Writers for constants, shapes and the ops that move data."""
+
+from typing import Any
+
+import numpy as np
+
+from voxelith.formats.onnx.emitter import Emitter, NotStandard, Tensor, writes
+from voxelith.ops import joining, slicing, views
+from voxelith.ops.pad import Pad
+from voxelith.ops.sizes import ShapeOf
+
+_END = int(np.iinfo(np.int64).max)
+
+writes(views.Constant)(lambda emit, op: emit.constant(*op.reference(), op.dtype))
+writes(views.Expect)(lambda emit, op, x, *_: x)
+writes(views.Broadcast)(lambda emit, op, x: emit("Expand", x, emit.vector(op.shape)))
+writes(views.ExpandDims)(lambda emit, op, x: emit("Unsqueeze", x, emit.constant(op.axes)) if op.axes else x)
+writes(views.Squeeze)(
+    lambda emit, op, x: x if op.axes == () else emit("Squeeze", x, op.axes and emit.constant(op.axes))
+)
+writes(joining.Concat)(lambda emit, op, *inputs: emit("Concat", *map(emit.cast, inputs), axis=op.axis))
+writes(ShapeOf)(lambda emit, op, x: emit("Shape", x))
+
+
+@writes(views.Reshape)
+def _reshape(emit: Emitter, op: views.Reshape, x: Tensor) -> Tensor:
+    if 0 not in op.shape:  # To ONNX, 0 keeps a size.
+        return emit("Reshape", x, emit.vector([size or 0 for size in op.shape]))
+    sizes = [emit.size(x, axis) if size is None else size for axis, size in enumerate(op.shape)]
+    return emit("Reshape", x, emit.vector(sizes), allowzero=1)
+
+
+@writes(views.Transpose)
+def _transpose(emit: Emitter, op: views.Transpose, x: Tensor) -> Tensor:
+    return emit("Transpose", x) if op.axes is None else emit.transposed(x, op.order(x.rank))
+
+
+def _cut(emit: Emitter, x: Tensor, cuts: list[tuple[int, Any, Any, int]]) -> Tensor:
+    return emit("Slice", x, *(emit.vector([cut[column] for cut in cuts]) for column in (1, 2, 0, 3))) if cuts else x
+
+
+@writes(slicing.Slice)
+def _slice(emit: Emitter, op: slicing.Slice, x: Tensor) -> Tensor:
+    def bound(at: Any, default: int) -> Any:
+        return default if at is None else max(-_END, min(at, _END)) if isinstance(at, int) else at
+
+    ends = ((0, _END) if cut.step > 0 else (_END, -_END) for cut in op.cuts)
+    pairs = zip(op.cuts, ends, strict=True)
+    return _cut(
+        emit, x, [(c.axis, bound(c.start, first), bound(c.stop, end), bound(c.step, 1)) for c, (first, end) in pairs]
+    )
+
+
+@writes(slicing.SliceLike)
+def _slice_like(emit: Emitter, op: slicing.SliceLike, x: Tensor, like: Tensor) -> Tensor:
+    axes = range(x.rank) if op.axes is None else [axis % x.rank for axis in op.axes]
+    return _cut(emit, x, [(axis, 0, emit.size(like, axis), 1) for axis in axes])
+
+
+@writes(joining.Gather)
+def _gather(emit: Emitter, op: joining.Gather, x: Tensor) -> Tensor:
+    if all(isinstance(index, int) for index in op.indices):
+        return emit("Gather", x, emit.constant(np.reshape(op.indices, op.shape)), axis=op.axis)
+    return emit("Gather", x, emit("Reshape", emit.vector(op.indices), emit.constant(op.shape)), axis=op.axis)
+
+
+@writes(joining.Split)
+def _split(emit: Emitter, op: joining.Split, x: Tensor) -> list[Tensor]:
+    if isinstance(op.parts, int):
+        return emit.several("Split", [x], op.parts, axis=op.axis, num_outputs=op.parts)
+    return emit.several("Split", [x, emit.vector(op.parts)], len(op.parts), axis=op.axis)
+
+
+@writes(joining.Tile)
+def _tile(emit: Emitter, op: joining.Tile, x: Tensor) -> Tensor:
+    added = len(op.counts) - x.rank
+    x = emit("Unsqueeze", x, emit.constant(range(added))) if added > 0 else x
+    return emit("Tile", x, emit.vector((1,) * -added + op.counts))
+
+
+@writes(joining.Repeat)
+def _repeat(emit: Emitter, op: joining.Repeat, x: Tensor) -> Tensor:
+    rank = 1 if op.axis is None else x.rank
+    x, axis = (emit("Reshape", x, emit.constant([-1])), 0) if op.axis is None else (x, op.axis % rank)
+    factors = [op.repeats if index == axis else 1 for index in range(rank)]
+    copies = emit("Tile", emit("Unsqueeze", x, emit.constant([axis + 1])), emit.constant([1, *factors]))
+    return emit("Reshape", copies, emit("Mul", emit("Shape", x), emit.constant(factors)), allowzero=1)
+
+
+@writes(Pad)
+def pad(emit: Emitter, op: Pad, x: Tensor) -> Tensor:
+    if op.mode == "symmetric":
+        raise NotStandard
+    if not x.rank:
+        return x
+    befores, afters = zip(*op.all_pads(x.rank), strict=True)
+    value = emit.constant(op.value.value, np.dtype(x.type.dtype)) if op.mode == "constant" else None
+    return emit("Pad", x, emit.vector([*befores, *afters]), value, mode=op.mode)
+
+
+@writes(joining.DepthToSpace, joining.SpaceToDepth)
+def _blocks(emit: Emitter, op: joining.DepthToSpace | joining.SpaceToDepth, x: Tensor) -> Tensor:
+    if x.rank == 4 and isinstance(op, joining.DepthToSpace):
+        return emit("DepthToSpace", x, blocksize=op.block, mode="DCR" if op.blocks_first else "CRD")
+    if x.rank == 4 and op.blocks_first:
+        return emit("SpaceToDepth", x, blocksize=op.block)
+    raise NotStandard

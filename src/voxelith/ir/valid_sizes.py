@@ -1,0 +1,127 @@
+"""Which input sizes a graph accepts.
+
+Every unknown size gets a name, and what the solver cannot decide is then a list of conditions on those. An op may also
+branch on a size: a slice is clamped, and a size of 1 broadcasts. Then the solver follows one value of one name, and
+notes for which others it would have branched alike, until every size has been covered.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from voxelith.errors import ShapeError
+from voxelith.ir.graph import Graph
+from voxelith.ir.inference import Types, solve
+from voxelith.ir.node import Value
+from voxelith.shapes import Condition, Dim, SizeSet, Solver, TensorType
+from voxelith.shapes.dims import Symbol
+from voxelith.shapes.size_sets import horizon, satisfying
+
+SPATIAL_LABELS = ("depth", "height", "width")
+
+_LARGE = 1 << 20  # a size that is clear of all special cases
+_MOST_SIZES, _MOST_PATHS = 1 << 18, 100
+
+
+@dataclass(frozen=True)
+class AxisSizes:
+    """`size` is in named sizes, and shows which axes are tied together. `sizes` is None if it follows from others."""
+
+    label: str
+    size: Dim
+    sizes: SizeSet | None
+
+    @property
+    def is_spatial(self) -> bool:
+        return self.label in SPATIAL_LABELS
+
+
+@dataclass(frozen=True)
+class ValidSizes:
+    """A size outside its set never runs. If `exact`, every combination of the others does."""
+
+    axes: dict[Value, tuple[AxisSizes, ...] | None]  # None for an unknown rank
+    exact: bool
+
+
+def valid_sizes(graph: Graph, types: Types) -> ValidSizes:
+    """For inputs of these types, in place of their own."""
+    ranked = solve(graph, {}, Solver(), types)
+    named = {x: _named(graph.names[x], types[x], ranked[x]) for x in graph.inputs}
+    found = solve(graph, {}, base := Solver(), named)
+    types = {x: found[x] for x in graph.inputs}
+    sizes = [size for known in types.values() for size in known.shape or () if isinstance(size, Dim)]
+    results = {symbol: _search(graph, types, base, symbol) for size in sizes for symbol in size.symbols()}
+    sets = {Dim.symbol(symbol): accepted for symbol, (accepted, _) in results.items()}
+
+    def describe(label: str, size: Dim) -> AxisSizes:
+        return AxisSizes(label, size, sets.get(size) if size.terms else SizeSet.only(size.constant))
+
+    labels = label_axes(graph, types)
+    axes = {
+        x: None if known.shape is None else tuple(map(describe, labels[x], (Dim.of(n or 0) for n in known.shape)))
+        for x, known in types.items()
+    }
+    samples = {symbol: accepted.below(2 * _LARGE) or 1 for symbol, (accepted, _) in results.items()}
+    return ValidSizes(axes, all(whole for _, whole in results.values()) and _are_independent(graph, types, samples))
+
+
+def label_axes(graph: Graph, types: Types) -> dict[Value, list[str]]:
+    """Each axis of each input is called after what the first spatial op to meet it takes it for."""
+    blank = {x: _named(graph.names[x], TensorType(), types[x]) for x in graph.inputs}
+    solve(graph, {}, solver := Solver(), blank)
+
+    def label(axis: int, size: Any) -> str:
+        symbols = (*size.symbols(), *solver.resolve(size).symbols())
+        return next((solver.labels[symbol] for symbol in symbols if symbol in solver.labels), f"axis {axis}")
+
+    return {x: [label(axis, size) for axis, size in enumerate(known.shape or ())] for x, known in blank.items()}
+
+
+def _named(name: str, own: TensorType, ranked: TensorType) -> TensorType:
+    """With the rank of `ranked`, and a name for each size that `own` leaves unknown."""
+    if ranked.shape is None:
+        return ranked
+    sizes = enumerate(own.shape or [None] * len(ranked.shape))
+    return TensorType(tuple(Dim.symbol(f"{name}[{axis}]") if n is None else n for axis, n in sizes), ranked.dtype)
+
+
+def _search(graph: Graph, types: Types, base: Solver, symbol: Symbol) -> tuple[SizeSet, bool]:
+    """The sizes that nothing rules out, and whether all were covered."""
+
+    def on_symbol(solver: Solver) -> list[Condition]:
+        return [condition for condition in solver.conditions if condition.surplus.symbols() == {symbol}]
+
+    required, accepted = on_symbol(base), SizeSet()
+    paths: list[tuple[list[Condition], list[Condition]]] = []  # what each assumed, and what it then needs
+    while len(paths) < _MOST_PATHS:
+        start, period = horizon([*required, *(c for path in paths for side in path for c in side)])
+        if (count := start + 2 * period) > _MOST_SIZES:
+            break
+        members = satisfying(required, count)
+        uncovered = members.copy()
+        for assumed, needed in paths:
+            follows = satisfying(assumed, count)
+            members &= ~follows | satisfying(needed, count)
+            uncovered &= ~follows
+        accepted = SizeSet.of(members, period)
+        if base.is_complete or not uncovered.any():
+            return accepted, True
+        solver = Solver({symbol: int(np.argmax(uncovered)) if paths else accepted.below(_LARGE) or 1})
+        needed = [Condition(Dim(-1))]
+        with suppress(ShapeError):
+            solve(graph, {}, solver, types)
+            needed = on_symbol(solver)
+        paths.append((list(dict.fromkeys(solver.assumptions)), needed))
+    return accepted, False
+
+
+def _are_independent(graph: Graph, types: Types, samples: dict[Symbol, int]) -> bool:
+    try:
+        solve(graph, {}, solver := Solver(samples), types)
+    except ShapeError:
+        return False
+    symbols = (condition.surplus.symbols() for condition in (*solver.conditions, *solver.assumptions))
+    return solver.is_complete and all(len(some) == 1 and some <= samples.keys() for some in symbols)

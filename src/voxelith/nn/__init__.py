@@ -1,0 +1,41 @@
+"""Layers. Each is called on graph values or arrays, works out the shapes of its weights, and can be called again."""
+
+from voxelith.nn.convolution import Conv, ConvTranspose, Linear
+from voxelith.nn.layer import Layer, Sequential
+from voxelith.nn.norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm
+from voxelith.nn.plain import (
+    AdaptiveAvgPool,
+    AdaptiveMaxPool,
+    AvgPool,
+    Dropout,
+    Flatten,
+    GlobalAvgPool,
+    GlobalMaxPool,
+    LpPool,
+    MaxPool,
+    SumPool,
+    Upsample,
+)
+
+__all__ = [
+    "AdaptiveAvgPool",
+    "AdaptiveMaxPool",
+    "AvgPool",
+    "BatchNorm",
+    "Conv",
+    "ConvTranspose",
+    "Dropout",
+    "Flatten",
+    "GlobalAvgPool",
+    "GlobalMaxPool",
+    "GroupNorm",
+    "InstanceNorm",
+    "Layer",
+    "LayerNorm",
+    "Linear",
+    "LpPool",
+    "MaxPool",
+    "Sequential",
+    "SumPool",
+    "Upsample",
+]

@@ -1,0 +1,116 @@
+"""Layers that multiply by weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from voxelith.errors import ArgumentError
+from voxelith.nn.initialisers import Uniform
+from voxelith.nn.layer import Layer
+from voxelith.operators.values import Value, build
+from voxelith.ops import conv
+from voxelith.ops.arguments import flag, one_of, whole_number, whole_numbers
+from voxelith.ops.arithmetic import Add
+from voxelith.ops.dropout import parse_seed
+from voxelith.ops.matmul import Linear as LinearOp
+from voxelith.ops.views import Expect
+from voxelith.ops.window import PaddingArgument, PerAxis
+
+
+class _Convolution(Layer):
+    """Given several inputs it sums their convolutions, whose weights are 'weight', 'weight_1' and so on."""
+
+    def __init__(
+        self,
+        op: conv.Conv | conv.ConvTranspose,
+        out_channels: object,
+        kernel_size: object,
+        bias: object,
+        name: str | None,
+        seed: int | None,
+    ) -> None:
+        super().__init__(op.name, name)
+        where = type(self).__name__
+        filters = whole_number(where, "out_channels", out_channels, 1)
+        if filters % op.groups:
+            raise ArgumentError(f"{where}: {filters} out_channels cannot be split into {op.groups} groups.")
+        self._op = replace(op, filters=filters, kernel=whole_numbers(where, "kernel_size", kernel_size, 1))
+        self._bias = bias if isinstance(bias, bool) else one_of(where, "bias", bias, ("channel", "position"))
+        self._seed = parse_seed(where, seed)
+        self._inputs = 0
+
+    def forward(self, *inputs: Value) -> Any:
+        if self._inputs not in (0, len(inputs)):
+            raise ArgumentError(f"This {type(self).__name__} has weights for {self._inputs} inputs, not {len(inputs)}.")
+        roles = ("weight" + f"_{index}" * bool(index) for index in range(len(inputs)))
+        weights = [self.parameter(role, Uniform(self._seed)) for role in roles]
+        bias = self.parameter("bias", Uniform(self._seed, weights[0]._value)) if self._bias else None
+        biases = [None if self._bias == "position" else bias, *[None] * len(inputs[1:])]
+        terms = (build(self._op, x=x, weight=w, bias=b) for x, w, b in zip(inputs, weights, biases, strict=True))
+        y = reduce(lambda total, term: build(Add(broadcasts=False), a=total, b=term), terms)
+        self._inputs = len(inputs)
+        return build(Expect(leading=1), x=y, bias=bias) + bias if self._bias == "position" else y
+
+
+class Conv(_Convolution):
+    """`vx.conv`. `bias` is True or "channel" for a value a channel, "position" for a whole volume, or False."""
+
+    def __init__(
+        self,
+        out_channels: int,
+        kernel_size: PerAxis,
+        *,
+        stride: PerAxis = 1,
+        padding: PaddingArgument = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool | str = True,
+        padding_mode: str = "zeros",
+        layout: str = "channels_first",
+        algorithm: str = "auto",
+        name: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        op = conv.Conv.parse(stride, padding, dilation, groups, layout, algorithm, padding_mode)
+        super().__init__(op, out_channels, kernel_size, bias, name, seed)
+
+
+class ConvTranspose(_Convolution):
+    """`vx.conv_transpose`. See `Conv`."""
+
+    def __init__(
+        self,
+        out_channels: int,
+        kernel_size: PerAxis,
+        *,
+        stride: PerAxis = 1,
+        padding: PaddingArgument = 0,
+        output_padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool | str = True,
+        output_size: Sequence[int] | None = None,
+        layout: str = "channels_first",
+        algorithm: str = "auto",
+        name: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        op = conv.ConvTranspose.parse(stride, padding, dilation, groups, layout, algorithm, output_padding, output_size)
+        super().__init__(op, out_channels, kernel_size, bias, name, seed)
+
+
+class Linear(Layer):
+    """`vx.linear`, along the last axis."""
+
+    def __init__(
+        self, out_features: int, *, bias: bool = True, name: str | None = None, seed: int | None = None
+    ) -> None:
+        super().__init__("linear", name)
+        self._op = LinearOp(whole_number("Linear", "out_features", out_features, 1))
+        self._bias, self._seed = flag("Linear", "bias", bias), parse_seed("Linear", seed)
+
+    def forward(self, *inputs: Value) -> Any:
+        weight = self.parameter("weight", Uniform(self._seed))
+        bias = self.parameter("bias", Uniform(self._seed, weight._value)) if self._bias else None
+        return build(self._op, x=self._only(inputs), weight=weight, bias=bias)

@@ -1,0 +1,85 @@
+"""The base of layers, and a chain of them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from voxelith import ir
+from voxelith.api.graph import Graph
+from voxelith.errors import ArgumentError
+from voxelith.ir.node import Initialiser
+from voxelith.operators.values import Value, input
+from voxelith.ops.arguments import as_name
+from voxelith.runtime import as_array
+from voxelith.shapes import TensorType
+
+
+class Layer:
+    """Its result is called `name`, and a parameter `name.role`. Without a name, a graph numbers it by its kind."""
+
+    def __init__(self, kind: str, name: str | None = None) -> None:
+        self._scope = ir.Scope(kind, None if name is None else as_name(type(self).__name__, name))
+        self._parameters: dict[str, Value] = {}
+
+    def forward(self, *inputs: Value) -> Any:
+        raise NotImplementedError
+
+    def parameter(self, role: str, initialiser: Initialiser) -> Value:
+        """The same one in every call. Its shape and dtype are whatever the ops that read it imply."""
+        if role not in self._parameters:
+            value = ir.Value(None, TensorType(), initialiser=initialiser, scope=self._scope, role=role)
+            self._parameters[role] = Value(value)
+        return self._parameters[role]
+
+    def __call__(self, *inputs: Any) -> Any:
+        """On graph values it extends the graph. On arrays it computes, as a graph does outside training."""
+        inputs = tuple(inputs[0]) if len(inputs) == 1 and _is_list_of_tensors(inputs[0]) else inputs
+        if not inputs:
+            raise ArgumentError(f"{type(self).__name__} needs an input.")
+        if not any(isinstance(x, Value) for x in inputs):
+            arrays = [as_array(x, f"{type(self).__name__}: input {index}") for index, x in enumerate(inputs)]
+            values = [input(f"input {index}", x.shape, x.dtype) for index, x in enumerate(arrays)]
+            return Graph(self(*values), values)(*inputs)
+        result = self.forward(*inputs)
+        y = (result[0] if isinstance(result, tuple) else result)._value
+        if y.node and y.name is None and (y.scope is None or self._scope.name) and not _is_among(y, inputs):
+            y.scope = self._scope
+        return result
+
+    def _only(self, inputs: tuple[Value, ...]) -> Value:
+        if len(inputs) != 1:
+            raise ArgumentError(f"{type(self).__name__} takes one input, not {len(inputs)}.")
+        return inputs[0]
+
+
+def _is_list_of_tensors(given: object) -> bool:
+    return isinstance(given, list | tuple) and all(hasattr(x, "shape") and x.shape != () for x in given)
+
+
+def _is_among(y: ir.Value, inputs: tuple[Any, ...]) -> bool:
+    return any(isinstance(x, Value) and x._value is y for x in inputs)
+
+
+class Sequential(Layer):
+    """Layers, or functions such as `vx.relu`, one after another. The first takes all the inputs."""
+
+    def __init__(self, *layers: Callable[..., Any], name: str | None = None) -> None:
+        super().__init__("sequential", name)
+        for layer in layers:
+            if not callable(layer) or isinstance(layer, type):
+                raise ArgumentError(f"Sequential takes layers and functions, not {layer!r}.")
+        self._layers = layers
+
+    def forward(self, *inputs: Value) -> Any:
+        result = self._layers[0](*inputs) if self._layers else self._only(inputs)
+        for layer in self._layers[1:]:
+            result = layer(result)
+        return result
+
+    def __getitem__(self, index: int) -> Callable[..., Any]:
+        return self._layers[index]
+
+    def __iter__(self) -> Iterator[Callable[..., Any]]:
+        return iter(self._layers)
+
+    def __len__(self) -> int:
+        return len(self._layers)

@@ -1,0 +1,71 @@
+"""Layers without weights. Each takes the arguments that its operator takes after x, and a `name`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from voxelith.nn.layer import Layer
+from voxelith.operators import moving, norms, pooling
+from voxelith.operators.values import Value
+
+
+class _Plain(Layer):
+    operator: ClassVar[Callable[..., Any]]
+
+    def __init__(self, *arguments: Any, name: str | None = None, **options: Any) -> None:
+        inspect.signature(type(self).operator).bind(None, *arguments, **options)
+        super().__init__(type(self).operator.__name__, name)
+        self._arguments, self._options = arguments, options
+
+    def forward(self, *inputs: Value) -> Any:
+        return type(self).operator(self._only(inputs), *self._arguments, **self._options)
+
+
+class MaxPool(_Plain):
+    operator = pooling.max_pool
+
+
+class AvgPool(_Plain):
+    operator = pooling.avg_pool
+
+
+class SumPool(_Plain):
+    operator = pooling.sum_pool
+
+
+class LpPool(_Plain):
+    operator = pooling.lp_pool
+
+
+class AdaptiveMaxPool(_Plain):
+    operator = pooling.adaptive_max_pool
+
+
+class AdaptiveAvgPool(_Plain):
+    operator = pooling.adaptive_avg_pool
+
+
+class GlobalMaxPool(_Plain):
+    operator = pooling.global_max_pool
+
+
+class GlobalAvgPool(_Plain):
+    operator = pooling.global_avg_pool
+
+
+class Upsample(_Plain):
+    operator = pooling.resize
+
+
+class Dropout(_Plain):
+    operator = norms.dropout
+
+
+class Flatten(Layer):
+    """Joins all axes after the batch."""
+
+    def __init__(self, *, name: str | None = None) -> None:
+        super().__init__("flatten", name)
+
+    def forward(self, *inputs: Value) -> Any:
+        return moving.reshape(self._only(inputs), (None, -1))

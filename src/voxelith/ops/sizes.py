@@ -1,0 +1,219 @@
+"""Sizes as values: the shape of a tensor, small arithmetic on that, and ops whose attributes come from it.
+
+Models compute, say, the target of a reshape from a shape. Such values hold dimension expressions while shapes are
+solved, and numbers once all are known. By then an attribute is a plain number, and the arithmetic is dead code.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from voxelith.ir import Array, Footprint, LocalSolver, Node, Op, Operands, Value, Values, apply, register
+from voxelith.ops.elementwise import Elementwise
+from voxelith.ops.joining import Concat, Gather, Repeat, Split, Tile
+from voxelith.ops.reduce import Product
+from voxelith.ops.slicing import Cut, Slice
+from voxelith.ops.views import Broadcast, Constant, ExpandDims, Reshape, Squeeze, Transpose
+from voxelith.shapes import Dim, Operand, Solver
+from voxelith.shapes.dtypes import INT64, Number
+
+OperandOf: TypeAlias = Callable[[Value], Operand]
+# An element of such a value: a number, an expression, or None for now.
+Entry: TypeAlias = Number | Dim | None
+
+MOST_ENTRIES = 256
+_MOST_NODES = 1000
+_MOVES = (Broadcast, Concat, ExpandDims, Gather, Repeat, Reshape, Slice, Split, Squeeze, Tile, Transpose)
+
+
+@register
+class ShapeOf(Op):
+    name = "shape"
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        s.has_dtype(outputs[0], INT64)
+        s.gives_shape(outputs[0], [s.rank(inputs[0])])
+        if inputs[0].dims is None and (rank := s.known(outputs[0][0])) is not None and rank <= MOST_ENTRIES:
+            s.has_rank(inputs[0], rank)
+
+    def reference(self, *inputs: Array) -> tuple[Array]:
+        return (np.array(inputs[0].shape, INT64),)
+
+    def expand(self, node: Node) -> Values:
+        return (Constant.of(np.array(node.inputs[0].shape, INT64))(),)
+
+    def footprints(self, node: Node) -> Sequence[Footprint | None]:
+        return [None]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """In place of a number among an op's attributes: an element of a value, counted in row-major order."""
+
+    source: Any  # the value; inside `Sized`, its number among those
+    index: int
+
+    def __repr__(self) -> str:
+        return f"sizes{self.source}[{self.index}]"
+
+
+def map_slots(attribute: Any, change: Callable[[Slot], Any]) -> Any:
+    if isinstance(attribute, Slot):
+        return change(attribute)
+    if isinstance(attribute, tuple):
+        return tuple(map_slots(item, change) for item in attribute)
+    if isinstance(attribute, Op | Cut):
+        return replace(attribute, **{name: map_slots(item, change) for name, item in vars(attribute).items()})
+    return attribute
+
+
+@register
+class Sized(Op):
+    """An op with slots. Its own inputs come first, and then the values that fill those."""
+
+    name = "sized"
+
+    op: Op
+    sources: int
+
+    @property
+    def title(self) -> str:
+        return self.op.title
+
+    @property
+    def output_count(self) -> int:
+        return self.op.output_count
+
+    def settled(self, node: Node, s: Solver, operand_of: OperandOf) -> tuple[Op, int]:
+        sources = [entries(x, s, operand_of) for x in node.inputs[-self.sources :]]
+
+        def fill(slot: Slot) -> Entry:
+            entry: Entry = sources[slot.source].item(slot.index) if sources[slot.source].size else None
+            return s.stand_in(slot) if entry is None else entry
+
+        return map_slots(self.op, fill), len(node.inputs) - self.sources
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        raise AssertionError("it is settled first")
+
+    def reference(self, *inputs: Array) -> tuple[Array, ...]:
+        op: Op = map_slots(self.op, lambda slot: inputs[slot.source - self.sources].item(slot.index))
+        return op.reference(*inputs[: -self.sources])
+
+    def attributes(self) -> str:
+        return self.op.attributes()
+
+
+def apply_sized(op: Op, *inputs: Value, roles: Sequence[str]) -> Node:
+    """As `apply`, for an op that may have slots."""
+    sources: dict[Value, int] = {}
+    numbered = map_slots(op, lambda slot: Slot(sources.setdefault(slot.source, len(sources)), slot.index))
+    sized = Sized(numbered, len(sources)) if sources else op
+    return apply(sized, *inputs, *sources, roles=[*roles, *["sizes"] * len(sources)])
+
+
+def arithmetic_behind(value: Value) -> list[Node] | None:
+    """The nodes that compute it, in order, if it is small and comes from shapes and constants alone."""
+    order: dict[Node, None] = {}
+    stack, seen = [(value, False)], set[Value]()
+    while stack:
+        x, ready = stack.pop()
+        if x.node is None or not is_small(x) or len(seen) > _MOST_NODES:
+            return None
+        if ready:
+            order[x.node] = None
+        elif x not in seen:
+            seen.add(x)
+            stack += [(x, True), *((y, False) for y in x.node.inputs if not isinstance(x.node.op, ShapeOf))]
+    return list(order)
+
+
+def is_small(value: Value) -> bool:
+    return value.type.is_shape_known and value.type.dtype is not None and math.prod(value.shape) <= MOST_ENTRIES
+
+
+def entries(value: Value, s: Solver, operand_of: OperandOf) -> Array:
+    """An array of `Entry`, which is empty unless the value has `arithmetic_behind` it."""
+    found: dict[Value, Array] = {}
+    for node in arithmetic_behind(value) or ():
+        if isinstance(node.op, ShapeOf):
+            x = operand_of(node.inputs[0])
+            s.has_rank(x, node.outputs[0].shape[0])
+            results = [np.array([_entry(s, size) for size in x.shape], object)]
+        else:
+            results = _evaluate(node, s, [found[x] for x in node.inputs])
+        found.update(zip(node.outputs, results, strict=True))
+    return found.get(value, np.empty(0))
+
+
+def known_entries(value: Value) -> Array:
+    """As far as the types of values tell on their own."""
+    solver, found = LocalSolver(), []
+    solver.add("shape", lambda: found.append(entries(value, solver, solver.operand_of)))
+    return found[-1]
+
+
+def is_shape_of(value: Value, x: Value, axes: Sequence[int] | None = None) -> list[bool | None]:
+    """For each of its elements: whether that is x's size on the next of `axes`, or None if types do not tell."""
+    solver, count = LocalSolver(), math.prod(value.shape)
+    found: list[bool | None] = [None] * count
+
+    def compare() -> None:
+        for index, entry in enumerate(entries(value, solver, solver.operand_of).flat):
+            if isinstance(entry, int | Dim):
+                size = solver.operand_of(x)[axes[index] if axes else index]
+                found[index] = None if (gap := solver.known(size - entry)) is None else gap == 0
+
+    if arithmetic_behind(value):
+        solver.add("shape", compare)
+    return found
+
+
+def settle(node: Node, types: Mapping[Value, Any]) -> tuple[Op, int]:
+    """The plain op, and how many of the inputs are its own, once every type is known."""
+
+    def operand_of(x: Value) -> Operand:
+        return Operand("", tuple(map(Dim, types[x].shape)))
+
+    solver, found = Solver(), []
+    solver.add(node.op.title, lambda: found.append(node.op.settled(node, solver, operand_of)))
+    return found[-1]
+
+
+def _entry(s: Solver, size: Dim | Number | None) -> Entry:
+    return size if not isinstance(size, Dim) or (number := s.known(size)) is None else number
+
+
+def _is_number(entry: Entry) -> bool:
+    return entry is not None and not isinstance(entry, Dim)
+
+
+def _evaluate(node: Node, s: Solver, arrays: Sequence[Array]) -> list[Array]:
+    op = node.op
+
+    def on_numbers(*operands: Any) -> list[Array]:
+        with np.errstate(all="ignore"):
+            results = op.reference(*(np.array(a, x.dtype) for a, x in zip(operands, node.inputs, strict=True)))
+            return [np.asarray(a).astype(y.dtype).astype(object) for a, y in zip(results, node.outputs, strict=True)]
+
+    def on_entries(*operands: Entry) -> Entry:
+        if all(map(_is_number, operands)):
+            return on_numbers(*operands)[0].item()
+        assert isinstance(op, Elementwise)
+        return _entry(s, op.on_sizes(s, *op.operands(operands)))
+
+    if all(_is_number(entry) for array in arrays for entry in array.flat):
+        return on_numbers(*arrays)
+    if isinstance(op, _MOVES):  # It moves the entries' numbers as it would move them.
+        pool, ends = np.concatenate([a.ravel() for a in arrays]), np.cumsum([a.size for a in arrays])
+        numbers = (np.arange(end - a.size, end).reshape(a.shape) for a, end in zip(arrays, ends, strict=True))
+        return [pool[places.ravel()].reshape(places.shape) for places in op.reference(*numbers)]
+    results = [np.full(y.shape, None, object) for y in node.outputs]
+    if isinstance(op, Elementwise):
+        results[0].flat[:] = [on_entries(*operands) for operands in np.broadcast(*arrays)]
+    elif isinstance(op, Product) and results[0].size == 1 and all(isinstance(n, int | Dim) for n in arrays[0].flat):
+        results[0].flat[:] = [_entry(s, s.product(map(Dim.of, arrays[0].flat)))]
+    return results

@@ -1,0 +1,101 @@
+"""How much of an input one cell of an output depends on. Every type must be known.
+
+Intervals are carried from the output back to the inputs. After upsampling, neighbouring cells see different ones, so
+an interval is kept for each cell of one period.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from voxelith.ir import Array, Graph, Node, Reach, Value, all_but
+from voxelith.ops.norm import Norm
+
+_LONGEST_PERIOD, _LONGEST_STRIDE = 1 << 16, 1 << 24
+
+
+@dataclass(frozen=True)
+class Field:
+    """Along one axis of an input, and the output's `axis`, away from the borders.
+
+    No cell of the output depends on a stretch of more than `size` inputs, and that of cell 0 begins at `offset`. Cell
+    o depends on nothing outside floor(o × stride) - halo[0] to floor(o × stride) + halo[1].
+    """
+
+    axis: int
+    size: int
+    stride: Fraction
+    offset: int
+    halo: tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class _Intervals:
+    axis: int
+    stride: Fraction
+    first: Array
+    last: Array
+
+    def over(self, period: int) -> tuple[Array, Array]:
+        own = len(self.first)
+        shifts = np.arange(period // own)[:, None] * int(own * self.stride)
+        return (self.first + shifts).ravel(), (self.last + shifts).ravel()
+
+    def through(self, reach: Reach) -> _Intervals | None:
+        if (reach.first, reach.last, reach.step, reach.divisor) == (0, 0, 1, 1):
+            return self
+        stride = self.stride * reach.step / reach.divisor
+        period = math.lcm(len(self.first), stride.denominator)
+        if period > _LONGEST_PERIOD or max(math.ceil(stride), abs(reach.first), abs(reach.last)) > _LONGEST_STRIDE:
+            return None
+        first, last = (cells * reach.step for cells in self.over(period))
+        return _Intervals(
+            self.axis, stride, (first + reach.first) // reach.divisor, (last + reach.last) // reach.divisor
+        )
+
+    def joined(self, other: _Intervals | None) -> _Intervals | None:
+        if other is None or (self.axis, self.stride) != (other.axis, other.stride):
+            return None
+        if (period := math.lcm(len(self.first), len(other.first))) > _LONGEST_PERIOD:
+            return None
+        (first, last), (other_first, other_last) = self.over(period), other.over(period)
+        return _Intervals(self.axis, self.stride, np.minimum(first, other_first), np.maximum(last, other_last))
+
+    def field(self) -> Field:
+        line = np.arange(len(self.first)) * self.stride.numerator // self.stride.denominator
+        halo = int((line - self.first).max()), int((self.last - line).max())
+        return Field(self.axis, int((self.last - self.first).max()) + 1, self.stride, int(self.first[0]), halo)
+
+
+def _through(after: list[_Intervals | None], reach: Reach | None) -> _Intervals | None:
+    return along.through(reach) if reach and (along := after[reach.axis]) else None
+
+
+def receptive_fields(graph: Graph, output: Value, statistics: bool = True) -> dict[Value, tuple[Field | None, ...]]:
+    """For each axis of each input that the output reads: None if a cell may depend on all of that axis.
+
+    Without `statistics`, a norm counts as if its mean and variance were given.
+    """
+    cell = np.zeros(1, np.int64)
+    seen: dict[Value, list[_Intervals | None]] = {
+        output: [_Intervals(axis, Fraction(1), cell, cell) for axis in range(len(output.shape))]
+    }
+
+    def carry(node: Node, y: Value) -> None:
+        is_local = not statistics and isinstance(node.op, Norm)
+        footprints = [all_but(node)] if is_local else node.op.footprints(node)
+        for index, x in enumerate(node.inputs):
+            if (footprint := footprints[index] if index < len(footprints) else {}) is None:
+                continue
+            reaches = footprint if len(y.shape) == len(node.outputs[0].shape) else {}
+            new = [_through(seen[y], reaches.get(axis)) for axis in range(len(x.shape))]
+            seen[x] = [a.joined(b) if a else None for a, b in zip(new, seen[x], strict=True)] if x in seen else new
+
+    for node in reversed(graph.nodes):
+        for y in filter(seen.__contains__, node.outputs):
+            carry(node, y)
+    return {x: tuple(along.field() if along else None for along in seen[x]) for x in graph.inputs if x in seen}

@@ -1,0 +1,190 @@
+"""Solves equations between sizes to a fixed point.
+
+A rule states relations and never assigns, so knowledge flows through it in any direction. A relation that cannot be
+decided yet puts its rule to sleep, and the rule runs again when one of the unknowns that it waits for is learned.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+from voxelith.errors import ShapeError
+from voxelith.shapes.dims import Dim, Symbol
+from voxelith.shapes.facts import Facts, Origin
+
+# Words a conflict between two numbers, following the rule's name: "needs 3 channels, but 'image' has 2".
+Complaint: TypeAlias = Callable[[Dim, Dim], str]
+
+_LONGEST_EXPRESSION = 24  # atoms. A longer one stays undetermined, which bounds the work for each node.
+
+
+class Condition(NamedTuple):
+    """`surplus` is at least zero, or if `exact`, zero."""
+
+    surplus: Dim
+    exact: bool = False
+
+
+@dataclass(eq=False)
+class _Rule:
+    name: str
+    state: Callable[[], None]
+    is_queued: bool = False
+    # What its latest run left undecided: conditions, and whether there is more that no condition can express.
+    conditions: list[Condition] = field(default_factory=list)
+    is_open: bool = False
+
+
+class _EarlierRulesFirst(Exception):
+    pass
+
+
+class Equations:
+    """`samples` are named sizes that are never solved for. Where a rule branches on them, it follows their values."""
+
+    def __init__(self, samples: Mapping[Symbol, int] = {}) -> None:
+        self.assumptions: list[Condition] = []  # what those branches took for granted
+        self._samples, self._facts, self._numbers = samples, Facts(), count()
+        self._rules: list[_Rule] = []
+        self._queue: list[int] = []
+        self._current = 0
+        self._sleepers: dict[Hashable, set[int]] = defaultdict(set)
+        self._names: dict[str, int] = {}  # in the order of their first mention
+        self._stand_ins: dict[Hashable, Dim] = {}
+
+    def add(self, name: str, rule: Callable[[], None]) -> None:
+        """Solve with one more rule. `name` opens its error messages and is the origin of what it determines."""
+        self._rules.append(_Rule(name, rule))
+        self._enqueue(len(self._rules) - 1)
+        while self._queue:
+            self._current = heapq.heappop(self._queue)
+            self._rule.is_queued, self._rule.conditions, self._rule.is_open = False, [], False
+            with suppress(_EarlierRulesFirst):
+                self._rule.state()
+
+    @property
+    def conditions(self) -> list[Condition]:
+        """All that the unknowns must still satisfy, if `is_complete`, and else some of it."""
+        return list(dict.fromkeys(condition for rule in self._rules for condition in rule.conditions))
+
+    @property
+    def is_complete(self) -> bool:
+        return not any(rule.is_open for rule in self._rules)
+
+    def resolve(self, size: Dim) -> Dim:
+        return self._facts.resolve(size)
+
+    # What rules say
+
+    def equal(self, left: Dim | int, right: Dim | int, complaint: Complaint) -> None:
+        left, right = Dim.of(left), Dim.of(right)
+        resolved = self.resolve(left), self.resolve(right)
+        if resolved[0] == resolved[1]:
+            return
+        if (difference := resolved[0] - resolved[1]).is_never_zero:
+            self._conflict(left, right, complaint)
+        unknowns = difference.symbols()
+        if difference.length <= _LONGEST_EXPRESSION:
+            for symbol in sorted(sorted(unknowns - self._samples.keys(), key=str), key=self._worth_keeping):
+                if (value := difference.solve_for(symbol)) is not None:
+                    source = next((a for a, b in zip((left, right), resolved, strict=True) if b == value), None)
+                    if not self._facts.learn(symbol, value, Origin(self._rule.name, source)):
+                        self._conflict(left, right, complaint)
+                    return self._wake(symbol)
+        self._rule.conditions.append(Condition(difference, exact=True))
+        self._sleep(unknowns)
+
+    def at_least(self, size: Dim, least: Dim | int, complaint: Complaint) -> None:
+        surplus = self.resolve(size - least)
+        if surplus.terms:
+            self._facts.require(surplus)
+            self._rule.conditions.append(Condition(surplus))
+            self._sleep(surplus.symbols())
+        elif surplus.constant < 0:
+            self._conflict(size, Dim.of(least), complaint)
+
+    def fail(self, complaint: str) -> NoReturn:
+        raise ShapeError(f"{self._rule.name} {complaint}.")
+
+    # What rules ask
+
+    def known(self, size: Dim) -> int | None:
+        """The number that `size` stands for, or None for now."""
+        resolved = self.resolve(size)
+        self._sleep(resolved.symbols())
+        return resolved.value
+
+    def holds(self, surplus: Dim | int) -> bool | None:
+        """Whether `surplus` ≥ 0, or None for now."""
+        resolved = self.resolve(Dim.of(surplus))
+        if not resolved.terms:
+            return resolved.constant >= 0
+        self._sleep(resolved.symbols())
+        cases = {True: resolved, False: -1 - resolved}
+        for answer, claim in cases.items():
+            if self._facts.proves(claim):
+                return answer
+        if not resolved.symbols() <= self._samples.keys():
+            return self.leave_open()
+        answer = bool(resolved.evaluate(self._samples.__getitem__) >= 0)
+        self.assumptions.append(Condition(cases[answer]))
+        return answer
+
+    def is_equal(self, left: Dim | int, right: Dim | int) -> bool | None:
+        if (difference := self.resolve(Dim.of(left) - right)).is_never_zero:
+            return False
+        answers = self.holds(difference), self.holds(-difference)
+        return False if False in answers else None if None in answers else True
+
+    def leave_open(self) -> Any:
+        """The rule has more to say once more is known. This gives None, the answer for now."""
+        self._rule.is_open = True
+
+    def stand_in(self, key: Hashable) -> Dim:
+        """For a number, perhaps a negative one, that the rule cannot work out yet. It is the same in each run."""
+        self.leave_open()
+        if (self._current, key) not in self._stand_ins:
+            self._facts.allow_negative(symbol := next(self._numbers))
+            self._stand_ins[self._current, key] = Dim.symbol(symbol)
+        return self._stand_ins[self._current, key]
+
+    # Bookkeeping
+
+    @property
+    def _rule(self) -> _Rule:
+        return self._rules[self._current]
+
+    def _worth_keeping(self, symbol: Symbol) -> tuple[bool, int, int]:
+        """Answers should be in the user's names. And as in union-find, the symbol with less on it gives way."""
+        if isinstance(symbol, str):
+            return True, 0, -self._names.setdefault(symbol, len(self._names))
+        return False, self._facts.dependants(symbol) + len(self._sleepers.get(symbol, ())), -symbol
+
+    def _conflict(self, left: Dim, right: Dim, complaint: Complaint) -> NoReturn:
+        stories = (story for side in (left, right) for story in self._facts.explain(side))
+        lines = [f"  {number} comes from {story}" for number, story in dict.fromkeys(stories)]
+        first = f"{self._rule.name} {complaint(self.resolve(left), self.resolve(right))}."
+        raise ShapeError("\n".join([first, *lines]))
+
+    def _sleep(self, unknowns: Iterable[Hashable]) -> None:
+        for unknown in unknowns:
+            self._sleepers[unknown].add(self._current)
+
+    def _wake(self, unknown: Hashable) -> None:
+        for index in self._sleepers.pop(unknown, ()):
+            self._enqueue(index)
+
+    def _enqueue(self, index: int) -> None:
+        if not self._rules[index].is_queued:
+            self._rules[index].is_queued = True
+            heapq.heappush(self._queue, index)
+
+    def _defer_to_earlier_rules(self) -> None:
+        """Stated in a graph's order, each size is solved once. Against it, all later ones are rewritten each time."""
+        if self._queue and self._queue[0] < self._current:
+            self._enqueue(self._current)
+            raise _EarlierRulesFirst

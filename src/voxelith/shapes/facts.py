@@ -1,0 +1,103 @@
+"""What is known of the symbols: their values, their lower bounds, and where each value came from."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from voxelith.shapes.dims import Dim, Symbol
+
+_LONGEST_TRAIL = 8  # steps in a message
+
+
+class Origin(NamedTuple):
+    """The rule that determined a symbol, and the expression that it said the symbol equals."""
+
+    rule: str
+    source: Dim | None
+
+
+class Facts:
+    def __init__(self) -> None:
+        self._values: dict[Symbol, Dim] = {}  # in unsolved symbols only
+        self._dependants: dict[Symbol, set[Symbol]] = defaultdict(set)
+        self._least: dict[Symbol, float] = {}  # 0 by default
+        self._origins: dict[Symbol, Origin] = {}
+
+    def resolve(self, size: Dim) -> Dim:
+        return size.substitute(self._values)
+
+    def dependants(self, symbol: Symbol) -> int:
+        return len(self._dependants.get(symbol, ()))
+
+    def learn(self, symbol: Symbol, value: Dim, origin: Origin) -> bool:
+        """False, with nothing learned, if some size would be negative."""
+        new = {other: self._values[other].substitute({symbol: value}) for other in self._dependants.get(symbol, ())}
+        new[symbol] = value
+        if any(not size.terms and size.constant < 0 <= self._least.get(other, 0) for other, size in new.items()):
+            return False
+        self._values |= new
+        self._origins[symbol] = origin
+        self._dependants.pop(symbol, None)
+        for unknown in value.symbols():
+            self._dependants[unknown].update(new)
+        return True
+
+    def allow_negative(self, symbol: Symbol) -> None:
+        self._least[symbol] = -math.inf
+
+    def require(self, surplus: Dim) -> None:
+        """Draws a bound from `surplus` ≥ 0, if it grows with a single symbol."""
+        slopes, _, high = surplus.envelope
+        if len(slopes) == 1:
+            ((symbol, slope),) = slopes.items()
+            if slope > 0:
+                self._least[symbol] = max(self._least.get(symbol, 0), math.ceil(-high / slope))
+
+    def proves(self, surplus: Dim) -> bool:
+        """That `surplus` ≥ 0, from the bounds."""
+        slopes, low, _ = surplus.envelope
+        rising = {symbol: slope for symbol, slope in slopes.items() if slope}
+        if any(slope < 0 or self._least.get(symbol, 0) < 0 for symbol, slope in rising.items()):
+            return False
+        return low + sum(slope * self._least.get(symbol, 0) for symbol, slope in rising.items()) > -1
+
+    def explain(self, size: Dim) -> list[tuple[int, str]]:
+        """(number, its story) for the number that `size` stands for, and for the one that this was computed from."""
+        trail = list(self._trail(size))[::-1]
+        if not trail or (first := trail[0][0]) is None:
+            return []
+        steps = [
+            f"{value} ({origin.rule}{_how(origin.source, before, value)})"
+            for (before, _), (value, origin) in pairwise(trail)
+            if value != before and before is not None and value is not None
+        ]
+        stories = [(first, trail[0][1].rule)]
+        if len(steps) > _LONGEST_TRAIL:
+            steps[_LONGEST_TRAIL // 2 : -_LONGEST_TRAIL // 2] = ["..."]
+        if steps and (last := trail[-1][0]) is not None:
+            stories.append((last, " -> ".join([str(first), *steps])))
+        return stories
+
+    def _trail(self, size: Dim) -> Iterator[tuple[int | None, Origin]]:
+        """Backwards from a size that is one symbol's, for as long as each came from one other."""
+        seen: set[Symbol] = set()
+        source: Dim | None = size
+        while source is not None and len(symbols := source.symbols()) == 1 and not symbols <= seen:
+            (symbol,) = symbols
+            if symbol not in self._origins or (not seen and self.resolve(size) != self._values[symbol]):
+                return
+            seen.add(symbol)
+            yield self._values[symbol].value, self._origins[symbol]
+            source = self._origins[symbol].source
+
+
+def _how(source: Dim | None, before: int, after: int) -> str:
+    (slope,) = source.envelope.slopes.values() if source else (1,)
+    if slope == 1:
+        return f", {'adds' if after > before else 'removes'} {abs(after - before)}"
+    if slope <= 0 or slope.numerator > 1:
+        return f", scale {slope}"
+    rounding = f", rounds {'down' if after < before * slope else 'up'}" if before % slope.denominator else ""
+    return f", stride {slope.denominator}{rounding}"
