@@ -53,3 +53,9 @@ def guarded_memory(monkeypatch):
     forget_traces()
     yield
     forget_traces()
+
+
+@pytest.fixture
+def rounds():
+    """How often a random test repeats: VOXELITH_ROUNDS times as often as it says."""
+    return lambda count: count * int(os.environ.get("VOXELITH_ROUNDS", "1"))

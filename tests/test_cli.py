@@ -146,7 +146,7 @@ def spoil_checksum():
 
 
 def unsupported_ops():
-    nodes = [onnx.helper.make_node("Tanh", ["x"], ["a"]), onnx.helper.make_node("Erf", ["a"], ["y"])]
+    nodes = [onnx.helper.make_node("Sin", ["x"], ["a"]), onnx.helper.make_node("Cos", ["a"], ["y"])]
     onnx.save(onnx_model(nodes, {}), "model.onnx")
 
 
@@ -157,7 +157,7 @@ def unsupported_ops():
         (None, {"model": "."}, "Cannot read the model '.': Is a directory"),
         (None, {"model": "scan.nii.gz"}, "'scan.nii.gz' is not an ONNX model"),
         (lambda: cut("model.onnx", 300), {}, "'model.onnx' is not an ONNX model, or is truncated"),
-        (unsupported_ops, {}, "lacks: Erf, Tanh"),
+        (unsupported_ops, {}, "lacks: Cos, Sin"),
         (lambda: onnx.save(small_network(np.random.default_rng(0), padding=0), "model.onnx"), {}, "cannot keep"),
         (None, {"input": "absent.nii"}, "Cannot read the volume 'absent.nii': No such file"),
         (None, {"input": "model.onnx"}, "'model.onnx' is not a NIfTI file"),

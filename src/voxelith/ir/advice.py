@@ -40,15 +40,16 @@ def _fixed_sizes(graph: Graph, given: Types) -> Iterator[str]:
 def _remedies(graph: Graph, given: Types, is_whole: bool) -> Iterator[str]:
     actual = {x: x.type if given.get(x, x.type).shape is None else given.get(x, x.type) for x in graph.inputs}
     labels = label_axes(graph, actual)
+    is_spatial = {x: [label in SPATIAL_LABELS for label in names] for x, names in labels.items()}
+    if graph.inputs and not any(map(any, is_spatial.values())):
+        is_spatial[graph.inputs[0]] = [axis > 1 for axis in range(len(labels[graph.inputs[0]]))]
 
     def freed(x: Value) -> TensorType:
         """Without the spatial sizes that the caller chose."""
         if (shape := actual[x].shape) is None:
             return actual[x]
         declared = (x.type.shape if x in given else None) or [None] * len(shape)
-        sizes = (
-            own if label in SPATIAL_LABELS else n for n, own, label in zip(shape, declared, labels[x], strict=False)
-        )
+        sizes = (own if is_free else n for n, own, is_free in zip(shape, declared, is_spatial[x], strict=False))
         return TensorType(tuple(sizes), actual[x].dtype)
 
     for x, axes in valid_sizes(graph, {x: freed(x) for x in graph.inputs}).axes.items():
@@ -58,6 +59,7 @@ def _remedies(graph: Graph, given: Types, is_whole: bool) -> Iterator[str]:
 
 
 def _remedy(label: str, name: str, size: int, sizes: SizeSet, is_whole: bool) -> str:
+    label = label.replace("axis", "size on axis")
     if not is_whole and sizes.period > 1 and 0 in sizes.remainders:
         sizes = SizeSet(sizes.least, sizes.period)  # The skips that are still to come will need this.
     steps = (f"{verb} it to {n}" for verb, n in (("crop", sizes.below(size)), ("pad", sizes.above(size))) if n)

@@ -50,7 +50,7 @@ class Graph:
         lines = [f"input {self.names[x]}: {types[x]}" for x in self.inputs]
         lines += [f"{'state' if x in state else 'parameter'} {self.names[x]}: {types[x]}" for x in self.parameters]
         for node in self.nodes:
-            arguments = ", ".join(filter(None, [*map(self.names.__getitem__, node.inputs), node.op.attributes()]))
+            arguments = ", ".join(node.op.arguments([self.names[x] for x in node.inputs]))
             outputs = ", ".join(f"{self.names[y]}: {types[y]}" for y in node.outputs)
             lines.append(f"{outputs} = {node.op.title}({arguments})")
         return "\n".join(map(printable, [*lines, "return " + ", ".join(self.names[y] for y in self.outputs)]))

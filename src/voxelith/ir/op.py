@@ -1,7 +1,7 @@
 """The base of every op."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
@@ -73,10 +73,18 @@ class Op(ABC):
         """The first output of a new node."""
         return apply(self, *inputs).outputs[0]
 
-    def attributes(self) -> str:
-        """The attributes that differ from their defaults."""
-        values = ((field, getattr(self, field.name)) for field in fields(self))
-        return ", ".join(f"{field.name}={value}" for field, value in values if not _same(value, field.default))
+    def arguments(self, inputs: Sequence[str]) -> list[str]:
+        """For listings."""
+        return [*inputs, *attributes(self)]
+
+
+def attributes(value: Any) -> Iterator[str]:
+    """The fields of a dataclass that differ from their defaults. One that has `attributes` itself gives those."""
+    for field in (field for field in fields(value) if field.repr):
+        if hasattr(item := getattr(value, field.name), "attributes"):
+            yield from item.attributes()
+        elif not _same(item, field.default):
+            yield f"{field.name}={item}"
 
 
 def _same(value: object, default: object) -> bool:

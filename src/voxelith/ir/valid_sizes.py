@@ -71,13 +71,27 @@ def valid_sizes(graph: Graph, types: Types) -> ValidSizes:
 def label_axes(graph: Graph, types: Types) -> dict[Value, list[str]]:
     """Each axis of each input is called after what the first spatial op to meet it takes it for."""
     blank = {x: _named(graph.names[x], TensorType(), types[x]) for x in graph.inputs}
-    solve(graph, {}, solver := Solver(), blank)
+    sizes: Any = {x: known.shape or () for x, known in blank.items()}
+    labels: dict[Dim, str] = {}
+    samples: dict[Symbol, int] = {}
+    for _ in range(2):  # A size that is cropped first gets through only with a sample.
+        solver = Solver(samples)
+        with suppress(ShapeError):
+            solve(graph, {}, solver, blank)
+        for size in (size for shape in sizes.values() for size in shape if size not in labels):
+            symbols = (*size.symbols(), *solver.resolve(size).symbols())
+            if found := [solver.labels[symbol] for symbol in symbols if symbol in solver.labels]:
+                labels[size] = found[0]
+        unlabelled = (size for shape in sizes.values() for size in shape if size not in labels)
+        if not (samples := {symbol: _LARGE for size in unlabelled for symbol in solver.resolve(size).symbols()}):
+            break
+    return {x: _completed([labels.get(size) for size in shape]) for x, shape in sizes.items()}
 
-    def label(axis: int, size: Any) -> str:
-        symbols = (*size.symbols(), *solver.resolve(size).symbols())
-        return next((solver.labels[symbol] for symbol in symbols if symbol in solver.labels), f"axis {axis}")
 
-    return {x: [label(axis, size) for axis, size in enumerate(known.shape or ())] for x, known in blank.items()}
+def _completed(labels: list[str | None]) -> list[str]:
+    if sum(label in SPATIAL_LABELS for label in labels) == len(labels) - 2 > 0:
+        return [label or ("channels" if axis else "batch") for axis, label in enumerate(labels)]
+    return [label or f"axis {axis}" for axis, label in enumerate(labels)]
 
 
 def _named(name: str, own: TensorType, ranked: TensorType) -> TensorType:

@@ -47,8 +47,8 @@ class _Convolution(Spatial):
     window: Window = Window()  # noqa: RUF009
     groups: int = 1
     algorithm: str = "auto"
-    filters: int | None = field(default=None, kw_only=True)
-    kernel: int | tuple[int, ...] | None = field(default=None, kw_only=True)
+    filters: int | None = field(default=None, kw_only=True, repr=False)
+    kernel: int | tuple[int, ...] | None = field(default=None, kw_only=True, repr=False)
 
     def relate_operands(self, s: Solver, inputs: Operands, y: Operand, **arguments: object) -> Sequence[str]:
         x, w, *bias = inputs

@@ -75,7 +75,7 @@ def broadcast_footprints(node: Node) -> list[Footprint]:
 class Elementwise(Op):
     """An operand is a tensor or a Python number. The numbers are attributes, with None in the tensors' places."""
 
-    scalars: tuple[Scalar | None, ...] = field(default=(), kw_only=True)
+    scalars: tuple[Scalar | None, ...] = field(default=(), kw_only=True, repr=False)
     broadcasts: bool = field(default=True, kw_only=True)  # Otherwise the shapes must be equal.
 
     domain: ClassVar[Domain] = "all"
@@ -140,6 +140,9 @@ class Elementwise(Op):
 
     def footprints(self, node: Node) -> Sequence[Footprint]:
         return broadcast_footprints(node)
+
+    def arguments(self, inputs: Sequence[str]) -> list[str]:
+        return super().arguments(list(map(str, self.operands(inputs))))
 
     def with_numbers(self, operands: Sequence[object]) -> Elementwise:
         scalars = tuple(Scalar(x) if isinstance(x, int | float) else None for x in operands)

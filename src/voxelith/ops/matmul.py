@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import field
 
 import numpy as np
 
@@ -80,7 +81,7 @@ class Linear(Op):
 
     name = "linear"
 
-    features: int | None = None
+    features: int | None = field(default=None, repr=False)
 
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         (x, w, *bias), (y,) = inputs, outputs

@@ -41,8 +41,8 @@ class Norm(Op):
     """The inputs are x, then a weight if `scales`, then a bias if `shifts`."""
 
     eps: float = field(default=1e-5, kw_only=True)
-    scales: bool = field(default=False, kw_only=True)
-    shifts: bool = field(default=False, kw_only=True)
+    scales: bool = field(default=False, kw_only=True, repr=False)
+    shifts: bool = field(default=False, kw_only=True, repr=False)
 
     def affine(self, inputs: Sequence[_Item]) -> tuple[_Item | None, _Item | None]:
         return inputs[1] if self.scales else None, inputs[1 + self.scales] if self.shifts else None

@@ -51,8 +51,9 @@ class Windows:
         cells = [range(start, start + axis.span(kernel), axis.dilation) for start in starts]
         return [([i for i in window if 0 <= i < size], sum(i < size + after for i in window)) for window in cells]
 
-    def __str__(self) -> str:
-        return f"kernel {self.kernel} {self.window}" + f" {self.rounding}" * (self.rounding != "floor")
+    def attributes(self) -> list[str]:
+        rounding = [f"rounding={self.rounding}"] * (self.rounding != "floor")
+        return [f"kernel_size={self.kernel}", *self.window.attributes(), *rounding]
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,8 @@ class Adaptive:
         cells = [range(o * size // bins, -(-(o + 1) * size // bins)) for o in range(bins)]
         return [(list(window), len(window)) for window in cells]
 
-    def __str__(self) -> str:
-        return f"to {self.size}"
+    def attributes(self) -> list[str]:
+        return [f"output_size={self.size}"]
 
 
 @dataclass(frozen=True)

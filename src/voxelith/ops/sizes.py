@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from voxelith.ir import Array, Footprint, LocalSolver, Node, Op, Operands, Value, Values, apply, register
-from voxelith.ops.elementwise import Elementwise
+from voxelith.ops.elementwise import Elementwise, Scalar
 from voxelith.ops.joining import Concat, Gather, Repeat, Split, Tile
+from voxelith.ops.pad import Pad
 from voxelith.ops.reduce import Product
 from voxelith.ops.slicing import Cut, Slice
 from voxelith.ops.views import Broadcast, Constant, ExpandDims, Reshape, Squeeze, Transpose
@@ -26,7 +27,7 @@ Entry: TypeAlias = Number | Dim | None
 
 MOST_ENTRIES = 256
 _MOST_NODES = 1000
-_MOVES = (Broadcast, Concat, ExpandDims, Gather, Repeat, Reshape, Slice, Split, Squeeze, Tile, Transpose)
+_MOVES = (Broadcast, Concat, ExpandDims, Gather, Pad, Repeat, Reshape, Slice, Split, Squeeze, Tile, Transpose)
 
 
 @register
@@ -57,7 +58,7 @@ class Slot:
     index: int
 
     def __repr__(self) -> str:
-        return f"sizes{self.source}[{self.index}]"
+        return f"{self.source}[{self.index}]"
 
 
 def map_slots(attribute: Any, change: Callable[[Slot], Any]) -> Any:
@@ -103,8 +104,9 @@ class Sized(Op):
         op: Op = map_slots(self.op, lambda slot: inputs[slot.source - self.sources].item(slot.index))
         return op.reference(*inputs[: -self.sources])
 
-    def attributes(self) -> str:
-        return self.op.attributes()
+    def arguments(self, inputs: Sequence[str]) -> list[str]:
+        own, sources = inputs[: -self.sources], inputs[-self.sources :]
+        return map_slots(self.op, lambda slot: Slot(sources[slot.source], slot.index)).arguments(own)
 
 
 def apply_sized(op: Op, *inputs: Value, roles: Sequence[str]) -> Node:
@@ -207,10 +209,14 @@ def _evaluate(node: Node, s: Solver, arrays: Sequence[Array]) -> list[Array]:
 
     if all(_is_number(entry) for array in arrays for entry in array.flat):
         return on_numbers(*arrays)
-    if isinstance(op, _MOVES):  # It moves the entries' numbers as it would move them.
-        pool, ends = np.concatenate([a.ravel() for a in arrays]), np.cumsum([a.size for a in arrays])
+    if isinstance(op, _MOVES):  # It moves the entries' numbers as it would move them. Number 0 is the padding.
+        pool = np.concatenate(
+            [np.array([op.value.value if isinstance(op, Pad) else 0], object), *map(np.ravel, arrays)]
+        )
+        ends = 1 + np.cumsum([a.size for a in arrays])
         numbers = (np.arange(end - a.size, end).reshape(a.shape) for a, end in zip(arrays, ends, strict=True))
-        return [pool[places.ravel()].reshape(places.shape) for places in op.reference(*numbers)]
+        moved = (replace(op, value=Scalar(0)) if isinstance(op, Pad) else op).reference(*numbers)
+        return [pool[places.ravel()].reshape(places.shape) for places in moved]
     results = [np.full(y.shape, None, object) for y in node.outputs]
     if isinstance(op, Elementwise):
         results[0].flat[:] = [on_entries(*operands) for operands in np.broadcast(*arrays)]

@@ -86,7 +86,7 @@ def _reshaped_footprints(node: Node) -> list[Footprint]:
 
 def _without_common(s: Solver, old: Sequence[Dim], new: Sequence[Dim]) -> tuple[list[Dim], list[Dim]]:
     """Unknown factors that stand on both sides cancel, where there are several."""
-    left, right = ([s.resolve(size) for size in side] for side in (old, new))
+    left, right = ([factor for size in side for factor in s.resolve(size).factors()] for side in (old, new))
     if all(sum(s.known(size) is None for size in side) < 2 for side in (left, right)):
         return list(old), list(new)
     common = Counter(size for size in left if size.terms) & Counter(right)
@@ -198,8 +198,8 @@ class Constant(Op):
         with np.errstate(over="ignore"):
             return (np.array([scalar.value for scalar in self.values], self.dtype).reshape(self.shape),)
 
-    def attributes(self) -> str:
-        return ", ".join(map(repr, self.values))
+    def arguments(self, inputs: Sequence[str]) -> list[str]:
+        return list(map(repr, self.values))
 
 
 def full(shape: Sequence[int], value: Number, dtype: DType) -> Value:

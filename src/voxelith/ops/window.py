@@ -119,8 +119,10 @@ class Window:
             index = (slice(at, at + n * a.stride, a.stride) for at, n, a in zip(starts, counts, axes, strict=True))
             yield tap, x[trailing(index)]
 
-    def __str__(self) -> str:
-        return "(" + ", ".join(f"{name} {_briefly(value)}" for name, value in vars(self).items()) + ")"
+    def attributes(self) -> list[str]:
+        """For listings."""
+        brief = ((name, _briefly(value)) for name, value in vars(self).items())
+        return [f"{name}={value}" for name, value in brief if value != getattr(Window, name)]
 
 
 def _briefly(argument: object) -> object:

@@ -116,6 +116,11 @@ class Dim:
             return None
         return _collect(-rest.constant // coefficient, ((atom, -c // coefficient) for atom, c in rest.terms))
 
+    def factors(self) -> tuple[Dim, Dim]:
+        """The greatest number that divides every part of it, and the rest."""
+        common = math.gcd(self.constant, *(coefficient for _, coefficient in self.terms)) or 1
+        return Dim(common), self // common
+
     @property
     def is_never_zero(self) -> bool:
         """By divisibility alone, as 2 d + 1 is."""

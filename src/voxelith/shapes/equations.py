@@ -95,6 +95,18 @@ class Equations:
                     if not self._facts.learn(symbol, value, Origin(self._rule.name, source)):
                         self._conflict(left, right, complaint)
                     return self._wake(symbol)
+        # Rounding lets a few values through. What they agree on is known, and two such equations may leave one.
+        symbol, *others = unknowns
+        if (
+            not others
+            and symbol not in self._samples
+            and (choices := self._facts.narrow(symbol, difference)) is not None
+        ):
+            if not choices:
+                self._conflict(left, right, complaint)
+            if len(choices) == 1:
+                return self.equal(Dim.symbol(symbol), choices[0], lambda *_: complaint(*resolved))
+            self._wake(symbol)
         self._rule.conditions.append(Condition(difference, exact=True))
         self._sleep(unknowns)
 
@@ -116,7 +128,7 @@ class Equations:
         """The number that `size` stands for, or None for now."""
         resolved = self.resolve(size)
         self._sleep(resolved.symbols())
-        return resolved.value
+        return self._facts.number(resolved)
 
     def holds(self, surplus: Dim | int) -> bool | None:
         """Whether `surplus` ≥ 0, or None for now."""

@@ -1,13 +1,17 @@
-"""What is known of the symbols: their values, their lower bounds, and where each value came from."""
+"""What is known of the symbols: their values or bounds, and where each value came from."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from voxelith.shapes.dims import Dim, Symbol
 
+_MOST_CHOICES = 1024
 _LONGEST_TRAIL = 8  # steps in a message
 
 
@@ -23,10 +27,38 @@ class Facts:
         self._values: dict[Symbol, Dim] = {}  # in unsolved symbols only
         self._dependants: dict[Symbol, set[Symbol]] = defaultdict(set)
         self._least: dict[Symbol, float] = {}  # 0 by default
+        self._choices: dict[Symbol, NDArray[Any]] = {}  # where only a few values are left
         self._origins: dict[Symbol, Origin] = {}
 
     def resolve(self, size: Dim) -> Dim:
         return size.substitute(self._values)
+
+    def number(self, resolved: Dim) -> int | None:
+        """What it comes to, if that is the same for every value that its symbols can have."""
+        if (
+            resolved.terms
+            and self._choices
+            and len(symbols := resolved.symbols()) == 1
+            and symbols <= self._choices.keys()
+        ):
+            results = set(resolved.evaluate(self._choices.__getitem__))
+            return results.pop() if len(results) == 1 else None
+        return resolved.value
+
+    def narrow(self, symbol: Symbol, difference: Dim) -> list[int] | None:
+        """The values of its one symbol for which `difference` is zero. None if they are many, or this is no news."""
+        slopes, low, high = difference.envelope
+        if (old := self._choices.get(symbol)) is not None:
+            choices = old
+        elif slopes[symbol] and high - low <= _MOST_CHOICES * abs(slopes[symbol]):
+            first, last = sorted([-low / slopes[symbol], -high / slopes[symbol]])
+            choices = np.array(
+                range(int(max(math.ceil(first), self._least.get(symbol, 0))), math.floor(last) + 1), object
+            )
+        else:
+            return None
+        self._choices[symbol] = new = choices[difference.evaluate(lambda _: choices) == 0]
+        return None if old is not None and len(new) == len(old) else list(new)
 
     def dependants(self, symbol: Symbol) -> int:
         return len(self._dependants.get(symbol, ()))

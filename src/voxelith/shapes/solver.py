@@ -198,6 +198,6 @@ class Solver(Equations):
 
     def _size(self, size: Dim) -> Size:
         resolved = self.resolve(size)
-        if resolved.value is not None:
-            return resolved.value
+        if (number := self._facts.number(resolved)) is not None:
+            return number
         return resolved if all(isinstance(symbol, str) for symbol in resolved.symbols()) else None

@@ -1,6 +1,9 @@
 """Converters for constants, shapes and the operators that move data."""
 
 import math
+import operator
+from bisect import bisect_left, bisect_right
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -80,26 +83,28 @@ def _reshape(node: Node) -> Any:
     if (norm := as_group_norm(node)) is not None:
         return norm
     sizes = tuple(None if size == 0 and not keeps_zeros else size for size in _sizes(node, 1, -1))
-    if node.source.declared and not any(isinstance(size, Slot) for size in sizes):
-        sizes = _at_any_size(node) or sizes
-    return build(Reshape(sizes), x=node.x)
+    return build(Reshape(_at_any_size(node, sizes) if node.source.declared else sizes), x=node.x)
 
 
-def _at_any_size(node: Node) -> tuple[Any, ...]:
-    """A fixed target in terms of the input's sizes, where the declared size leaves no doubt how.
+def _at_any_size(node: Node, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A fixed target in terms of the input's sizes, where the declared shapes leave no doubt how.
 
-    It keeps the batch. And exporters write a transposition that only moves axes of size 1 as a reshape.
+    That is for the batch, and for an axis that takes in one or more whole axes. The parts of a split stay fixed.
     """
     old: Any = node.declared_shape(node.x)
     new: Any = node.source.declared.get(node.outputs[0])
-    if not old or not new or not all(isinstance(size, int) for size in (*old[1:], *new[1:])):
-        return ()
+    if not old or not new or not all(isinstance(size, int) and size for size in (*old[1:], *new[1:])):
+        return sizes
     if math.prod(old[1:]) != math.prod(new[1:]):
-        return ()
-    if [size for size in old[1:] if size != 1] != [size for size in new[1:] if size != 1]:
-        return (None, *node.sizes(1)[1:]) if 0 not in node.sizes(1)[1:] else ()
-    moved = (size for size, was in list(zip(as_sizes(shape_of(node.x)), old, strict=True))[1:] if was != 1)
-    return None, *(1 if size == 1 else next(moved) for size in new[1:])
+        return sizes
+    starts, ends = (list(accumulate(shape[1:], operator.mul, initial=1)) for shape in (old, new))
+    freed: list[Any] = [None]
+    for size, (start, end) in zip(sizes[1:], pairwise(ends), strict=True):
+        if isinstance(size, int) and size not in (1, -1) and start in starts and end in starts:
+            axes = slice(bisect_right(starts, start), bisect_left(starts, end) + 1)
+            (size,) = as_sizes(reductions.prod(shape_of(node.x)[axes]))
+        freed.append(size)
+    return tuple(freed)
 
 
 @reads("Slice")

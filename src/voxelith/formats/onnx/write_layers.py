@@ -64,6 +64,8 @@ def _conv(emit: Emitter, op: conv.Conv | conv.ConvTranspose, *inputs: Tensor) ->
             window, extra = _explicit(op, sizes, kernel)
         else:
             extra = _per_axis(op.output_padding, x)
+        if any(added >= along(window.stride, index) for index, added in enumerate(extra)):
+            raise NotStandard  # ONNX Runtime refuses it.
         return emit(
             "ConvTranspose", x, weight, *bias, output_padding=extra, **_window(window, sizes, kernel), **attributes
         )

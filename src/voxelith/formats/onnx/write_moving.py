@@ -93,6 +93,9 @@ def pad(emit: Emitter, op: Pad, x: Tensor) -> Tensor:
         raise NotStandard
     if not x.rank:
         return x
+    for size, pads in zip(x.shape or (), op.all_pads(x.rank), strict=True):
+        if op.mode == "reflect" and all(isinstance(n, int) for n in (size, *pads)) and max(pads) >= (size or 1) > 0:  # type: ignore[operator]
+            raise NotStandard  # ONNX Runtime reflects only once.
     befores, afters = zip(*op.all_pads(x.rank), strict=True)
     value = emit.constant(op.value.value, np.dtype(x.type.dtype)) if op.mode == "constant" else None
     return emit("Pad", x, emit.vector([*befores, *afters]), value, mode=op.mode)

@@ -25,7 +25,8 @@ from voxelith.shapes.dtypes import FLOAT32
 
 _FAMILIES = (write_elementwise, write_layers, write_moving)  # Importing them registers them.
 
-OPSET, IR_VERSION = 21, 10
+OPSET, IR_VERSION = 22, 10
+_RUN_IN_OPSET_21 = {"GlobalLpPool", "MaxRoiPool", "RoiAlign"}  # ONNX Runtime 1.32 has no later kernels for them.
 _MOST_INLINE_BYTES = 2**31 - 2**27  # A protobuf holds 2 GiB.
 _SMALL_BYTES = 1024
 
@@ -65,7 +66,8 @@ def _without_weights(graph: ir.Graph) -> onnx.ModelProto:
     declared = (replace(types[x], shape=types[x].shape if x.type.shape is None else x.type.shape) for x in graph.inputs)
     inputs = list(map(_value_info, map(graph.names.__getitem__, graph.inputs), declared))
     outputs = [_value_info(graph.names[y], types[y]) for y in graph.outputs]
-    opsets = {"": OPSET} | {node.domain: domain.VERSION for node in emit.nodes if node.domain}
+    opset = 21 if any(node.op_type in _RUN_IN_OPSET_21 for node in emit.nodes) else OPSET
+    opsets = {"": opset} | {node.domain: domain.VERSION for node in emit.nodes if node.domain}
     return helper.make_model(
         helper.make_graph(emit.nodes, "graph", inputs, outputs),
         opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()],
