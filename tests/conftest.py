@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
 from helpers import guarded
@@ -25,6 +26,12 @@ def corpus():
     if not CORPUS.is_dir():
         pytest.skip("the corpus of other people's models and scans is absent: set VOXELITH_CORPUS")
     return CORPUS
+
+
+@pytest.fixture
+def t1(corpus):
+    scan = nibabel.load(corpus / "volumes" / "t1_head_256.nii.gz").get_fdata(dtype=np.float32)
+    return (scan - scan.min()) / np.ptp(scan)
 
 
 @pytest.fixture

@@ -8,12 +8,6 @@ from helpers import by_reference, relative_error
 import voxelith as vx
 
 
-@pytest.fixture
-def t1(corpus):
-    scan = nibabel.load(corpus / "volumes" / "t1_head_256.nii.gz").get_fdata(dtype=np.float32)
-    return (scan - scan.min()) / np.ptp(scan)
-
-
 @pytest.mark.parametrize("name", ["meshnet5_tissue", "meshnet11_tissue", "meshnet21_atlas104"])
 def test_labels_of_the_whole_scan(corpus, tmp_path, name):
     model, scan = corpus / "models" / f"{name}.onnx", corpus / "volumes" / "t1_head_256.nii.gz"

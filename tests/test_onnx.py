@@ -128,3 +128,49 @@ def test_changed_bytes_load_or_are_refused(rng, tmp_path):
         except vx.ModelError:
             refused += 1
     assert refused > 100
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"location": "../outside"},
+        {"location": "{folder}/outside"},
+        {"location": "link"},
+        {"location": "linked/outside"},
+        {"location": "absent"},
+        {"location": "inside", "offset": "4000"},
+        {"location": "inside", "offset": "-1"},
+        {"location": "inside", "length": str(2**50)},
+        {"location": "inside", "length": "8"},
+    ],
+    ids=str,
+)
+def test_external_data_must_lie_in_a_file_in_the_models_folder(rng, tmp_path, entry):
+    model, folder = small_network(rng), tmp_path / "model"
+    folder.mkdir()
+    tensor = model.graph.initializer[0]
+    for path in (tmp_path / "outside", folder / "inside"):
+        path.write_bytes(tensor.raw_data)
+    (folder / "link").symlink_to(tmp_path / "outside")
+    (folder / "linked").symlink_to(tmp_path)
+    tensor.ClearField("raw_data")
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in entry.items():
+        tensor.external_data.add(key=key, value=value.format(folder=tmp_path))
+    (folder / "net.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(vx.ModelError, match=r"external data|damaged"):
+        vx.load(folder / "net.onnx")
+
+
+@pytest.mark.parametrize("op", ["ConstantOfShape", "Range", "Tile", "Expand"])
+def test_a_huge_constant_takes_no_memory_to_open(load, op):
+    arrays = {
+        "zero": np.array(0),
+        "one": np.array(1),
+        "ones": np.array([1]),
+        "n": np.array(2**44),
+        "ns": np.array([2**44]),
+    }
+    inputs = {"ConstantOfShape": ["ns"], "Range": ["zero", "n", "one"]}.get(op, ["ones", "ns"])
+    with pytest.raises((vx.ModelError, vx.OutOfMemoryError)):
+        load(onnx_model([helper.make_node(op, inputs, ["y"])], arrays, (1,)))(np.ones(1, np.float32))

@@ -1,18 +1,21 @@
 """A report on a model, in plain data: its layers, the sizes that it accepts, what it sees and what it costs."""
 
 import math
+import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from voxelith import ir, passes
 from voxelith.api.graph import Graph, check_graph
 from voxelith.api.shapes import GivenShapes, ValidSizes, at_example, parse_shapes, receptive_fields
+from voxelith.errors import ShapeError
 from voxelith.ir.inference import Types
 from voxelith.ir.valid_sizes import AxisSizes
 from voxelith.ops.sizes import arithmetic_behind
 from voxelith.runtime import Executable
-from voxelith.shapes import Dim, TensorType
+from voxelith.shapes import Dim, Size, TensorType
 
 
 def inspect(graph: Graph, shapes: GivenShapes | None = None, *, threads: int | None = None) -> dict[str, Any]:
@@ -27,7 +30,7 @@ def inspect(graph: Graph, shapes: GivenShapes | None = None, *, threads: int | N
     if None in valid.values():  # The given shapes may supply the ranks.
         ranks = {network.names[x]: types[x].shape and (None,) * len(types[x].shape or ()) for x in network.inputs}
         valid = graph.valid_sizes(ranks)
-    shown = ir.infer_types(network, {**given, **_short_names(network, types, valid)})
+    shown = _short_names(network, given, types, valid)
     layers = _layers(network, shown)
     report = {
         "inputs": [_value(network.names[x], shown[x]) for x in network.inputs],
@@ -40,19 +43,29 @@ def inspect(graph: Graph, shapes: GivenShapes | None = None, *, threads: int | N
     return report if example is None else report | _costs(network, example, layers, valid, threads)
 
 
-def _short_names(graph: ir.Graph, types: Types, valid: ValidSizes) -> Types:
-    """Unknown sizes of the first input become n, d, h and w, so that later ones can be written in them."""
+def _short_names(graph: ir.Graph, given: Types, types: Types, valid: ValidSizes) -> Types:
+    """Open sizes of the first input become n, d, h and w, so that later ones can be written in them.
+
+    A depth that must be a multiple of 8 becomes 8 * D, which spares every later size its rounding.
+    """
     taken = {s for x in graph.inputs for size in types[x].shape or () if isinstance(size, Dim) for s in size.symbols()}
+
+    def shortened(size: Size, axis: AxisSizes, is_given: bool) -> Size:
+        letter = {"batch": "n", "depth": "d", "height": "h", "width": "w"}.get(axis.label)
+        if not letter or not axis.sizes or isinstance(size, int) or (size is not None and is_given):
+            return size
+        period = axis.sizes.period if axis.sizes.remainders == (0,) else 1
+        is_nameless = size is None or re.fullmatch(r"s\d+", str(size))  # PyTorch numbers its sizes.
+        letter = letter.upper() if period > 1 else letter
+        return Dim.symbol(letter) * period if letter not in taken and (is_nameless or period > 1) else size
+
     for x in graph.inputs[:1]:
-        labels = (axis.label for axis in valid[graph.names[x]] or ())
-        letters = ({"batch": "n", "depth": "d", "height": "h", "width": "w"}.get(label) for label in labels)
-        sizes = tuple(
-            Dim.symbol(letter) if size is None and letter and letter not in taken else size
-            for size, letter in zip(types[x].shape or (), letters, strict=False)
-        )
-        if sizes:
-            return {x: replace(types[x], shape=sizes)}
-    return {}
+        if (shape := types[x].shape) and (axes := valid[graph.names[x]]):
+            stated = (given[x].shape if x in given else None) or [None] * len(shape)
+            sizes = (shortened(n, axis, own is not None) for n, axis, own in zip(shape, axes, stated, strict=True))
+            with suppress(ShapeError):  # Another input may tie these sizes down.
+                return ir.infer_types(graph, {**given, x: replace(types[x], shape=tuple(sizes))})
+    return types
 
 
 def _value(name: str, known: TensorType) -> dict[str, Any]:

@@ -89,7 +89,9 @@ class Equations:
             self._conflict(left, right, complaint)
         unknowns = difference.symbols()
         if difference.length <= _LONGEST_EXPRESSION:
-            for symbol in sorted(sorted(unknowns - self._samples.keys(), key=str), key=self._worth_keeping):
+            # A name never gives way to a nameless size, in which no answer could be written.
+            candidates = {symbol for symbol in unknowns if not isinstance(symbol, str)} or unknowns
+            for symbol in sorted(sorted(candidates - self._samples.keys(), key=str), key=self._worth_keeping):
                 if (value := difference.solve_for(symbol)) is not None:
                     source = next((a for a, b in zip((left, right), resolved, strict=True) if b == value), None)
                     if not self._facts.learn(symbol, value, Origin(self._rule.name, source)):
