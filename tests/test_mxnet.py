@@ -270,3 +270,22 @@ def test_fuzzed_symbols_load_or_are_refused(rng, load, rounds):
             assert "\x1b" not in str(load(content))
             loaded += 1
     assert 0 < loaded < rounds(600)
+
+
+@pytest.mark.parametrize("link", [[0.0, 0, 0], ["0", 0], [None, 0], [0], 0])
+def test_a_link_must_be_whole_numbers(load, link):
+    with pytest.raises(vx.ModelError, match="whole numbers of a node"):
+        load(symbol("relu", {}) | {"heads": [link]})
+
+
+@pytest.mark.parametrize("node", [{"op": "null"}, {"name": "data"}, None])
+def test_a_node_needs_an_op_and_a_name(load, node):
+    with pytest.raises(vx.ModelError, match="node 0 needs an op and a name"):
+        load({"nodes": [node], "heads": [[0, 0, 0]]})
+
+
+def test_an_excluded_axis_must_exist(load):
+    content = symbol("sum", {"axis": (3,), "exclude": True})
+    content["nodes"][0]["attrs"] = {"__shape__": "(2, 3)"}
+    with pytest.raises(vx.ModelError, match="its input has 2"):
+        load(content)

@@ -167,3 +167,18 @@ def test_the_listing():
         "sequential_0: float32 (?, 2, w - 2) = relu(norm)",
         "return sequential_0",
     ]
+
+
+def test_a_slice_of_a_sequence_shares_its_weights(rng):
+    net, x = nn.Sequential(nn.Conv(2, 1), vx.relu, nn.Conv(3, 1, name="last")), normal(rng, 1, 2, 4)
+    np.testing.assert_allclose(net(x), net[2:](net[:2](x)), atol=1e-6)
+
+
+def test_what_a_layer_takes_and_gives_is_checked():
+    x = vx.input("x", (1, 2, 4))
+    assert len(nn.Sequential(lambda y: [y + 1, y + 2])(x)) == 2
+    for result in (None, np.ones(3), []):
+        with pytest.raises(vx.ArgumentError, match="must give graph values"):
+            nn.Sequential(lambda _, result=result: result)(x)
+    with pytest.raises(vx.ArgumentError, match="not None"):
+        nn.Conv(2, 1)(x, None)

@@ -174,3 +174,40 @@ def test_a_huge_constant_takes_no_memory_to_open(load, op):
     inputs = {"ConstantOfShape": ["ns"], "Range": ["zero", "n", "one"]}.get(op, ["ones", "ns"])
     with pytest.raises((vx.ModelError, vx.OutOfMemoryError)):
         load(onnx_model([helper.make_node(op, inputs, ["y"])], arrays, (1,)))(np.ones(1, np.float32))
+
+
+@pytest.mark.parametrize("shape", [(5,), (None,)])
+@pytest.mark.parametrize(("start", "want"), [(-2, [3, 2, 1, 0]), (-5, [0]), (-9, [0]), (-(2**63), [0])])
+def test_a_backward_slice_from_before_the_beginning_takes_the_first_element(load, shape, start, want):
+    bounds = {name: np.array([n]) for name, n in {"start": start, "end": -(2**63), "axis": 0, "step": -1}.items()}
+    graph = load(onnx_model([helper.make_node("Slice", ["x", *bounds], ["y"])], bounds, shape))
+    assert graph(np.arange(5, dtype=np.float32)).tolist() == want
+
+
+def test_squeezing_an_empty_list_of_axes_squeezes_all(load):
+    model = onnx_model([helper.make_node("Squeeze", ["x", "axes"], ["y"])], {"axes": np.zeros(0, int)}, (1, 3, 1))
+    assert load(model).outputs[0].shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("targets", "other"),
+    [
+        ([(1, 2, -1), (1, 2, -1, 4, 4)], (1, 2, 8, 8, 8)),
+        ([(-1, 4, 4, 4)], (1, 2, 8, 8, 8)),
+        ([(1, 2, 2, 2, 2, 2, 2, 2)], (1, 2, 2, 4, 8)),
+    ],
+)
+def test_a_freed_size_is_refused_where_a_reshape_would_scramble_it(rng, tmp_path, targets, other):
+    names = ["x", *"a" * (len(targets) - 1), "y"]
+    nodes = [helper.make_node("Reshape", [names[i], f"to{i}"], [names[i + 1]]) for i in range(len(targets))]
+    x, arrays = normal(rng, 1, 2, 4, 4, 4), {f"to{i}": np.array(target) for i, target in enumerate(targets)}
+    onnx.save(onnx_model(nodes, arrays, x.shape), tmp_path / "net.onnx")
+    graph = vx.load(tmp_path / "net.onnx", any_size=True)
+    assert np.array_equal(graph(x), x.reshape(targets[-1]))
+    with pytest.raises(vx.ShapeError):
+        graph(normal(rng, *other))
+
+
+def test_a_name_that_no_file_can_have_is_refused():
+    with pytest.raises(vx.ModelError, match="Cannot read"):
+        vx.load("a\0.onnx")

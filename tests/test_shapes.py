@@ -95,3 +95,17 @@ def test_a_long_chain_needs_no_recursion():
     for _ in range(3000):
         y = vx.relu(y)
     assert vx.Graph(y).infer_shapes({"relu_2999": (1, 2)})["x"] == (1, 2)
+
+
+def test_valid_sizes_respect_a_given_output():
+    valid = vx.Graph(vx.max_pool(vx.input("x", (1, 1, None)), 2).named("y")).valid_sizes({"y": (1, 1, 5)})
+    assert [width for width in range(200) if width in valid["x"][2].sizes] == [10, 11]
+    assert valid.nearest((1, 1, 20)) == ((1, 1, 11), None) and valid.example() == {"x": (1, 1, 11)}
+    with pytest.raises(vx.ArgumentError, match="spatial_size"):
+        valid.example("large")
+
+
+def test_fields_of_open_axes_that_no_window_meets_are_not_taken_at_size_one():
+    x = vx.input("x", (1, 1, None))
+    assert vx.Graph((x + x[:, :, :1]).named("y")).receptive_fields()["y"]["x"][2] is None
+    assert vx.Graph((x[:, :, 2:] + x[:, :, :-2]).named("y")).receptive_fields()["y"]["x"][2].size == 3

@@ -6,8 +6,9 @@ from typing import TypeAlias, TypeVar
 from voxelith import ir, passes
 from voxelith.errors import ArgumentError, ShapeError, printable
 from voxelith.ir.inference import Types
-from voxelith.ir.valid_sizes import AxisSizes, valid_sizes
+from voxelith.ir.valid_sizes import SPATIAL_LABELS, AxisSizes, valid_sizes
 from voxelith.operators.values import parse_shape
+from voxelith.ops.arguments import whole_number
 from voxelith.shapes import Dim, Shape, TensorType
 from voxelith.shapes.dtypes import FLOAT32
 
@@ -48,9 +49,11 @@ class ValidSizes(_ByName[tuple[AxisSizes, ...] | None]):
 
     def __init__(self, graph: ir.Graph, given: Types) -> None:
         stated = ir.infer_types(graph, given)
-        found = valid_sizes(graph, {x: stated[x] if given else x.type for x in graph.inputs})
+        # Where sizes round, a later value's size allows several inputs, which no one shape can state.
+        later = {y: TensorType(_numbers(known.shape)) for y, known in given.items() if y.node}
+        found = valid_sizes(graph, {x: stated[x] if given else x.type for x in graph.inputs}, later)
         super().__init__({graph.names[x]: axes for x, axes in found.axes.items()})
-        self._graph, self.exact = graph, found.exact
+        self._graph, self._given, self.exact = graph, given, found.exact
         self._owners: dict[Dim, tuple[str, AxisSizes]] = {}  # the first axis that has each named size
         for name, axis in ((name, axis) for name, axes in self.items() for axis in axes or () if axis.size.terms):
             self._owners.setdefault(axis.size, (name, axis))
@@ -77,10 +80,10 @@ class ValidSizes(_ByName[tuple[AxisSizes, ...] | None]):
 
     def example(self, spatial_size: int = _EXAMPLE_SIZE) -> dict[str, tuple[int, ...]] | None:
         """Valid shapes of all inputs: spatial sizes near the given one, and the others small. None if it finds none."""
-        chosen = {}
-        for size, (_, axis) in self._owners.items():
+        spatial_size, chosen = whole_number("example", "spatial_size", spatial_size, 1), {}
+        for size, (name, axis) in self._owners.items():
             if axis.sizes:
-                start = spatial_size if axis.is_spatial else 1
+                start = spatial_size if any(a.size == size for a in _spatial(self[name] or ())) else 1
                 chosen[size] = axis.sizes.above(start) or axis.sizes.below(start) or start
         if None in self.values():
             return None
@@ -107,10 +110,19 @@ class ValidSizes(_ByName[tuple[AxisSizes, ...] | None]):
 
     def _accepts(self, shapes: GivenShapes) -> bool:
         try:
-            ir.infer_types(self._graph, parse_shapes(self._graph, shapes))
+            ir.infer_types(self._graph, {**self._given, **parse_shapes(self._graph, shapes)})
         except (ShapeError, ArgumentError):
             return False
         return True
+
+
+def _numbers(shape: Shape) -> Shape:
+    return shape and tuple(size if isinstance(size, int) else None for size in shape)
+
+
+def _spatial(axes: Sequence[AxisSizes]) -> Sequence[AxisSizes]:
+    """If no op says which they are, those after the channels: at a size of 1, slices and broadcasts would not show."""
+    return [axis for axis in axes if axis.is_spatial] or axes[2:][-len(SPATIAL_LABELS) :]
 
 
 def parse_shapes(graph: ir.Graph, shapes: GivenShapes | None) -> dict[ir.Value, TensorType]:

@@ -30,6 +30,8 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise ModelError(f"Cannot read the model {str(path)!r}: {error.strerror}.") from error
+    except ValueError as error:  # A name with a null character.
+        raise ModelError(f"Cannot read the model {str(path)!r}: {error}.") from error
 
 
 def check_operators(used: Iterable[str], known: Collection[str]) -> None:

@@ -5,6 +5,7 @@ branch on a size: a slice is clamped, and a size of 1 broadcasts. Then the solve
 notes for which others it would have branched alike, until every size has been covered.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -46,14 +47,14 @@ class ValidSizes:
     exact: bool
 
 
-def valid_sizes(graph: Graph, types: Types) -> ValidSizes:
-    """For inputs of these types, in place of their own."""
-    ranked = solve(graph, {}, Solver(), types)
+def valid_sizes(graph: Graph, types: Types, given: Mapping[Value, TensorType] = {}) -> ValidSizes:
+    """For inputs of these types, in place of their own. `given` fixes sizes of other values."""
+    ranked = solve(graph, given, Solver(), types)
     named = {x: _named(graph.names[x], types[x], ranked[x]) for x in graph.inputs}
-    found = solve(graph, {}, base := Solver(), named)
+    found = solve(graph, given, base := Solver(), named)
     types = {x: found[x] for x in graph.inputs}
     sizes = [size for known in types.values() for size in known.shape or () if isinstance(size, Dim)]
-    results = {symbol: _search(graph, types, base, symbol) for size in sizes for symbol in size.symbols()}
+    results = {symbol: _search(graph, types, given, base, symbol) for size in sizes for symbol in size.symbols()}
     sets = {Dim.symbol(symbol): accepted for symbol, (accepted, _) in results.items()}
 
     def describe(label: str, size: Dim) -> AxisSizes:
@@ -65,7 +66,8 @@ def valid_sizes(graph: Graph, types: Types) -> ValidSizes:
         for x, known in types.items()
     }
     samples = {symbol: accepted.below(2 * _LARGE) or 1 for symbol, (accepted, _) in results.items()}
-    return ValidSizes(axes, all(whole for _, whole in results.values()) and _are_independent(graph, types, samples))
+    is_covered = all(whole for _, whole in results.values())
+    return ValidSizes(axes, is_covered and _are_independent(graph, types, given, samples))
 
 
 def label_axes(graph: Graph, types: Types) -> dict[Value, list[str]]:
@@ -102,7 +104,7 @@ def _named(name: str, own: TensorType, ranked: TensorType) -> TensorType:
     return TensorType(tuple(Dim.symbol(f"{name}[{axis}]") if n is None else n for axis, n in sizes), ranked.dtype)
 
 
-def _search(graph: Graph, types: Types, base: Solver, symbol: Symbol) -> tuple[SizeSet, bool]:
+def _search(graph: Graph, types: Types, given: Types, base: Solver, symbol: Symbol) -> tuple[SizeSet, bool]:
     """The sizes that nothing rules out, and whether all were covered."""
 
     def on_symbol(solver: Solver) -> list[Condition]:
@@ -126,15 +128,15 @@ def _search(graph: Graph, types: Types, base: Solver, symbol: Symbol) -> tuple[S
         solver = Solver({symbol: int(np.argmax(uncovered)) if paths else accepted.below(_LARGE) or 1})
         needed = [Condition(Dim(-1))]
         with suppress(ShapeError):
-            solve(graph, {}, solver, types)
+            solve(graph, given, solver, types)
             needed = on_symbol(solver)
         paths.append((list(dict.fromkeys(solver.assumptions)), needed))
     return accepted, False
 
 
-def _are_independent(graph: Graph, types: Types, samples: dict[Symbol, int]) -> bool:
+def _are_independent(graph: Graph, types: Types, given: Types, samples: dict[Symbol, int]) -> bool:
     try:
-        solve(graph, {}, solver := Solver(samples), types)
+        solve(graph, given, solver := Solver(samples), types)
     except ShapeError:
         return False
     symbols = (condition.surplus.symbols() for condition in (*solver.conditions, *solver.assumptions))

@@ -39,8 +39,12 @@ class Layer:
             arrays = [as_array(x, f"{type(self).__name__}: input {index}") for index, x in enumerate(inputs)]
             values = [input(f"input {index}", x.shape, x.dtype) for index, x in enumerate(arrays)]
             return Graph(self(*values), values)(*inputs)
+        if any(x is None for x in inputs):
+            raise ArgumentError(f"{type(self).__name__} takes tensors, not None.")
         result = self.forward(*inputs)
-        y = (result[0] if isinstance(result, tuple) else result)._value
+        if not isinstance(first := result[0] if isinstance(result, list | tuple) and result else result, Value):
+            raise ArgumentError(f"{type(self).__name__} must give graph values, not {type(first).__name__}.")
+        y = first._value
         if y.node and y.name is None and (y.scope is None or self._scope.name) and not _is_among(y, inputs):
             y.scope = self._scope
         return result
@@ -75,8 +79,9 @@ class Sequential(Layer):
             result = layer(result)
         return result
 
-    def __getitem__(self, index: int) -> Callable[..., Any]:
-        return self._layers[index]
+    def __getitem__(self, index: int | slice) -> Callable[..., Any]:
+        """A slice shares its layers' weights."""
+        return Sequential(*self._layers[index]) if isinstance(index, slice) else self._layers[index]
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter(self._layers)

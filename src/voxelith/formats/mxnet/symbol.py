@@ -25,6 +25,9 @@ def read_checkpoint(path: Path, params: Path | None, any_size: bool) -> ir.Graph
         raise ModelError(f"{str(path)!r} is not an MXNet symbol, or is truncated: {error}.") from error
     if not isinstance(symbol, dict) or not all(isinstance(symbol.get(key), list) for key in ("nodes", "heads")):
         raise ModelError(f"{str(path)!r} is not an MXNet symbol: it needs lists of nodes and heads.")
+    for index, node in enumerate(symbol["nodes"]):
+        if not isinstance(node, dict) or not {"op", "name"} <= node.keys():
+            raise ModelError(f"{str(path)!r} is damaged: its node {index} needs an op and a name.")
     arrays, params = {}, params or _latest_params(path)
     if params:
         data = read_bytes(params)
@@ -99,7 +102,9 @@ class _Reader:
                 self._variables[name] = Value(ir.constant(array, name))
         return self._variables[name]
 
-    def _look_up(self, entry: list[int]) -> Value:
+    def _look_up(self, entry: Any) -> Value:
+        if not isinstance(entry, list) or [type(number) for number in entry[:2]] != [int, int]:
+            raise ModelError(f"it is damaged: {str(entry)[:80]} should be the whole numbers of a node and its output.")
         node, output = entry[:2]
         if not 0 <= node < len(self._results):
             raise ModelError(f"it reads node {node}, which does not come before it: a cycle, or a damaged file.")

@@ -85,6 +85,8 @@ def _sum(node: Node) -> Value:
 def _reduce(node: Node) -> Any:
     axes = node.integers("axis", None)
     if node.flag("exclude") and axes:
+        if not all(-rank(node.x) <= axis < rank(node.x) for axis in axes):
+            raise ModelError(f"it is given the axes {axes}, but its input has {rank(node.x)}.")
         axes = sorted(set(range(rank(node.x))) - {axis % rank(node.x) for axis in axes})
     y = _REDUCTIONS[node.op](node.x, axes, node.flag("keepdims"))
     return moving.reshape(y, 1) if y.shape == () and node.version < 20000 else y  # MXNet 1 has no rank 0.

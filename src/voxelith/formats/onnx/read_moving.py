@@ -17,19 +17,18 @@ from voxelith.formats.values import MOST_FOLDED, as_sizes, contents, fixed, flat
 from voxelith.operators import moving, reductions
 from voxelith.operators.values import Value, build, build_all, elementwise
 from voxelith.ops.arguments import LARGEST, one_of, whole_number
-from voxelith.ops.arithmetic import Quotient
+from voxelith.ops.arithmetic import Maximum, Quotient
 from voxelith.ops.elementwise import Scalar
 from voxelith.ops.joining import Gather, Split, Tile
 from voxelith.ops.pad import Pad
 from voxelith.ops.sizes import Slot
 from voxelith.ops.slicing import Cut, Slice
-from voxelith.ops.views import Broadcast, Reshape
+from voxelith.ops.views import Broadcast, Expect, Reshape
 
 _MOST_INDICES = 4096  # Each may become a copy of its own.
 
 reads("Concat")(lambda node: moving.concat(node.inputs, node["axis"]))
 reads("Transpose")(lambda node: moving.transpose(node.x, node["perm"]))
-reads("Squeeze")(lambda node: moving.squeeze(node.x, node.axes(1)))
 reads("Unsqueeze")(lambda node: moving.expand_dims(node.x, node.axes(1)))
 reads("Flatten")(lambda node: flatten(node.x, node["axis"]))
 reads("Size")(lambda node: reductions.prod(shape_of(node.x)))
@@ -77,13 +76,47 @@ def _shape(node: Node) -> Any:
     return shape_of(node.x) if start is None and end is None else shape_of(node.x)[start:end]
 
 
+@reads("Squeeze")
+def _squeeze(node: Node) -> Any:
+    """ONNX Runtime takes an empty list of axes for all."""
+    axes = node.axes(1)
+    return moving.squeeze(node.x, axes if node.source.is_own else axes or None)
+
+
 @reads("Reshape")
 def _reshape(node: Node) -> Any:
     keeps_zeros = node["allowzero"]
     if (norm := as_group_norm(node)) is not None:
         return norm
     sizes = tuple(None if size == 0 and not keeps_zeros else size for size in _sizes(node, 1, -1))
-    return build(Reshape(_at_any_size(node, sizes) if node.source.declared else sizes), x=node.x)
+    if not node.source.declared:
+        return build(Reshape(sizes), x=node.x)
+    sizes = _at_any_size(node, sizes)
+    return build(Reshape(sizes), x=_pinned(node, sizes))
+
+
+def _pinned(node: Node, sizes: tuple[Any, ...]) -> Any:
+    """The input, held to its declared size on each axis from which a number that stays fixed was cut.
+
+    At another size, a -1 or a second axis could make up the difference, and the voxels would be scrambled.
+    """
+    x = node.x
+    old: Any = node.declared_shape(x)
+    new: Any = node.source.declared.get(node.outputs[0])
+    is_grouping = len(sizes) == 3 and sizes[2] == -1  # for a group norm, whose form must stay recognisable
+    if not old or not new or is_grouping or not all(isinstance(size, int) for size in (*old[1:], *new[1:])):
+        return x
+
+    def spans(shape: tuple[int, ...]) -> list[tuple[int, int]]:
+        """Each axis's stride, and that of the axis before. They do not depend on the batch."""
+        return list(pairwise(accumulate(shape[:0:-1], operator.mul, initial=1)))[::-1]
+
+    kept = [span for span, size in zip(spans(new), sizes[1:], strict=True) if isinstance(size, int) and size > 1]
+    held = [
+        size if not isinstance(now, int) and any(max(low, a) < min(high, b) for a, b in kept) else None
+        for size, now, (low, high) in zip(old[1:], x.shape[1:], spans(old), strict=True)
+    ]
+    return build(Expect((None, *held)), x=x) if any(held) else x
 
 
 def _at_any_size(node: Node, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -121,10 +154,16 @@ def _slice(node: Node) -> Any:
             None if not isinstance(at, Slot) and (at * beyond >= LARGEST or at * beyond in (2**31 - 1, 2**31)) else at
         )
 
+    def first(at: Any, axis: int, step: int) -> Any:
+        """Going backwards from before the beginning, ONNX takes the first element, where Python takes none."""
+        if step > 0 or isinstance(at, Slot) or at >= -1 or node.source.is_own or node.x.shape is None:
+            return bound(at, -1 if step > 0 else 1)
+        return as_sizes(elementwise(Maximum(), a=shape_of(node.x)[axis] + max(at, -LARGEST), b=0))[0]
+
     cuts = (
         Cut(
             axis,
-            bound(start, -np.sign(step).item()),
+            first(start, axis, step),
             bound(end, np.sign(step).item()),
             max(-LARGEST, min(int(step), LARGEST)),
         )
