@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 
 import voxelith as vx
-from benchmarks.ceilings import Copier
 from benchmarks.tables import heading, line
+from voxelith.runtime.ceilings import Copier
 
 _SETTLE_SECONDS = 0.03  # PyTorch's threads spin for a while after their work.
 _LAYOUTS = ("channels_first", "channels_last")

@@ -8,6 +8,7 @@ from voxelith.api.graph import Compiled, Graph, compile, load
 from voxelith.api.inspection import inspect
 from voxelith.api.pipeline import predict_file
 from voxelith.api.predict import predict
+from voxelith.api.profile import Profile
 from voxelith.api.shapes import Shapes, ValidSizes
 from voxelith.errors import (
     ArgumentError,
@@ -104,6 +105,7 @@ __all__ = [
     "ModelError",
     "OutOfMemoryError",
     "OutputError",
+    "Profile",
     "ShapeError",
     "Shapes",
     "ValidSizes",

@@ -8,6 +8,7 @@ import numpy as np
 
 from voxelith.api.graph import AnyPath, Graph, check_graph, load
 from voxelith.api.predict import gives_probabilities, predict, result_shape
+from voxelith.api.profile import Profile
 from voxelith.errors import OutputError, ShapeError
 from voxelith.ir import Array
 from voxelith.operators.values import input
@@ -30,6 +31,7 @@ def predict_file(
     threads: int | None = None,
     algorithm: str = "auto",
     progress: Progress | None = None,
+    profile: Profile | None = None,
 ) -> Array:
     """`predict`, from one NIfTI file to another with the same geometry. Returns the result as well.
 
@@ -62,7 +64,7 @@ def predict_file(
         )
 
     volume = min_max(scan.data) if scale == "minmax" else scan.data
-    result = predict(graph, volume, output, threads=threads, algorithm=algorithm, progress=progress)
+    result = predict(graph, volume, output, threads=threads, algorithm=algorithm, progress=progress, profile=profile)
     write_nifti(Path(destination), result, like=scan)
     if preview is not None:
         are_probabilities = output == "probabilities" or gives_probabilities(graph)

@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 from voxelith import ir
 from voxelith.api.graph import Graph, check_graph
+from voxelith.api.profile import Profile
 from voxelith.errors import ArgumentError, ShapeError, VolumeError
 from voxelith.ir import Array
 from voxelith.ops.activation import Sigmoid
@@ -24,6 +25,7 @@ def predict(
     threads: int | None = None,
     algorithm: str = "auto",
     progress: Progress | None = None,
+    profile: Profile | None = None,
 ) -> Array:
     """Run a network with one input and one output, channels first, on a volume of shape (D, H, W) or (C, D, H, W).
 
@@ -48,7 +50,7 @@ def predict(
     if output != "raw":
         y = _interpret(graph, output, single_class=classes == 1)
     executable = Executable(ir.Graph([y], [x]), graph._arrays([batch]), threads, algorithm)
-    (result,) = executable.run([batch], progress)
+    (result,) = executable.run([batch], progress, timings=profile._start(threads) if profile else None)
     return np.asarray(result[0, 0] if output == "labels" else result[0])
 
 

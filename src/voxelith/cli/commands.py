@@ -13,7 +13,8 @@ from typer import Argument, Option
 from voxelith.api import inspection
 from voxelith.api.graph import load
 from voxelith.api.pipeline import check_distinct, predict_file
-from voxelith.cli.report import format_report
+from voxelith.api.profile import Profile
+from voxelith.cli.report import format_profile, format_report
 from voxelith.cli.terminal import failures_as_messages, progress_bar, say
 from voxelith.cpu import MOST_THREADS
 
@@ -69,13 +70,14 @@ def run(
     algorithm: Annotated[Algorithm, Option(help="direct rules out Winograd's convolution.")] = Algorithm.auto,
     params: Params = None,
     any_size: AnySize = False,
+    profile: Annotated[bool, Option("--profile", help="Print each layer's time, against the ceilings.")] = False,
     quiet: Quiet = False,
 ) -> None:
     """Run a network on a scan. The output has the scan's geometry, and by default the network's raw values."""
     if labels and probabilities:
         raise typer.BadParameter("choose either --labels or --probabilities.")
     kind = "labels" if labels else "probabilities" if probabilities else "raw"
-    start = time.perf_counter()
+    start, times = time.perf_counter(), Profile() if profile else None
     with failures_as_messages(), progress_bar("Running", quiet) as progress:
         predict_file(
             model,
@@ -89,10 +91,14 @@ def run(
             threads=threads,
             algorithm=algorithm.value,
             progress=progress,
+            profile=times,
         )
     if not quiet:
         written = " and ".join(str(path) for path in (output, preview) if path)
         say(f"Wrote {written} in {time.perf_counter() - start:.1f} s.")
+    if times:
+        with failures_as_messages():
+            typer.echo(format_profile(times))
 
 
 @app.command()

@@ -1,8 +1,9 @@
-"""What `vx.inspect` finds, as text."""
+"""What `vx.inspect` and `vx.Profile` find, as text."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from voxelith.api.profile import Profile
 from voxelith.errors import printable
 from voxelith.shapes import format_shape
 
@@ -16,20 +17,31 @@ def format_report(report: dict[str, Any]) -> str:
         rows.append((layer["name"], layer["op"], format_shape(layer["shape"]), *counts, kernels))
     rows.append(("total", "", "", _count(report["parameters"]), _count(report["multiply_adds"]), ""))
     outputs = (f"Output {y['name']}: {y['dtype'] or '?'} {format_shape(y['shape'])}" for y in report["outputs"])
-    lines = [*_table(rows), "", *outputs, *_valid_sizes(report), *_fields(report), "", *_plan(report)]
+    lines = [*_table(rows, "<<<>><"), "", *outputs, *_valid_sizes(report), *_fields(report), "", *_plan(report)]
     return "\n".join(map(printable, lines))
+
+
+def format_profile(profile: Profile) -> str:
+    total, (operations, copied) = sum(layer.seconds for layer in profile.layers), profile.ceilings
+    rows = [("layer", "ms", "of all", "of FMA", "of copy", "kernel")]
+    for layer in profile.layers:
+        shares = (f"{share:.0%}" for share in (layer.seconds / total, layer.fma_share, layer.copy_share))
+        rows.append((layer.name, f"{1e3 * layer.seconds:,.1f}", *shares, "; ".join(layer.kernels)))  # type: ignore[arg-type]
+    rows.append(("total", f"{1e3 * total:,.1f}", "", "", "", ""))
+    limits = f"Ceilings: FMA {operations / 1e9:.0f} GFLOP/s, copy {copied / 1e9:.1f} GB/s (read plus written)."
+    return "\n".join([*_table(rows, "<>>>><"), "", limits])
 
 
 def _count(number: int | None) -> str:
     return "?" if number is None else f"{number:,}" if number else ""
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def _table(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
     """Never wrapped or cut, so that each layer stays one line for grep."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        yield "  ".join(f"{c:{side}{n}}" for c, side, n in zip(row, "<<<>><", widths, strict=True)).rstrip()
+        yield "  ".join(f"{c:{side}{n}}" for c, side, n in zip(row, sides, widths, strict=True)).rstrip()
 
 
 def _valid_sizes(report: dict[str, Any]) -> Iterator[str]:

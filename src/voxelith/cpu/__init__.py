@@ -3,7 +3,7 @@
 from voxelith.cpu.jit import host_target
 from voxelith.cpu.kernel import Frame
 from voxelith.cpu.lowering import FUSION_HEADS, lower
-from voxelith.cpu.program import Program
+from voxelith.cpu.program import Program, Step
 from voxelith.cpu.tensor import Tensor
 from voxelith.cpu.threads import MOST_THREADS, default_threads
 
@@ -12,6 +12,7 @@ __all__ = [
     "MOST_THREADS",
     "Frame",
     "Program",
+    "Step",
     "Tensor",
     "default_threads",
     "host_target",

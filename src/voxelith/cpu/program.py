@@ -16,7 +16,13 @@ class Step:
     scratch_bytes: int  # for each thread
     cycles: float  # the cost model's estimate, on one core
     run: Callable[[Frame], None]
+    multiply_adds: float = 0  # that it performs
     layer: str | None = None  # the name of the node that it comes from
+
+    @property
+    def moved_bytes(self) -> int:
+        """If each tensor is read or written once."""
+        return sum(min(x.size * x.dtype.itemsize, x.nbytes) for x in self.tensors)
 
 
 @dataclass

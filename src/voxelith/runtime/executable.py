@@ -14,7 +14,7 @@ from voxelith.ops.arguments import flag, one_of, whole_number
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.ops.dropout import parse_seed, scramble
 from voxelith.runtime.memory import Pool, check_available
-from voxelith.runtime.plan import Plan, Progress
+from voxelith.runtime.plan import Plan, Progress, Timings
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import UINT64
 
@@ -98,9 +98,13 @@ class Executable:
             raise OutOfMemoryError(f"The system refused the memory for a plan's tables: {error}") from error
 
     def run(
-        self, arguments: Sequence[Array], progress: Progress | None = None, out: Array | None = None
+        self,
+        arguments: Sequence[Array],
+        progress: Progress | None = None,
+        out: Array | None = None,
+        timings: Timings | None = None,
     ) -> list[Array]:
         """`out` receives the first result. It must have that one's type, and share no memory with an argument."""
         plan, given = self.plan(arguments, out), [] if out is None else [out]
         keys = [random_key(self._seed, next(self._runs)) for _ in plan.arguments[len(arguments) + len(given) :]]
-        return plan.run([*arguments, *keys, *given], self._pool or Pool(), progress)
+        return plan.run([*arguments, *keys, *given], self._pool or Pool(), progress, timings)

@@ -1,11 +1,12 @@
 """A graph made ready for inputs of one shape and layout: kernels compiled, weights packed, memory laid out."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from voxelith.cpu import Frame, Program, Tensor, lower
+from voxelith.cpu import Frame, Program, Step, Tensor, lower
 from voxelith.cpu.targets import CACHE_LINE
 from voxelith.cpu.tensor import round_up
 from voxelith.ir import Array, Graph
@@ -14,6 +15,7 @@ from voxelith.runtime.planner import plan_memory
 
 # Called after each step with the share of the work that is done, from 0 to 1.
 Progress: TypeAlias = Callable[[float], None]
+Timings: TypeAlias = list[tuple[Step, float]]  # in seconds
 
 _SCRATCH = -1  # its region
 _THREAD_CYCLES = 200_000  # A shorter step is over before another thread has woken.
@@ -39,9 +41,11 @@ class Plan:
         """Of the results, the tensors on the way to them, and scratch memory."""
         return sum(self.memory.region_bytes) + self.program.threads * self._scratch_bytes
 
-    def run(self, arguments: Sequence[Array], pool: Pool, progress: Progress | None = None) -> list[Array]:
+    def run(
+        self, arguments: Sequence[Array], pool: Pool, progress: Progress | None = None, timings: Timings | None = None
+    ) -> list[Array]:
         given = [arguments[-1]] if self._has_out else []
-        if self.is_small and not progress:
+        if self.is_small and not progress and timings is None:
             return given + self.run_small(arguments)
         threads = self.program.threads
         blocks = [pool.take(region, size) for region, size in enumerate(self.memory.region_bytes)]
@@ -53,7 +57,10 @@ class Plan:
 
         done = 0.0
         for step in self.program.steps:
+            start = time.perf_counter()
             step.run(Frame(arrays, rows if step.cycles > _THREAD_CYCLES else rows[:1]))
+            if timings is not None:
+                timings.append((step, time.perf_counter() - start))
             done += step.cycles
             if progress:
                 progress(min(done / (self._cycles or 1), 1))

@@ -102,6 +102,10 @@ class ConvSchedule(Schedule):
     def cycles(self, extent: Extent) -> float:
         """The estimated time on one core, without reading x and writing y."""
 
+    def multiply_adds(self, extent: Extent) -> float:
+        """Those of its products that some output needs."""
+        return extent.voxels * self.layer.groups * self.layer.channels * self.layer.filters * self.layer.taps
+
     @property
     @abstractmethod
     def packed_weights(self) -> int:

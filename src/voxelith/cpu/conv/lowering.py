@@ -54,7 +54,16 @@ class ConvLowering:
         add_copy(program, x, source)
         step = ConvStep(program, choice, self._extent, source, y, *parameters)
         touched = [source, y, *parameters]
-        program.steps.append(Step(choice.best.describe(), touched, step.scratch_bytes, choice.cycles, step.run))
+        program.steps.append(
+            Step(
+                choice.best.describe(),
+                touched,
+                step.scratch_bytes,
+                choice.cycles,
+                step.run,
+                choice.best.multiply_adds(self._extent),
+            )
+        )
         return y.transpose([0, 1, *range(7 - self._rank, 5)])
 
     def _cycles(self, choice: Choice, after: Array) -> float:

@@ -47,6 +47,9 @@ class WinogradSchedule(ConvSchedule):
     def points(self) -> int:
         return math.prod(transform.points for transform in self.transforms)
 
+    def multiply_adds(self, extent: Extent) -> float:
+        return super().multiply_adds(extent) * self.points / math.prod(t.outputs * t.taps for t in self.transforms)
+
     def tile_count(self, extent: Extent) -> int:
         return extent.batch * math.prod(tiling[0] for tiling in self._tilings(extent))
 

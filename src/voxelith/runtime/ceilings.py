@@ -11,7 +11,6 @@ from voxelith.cpu.kernel import Launch, Schedule
 from voxelith.runtime.memory import Block
 
 _CHAINS = 12  # enough to hide the latency of every FMA unit
-_TRIES = 20
 _STEPS = 1 << 21
 _PIECE = 1 << 18  # elements
 _PIECES = 512
@@ -67,9 +66,9 @@ class Copier:
         return time.perf_counter() - start
 
 
-def ceilings(threads: int) -> tuple[float, float]:
+def ceilings(threads: int, tries: int = 5) -> tuple[float, float]:
     """Floating-point operations a second, and bytes read plus written a second."""
     copier, schedule = Copier(threads), _Fmas(host_target(), _DTYPE)
     fmas = Launch(schedule, 8 * threads, copier.arguments)
     operations = 2 * fmas.tasks * _STEPS * _CHAINS * schedule.lanes
-    return operations / min(copier.seconds(fmas) for _ in range(_TRIES)), max(copier() for _ in range(_TRIES))
+    return operations / min(copier.seconds(fmas) for _ in range(tries)), max(copier() for _ in range(tries))
