@@ -1,95 +1,131 @@
-"""What is measured. Every engine gets the same ONNX file and the same input."""
+"""What is measured. Every engine gets the same network and the same input."""
 
-import math
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 CORPUS = Path(os.environ.get("VOXELITH_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
 
-
-@dataclass(frozen=True)
-class Convolution:
-    channels: int
-    filters: int
-    kernel: int = 3
-    dilation: int = 1
+NETWORKS, LAYERS, LARGE_KERNELS, DEPTHWISE, OTHERS = "network", "3x3x3", "large-kernel", "depthwise", "other-layer"
 
 
 @dataclass(frozen=True)
 class Case:
-    """A chain of size-keeping convolutions with ReLU between them, and random weights unless `trained` is at hand."""
+    """`maker` names a function of `benchmarks.networks`. Its weights are random unless `trained` is in the corpus."""
 
+    group: str
     name: str
-    size: tuple[int, int, int]
-    layers: tuple[Convolution, ...]
+    shape: tuple[int, ...]
+    maker: str
+    options: dict[str, Any] = field(default_factory=dict)
     trained: str | None = None
 
     @property
-    def is_network(self) -> bool:
-        return len(self.layers) > 1
+    def trained_file(self) -> Path | None:
+        path = CORPUS / "models" / f"{self.trained}.onnx"
+        return path if self.trained and path.exists() else None
 
     @property
-    def operations(self) -> int:
-        """Of a direct convolution, at two for each multiply-add."""
-        return 2 * math.prod(self.size) * sum(c.channels * c.filters * c.kernel**3 for c in self.layers)
+    def is_at_hand(self) -> bool:
+        return self.maker != "FromOnnx" or self.trained_file is not None
 
     def input(self) -> np.ndarray:
-        return np.random.default_rng(0).random((1, self.layers[0].channels, *self.size), np.float32)
+        return np.random.default_rng(0).random(self.shape, np.float32)
+
+    def module(self) -> Callable[..., Any]:
+        import torch
+
+        from benchmarks import networks
+
+        torch.manual_seed(0)
+        if self.maker == "FromOnnx":
+            return networks.FromOnnx(self.trained_file)
+        module = getattr(networks, self.maker)(**self.options).eval()
+        if self.trained_file:
+            networks.load_convolutions(module, self.trained_file)
+        return module
 
     def write_model(self, folder: Path) -> Path:
-        import onnx
-        from onnx import helper, numpy_helper
+        """As users export it. Tracing runs the network, so the example is small and the sizes are left open."""
+        import torch
 
-        if self.trained and (CORPUS / "models" / self.trained).exists():
-            return CORPUS / "models" / self.trained
-        rng, nodes, weights, value = np.random.default_rng(1), [], [], "x"
-        for index, layer in enumerate(self.layers):
-            shape = (layer.filters, layer.channels, *[layer.kernel] * 3)
-            arrays = {f"w{index}": rng.normal(0, (2 / math.prod(shape[1:])) ** 0.5, shape)}
-            arrays[f"b{index}"] = rng.normal(0, 0.1, layer.filters)
-            weights += [numpy_helper.from_array(array.astype(np.float32), name) for name, array in arrays.items()]
-            if index:
-                nodes.append(helper.make_node("Relu", [value], [value := f"relu{index}"]))
-            geometry = {"dilations": [layer.dilation] * 3, "pads": [layer.kernel // 2 * layer.dilation] * 6}
-            nodes.append(helper.make_node("Conv", [value, *arrays], [value := f"conv{index}"], **geometry))
-        x, y = (
-            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, channels, *self.size])
-            for name, channels in (("x", self.layers[0].channels), (value, self.layers[-1].filters))
+        if self.trained_file:
+            return self.trained_file
+        path, example = (
+            folder / f"{self.name}.onnx",
+            torch.zeros(*self.shape[:2], *(min(n, 64) for n in self.shape[2:])),
         )
-        graph = helper.make_graph(nodes, self.name, [x], [y], weights)
-        path = folder / f"{self.name}.onnx"
-        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+        axes = {"x": {axis: f"size{axis}" for axis in range(2, len(self.shape))}}
+        torch.onnx.export(self.module(), (example,), path, dynamo=False, input_names=["x"], dynamic_axes=axes)
         return path
 
 
-def layer(channels: int, filters: int, size: int | tuple[int, int, int], dilation: int = 1) -> Case:
-    sizes = (size,) * 3 if isinstance(size, int) else size
-    name = f"{channels}to{filters}-{size if isinstance(size, int) else 'x'.join(map(str, size))}-d{dilation}"
-    return Case(name, sizes, (Convolution(channels, filters, 3, dilation),))
+def layer(
+    group: str, channels: int, filters: int, size: int | tuple[int, ...], kernel: int | tuple[int, ...] = 3, **more: Any
+) -> Case:
+    """Its name has the channels, filters and size, then k, s, d or g for the kernel, stride, dilation or groups."""
+
+    def text(numbers: int | tuple[int, ...]) -> str:
+        return "x".join(map(str, np.atleast_1d(numbers)))
+
+    sizes, batch = (size,) * 3 if isinstance(size, int) else size, more.pop("batch", 1)
+    words = [f"{batch}of" * (batch > 1) + f"{channels}to{filters}", text(size), *[f"k{text(kernel)}"] * (kernel != 3)]
+    words += [key if value is True else f"{key[0]}{value}" for key, value in more.items()]
+    options = {"channels": channels, "filters": filters, "kernel": np.broadcast_to(kernel, len(sizes)).tolist()}
+    return Case(group, "-".join(words), (batch, channels, *sizes), "layer", options | more)
 
 
-def meshnet(channels: int, dilations: tuple[int, ...]) -> Case:
-    hidden = [Convolution(channels if i else 1, channels, 3, dilation) for i, dilation in enumerate(dilations)]
-    return Case(
-        f"meshnet{channels}", (256,) * 3, (*hidden, Convolution(channels, 3, 1)), f"meshnet{channels}_tissue.onnx"
-    )
+def meshnet(name: str, trained: str, channels: int, dilations: tuple[int, ...], classes: int, **more: Any) -> Case:
+    options = {"channels": channels, "dilations": dilations, "classes": classes} | more
+    return Case(NETWORKS, name, (1, 1, 256, 256, 256), "meshnet", options, trained)
 
+
+_PATCH = (1, 1, 128, 128, 128)
 
 CASES = [
-    meshnet(5, (1, 2, 4, 8, 16, 8, 4, 2, 1)),
-    meshnet(11, (1, 2, 4, 8, 4, 2, 2, 1)),
-    layer(5, 5, 256, 4),
-    layer(11, 11, (97, 113, 91), 2),
-    layer(15, 15, 128, 8),
-    layer(16, 16, 96),
-    layer(21, 21, 96, 8),
-    layer(30, 30, 128, 16),
-    layer(32, 32, 64),
-    layer(64, 32, (61, 67, 53)),
-    layer(64, 64, 48),
-    layer(128, 128, 24),
-    layer(256, 256, 12),
+    meshnet("meshnet5", "meshnet5_tissue", 5, (1, 2, 4, 8, 16, 8, 4, 2, 1), 3),
+    meshnet("meshnet11", "meshnet11_tissue", 11, (1, 2, 4, 8, 4, 2, 2, 1), 3),
+    meshnet("meshnet21", "meshnet21_atlas104", 21, (1, 2, 2, 4, 4, 8, 8, 16), 104),
+    meshnet("mindgrab", "mindgrab", 15, (16, 8, 4, 2, 1) * 5, 2, normed=True),
+    Case(NETWORKS, "deepbet", (1, 1, 256, 256, 256), "FromOnnx", trained="deepbet_main"),
+    Case(NETWORKS, "nnU-Net", _PATCH, "NnUNet"),
+    Case(NETWORKS, "BasicUNet", _PATCH, "monai", {"name": "BasicUNet"}),
+    Case(NETWORKS, "SegResNet", _PATCH, "monai", {"name": "SegResNet"}),
+    layer(LAYERS, 5, 5, 256, dilation=4),
+    layer(LAYERS, 11, 11, (97, 113, 91), dilation=2),
+    layer(LAYERS, 15, 15, 128, dilation=8),
+    layer(LAYERS, 16, 16, 96),
+    layer(LAYERS, 21, 21, 96, dilation=8),
+    layer(LAYERS, 30, 30, 128, dilation=16),
+    layer(LAYERS, 32, 32, 64),
+    layer(LAYERS, 64, 32, (61, 67, 53)),
+    layer(LAYERS, 64, 64, 48),
+    layer(LAYERS, 128, 128, 24),
+    layer(LAYERS, 256, 256, 12),
+    layer(LARGE_KERNELS, 16, 16, 64, 5),
+    layer(LARGE_KERNELS, 64, 64, 32, 5),
+    layer(LARGE_KERNELS, 16, 16, 64, 7),
+    layer(LARGE_KERNELS, 48, 48, 32, 7),
+    layer(DEPTHWISE, 64, 64, 64, groups=64),
+    layer(DEPTHWISE, 32, 32, 48, 7, groups=32),
+    layer(OTHERS, 1, 32, 128),
+    layer(OTHERS, 4, 32, 96),
+    layer(OTHERS, 3, 64, (16, 112, 112), (3, 7, 7), stride=2),
+    layer(OTHERS, 32, 64, 96, stride=2),
+    layer(OTHERS, 256, 320, 16, stride=2),
+    layer(OTHERS, 64, 32, 48, 2, stride=2, transposed=True),
+    layer(OTHERS, 32, 16, 40, stride=2, transposed=True),
+    layer(OTHERS, 32, 3, 128, 1),
+    layer(OTHERS, 64, 256, 32, 1),
+    layer(OTHERS, 32, 32, (20, 160, 160), (1, 3, 3)),
+    layer(OTHERS, 64, 64, (32, 56, 56), (3, 1, 1)),
+    layer(OTHERS, 128, 128, 28, groups=8),
+    layer(OTHERS, 320, 320, 4),
+    layer(OTHERS, 64, 64, 16, batch=8),
+    layer(OTHERS, 32, 32, (512, 512)),
+    layer(OTHERS, 256, 256, (28, 28), batch=8),
 ]

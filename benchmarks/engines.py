@@ -11,60 +11,43 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.cases import Case
+
 Run = Callable[[], np.ndarray]
 
 
-def voxelith(model: Path, x: np.ndarray, threads: int) -> Run:
+def voxelith(case: Case, model: Path, threads: int) -> Run:
     import voxelith as vx
 
-    return partial(vx.compile(vx.load(model), threads=threads), x)
+    return partial(vx.compile(vx.load(model), threads=threads), case.input())
 
 
-def pytorch(model: Path, x: np.ndarray, threads: int, channels_last: bool = False) -> Run:
-    import onnx
+def pytorch(case: Case, model: Path, threads: int, channels_last: bool = False) -> Run:
     import torch
 
     torch.set_num_threads(threads)
-    graph = onnx.load(model).graph
-    weights = {w.name: torch.tensor(onnx.numpy_helper.to_array(w)) for w in graph.initializer}
-    layout = torch.channels_last_3d if channels_last else torch.contiguous_format
-    layers = []
-    for node in graph.node:
-        if node.op_type == "Relu":
-            layers.append(torch.relu_)
-        else:
-            attributes = {a.name: list(a.ints) for a in node.attribute}
-            weight, bias = weights[node.input[1]].to(memory_format=layout), weights[node.input[2]]
-            geometry = {"padding": attributes["pads"][:3], "dilation": attributes["dilations"]}
-            layers.append(partial(torch.conv3d, weight=weight, bias=bias, **geometry))
-    tensor = torch.from_numpy(x).to(memory_format=layout)
-
-    @torch.inference_mode()
-    def run() -> np.ndarray:
-        y = tensor
-        for layer in layers:
-            y = layer(y)
-        return y.numpy()
-
-    return run
+    last = torch.channels_last_3d if len(case.shape) == 5 else torch.channels_last
+    layout = last if channels_last else torch.contiguous_format
+    module, x = case.module().to(memory_format=layout), torch.from_numpy(case.input()).to(memory_format=layout)
+    return torch.inference_mode()(lambda: module(x).numpy())
 
 
-def onnx_runtime(model: Path, x: np.ndarray, threads: int) -> Run:
+def onnx_runtime(case: Case, model: Path, threads: int) -> Run:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    feed = {session.get_inputs()[0].name: x}
+    feed = {session.get_inputs()[0].name: case.input()}
     return lambda: session.run(None, feed)[0]
 
 
-def openvino(model: Path, x: np.ndarray, threads: int) -> Run:
+def openvino(case: Case, model: Path, threads: int) -> Run:
     sys.modules["openvino_telemetry"] = None  # Importing OpenVINO would report home.
     import openvino
 
-    core = openvino.Core()
+    core, x = openvino.Core(), case.input()
     network = core.read_model(model)
     network.reshape(list(x.shape))
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 import sys
 
 import numpy as np
@@ -43,7 +44,7 @@ def reference_conv(*arrays, stride=1, padding=0, dilation=1, groups=1, layout="c
 def by_reference(graph, *arrays):
     values = dict(zip(graph._ir.inputs, arrays, strict=True)) | {p: p.data for p in graph._ir.parameters}
     for node in graph._ir.nodes:
-        results = node.op.reference(*(values[x].astype(np.float64) for x in node.inputs))
+        results = node.op.reference(*(values[x].astype(bool if x.dtype == bool else np.float64) for x in node.inputs))
         values.update(zip(node.outputs, results, strict=True))
     return [values[y] for y in graph._ir.outputs]
 
@@ -59,6 +60,12 @@ def normal(rng, *shape):
 
 def compiled_conv(*weights, threads=None, **options):
     return vx.compile(vx.Graph(vx.conv(vx.input("x"), *weights, **options)), threads=threads)
+
+
+def kernels(run, *arrays):
+    """As `steps`, with convolutions' stages left out."""
+    convolution = r"(Winograd|direct|matrix product|transposed|depthwise)[^+]*(?<! )"
+    return [found[0] if (found := re.search(convolution, step)) else step for step in steps(run, *arrays)]
 
 
 def steps(run, *arrays):

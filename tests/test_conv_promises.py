@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from helpers import compiled_conv, normal, reference_conv, relative_error, steps
+from helpers import compiled_conv, kernels, normal, reference_conv, relative_error, steps
 from numpy.lib.stride_tricks import sliding_window_view
 
 import voxelith as vx
@@ -17,7 +17,7 @@ each_scheme = pytest.mark.parametrize(("channels", "size", "ending"), [FEW, MANY
 
 
 def winograd_steps(run, x):
-    return [step for step in steps(run, x) if step.startswith("Winograd")]
+    return [step for step in kernels(run, x) if step.startswith("Winograd")]
 
 
 @pytest.mark.parametrize("transform", [t for options in TRANSFORMS.values() for t in options], ids=str)

@@ -12,17 +12,22 @@ from helpers import POISON, guarded, guarded_copy, reference_conv, relative_erro
 
 from voxelith.cpu import Frame, Tensor, jit, tensor
 from voxelith.cpu.conv.choice import direct_schedules, winograd_schedules
+from voxelith.cpu.conv.depthwise import Depthwise
 from voxelith.cpu.conv.direct_channels import DirectChannels
 from voxelith.cpu.conv.direct_rows import DirectRows
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, Extent, Layer
+from voxelith.cpu.conv.stages import Stage
+from voxelith.cpu.conv.turning_rows import TurningRows
 from voxelith.cpu.conv.winograd_channels import WinogradChannels
 from voxelith.cpu.conv.winograd_rows import WinogradRows
+from voxelith.cpu.elementwise import formula_of
 from voxelith.cpu.targets import TARGETS
 from voxelith.ops.activation import Elu, LeakyRelu, Relu, Sigmoid
+from voxelith.ops.elementwise import Chain, Link
 
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 HOST = jit.runnable_targets()[0]
-KERNELS = [DirectRows, DirectChannels, WinogradRows, WinogradChannels]
+KERNELS = [DirectRows, DirectChannels, WinogradRows, WinogradChannels, TurningRows, Depthwise]
 
 # A target that this CPU cannot run still has its schedules run: LLVM splits or widens the vectors.
 EVERY_TARGET = [
@@ -33,7 +38,17 @@ each_target = pytest.mark.parametrize("target", EVERY_TARGET, ids=lambda target:
 each_kernel = pytest.mark.parametrize("kind", KERNELS)
 
 
+def activated(activation):
+    return activation and Stage(formula_of(Chain((Link(activation, (0,)),)), [Tensor.dense((), F32)])[0], "x0")
+
+
 def legal_schedules(kind, target, layer, before, dtype=F32):
+    """Of the layer, or of the nearest one that this kind of kernel takes."""
+    if kind is Depthwise:
+        kernel = (layer.kernel[0], max(layer.kernel[1], 2), layer.kernel[2])
+        layer = replace(layer, groups=3, channels=1, filters=1, kernel=kernel, stride=(1, 1, 1), dilation=(1, 1, 1))
+    if kind is TurningRows and layer.channels < 8:
+        layer = replace(layer, channels=layer.channels + 8)
     extent = Extent(1, (1, 1, 1), (1, 1, 1), before)
     found = [*direct_schedules(target, dtype, layer), *winograd_schedules(target, dtype, layer, extent)]
     return [schedule for schedule in found if type(schedule) is kind]
@@ -63,11 +78,17 @@ def view(memory, t):
     return np.ndarray(t.shape, t.dtype, memory, strides=t.byte_strides)
 
 
+def applied(stage, x):
+    return stage.formula.instructions[0].op.function(x) if stage else x
+
+
 def expected(layer, extent, x, w, b):
     geometry = zip(layer.kernel, layer.stride, layer.dilation, extent.input, extent.output, extent.before, strict=True)
     pads = [(pad, max((out - 1) * s + (k - 1) * d + 1 - size - pad, 0)) for k, s, d, size, out, pad in geometry]
-    y = reference_conv(x, w, b, stride=layer.stride, dilation=layer.dilation, padding=pads, groups=layer.groups)
-    return layer.activation.function(y) if layer.activation else y
+    y = reference_conv(
+        applied(layer.before, x), w, b, stride=layer.stride, dilation=layer.dilation, padding=pads, groups=layer.groups
+    )
+    return applied(layer.after, y)
 
 
 def check(rng, schedule, extent, layouts=None):
@@ -75,7 +96,8 @@ def check(rng, schedule, extent, layouts=None):
     multiple = schedule.lanes if rng.integers(2) else 1
     shapes = [(extent.batch, layer.groups * layer.channels, *extent.input)]
     shapes += [(extent.batch, layer.groups * layer.filters, *extent.output)]
-    x, y = (lay_out(rng, shape, dtype, schedule.vector_axis, multiple) for shape in shapes)
+    axes = schedule.source_axis, schedule.vector_axis
+    x, y = (lay_out(rng, shape, dtype, axis, multiple) for shape, axis in zip(shapes, axes, strict=True))
     memory = {t: guarded(t.nbytes, at_end, multiple * dtype.itemsize) for t in (x, y)}
     if layouts:
         x, y, memory = layouts(x, y)
@@ -108,12 +130,15 @@ def check(rng, schedule, extent, layouts=None):
 @each_kernel
 @each_target
 def test_every_legal_schedule(rng, target, kind):
-    layer, before = Layer(1, 7, 4 * target.lanes(F32) + 3, (3, 3, 3), (1, 1, 1), (1, 2, 1), Relu()), (1, 2, 1)
+    layer, before = (
+        Layer(1, 7, 4 * target.lanes(F32) + 3, (3, 3, 3), (1, 1, 1), (1, 2, 1), after=activated(Relu())),
+        (1, 2, 1),
+    )
     schedules = legal_schedules(kind, target, layer, before)
     assert schedules
     for schedule in schedules:
         for _ in range(2):
-            check(rng, schedule, random_extent(rng, layer, before, (7, 9, 40)))
+            check(rng, schedule, random_extent(rng, schedule.layer, before, (7, 9, 40)))
 
 
 @pytest.mark.parametrize("kind", [WinogradRows, WinogradChannels])
@@ -144,8 +169,10 @@ def random_layer(rng, kind):
         kernel = (*kernel[:2], int(rng.choice([1, 2, 3, 3, 5, 9])))
     dilation = (*each_axis([1, 1, 2, 3])[:2], int(rng.choice([1, 1, 2, 4, 6, 16])))
     channels, filters = (int(rng.choice([1, 2, 5, 8, 13, 16, 19, 33])) for _ in range(2))
-    activation = [None, Relu(), Elu(0.7), LeakyRelu(-0.2), Sigmoid()][rng.integers(5)]
-    return Layer(int(rng.choice([1, 1, 2, 3])), channels, filters, kernel, stride, dilation, activation)
+    before, after = (
+        activated([None, Relu(), Elu(0.7), LeakyRelu(-0.2), Sigmoid()][i]) for i in rng.integers(5, size=2)
+    )
+    return Layer(int(rng.choice([1, 1, 2, 3])), channels, filters, kernel, stride, dilation, before=before, after=after)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -157,10 +184,11 @@ def test_random_layers(target, kind, seed):
     before = tuple(int(rng.integers((k - 1) * d + 3)) for k, d in zip(layer.kernel, layer.dilation, strict=True))
     before = (*before[:2], min(before[2], 128))
     dtype = F64 if seed == 0 and kind in (DirectRows, DirectChannels) else F32
+    layer = layer if dtype == F32 else layer.plain
     schedules = legal_schedules(kind, target, layer, before, dtype)
     schedule = schedules[rng.integers(len(schedules))]
     for largest in [(1, 1, 1), (3, 4, 18), (9, 11, 40), (2, 3, 300)]:
-        check(rng, schedule, random_extent(rng, layer, before, largest))
+        check(rng, schedule, random_extent(rng, schedule.layer, before, largest))
 
 
 @pytest.mark.parametrize("kind", [DirectRows, DirectChannels])
@@ -185,7 +213,7 @@ def test_offsets_past_32_bits(rng, kind, far_axis):
     """One stride is over 2^32 elements, in memory of which only the pages in use exist."""
     layer = Layer(1, 2, 2, (3, 3, 3), (1, 1, 1), (1, 1, 1))
     schedule = legal_schedules(kind, HOST, layer, (1, 1, 1))[0]
-    if far_axis == schedule.vector_axis:
+    if far_axis in (schedule.source_axis, schedule.vector_axis):
         far_axis = CHANNEL_AXIS + 1
 
     def far_apart(*tensors):
@@ -207,7 +235,7 @@ def test_scratch_memory_does_not_grow_with_the_volume(kind):
 @each_kernel
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_each_target_gets_its_own_instructions_and_calls_nothing(target, kind):
-    layer = Layer(1, 20, 20, (3, 3, 3), (1, 1, 1), (1, 1, 1), Elu())
+    layer = Layer(1, 20, 20, (3, 3, 3), (1, 1, 1), (1, 1, 1), after=activated(Elu()))
     code = jit.assembly(legal_schedules(kind, target, layer, (1, 1, 1))[0].build().module(), target)
     lines = [line.split() for line in code.splitlines() if line.startswith("\t")]
     name, register = {

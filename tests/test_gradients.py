@@ -81,12 +81,8 @@ def test_long_sums_of_a_weight_gradient_keep_their_accuracy(rng):
 def test_a_transposed_convolution_multiplies_each_tap_once(rng):
     x, w = normal(rng, 1, 2, 5, 6, 7), normal(rng, 2, 3, 3, 4, 2)
     run = vx.compile(vx.Graph(vx.conv_transpose(vx.input("x"), w, stride=2)))
-    layers = [
-        step.run.__self__._best.layer
-        for step in run._executable.plan([x]).program.steps
-        if "copy" not in step.description
-    ]
-    assert sum(layer.taps for layer in layers) == 3 * 4 * 2 and {layer.stride for layer in layers} == {(1, 1, 1)}
+    (step,) = run._executable.plan([x]).program.steps
+    assert step.multiply_adds == 2 * 3 * (3 * 4 * 2) * (6 * 7 * 7)  # The overhang makes one more window where taps > 2.
 
 
 def test_chains_and_activations_are_fused(rng):

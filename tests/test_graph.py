@@ -8,7 +8,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from helpers import by_reference, compiled_conv, normal, reference_conv, relative_error, steps
+from helpers import by_reference, compiled_conv, kernels, normal, reference_conv, relative_error, steps
 
 import voxelith as vx
 
@@ -98,7 +98,7 @@ def test_weights_that_another_convolution_computes(rng, layout, axes):
 def test_an_activation_is_fused_unless_its_input_is_needed(rng):
     x = normal(rng, 1, 2, 40)
     y = vx.conv(vx.input("x"), normal(rng, 3, 2, 3))
-    assert steps(vx.compile(vx.Graph(vx.relu(y))), x) == ["direct"]
+    assert steps(vx.compile(vx.Graph(vx.relu(y))), x) == ["direct + relu"]
     both = vx.compile(vx.Graph([y, vx.relu(y)]))
     assert steps(both, x) == ["direct", "relu"]
     raw, rectified = both(x)
@@ -134,12 +134,12 @@ def test_a_chain_needs_the_memory_of_two_layers(rng, layers):
 
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_few_channels_stay_in_rows_whatever_the_order_of_the_input(rng, every_target, order):
-    found = steps(vx.compile(chain(rng, 4, channels=5)), np.empty((1, 1, 128, 128, 128), np.float32, order))
+    found = kernels(vx.compile(chain(rng, 4, channels=5)), np.empty((1, 1, 128, 128, 128), np.float32, order))
     assert found == ["copy"] * (order == "F") + ["direct", *["Winograd F(4,3) × F(4,3)"] * 3, "matrix product"]
 
 
 def test_a_chain_of_wide_layers_changes_layout_at_most_once_each_way(rng, every_target):
-    found = steps(vx.compile(chain(rng, 6, channels=64)), np.empty((1, 1, 48, 48, 48), np.float32))
+    found = kernels(vx.compile(chain(rng, 6, channels=64)), np.empty((1, 1, 48, 48, 48), np.float32))
     assert found.count("copy") <= 2 and sum(s.startswith("Winograd") and s.endswith("last") for s in found) == 5
 
 

@@ -104,7 +104,7 @@ def gradient_graph(sample, graph):
 
 
 def lowered(graph):
-    return passes.fuse_chains(passes.fuse_activations(passes.expand(graph), cpu.FUSION_HEADS))
+    return passes.fuse(passes.expand(graph))
 
 
 def run_both_ways(sample, arrays, dtype, layout=guarded_copy):

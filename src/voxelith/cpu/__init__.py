@@ -2,13 +2,12 @@
 
 from voxelith.cpu.jit import host_target
 from voxelith.cpu.kernel import Frame
-from voxelith.cpu.lowering import FUSION_HEADS, lower
+from voxelith.cpu.lowering import lower
 from voxelith.cpu.program import Program, Step
 from voxelith.cpu.tensor import Tensor
 from voxelith.cpu.threads import MOST_THREADS, default_threads
 
 __all__ = [
-    "FUSION_HEADS",
     "MOST_THREADS",
     "Frame",
     "Program",

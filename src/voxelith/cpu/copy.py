@@ -84,7 +84,7 @@ class Transposing(Schedule):
                 # A partial tile repeats its last column. Its surplus rows land on the last one, before that does.
                 sources = [whole_x.strides[-1] * (j if whole else (columns - 1).min(j)) for j in range(k.lanes)]
                 tile = [(x + source).load(None if whole else k.mask(0, rows)) for source in sources]
-                for i, vector in reversed(list(enumerate(_transpose(tile)))):
+                for i, vector in reversed(list(enumerate(transposed(tile)))):
                     destination = y + whole_y.strides[-2] * (i if whole else (rows - 1).min(i))
                     if whole and self.streams:
                         destination.stream(vector)
@@ -93,7 +93,7 @@ class Transposing(Schedule):
                         destination.store(vector, None if whole else k.mask(0, columns))
 
 
-def _transpose(rows: list[Vector]) -> list[Vector]:
+def transposed(rows: list[Vector]) -> list[Vector]:
     """Each round swaps the off-diagonal blocks of one size, which exchanges one bit of row and column index."""
     size = len(rows)
     for bit in (1 << shift for shift in range(size.bit_length() - 1)):

@@ -1,22 +1,18 @@
-"""From a graph of primitive ops to the steps that compute it.
+"""From a graph of primitive ops to the steps that compute it."""
 
-A tensor's layout is, in short, which axis is contiguous. Most kernels take any, and give their result the same one.
-Convolutions choose. A first pass runs from the outputs to the inputs, and works out for each value what each layout
-would cost all that comes after it. So the second pass, which adds the steps, pays for a change of layout where a chain
-of layers gains from it, and never for a gain that the next layer loses.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
-import numpy as np
-
 from voxelith.cpu import reductions
+from voxelith.cpu.constants import as_constant
 from voxelith.cpu.contraction import add_row_products, add_weight_gradient
-from voxelith.cpu.conv import ConvLowering
+from voxelith.cpu.conv import BoundStage, ConvLowering, ConvTensors
+from voxelith.cpu.conv.choice import Choice
 from voxelith.cpu.copy import add_copy, contiguous, in_c_order
 from voxelith.cpu.elementwise import add_chain, add_random_mask
 from voxelith.cpu.folds import Fold, position_dtype
+from voxelith.cpu.layouts import Layouts
 from voxelith.cpu.moving import add_overlapping, add_pad
 from voxelith.cpu.norm import add_normalize
 from voxelith.cpu.placement import as_view, destinations, fastest_axis
@@ -24,12 +20,12 @@ from voxelith.cpu.program import Program
 from voxelith.cpu.resample import add_resample, add_unpool
 from voxelith.cpu.roi import add_roi, add_roi_spread
 from voxelith.cpu.tensor import Tensor
-from voxelith.ir import Array, Graph, Node, Op, Value
+from voxelith.ir import Graph, Node, Op, Value
 from voxelith.ops import reduce
 from voxelith.ops.activation import Activation
 from voxelith.ops.classes import Softmax
 from voxelith.ops.columns import OverlapAdd, Patches
-from voxelith.ops.conv import Conv, WeightGradient
+from voxelith.ops.conv import WeightGradient
 from voxelith.ops.dropout import RandomMask
 from voxelith.ops.elementwise import Chain
 from voxelith.ops.fused import Fused
@@ -39,22 +35,21 @@ from voxelith.ops.pad import Pad
 from voxelith.ops.resample import MaxResample, Resample, Unpool
 from voxelith.ops.roi import Roi, RoiSpread
 from voxelith.ops.slicing import Assemble, ranges
-from voxelith.ops.views import Reshape, Transpose, inverse
+from voxelith.ops.views import Reshape
+from voxelith.passes import Stages, find_stages
 from voxelith.shapes.dtypes import arithmetic
-
-# Ops whose kernels can apply an activation before they store.
-FUSION_HEADS = (Conv, Normalize)
-
-_KEEP_LAYOUT = (Chain, Normalize, Softmax, Resample, MaxResample, Pad, Assemble)
 
 
 def lower(program: Program, graph: Graph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     """Add the steps that take the graph's inputs to its outputs."""
     lowering = _Lowering(program, graph, dict(zip(graph.inputs, inputs, strict=True)), destinations(graph, results))
+    groups = {stages.last: stages for stages in find_stages(graph)}
+    waiting = {node for stages in groups.values() for node in (stages.before, stages.convolution)}
     for node in graph.nodes:
-        first = len(program.steps)
-        lowering.add(node)
-        program.steps[first:] = [replace(step, layer=node.name) for step in program.steps[first:]]
+        if node in groups:
+            lowering.add_convolution(groups[node])
+        elif node not in waiting:
+            lowering.add(node)
     for y, result in zip(graph.outputs, results, strict=True):
         add_copy(program, lowering.placed[y], result)
 
@@ -63,54 +58,97 @@ def _unfuse(node: Node) -> tuple[Op, Activation | None]:
     return (node.op.head, node.op.activation) if isinstance(node.op, Fused) else (node.op, None)
 
 
+def _with_one_channel(x: Tensor) -> Tensor:
+    return x.view([x.shape[0], 1, *x.shape[1:]], [x.strides[0], 0, *x.strides[1:]])
+
+
 class _Lowering:
     def __init__(
-        self, program: Program, graph: Graph, placed: dict[Value, Tensor], wanted: Mapping[Value, Tensor]
+        self, program: Program, graph: Graph, placed: dict[Value, Tensor], results: Mapping[Value, Tensor]
     ) -> None:
-        self.program, self.placed, self._wanted, self._uses = program, placed, wanted, graph.uses()
-        # Views of constants are constants too, and a convolution's choice depends on its weights.
+        self.program, self.placed, self._uses = program, placed, graph.uses()
+        self._readers = graph.readers()
+        # First, because a convolution's choice depends on its weights.
         for node in graph.nodes:
             if all(x in placed and placed[x].is_constant for x in node.inputs) and (
-                view := as_view(node, [placed[x] for x in node.inputs])
+                constant := as_constant(program, node, [placed[x] for x in node.inputs])
             ):
-                placed[node.outputs[0]] = view
-        self._convolutions: dict[Node, ConvLowering] = {}
-        # For each value and axis: the extra cycles that its readers take if that axis is the contiguous one.
-        self._regrets: dict[Value, Array] = {y: np.zeros(len(y.shape)) for y in graph.names}
-        for y in set(graph.outputs) & set(wanted):
-            copy = program.traffic(wanted[y], wanted[y])
-            self._regrets[y] += [copy * (not wanted[y].is_contiguous_along(axis)) for axis in range(len(y.shape))]
-        for node in reversed(graph.nodes):
-            self._pass_regrets(node)
-
-    def _pass_regrets(self, node: Node) -> None:
-        (op, activation), y = _unfuse(node), node.outputs[0]
-        if isinstance(op, Conv) and 0 not in y.shape:
-            x, w = (self.placed.get(value) or Tensor.dense(value.shape, value.dtype) for value in node.inputs[:2])
-            conv = self._convolutions[node] = ConvLowering(
-                self.program, op, activation, x, w, Tensor.dense(y.shape, y.dtype)
-            )
-            self._regrets[node.inputs[0]] += conv.regrets(self._regrets[y])
-        elif isinstance(op, Transpose):
-            self._regrets[node.inputs[0]] += self._regrets[y][inverse(op.order(len(y.shape)))]
-        elif isinstance(op, _KEEP_LAYOUT):
-            for peer in (x for x in node.inputs if x.shape[:1] == y.shape[:1] and len(x.shape) == len(y.shape)):
-                self._regrets[peer] += self._regrets[y]
+                placed[node.outputs[0]] = constant
+        self._layouts = Layouts(program, graph, placed, results)
+        self._wanted, self._given = self._layouts.wanted, set(placed.values())
+        self._fused: set[Node] = set()
 
     def add(self, node: Node) -> None:
-        inputs, y = [self.placed[x] for x in node.inputs], node.outputs[0]
-        if y in self.placed:
+        if node in self._fused or (y := node.outputs[0]) in self.placed:
             return
-        if isinstance(node.op, Patches):  # Each element is read once for each tap, so it pays to line them up first.
-            inputs = [contiguous(self.program, inputs[0])]
-        if view := as_view(node, inputs):
-            self.placed[y] = view
-        elif node in self._convolutions:
-            self.placed[y] = self._convolutions[node].add_steps(inputs, self._regrets[y], self._wanted.get(y))
-        elif all(0 in y.shape for y in node.outputs) and not isinstance(node.op, Roi):
-            self.placed |= {y: Tensor.dense(y.shape, y.dtype) for y in node.outputs}
+        inputs = [self.placed[x] for x in node.inputs]
+        with self._steps_of(node):
+            if isinstance(node.op, Patches):  # Each element is read once for each tap, so it pays to line them up.
+                inputs = [contiguous(self.program, inputs[0])]
+            if view := as_view(node, inputs):
+                self.placed[y] = view
+            elif all(0 in y.shape for y in node.outputs) and not isinstance(node.op, Roi):
+                self.placed |= {y: Tensor.dense(y.shape, y.dtype) for y in node.outputs}
+            else:
+                self._add_steps(node, inputs)
+
+    def add_convolution(self, stages: Stages) -> None:
+        """Its kernel takes on the stages that it can, and the others get steps of their own."""
+        node, conv = stages.convolution, self._layouts.convolutions[stages.convolution]
+        (x, *parameters), (y,) = node.inputs, node.outputs
+        before, source = None, x
+        if stages.before and x not in self.placed:
+            source = next(operand for operand in stages.before.inputs if operand.shape == x.shape)
+            before = self._bind(stages.before, source)
+        choice = conv.choose(self.placed[source], self._layouts.regrets[y])
+        after = self._bind(stages.after, y) if stages.after else None
+        head = stages.head if not stages.after or (after and not after.whole) else None
+        if head and (able := conv.choose_for_head(self.placed[source], choice)):
+            choice = able
         else:
-            self._add_steps(node, inputs)
+            head = None
+        if stages.before and not (before and conv.gains_from(choice, before, self.placed[source])):
+            self.add(stages.before)
+            before, source = None, x
+
+        result = (head or (stages.after if after else None) or node).outputs[0]
+        if not (tensor := self._place_result(conv, choice, result, len(y.shape), after)):
+            result, after = y, None
+            tensor = self._place_result(conv, choice, y, len(y.shape), None)
+        assert tensor
+        moments = stages.moments if conv.gives_moments and stages.moments and result in stages.moments.inputs else None
+        statistics = (self._in_c_order(moments.outputs[1]), self._in_c_order(moments.outputs[2])) if moments else None
+        weights, *bias = (self.placed[parameter] for parameter in parameters)
+        tensors = ConvTensors(
+            self.placed[source], tensor, weights, bias[0] if bias else None, before, after, statistics
+        )
+        with self._steps_of(node):
+            conv.add_steps(choice, tensors, head.op.name if head else None)
+        self._fused |= {fused for fused in (moments, head, after and stages.after) if fused}
+        if stages.after:
+            self.add(stages.after)
+
+    def _place_result(
+        self, conv: ConvLowering, choice: Choice, y: Value, rank: int, after: BoundStage | None
+    ) -> Tensor | None:
+        """With all the axes of the convolution, of which an arg-max may have dropped the channels."""
+        like, wanted = Tensor.dense(y.shape, y.dtype), self._wanted.get(y)
+        if drops := len(y.shape) < rank:
+            like, wanted = _with_one_channel(like), wanted and _with_one_channel(wanted)
+        if tensor := conv.place(choice, like, wanted, after):
+            self.placed[y] = tensor.transpose([0, *range(2, rank)]) if drops else tensor
+        return tensor
+
+    def _bind(self, node: Node, data: Value) -> BoundStage | None:
+        assert isinstance(node.op, Chain)
+        inputs = [Tensor.dense(x.shape, x.dtype) if x is data else self.placed[x] for x in node.inputs]
+        return BoundStage.of(node.op, inputs, node.inputs.index(data))
+
+    @contextmanager
+    def _steps_of(self, node: Node) -> Iterator[None]:
+        steps, first = self.program.steps, len(self.program.steps)
+        yield
+        steps[first:] = [replace(step, layer=node.name) for step in steps[first:]]
 
     def _add_steps(self, node: Node, inputs: list[Tensor]) -> None:
         program, (op, activation), (y, *later) = self.program, _unfuse(node), node.outputs
@@ -121,11 +159,11 @@ class _Lowering:
                     program, inputs[0], result.view(inputs[0].shape, Tensor.dense(inputs[0].shape, y.dtype).strides)
                 )
             case Chain():
-                add_chain(program, op, inputs, self._like(y, *inputs))
+                add_chain(program, op, inputs, self._in_place(node) or self._like(y, *inputs))
             case RandomMask():
                 add_random_mask(program, op, inputs, self._like(y))
             case Assemble():
-                result = self._like(y, *inputs[1:])
+                result = self.placed[y] = self._wanted.get(y) or self._like(y, *inputs[1:])
                 if op.shows_background(node):
                     add_copy(program, inputs[0], result)
                 for place, piece in zip(op.places, inputs[1:], strict=True):
@@ -178,8 +216,33 @@ class _Lowering:
         ):
             model = None
         own, wanted = Tensor.dense(y.shape, y.dtype, model.order if model else None), self._wanted.get(y)
+        if (
+            model
+            and (model.shape, model.dtype) == (y.shape, y.dtype)
+            and model.owner not in self._given
+            and model.is_compact
+        ):
+            own = Tensor(y.shape, model.strides, y.dtype)  # with the padding that keeps rows apart in the caches
         self.placed[y] = wanted if wanted and (not model or fastest_axis(wanted) == fastest_axis(own)) else own
         return self.placed[y]
+
+    def _in_place(self, node: Node) -> Tensor | None:
+        """The tensor of an input that nothing will read again, which spares fetching the lines of a new one."""
+        (y,) = node.outputs
+        for x in node.inputs if y not in self._wanted else ():
+            tensor = self.placed[x]
+            is_own = x.node and not tensor.base and not tensor.is_constant and x not in self._wanted
+            if is_own and x.type == y.type and self._are_done(x, node):
+                self.placed[y] = tensor
+                return tensor
+        return None
+
+    def _are_done(self, x: Value, node: Node) -> bool:
+        """Whether all other readers of x have been lowered, and left no view of it. Only moments are known to."""
+        others = [reader for reader in self._readers[x] if reader is not node]
+        return all(
+            reader and isinstance(reader.op, Normalize) and reader.outputs[1] in self.placed for reader in others
+        )
 
     def _in_c_order(self, y: Value) -> Tensor:
         wanted = self._wanted.get(y)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from voxelith.cpu.moving import patches
-from voxelith.cpu.tensor import Tensor
+from voxelith.cpu.targets import CACHE_LINE
+from voxelith.cpu.tensor import Tensor, odd_lines, round_up
 from voxelith.ir import Graph, Node, Value
 from voxelith.ops.columns import Patches
 from voxelith.ops.slicing import Slice, ranges
@@ -47,3 +48,21 @@ def destinations(graph: Graph, results: Sequence[Tensor]) -> Mapping[Value, Tens
 
 def fastest_axis(x: Tensor) -> int | None:
     return next((axis for axis in reversed(x.order) if x.shape[axis] > 1 and x.strides[axis]), None)
+
+
+def working_tensor(like: Tensor, channels_last: bool) -> Tensor:
+    """A new tensor in a layout that suits convolutions. All the channels of a row of voxels lie together in both."""
+    _, channels, *outer, width = like.shape
+    line = CACHE_LINE // like.dtype.itemsize
+
+    def spread(stride: int) -> int:
+        return odd_lines(stride, like.dtype) if stride > 16 * line else stride
+
+    if channels_last:
+        channel_stride, strides = 1, [width * channels, channels]
+    else:
+        channel_stride = round_up(width, line) if width > 2 * line else width
+        strides = [spread(channels * channel_stride), 1]
+    for size in reversed(outer):
+        strides.insert(0, spread(size * strides[0]))
+    return Tensor(like.shape, (strides[0], channel_stride, *strides[1:]), like.dtype)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from voxelith.cpu.kernel import Frame, Launch
 from voxelith.cpu.targets import Target
 from voxelith.cpu.tensor import Tensor
-from voxelith.ir import Array
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Program:
     target: Target
     threads: int
     algorithm: str
-    # Constant weights in a kernel's order. Programs for one set of constants share this, whatever their input shapes.
-    packed: dict[Hashable, Array]
+    # What follows from the constants alone, such as weights in a kernel's order. Programs for all shapes share it.
+    packed: dict[Hashable, Any]
     compiles: bool = True  # at once, and not when a step first runs
     steps: list[Step] = field(default_factory=list)
 

@@ -83,6 +83,19 @@ class Tensor:
     def is_in_c_order(self) -> bool:
         return self.place == self.view(self.shape, Tensor.dense(self.shape, self.dtype).strides).place
 
+    @property
+    def is_compact(self) -> bool:
+        """Its strides would suit a new tensor: no two elements meet, and the gaps are small."""
+        axes, reach = [axis for axis in reversed(self.order) if self.shape[axis] > 1], 0
+        for axis in axes:
+            if self.strides[axis] <= reach:
+                return False
+            reach += self.strides[axis] * (self.shape[axis] - 1)
+        return reach < 1.4 * self.size
+
+    def is_laid_out_as(self, other: Tensor) -> bool:
+        return all(a == b or size == 1 for a, b, size in zip(self.strides, other.strides, self.shape, strict=True))
+
     def is_contiguous_along(self, axis: int) -> bool:
         return self.shape[axis] == 1 or self.strides[axis] == 1
 

@@ -36,6 +36,14 @@ class Graph:
         """How often each value is read, by a node or as an output."""
         return Counter([*(x for node in self.nodes for x in node.inputs), *self.outputs])
 
+    def readers(self) -> dict[Value, list[Node | None]]:
+        """Of each value, once for each use. None is the graph's caller."""
+        found: dict[Value, list[Node | None]] = {value: [] for value in self.names}
+        for reader, values in [*((node, node.inputs) for node in self.nodes), (None, self.outputs)]:
+            for value in values:
+                found[value].append(reader)
+        return found
+
     def structure(self) -> Hashable:
         """Equal for two graphs that compute the same from their inputs and parameters."""
         numbers = {value: number for number, value in enumerate(self.names)}

@@ -35,6 +35,7 @@ ALGORITHMS = ("auto", "direct")
 
 _MOST_COLUMNS = 1 << 12  # elements, of a transposed convolution that is tiny
 _MOST_PHASES = 64
+_LONGEST_PRIMITIVE_STRIDE = 4
 
 
 @dataclass(frozen=True)
@@ -252,11 +253,13 @@ class ConvTranspose(_Convolution):
             y += b.reshape(-1, *[1] * len(sizes))
         return (y[trailing(slice(before, before + size) for size, (before, _) in zip(sizes, pads, strict=True))],)
 
-    def simplify(self, node: Node) -> list[Value]:
+    def simplify(self, node: Node) -> list[Value] | None:
         (x, w, *bias), (y,) = node.inputs, node.outputs
         channels, filters, *kernel = w.shape
         if self._prefers_columns(node):
             return [self._by_columns(node)]
+        if self._is_primitive(node):
+            return None
         grouped = reshape(w, [self.groups, channels // self.groups, filters, *kernel])
         w = transpose(grouped, [0, 2, 1, *range(3, len(grouped.shape))])
         w = reshape(w, [self.groups * filters, channels // self.groups, *kernel])
@@ -272,6 +275,13 @@ class ConvTranspose(_Convolution):
             return pieces
         rest = cast(reshape(bias[0], [y.shape[1], *[1] * len(kernel)]), y.dtype) if bias else full((), 0, y.dtype)
         return [Assemble(tuple(places))(broadcast(rest, y.shape), *pieces)]
+
+    def _is_primitive(self, node: Node) -> bool:
+        """The usual upsampling layers, whose few phases all have taps and can share one window."""
+        x, w = node.inputs[:2]
+        axes = [(self.window.axis(index), size) for index, size in enumerate(w.shape[2:])]
+        fits = all(axis.dilation == 1 and axis.stride <= min(size, _LONGEST_PRIMITIVE_STRIDE) for axis, size in axes)
+        return fits and any(axis.stride > 1 for axis, _ in axes) and 0 not in x.shape + w.shape
 
     def _prefers_columns(self, node: Node) -> bool:
         """Each phase costs time to prepare, which tells if the input is tiny or the phases are very many."""

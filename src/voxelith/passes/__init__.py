@@ -2,18 +2,20 @@
 
 from voxelith.passes.differentiation import Pullback, differentiate, split_pullback
 from voxelith.passes.expansion import expand, specialise
-from voxelith.passes.fusion import fuse_activations, fuse_chains
+from voxelith.passes.fusion import fuse
 from voxelith.passes.mode import running_statistics, set_mode
 from voxelith.passes.receptive_field import Field, receptive_fields
 from voxelith.passes.rewriting import without_data
+from voxelith.passes.stages import Stages, find_stages
 
 __all__ = [
     "Field",
     "Pullback",
+    "Stages",
     "differentiate",
     "expand",
-    "fuse_activations",
-    "fuse_chains",
+    "find_stages",
+    "fuse",
     "receptive_fields",
     "running_statistics",
     "set_mode",

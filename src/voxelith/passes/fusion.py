@@ -6,29 +6,40 @@ from voxelith.ir import Graph, Node, Op, Value, Values
 from voxelith.ops.activation import Activation
 from voxelith.ops.elementwise import Chain, Elementwise, Link
 from voxelith.ops.fused import Fused
+from voxelith.ops.norm import Normalize
 from voxelith.ops.views import Reshape, Transpose
+from voxelith.passes.norms import split_norms
+from voxelith.passes.padding import absorb_padding
 from voxelith.passes.rewriting import copy, rewrite
+from voxelith.passes.stages import CONVOLUTIONS
 
 _LONGEST_CHAIN = 32  # Beyond this, a kernel's operands no longer fit in registers.
 
 
-def fuse_activations(graph: Graph, heads: tuple[type[Op], ...]) -> Graph:
-    """Moves an activation into the node that computes its input, if that is among `heads` and has no other reader."""
+def fuse(graph: Graph) -> Graph:
+    """All the passes that an expanded graph goes through on its way to a back end."""
+    return fuse_chains(fuse_activations(split_norms(absorb_padding(graph))))
+
+
+def fuse_activations(graph: Graph) -> Graph:
+    """Moves an activation, past views, into the norm or next to the convolution whose result only it reads."""
     uses, absorbed = graph.uses(), {}
     for node in (node for node in graph.nodes if isinstance(node.op, Activation)):
         (x,) = node.inputs
         while x.node and isinstance(x.node.op, Reshape | Transpose) and uses[x] == 1:
             (x,) = x.node.inputs
-        if x.node and isinstance(x.node.op, heads) and x is x.node.outputs[0] and uses[x] == 1:
+        if x.node and isinstance(x.node.op, (Normalize, *CONVOLUTIONS)) and x is x.node.outputs[0] and uses[x] == 1:
             absorbed[x.node] = node
     gone = set(absorbed.values())
 
-    def fuse(node: Node, inputs: Values) -> Values:
+    def move(node: Node, inputs: Values) -> Values:
         if node in absorbed and isinstance(activation := absorbed[node].op, Activation):
-            return copy(node, inputs, Fused(node.op, activation))
+            if isinstance(node.op, Normalize):
+                return copy(node, inputs, Fused(node.op, activation))
+            return Node.typed(activation, copy(node, inputs), [node.outputs[0].type], absorbed[node].name).outputs
         return inputs if node in gone else copy(node, inputs)
 
-    return Graph(rewrite(graph, fuse), graph.inputs)
+    return Graph(rewrite(graph, move), graph.inputs)
 
 
 def fuse_chains(graph: Graph) -> Graph:

@@ -18,6 +18,17 @@ def copy(node: Node, inputs: Values, op: Op | None = None) -> Values:
     return Node.typed(op or node.op, inputs, [y.type for y in node.outputs], node.name).outputs
 
 
+def name_parts(outputs: Values, inputs: Values, name: str | None) -> Values:
+    """Calls all the nodes from `inputs` to `outputs` after the one that they replace. Returns the outputs."""
+    seen, stack = set(inputs), list(outputs)
+    while stack:
+        if (value := stack.pop()) not in seen and value.node:
+            seen.add(value)
+            value.node.name = name
+            stack += value.node.inputs
+    return outputs
+
+
 def without_data(graph: Graph) -> Graph:
     """With its parameters as inputs, after the others. Names stay as they are."""
     leaves = {x: Value(graph.names[x], x.type) for x in (*graph.inputs, *graph.parameters)}

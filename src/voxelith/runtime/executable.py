@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Callable, Hashable, Sequence
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -57,7 +58,7 @@ class Executable:
         self._constants = [cpu.Tensor.of(parameter, parameter.dtype) for parameter in parameters or ()]
         self._pool, self._updated = pool, updated
         self._runs = count()
-        self._packed: dict[Hashable, Array] = {}
+        self._packed: dict[Hashable, Any] = {}
         self._plans: dict[Hashable, Plan] = {}
 
     def plan(self, arguments: Sequence[Array], out: Array | None = None) -> Plan:
@@ -90,7 +91,7 @@ class Executable:
     def _lower(self, graph: Graph, tensors: Sequence[cpu.Tensor], out: Array | None, program: cpu.Program) -> Plan:
         graph = passes.set_mode(graph, self._training, self._updated)
         graph = passes.expand(self._transform(graph) if self._transform else graph)
-        graph = passes.fuse_chains(passes.fuse_activations(graph, cpu.FUSION_HEADS))
+        graph = passes.fuse(graph)
         keys = [cpu.Tensor.dense((), UINT64) for _ in graph.inputs[len(tensors) :]]
         try:
             return Plan(graph, [*tensors, *keys], None if out is None else cpu.Tensor.like(out), program)

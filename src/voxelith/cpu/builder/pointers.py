@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from voxelith.cpu.builder.conversions import element_type, from_memory, memory_dtype, register_dtype, to_memory
@@ -27,11 +28,7 @@ class Pointer(Register):
 
     def load(self, mask: Condition | None = None, step: Index = 1) -> Vector:
         if isinstance(step, int) and mask is None and (pieces := self._pieces(step)):
-            result = self.k.vector(0, self.loaded)
-            for start, lanes in pieces:
-                picks = [self.k.lanes + lane * step - start if lane in lanes else lane for lane in range(self.k.lanes)]
-                result = result.shuffle((self + start).load(), picks)
-            return result
+            return self._pick(pieces, step, lambda start: (self + start).load())
         if isinstance(step, Int) or step not in (0, 1):
             return self.gather(self.k.lane_numbers() * step, mask)
         if step == 0:
@@ -40,6 +37,20 @@ class Pointer(Register):
             return self._masked("load", "p0", self, mask)
         vector = self.k.of(self._element)
         return self._decode(self.k.emit(Register, vector, f"load {vector}, {self}, align {self.stored.itemsize}"))
+
+    def load_lanes(self, first: Int, stop: Int, step: int) -> Vector:
+        """The lanes from `first` up to `stop`. For a small step, it takes masked loads in place of a gather."""
+        if not (pieces := self._pieces(step)):
+            return self.load(self.k.mask(first, stop), step)
+        ends = first * step, (stop - 1) * step + 1
+        return self._pick(pieces, step, lambda at: (self + at).load(self.k.mask(ends[0] - at, ends[1] - at)))
+
+    def _pick(self, pieces: list[tuple[int, range]], step: int, load: Callable[[int], Vector]) -> Vector:
+        result = self.k.vector(0, self.loaded)
+        for start, lanes in pieces:
+            picks = [self.k.lanes + lane * step - start if lane in lanes else lane for lane in range(self.k.lanes)]
+            result = result.shuffle(load(start), picks)
+        return result
 
     def gather(self, offsets: Vector, mask: Condition | None = None) -> Vector:
         return self._masked("gather", f"v{self.k.lanes}p0", self._lanes(offsets), mask)

@@ -3,8 +3,12 @@
 |          | vectors along the width (few channels) | vectors along the filters (many channels) |
 | direct   | `DirectRows`                           | `DirectChannels`                          |
 | Winograd | `WinogradRows`, on depth and height    | `WinogradChannels`, on all three axes     |
+
+`Depthwise` is for one channel a group, and `TurningRows` reads the channels last and writes rows.
 """
 
 from voxelith.cpu.conv.lowering import ConvLowering
+from voxelith.cpu.conv.stages import BoundStage
+from voxelith.cpu.conv.step import ConvTensors
 
-__all__ = ["ConvLowering"]
+__all__ = ["BoundStage", "ConvLowering", "ConvTensors"]

@@ -1,5 +1,6 @@
 """The legal schedules of a layer, and the cost model's choice among them. Nothing is timed, so it never varies."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from voxelith.cpu.conv.depthwise import Depthwise, depthwise_tiles
 from voxelith.cpu.conv.direct_channels import MOST_VOXELS, DirectChannels
 from voxelith.cpu.conv.direct_rows import DirectRows
-from voxelith.cpu.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, ConvSchedule, Extent, Layer
+from voxelith.cpu.conv.layer import ConvSchedule, Extent, Layer
 from voxelith.cpu.conv.product import channel_tiles, row_tiles
 from voxelith.cpu.conv.transforms import IDENTITY, TRANSFORMS, Transform
+from voxelith.cpu.conv.turning_rows import TurningRows
 from voxelith.cpu.conv.winograd import WinogradSchedule
 from voxelith.cpu.conv.winograd_channels import MOST_TILES, WinogradChannels
 from voxelith.cpu.conv.winograd_rows import LONGEST_HALO, WinogradRows
@@ -30,37 +33,42 @@ _MOST_WINOGRAD_BYTES = 256 << 20  # of one layer's weights, which the transforms
 @dataclass(frozen=True)
 class Choice:
     best: ConvSchedule
-    direct: ConvSchedule  # the best direct one for the same layout
+    direct: ConvSchedule  # the best direct one for the same layouts
     cycles: float
+    direct_cycles: float
 
 
 @lru_cache(maxsize=1024)
 def choose(
     target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, rounds: bool, constant_weights: bool
 ) -> tuple[Choice, ...]:
-    """One choice for each layout."""
+    """One choice for each pair of layouts that some kernel reads and writes."""
     schedules = list(direct_schedules(target, dtype, layer))
     if rounds:
         winograds = winograd_schedules(target, dtype, layer, extent)
         schedules += (s for s in winograds if s.packed_weights * dtype.itemsize <= _MOST_WINOGRAD_BYTES)
     cycles = {schedule: _total_cycles(schedule, extent, constant_weights) for schedule in schedules}
     choices = []
-    for axis in (WIDTH_AXIS, CHANNEL_AXIS):
-        ranked = sorted((s for s in schedules if s.vector_axis == axis), key=cycles.__getitem__)
+    for axes in dict.fromkeys((s.source_axis, s.vector_axis) for s in schedules):
+        ranked = sorted((s for s in schedules if (s.source_axis, s.vector_axis) == axes), key=cycles.__getitem__)
         direct = next(s for s in ranked if not isinstance(s, WinogradSchedule))
-        choices.append(Choice(ranked[0], direct, cycles[ranked[0]]))
+        choices.append(Choice(ranked[0], direct, cycles[ranked[0]], cycles[direct]))
     return tuple(choices)
 
 
 def direct_schedules(target: Target, dtype: np.dtype[Any], layer: Layer) -> Iterator[ConvSchedule]:
     for tile in row_tiles(target, layer.filters):
         yield DirectRows(target, dtype, layer, tile)
+        if 2 * layer.channels >= target.lanes(dtype):
+            yield TurningRows(target, dtype, layer, tile)
+    for tile in depthwise_tiles(target, layer):
+        yield Depthwise(target, dtype, layer, tile)
     for tile in channel_tiles(target, ceil_div(layer.filters, target.lanes(dtype)), MOST_VOXELS):
         yield DirectChannels(target, dtype, layer, tile)
 
 
 def winograd_schedules(target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent) -> Iterator[ConvSchedule]:
-    if dtype != np.float32 or layer.stride != (1, 1, 1) or 0 in extent.input:
+    if dtype != np.float32 or layer.stride != (1, 1, 1) or layer.spread or 0 in extent.input:
         return
     if max((layer.kernel[2] - 1) * layer.dilation[2], extent.before[2]) <= LONGEST_HALO:
         for transforms, tile in product(_transforms(layer.kernel[:2]), row_tiles(target, layer.filters)):
@@ -87,6 +95,7 @@ def may_round(layer: Layer, weights: Array | None) -> bool:
 
 def _total_cycles(schedule: ConvSchedule, extent: Extent, constant_weights: bool) -> float:
     layer, itemsize = schedule.layer, schedule.dtype.itemsize
-    traffic = (schedule.packed_weights + extent.voxels * layer.groups * (layer.channels + layer.filters)) * itemsize
+    per_window = layer.channels * math.prod(layer.stride) + layer.filters * math.prod(layer.phases)
+    traffic = (schedule.packed_weights + extent.voxels * layer.groups * per_window) * itemsize
     packing = 0 if constant_weights else _PACKING_CYCLES * schedule.packed_weights
     return schedule.cycles(extent) + traffic / schedule.target.memory_bytes_per_cycle + packing

@@ -1,21 +1,22 @@
 """Direct convolution with vectors along the filters. With a 1×1×1 kernel it is the matrix product y = x w.
 
-A tile is a few consecutive output voxels, whichever rows they fall in, so tiny grids waste no lanes. Nothing is
-packed: for each tap, each voxel points at its input's channels, or at zeros in the padding.
+A tile is a few consecutive windows, whichever rows they fall in, so tiny grids waste no lanes. Nothing is packed: for
+each tap, each window points at its input's channels, or at zeros in the padding.
 """
 
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import product
 
-from voxelith.cpu.builder import Builder, Int, Pointer
+from voxelith.cpu.builder import Builder, Int, Pointer, Variable
 from voxelith.cpu.conv.costs import step_cycles
-from voxelith.cpu.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Operands
-from voxelith.cpu.conv.output import OutputStage
-from voxelith.cpu.conv.product import (
-    LONGEST_CHAIN,
-    blocked_sum,
-    pack_for_channels,
-)
+from voxelith.cpu.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Operands, each_run
+from voxelith.cpu.conv.output import OutputStage, output_stage
+from voxelith.cpu.conv.product import LONGEST_CHAIN, Accumulators, blocked_sum, pack_for_channels, taps
 from voxelith.cpu.kernel import Launch, section
+from voxelith.cpu.targets import CACHE_LINE
 from voxelith.cpu.tensor import Tensor, aligned_zeros, ceil_div, even_share, round_up
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import INT64
@@ -23,8 +24,11 @@ from voxelith.shapes.dtypes import INT64
 MOST_VOXELS = 8  # in a tile: each holds a general register
 
 _BLOCK_TILES = 16
-_ENOUGH_TASKS = 256
-_FIELDS = 5  # of a voxel's record: its window's corner (z, y, x), that corner's offset in x, its offset in y
+_ENOUGH_BLOCKS = 256
+_MOST_SHORT_CHANNELS = 8  # For so few, checking a window's every tap would cost as much as the arithmetic.
+
+# A window's record begins with its corner (z, y, x), and then its own position.
+_POSITION, _SOURCE, _TARGET, _SAMPLE, _IS_INSIDE, _FIELDS = 3, 6, 7, 8, 9, 10
 
 
 @dataclass(frozen=True)
@@ -32,91 +36,184 @@ class DirectChannels(ConvSchedule):
     vector_axis = CHANNEL_AXIS
 
     def describe(self) -> str:
-        return "matrix product, channels last" if self.layer.taps == 1 else "direct, channels last"
+        kind = "transposed" if self.layer.spread else "matrix product" if self.layer.taps == 1 else "direct"
+        return f"{kind}, channels last"
 
     def pack(self, weights: Array) -> Array:
-        by_tap = weights.transpose(0, 3, 4, 5, 2, 1).reshape(self.layer.groups, -1, self.layer.filters)
-        return pack_for_channels(by_tap, self.panel_width)
+        by_tap = self.layer.by_phase(weights).transpose(0, 1, 4, 5, 6, 3, 2)
+        return pack_for_channels(by_tap.reshape(*by_tap.shape[:2], -1, self.layer.filters), self.panel_width)
 
     @property
     def packed_weights(self) -> int:
-        return self.layer.groups * self.panels * self.panel_width * self.layer.channels * self.layer.taps
+        return self.layer.groups * self.panels * self.panel_width * self.layer.channels * self.layer.products
+
+    @property
+    def _is_short(self) -> bool:
+        return self.layer.channels <= _MOST_SHORT_CHANNELS and not self.layer.spread and not self.layer.before
 
     def cycles(self, extent: Extent) -> float:
         layer, tile = self.layer, self.tile
-        per_tap = layer.channels * step_cycles(self.target, tile) + 4 * tile.scalars
-        per_tile = layer.taps * per_tap + 3 * tile.scalars * tile.vectors
-        return layer.groups * (ceil_div(extent.voxels, tile.scalars) * self.panels * per_tile + 20 * extent.voxels)
+        per_tap = layer.channels * step_cycles(self.target, tile) + (0.5 if self._is_short else 4) * tile.scalars
+        per_tile = layer.products * per_tap + 3 * tile.scalars * tile.vectors * math.prod(layer.phases)
+        return layer.groups * (ceil_div(extent.voxels, tile.scalars) * self.panels * per_tile + 10 * extent.voxels)
+
+    def input_loads(self, extent: Extent) -> float:
+        # Each is also stored and loaded again, which costs about as much as the stage.
+        layer = self.layer
+        return 2 * layer.groups * extent.voxels * layer.products * self.panels * ceil_div(layer.channels, self.lanes)
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
+        layer = self.layer
         voxels = even_share(ceil_div(extent.voxels, self.tile.scalars), _BLOCK_TILES) * self.tile.scalars
         blocks = ceil_div(extent.voxels, voxels)
-        panels = even_share(self.panels, self.panels * blocks * self.layer.groups // _ENOUGH_TASKS)
-        parts = ceil_div(self.panels, panels)
+        panels = even_share(self.panels, self.panels * blocks * layer.groups // _ENOUGH_BLOCKS)
+        aligned_groups = layer.groups == 1 or layer.filters % self.lanes == 0
         arguments = {
             **extent.arguments(x, y),
-            "grid": (parts, blocks),
             "block": (voxels, panels),
             "voxels": extent.voxels,
-            "zeros": Tensor.like(aligned_zeros([self.layer.channels], x.dtype), constant=True),
-            "stream": 0,
+            "zeros": Tensor.like(aligned_zeros([layer.channels], x.dtype), constant=True),
+            "stream": int(aligned_groups and y.can_stream(CHANNEL_AXIS, self.lanes)),
         }
         sections = {
             "sums": self.tile.scalars * self.panel_width,
+            "staged": self.tile.scalars * round_up(layer.channels, self.lanes) if layer.before else 0,
             "voxels": _FIELDS * round_up(voxels, self.tile.scalars) * 8 // self.dtype.itemsize,
         }
-        return Launch(self, self.layer.groups * parts * blocks, arguments, sections)
+        return self.launch_blocks((ceil_div(self.panels, panels), blocks), threads, arguments, sections)
 
     def generate(self, k: Builder) -> None:
-        o, layer, records = Operands(k, self.layer), self.layer, section(k, "voxels")
+        o, layer, records = Operands(k, self.layer), self.layer, section(k, "voxels", INT64)
         most_voxels, most_panels = k.argument_list("block", 2)
-        with k.denormals_flushed(), k.tasks() as task:
-            group, part, block = task.digits(*k.argument_list("grid", 2))
-            count = (k.argument("voxels") - block * most_voxels).min(most_voxels)
-            self._list_voxels(k, o, records, block * most_voxels, count)
-            with k.loop(part * most_panels, ((part + 1) * most_panels).min(self.panels)) as panel:
-                first_filter = group * layer.filters + panel * self.panel_width
-                filters = (layer.filters - panel * self.panel_width).min(self.panel_width)
-                with k.loop(0, count, self.tile.scalars) as first:
-                    tile_records, voxels = (
-                        records.to(INT64) + first * _FIELDS,
-                        (count - first).min(self.tile.scalars),
-                    )
-                    stage = OutputStage(k, layer.activation, o.y.strides[4] * self.tile.scalars)
-                    with k.when(k.argument("repair") > 0), k.loop(voxels) as i, k.loop(0, filters, k.lanes) as f:
-                        place = o.y.pointer + (tile_records[i * _FIELDS + 4] + first_filter + f)
-                        stage.note(place.load(k.mask(0, filters - f)))
-                    with k.when(stage.must_compute()):
-                        self._multiply(k, o, tile_records, group, panel)
-                        with k.loop(voxels) as i, k.loop(0, filters, k.lanes) as f:
-                            bias = (o.bias + (first_filter + f)).load()
-                            total = (section(k, "sums") + (i * self.panel_width + f)).load() + bias
-                            place = o.y.pointer + (tile_records[i * _FIELDS + 4] + first_filter + f)
-                            stage.store([place], [total], filters - f)
-
-    def _list_voxels(self, k: Builder, o: Operands, records: Pointer, first: Int, count: Int) -> None:
-        """A last tile that is not full repeats a voxel."""
-        with k.loop(count.ceil_div(self.tile.scalars) * self.tile.scalars) as i:
-            n, *position = (first + i.min(count - 1)).digits(*o.output)
-            corner = [at * s - pad for at, s, pad in zip(position, self.layer.stride, o.before, strict=True)]
-            for field, value in enumerate([*corner, o.x.offset(n, 0, *corner), o.y.offset(n, 0, *position)]):
-                records[i * _FIELDS + field] = value
-
-    def _multiply(self, k: Builder, o: Operands, records: Pointer, group: Int, panel: Int) -> None:
-        layer, tile = self.layer, self.tile
-        x = o.x.pointer + group * layer.channels
-        weights = o.weights + (group * self.panels + panel) * (layer.taps * layer.channels * self.panel_width)
-        chain = even_share(layer.taps, LONGEST_CHAIN // max(layer.channels, 1))
+        ahead = o.y.strides[4] * (self.tile.scalars * layer.phases[2])
         with (
-            blocked_sum(k, section(k, "sums"), tile, ceil_div(layer.taps, chain)) as (part, accumulators),
-            k.loop(part * chain, ((part + 1) * chain).min(layer.taps)) as tap,
+            each_run(k) as (task, group, *blocks),
+            output_stage(k, self, o, task, group, ahead) as stage,
+            k.loop(*blocks) as index,
         ):
-            reach = [t * d for t, d in zip(tap.digits(*layer.kernel[1:]), layer.dilation, strict=True)]
-            sources = []
-            for i in range(tile.scalars):
-                z, y, w = ((records[i * _FIELDS + a] + reach[a]).within(o.input[a]) for a in range(3))
-                source = x + (records[i * _FIELDS + 3] + o.x.offset(0, 0, *reach))
-                sources.append((z & y & w).select(source, k.pointer("zeros")))
-            with k.loop(layer.channels) as c:
+            part, block = index.digits(k.argument_list("grid", 2)[1])
+            count = (k.argument("voxels") - block * most_voxels).min(most_voxels)
+            self._list_windows(k, o, records, block * most_voxels, count)
+            with (
+                k.loop(math.prod(layer.phases)) as phase,
+                k.loop(part * most_panels, ((part + 1) * most_panels).min(self.panels)) as panel,
+                k.loop(0, count, self.tile.scalars) as first,
+            ):
+                tile = records + first * _FIELDS
+                self._tile(k, o, stage, tile, (count - first).min(self.tile.scalars), group, phase, panel)
+
+    def _list_windows(self, k: Builder, o: Operands, records: Pointer, first: Int, count: Int) -> None:
+        """A last tile that is not full repeats a window."""
+        layer, position = self.layer, [Variable(digit) for digit in first.digits(*o.output)]
+        with k.loop(count.ceil_div(self.tile.scalars) * self.tile.scalars) as i:
+            n, *at = (digit.value for digit in position)
+            corner = [a * s - pad for a, s, pad in zip(at, layer.stride, o.before, strict=True)]
+            at = [a * s for a, s in zip(at, layer.phases, strict=True)]
+            room = [(o.input[a] - (layer.kernel[a] - 1) * layer.dilation[a]).max(0) for a in range(3)]
+            z, y, x = (start.within(size) for start, size in zip(corner, room, strict=True))
+            source, is_inside = o.x.offset(n, 0, *corner), (z & y & x).select(k.index(1), k.index(0))
+            for field, value in enumerate([*corner, *at, source, o.y.offset(n, 0, *at), n, is_inside]):
+                records[i * _FIELDS + field] = value
+            carry = (i + 1 < count).select(k.index(1), k.index(0))
+            for digit, size in zip(position[:0:-1], o.output[::-1], strict=True):
+                wraps = (digit.value + carry).equals(size)
+                digit.value, carry = wraps.select(k.index(0), digit.value + carry), wraps.select(carry, k.index(0))
+            position[0].value += carry
+
+    def _tile(
+        self,
+        k: Builder,
+        o: Operands,
+        stage: OutputStage,
+        records: Pointer,
+        count: Int,
+        group: Int,
+        phase: Int,
+        panel: Int,
+    ) -> None:
+        layer, shift = self.layer, phase.digits(*self.layer.phases[1:])
+        first_filter = panel * self.panel_width
+        filters = (layer.filters - first_filter).min(self.panel_width)
+
+        def outputs() -> Iterator[tuple[Int, Pointer, Int]]:
+            with k.loop(count) as i:
+                record = records + i * _FIELDS
+                z, y, x = (record[_POSITION + a] + shift[a] < o.result[a] for a in range(3))
+                with k.when(z & y & x) if layer.spread else nullcontext():
+                    yield i, record, record[_TARGET] + o.y.offset(0, 0, *shift) + group * layer.filters + first_filter
+
+        stage.forget()
+        with k.when(k.argument("repair") > 0):
+            for _, _, offset in outputs():
+                with k.loop(0, filters, k.lanes) as f:
+                    stage.note((o.y.pointer + offset + f).load(k.mask(0, filters - f)))
+        with k.when(stage.must_compute()):
+            self._multiply(k, o, records, group, shift, (group * math.prod(layer.phases) + phase) * self.panels + panel)
+            with k.loop(0, filters, k.lanes) as f:
+                bias = (o.bias + (group * layer.filters + first_filter + f)).load()
+                for i, record, offset in outputs():
+                    total = (section(k, "sums") + (i * self.panel_width + f)).load() + bias
+                    lanes = filters - f if layer.filters % k.lanes else k.lanes
+                    stage.store(record[_SAMPLE], [first_filter + f], [offset + f], [total], lanes)
+
+    def _multiply(
+        self, k: Builder, o: Operands, records: Pointer, group: Int, phase: Sequence[Int], panel: Int
+    ) -> None:
+        layer, tile, sums = self.layer, self.tile, section(k, "sums")
+        windows = [records + i * _FIELDS for i in range(tile.scalars)]
+        corners = [o.x.pointer + (group * layer.channels + window[_SOURCE]) for window in windows]
+        weights = o.weights + panel * (layer.taps * layer.channels * self.panel_width)
+
+        def add(accumulators: Accumulators, sources: Sequence[Pointer], tap: Int) -> None:
+            for c in taps(k, layer.channels):
                 row = weights + (tap * layer.channels + c) * self.panel_width
                 accumulators.add([source + c for source in sources], [row + j * k.lanes for j in range(tile.vectors)])
+
+        inside = sum((window[_IS_INSIDE] for window in windows), k.index(0)).equals(tile.scalars)
+        for is_inside in (
+            k.cases(inside) if self._is_short and layer.taps * layer.channels <= LONGEST_CHAIN else [False]
+        ):
+            if is_inside:
+                with blocked_sum(k, sums, tile, 1) as (_, accumulators), k.loops(*layer.kernel[:2]) as (z, y):
+                    row = o.x.offset(0, 0, z * layer.dilation[0], y * layer.dilation[1])
+                    with k.loop(layer.kernel[2]) as x:
+                        offset = row + o.x.strides[4] * (x * layer.dilation[2])
+                        tap = (z * layer.kernel[1] + y) * layer.kernel[2] + x
+                        add(accumulators, [corner + offset for corner in corners], tap)
+                continue
+            chain = even_share(layer.taps, LONGEST_CHAIN // max(layer.channels, 1))
+            with (
+                blocked_sum(k, sums, tile, ceil_div(layer.taps, chain)) as (part, accumulators),
+                k.loop(part * chain, ((part + 1) * chain).min(layer.taps)) as tap,
+            ):
+                place = tap.digits(*layer.kernel[1:])
+                uses = [axis.uses(*pair) for axis, *pair in zip(layer.spread, phase, place, strict=False)]
+                with k.when(uses[0] & uses[1] & uses[2]) if uses else nullcontext():
+                    add(accumulators, self._sources(k, o, windows, corners, group, place), tap)
+
+    def _sources(
+        self,
+        k: Builder,
+        o: Operands,
+        windows: Sequence[Pointer],
+        corners: Sequence[Pointer],
+        group: Int,
+        place: Sequence[Int],
+    ) -> list[Pointer]:
+        """Of one tap. It also fetches what the next tile will read there."""
+        layer, reach = self.layer, [t * d for t, d in zip(place, self.layer.dilation, strict=True)]
+        offset, sources = o.x.offset(0, 0, *reach), [corner + o.x.offset(0, 0, *reach) for corner in corners]
+        lines = range(0, min(layer.channels, 128), CACHE_LINE // self.dtype.itemsize)
+        for corner, line in product(corners, lines):
+            (corner + (offset + o.x.strides[4] * (self.tile.scalars * layer.stride[2]) + line)).prefetch(2)
+        inside = ([(window[a] + reach[a]).within(o.input[a]) for a in range(3)] for window in windows)
+        exist = [z & y & x for z, y, x in inside]
+        if not layer.before:
+            return [e.select(source, k.pointer("zeros")) for e, source in zip(exist, sources, strict=True)]
+        staged = [section(k, "staged") + i * round_up(layer.channels, k.lanes) for i in range(len(windows))]
+        with k.loop(0, layer.channels, k.lanes) as c:
+            for window, exists, source, row in zip(windows, exist, sources, staged, strict=True):
+                mask = k.mask(0, exists.select(layer.channels - c, k.index(0)))
+                prepare = o.input_stage(window[_SAMPLE], group * layer.channels + c, across=True)
+                (row + c).store(prepare((source + c).load(mask), mask))
+        return staged

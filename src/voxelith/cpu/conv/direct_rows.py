@@ -1,27 +1,34 @@
 """Direct convolution with vectors along the width. With a 1×1×1 kernel it is the matrix product y = w x.
 
 A task copies the input rows under a block of output rows into scratch memory, padded and with the stride taken out,
-so that every tap is one unaligned load. The block's rows are those that share input rows.
+so that every tap is one unaligned load. The block's rows are those that share input rows. A transposed layer computes
+all its phases from one such copy, and interleaves those of the width in registers.
 """
 
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
-from voxelith.cpu.builder import Builder, Index, Int, Pointer
+from voxelith.cpu.builder import Builder, Index, Int, Pointer, Vector
 from voxelith.cpu.conv.costs import row_step_cycles
-from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Operands, Tile
-from voxelith.cpu.conv.output import OutputStage
+from voxelith.cpu.conv.heads import classify
+from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Operands, Tile, each_run
+from voxelith.cpu.conv.output import OutputStage, output_stage
 from voxelith.cpu.conv.product import LONGEST_CHAIN, blocked_sum, filter_runs, pack_for_rows, taps
 from voxelith.cpu.kernel import Launch, section
 from voxelith.cpu.tensor import Tensor, ceil_div, even_share, round_up
 from voxelith.ir import Array
+from voxelith.shapes.dtypes import INT64
 
 _BLOCK_VECTORS = 64
+_FIELDS = 4  # of a vector's record
 _LONGEST_SHARED_STEP = 128  # Taps further apart than this read too little in common to share a run.
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     """A task's outputs, inside the kernel: `rows` rows of `columns` voxels from (n, group, z, y, x)."""
 
     n: Int
@@ -38,14 +45,15 @@ class DirectRows(ConvSchedule):
     vector_axis = WIDTH_AXIS
 
     def describe(self) -> str:
-        return "matrix product" if self.layer.taps == 1 else "direct"
+        return "transposed" if self.layer.spread else "matrix product" if self.layer.taps == 1 else "direct"
 
     def pack(self, weights: Array) -> Array:
-        return pack_for_rows(weights.reshape(self.layer.groups, self.layer.filters, -1), self.tile)
+        by_phase = self.layer.by_phase(weights)
+        return pack_for_rows(by_phase.reshape(*by_phase.shape[:3], -1), self.tile)
 
     @property
     def packed_weights(self) -> int:
-        return self.layer.groups * self.layer.filters * self.layer.channels * self.layer.taps
+        return self.layer.groups * self.layer.filters * self.layer.channels * self.layer.products
 
     # With stride s and dilation d, outputs d / gcd apart read inputs s / gcd dilations apart.
 
@@ -106,125 +114,221 @@ class DirectRows(ConvSchedule):
         depth, height, width = extent.output
         row_blocks = ceil_div(ceil_div(height, self._row_spacing), rows)
         phases = min(self._row_spacing, height)
-        return extent.batch, self.layer.groups, depth, phases, row_blocks, ceil_div(width, span * self.lanes)
+        return extent.batch, depth, phases, row_blocks, ceil_div(width, span * self.lanes)
+
+    @property
+    def _packing_cycles(self) -> float:
+        """Of one vector."""
+        return 3 if self.layer.stride[2] == 1 else 2 + 2 * min(self.layer.stride[2], self.lanes // 2)
+
+    def input_loads(self, extent: Extent) -> float:
+        rows, span = self._block(extent)
+        blocks = self.layer.groups * math.prod(self._grid(extent, rows, span))
+        return blocks * math.prod(self._packed_shape(rows, span)) / self.lanes
 
     def cycles(self, extent: Extent) -> float:
         layer, (rows, span) = self.layer, self._block(extent)
-        packing = math.prod(self._packed_shape(rows, span)) / self.lanes * (3 if layer.stride[2] == 1 else self.lanes)
         step = row_step_cycles(self.target, self.tile, layer.filters, layer.kernel[2])
-        per_vector = layer.channels * layer.taps * step + 3 * layer.filters
-        return math.prod(self._grid(extent, rows, span)) * (
-            packing + round_up(rows * span, self.tile.vectors) * per_vector
-        )
+        per_vector = layer.channels * layer.products * step + 3 * layer.filters * math.prod(layer.phases)
+        vectors = layer.groups * math.prod(self._grid(extent, rows, span)) * round_up(rows * span, self.tile.vectors)
+        return self.input_loads(extent) * self._packing_cycles + vectors * per_vector
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
-        rows, span = self._block(extent)
-        grid, packed = self._grid(extent, rows, span), self._packed_shape(rows, span)
+        layer, (rows, span) = self.layer, self._block(extent)
+        packed, tile = self._packed_shape(rows, span), layer.phases[2] * self.tile.vectors * self.lanes
         arguments = {
             **extent.arguments(x, y),
-            "grid": grid,
             "block": (rows, span * self.lanes),
             "packed strides": Tensor.dense(packed, self.dtype).strides[:3],
             "stream": int(y.can_stream(WIDTH_AXIS, self.lanes)),
         }
         sections = {
             "packed": math.prod(packed),
-            "sums": self.tile.scalars * self.tile.vectors * self.lanes,
-            "places": 3 * rows * span * 8 // self.dtype.itemsize,
+            "sums": self.tile.scalars * tile,
+            "scores": layer.filters * tile if layer.head else 0,
+            "places": _FIELDS * rows * span * 8 // self.dtype.itemsize,
         }
-        return Launch(self, math.prod(grid), arguments, sections)
+        return self.launch_blocks(self._grid(extent, rows, span), threads, arguments, sections)
 
     def generate(self, k: Builder) -> None:
-        o = Operands(k, self.layer)
+        o, layer = Operands(k, self.layer), self.layer
         most_rows, most_columns = k.argument_list("block", 2)
-        with k.denormals_flushed(), k.tasks() as task:
-            n, group, z, phase, row_block, column_block = task.digits(*k.argument_list("grid", 6)[1:])
-            y, x = phase + row_block * most_rows * self._row_spacing, column_block * most_columns
+        with (
+            each_run(k) as (task, group, *blocks),
+            output_stage(k, self, o, task, group, self.tile.vectors * k.lanes * layer.phases[2]) as stage,
+            k.loop(*blocks) as index,
+        ):
+            n, z, row_set, row_block, column_block = index.digits(*k.argument_list("grid", 5)[1:])
+            y, x = row_set + row_block * most_rows * self._row_spacing, column_block * most_columns
             rows = (o.output[1] - y).max(0).ceil_div(self._row_spacing).min(most_rows)
-            block = _Block(n, group, z, y, x, rows, (o.output[2] - x).min(most_columns))
+            block = Block(n, group, z, y, x, rows, (o.output[2] - x).min(most_columns))
             places, count = self._list_vectors(k, o, block)
-            output = o.y.at(n, group * self.layer.filters, z, y) + x
-
-            stage = OutputStage(k, self.layer.activation, self.tile.vectors * k.lanes)
-            with k.when(k.argument("repair") > 0), k.loops(self.layer.filters, count) as (f, i):
-                stage.note((output + o.y.offset(0, f) + places[3 * i + 1]).load(k.mask(0, places[3 * i + 2])))
+            stage.forget()
+            with k.when(k.argument("repair") > 0), k.loops(layer.filters, count) as (f, i):
+                place = o.y.pointer + (o.y.offset(0, f) + places[_FIELDS * i + 1])
+                stage.note(place.load(k.mask(0, places[_FIELDS * i + 2])).astype(k.dtype))
             with k.when(stage.must_compute() & (count > 0)):
                 self._pack_input(k, o, block)
-                with k.loop(0, count, self.tile.vectors) as first:
-                    self._multiply(k, o, block, stage, first, count, output)
+                with (
+                    k.loops((o.result[0] - z * layer.phases[0]).min(layer.phases[0]), layer.phases[1]) as phase,
+                    k.loop(0, count, self.tile.vectors) as first,
+                ):
+                    self._tile(k, o, block, stage, phase, places + first * _FIELDS, count - first)
 
-    def _list_vectors(self, k: Builder, o: Operands, block: _Block) -> tuple[Pointer, Int]:
-        """For each output vector: its offset in the packed input, its offset in y, and the columns left in its row."""
-        places, span = section(k, "places"), block.columns.ceil_div(k.lanes)
+    def _list_vectors(self, k: Builder, o: Operands, block: Block) -> tuple[Pointer, Int]:
+        """For each vector of windows: its offset in the packed input and in y, the columns of y left, and its row."""
+        places, span, phases = section(k, "places", INT64), block.columns.ceil_div(k.lanes), self.layer.phases
         row_stride = k.argument_list("packed strides", 3)[1]
+        plane = o.y.offset(block.n, block.group * self.layer.filters, block.z * phases[0])
         with k.loops(block.rows, span) as (row, vector):
-            i, column = row * span + vector, vector * k.lanes
-            places[3 * i] = row * self._packed_advance * row_stride + column
-            places[3 * i + 1] = o.y.offset(0, 0, 0, row * self._row_spacing) + column
-            places[3 * i + 2] = block.columns - column
+            y, x = (block.y + row * self._row_spacing) * phases[1], (block.x + vector * k.lanes) * phases[2]
+            packed = row * self._packed_advance * row_stride + vector * k.lanes
+            for field, value in enumerate([packed, plane + o.y.offset(0, 0, 0, y) + x, o.result[2] - x, y]):
+                places[_FIELDS * (row * span + vector) + field] = value
         return places, block.rows * span
 
-    def _pack_input(self, k: Builder, o: Operands, block: _Block) -> None:
-        layer, packed = self.layer, section(k, "packed")
-        plane_stride, row_stride, run_stride = k.argument_list("packed strides", 3)
+    def _packed_rows(self, k: Builder, o: Operands, block: Block) -> Iterator[tuple[Pointer, Int, Int, Int, Int]]:
+        """For each run of each row: the first channel's place, its first voxel's z, y and x, and its columns."""
+        layer, (plane_stride, row_stride, run_stride) = self.layer, k.argument_list("packed strides", 3)
         corner = (block.z, block.y, block.x)
         z0, y0, x0 = (at * s - pad for at, s, pad in zip(corner, layer.stride, o.before, strict=True))
         packed_rows = (block.rows - 1) * self._packed_advance + layer.kernel[1]
         columns = block.columns.ceil_div(k.lanes) * k.lanes + round_up(self._halo, k.lanes)
-        step = layer.stride[2]
-        with k.loops(self._runs[0], layer.kernel[0], packed_rows) as (run, depth_tap, row):
-            z = z0 + depth_tap * layer.dilation[0]
+        with k.loops(layer.kernel[0], packed_rows, self._runs[0]) as (depth_tap, row, run):
             y = y0 + (row // self._packed_advance * self._row_advance + row % self._packed_advance) * layer.dilation[1]
-            x = x0 + run * layer.dilation[2]
+            place = section(k, "packed") + (depth_tap * plane_stride + row * row_stride + run * run_stride)
+            yield place, z0 + depth_tap * layer.dilation[0], y, x0 + run * layer.dilation[2], columns
+
+    def _pack_input(self, k: Builder, o: Operands, block: Block) -> None:
+        layer, step = self.layer, self.layer.stride[2]
+        channel_stride = k.argument_list("packed strides", 3)[0] * layer.kernel[0]
+        for row, z, y, x, columns in self._packed_rows(k, o, block):
             first, stop = (0 - x).max(0).ceil_div(step), (o.input[2] - x).max(0).ceil_div(step)
             stop = (z.within(o.input[0]) & y.within(o.input[1])).select(stop, k.index(0))
             # The columns of the vectors that lie wholly inside the input.
             inner_start = (first.ceil_div(k.lanes) * k.lanes).min(columns)
             inner_stop = (stop // k.lanes * k.lanes).min(columns).max(inner_start)
             with k.loop(layer.channels) as c:
-                source = o.x.at(block.n, block.group * layer.channels + c, z, y) + x
-                plane = c * layer.kernel[0] + depth_tap
-                place = packed + (plane * plane_stride + row * row_stride + run * run_stride)
+                channel, place = block.group * layer.channels + c, row + c * channel_stride
+                source, prepare = o.x.at(block.n, channel, z, y) + x, o.input_stage(block.n, channel, across=False)
                 with k.loop(inner_start, inner_stop, k.lanes) as column:
-                    (place + column).store((source + column * step).load(None, step))
+                    (source + (column * step + self._ahead(o, block))).prefetch(2)
+                    (place + column).store(prepare((source + column * step).load(None, step), None))
                 for start, end in ((0, inner_start), (inner_stop, columns)):
                     with k.loop(start, end, k.lanes) as column:
                         (place + column).store(k.vector(0))
                         # A masked load from an address that is not mapped is safe, but very slow.
                         with k.when((stop > column) & (first < column + k.lanes)):
                             mask = k.mask(first - column, stop - column)
-                            (place + column).store((source + column * step).load(mask, step))
+                            values = (source + column * step).load_lanes(first - column, stop - column, step)
+                            (place + column).store(prepare(values, mask))
 
-    def _multiply(
-        self, k: Builder, o: Operands, block: _Block, stage: OutputStage, first: Int, count: Int, output: Pointer
+    def _ahead(self, o: Operands, block: Block) -> Int:
+        """From this block's input to the next one's, usually."""
+        along_row = o.x.strides[4] * (block.columns * self.layer.stride[2])
+        down = o.x.strides[3] * (block.rows * (self._row_spacing * self.layer.stride[1]))
+        return (block.columns < o.output[2]).select(along_row, down)
+
+    def _tile(
+        self,
+        k: Builder,
+        o: Operands,
+        block: Block,
+        stage: OutputStage,
+        phase: Sequence[Int],
+        places: Pointer,
+        left: Int,
     ) -> None:
         """All the filters of one tile of vectors. A last tile that is not full repeats a vector."""
-        layer, vectors, sums, places = self.layer, self.tile.vectors, section(k, "sums"), section(k, "places")
-        plane_stride, row_stride, run_stride = k.argument_list("packed strides", 3)
-        sources = [section(k, "packed") + places[3 * (first + j).min(count - 1)] for j in range(vectors)]
-        (runs, step), (_, height, width) = self._runs, layer.kernel
-        planes = layer.channels * layer.kernel[0]
-        chain = even_share(planes, LONGEST_CHAIN // (height * width))
+        layer, vectors, across = self.layer, self.tile.vectors, self.layer.phases[2]
+        sources = [section(k, "packed") + places[(left - 1).min(j) * _FIELDS] for j in range(vectors)]
+
+        def outputs() -> Iterator[tuple[Int, int, Pointer, Int, Int]]:
+            """For each vector of y: that of windows, which part of it, its scores, its offset, the columns left."""
+            with k.loop(left.min(vectors)) as j:
+                offset, columns, y = (places[j * _FIELDS + field] for field in (1, 2, 3))
+                for part in range(across):
+                    with (
+                        k.when((y + phase[1] < o.result[1]) & (columns > part * k.lanes))
+                        if layer.spread
+                        else nullcontext()
+                    ):
+                        scores = section(k, "scores") + (j * across + part) * (layer.filters * k.lanes)
+                        yield (
+                            j,
+                            part,
+                            scores,
+                            offset + o.y.offset(0, 0, *phase) + part * k.lanes,
+                            columns - part * k.lanes,
+                        )
 
         for start, stop, size in filter_runs(layer.filters, self.tile):
             with k.loop(start, stop, size) as f:
-                filter_index = block.group * layer.filters + f
-                weights = o.weights + filter_index * (layer.channels * layer.taps)
-                with (
-                    blocked_sum(k, sums, Tile(size, vectors), ceil_div(planes, chain)) as (part, accumulators),
-                    k.loop(part * chain, ((part + 1) * chain).min(planes)) as plane,
-                    k.loop(height) as row,
-                ):
-                    for tap in taps(k, width):
-                        offset: Index = plane * plane_stride + row * row_stride + run_stride * (tap % runs)
-                        scalars = weights + ((plane * height + row) * width + tap) * size
-                        accumulators.add(
-                            [scalars + i for i in range(size)], [x + offset + tap // runs * step for x in sources]
+                sums = [section(k, "sums") + column * size * vectors * k.lanes for column in range(across)]
+                for column, place in enumerate(sums):
+                    self._multiply(k, o, block.group, [*phase, column], f, size, sources, place)
+                filters = [f + i for i in range(size)]
+                biases = [(o.bias + (block.group * layer.filters + index)).splat() for index in filters]
+                for j, part, scores, offset, columns in outputs():
+                    totals = [
+                        _interleaved([(place + (i * vectors + j) * k.lanes).load() for place in sums], part) + bias
+                        for i, bias in enumerate(biases)
+                    ]
+                    if layer.head:
+                        for index, total in zip(filters, totals, strict=True):
+                            (scores + index * k.lanes).store(stage.finish(block.n, index, total))
+                    else:
+                        stage.store(block.n, filters, [offset + o.y.offset(0, i) for i in filters], totals, columns)
+        if layer.head:
+            for _, _, scores, offset, columns in outputs():
+                for channel, value in classify(k, layer.head, scores, layer.filters):
+                    for is_whole in k.cases(columns > k.lanes - 1):
+                        stage.write(
+                            [offset + o.y.offset(0, channel)], [value], None if is_whole else k.mask(0, columns)
                         )
-                with k.loop((count - first).min(vectors)) as j:
-                    biases = [(o.bias + (filter_index + i)).splat() for i in range(size)]
-                    totals = [(sums + (i * vectors + j) * k.lanes).load() + biases[i] for i in range(size)]
-                    place = output + places[3 * (first + j) + 1]
-                    stage.store(
-                        [place + o.y.offset(0, f + i) for i in range(size)], totals, places[3 * (first + j) + 2]
-                    )
+
+    def _multiply(
+        self,
+        k: Builder,
+        o: Operands,
+        group: Int,
+        phase: Sequence[Any],
+        f: Int,
+        size: int,
+        sources: Sequence[Pointer],
+        sums: Pointer,
+    ) -> None:
+        layer, (plane_stride, row_stride, run_stride) = self.layer, k.argument_list("packed strides", 3)
+        (runs, step), (depth, height, width), phases = self._runs, layer.kernel, layer.phases
+        planes = layer.channels * depth
+        chain = even_share(planes, LONGEST_CHAIN // (height * width))
+        matrix = ((group * phases[0] + phase[0]) * phases[1] + phase[1]) * phases[2] + phase[2]
+        weights = o.weights + (matrix * layer.filters + f) * (layer.channels * layer.taps)
+
+        def used(axis: int, place: Int) -> AbstractContextManager[None]:
+            is_shared = layer.spread and layer.kernel[axis] > 1
+            return k.when(layer.spread[axis].uses(phase[axis], place)) if is_shared else nullcontext()
+
+        with (
+            blocked_sum(k, sums, Tile(size, len(sources)), ceil_div(planes, chain)) as (part, accumulators),
+            k.loop(part * chain, ((part + 1) * chain).min(planes)) as plane,
+            used(0, plane % depth),
+            k.loop(height) as row,
+            used(1, row),
+        ):
+            for tap in layer.spread[2].places(phase[2]) if layer.spread else taps(k, width):
+                offset: Index = plane * plane_stride + row * row_stride + run_stride * (tap % runs)
+                scalars = weights + ((plane * height + row) * width + tap) * size
+                accumulators.add([scalars + i for i in range(size)], [x + offset + tap // runs * step for x in sources])
+
+
+def _interleaved(phases: Sequence[Vector], part: int) -> Vector:
+    """One vector of the sequence that takes a lane of each phase in turn."""
+    result, lanes = phases[0], phases[0].k.lanes
+    sources = [divmod(part * lanes + lane, len(phases)) for lane in range(lanes)]
+    for index, vector in enumerate(phases[1:], 1):
+        picks = [
+            lanes + at if phase == index else lane if index > 1 else at for lane, (at, phase) in enumerate(sources)
+        ]
+        result = result.shuffle(vector, picks)
+    return result

@@ -1,73 +1,110 @@
-"""From a convolution node to steps: choose a schedule, and arrange the layouts that it needs."""
+"""From a convolution node to steps: choose a schedule, the stages that it takes on, and the layouts that it needs."""
 
-from collections.abc import Sequence
+import math
+from dataclasses import replace
 
 import numpy as np
 
 from voxelith.cpu.conv.choice import Choice, choose, may_round
-from voxelith.cpu.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, Extent, Layer
-from voxelith.cpu.conv.step import ConvStep
+from voxelith.cpu.conv.direct_rows import DirectRows
+from voxelith.cpu.conv.heads import MOST_CLASSES
+from voxelith.cpu.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, Extent, Layer, Spread
+from voxelith.cpu.conv.stages import BoundStage
+from voxelith.cpu.conv.step import ConvStep, ConvTensors
 from voxelith.cpu.copy import add_copy
 from voxelith.cpu.kernel import Frame
+from voxelith.cpu.placement import working_tensor
 from voxelith.cpu.program import Program, Step
-from voxelith.cpu.targets import CACHE_LINE
-from voxelith.cpu.tensor import Tensor, odd_lines, round_up
+from voxelith.cpu.tensor import Tensor, ceil_div
 from voxelith.ir import Array
-from voxelith.ops.activation import Activation
-from voxelith.ops.conv import Conv
+from voxelith.ops.conv import Conv, ConvTranspose
 from voxelith.ops.window import Axis
-from voxelith.shapes.dtypes import arithmetic
+from voxelith.shapes.dtypes import FLOAT32, arithmetic
+
+_LEAST_MOMENT_VOXELS, _MOST_MOMENT_SAMPLES = 1 << 14, 64  # Each sample is then a launch.
 
 
 class ConvLowering:
     """Regrets are in cycles, with one entry for each axis of a tensor: the cost of that being the contiguous one."""
 
-    def __init__(
-        self, program: Program, op: Conv, activation: Activation | None, x: Tensor, w: Tensor, y: Tensor
-    ) -> None:
+    def __init__(self, program: Program, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor) -> None:
         """x and y give only their shapes and dtypes."""
-        self._program, self._rank, self._y = program, len(x.shape), _lift(y)
+        self._program, self._rank, self._y = program, len(x.shape), y
         self._copy, dtype = program.traffic(x, x), arithmetic(y.dtype)
-        layer, self._extent = _describe(op, activation, _lift(x), w, self._y)
+        self._layer, self._extent = _describe(op, _lift(x), w, _lift(y))
         weights = Frame({}, ()).array(w).astype(dtype, copy=False) if w.is_constant else None
-        rounds = program.algorithm == op.algorithm == "auto" and may_round(layer, weights)
-        self._choices = choose(program.target, dtype, layer, self._extent, rounds, w.is_constant)
+        rounds = program.algorithm == op.algorithm == "auto" and may_round(self._layer, weights)
+        self._choices = choose(program.target, dtype, self._layer, self._extent, rounds, w.is_constant)
         self._node_axes = {CHANNEL_AXIS: 1, WIDTH_AXIS: self._rank - 1}
 
     def regrets(self, after: Array) -> Array:
         """Those of the input, from those of the output."""
         totals = np.full(self._rank, self._copy + min(self._cycles(choice, after) for choice in self._choices))
         for choice in self._choices:
-            axis = self._node_axes[choice.best.vector_axis]
+            axis = self._node_axes[choice.best.source_axis]
             totals[axis] = min(totals[axis], self._cycles(choice, after))
+        if self._layer.groups * self._layer.channels == 1:  # Any kernel reads one channel along its width.
+            totals[-1] = totals.min()
         return np.asarray(totals - totals.min())
 
-    def add_steps(self, inputs: Sequence[Tensor], after: Array, wanted: Tensor | None) -> Tensor:
-        """Returns the tensor that holds the result, which is `wanted` if its layout suits the kernel."""
-        program, x, parameters = self._program, _lift(inputs[0]), inputs[1:]
-        choice = min(
-            self._choices, key=lambda c: self._cycles(c, after) + self._copy * (not _suits(x, c.best.vector_axis))
-        )
-        axis = choice.best.vector_axis
-        source = x if _suits(x, axis) else _working_tensor(x, axis)
-        y = _lift(wanted) if wanted and _suits(_lift(wanted), axis) else _working_tensor(self._y, axis)
+    def choose(self, x: Tensor, after: Array) -> Choice:
+        return min(self._choices, key=lambda choice: self._cycles(choice, after) + self._conversion(choice, x))
+
+    def choose_for_head(self, x: Tensor, otherwise: Choice) -> Choice | None:
+        """One that can end in a softmax or arg-max, if that beats the other and a pass over the scores."""
+        if self._layer.groups > 1 or self._layer.filters > MOST_CLASSES or self._y.dtype != otherwise.best.dtype:
+            return None
+        able = (c for c in self._choices if isinstance(c.direct, DirectRows))
+        directs = [Choice(c.direct, c.direct, c.direct_cycles, c.direct_cycles) for c in able]
+        costs = {choice: choice.cycles + self._conversion(choice, x) for choice in directs}
+        limit = otherwise.cycles + self._conversion(otherwise, x) + self._program.traffic(self._y, self._y)
+        return min((choice for choice in directs if costs[choice] <= limit), key=costs.__getitem__, default=None)
+
+    def gains_from(self, choice: Choice, before: BoundStage, x: Tensor) -> bool:
+        """Whether an input stage, which may see an element several times, is cheaper than a pass of its own."""
+        per_vector = before.stage.formula.operations / self._program.target.fmas_per_cycle
+        repeats = choice.best.input_loads(self._extent) - x.size / choice.best.lanes
+        return x.dtype == choice.best.dtype and not before.whole and repeats * per_vector <= self._copy
+
+    @property
+    def gives_moments(self) -> bool:
+        is_large = math.prod(self._y.shape[2:]) >= _LEAST_MOMENT_VOXELS
+        return self._y.dtype == FLOAT32 and is_large and self._extent.batch <= _MOST_MOMENT_SAMPLES
+
+    def place(
+        self, choice: Choice, like: Tensor, wanted: Tensor | None, after: BoundStage | None = None
+    ) -> Tensor | None:
+        """For the result: `wanted`, if its layout suits. None if the stage's whole operands cannot share the layout."""
+        axis, whole = choice.best.vector_axis, after.whole if after else ()
+        if wanted and _suits(wanted, axis):
+            y = wanted
+        elif whole and whole[0].is_compact and _suits(whole[0], axis):
+            y = Tensor(like.shape, whole[0].strides, like.dtype)
+        else:
+            y = working_tensor(like, axis == CHANNEL_AXIS)
+        return y if all(operand.is_laid_out_as(y) for operand in whole) else None
+
+    def add_steps(self, choice: Choice, tensors: ConvTensors, head: str | None = None) -> None:
+        program, x, axis = self._program, tensors.x, choice.best.source_axis
+        source = x if _suits(x, axis) else working_tensor(x, axis == CHANNEL_AXIS and x.shape[1] > 1)
         add_copy(program, x, source)
-        step = ConvStep(program, choice, self._extent, source, y, *parameters)
-        touched = [source, y, *parameters]
-        program.steps.append(
-            Step(
-                choice.best.describe(),
-                touched,
-                step.scratch_bytes,
-                choice.cycles,
-                step.run,
-                choice.best.multiply_adds(self._extent),
-            )
+        before, after = (bound.stage if bound else None for bound in (tensors.before, tensors.after))
+        layer = replace(
+            self._layer, before=before, after=after, moments=bool(tensors.moments), head=head, result=tensors.y.dtype
         )
-        return y.transpose([0, 1, *range(7 - self._rank, 5)])
+        best = replace(choice.best, layer=layer)
+        direct = best if choice.direct is choice.best else replace(choice.direct, layer=layer)
+        tensors = replace(tensors, x=_lift(source), y=_lift(tensors.y))
+        step = ConvStep(program, best, direct, self._extent, tensors)
+        parts = [before and before.formula, best.describe(), after and after.formula, layer.moments and "moments", head]
+        description, work = " + ".join(map(str, filter(None, parts))), best.multiply_adds(self._extent)
+        program.steps.append(Step(description, tensors.all, step.scratch_bytes, choice.cycles, step.run, work))
 
     def _cycles(self, choice: Choice, after: Array) -> float:
         return choice.cycles + float(after[self._node_axes[choice.best.vector_axis]])
+
+    def _conversion(self, choice: Choice, x: Tensor) -> float:
+        return 0 if _suits(x, choice.best.source_axis) else self._copy
 
 
 def _lift(x: Tensor) -> Tensor:
@@ -76,36 +113,24 @@ def _lift(x: Tensor) -> Tensor:
     return x.view([*x.shape[:2], *[1] * missing, *x.shape[2:]], [*x.strides[:2], *[0] * missing, *x.strides[2:]])
 
 
-def _describe(op: Conv, activation: Activation | None, x: Tensor, w: Tensor, y: Tensor) -> tuple[Layer, Extent]:
-    missing = 5 - len(w.shape)
-    kernel = (1,) * missing + w.shape[2:]
+def _describe(op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor) -> tuple[Layer, Extent]:
+    missing, ones = 5 - len(w.shape), (1, 1, 1)
+    kernel, channels, filters = (1,) * missing + w.shape[2:], x.shape[1] // op.groups, y.shape[1] // op.groups
     axes = [Axis()] * missing + [op.window.axis(index) for index in range(3 - missing)]
     stride = tuple(axis.stride for axis in axes)
-    dilation = tuple(axis.dilation if size > 1 else 1 for axis, size in zip(axes, kernel, strict=True))
-    before = tuple(axes[index].pads(x.shape[2 + index], kernel[index])[0] for index in range(3))
-    layer = Layer(
-        op.groups, w.shape[1], w.shape[0] // op.groups, kernel, stride, dilation, activation, x.dtype, y.dtype
-    )
-    return layer, Extent(x.shape[0], x.shape[2:], y.shape[2:], before)
+    fine = y if isinstance(op, ConvTranspose) else x
+    pads = tuple(axes[index].pads(fine.shape[2 + index], kernel[index])[0] for index in range(3))
+    if isinstance(op, Conv):
+        dilation = tuple(axis.dilation if size > 1 else 1 for axis, size in zip(axes, kernel, strict=True))
+        layer = Layer(op.groups, channels, filters, kernel, stride, dilation, x.dtype, y.dtype)
+        return layer, Extent(x.shape[0], x.shape[2:], y.shape[2:], pads)
+    # Output o meets input (o + pad - tap) / stride, so window p begins this far before input p.
+    before = tuple((taps - 1 - pad) // s for taps, pad, s in zip(kernel, pads, stride, strict=True))
+    spread = tuple(Spread(s, taps, pad + n * s) for s, taps, pad, n in zip(stride, kernel, pads, before, strict=True))
+    layer = Layer(op.groups, channels, filters, tuple(a.window for a in spread), ones, ones, x.dtype, y.dtype, spread)
+    return layer, Extent(x.shape[0], x.shape[2:], tuple(map(ceil_div, y.shape[2:], stride)), before)
 
 
 def _suits(x: Tensor, vector_axis: int) -> bool:
     """A single channel is contiguous in any layout, but it is fast to walk only if its width is contiguous too."""
-    return x.is_contiguous_along(vector_axis if x.shape[CHANNEL_AXIS] > 1 else WIDTH_AXIS)
-
-
-def _working_tensor(like: Tensor, vector_axis: int) -> Tensor:
-    """A tensor in the layout that suits a kernel best. All the channels of a row of voxels lie together in both."""
-    channels, depth, height, width = like.shape[1:]
-    line = CACHE_LINE // like.dtype.itemsize
-
-    def spread(stride: int) -> int:
-        return odd_lines(stride, like.dtype) if stride > 16 * line else stride
-
-    if vector_axis == CHANNEL_AXIS:
-        channel_stride, column_stride, row = 1, channels, width * channels
-    else:
-        channel_stride, column_stride = round_up(width, line) if width > 2 * line else width, 1
-        row = spread(channels * channel_stride)
-    plane = spread(height * row)
-    return Tensor(like.shape, (depth * plane, channel_stride, plane, row, column_stride), like.dtype)
+    return x.is_contiguous_along(1 if vector_axis == CHANNEL_AXIS and x.shape[1] > 1 else -1)

@@ -1,58 +1,107 @@
 """Running one convolution: packing its weights, and falling back on the direct kernel where Winograd's will not do."""
 
+import math
+from dataclasses import dataclass, replace
+
 import numpy as np
 
-from voxelith.cpu.conv.choice import Choice, may_round
+from voxelith.cpu.conv.choice import may_round
 from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent
-from voxelith.cpu.kernel import Frame
+from voxelith.cpu.conv.stages import BoundStage, table_arguments
+from voxelith.cpu.kernel import Frame, Launch, address
 from voxelith.cpu.program import Program
 from voxelith.cpu.tensor import Tensor
 from voxelith.ir import Array
+
+
+@dataclass(frozen=True)
+class ConvTensors:
+    """x and y have three spatial axes."""
+
+    x: Tensor
+    y: Tensor
+    weights: Tensor
+    bias: Tensor | None = None
+    before: BoundStage | None = None
+    after: BoundStage | None = None
+    moments: tuple[Tensor, Tensor] | None = None  # mean and variance
+
+    @property
+    def all(self) -> list[Tensor]:
+        operands = (t for stage in (self.before, self.after) if stage for t in (*stage.tabled, *stage.whole))
+        return list(filter(None, [self.x, self.y, self.weights, self.bias, *operands, *(self.moments or ())]))
 
 
 class ConvStep:
     """The direct kernel behind a Winograd kernel is compiled only if some input calls for it."""
 
     def __init__(
-        self,
-        program: Program,
-        choice: Choice,
-        extent: Extent,
-        x: Tensor,
-        y: Tensor,
-        weights: Tensor,
-        bias: Tensor | None = None,
+        self, program: Program, best: ConvSchedule, direct: ConvSchedule, extent: Extent, tensors: ConvTensors
     ) -> None:
-        self._best, self._direct, self._packed = choice.best, choice.direct, program.packed
-        self._weights, self._bias = weights, bias
-        layer = choice.best.layer
-        if layer.taps == 1 and layer.stride == (1, 1, 1) and extent.input == extent.output:
+        self._best, self._direct, self._packed, self._tensors = best, direct, program.packed, tensors
+        layer, x, y = best.layer, tensors.x, tensors.y
+        if layer.taps == 1 and layer.stride == layer.phases == (1, 1, 1) and extent.input == extent.output:
             extent, x, y = _as_matrices(extent, x, y)
-        self._launches = {s: s.launch(extent, x, y, program.threads) for s in {self._best, self._direct}}
-        self.scratch_bytes = max(launch.scratch_bytes for launch in self._launches.values())
-        program.prepare(self._launches[self._best])
+        # A task's moments are those of one sample, so each sample then has a launch of its own.
+        count = 1 if layer.moments else extent.batch
+        self._samples = [range(first, first + count) for first in range(0, extent.batch, count)]
+        self._launches = {
+            s: [
+                s.launch(replace(extent, batch=count), x.along(0, n), y.along(0, n), program.threads)
+                for n in self._samples
+            ]
+            for s in {best, direct}
+        }
+        self.scratch_bytes = max(launches[0].scratch_bytes for launches in self._launches.values())
+        program.prepare(self._launches[best][0])
 
     def run(self, frame: Frame) -> None:
-        weights = frame.array(self._weights).astype(self._best.dtype, copy=False)
-        bias = np.zeros(len(weights) + self._best.lanes, weights.dtype)  # Kernels load whole vectors of it.
-        if self._bias:
-            bias[: len(weights)] = frame.array(self._bias)
+        t, best, layer = self._tensors, self._best, self._best.layer
+        weights = frame.array(t.weights).astype(best.dtype, copy=False)
+        bias = np.zeros(layer.groups * layer.filters + best.lanes, best.dtype)  # Kernels load whole vectors of it.
+        if t.bias:
+            bias[: -best.lanes] = frame.array(t.bias)
+        stages = {"before": t.before, "after": t.after}
+        tables = {side: s.table(frame, best.dtype, best.lanes) for side, s in stages.items() if s and s.tabled}
+        winograd = best is not self._direct and (t.weights.is_constant or may_round(layer, weights))
 
-        is_checked = self._weights.is_constant
-        winograd = self._best is not self._direct and (is_checked or may_round(self._best.layer, weights))
-        flag = np.zeros(1, np.int64)
-        if winograd:
-            self._launches[self._best].run(frame, weights=self._pack(self._best, weights), bias=bias, flag=flag)
-        if flag[0] or not winograd:
-            packed = self._pack(self._direct, weights)
-            self._launches[self._direct].run(frame, weights=packed, bias=bias, repair=int(winograd))
+        for index, (sample, *_) in enumerate(self._samples):
+            extra: dict[str, Array | int] = {"bias": bias, "flag": (flag := np.zeros(1, np.int64))}
+            for side, table in tables.items():
+                extra |= table_arguments(side, table, sample)
+            for number, whole in enumerate(t.after.whole if t.after else ()):
+                extra[f"after {number}"] = address(frame.array(whole)[sample:])
+            if winograd:
+                self._launch(frame, self._launches[best][index], self._pack(best, weights), sample, extra)
+            if flag[0] or not winograd:
+                extra["repair"] = int(winograd and layer.is_repairable)
+                self._launch(
+                    frame, self._launches[self._direct][index], self._pack(self._direct, weights), sample, extra
+                )
+
+    def _launch(self, frame: Frame, launch: Launch, weights: Array, sample: int, extra: dict[str, Array | int]) -> None:
+        if not (moments := self._tensors.moments):
+            return launch.run(frame, weights=weights, **extra)
+        layer = self._best.layer
+        records = np.empty((layer.groups, launch.tasks // layer.groups, 2, layer.filters))
+        launch.run(frame, weights=weights, records=records, **extra)
+        with np.errstate(invalid="ignore"):
+            mean, square = records.sum(1).swapaxes(0, 1) / math.prod(self._tensors.y.shape[2:])
+            for tensor, values in zip(moments, (mean, np.maximum(square - mean * mean, 0)), strict=True):
+                frame.array(tensor)[sample] = values.reshape(tensor.shape[1:])
 
     def _pack(self, schedule: ConvSchedule, weights: Array) -> Array:
-        layer, key = schedule.layer, (self._weights.place, schedule)
+        layer, source = schedule.layer, self._tensors.weights
+        # Layers that differ only in their stages pack alike.
+        key = (source.place, replace(schedule, layer=layer.plain)) if source.is_constant else None
         if (packed := self._packed.get(key)) is None:
-            grouped = weights.reshape(layer.groups, layer.filters, layer.channels, *layer.kernel)
+            if layer.spread:
+                taps = (axis.taps for axis in layer.spread)
+                grouped = weights.reshape(layer.groups, layer.channels, layer.filters, *taps).swapaxes(1, 2)
+            else:
+                grouped = weights.reshape(layer.groups, layer.filters, layer.channels, *layer.kernel)
             packed = np.ascontiguousarray(schedule.pack(grouped))
-            if self._weights.is_constant:
+            if key:
                 self._packed[key] = packed
         return packed
 

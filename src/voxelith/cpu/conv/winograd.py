@@ -18,13 +18,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from voxelith.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
-from voxelith.cpu.conv.layer import ConvSchedule, Extent, Operands
+from voxelith.cpu.conv.layer import ConvSchedule, Extent, InputStage, Operands
 from voxelith.cpu.conv.output import OutputStage
 from voxelith.cpu.conv.transforms import Transform
 from voxelith.cpu.kernel import Arguments
 from voxelith.cpu.tensor import ceil_div, even_share
-
-_TASKS_PER_THREAD = 32
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class WinogradSchedule(ConvSchedule):
         """How many shares the tiles are cut into, for each of the other tasks; and the arguments of `pipeline`."""
         tiles = self.tile_count(extent)
         blocks = ceil_div(tiles, block)
-        share = block * even_share(blocks, blocks * other_tasks // (threads * _TASKS_PER_THREAD))
+        share = block * even_share(blocks, blocks * other_tasks // self.enough_tasks(threads))
         tilings = {f"tiling {axis}": tiling for axis, tiling in enumerate(self._tilings(extent))}
         return ceil_div(tiles, share), {**tilings, "tiles": (block, share, tiles)}
 
@@ -137,7 +135,9 @@ class Plane:
     outer: Side
     inner: Side
 
-    def forward(self, x: Pointer, mask: Condition | None, exists: Condition) -> Iterator[tuple[int, Vector]]:
+    def forward(
+        self, x: Pointer, mask: Condition | None, exists: Condition, prepare: InputStage
+    ) -> Iterator[tuple[int, Vector]]:
         """Each point's index and value. What lies outside the tensor counts as zero."""
         k, outer, inner = x.k, self.outer, self.inner
         halfway = [[Variable(k.vector(0)) for _ in inner.offsets] for _ in outer.offsets]
@@ -146,9 +146,10 @@ class Plane:
                 values = []
                 for is_inside, step in zip(inner.exist, inner.offsets, strict=True):
                     place, inside = x + offset + step, is_inside.lanes()
-                    values.append(
-                        inside.select(place.load(), k.vector(0)) if mask is None else place.load(mask & inside)
-                    )
+                    if mask is None:
+                        values.append(inside.select(prepare(place.load(), None), k.vector(0)))
+                    else:
+                        values.append(prepare(place.load(mask & inside), mask & inside))
                 for result, value in zip(results, inner.transform.forward(values), strict=True):
                     result.value = value
         for j, column in enumerate(zip(*halfway, strict=True)):
@@ -156,8 +157,10 @@ class Plane:
                 yield i * len(inner.offsets) + j, value
             k.keep_order()
 
-    def backward(self, points: Pointer, step: int, y: Pointer, bias: Vector, lanes: Index, stage: OutputStage) -> None:
-        """From points that lie `step` apart, through the output stage, into the first `lanes` lanes of y."""
+    def backward(
+        self, points: Pointer, step: int, tile: Visitor, f: Int, y: Int, bias: Vector, lanes: Index, stage: OutputStage
+    ) -> None:
+        """From points that lie `step` apart, through the output stage, into the first `lanes` lanes at offset y."""
         outer, inner = self.outer, self.inner
         rows, columns = outer.transform.points, inner.transform.points
         halfway = [
@@ -170,4 +173,11 @@ class Plane:
         ]
         for exists, offset, row in zip(outer.exist, outer.offsets, sums, strict=True):
             with y.k.when(exists):
-                stage.store([y + offset + column for column in inner.offsets], row, lanes, inner.exist)
+                stage.store(
+                    tile.batch,
+                    [f] * len(row),
+                    [y + offset + column for column in inner.offsets],
+                    row,
+                    lanes,
+                    inner.exist,
+                )

@@ -12,7 +12,7 @@ from itertools import product
 from voxelith.cpu.builder import Builder, Index, Int, Pointer
 from voxelith.cpu.conv.costs import spill_cycles, step_cycles
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, Extent, Operands
-from voxelith.cpu.conv.output import OutputStage
+from voxelith.cpu.conv.output import OutputStage, output_stage
 from voxelith.cpu.conv.product import Accumulators, pack_for_channels
 from voxelith.cpu.conv.transforms import transform_weights
 from voxelith.cpu.conv.winograd import Visitor, WinogradSchedule
@@ -109,8 +109,11 @@ class WinogradChannels(WinogradSchedule):
         blocks = ceil_div(self.tile_count(extent), blocking.tiles) * ceil_div(self.panels, blocking.panels)
         return ceil_div(layer.groups * blocks, threads) * (blocking.tiles * (transforms + products) + spills)
 
+    def input_loads(self, extent: Extent) -> float:
+        return self.layer.groups * ceil_div(self.layer.channels, self.lanes) * self.tile_count(extent) * self.points
+
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
-        layer, blocking = self.layer, self._blocking(extent, threads)
+        layer, blocking = self.layer, self._blocking(extent, 1 if self.layer.moments else threads)
         parts, slot = ceil_div(self.panels, blocking.panels), odd_lines(blocking.tiles * self._pitch, self.dtype)
         shares, tiles = self.share_tiles(extent, blocking.tiles, layer.groups * parts, threads)
         grid = (layer.groups, shares, parts)
@@ -124,16 +127,16 @@ class WinogradChannels(WinogradSchedule):
             "stream": int(aligned_groups and y.can_stream(CHANNEL_AXIS, self.lanes)),
         }
         sections = {"slots": (self.points + 1) * slot, "halfway": self.points * self.lanes}
-        return Launch(self, math.prod(grid), arguments, sections)
+        return self.new_launch(math.prod(grid), arguments, sections)
 
     def generate(self, k: Builder) -> None:
         o, panels = Operands(k, self.layer), k.argument("panels")
         with k.denormals_flushed(), k.tasks() as index:
             group, share, part = index.digits(*k.argument_list("grid", 3)[1:])
-            stage = OutputStage(k, self.layer.activation, o.y.strides[4] * self._tile_width)
-            task = _Task(o, stage, group, part * panels, ((part + 1) * panels).min(self.panels), k.argument("slot"))
-            self.pipeline(k, share, partial(self._exchange, k, task), lambda _, tiles: self._multiply(k, task, tiles))
-            stage.raise_flag()
+            with output_stage(k, self, o, index, group, o.y.strides[4] * self._tile_width) as stage:
+                task = _Task(o, stage, group, part * panels, ((part + 1) * panels).min(self.panels), k.argument("slot"))
+                self.pipeline(k, share, partial(self._exchange, k, task), lambda _, n: self._multiply(k, task, n))
+                stage.raise_flag()
 
     def _exchange(self, k: Builder, task: _Task, old: Visitor, new: Visitor, place: Int) -> None:
         layer, first_filter = self.layer, task.first_panel * self.panel_width
@@ -149,13 +152,14 @@ class WinogradChannels(WinogradSchedule):
     def _transform_input(self, k: Builder, task: _Task, tile: Visitor, points: Pointer, channel: Int) -> None:
         layer, o, depth, halfway = self.layer, task.o, self.transforms[0], section(k, "halfway")
         plane = self.input_plane(o, tile)
+        prepare = o.input_stage(tile.batch, task.group * layer.channels + channel, across=True)
         with k.loop(depth.points) as a:
             z = tile.corner[0] - o.before[0] + a * layer.dilation[0]
             x = o.x.at(tile.batch, 0, z) + (task.group * layer.channels + channel)
             for row, column in product(plane.outer.offsets, plane.inner.offsets[-self.transforms[2].outputs :]):
                 (x + o.x.strides[4] * self._tile_width + row + column).prefetch(2)
             for mask in k.masks(0, layer.channels - channel) if layer.channels % k.lanes else [None]:
-                for point, value in plane.forward(x, mask, z.within(o.input[0])):
+                for point, value in plane.forward(x, mask, z.within(o.input[0]), prepare):
                     (halfway + (a * self._plane_points + point) * k.lanes).store(value)
         with k.loop(self._plane_points) as first:
             indices = [first + a * self._plane_points for a in range(depth.points)]
@@ -173,8 +177,11 @@ class WinogradChannels(WinogradSchedule):
         plane, z, filter_index = self.output_plane(o, tile), tile.corner[0], task.group * layer.filters + f
         lanes: Index = layer.filters - f if layer.filters % k.lanes else k.lanes
         with k.loop((o.output[0] - z).ceil_div(layer.dilation[0]).min(depth.outputs)) as a:
-            y, bias = o.y.at(tile.batch, 0, z + a * layer.dilation[0]) + filter_index, (o.bias + filter_index).load()
-            plane.backward(halfway + a * (self._plane_points * k.lanes), k.lanes, y, bias, lanes, task.stage)
+            y, bias = (
+                o.y.offset(tile.batch, 0, z + a * layer.dilation[0]) + filter_index,
+                (o.bias + filter_index).load(),
+            )
+            plane.backward(halfway + a * (self._plane_points * k.lanes), k.lanes, tile, f, y, bias, lanes, task.stage)
 
     def _multiply(self, k: Builder, task: _Task, tiles: Int) -> None:
         """Rows past the last tile hold anything: no other row depends on them, and they are never read back."""

@@ -12,7 +12,7 @@ from functools import partial
 from voxelith.cpu.builder import Builder, Int, Variable
 from voxelith.cpu.conv.costs import row_step_cycles, spill_cycles
 from voxelith.cpu.conv.layer import WIDTH_AXIS, Extent, Operands
-from voxelith.cpu.conv.output import OutputStage
+from voxelith.cpu.conv.output import OutputStage, output_stage
 from voxelith.cpu.conv.product import Accumulators, filter_runs, pack_for_rows, taps
 from voxelith.cpu.conv.transforms import transform_weights
 from voxelith.cpu.conv.winograd import Visitor, WinogradSchedule
@@ -119,6 +119,10 @@ class WinogradRows(WinogradSchedule):
         spills = spill_cycles(self.target, slot_bytes, self.packed_weights // layer.groups * self.dtype.itemsize)
         return layer.groups * self.tile_count(extent) * (transforms + spans * (products + spills) / blocking.lines)
 
+    def input_loads(self, extent: Extent) -> float:
+        vectors = ceil_div(extent.output[2], self.lanes) + self._lead + self._trail
+        return self.layer.groups * self.layer.channels * self.tile_count(extent) * self.points * vectors
+
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
         blocking, groups = self._blocking(extent), self.layer.groups
         spans = ceil_div(extent.output[2], blocking.span * self.lanes)
@@ -135,7 +139,7 @@ class WinogradRows(WinogradSchedule):
             "slots": (self.points + 1) * self._slot,
             "places": 2 * blocking.lines * blocking.span * 8 // self.dtype.itemsize,
         }
-        return Launch(self, math.prod(grid), arguments, sections)
+        return self.new_launch(math.prod(grid), arguments, sections)
 
     def generate(self, k: Builder) -> None:
         o = Operands(k, self.layer)
@@ -144,9 +148,10 @@ class WinogradRows(WinogradSchedule):
             group, share, column_block = index.digits(*k.argument_list("grid", 3)[1:])
             x = column_block * most_span * k.lanes
             span = (o.output[2] - x).ceil_div(k.lanes).min(most_span)
-            task = _Task(o, OutputStage(k, self.layer.activation, o.y.strides[1]), group, x, span, pitch * k.lanes)
-            self.pipeline(k, share, partial(self._exchange, k, task), partial(self._multiply, k, task))
-            task.stage.raise_flag()
+            with output_stage(k, self, o, index, group, o.y.strides[1]) as stage:
+                task = _Task(o, stage, group, x, span, pitch * k.lanes)
+                self.pipeline(k, share, partial(self._exchange, k, task), partial(self._multiply, k, task))
+                stage.raise_flag()
 
     def _exchange(self, k: Builder, task: _Task, old: Visitor, new: Visitor, place: Int) -> None:
         layer, o = self.layer, task.o
@@ -163,12 +168,13 @@ class WinogradRows(WinogradSchedule):
             x, points = task.x + column, slots + (c * (self._capacity * k.lanes) + column)
             with k.when(old.exists & (c < layer.filters) & column.within(columns)):
                 f = task.group * layer.filters + c
-                y, bias = o.y.at(old.batch, f) + x, (o.bias + f).splat()
-                outputs.backward(points, self._slot, y, bias, o.output[2] - x, task.stage)
+                y, bias = o.y.offset(old.batch, f) + x, (o.bias + f).splat()
+                outputs.backward(points, self._slot, old, c, y, bias, o.output[2] - x, task.stage)
             with k.when(new.exists & (c < layer.channels)):
                 source = o.x.at(new.batch, task.group * layer.channels + c) + x
+                prepare = o.input_stage(new.batch, task.group * layer.channels + c, across=False)
                 for mask in k.masks(0 - x, o.input[2] - x):
-                    for point, value in inputs.forward(source, mask, new.exists):
+                    for point, value in inputs.forward(source, mask, new.exists, prepare):
                         (points + (point + 1) * self._slot).store(value)
 
     def _list_vectors(self, k: Builder, task: _Task, first_line: Int, lines: Int) -> None:

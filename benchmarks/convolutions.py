@@ -1,0 +1,124 @@
+"""Layers and networks on every engine."""
+
+import math
+import statistics
+import tempfile
+import time
+import warnings
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+import voxelith as vx
+from benchmarks.cases import DEPTHWISE, NETWORKS, Case
+from benchmarks.engines import ENGINES, OURS
+from benchmarks.tables import heading, line
+from benchmarks.worker import Worker
+
+_SETTLE_SECONDS = 0.1  # Thread pools spin for a while after their work, which would slow the next engine.
+_OUT_OF_THE_RACE = 1.5  # A peer this many times slower than the fastest is not timed again.
+_MOST_DISAGREEMENT = 2e-5  # on a layer, in relative L2: two engines, each within 1e-5 of the truth
+_MOST_NETWORK_DISAGREEMENT = 1e-2  # Some peers sum a norm's statistics over 256³ voxels in float32.
+_PEERS = [name for name in reversed(ENGINES) if name != OURS]
+
+
+@dataclass
+class Row:
+    case: Case
+    operations: int  # of a direct convolution, at two for each multiply-add
+    moved_bytes: int  # of the input and the output
+    times: dict[str, list[float]] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    samples: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def seconds(self, engine: str) -> float:
+        return statistics.median(self.times.get(engine) or [math.inf])
+
+    @property
+    def fastest_peer(self) -> float:
+        return min(map(self.seconds, _PEERS))
+
+    @property
+    def speed_up(self) -> float:
+        return self.fastest_peer / self.seconds(OURS)
+
+    @property
+    def differences(self) -> list[float]:
+        ours, *theirs = (samples.astype(float) for samples in self.samples.values())
+        return [float(np.linalg.norm(ours - other) / np.linalg.norm(other)) for other in theirs]
+
+    def is_racing(self, engine: str) -> bool:
+        return engine == OURS or self.seconds(engine) < _OUT_OF_THE_RACE * self.fastest_peer
+
+
+def measure(case: Case, threads: int, rounds: int) -> Row:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        graph = vx.load(model := case.write_model(Path(folder)))
+        found = vx.inspect(graph, {graph.inputs[0].name: case.shape})
+        row = Row(
+            case, 2 * found["multiply_adds"], 4 * (math.prod(case.shape) + math.prod(found["outputs"][0]["shape"]))
+        )
+        (_in_turn if case.group == NETWORKS else _interleaved)(row, model, threads, rounds)
+    if not max(row.differences) <= (_MOST_NETWORK_DISAGREEMENT if case.group == NETWORKS else _MOST_DISAGREEMENT):
+        raise SystemExit(f"{case.name}: {OURS} and its peers disagree by {row.differences}.")
+    return row
+
+
+def _interleaved(row: Row, model: Path, threads: int, rounds: int) -> None:
+    workers = {name: Worker(name, row.case, model, threads) for name in (OURS, *_PEERS)}
+    row.samples = {name: worker.warm_up()[1] for name, worker in workers.items()}
+    for turn in range(rounds):
+        for name in [name for name in workers if turn < 2 or row.is_racing(name)]:
+            time.sleep(_SETTLE_SECONDS)
+            row.times.setdefault(name, []).append(workers[name].seconds())
+    row.peak_bytes = {name: worker.finish() for name, worker in workers.items()}
+
+
+def _in_turn(row: Row, model: Path, threads: int, rounds: int) -> None:
+    """On a network the engines would not fit in memory together. One that is killed for its memory has no figures."""
+    for name in (OURS, *_PEERS):
+        worker = Worker(name, row.case, model, threads)
+        try:
+            first, row.samples[name] = worker.warm_up()
+            row.times[name] = [first]
+            if row.is_racing(name):
+                row.times[name] = [worker.seconds() for _ in range(rounds)]
+            row.peak_bytes[name] = worker.finish()
+        except BrokenProcessPool:
+            if name == OURS:
+                raise
+
+
+def report(cases: list[Case], threads: int, rounds: int | None, ceilings: tuple[float, float]) -> list[Row]:
+    rows = []
+    for group, members in groupby(cases, lambda case: case.group):
+        print(f"\nMedian time in ms, {group}:\n")
+        heading(
+            "case", *ENGINES, "speed-up", "of its ceiling" if group == DEPTHWISE else "GFLOP/s as direct", "difference"
+        )
+        for case in members:
+            rows.append(row := measure(case, threads, rounds or (3 if group == NETWORKS else 9)))
+            least = max(row.operations / ceilings[0], row.moved_bytes / ceilings[1])
+            rate = (
+                f"{least / row.seconds(OURS):.0%}"
+                if group == DEPTHWISE
+                else f"{row.operations / row.seconds(OURS) / 1e9:.0f}"
+            )
+            times = (_milliseconds(row.seconds(name)) for name in ENGINES)
+            line(case.name, *times, f"{row.speed_up:.2f}×", rate, f"{min(row.differences):.0e}")
+        ratios = [row.speed_up for row in rows if row.case.group == group]
+        print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}×, least {min(ratios):.2f}×.")
+
+    if networks := [row for row in rows if row.case.group == NETWORKS]:
+        print("\nPeak resident size of the process in MiB:\n")
+        heading("case", *ENGINES)
+        for row in networks:
+            line(row.case.name, *(row.peak_bytes.get(name, 0) >> 20 or "–" for name in ENGINES))
+    return rows
+
+
+def _milliseconds(seconds: float) -> str:
+    return "–" if seconds == math.inf else f"{1e3 * seconds:.{1 if seconds < 0.1 else 0}f}"

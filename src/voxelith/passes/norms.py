@@ -1,0 +1,69 @@
+"""Splits a norm over large volumes into each channel's moments, arithmetic on those, and an elementwise rescaling.
+
+The moments can then come from the kernel that writes the volume, and the rescaling can go into the one that reads it.
+"""
+
+import math
+
+from voxelith.ir import Graph, Node, Value, Values, apply
+from voxelith.ops.arithmetic import Sqrt
+from voxelith.ops.elementwise import cast
+from voxelith.ops.norm import Normalize
+from voxelith.ops.reduce import Mean
+from voxelith.ops.views import Reshape, Transpose, broadcast, reshape
+from voxelith.passes.rewriting import copy, name_parts, rewrite
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64
+
+# Fewer stay in the cache between a norm's two passes, and would not repay the extra steps.
+_LEAST_VOXELS = 1 << 14
+
+
+def split_norms(graph: Graph) -> Graph:
+    def split(node: Node, inputs: Values) -> Values:
+        if isinstance(node.op, Reshape) and (first := inputs[0].node) and isinstance(first.op, Reshape):
+            return name_parts([reshape(first.inputs[0], node.outputs[0].shape)], first.inputs, node.name)
+        if isinstance(node.op, Normalize) and (volume := _volume(node.op, inputs)):
+            return name_parts(_in_parts(node.op, volume, inputs), [volume, *inputs], node.name)
+        return copy(node, inputs)
+
+    return (
+        Graph(rewrite(graph, split), graph.inputs) if any(isinstance(n.op, Normalize) for n in graph.nodes) else graph
+    )
+
+
+def _volume(op: Normalize, inputs: Values) -> Value | None:
+    """The input as (batch, channels, *spatial), before its channels were grouped. None if the norm stays whole."""
+    x, *affine = inputs
+    is_grouped = x.node and isinstance(x.node.op, Reshape) and x.node.inputs[0].shape[2:] == x.shape[3:]
+    volume = x.node.inputs[0] if x.node and is_grouped else x
+    spatial = range(-len(volume.shape[2:]), 0)
+    suits = (
+        volume.node is not None
+        and not isinstance(volume.node.op, Reshape | Transpose)
+        and x.dtype == FLOAT32
+        and 0 not in x.shape
+        and math.prod(volume.shape[2:]) >= _LEAST_VOXELS
+        and all(axis + len(x.shape) in op.axes for axis in spatial)
+        and all(math.prod(operand.shape[spatial.start :]) == 1 for operand in affine)
+    )
+    return volume if suits else None
+
+
+def _in_parts(op: Normalize, volume: Value, inputs: Values) -> Values:
+    x, (weight, bias), spatial = inputs[0], op.affine(inputs), len(volume.shape) - 2
+    grouped = [*x.shape[:-spatial], *[1] * spatial]
+    _, *moments = apply(Normalize(tuple(range(2, 2 + spatial))), volume).outputs
+    mean, variance = (reshape(moment, grouped) for moment in moments)
+    if others := tuple(axis for axis in op.axes if grouped[axis] > 1):
+        average = Mean(others, keep_axes=True)
+        excess = mean - (mean := average(mean))
+        variance = average(variance + excess * excess)
+
+    # The centre is the mean as float32 holds it, and the shift makes up the rest.
+    centre, scale = cast(mean, FLOAT32), (1 if weight is None else weight) / Sqrt()(variance + op.eps)
+    shift = (cast(centre, FLOAT64) - mean) * scale
+    centre, scale, shift = (
+        reshape(broadcast(cast(value, FLOAT32), grouped), moments[0].shape)
+        for value in (centre, scale, shift if bias is None else shift + bias)
+    )
+    return reshape((volume - centre) * scale + shift, x.shape), mean, variance
