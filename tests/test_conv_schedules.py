@@ -4,6 +4,7 @@ Outputs, scratch memory and the gaps between rows start as NaN, so a stray read 
 """
 
 import mmap
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,7 @@ from voxelith.cpu.conv.direct_channels import DirectChannels
 from voxelith.cpu.conv.direct_rows import DirectRows
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, Extent, Layer
 from voxelith.cpu.conv.stages import Stage
-from voxelith.cpu.conv.turning_rows import TurningRows
+from voxelith.cpu.conv.turning_rows import RowsFromChannels, RowsToChannels
 from voxelith.cpu.conv.winograd_channels import WinogradChannels
 from voxelith.cpu.conv.winograd_rows import WinogradRows
 from voxelith.cpu.elementwise import formula_of
@@ -27,11 +28,12 @@ from voxelith.ops.elementwise import Chain, Link
 
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 HOST = jit.runnable_targets()[0]
-KERNELS = [DirectRows, DirectChannels, WinogradRows, WinogradChannels, TurningRows, Depthwise]
+RUNNABLE = {target.name: target for target in jit.runnable_targets()}
+KERNELS = [DirectRows, DirectChannels, WinogradRows, WinogradChannels, RowsFromChannels, RowsToChannels, Depthwise]
 
 # A target that this CPU cannot run still has its schedules run: LLVM splits or widens the vectors.
 EVERY_TARGET = [
-    target if target in jit.runnable_targets() else replace(target, architecture=HOST.architecture, cpu=HOST.cpu)
+    RUNNABLE.get(target.name) or replace(target, architecture=HOST.architecture, cpu=HOST.cpu)
     for target in TARGETS.values()
 ]
 each_target = pytest.mark.parametrize("target", EVERY_TARGET, ids=lambda target: target.name)
@@ -47,8 +49,8 @@ def legal_schedules(kind, target, layer, before, dtype=F32):
     if kind is Depthwise:
         kernel = (layer.kernel[0], max(layer.kernel[1], 2), layer.kernel[2])
         layer = replace(layer, groups=3, channels=1, filters=1, kernel=kernel, stride=(1, 1, 1), dilation=(1, 1, 1))
-    if kind is TurningRows and layer.channels < 8:
-        layer = replace(layer, channels=layer.channels + 8)
+    if kind in (RowsFromChannels, RowsToChannels):
+        layer = replace(layer, channels=max(layer.channels, 9), filters=max(layer.filters, 9))
     extent = Extent(1, (1, 1, 1), (1, 1, 1), before)
     found = [*direct_schedules(target, dtype, layer), *winograd_schedules(target, dtype, layer, extent)]
     return [schedule for schedule in found if type(schedule) is kind]
@@ -96,7 +98,7 @@ def check(rng, schedule, extent, layouts=None):
     multiple = schedule.lanes if rng.integers(2) else 1
     shapes = [(extent.batch, layer.groups * layer.channels, *extent.input)]
     shapes += [(extent.batch, layer.groups * layer.filters, *extent.output)]
-    axes = schedule.source_axis, schedule.vector_axis
+    axes = schedule.source_axis, schedule.result_axis
     x, y = (lay_out(rng, shape, dtype, axis, multiple) for shape, axis in zip(shapes, axes, strict=True))
     memory = {t: guarded(t.nbytes, at_end, multiple * dtype.itemsize) for t in (x, y)}
     if layouts:
@@ -163,7 +165,7 @@ def random_layer(rng, kind):
 
     kernel, stride = each_axis([1, 1, 2, 3, 3, 4]), each_axis([1, 1, 1, 2, 3, 5])
     if kind in (WinogradRows, WinogradChannels):
-        kernel, stride = each_axis([1, 3, 3, 5]), (1, 1, 1)
+        kernel, stride = each_axis([1, 3, 3, 4, 5]), (1, 1, 1)
         kernel = (kernel[0], max(kernel[1], 3), kernel[2])
     if kind in (DirectRows, WinogradRows):
         kernel = (*kernel[:2], int(rng.choice([1, 2, 3, 3, 5, 9])))
@@ -213,7 +215,7 @@ def test_offsets_past_32_bits(rng, kind, far_axis):
     """One stride is over 2^32 elements, in memory of which only the pages in use exist."""
     layer = Layer(1, 2, 2, (3, 3, 3), (1, 1, 1), (1, 1, 1))
     schedule = legal_schedules(kind, HOST, layer, (1, 1, 1))[0]
-    if far_axis in (schedule.source_axis, schedule.vector_axis):
+    if far_axis in (schedule.source_axis, schedule.result_axis):
         far_axis = CHANNEL_AXIS + 1
 
     def far_apart(*tensors):
@@ -246,3 +248,29 @@ def test_each_target_gets_its_own_instructions_and_calls_nothing(target, kind):
     }[target.name]
     assert sum(line[0].startswith(name) and register in "".join(line) for line in lines) >= 8
     assert not [line for line in lines if line[0].startswith("call") or line[0] in ("bl", "blr")]
+
+
+def innermost_loops(code):
+    """The instructions of each block that branches back to its own start."""
+    for label, body in re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n|\s*[#/].*\n)+)", code, re.MULTILINE):
+        if label + "\n" in body:
+            yield body[: body.index(label + "\n")].splitlines()
+
+
+@each_kernel
+@pytest.mark.parametrize("name", ["avx512", "avx2", "neon"])
+def test_every_tile_has_a_loop_of_full_width_fmas_that_spills_nothing(name, kind):
+    target = TARGETS[name]
+    fma, on_stack = {
+        "avx512": (r"vfmadd\w+ps.*zmm", r"\(%rsp\).*zmm|zmm.*\(%rsp\)"),
+        "avx2": (r"vfmadd\w+ps.*ymm", r"\(%rsp\).*ymm|ymm.*\(%rsp\)"),
+        "neon": (r"fmla.*\.4s", r"\sq\d+,.*\[sp"),
+    }[name]
+    layer = Layer(1, 40, 12 * target.lanes(F32), (3, 3, 3), (1, 1, 1), (1, 1, 1))
+    for tile, schedule in {s.tile: s for s in legal_schedules(kind, target, layer, (1, 1, 1))[::-1]}.items():
+        loops = innermost_loops(jit.assembly(schedule.build().module(), target))
+        # A transform's loop has additions too.
+        loops = [loop for loop in loops if not any(re.search(r"vaddps|vsubps|fadd|fsub", line) for line in loop)]
+        products = [x for x in loops if sum(bool(re.search(fma, line)) for line in x) >= tile.scalars * tile.vectors]
+        assert products, schedule
+        assert not [line for loop in products for line in loop if re.search(on_stack, line)], schedule

@@ -48,7 +48,12 @@ def test_an_image_for_a_2d_network(rng):
 
 def test_progress_rises_to_one(rng):
     seen = []
-    vx.predict(network(normal(rng, 3, 1, 3, 3, 3), lambda y: vx.max_pool(y, 2)), normal(rng, 5, 6, 7), "labels", progress=seen.append)
+    vx.predict(
+        network(normal(rng, 3, 1, 3, 3, 3), lambda y: vx.max_pool(y, 2)),
+        normal(rng, 5, 6, 7),
+        "labels",
+        progress=seen.append,
+    )
     assert len(seen) > 1 and seen == sorted(seen) and seen[0] > 0 and seen[-1] == pytest.approx(1)
 
 

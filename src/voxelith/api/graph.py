@@ -98,15 +98,16 @@ class Compiled:
     """What `compile` returns. Call it as you would the graph, from any number of threads."""
 
     def __init__(self, graph: Graph, threads: int | None, algorithm: str, training: bool, seed: int | None) -> None:
-        self._graph, self._statistics = graph, Statistics(graph._ir, flag("compile", "training", training))
+        self._statistics = Statistics(graph._ir, flag("compile", "training", training))
         # Running statistics change from call to call, so weights that have such company are arguments too.
         are_constant = is_initialised(graph._ir) and not self._statistics.places
         self._snapshot = (
             None if are_constant else {x: x.data.copy() for x in graph._ir.parameters if x.data is not None}
         )
+        self._ir, self._seed = passes.snapshot(graph._ir) if are_constant else graph._ir, graph._seed
         self._executable = Executable(
-            graph._ir,
-            graph._arrays(()) if are_constant else None,
+            self._ir,
+            arrays_of(self._ir) if are_constant else None,
             threads,
             algorithm,
             training=training,
@@ -116,14 +117,14 @@ class Compiled:
         )
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
-        inputs = bind(self._graph._ir, arrays, named)
+        inputs = bind(self._ir, arrays, named)
         results = self._executable.run([*inputs, *self._weights(inputs)])
         return _like_inputs(self._statistics.store(results), arrays, named)
 
     def _weights(self, inputs: Sequence[Array]) -> list[Array]:
         if (snapshot := self._snapshot) is None:
             return []
-        current = dict(zip(self._graph._ir.parameters, self._graph._arrays(inputs), strict=True))
+        current = dict(zip(self._ir.parameters, arrays_of(self._ir, inputs, self._seed), strict=True))
         snapshot |= {x: data.copy() for x, data in current.items() if x not in snapshot}
         updated = set(self._statistics.values.values())
         return [data if x in updated else snapshot[x] for x, data in current.items()]

@@ -53,8 +53,8 @@ class Formula:
 
     @property
     def operations(self) -> int:
-        """Roughly, for each vector."""
-        return sum(_OPERATIONS.get(type(step.op), 25 if _is_deep(step.op) else 1) for step in self.instructions)
+        """Roughly, for each vector. A long chain of dependent ones counts as more than it has."""
+        return sum(_OPERATIONS.get(type(step.op), 60 if _is_deep(step.op) else 1) for step in self.instructions)
 
     @property
     def keeps_nan(self) -> bool:

@@ -5,13 +5,14 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from voxelith.cpu import cache as disk
-from voxelith.cpu.targets import TARGETS, Target
+from voxelith.cpu.targets import AMD, TARGETS, Target
 from voxelith.errors import ArgumentError, VoxelithError
 
 # The generators unroll and vectorise by hand, and LLVM's own attempts only cost time and registers.
@@ -25,11 +26,11 @@ if hasattr(os, "register_at_fork"):
 
 def host_target() -> Target:
     """The best target that this CPU runs, or the one that VOXELITH_TARGET names."""
-    runnable = runnable_targets()
-    name = os.environ.get("VOXELITH_TARGET") or runnable[0].name
-    if TARGETS.get(name) not in runnable:
-        raise ArgumentError(f"VOXELITH_TARGET is {name!r}, but this CPU runs {', '.join(t.name for t in runnable)}.")
-    return TARGETS[name]
+    runnable = {target.name: target for target in runnable_targets()}
+    name = os.environ.get("VOXELITH_TARGET") or next(iter(runnable))
+    if name not in runnable:
+        raise ArgumentError(f"VOXELITH_TARGET is {name!r}, but this CPU runs {', '.join(runnable)}.")
+    return runnable[name]
 
 
 @cache
@@ -40,7 +41,7 @@ def runnable_targets() -> list[Target]:
     found = [t for t in TARGETS.values() if t.architecture == architecture and all(map(features.get, t.requires))]
     if not found:
         raise VoxelithError(f"Voxelith runs on x86-64 and AArch64, and this CPU is {architecture}.")
-    return found
+    return [replace(t, **AMD) for t in found] if features.get("sse4a") else found
 
 
 def load(source: str, target: Target) -> Callable[[int, int, int], None]:

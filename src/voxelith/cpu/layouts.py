@@ -5,6 +5,7 @@ works out for each value what each layout would cost all that comes after it. So
 layout where a chain of layers gains from it, and never for a gain that the next layer loses.
 """
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -21,10 +22,10 @@ from voxelith.ops.fused import Fused
 from voxelith.ops.norm import Normalize
 from voxelith.ops.pad import Pad
 from voxelith.ops.resample import MaxResample, Resample
-from voxelith.ops.slicing import Assemble, ranges
+from voxelith.ops.slicing import Assemble, Slice, ranges
 from voxelith.ops.views import Reshape, Transpose, inverse
 
-_KEEP_LAYOUT = (Chain, Fused, Normalize, Softmax, Resample, MaxResample, Pad, Assemble)
+_KEEP_LAYOUT = (Chain, Fused, Normalize, Softmax, Resample, MaxResample, Pad, Assemble, Slice)
 
 
 class Layouts:
@@ -38,12 +39,22 @@ class Layouts:
     ) -> None:
         self._program, self._known = program, known
         self.regrets: dict[Value, Array] = {y: np.zeros(len(y.shape)) for y in graph.names}
+        self._weights = sum(math.prod(n.inputs[1].shape) for n in graph.nodes if isinstance(n.op, Conv | ConvTranspose))
         self.wanted = dict(results)
         self.convolutions: dict[Node, ConvLowering] = {}
         for y in set(graph.outputs) & set(results):
             self._want(y, results[y])
         for node in reversed(graph.nodes):
             self._pass_regrets(node)
+
+    def converted(self, x: Value, given: Tensor) -> Tensor:
+        """Where several readers of an input would each copy it into another layout, a tensor for one such copy."""
+        regrets = self.regrets[x]
+        if regrets.size < 3 or given.is_constant or not given.size:
+            return given
+        now = min((regrets[axis] for axis in (1, -1) if given.is_contiguous_along(axis)), default=regrets.max())
+        gains = now - min(regrets[1], regrets[-1]) > 1.5 * self._program.traffic(given, given)
+        return working_tensor(given, channels_last=regrets[1] < regrets[-1]) if gains else given
 
     def _want(self, y: Value, place: Tensor) -> None:
         copy = self._program.traffic(place, place)
@@ -56,7 +67,7 @@ class Layouts:
         after = self.regrets[y]
         if isinstance(op, Conv | ConvTranspose) and 0 not in y.shape:
             x, w, result = (self._known.get(v) or Tensor.dense(v.shape, v.dtype) for v in (*node.inputs[:2], y))
-            self.convolutions[node] = ConvLowering(self._program, op, x, w, result)
+            self.convolutions[node] = ConvLowering(self._program, op, x, w, result, self._weights)
             self.regrets[node.inputs[0]] += self.convolutions[node].regrets(after)
         elif isinstance(op, Transpose):
             self.regrets[node.inputs[0]] += after[inverse(op.order(len(y.shape)))]

@@ -77,6 +77,9 @@ class _Lowering:
         self._layouts = Layouts(program, graph, placed, results)
         self._wanted, self._given = self._layouts.wanted, set(placed.values())
         self._fused: set[Node] = set()
+        for x in graph.inputs:
+            add_copy(program, placed[x], converted := self._layouts.converted(x, placed[x]))
+            placed[x] = converted
 
     def add(self, node: Node) -> None:
         if node in self._fused or (y := node.outputs[0]) in self.placed:

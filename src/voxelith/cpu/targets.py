@@ -24,6 +24,7 @@ class Target:
     fmas_per_cycle: float = 2
     converts_float16: bool = True
     permutes: bool = True  # one instruction reorders a vector's lanes by the numbers in another
+    prefetch_level: int = 2  # the farthest cache that it pays to prefetch into
 
     def lanes(self, dtype: np.dtype[Any]) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -55,3 +56,6 @@ TARGETS = {
         Target("neon", "aarch64", "generic", (), 16, 32, 1024 << 10, 20, 8, permutes=False),
     )
 }
+
+# What differs on AMD's cores, whose code is otherwise the same.
+AMD: dict[str, Any] = {"prefetch_level": 1}

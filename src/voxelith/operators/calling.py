@@ -148,7 +148,7 @@ class _Trace:
         self.is_single = isinstance(results, Value)
         graph = ir.Graph([y._value for y in ([results] if isinstance(results, Value) else results)], inputs)
         self._result = graph.outputs[0]
-        self._executable = Executable(graph, [np.asarray(x.data) for x in graph.parameters], training=True, pool=_POOL)
+        self._executable = Executable(graph, [np.array(x.data) for x in graph.parameters], training=True, pool=_POOL)
         self.run_small: Callable[[Sequence[Array]], list[Array]] | None = None
 
     def run(self, where: str, arrays: Sequence[Array], out: Any) -> list[Array]:

@@ -5,7 +5,7 @@ from voxelith.passes.expansion import expand, specialise
 from voxelith.passes.fusion import fuse
 from voxelith.passes.mode import running_statistics, set_mode
 from voxelith.passes.receptive_field import Field, receptive_fields
-from voxelith.passes.rewriting import without_data
+from voxelith.passes.rewriting import snapshot, without_data
 from voxelith.passes.stages import Stages, find_stages
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "receptive_fields",
     "running_statistics",
     "set_mode",
+    "snapshot",
     "specialise",
     "split_pullback",
     "without_data",

@@ -4,10 +4,12 @@ from collections import defaultdict
 
 from voxelith.ir import Graph, Node, Op, Value, Values
 from voxelith.ops.activation import Activation
+from voxelith.ops.arithmetic import Add
 from voxelith.ops.elementwise import Chain, Elementwise, Link
 from voxelith.ops.fused import Fused
 from voxelith.ops.norm import Normalize
 from voxelith.ops.views import Reshape, Transpose
+from voxelith.passes.kernels import split_kernels
 from voxelith.passes.norms import split_norms
 from voxelith.passes.padding import absorb_padding
 from voxelith.passes.rewriting import copy, rewrite
@@ -16,9 +18,11 @@ from voxelith.passes.stages import CONVOLUTIONS
 _LONGEST_CHAIN = 32  # Beyond this, a kernel's operands no longer fit in registers.
 
 
-def fuse(graph: Graph) -> Graph:
+def fuse(graph: Graph, algorithm: str = "auto") -> Graph:
     """All the passes that an expanded graph goes through on its way to a back end."""
-    return fuse_chains(fuse_activations(split_norms(absorb_padding(graph))))
+    graph = absorb_padding(graph)
+    graph = split_kernels(graph) if algorithm == "auto" else graph
+    return fuse_chains(fuse_activations(split_norms(graph)))
 
 
 def fuse_activations(graph: Graph) -> Graph:
@@ -51,7 +55,9 @@ def fuse_chains(graph: Graph) -> Graph:
         if isinstance(node.op, Elementwise):
             reader, *others = readers[node.outputs[0]]
             if reader in chains and not others and len(chains[reader]) < _LONGEST_CHAIN:
-                last = reader if reader.outputs[0].shape == node.outputs[0].shape else node
+                # A sum of many convolutions goes term by term, so that each adds to the one before as it stores.
+                ends = _adds_convolution(node) and any(map(_adds_convolution, chains[reader]))
+                last = reader if reader.outputs[0].shape == node.outputs[0].shape and not ends else node
             chains.setdefault(last, []).append(node)
         for x in node.inputs:
             readers[x].add(last)
@@ -61,6 +67,10 @@ def fuse_chains(graph: Graph) -> Graph:
         op, inputs = _as_chain(chains[node][::-1]) if node in chains else (node.op, node.inputs)
         new.update(zip(node.outputs, copy(node, [new.get(x, x) for x in inputs], op), strict=True))
     return Graph([new.get(y, y) for y in graph.outputs], graph.inputs)
+
+
+def _adds_convolution(node: Node) -> bool:
+    return isinstance(node.op, Add) and any(x.node and isinstance(x.node.op, CONVOLUTIONS) for x in node.inputs)
 
 
 def _as_chain(nodes: list[Node]) -> tuple[Op, Values]:

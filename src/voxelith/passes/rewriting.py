@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from voxelith.ir import Graph, Node, Op, Value, Values
 
 
@@ -30,12 +32,23 @@ def name_parts(outputs: Values, inputs: Values, name: str | None) -> Values:
 
 
 def without_data(graph: Graph) -> Graph:
-    """With its parameters as inputs, after the others. Names stay as they are."""
+    """With its parameters as inputs, after the others."""
     leaves = {x: Value(graph.names[x], x.type) for x in (*graph.inputs, *graph.parameters)}
+    return Graph(_on_leaves(graph, leaves), list(leaves.values()))
+
+
+def snapshot(graph: Graph) -> Graph:
+    """With a copy of its parameters' data, and no hold on the original's."""
+    leaves = {x: Value(graph.names[x], x.type, data=np.array(x.data, order="C")) for x in graph.parameters}
+    return Graph(_on_leaves(graph, leaves), graph.inputs)
+
+
+def _on_leaves(graph: Graph, leaves: Mapping[Value, Value]) -> list[Value]:
+    """Names stay as they are."""
 
     def named(node: Node, inputs: Values) -> Values:
         for new, old in zip(outputs := copy(node, inputs), node.outputs, strict=True):
             new.name = graph.names[old]
         return outputs
 
-    return Graph(rewrite(graph, named, leaves), list(leaves.values()))
+    return rewrite(graph, named, leaves)

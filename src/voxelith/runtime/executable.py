@@ -31,7 +31,7 @@ def random_key(seed: int | None, run: int = 0) -> Array:
 
 
 class Executable:
-    """With `parameters`, a copy of them is built in. Without, they follow the inputs on each call.
+    """`parameters` are built in, and must not change while it lives. Without them, they follow the inputs on each call.
 
     Without a `pool`, nothing of a run outlives it. `transform` is a pass for the graph once its types are
     known. For `updated` see `passes.set_mode`. Any number of threads may call it.
@@ -55,7 +55,7 @@ class Executable:
         self._graph, self._transform, self._threads = graph, transform, threads
         self._algorithm = one_of("compile", "algorithm", algorithm, ALGORITHMS)
         self._training, self._seed = flag("compile", "training", training), parse_seed("compile", seed)
-        self._constants = [cpu.Tensor.of(parameter, parameter.dtype) for parameter in parameters or ()]
+        self._constants = [cpu.Tensor.like(parameter, constant=True) for parameter in parameters or ()]
         self._pool, self._updated = pool, updated
         self._runs = count()
         self._packed: dict[Hashable, Any] = {}
@@ -91,7 +91,7 @@ class Executable:
     def _lower(self, graph: Graph, tensors: Sequence[cpu.Tensor], out: Array | None, program: cpu.Program) -> Plan:
         graph = passes.set_mode(graph, self._training, self._updated)
         graph = passes.expand(self._transform(graph) if self._transform else graph)
-        graph = passes.fuse(graph)
+        graph = passes.fuse(graph, self._algorithm)
         keys = [cpu.Tensor.dense((), UINT64) for _ in graph.inputs[len(tensors) :]]
         try:
             return Plan(graph, [*tensors, *keys], None if out is None else cpu.Tensor.like(out), program)

@@ -90,6 +90,7 @@ class Pointer(Register):
 
     def prefetch(self, level: int) -> None:
         """Ask for this line in the cache of this level. Any address will do."""
+        level = min(level, self.k.target.prefetch_level)
         read, locality, data = (Register(self.k, "i32", str(flag)) for flag in (0, 4 - level, 1))
         self.k.call("prefetch.p0", self, read, locality, data)
 

@@ -4,7 +4,7 @@
 | direct   | `DirectRows`                           | `DirectChannels`                          |
 | Winograd | `WinogradRows`, on depth and height    | `WinogradChannels`, on all three axes     |
 
-`Depthwise` is for one channel a group, and `TurningRows` reads the channels last and writes rows.
+`Depthwise` is for one channel a group, and `turning_rows` has direct kernels that change the layout.
 """
 
 from voxelith.cpu.conv.lowering import ConvLowering

@@ -12,10 +12,11 @@ import numpy as np
 from voxelith.cpu.conv.depthwise import Depthwise, depthwise_tiles
 from voxelith.cpu.conv.direct_channels import MOST_VOXELS, DirectChannels
 from voxelith.cpu.conv.direct_rows import DirectRows
+from voxelith.cpu.conv.heads import MOST_CLASSES
 from voxelith.cpu.conv.layer import ConvSchedule, Extent, Layer
 from voxelith.cpu.conv.product import channel_tiles, row_tiles
 from voxelith.cpu.conv.transforms import IDENTITY, TRANSFORMS, Transform
-from voxelith.cpu.conv.turning_rows import TurningRows
+from voxelith.cpu.conv.turning_rows import RowsFromChannels, RowsToChannels
 from voxelith.cpu.conv.winograd import WinogradSchedule
 from voxelith.cpu.conv.winograd_channels import MOST_TILES, WinogradChannels
 from voxelith.cpu.conv.winograd_rows import LONGEST_HALO, WinogradRows
@@ -26,7 +27,9 @@ from voxelith.ir import Array
 # Filters on so few channels are usually exact by design: masks, counts, derivatives. Winograd would blur them.
 _MOST_EXACT_CHANNELS = 4
 
-_PACKING_CYCLES = 12  # for each weight, when that has to be done on every run
+# The price of each packed weight, in cycles: if it is packed on every run; and if it is kept, but the network's weights
+# are so many that their transforms would rival its activations in memory, and delay its first run.
+REPACKED, SCARCE = 12, 5
 _MOST_WINOGRAD_BYTES = 256 << 20  # of one layer's weights, which the transforms make up to eight times larger
 
 
@@ -40,17 +43,17 @@ class Choice:
 
 @lru_cache(maxsize=1024)
 def choose(
-    target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, rounds: bool, constant_weights: bool
+    target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, rounds: bool, weight_price: int
 ) -> tuple[Choice, ...]:
     """One choice for each pair of layouts that some kernel reads and writes."""
     schedules = list(direct_schedules(target, dtype, layer))
     if rounds:
         winograds = winograd_schedules(target, dtype, layer, extent)
         schedules += (s for s in winograds if s.packed_weights * dtype.itemsize <= _MOST_WINOGRAD_BYTES)
-    cycles = {schedule: _total_cycles(schedule, extent, constant_weights) for schedule in schedules}
+    cycles = {schedule: _total_cycles(schedule, extent, weight_price) for schedule in schedules}
     choices = []
-    for axes in dict.fromkeys((s.source_axis, s.vector_axis) for s in schedules):
-        ranked = sorted((s for s in schedules if (s.source_axis, s.vector_axis) == axes), key=cycles.__getitem__)
+    for axes in dict.fromkeys((s.source_axis, s.result_axis) for s in schedules):
+        ranked = sorted((s for s in schedules if (s.source_axis, s.result_axis) == axes), key=cycles.__getitem__)
         direct = next(s for s in ranked if not isinstance(s, WinogradSchedule))
         choices.append(Choice(ranked[0], direct, cycles[ranked[0]], cycles[direct]))
     return tuple(choices)
@@ -60,7 +63,9 @@ def direct_schedules(target: Target, dtype: np.dtype[Any], layer: Layer) -> Iter
     for tile in row_tiles(target, layer.filters):
         yield DirectRows(target, dtype, layer, tile)
         if 2 * layer.channels >= target.lanes(dtype):
-            yield TurningRows(target, dtype, layer, tile)
+            yield RowsFromChannels(target, dtype, layer, tile)
+        if target.lanes(dtype) <= 2 * layer.filters <= 2 * MOST_CLASSES:
+            yield RowsToChannels(target, dtype, layer, tile)
     for tile in depthwise_tiles(target, layer):
         yield Depthwise(target, dtype, layer, tile)
     for tile in channel_tiles(target, ceil_div(layer.filters, target.lanes(dtype)), MOST_VOXELS):
@@ -93,9 +98,9 @@ def may_round(layer: Layer, weights: Array | None) -> bool:
     return bool(np.abs(weights).max() < 1e30 and (weights != np.rint(weights)).any())
 
 
-def _total_cycles(schedule: ConvSchedule, extent: Extent, constant_weights: bool) -> float:
+def _total_cycles(schedule: ConvSchedule, extent: Extent, weight_price: int) -> float:
     layer, itemsize = schedule.layer, schedule.dtype.itemsize
     per_window = layer.channels * math.prod(layer.stride) + layer.filters * math.prod(layer.phases)
     traffic = (schedule.packed_weights + extent.voxels * layer.groups * per_window) * itemsize
-    packing = 0 if constant_weights else _PACKING_CYCLES * schedule.packed_weights
+    packing = weight_price * schedule.packed_weights
     return schedule.cycles(extent) + traffic / schedule.target.memory_bytes_per_cycle + packing

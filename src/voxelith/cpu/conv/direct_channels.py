@@ -25,7 +25,7 @@ MOST_VOXELS = 8  # in a tile: each holds a general register
 
 _BLOCK_TILES = 16
 _ENOUGH_BLOCKS = 256
-_MOST_SHORT_CHANNELS = 8  # For so few, checking a window's every tap would cost as much as the arithmetic.
+_MOST_SHORT_CHANNELS = 32  # For so few, it pays not to check each tap of windows that lie inside the input.
 
 # A window's record begins with its corner (z, y, x), and then its own position.
 _POSITION, _SOURCE, _TARGET, _SAMPLE, _IS_INSIDE, _FIELDS = 3, 6, 7, 8, 9, 10
@@ -53,7 +53,7 @@ class DirectChannels(ConvSchedule):
 
     def cycles(self, extent: Extent) -> float:
         layer, tile = self.layer, self.tile
-        per_tap = layer.channels * step_cycles(self.target, tile) + (0.5 if self._is_short else 4) * tile.scalars
+        per_tap = layer.channels * step_cycles(self.target, tile) + (3 if self._is_short else 5) * tile.scalars
         per_tile = layer.products * per_tap + 3 * tile.scalars * tile.vectors * math.prod(layer.phases)
         return layer.groups * (ceil_div(extent.voxels, tile.scalars) * self.panels * per_tile + 10 * extent.voxels)
 
@@ -178,6 +178,7 @@ class DirectChannels(ConvSchedule):
                     row = o.x.offset(0, 0, z * layer.dilation[0], y * layer.dilation[1])
                     with k.loop(layer.kernel[2]) as x:
                         offset = row + o.x.strides[4] * (x * layer.dilation[2])
+                        self._fetch_next(o, corners, offset)
                         tap = (z * layer.kernel[1] + y) * layer.kernel[2] + x
                         add(accumulators, [corner + offset for corner in corners], tap)
                 continue
@@ -191,6 +192,14 @@ class DirectChannels(ConvSchedule):
                 with k.when(uses[0] & uses[1] & uses[2]) if uses else nullcontext():
                     add(accumulators, self._sources(k, o, windows, corners, group, place), tap)
 
+    def _fetch_next(self, o: Operands, corners: Sequence[Pointer], offset: Int) -> None:
+        """What the next tile will read at this tap."""
+        offset += o.x.strides[4] * (self.tile.scalars * self.layer.stride[2])
+        for corner, line in product(
+            corners, range(0, min(self.layer.channels, 128), CACHE_LINE // self.dtype.itemsize)
+        ):
+            (corner + offset + line).prefetch(2)
+
     def _sources(
         self,
         k: Builder,
@@ -200,12 +209,10 @@ class DirectChannels(ConvSchedule):
         group: Int,
         place: Sequence[Int],
     ) -> list[Pointer]:
-        """Of one tap. It also fetches what the next tile will read there."""
+        """Of one tap."""
         layer, reach = self.layer, [t * d for t, d in zip(place, self.layer.dilation, strict=True)]
-        offset, sources = o.x.offset(0, 0, *reach), [corner + o.x.offset(0, 0, *reach) for corner in corners]
-        lines = range(0, min(layer.channels, 128), CACHE_LINE // self.dtype.itemsize)
-        for corner, line in product(corners, lines):
-            (corner + (offset + o.x.strides[4] * (self.tile.scalars * layer.stride[2]) + line)).prefetch(2)
+        self._fetch_next(o, corners, offset := o.x.offset(0, 0, *reach))
+        sources = [corner + offset for corner in corners]
         inside = ([(window[a] + reach[a]).within(o.input[a]) for a in range(3)] for window in windows)
         exist = [z & y & x for z, y, x in inside]
         if not layer.before:

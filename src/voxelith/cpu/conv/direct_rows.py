@@ -140,15 +140,30 @@ class DirectRows(ConvSchedule):
             **extent.arguments(x, y),
             "block": (rows, span * self.lanes),
             "packed strides": Tensor.dense(packed, self.dtype).strides[:3],
-            "stream": int(y.can_stream(WIDTH_AXIS, self.lanes)),
+            "stream": int(self._streams(y)),
         }
         sections = {
             "packed": math.prod(packed),
             "sums": self.tile.scalars * tile,
-            "scores": layer.filters * tile if layer.head else 0,
+            "scores": layer.filters * tile if self._gathers_filters else 0,
             "places": _FIELDS * rows * span * 8 // self.dtype.itemsize,
         }
         return self.launch_blocks(self._grid(extent, rows, span), threads, arguments, sections)
+
+    def _streams(self, y: Tensor) -> bool:
+        return y.can_stream(WIDTH_AXIS, self.lanes)
+
+    @property
+    def _gathers_filters(self) -> bool:
+        """A tile's results wait in scratch memory until all filters are done, and then go to `_write_gathered`."""
+        return self.layer.head is not None
+
+    def _write_gathered(
+        self, k: Builder, o: Operands, stage: OutputStage, scores: Pointer, offset: Int, columns: Int
+    ) -> None:
+        for channel, value in classify(k, str(self.layer.head), scores, self.layer.filters):
+            for is_whole in k.cases(columns > k.lanes - 1):
+                stage.write([offset + o.y.offset(0, channel)], [value], None if is_whole else k.mask(0, columns))
 
     def generate(self, k: Builder) -> None:
         o, layer = Operands(k, self.layer), self.layer
@@ -183,7 +198,7 @@ class DirectRows(ConvSchedule):
         with k.loops(block.rows, span) as (row, vector):
             y, x = (block.y + row * self._row_spacing) * phases[1], (block.x + vector * k.lanes) * phases[2]
             packed = row * self._packed_advance * row_stride + vector * k.lanes
-            for field, value in enumerate([packed, plane + o.y.offset(0, 0, 0, y) + x, o.result[2] - x, y]):
+            for field, value in enumerate([packed, plane + o.y.offset(0, 0, 0, y, x), o.result[2] - x, y]):
                 places[_FIELDS * (row * span + vector) + field] = value
         return places, block.rows * span
 
@@ -258,7 +273,7 @@ class DirectRows(ConvSchedule):
                             j,
                             part,
                             scores,
-                            offset + o.y.offset(0, 0, *phase) + part * k.lanes,
+                            offset + o.y.offset(0, 0, *phase, part * k.lanes),
                             columns - part * k.lanes,
                         )
 
@@ -274,18 +289,15 @@ class DirectRows(ConvSchedule):
                         _interleaved([(place + (i * vectors + j) * k.lanes).load() for place in sums], part) + bias
                         for i, bias in enumerate(biases)
                     ]
-                    if layer.head:
+                    if self._gathers_filters:
                         for index, total in zip(filters, totals, strict=True):
-                            (scores + index * k.lanes).store(stage.finish(block.n, index, total))
+                            (scores + index * k.lanes).store(value := stage.finish(block.n, index, total))
+                            if layer.moments:
+                                stage.count([index], [value.where(k.mask(0, columns), 0)])
                     else:
                         stage.store(block.n, filters, [offset + o.y.offset(0, i) for i in filters], totals, columns)
-        if layer.head:
-            for _, _, scores, offset, columns in outputs():
-                for channel, value in classify(k, layer.head, scores, layer.filters):
-                    for is_whole in k.cases(columns > k.lanes - 1):
-                        stage.write(
-                            [offset + o.y.offset(0, channel)], [value], None if is_whole else k.mask(0, columns)
-                        )
+        for _, _, scores, offset, columns in outputs() if self._gathers_filters else ():
+            self._write_gathered(k, o, stage, scores, offset, columns)
 
     def _multiply(
         self,

@@ -152,11 +152,16 @@ class ConvSchedule(Schedule):
     layer: Layer
     tile: Tile
 
-    vector_axis: ClassVar[int]  # y must be contiguous along it
+    vector_axis: ClassVar[int]
 
     @property
     def source_axis(self) -> int:
         """x must be contiguous along it."""
+        return self.vector_axis
+
+    @property
+    def result_axis(self) -> int:
+        """y must be contiguous along it."""
         return self.vector_axis
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from voxelith.cpu.conv.choice import Choice, choose, may_round
+from voxelith.cpu.conv.choice import REPACKED, SCARCE, Choice, choose, may_round
 from voxelith.cpu.conv.direct_rows import DirectRows
 from voxelith.cpu.conv.heads import MOST_CLASSES
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, Extent, Layer, Spread
@@ -19,23 +19,33 @@ from voxelith.cpu.tensor import Tensor, ceil_div
 from voxelith.ir import Array
 from voxelith.ops.conv import Conv, ConvTranspose
 from voxelith.ops.window import Axis
-from voxelith.shapes.dtypes import FLOAT32, arithmetic
+from voxelith.shapes.dtypes import FLOAT32, DType, arithmetic
 
+_MANY_WEIGHTS = 1 << 23
 _LEAST_MOMENT_VOXELS, _MOST_MOMENT_SAMPLES = 1 << 14, 64  # Each sample is then a launch.
 
 
 class ConvLowering:
     """Regrets are in cycles, with one entry for each axis of a tensor: the cost of that being the contiguous one."""
 
-    def __init__(self, program: Program, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor) -> None:
-        """x and y give only their shapes and dtypes."""
+    def __init__(
+        self, program: Program, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor, all_weights: int
+    ) -> None:
+        """x and y give only their shapes and dtypes. `all_weights` counts those of the whole network."""
         self._program, self._rank, self._y = program, len(x.shape), y
         self._copy, dtype = program.traffic(x, x), arithmetic(y.dtype)
         self._layer, self._extent = _describe(op, _lift(x), w, _lift(y))
-        weights = Frame({}, ()).array(w).astype(dtype, copy=False) if w.is_constant else None
-        rounds = program.algorithm == op.algorithm == "auto" and may_round(self._layer, weights)
-        self._choices = choose(program.target, dtype, self._layer, self._extent, rounds, w.is_constant)
+        rounds = program.algorithm == op.algorithm == "auto" and self._may_round(w, dtype)
+        price = REPACKED if not w.is_constant else SCARCE if all_weights > _MANY_WEIGHTS else 0
+        self._choices = choose(program.target, dtype, self._layer, self._extent, rounds, price)
         self._node_axes = {CHANNEL_AXIS: 1, WIDTH_AXIS: self._rank - 1}
+
+    def _may_round(self, w: Tensor, dtype: DType) -> bool:
+        if not w.is_constant or not w.size:
+            return may_round(self._layer, None)
+        if (key := (may_round, w.place, self._layer.channels)) not in self._program.packed:
+            self._program.packed[key] = may_round(self._layer, Frame({}, ()).array(w).astype(dtype, copy=False))
+        return self._program.packed[key]
 
     def regrets(self, after: Array) -> Array:
         """Those of the input, from those of the output."""
@@ -54,7 +64,7 @@ class ConvLowering:
         """One that can end in a softmax or arg-max, if that beats the other and a pass over the scores."""
         if self._layer.groups > 1 or self._layer.filters > MOST_CLASSES or self._y.dtype != otherwise.best.dtype:
             return None
-        able = (c for c in self._choices if isinstance(c.direct, DirectRows))
+        able = (c for c in self._choices if isinstance(c.direct, DirectRows) and c.direct.result_axis == WIDTH_AXIS)
         directs = [Choice(c.direct, c.direct, c.direct_cycles, c.direct_cycles) for c in able]
         costs = {choice: choice.cycles + self._conversion(choice, x) for choice in directs}
         limit = otherwise.cycles + self._conversion(otherwise, x) + self._program.traffic(self._y, self._y)
@@ -75,7 +85,9 @@ class ConvLowering:
         self, choice: Choice, like: Tensor, wanted: Tensor | None, after: BoundStage | None = None
     ) -> Tensor | None:
         """For the result: `wanted`, if its layout suits. None if the stage's whole operands cannot share the layout."""
-        axis, whole = choice.best.vector_axis, after.whole if after else ()
+        axis, whole = choice.best.result_axis, after.whole if after else ()
+        if whole and axis != choice.best.vector_axis:
+            return None
         if wanted and _suits(wanted, axis):
             y = wanted
         elif whole and whole[0].is_compact and _suits(whole[0], axis):
@@ -101,7 +113,7 @@ class ConvLowering:
         program.steps.append(Step(description, tensors.all, step.scratch_bytes, choice.cycles, step.run, work))
 
     def _cycles(self, choice: Choice, after: Array) -> float:
-        return choice.cycles + float(after[self._node_axes[choice.best.vector_axis]])
+        return choice.cycles + float(after[self._node_axes[choice.best.result_axis]])
 
     def _conversion(self, choice: Choice, x: Tensor) -> float:
         return 0 if _suits(x, choice.best.source_axis) else self._copy

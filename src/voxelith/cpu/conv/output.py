@@ -89,7 +89,7 @@ class OutputStage:
                 missing = () if is_whole else exist
                 if self._layer.moments:
                     counted = [v.where(e.lanes(), 0) for v, e in zip(values, missing, strict=False)] or values
-                    self._count(filters, [value.where(mask, 0) for value in counted])
+                    self.count(filters, [value.where(mask, 0) for value in counted])
                 self.write(offsets, values, mask, missing)
 
     def write(
@@ -110,7 +110,7 @@ class OutputStage:
         (place + self._ahead).prefetch(2)
         return place.load(mask)
 
-    def _count(self, filters: Sequence[Index], values: Sequence[Vector]) -> None:
+    def count(self, filters: Sequence[Index], values: Sequence[Vector]) -> None:
         """Sums and sums of squares, lane by lane. In float64 those of float32 leave a variance enough digits."""
         k = self._k
         for f, pairs in groupby(zip(filters, values, strict=True), lambda pair: pair[0]):

@@ -65,7 +65,9 @@ def taps(k: Builder, count: int) -> Iterator[Index]:
 
 def _fits(target: Target, tile: Tile) -> bool:
     product = 1 if target.fmas_per_cycle < 2 else 0  # With no FMA instruction, the product needs a register too.
-    return tile.scalars * tile.vectors + min(tile.scalars, tile.vectors) + 1 + product <= target.registers
+    # Without these, LLVM spills an accumulator.
+    spare = 2 if target.architecture == "aarch64" or (target.registers > 16 and tile.vectors > 2) else 0
+    return tile.scalars * tile.vectors + min(tile.scalars, tile.vectors) + 1 + product + spare <= target.registers
 
 
 # Vectors along the width: the scalars are weights, a few filters at a time.

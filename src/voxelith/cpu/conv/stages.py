@@ -78,4 +78,4 @@ class BoundStage:
 def table_arguments(side: str, table: Array, first_sample: int) -> Mapping[str, Array | int]:
     by_sample = table[0].size if len(table) > 1 else 0
     strides = {f"{side} strides[0]": by_sample, f"{side} strides[1]": table.shape[2]}
-    return {f"{side} table": table[first_sample if by_sample else 0], **strides}
+    return {f"{side} table": table[first_sample if by_sample else 0 :], **strides}

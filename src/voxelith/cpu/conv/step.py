@@ -8,7 +8,7 @@ import numpy as np
 from voxelith.cpu.conv.choice import may_round
 from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent
 from voxelith.cpu.conv.stages import BoundStage, table_arguments
-from voxelith.cpu.kernel import Frame, Launch, address
+from voxelith.cpu.kernel import Frame, Launch
 from voxelith.cpu.program import Program
 from voxelith.cpu.tensor import Tensor
 from voxelith.ir import Array
@@ -70,7 +70,7 @@ class ConvStep:
             for side, table in tables.items():
                 extra |= table_arguments(side, table, sample)
             for number, whole in enumerate(t.after.whole if t.after else ()):
-                extra[f"after {number}"] = address(frame.array(whole)[sample:])
+                extra[f"after {number}"] = frame.array(whole)[sample:]
             if winograd:
                 self._launch(frame, self._launches[best][index], self._pack(best, weights), sample, extra)
             if flag[0] or not winograd:

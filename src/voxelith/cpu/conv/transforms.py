@@ -102,7 +102,7 @@ class Transform:
 IDENTITY = Transform(1, 1)
 
 # By kernel size, the larger tile first.
-TRANSFORMS = {1: (IDENTITY,), 3: (Transform(4, 3), Transform(2, 3)), 5: (Transform(2, 5),)}
+TRANSFORMS = {1: (IDENTITY,), 3: (Transform(4, 3), Transform(2, 3)), 4: (Transform(3, 4),), 5: (Transform(2, 5),)}
 
 
 def transform_weights(weights: Array, transforms: tuple[Transform, ...]) -> Array:

@@ -1,16 +1,18 @@
-"""`DirectRows` on an input with the channels last, which it turns over in registers as it packs."""
+"""`DirectRows` with the channels last in x or in y. Square tiles turn over in registers, which spares a copy."""
 
+import math
 from dataclasses import dataclass
 
-from voxelith.cpu.builder import Builder
+from voxelith.cpu.builder import Builder, Int, Pointer
 from voxelith.cpu.conv.direct_rows import Block, DirectRows
-from voxelith.cpu.conv.layer import CHANNEL_AXIS, Operands
+from voxelith.cpu.conv.layer import CHANNEL_AXIS, Extent, Operands
+from voxelith.cpu.conv.output import OutputStage
 from voxelith.cpu.copy import transposed
-from voxelith.cpu.tensor import round_up
+from voxelith.cpu.tensor import Tensor, round_up
 
 
 @dataclass(frozen=True)
-class TurningRows(DirectRows):
+class RowsFromChannels(DirectRows):
     @property
     def source_axis(self) -> int:
         return CHANNEL_AXIS
@@ -45,3 +47,37 @@ class TurningRows(DirectRows):
                         (row + ((c + (i if is_whole else (channels - 1).min(i))) * channel_stride + column)).store(
                             vector
                         )
+
+
+@dataclass(frozen=True)
+class RowsToChannels(DirectRows):
+    @property
+    def result_axis(self) -> int:
+        return CHANNEL_AXIS
+
+    def describe(self) -> str:
+        return super().describe() + ", to channels last"
+
+    def cycles(self, extent: Extent) -> float:
+        filters = self.layer.groups * math.prod(self.layer.phases) * round_up(self.layer.filters, self.lanes)
+        return super().cycles(extent) + 5 * extent.voxels * filters / self.lanes
+
+    def _streams(self, y: Tensor) -> bool:
+        return y.can_stream(CHANNEL_AXIS, self.lanes) and (
+            self.layer.groups == 1 or not self.layer.filters % self.lanes
+        )
+
+    @property
+    def _gathers_filters(self) -> bool:
+        return True
+
+    def _write_gathered(
+        self, k: Builder, o: Operands, stage: OutputStage, scores: Pointer, offset: Int, columns: Int
+    ) -> None:
+        filters, lanes = self.layer.filters, range(k.lanes)
+        with k.loop(0, filters, k.lanes) as f:
+            voxels = transposed([(scores + (f + i).min(filters - 1) * k.lanes).load() for i in lanes])
+            offsets = [offset + f + o.y.strides[4] * i for i in lanes]
+            for is_whole in k.cases((columns > k.lanes - 1) & (f + k.lanes <= filters)):
+                exist = [] if is_whole else [columns > i for i in lanes]
+                stage.write(offsets, voxels, None if is_whole else k.mask(0, filters - f), exist)

@@ -27,6 +27,7 @@ _LEAST_SLOT_BYTES, _MOST_SLOT_BYTES = 3 << 19, 8 << 20  # what all of one thread
 
 # Cycles to move one point of one vector. Dilated tiles share no cache line with the next, and prefetch badly.
 _READ_CYCLES, _DILATED_READ_CYCLES, _WRITE_CYCLES = 9, 15, 4
+_TILE_CYCLES = 800  # to find where a tile lies
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class WinogradChannels(WinogradSchedule):
         forward, backward = self.transform_cycles
         read = _READ_CYCLES if layer.dilation[2] == 1 else _DILATED_READ_CYCLES
         transforms = ceil_div(layer.channels, self.lanes) * (forward + read * points)
-        transforms += filters / self.lanes * (backward + _WRITE_CYCLES * points)
+        transforms += filters / self.lanes * (backward + _WRITE_CYCLES * points) + _TILE_CYCLES
         steps = layer.channels * step_cycles(self.target, self.tile) + self.tile.scalars * self.tile.vectors
         products = points * blocking.panels * steps / self.tile.scalars
         weight_bytes = points * layer.channels * filters * self.dtype.itemsize
@@ -126,7 +127,11 @@ class WinogradChannels(WinogradSchedule):
             "slot": slot,
             "stream": int(aligned_groups and y.can_stream(CHANNEL_AXIS, self.lanes)),
         }
-        sections = {"slots": (self.points + 1) * slot, "halfway": self.points * self.lanes}
+        sections = {
+            "slots": (self.points + 1) * slot,
+            "halfway": self.points * self.lanes,
+            "upcoming": 2 * (blocking.tiles + self.tile.scalars),
+        }
         return self.new_launch(math.prod(grid), arguments, sections)
 
     def generate(self, k: Builder) -> None:
@@ -135,7 +140,7 @@ class WinogradChannels(WinogradSchedule):
             group, share, part = index.digits(*k.argument_list("grid", 3)[1:])
             with output_stage(k, self, o, index, group, o.y.strides[4] * self._tile_width) as stage:
                 task = _Task(o, stage, group, part * panels, ((part + 1) * panels).min(self.panels), k.argument("slot"))
-                self.pipeline(k, share, partial(self._exchange, k, task), lambda _, n: self._multiply(k, task, n))
+                self.pipeline(k, share, partial(self._exchange, k, task), partial(self._multiply, k, task))
                 stage.raise_flag()
 
     def _exchange(self, k: Builder, task: _Task, old: Visitor, new: Visitor, place: Int) -> None:
@@ -183,25 +188,44 @@ class WinogradChannels(WinogradSchedule):
             )
             plane.backward(halfway + a * (self._plane_points * k.lanes), k.lanes, tile, f, y, bias, lanes, task.stage)
 
-    def _multiply(self, k: Builder, task: _Task, tiles: Int) -> None:
-        """Rows past the last tile hold anything: no other row depends on them, and they are never read back."""
-        layer, tile, width = self.layer, self.tile, self.panel_width
+    def _list_upcoming(self, k: Builder, task: _Task, first_tile: Int, tiles: Int) -> Pointer:
+        """The offsets in x of the next block's tiles."""
+        o, offsets = task.o, section(k, "upcoming")
+        with k.loop(tiles + self.tile.scalars) as i:
+            later = self.visitor(k, first_tile + tiles + i, 0, k.argument_list("tiles", 3)[2])
+            corner = (at - pad for at, pad in zip(later.corner, o.before, strict=True))
+            offsets[i] = o.x.offset(later.batch, 0, *corner) + task.group * self.layer.channels
+        return offsets
+
+    def _multiply(self, k: Builder, task: _Task, first_tile: Int, tiles: Int) -> None:
+        """Rows past the last tile hold anything: no other row depends on them, and they are never read back.
+
+        Meanwhile it fetches the next panel of weights, the next slot, and for each point a voxel of the next block.
+        """
+        layer, tile, width, o = self.layer, self.tile, self.panel_width, task.o
         panel_size, line = layer.channels * width, CACHE_LINE // self.dtype.itemsize
+        upcoming = self._list_upcoming(k, task, first_tile, tiles)
         with k.loop(self.points) as point, k.loop(task.first_panel, task.stop_panel) as panel:
-            weights = task.o.weights + ((point * layer.groups + task.group) * self.panels + panel) * panel_size
+            weights = o.weights + ((point * layer.groups + task.group) * self.panels + panel) * panel_size
             to_next_point = layer.groups * self.panels + task.first_panel - panel
             next_panel = weights + (panel + 1 < task.stop_panel).select(k.index(1), to_next_point) * panel_size
+            place = point.digits(*(t.points for t in self.transforms[1:]))
+            voxel = o.x.at(0, 0, *(at * d for at, d in zip(place, layer.dilation, strict=True)))
+            fetches_input = panel.equals(task.first_panel) & (place[2] + 1 > layer.kernel[2] - 1)
             with k.loop(0, tiles, tile.scalars) as first:
                 rows = section(k, "slots") + (point * task.slot + first * self._pitch)
-                # Each pass over this panel fetches a part of the next one, and the same rows of the next slot.
                 part = (first // tile.scalars * line).min(max(width - line, 0)) * layer.channels
                 accumulators = Accumulators(k, tile.scalars, tile.vectors)
-                with k.loop(layer.channels) as c:
-                    (next_panel + (part + c * line)).prefetch(2)
-                    (rows + (2 * task.slot + c * tile.scalars)).prefetch(2)
-                    accumulators.add(
-                        [rows + (task.slot + c) + i * self._pitch for i in range(tile.scalars)],
-                        [weights + c * width + j * k.lanes for j in range(tile.vectors)],
-                    )
+                with k.loop(0, layer.channels, line) as start:
+                    with k.when(fetches_input):
+                        for i in range(tile.scalars):
+                            (voxel + (upcoming[first + i] + start)).prefetch(2)
+                    with k.loop(start, (start + line).min(layer.channels)) as c:
+                        (next_panel + (part + c * line)).prefetch(2)
+                        (rows + (2 * task.slot + c * tile.scalars)).prefetch(2)
+                        accumulators.add(
+                            [rows + (task.slot + c) + i * self._pitch for i in range(tile.scalars)],
+                            [weights + c * width + j * k.lanes for j in range(tile.vectors)],
+                        )
                 for i, j, total in accumulators:
                     (rows + (panel - task.first_panel) * width + (i * self._pitch + j * k.lanes)).store(total)

@@ -53,7 +53,7 @@ class Prepared(base.BackendRep):
         constants = {name: np.frombuffer(data, dtype).reshape(shape) for name, data, dtype, shape in fixed}
         with blaming("Cannot use the model"):
             graph = convert(self._model, constants=constants)
-        return graph, Executable(graph, [np.asarray(x.data) for x in graph.parameters])
+        return graph, Executable(graph, [np.array(x.data) for x in graph.parameters])
 
 
 class Backend(base.Backend):
