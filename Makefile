@@ -22,9 +22,9 @@ lint: $(VENV)/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# CASE picks the rows whose names contain one of its words, as in: make bench CASE="meshnet5 64to64"
+# CASE picks the rows whose names or groups contain one of its words, as in: make bench CASE="meshnet5 64to64"
 bench: $(VENV)/installed-bench
-	$(BIN)/python -m benchmarks $(CASE) $(if $(THREADS),--threads $(THREADS))
+	$(BIN)/python -m benchmarks $(CASE) $(if $(THREADS),--threads $(THREADS)) $(if $(CHART),--chart $(CHART))
 
 clean:
 	rm -rf $(VENV) voxelith-demo

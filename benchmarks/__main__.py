@@ -9,7 +9,7 @@ from pathlib import Path
 def main() -> None:
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch then allocates in huge pages, as Voxelith does.
     # Imported here because each worker imports this module, and a peer's memory must not include Voxelith.
-    from benchmarks import convolutions, operators
+    from benchmarks import chart, convolutions, operators, scaling
     from benchmarks.cases import CASES
     from voxelith.cpu import default_threads, host_target
     from voxelith.runtime.ceilings import ceilings
@@ -26,15 +26,19 @@ def main() -> None:
 
     cases = [case for case in CASES if is_wanted(case.name, case.group) and case.is_at_hand]
     large, tiny = ([c for c in group if is_wanted(c.name, "operator")] for group in (operators.LARGE, operators.TINY))
-    if not (cases or large or tiny):
+    if not (cases or large or tiny or is_wanted("scaling")):
         names = (case.name for case in (*CASES, *operators.LARGE, *operators.TINY))
-        parser.error("no case matches. The cases are " + ", ".join(names))
+        parser.error("no case matches. The cases are " + ", ".join([*names, "scaling"]))
 
     operations, copied = ceilings(arguments.threads, tries=20)
     print(", ".join(f"{name} {version(name)}" for name in ("voxelith", "torch", "onnxruntime", "openvino")))
     print(f"{arguments.threads} threads, {host_target().name}.", end=" ")
     print(f"Ceilings: FMA {operations / 1e9:.0f} GFLOP/s, copy {copied / 1e9:.1f} GB/s (read plus written).")
-    convolutions.report(cases, arguments.threads, arguments.rounds, (operations, copied))
+    rows = convolutions.report(cases, arguments.threads, arguments.rounds, (operations, copied))
+    if rows and arguments.chart:
+        chart.draw(rows, arguments.chart)
+    if is_wanted("scaling"):
+        scaling.report(arguments.threads)
     if large:
         operators.report_large(large, arguments.threads, arguments.rounds or 9)
     if tiny:

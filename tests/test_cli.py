@@ -17,7 +17,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import voxelith as vx
-from voxelith.api import pipeline
+from voxelith.api import pipeline, profile
 from voxelith.cli import app
 
 OBLIQUE = np.array([[0, -1.6, 1.5, 9], [-1, 0, 0, -4], [0, 1.2, 2, 7], [0, 0, 0, 1]])
@@ -242,3 +242,12 @@ def test_demo_without_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "nilearn", None)
     result = voxelith("demo")
     assert result.exit_code == 1 and 'pip install ".[demo]"' in result.stderr
+
+
+def test_profile(monkeypatch):
+    monkeypatch.setattr(profile, "ceilings", lambda threads: (1e11, 1e10))
+    result = voxelith("run", "model.onnx", "scan.nii.gz", "-o", "out.nii", "--labels", "--profile")
+    heading, first, second, total, _, ceilings = result.stdout.splitlines()
+    assert re.split(r"\s{2,}", heading) == ["layer", "ms", "of all", "of FMA", "of copy", "kernel"]
+    assert first.startswith("a ") and first.endswith("+ relu") and second.endswith("matrix product + argmax")
+    assert total.startswith("total") and "FMA 100 GFLOP/s, copy 10.0 GB/s" in ceilings

@@ -68,3 +68,12 @@ def test_progress_rises_to_one(rng):
 def test_misuse(rng, shape, output, words):
     with pytest.raises(vx.VoxelithError, match=words):
         vx.predict(network(normal(rng, 3, 2, 3, 3, 3)), normal(rng, *shape), output)
+
+
+def test_a_profile_counts_each_layers_work(rng):
+    profile, weight = vx.Profile(), normal(rng, 3, 2, 3, 3, 3)
+    vx.predict(network(weight, lambda y: vx.max_pool(y, 2)), normal(rng, 2, 4, 6, 8), threads=1, profile=profile)
+    (conv, pool), (operations, copied) = profile.layers, profile.ceilings
+    assert (conv.name, conv.kernels, pool.name, pool.fma_share) == ("conv_0", ("direct",), "max_pool_0", 0)
+    assert conv.fma_share * conv.seconds * operations == pytest.approx(2 * 192 * weight.size)
+    assert conv.copy_share * conv.seconds * copied == pytest.approx(4 * (5 * 192 + weight.size))

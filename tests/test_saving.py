@@ -120,3 +120,9 @@ def test_our_own_operators_are_versioned_and_checked(path, options, version, wor
     onnx.save(model, path)
     with pytest.raises(vx.ModelError, match=words):
         vx.load(path)
+
+
+def test_a_path_is_needed():
+    for call in (vx.load, vx.Graph(vx.input("x", (1,))).save):
+        with pytest.raises(vx.ArgumentError, match="a file's path, not NoneType"):
+            call(None)

@@ -76,7 +76,7 @@ class Graph:
     def save(self, path: AnyPath) -> None:
         """Write it as an ONNX file, whole or not at all."""
         arrays_of(self._ir)
-        write_model(self._ir, Path(path))
+        write_model(self._ir, _as_path("save", path))
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
         """Run on inputs given by position or by name, with the parameters as they are now. See also `compile`."""
@@ -154,7 +154,8 @@ def load(path: AnyPath, params: AnyPath | None = None, *, any_size: bool = False
     A checkpoint's weights come from `params`, or else from the latest epoch beside it. Weights that no file supplies
     are inputs. `any_size` frees the sizes that the model declares for its inputs.
     """
-    graph = read_model(Path(path), None if params is None else Path(params), flag("load", "any_size", any_size))
+    weights = None if params is None else _as_path("load", params)
+    graph = read_model(_as_path("load", path), weights, flag("load", "any_size", any_size))
     return Graph([Value(y) for y in graph.outputs], [Value(x) for x in graph.inputs])
 
 
@@ -162,6 +163,12 @@ def check_graph(where: str, graph: object) -> Graph:
     if not isinstance(graph, Graph):
         raise ArgumentError(f"{where} takes a graph, from vx.load or vx.Graph, not {type(graph).__name__}.")
     return graph
+
+
+def _as_path(where: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"{where} takes a file's path, not {type(path).__name__}.")
+    return Path(path)
 
 
 def _unwrap(role: str, values: Value | Sequence[Value]) -> list[ir.Value]:

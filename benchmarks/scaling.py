@@ -1,0 +1,96 @@
+"""Voxelith against itself: with more threads, with more voxels, and from a new process."""
+
+import math
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.cases import CASES, Case
+from benchmarks.tables import heading, line
+from benchmarks.worker import peak_bytes
+
+_NETWORKS = {case.name: case for case in CASES}
+# Each with a size, and one of ten times the voxels.
+_SIZES = {"meshnet11": ((128, 128, 128), (320, 256, 256)), "nnU-Net": ((64, 128, 128), (160, 256, 256))}
+_ROUNDS = 5
+
+
+def report(threads: int) -> None:
+    with tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
+        folder = Path(name)
+        models = {name: _NETWORKS[name].write_model(folder) for name in (*_SIZES, "meshnet21")}
+        print("\nScaling:\n")
+        heading("case", f"{threads} threads against one", "time for ten times the voxels")
+        for name, sizes in _SIZES.items():
+            line(name, *(f"{ratio:.2f}×" for ratio in _in_new_process(_ratios, models[name], sizes, threads)))
+
+        print("\nWhat nnU-Net's first result takes beyond a later one, in seconds:\n")
+        heading("kernel cache", "import", "load and compile", "first run", "in all", "a new size")
+        for state in ("empty", "warm"):
+            *parts, resized = _in_new_process(_start_up, models["nnU-Net"], folder / "cache", threads)
+            line(state, *(f"{seconds:.2f}" for seconds in (*parts, sum(parts), resized)))
+
+        peak = _in_new_process(_labels_peak, _NETWORKS["meshnet21"], models["meshnet21"], folder, threads)
+        print(f"\nmeshnet21 from a NIfTI file to its labels: a peak of {peak / 2**30:.2f} GiB.")
+
+
+def _in_new_process(function: Callable, *arguments: object):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _volume(size: tuple[int, ...]) -> np.ndarray:
+    return np.random.default_rng(0).random((1, 1, *size), np.float32)
+
+
+def _ratios(model: Path, sizes: tuple[tuple[int, ...], ...], threads: int) -> tuple[float, float]:
+    import voxelith as vx
+
+    graph, (small, large) = vx.load(model), sizes
+    assert math.prod(large) == 10 * math.prod(small)
+    settings = [(1, small), (threads, small), (threads, large)]
+    calls = [partial(vx.compile(graph, threads=count), _volume(size)) for count, size in settings]
+    times = [list(map(_seconds, calls)) for _ in range(1 + _ROUNDS)][1:]
+    alone, together, larger = map(statistics.median, zip(*times, strict=True))
+    return alone / together, larger / together
+
+
+def _start_up(model: Path, cache: Path, threads: int) -> list[float]:
+    os.environ["VOXELITH_CACHE_DIR"] = str(cache)
+    start = time.perf_counter()
+    import onnx  # noqa: F401
+
+    import voxelith as vx
+
+    imported = time.perf_counter()
+    run = vx.compile(vx.load(model), threads=threads)
+    times = [imported - start, time.perf_counter() - imported]
+    for size in ((128, 128, 128), (96, 128, 160)):
+        first, *later = (_seconds(partial(run, x)) for x in [_volume(size)] * 4)
+        times.append(first - statistics.median(later))
+    return times
+
+
+def _labels_peak(case: Case, model: Path, folder: Path, threads: int) -> int:
+    import nibabel
+
+    import voxelith as vx
+
+    nibabel.save(nibabel.Nifti1Image((255 * case.input()[0, 0]).astype(np.uint8), np.eye(4)), folder / "scan.nii")
+    vx.predict_file(model, folder / "scan.nii", folder / "labels.nii", "labels", scale="minmax", threads=threads)
+    return peak_bytes()
