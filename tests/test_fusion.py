@@ -7,7 +7,7 @@ from helpers import by_reference, normal, relative_error, steps
 import voxelith as vx
 from voxelith.cpu import tensor
 from voxelith.cpu.conv import choice, lowering
-from voxelith.passes import norms
+from voxelith.passes import kernels, norms
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
 
@@ -107,6 +107,18 @@ def test_an_input_is_never_overwritten(rng):
     x, array = volume(rng, 1, 3, 40)
     y = vx.max_pool(x, 1)
     checked([vx.exp(y) + y[..., ::-1], vx.tanh(y[:, 1:]), vx.instance_norm(vx.exp(x)), x], array)
+
+
+def test_pieces_of_a_long_kernel_keep_the_precision_of_its_result(rng, monkeypatch):
+    monkeypatch.setattr(kernels, "_LEAST_VOXELS", 8)
+    array, weight = normal(rng, 2, 8, 9, 20).astype(np.float16), normal(rng, 8, 8, 7, 7).astype(np.float16)
+    checked(vx.conv(vx.input("x", array.shape, array.dtype), weight, normal(rng, 8), padding=3), array)
+
+
+def test_a_denormal_number_still_guards_a_division(rng):
+    x, array = volume(rng, 1, 3, 40)
+    y = vx.relu(conv(rng, x, 3))
+    checked([y / (y + 1e-40), conv(rng, vx.log(vx.maximum(x, 1e-40)), 3, 1)], array)
 
 
 def random_network(rng, x):

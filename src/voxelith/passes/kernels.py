@@ -36,9 +36,10 @@ def split_kernels(graph: Graph) -> Graph:
 def _gains(node: Node) -> bool:
     if not isinstance(op := node.op, Conv) or op.algorithm != "auto":
         return False
-    (_, w, *_), (y,) = node.inputs, node.outputs
+    (x, w, *_), (y,) = node.inputs, node.outputs
     return (
         y.dtype == FLOAT32
+        and FLOAT32 in (x.dtype, w.dtype)  # If only the bias is, the pieces without it would round to halves.
         and _LONGEST_WHOLE < max(w.shape[2:-1], default=0) <= _LONGEST_SPLIT
         and all(op.window.axis(index).stride == 1 for index in range(len(w.shape) - 2))
         and min(w.shape[1], w.shape[0] // op.groups) >= _LEAST_CHANNELS

@@ -13,7 +13,7 @@ from voxelith.cpu.kernel import Frame
 from voxelith.cpu.tensor import Tensor
 from voxelith.ir import Array
 from voxelith.ops.elementwise import Chain
-from voxelith.shapes.dtypes import BOOL, DType, arithmetic
+from voxelith.shapes.dtypes import BOOL, DType, arithmetic, is_float
 
 _MOST_LINKS = 10
 
@@ -52,6 +52,10 @@ class BoundStage:
         x, dtypes = inputs[data], [operand.dtype for operand in inputs]
         floats = {x.dtype, arithmetic(x.dtype)}
         if len(chain.links) > _MOST_LINKS or set(dtypes) - floats or set(chain.dtypes(dtypes)) - floats - {BOOL}:
+            return None
+        # The kernels flush denormals, which would turn a guard such as y / (y + 1e-40) into 0 / 0.
+        numbers = (abs(scalar.value) for link in chain.links for scalar in link.op.scalars if scalar)
+        if is_float(x.dtype) and any(0 < number < float(np.finfo(arithmetic(x.dtype)).tiny) for number in numbers):
             return None
         formula, operands = formula_of(chain, inputs)
         others = {name: t.broadcast(x.shape) for index, (name, t) in enumerate(operands.items()) if index != data}
