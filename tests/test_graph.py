@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
@@ -11,6 +12,8 @@ import pytest
 from helpers import by_reference, compiled_conv, kernels, normal, reference_conv, relative_error, steps
 
 import voxelith as vx
+from voxelith import passes
+from voxelith.runtime import Executable
 
 
 def chain(rng, layers, channels=6, classes=3):
@@ -192,3 +195,22 @@ def test_a_deep_graph_pickles():
         y = y + 1
     graph = vx.Graph(y)
     assert str(pickle.loads(pickle.dumps(graph))) == str(graph)
+
+
+def test_a_compiled_graph_holds_only_its_snapshot(rng):
+    graph, x = vx.Graph(vx.conv(vx.input("x"), normal(rng, 3, 2, 3))), normal(rng, 1, 2, 9)
+    run, want, original = vx.compile(graph), graph(x), weakref.ref(graph.parameters["parameter_0"])
+    del graph
+    gc.collect()
+    assert original() is None and np.array_equal(run(x), want)
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 128, 128, 128), (1, 32, 64, 64, 64), (1, 256, 16, 16, 16), (4, 64, 128, 128)])
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (1, 1)])
+def test_a_layer_has_a_task_for_each_of_64_threads(rng, shape, kernel, stride):
+    weight = normal(rng, shape[1], shape[1], *[kernel] * len(shape[2:]))
+    graph = vx.Graph(vx.conv(vx.input("x", shape), weight, stride=stride, padding="same"))
+    example = passes.specialise(graph._ir, [x.type for x in (*graph._ir.inputs, *graph._ir.parameters)])
+    found = Executable(example, threads=64).outline([None, weight]).program.steps
+    (step,) = (step.run.__self__ for step in found if step.multiply_adds)
+    assert step._launches[step._best][0].tasks >= (64 if shape[2] > 16 else 40)

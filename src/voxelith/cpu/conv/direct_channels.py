@@ -1,7 +1,8 @@
 """Direct convolution with vectors along the filters. With a 1×1×1 kernel it is the matrix product y = x w.
 
 A tile is a few consecutive windows, whichever rows they fall in, so tiny grids waste no lanes. Nothing is packed: for
-each tap, each window points at its input's channels, or at zeros in the padding.
+each tap, each window points at its input's channels, or at zeros in the padding. A long sum goes in parts, and all of a
+block's tiles take one part while its weights are in the cache.
 """
 
 import math
@@ -14,7 +15,7 @@ from voxelith.cpu.builder import Builder, Int, Pointer, Variable
 from voxelith.cpu.conv.costs import step_cycles
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Operands, each_run
 from voxelith.cpu.conv.output import OutputStage, output_stage
-from voxelith.cpu.conv.product import LONGEST_CHAIN, Accumulators, blocked_sum, pack_for_channels, taps
+from voxelith.cpu.conv.product import LONGEST_CHAIN, Accumulators, pack_for_channels, taps
 from voxelith.cpu.kernel import Launch, section
 from voxelith.cpu.targets import CACHE_LINE
 from voxelith.cpu.tensor import Tensor, aligned_zeros, ceil_div, even_share, round_up
@@ -28,7 +29,20 @@ _ENOUGH_BLOCKS = 256
 _MOST_SHORT_CHANNELS = 32  # For so few, it pays not to check each tap of windows that lie inside the input.
 
 # A window's record begins with its corner (z, y, x), and then its own position.
-_POSITION, _SOURCE, _TARGET, _SAMPLE, _IS_INSIDE, _FIELDS = 3, 6, 7, 8, 9, 10
+_POSITION, _SOURCE, _TARGET, _SAMPLE, _IS_INSIDE, _IS_DUE, _FIELDS = 3, 6, 7, 8, 9, 10, 11
+
+
+@dataclass(frozen=True)
+class _Work:
+    """One part of the sums of one tile, inside the kernel."""
+
+    records: Pointer
+    windows: Int
+    group: Int
+    phase: Int
+    panel: Int
+    part: Int
+    sums: Pointer
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,15 @@ class DirectChannels(ConvSchedule):
     def _is_short(self) -> bool:
         return self.layer.channels <= _MOST_SHORT_CHANNELS and not self.layer.spread and not self.layer.before
 
+    @property
+    def _part_taps(self) -> int:
+        cached = self.target.cache_bytes // (4 * self.panel_width * self.dtype.itemsize)
+        return even_share(self.layer.taps, min(cached, LONGEST_CHAIN) // max(self.layer.channels, 1))
+
+    @property
+    def _parts(self) -> int:
+        return ceil_div(self.layer.taps, self._part_taps)
+
     def cycles(self, extent: Extent) -> float:
         layer, tile = self.layer, self.tile
         per_tap = layer.channels * step_cycles(self.target, tile) + (3 if self._is_short else 5) * tile.scalars
@@ -64,7 +87,9 @@ class DirectChannels(ConvSchedule):
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
         layer = self.layer
-        voxels = even_share(ceil_div(extent.voxels, self.tile.scalars), _BLOCK_TILES) * self.tile.scalars
+        tiles = ceil_div(extent.voxels, self.tile.scalars)
+        most = _BLOCK_TILES if layer.moments else min(tiles * self.panels * layer.groups // (2 * threads), _BLOCK_TILES)
+        voxels = even_share(tiles, most) * self.tile.scalars
         blocks = ceil_div(extent.voxels, voxels)
         panels = even_share(self.panels, self.panels * blocks * layer.groups // _ENOUGH_BLOCKS)
         aligned_groups = layer.groups == 1 or layer.filters % self.lanes == 0
@@ -76,7 +101,7 @@ class DirectChannels(ConvSchedule):
             "stream": int(aligned_groups and y.can_stream(CHANNEL_AXIS, self.lanes)),
         }
         sections = {
-            "sums": self.tile.scalars * self.panel_width,
+            "sums": (voxels if self._parts > 1 else self.tile.scalars) * self.panel_width,
             "staged": self.tile.scalars * round_up(layer.channels, self.lanes) if layer.before else 0,
             "voxels": _FIELDS * round_up(voxels, self.tile.scalars) * 8 // self.dtype.itemsize,
         }
@@ -97,10 +122,12 @@ class DirectChannels(ConvSchedule):
             with (
                 k.loop(math.prod(layer.phases)) as phase,
                 k.loop(part * most_panels, ((part + 1) * most_panels).min(self.panels)) as panel,
+                k.loop(self._parts) as terms,
                 k.loop(0, count, self.tile.scalars) as first,
             ):
-                tile = records + first * _FIELDS
-                self._tile(k, o, stage, tile, (count - first).min(self.tile.scalars), group, phase, panel)
+                sums = section(k, "sums") + (first * self.panel_width if self._parts > 1 else 0)
+                windows = (count - first).min(self.tile.scalars)
+                self._tile(k, o, stage, _Work(records + first * _FIELDS, windows, group, phase, panel, terms, sums))
 
     def _list_windows(self, k: Builder, o: Operands, records: Pointer, first: Int, count: Int) -> None:
         """A last tile that is not full repeats a window."""
@@ -120,77 +147,59 @@ class DirectChannels(ConvSchedule):
                 digit.value, carry = wraps.select(k.index(0), digit.value + carry), wraps.select(carry, k.index(0))
             position[0].value += carry
 
-    def _tile(
-        self,
-        k: Builder,
-        o: Operands,
-        stage: OutputStage,
-        records: Pointer,
-        count: Int,
-        group: Int,
-        phase: Int,
-        panel: Int,
-    ) -> None:
-        layer, shift = self.layer, phase.digits(*self.layer.phases[1:])
-        first_filter = panel * self.panel_width
-        filters = (layer.filters - first_filter).min(self.panel_width)
+    def _tile(self, k: Builder, o: Operands, stage: OutputStage, work: _Work) -> None:
+        layer, records, shift = self.layer, work.records, work.phase.digits(*self.layer.phases[1:])
+        first_filter = work.panel * self.panel_width
+        filters, channel = (
+            (layer.filters - first_filter).min(self.panel_width),
+            work.group * layer.filters + first_filter,
+        )
 
         def outputs() -> Iterator[tuple[Int, Pointer, Int]]:
-            with k.loop(count) as i:
+            with k.loop(work.windows) as i:
                 record = records + i * _FIELDS
                 z, y, x = (record[_POSITION + a] + shift[a] < o.result[a] for a in range(3))
                 with k.when(z & y & x) if layer.spread else nullcontext():
-                    yield i, record, record[_TARGET] + o.y.offset(0, 0, *shift) + group * layer.filters + first_filter
+                    yield i, record, record[_TARGET] + o.y.offset(0, 0, *shift) + channel
 
-        stage.forget()
-        with k.when(k.argument("repair") > 0):
-            for _, _, offset in outputs():
-                with k.loop(0, filters, k.lanes) as f:
-                    stage.note((o.y.pointer + offset + f).load(k.mask(0, filters - f)))
-        with k.when(stage.must_compute()):
-            self._multiply(k, o, records, group, shift, (group * math.prod(layer.phases) + phase) * self.panels + panel)
-            with k.loop(0, filters, k.lanes) as f:
-                bias = (o.bias + (group * layer.filters + first_filter + f)).load()
+        with k.when(work.part.equals(0)):
+            stage.forget()
+            with k.when(k.argument("repair") > 0):
+                for _, _, offset in outputs():
+                    with k.loop(0, filters, k.lanes) as f:
+                        stage.note((o.y.pointer + offset + f).load(k.mask(0, filters - f)))
+            records[_IS_DUE] = stage.must_compute().select(k.index(1), k.index(0))
+        with k.when(records[_IS_DUE] > 0):
+            self._multiply(k, o, work, shift)
+            with k.when(work.part.equals(self._parts - 1)), k.loop(0, filters, k.lanes) as f:
+                bias, lanes = (o.bias + (channel + f)).load(), filters - f if layer.filters % k.lanes else k.lanes
                 for i, record, offset in outputs():
-                    total = (section(k, "sums") + (i * self.panel_width + f)).load() + bias
-                    lanes = filters - f if layer.filters % k.lanes else k.lanes
+                    total = (work.sums + (i * self.panel_width + f)).load() + bias
                     stage.store(record[_SAMPLE], [first_filter + f], [offset + f], [total], lanes)
 
-    def _multiply(
-        self, k: Builder, o: Operands, records: Pointer, group: Int, phase: Sequence[Int], panel: Int
-    ) -> None:
-        layer, tile, sums = self.layer, self.tile, section(k, "sums")
-        windows = [records + i * _FIELDS for i in range(tile.scalars)]
-        corners = [o.x.pointer + (group * layer.channels + window[_SOURCE]) for window in windows]
-        weights = o.weights + panel * (layer.taps * layer.channels * self.panel_width)
-
-        def add(accumulators: Accumulators, sources: Sequence[Pointer], tap: Int) -> None:
-            for c in taps(k, layer.channels):
-                row = weights + (tap * layer.channels + c) * self.panel_width
-                accumulators.add([source + c for source in sources], [row + j * k.lanes for j in range(tile.vectors)])
-
+    def _multiply(self, k: Builder, o: Operands, work: _Work, phase: Sequence[Int]) -> None:
+        layer, tile, width = self.layer, self.tile, self.panel_width
+        windows = [work.records + i * _FIELDS for i in range(tile.scalars)]
+        corners = [o.x.pointer + (work.group * layer.channels + window[_SOURCE]) for window in windows]
+        panel = (work.group * math.prod(layer.phases) + work.phase) * self.panels + work.panel
         inside = sum((window[_IS_INSIDE] for window in windows), k.index(0)).equals(tile.scalars)
-        for is_inside in (
-            k.cases(inside) if self._is_short and layer.taps * layer.channels <= LONGEST_CHAIN else [False]
-        ):
-            if is_inside:
-                with blocked_sum(k, sums, tile, 1) as (_, accumulators), k.loops(*layer.kernel[:2]) as (z, y):
-                    row = o.x.offset(0, 0, z * layer.dilation[0], y * layer.dilation[1])
-                    with k.loop(layer.kernel[2]) as x:
-                        offset = row + o.x.strides[4] * (x * layer.dilation[2])
-                        self._fetch_next(o, corners, offset)
-                        tap = (z * layer.kernel[1] + y) * layer.kernel[2] + x
-                        add(accumulators, [corner + offset for corner in corners], tap)
-                continue
-            chain = even_share(layer.taps, LONGEST_CHAIN // max(layer.channels, 1))
-            with (
-                blocked_sum(k, sums, tile, ceil_div(layer.taps, chain)) as (part, accumulators),
-                k.loop(part * chain, ((part + 1) * chain).min(layer.taps)) as tap,
-            ):
+        for is_inside in k.cases(inside) if self._is_short else [False]:
+            accumulators = Accumulators(k, tile.scalars, tile.vectors)
+            with k.loop(work.part * self._part_taps, ((work.part + 1) * self._part_taps).min(layer.taps)) as tap:
                 place = tap.digits(*layer.kernel[1:])
                 uses = [axis.uses(*pair) for axis, *pair in zip(layer.spread, phase, place, strict=False)]
                 with k.when(uses[0] & uses[1] & uses[2]) if uses else nullcontext():
-                    add(accumulators, self._sources(k, o, windows, corners, group, place), tap)
+                    reach = [t * d for t, d in zip(place, layer.dilation, strict=True)]
+                    self._fetch_next(o, corners, offset := o.x.offset(0, 0, *reach))
+                    sources = [corner + offset for corner in corners]
+                    sources = sources if is_inside else self._padded(k, o, windows, sources, work.group, reach)
+                    for c in taps(k, layer.channels):
+                        row = o.weights + ((panel * layer.taps + tap) * layer.channels + c) * width
+                        accumulators.add([x + c for x in sources], [row + j * k.lanes for j in range(tile.vectors)])
+            for continues in k.cases(work.part > 0) if self._parts > 1 else [False]:
+                for i, j, total in accumulators:
+                    sums = work.sums + (i * width + j * k.lanes)
+                    sums.store(total + sums.load() if continues else total)
 
     def _fetch_next(self, o: Operands, corners: Sequence[Pointer], offset: Int) -> None:
         """What the next tile will read at this tap."""
@@ -200,19 +209,17 @@ class DirectChannels(ConvSchedule):
         ):
             (corner + offset + line).prefetch(2)
 
-    def _sources(
+    def _padded(
         self,
         k: Builder,
         o: Operands,
         windows: Sequence[Pointer],
-        corners: Sequence[Pointer],
+        sources: Sequence[Pointer],
         group: Int,
-        place: Sequence[Int],
+        reach: Sequence[Int],
     ) -> list[Pointer]:
-        """Of one tap."""
-        layer, reach = self.layer, [t * d for t, d in zip(place, self.layer.dilation, strict=True)]
-        self._fetch_next(o, corners, offset := o.x.offset(0, 0, *reach))
-        sources = [corner + offset for corner in corners]
+        """The sources of one tap, with zeros for those in the padding, and after any input stage."""
+        layer = self.layer
         inside = ([(window[a] + reach[a]).within(o.input[a]) for a in range(3)] for window in windows)
         exist = [z & y & x for z, y, x in inside]
         if not layer.before:

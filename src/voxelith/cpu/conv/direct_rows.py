@@ -22,7 +22,7 @@ from voxelith.cpu.tensor import Tensor, ceil_div, even_share, round_up
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import INT64
 
-_BLOCK_VECTORS = 64
+_BLOCK_VECTORS, _ENOUGH_BLOCKS = 64, 128
 _FIELDS = 4  # of a vector's record
 _LONGEST_SHARED_STEP = 128  # Taps further apart than this read too little in common to share a run.
 
@@ -102,10 +102,14 @@ class DirectRows(ConvSchedule):
             return math.prod(self._packed_shape(rows, span)) * self.dtype.itemsize <= self.target.cache_bytes // 3
 
         height, width = ceil_div(extent.output[1], self._row_spacing), ceil_div(extent.output[2], self.lanes)
-        span = even_share(width, _BLOCK_VECTORS)
+        most = _BLOCK_VECTORS
+        if self.layer.taps == 1:  # With no halo to share, a small layer may as well have blocks for many threads.
+            vectors = self.layer.groups * extent.batch * extent.output[0] * height * width
+            most = min(round_up(ceil_div(vectors, _ENOUGH_BLOCKS), self.tile.vectors), most)
+        span = even_share(width, most)
         while span > 2 * self.tile.vectors and not fits(1, span):
             span = even_share(width, span // 2)
-        rows = _BLOCK_VECTORS // span
+        rows = most // span
         while (rows - 1) * span >= self.tile.vectors and not fits(rows, span):
             rows -= 1
         return even_share(height, rows), span
