@@ -18,7 +18,7 @@ from benchmarks.engines import ENGINES, OURS
 from benchmarks.tables import heading, line
 from benchmarks.worker import Worker
 
-_SETTLE_SECONDS = 0.1  # Thread pools spin for a while after their work, which would slow the next engine.
+_SETTLE_SECONDS = 0.05  # Thread pools spin for a while after their work, which would slow the next engine.
 _OUT_OF_THE_RACE = 1.5  # A peer this many times slower than the fastest is not timed again.
 _MOST_DISAGREEMENT = 2e-5  # on a layer, in relative L2: two engines, each within 1e-5 of the truth
 _MOST_NETWORK_DISAGREEMENT = 1e-2  # Some peers sum a norm's statistics over 256³ voxels in float32.

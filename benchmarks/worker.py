@@ -12,7 +12,8 @@ import numpy as np
 from benchmarks.cases import Case
 from benchmarks.engines import ENGINES, Run
 
-_SAMPLES = 1 << 20
+_SAMPLES = 1 << 16
+_SHORT_SECONDS = 0.1
 
 _run: Run
 
@@ -43,14 +44,17 @@ def _prepare(engine: str, case: Case, model: Path, threads: int) -> None:
 def _warm_up() -> tuple[float, np.ndarray]:
     start, y = time.perf_counter(), _run()
     seconds, rng = time.perf_counter() - start, np.random.default_rng(0)
-    pieces = [y[tuple(rng.integers(size, size=_SAMPLES // 64) for size in y.shape)] for _ in range(64)]
-    return seconds, np.concatenate(pieces)
+    return seconds, y[tuple(rng.integers(size, size=_SAMPLES) for size in y.shape)]
 
 
 def _seconds() -> float:
-    start = time.perf_counter()
-    _run()
-    return time.perf_counter() - start
+    """A short run is repeated at once, so that its threads are awake and its weights in the cache."""
+    for _ in range(2):
+        start = time.perf_counter()
+        _run()
+        if (seconds := time.perf_counter() - start) > _SHORT_SECONDS:
+            break
+    return seconds
 
 
 def peak_bytes() -> int:

@@ -14,7 +14,7 @@ from voxelith.ir import Array, Graph
 from voxelith.ops.arguments import flag, one_of, whole_number
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.ops.dropout import parse_seed, scramble
-from voxelith.runtime.memory import Pool, check_available
+from voxelith.runtime.memory import Pool, check_available, release_heap
 from voxelith.runtime.plan import Plan, Progress, Timings
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import UINT64
@@ -22,6 +22,7 @@ from voxelith.shapes.dtypes import UINT64
 __all__ = ["Executable", "Progress", "random_key"]
 
 _MOST_PLANS = 32
+_LARGE_MODEL_BYTES = 16 << 20
 
 
 def random_key(seed: int | None, run: int = 0) -> Array:
@@ -67,6 +68,8 @@ class Executable:
         key = (target.name, threads, None if out is None else out.strides, *layouts)
         if (plan := self._plans.get(key)) is None:
             plan = self._new_plan(arguments, out, cpu.Program(target, threads, self._algorithm, self._packed))
+            if not self._plans and sum(constant.nbytes for constant in self._constants) > _LARGE_MODEL_BYTES:
+                release_heap()
             self._plans = dict([*list(self._plans.items())[1 - _MOST_PLANS :], (key, plan)])
         return plan
 

@@ -1,7 +1,10 @@
 """Blocks of memory that outlive a run. The first touch of fresh memory can cost more than the layer that fills it."""
 
+import ctypes
+import gc
 import math
 import mmap
+import sys
 import weakref
 from contextlib import suppress
 
@@ -83,6 +86,13 @@ def _give_back(pool: weakref.ref[Pool], region: int, block: Block) -> None:
 def _trim(owner: weakref.ref[Array], block: Block) -> None:
     if (alive := owner()) is not None:
         block.release_after(alive.size)
+
+
+def release_heap() -> None:
+    """A graph that was loaded only to be compiled is a cycle, with all its weights. And glibc keeps what is freed."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def check_available(size: int, what: str) -> None:

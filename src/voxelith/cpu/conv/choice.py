@@ -29,7 +29,7 @@ _MOST_EXACT_CHANNELS = 4
 
 # The price of each packed weight, in cycles: if it is packed on every run; and if it is kept, but the network's weights
 # are so many that their transforms would rival its activations in memory, and delay its first run.
-REPACKED, SCARCE = 12, 5
+REPACKED, SCARCE = 12, 9
 _MOST_WINOGRAD_BYTES = 256 << 20  # of one layer's weights, which the transforms make up to eight times larger
 
 
