@@ -21,7 +21,7 @@ from benchmarks.worker import Worker
 _SETTLE_SECONDS = 0.05  # Thread pools spin for a while after their work, which would slow the next engine.
 _OUT_OF_THE_RACE = 1.5  # A peer this many times slower than the fastest is not timed again.
 _MOST_DISAGREEMENT = 2e-5  # on a layer, in relative L2: two engines, each within 1e-5 of the truth
-_MOST_NETWORK_DISAGREEMENT = 1e-2  # Some peers sum a norm's statistics over 256³ voxels in float32.
+_MOST_NETWORK_DISAGREEMENT = 1e-4  # with the nearest peer. Some sum a norm's 256³ voxels in float32, and are 4e-2 off.
 _PEERS = [name for name in reversed(ENGINES) if name != OURS]
 
 
@@ -62,7 +62,8 @@ def measure(case: Case, threads: int, rounds: int) -> Row:
             case, 2 * found["multiply_adds"], 4 * (math.prod(case.shape) + math.prod(found["outputs"][0]["shape"]))
         )
         (_in_turn if case.group == NETWORKS else _interleaved)(row, model, threads, rounds)
-    if not max(row.differences) <= (_MOST_NETWORK_DISAGREEMENT if case.group == NETWORKS else _MOST_DISAGREEMENT):
+    which, most = (min, _MOST_NETWORK_DISAGREEMENT) if case.group == NETWORKS else (max, _MOST_DISAGREEMENT)
+    if not which(row.differences) <= most:
         raise SystemExit(f"{case.name}: {OURS} and its peers disagree by {row.differences}.")
     return row
 

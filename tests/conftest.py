@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from helpers import guarded
 
+from voxelith.api import execution
 from voxelith.cpu.jit import runnable_targets
 from voxelith.operators import calling
 from voxelith.operators.calling import forget_traces
-from voxelith.runtime import memory, plan
+from voxelith.runtime import budget, memory, plan
+from voxelith.tiling import costs, planner
 
 CORPUS = Path(os.environ.get("VOXELITH_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
 
@@ -60,6 +62,18 @@ def guarded_memory(monkeypatch):
     forget_traces()
     yield
     forget_traces()
+
+
+@pytest.fixture
+def bare_budgets(monkeypatch):
+    """A budget counts only the work's own arrays, so that tiny volumes are tiled as large ones are."""
+    monkeypatch.setattr(budget, "resident_bytes", lambda: 0)
+    monkeypatch.setattr(budget, "RESERVED_BYTES", 0)
+    monkeypatch.setattr(budget, "_JITTER_BYTES", 0)
+    monkeypatch.setattr(planner, "LEAST_WORKING_BYTES", 0)
+    monkeypatch.setattr(costs, "_NODE_CYCLES", 100)
+    monkeypatch.setattr(execution, "piece_bytes", lambda *_, **__: 0)
+    monkeypatch.setattr(execution, "release_heap", lambda: None)
 
 
 @pytest.fixture

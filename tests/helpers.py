@@ -7,10 +7,12 @@ import sys
 
 import numpy as np
 import onnx
+import pytest
 from onnx import helper, numpy_helper
 
 import voxelith as vx
 from voxelith.ops.conv import Conv
+from voxelith.runtime.budget import parse_bytes
 
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -52,6 +54,13 @@ def by_reference(graph, *arrays):
 def relative_error(got, want):
     assert got.shape == want.shape
     return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-300)
+
+
+def least_budget(call, *arguments, **options):
+    """In bytes, as a refusal names it."""
+    with pytest.raises(vx.OutOfMemoryError, match="too small") as refusal:
+        call(*arguments, memory=1, **options)
+    return parse_bytes(re.search(r"would do is (\S+B)\.", str(refusal.value))[1])
 
 
 def normal(rng, *shape):

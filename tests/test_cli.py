@@ -17,7 +17,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import voxelith as vx
-from voxelith.api import pipeline, profile
+from voxelith.api import execution, profile
 from voxelith.cli import app
 
 OBLIQUE = np.array([[0, -1.6, 1.5, 9], [-1, 0, 0, -4], [0, 1.2, 2, 7], [0, 0, 0, 1]])
@@ -94,10 +94,10 @@ def test_the_preview_is_the_same_for_any_voxel_order():
     data[12:18, 18:28, 25:38] = 1  # right, anterior, superior
     onnx.save(onnx_model([RELU], {}), "model.onnx")
     upright = nibabel.Nifti1Image(data, np.diag([2, 1.3, 1, 1]))
-    pictures = []
+    pictures, flags = [], ("--labels", "--preview", "o.png", "--overwrite")
     for image in (upright, upright.as_reoriented([[2, -1], [0, 1], [1, -1]])):
         nibabel.save(image, "box.nii")
-        assert voxelith("run", "model.onnx", "box.nii", "-o", "o.nii", "--labels", "--preview", "o.png").exit_code == 0
+        assert voxelith("run", "model.onnx", "box.nii", "-o", "o.nii", *flags).exit_code == 0
         pictures.append(np.asarray(Image.open("o.png")))
     assert np.array_equal(*pictures)
     for panel in np.split(np.ptp(pictures[0], axis=-1) > 30, 3, axis=1):
@@ -132,7 +132,7 @@ def test_more_classes_than_nifti1_holds(rng):
 def test_a_preview_of_small_logits_shows_what_labels_would(rng):
     save(rng.random((6, 7, 8), np.float32) / 3, "scan.nii")
     for output in ("raw", "labels"):
-        vx.predict_file(vx.Graph(vx.relu(vx.input("x"))), "scan.nii", "out.nii", output, preview=f"{output}.png")
+        vx.predict_file(vx.Graph(vx.relu(vx.input("x"))), "scan.nii", f"{output}.nii", output, preview=f"{output}.png")
     assert Path("raw.png").read_bytes() == Path("labels.png").read_bytes()
 
 
@@ -175,7 +175,7 @@ def unsupported_ops():
         (None, {"output": "absent/out.nii"}, "The folder 'absent' does not exist"),
         (None, {"output": "model.onnx/out.nii"}, "Cannot write 'model.onnx/out.nii'"),
         (lambda: Path("folder.nii").mkdir(), {"output": "folder.nii"}, "It is a folder"),
-        (None, {"output": "out.mgz"}, "must end in .nii or .nii.gz"),
+        (None, {"output": "out.mgz"}, "must end in .nii, .nii.gz or .zarr"),
         (None, {"output": "./scan.nii.gz"}, "The output would replace the input"),
         (None, {"preview": "absent/out.png"}, "Cannot write 'absent/out.png'"),
     ],
@@ -184,10 +184,12 @@ def test_bad_input_gives_one_message_before_the_work(monkeypatch, prepare, chang
     Path("out.nii").write_bytes(OLD)
     if prepare:
         prepare()
-    monkeypatch.setattr(pipeline, "predict", lambda *_, **__: pytest.fail("the network ran"))
+    monkeypatch.setattr(execution, "run_job", lambda *_, **__: pytest.fail("the network ran"))
     before = listing()
     a = {"model": "model.onnx", "input": "scan.nii.gz", "output": "out.nii", "preview": "out.png", **change}
-    result = voxelith("run", a["model"], a["input"], "-o", a["output"], "--preview", a["preview"], "--scale", "minmax")
+    result = voxelith(
+        "run", a["model"], a["input"], "-o", a["output"], "--preview", a["preview"], "--scale", "minmax", "--overwrite"
+    )
     assert (result.exit_code, result.stdout) == (1, "")
     assert result.stderr.startswith("Error: ") and result.stderr.count("\n") == 1 and words in result.stderr
     assert Path("out.nii").read_bytes() == OLD and listing() == before
@@ -202,8 +204,8 @@ def test_a_write_that_stops_halfway_leaves_the_old_output(monkeypatch, fault, co
         raise OSError(errno.ENOSPC, "No space left")
 
     Path("out.nii").write_bytes(OLD)
-    monkeypatch.setattr(nibabel.Nifti1Image, "to_stream", stop)
-    assert voxelith("run", "model.onnx", "scan.nii.gz", "-o", "out.nii").exit_code == code
+    monkeypatch.setattr(nibabel.Nifti1Header, "write_to", stop)
+    assert voxelith("run", "model.onnx", "scan.nii.gz", "-o", "out.nii", "--overwrite").exit_code == code
     assert Path("out.nii").read_bytes() == OLD and len(listing()) == 3
 
 

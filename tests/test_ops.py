@@ -97,7 +97,7 @@ def specialised(graph):
 
 
 def gradient_graph(sample, graph):
-    forward = passes.expand(specialised(graph._ir), to_differentiate=True)
+    forward = passes.expand_to_differentiate(specialised(graph._ir))
     seeds = [ir.Value(None, y.type) for y in forward.outputs]
     gradients = passes.differentiate(forward, seeds, [forward.inputs[index] for index in sources(sample)])
     return ir.Graph(gradients, [*forward.inputs, *seeds])

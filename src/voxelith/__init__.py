@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from voxelith import nn
+from voxelith.api.execution import Tiling
 from voxelith.api.gradients import grad, value_and_grad, vjp
 from voxelith.api.graph import Compiled, Graph, compile, load
 from voxelith.api.inspection import inspect
@@ -12,10 +13,13 @@ from voxelith.api.profile import Profile
 from voxelith.api.shapes import Shapes, ValidSizes
 from voxelith.errors import (
     ArgumentError,
+    CancelledError,
+    ClusterError,
     DTypeError,
     ModelError,
     OutOfMemoryError,
     OutputError,
+    PaddingWarning,
     ShapeError,
     VolumeError,
     VoxelithError,
@@ -99,15 +103,19 @@ __version__ = version("voxelith")
 
 __all__ = [
     "ArgumentError",
+    "CancelledError",
+    "ClusterError",
     "Compiled",
     "DTypeError",
     "Graph",
     "ModelError",
     "OutOfMemoryError",
     "OutputError",
+    "PaddingWarning",
     "Profile",
     "ShapeError",
     "Shapes",
+    "Tiling",
     "ValidSizes",
     "Value",
     "VolumeError",

@@ -1,5 +1,8 @@
 """Every error that Voxelith raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 def printable(text: str) -> str:
     """With control characters spelled out: a name from someone else's file must not drive a terminal."""
@@ -41,5 +44,28 @@ class OutputError(VoxelithError):
     """A result cannot be written."""
 
 
+class ClusterError(VoxelithError):
+    """Dask's scheduler or workers cannot do the work."""
+
+
+class CancelledError(VoxelithError):
+    """A progress callback asked to stop."""
+
+
+class PaddingWarning(UserWarning):
+    """A volume was padded to a size that the network accepts, and the result cropped back."""
+
+
 class OutOfMemoryError(VoxelithError, MemoryError):
-    """The work needs more memory than the system grants."""
+    """The work needs more memory than the system grants, or than its budget."""
+
+
+@contextmanager
+def extra(name: str) -> Iterator[None]:
+    """Around the imports that it brings."""
+    try:
+        yield
+    except ImportError as error:
+        raise VoxelithError(
+            f'This needs Voxelith\'s extra {name!r} ({error}). In its checkout, run: pip install ".[{name}]"'
+        ) from error

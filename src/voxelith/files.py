@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from voxelith.errors import OutputError
 
@@ -22,6 +23,21 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, temporary)
         temporary.replace(target)
+
+
+def write_whole(path: Path, data: Any) -> None:
+    """For files of our own: no checks, no flush to the disk, and the caller words the errors."""
+    temporary = path.with_name(f".partial-{secrets.token_hex(6)}")
+    try:
+        temporary.write_bytes(data)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def check_absent(path: Path) -> None:
+    if path.exists():
+        raise OutputError(f"{str(path)!r} exists already. --overwrite, or overwrite=True, replaces it.")
 
 
 def check_writable(path: Path) -> None:

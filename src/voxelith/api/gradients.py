@@ -159,7 +159,7 @@ def _named_sources(graph: Graph, wrt: object) -> list[str]:
 
 
 def _with_gradients(sources: Sequence[int], graph: ir.Graph) -> ir.Graph:
-    graph = passes.expand(graph, to_differentiate=True)
+    graph = passes.expand_to_differentiate(graph)
     loss, inputs = graph.outputs[0], [graph.inputs[index] for index in sources]
     if set(loss.shape) - {1}:
         raise ShapeError(f"A gradient is of one number, but the first output has shape {loss.shape}: see vx.vjp.")
@@ -180,7 +180,7 @@ def _split(
 ) -> tuple[Executable, Executable, int]:
     """The two halves, and how many keys the first takes."""
     graph = passes.set_mode(passes.specialise(structure.graph, types), training, updated)
-    graph = passes.expand(graph, to_differentiate=True)
+    graph = passes.expand_to_differentiate(graph)
     halves = passes.split_pullback(graph, [graph.inputs[index] for index in sources], len(structure.graph.outputs))
     return Executable(halves.forward), Executable(halves.backward), len(graph.inputs) - len(types)
 

@@ -1,102 +1,143 @@
-"""Running a network on one volume."""
+"""Running a network on one volume, of any size."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from voxelith import ir
-from voxelith.api.graph import Graph, check_graph
+from voxelith.api.execution import Execution, Tiling
+from voxelith.api.graph import AnyPath, Graph
+from voxelith.api.prediction import Prediction, WindowOptions
 from voxelith.api.profile import Profile
-from voxelith.errors import ArgumentError, ShapeError, VolumeError
-from voxelith.ir import Array
-from voxelith.ops.activation import Sigmoid
-from voxelith.ops.arguments import one_of
-from voxelith.ops.classes import Labels, Softmax
-from voxelith.ops.elementwise import Cast
-from voxelith.ops.views import Expect, Transpose
-from voxelith.runtime import Executable, Progress, as_array
-from voxelith.shapes import Size, TensorType, format_shape
+from voxelith.errors import ArgumentError, DTypeError, OutputError, ShapeError
+from voxelith.ops.arguments import listed
+from voxelith.runtime import result_converter
+from voxelith.runtime.arrays import view_of
+from voxelith.runtime.budget import Budget
+from voxelith.shapes.dtypes import is_float, is_supported
+from voxelith.storage.pieces import Sliceable, chunks_of, may_overlap, reserve_space
+from voxelith.storage.scratch import Scratch
+from voxelith.tiling.stage import RESULT
+from voxelith.tiling.stores import Held, Output
+
+_LAZY_WORKING_BYTES = 2 << 30  # by default. Dask keeps chunks beside it, and wants many tasks.
+_MOST_RESPECTED_CHUNK = 1 << 18  # voxels. Tiles may share a larger one, which is then written more than once.
 
 
 def predict(
-    graph: Graph,
-    volume: ArrayLike,
+    graph: Graph | Sequence[Graph],
+    volume: Any,
     output: str = "raw",
     *,
+    memory: int | str | None = None,
+    out: Any = None,
+    scratch: AnyPath | None = None,
+    window: int | Sequence[int] | None = None,
+    overlap: float | Sequence[float] = 0.25,
+    blend: str = "constant",
+    mirror: bool | Sequence[int] = False,
     threads: int | None = None,
     algorithm: str = "auto",
-    progress: Progress | None = None,
+    progress: Callable[[float], object] | None = None,
+    on_plan: Callable[[Tiling], object] | None = None,
     profile: Profile | None = None,
-) -> Array:
+) -> Any:
     """Run a network with one input and one output, channels first, on a volume of shape (D, H, W) or (C, D, H, W).
 
     "raw" returns the network's (classes, D, H, W) as they are. "probabilities" adds a softmax, or a sigmoid for one
     class, unless the network ends in either. "labels" returns the likeliest class as (D, H, W), in the smallest
     unsigned type that fits; one class is thresholded at a probability of a half. 2-D and 1-D networks work alike.
 
-    The volume is converted to the network's dtype and not scaled. `progress` gets the share done, from 0 to 1.
+    The volume is converted to the network's dtype and not scaled. It and `out` may be any sliceable arrays, and a Dask
+    array gives a lazy one. `memory` bounds the process's resident size: what does not fit runs in exact tiles, if need
+    be through files in `scratch`. With a `window` it slides instead, as MONAI does. The outputs of several graphs, and
+    for the `mirror` images, are averaged.
+
+    `on_plan` is told the plan before the work. `progress` gets the share done, and cancels by returning False.
     """
-    one_of("predict", "output", output, ("raw", "probabilities", "labels"))
-    array = as_array(volume, "The volume")
-    classes = result_shape(graph, array.shape)[0]
-    (x,), (y,) = graph._ir.inputs, graph._ir.outputs
-    wanted = ir.infer_types(graph._ir, {})[x]
+    array, graphs = _as_sliceable(volume), listed(graph)
+    with Scratch(scratch) as space:
+        execution = Execution(memory, space, threads, algorithm, progress, on_plan, profile)
+        prediction = Prediction(graphs, tuple(array.shape), output, WindowOptions(window, overlap, blend, mirror))
+        if out is None and _is_dask_array(array):
+            if progress or profile:
+                raise ArgumentError("predict computes nothing of a Dask array, so it has no progress and no profile.")
+            prediction.take_snapshot()
+            job, setting = _plan_lazily(prediction, array, execution)
+            execution.announce(prediction, job, setting)
+            from voxelith.tiling.lazy import as_dask_array
+
+            return as_dask_array(job, array, len(prediction.batch), len(prediction.shape), execution.threads)
+
+        target = None if out is None else _checked_out(out, prediction, array)
+        chunks = {} if target is None else _respected_chunks(target, len(prediction.grid))
+        setting = execution.setting(prediction, execution.budget(prediction), array, target, result_chunks=chunks)
+        execution.announce(prediction, job := prediction.job(setting), setting)
+        result = Held(job.arrays[RESULT], adopts=job.is_whole) if target is None else Output(target)
+        execution.run(job, setting, execution.stores(job, array, result))
+    return result_converter([volume])(result.array.reshape(prediction.shape)) if isinstance(result, Held) else out
+
+
+def _is_dask_array(array: object) -> bool:
+    return isinstance(array, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
+def _is_stored(array: object) -> bool:
+    """Anything else is in memory, or is no array."""
+    is_sliceable = all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__"))
+    return is_sliceable and not hasattr(array, "__dlpack__") and isinstance(getattr(array, "dtype", None), np.dtype)
+
+
+def _as_sliceable(volume: Any) -> Sliceable:
+    if not _is_stored(volume):
+        return view_of(volume, "The volume")
+    if not is_supported(volume.dtype):
+        raise DTypeError(f"The volume must be an array of real numbers, not {type(volume).__name__} ({volume.dtype}).")
+    if not all(isinstance(size, int) for size in volume.shape):
+        raise ShapeError(f"The volume's shape must be known, not {volume.shape}.")
+    return volume
+
+
+def _checked_out(out: Any, prediction: Prediction, volume: Sliceable) -> Any:
+    if hasattr(out, "__dlpack__"):
+        out = view_of(out, "out")
+    elif not (_is_stored(out) and hasattr(out, "__setitem__")) or _is_dask_array(out):
+        raise ArgumentError(f"predict: out must be an array that slices can be written to, not {type(out).__name__}.")
+    if tuple(out.shape) != prediction.shape:
+        raise ShapeError(f"predict gives the shape {prediction.shape}, but out has {tuple(out.shape)}.")
+    if not (is_float(out.dtype) if is_float(prediction.dtype) else np.can_cast(prediction.dtype, out.dtype)):
+        raise DTypeError(f"predict gives {prediction.dtype}, which out's {out.dtype} cannot hold.")
+    if (isinstance(out, np.ndarray) and not out.flags.writeable) or getattr(out, "read_only", False):
+        raise ArgumentError("predict: out is read-only.")
+    if may_overlap(out, volume):
+        raise ArgumentError("predict: out overlaps the volume, whose voxels later tiles still need.")
     try:
-        with np.errstate(over="raise"):
-            batch = array.reshape(_batch_shape(array.shape, wanted)).astype(
-                np.float32 if wanted.dtype is None else wanted.dtype, copy=False
-            )
-    except FloatingPointError as error:
-        raise VolumeError(f"The volume has values too large for the network's {wanted.dtype}.") from error
-    if output != "raw":
-        y = _interpret(graph, output, single_class=classes == 1)
-    executable = Executable(ir.Graph([y], [x]), graph._arrays([batch]), threads, algorithm)
-    (result,) = executable.run([batch], progress, timings=profile._start(threads) if profile else None)
-    return np.asarray(result[0, 0] if output == "labels" else result[0])
+        reserve_space(out)
+    except OSError as error:
+        raise OutputError(f"Cannot make room for out on its disk: {error.strerror}.") from error
+    return out
 
 
-def result_shape(graph: Graph, volume_shape: tuple[int, ...]) -> tuple[Size, ...]:
-    """That of the raw result, channels first. Raises what `predict` would for a volume of this shape."""
-    network = check_graph("predict", graph)._ir
-    if len(network.inputs) != 1 or len(network.outputs) != 1:
-        raise ArgumentError(
-            "predict takes a network with one input and one output, "
-            f"and this has {len(network.inputs)} and {len(network.outputs)}."
-        )
-    (x,), (y,) = network.inputs, network.outputs
-    batch = _batch_shape(volume_shape, ir.infer_types(network, {})[x])
-    shape = ir.infer_types(network, {x: TensorType(batch)})[y].shape
-    if shape is None or len(shape) < 2 or shape[0] != 1:
-        raise ShapeError(f"predict needs one result for one volume, but the network gives {format_shape(shape)}.")
-    return shape[1:]
+def _respected_chunks(out: Sliceable, spatial: int) -> dict[int, int]:
+    chunks = chunks_of(out, writing=True)[len(out.shape) - spatial :]
+    return dict(enumerate(chunks, start=2)) if 1 < np.prod(chunks) <= _MOST_RESPECTED_CHUNK else {}
 
 
-def _batch_shape(shape: tuple[int, ...], wanted: TensorType) -> tuple[int, ...]:
-    rank = 5 if wanted.shape is None else len(wanted.shape)
-    if rank < 3 or len(shape) not in (rank - 2, rank - 1):
-        raise ShapeError(
-            f"The network takes {format_shape(wanted.shape)}, so a volume needs {rank - 2} axes, or {rank - 1} with "
-            f"the channels first. This one has shape {shape}."
-        )
-    batch = (1,) * (rank - len(shape)) + shape
-    if wanted.shape and isinstance(wanted.shape[1], int) and wanted.shape[1] != batch[1]:
-        raise ShapeError(f"The network takes {wanted.shape[1]} channel(s), but the volume has {batch[1]}.")
-    return batch
+def _plan_lazily(prediction: Prediction, volume: Sliceable, execution: Execution) -> Any:
+    workers, budget = 1, Budget.now(execution.memory)
+    if distributed := sys.modules.get("distributed"):
+        with suppress(ValueError):
+            workers = max(len(distributed.get_client().nthreads()), 1)
 
+    def plan(budget: Budget) -> Any:
+        more = {"workers": workers, "may_hold": False, "scratch_free": float("inf"), "input_is_at_hand": False}
+        setting = execution.setting(prediction, budget, volume, volume, **more)
+        return replace(prediction.job(setting), scratch_bytes=0), setting
 
-def gives_probabilities(graph: Graph) -> bool:
-    (y,) = graph._ir.outputs
-    axis = 1
-    while y.node and isinstance(op := y.node.op, Cast | Expect | Transpose):  # Exporters put these after a softmax.
-        axis = op.order(len(y.type.shape or range(5)))[axis] if isinstance(op, Transpose) else axis
-        y = y.node.inputs[0]
-    last, rank = y.node.op if y.node else None, len(y.type.shape or range(5))
-    return isinstance(last, Sigmoid) or (isinstance(last, Softmax) and not last.log and last.axis % rank == axis)
-
-
-def _interpret(graph: Graph, output: str, single_class: bool) -> ir.Value:
-    (scores,) = graph._ir.outputs
-    if output == "labels":
-        return ir.apply(Labels(0.5 if gives_probabilities(graph) else 0.0), scores).outputs[0]
-    if gives_probabilities(graph):
-        return scores
-    return ir.apply(Sigmoid() if single_class else Softmax(1), scores).outputs[0]
+    if not budget.is_given and budget.working > _LAZY_WORKING_BYTES:
+        with suppress(MemoryError):
+            return plan(replace(budget, total=budget.taken + _LAZY_WORKING_BYTES))
+    return plan(budget)

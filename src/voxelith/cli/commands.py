@@ -1,22 +1,27 @@
 """The commands and their arguments."""
 
 import json
+import re
 import time
+from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from voxelith.api import inspection
+from voxelith.api.execution import Tiling
 from voxelith.api.graph import load
 from voxelith.api.pipeline import check_distinct, predict_file
 from voxelith.api.profile import Profile
 from voxelith.cli.report import format_profile, format_report
-from voxelith.cli.terminal import failures_as_messages, progress_bar, say
+from voxelith.cli.terminal import failures_as_messages, progress_bar, say, warnings_as_notes
 from voxelith.cpu import MOST_THREADS
+from voxelith.runtime.budget import parse_bytes
 
 app = typer.Typer(
     add_completion=False,
@@ -44,6 +49,31 @@ class Algorithm(StrEnum):
     direct = "direct"
 
 
+class Blend(StrEnum):
+    constant = "constant"
+    gaussian = "gaussian"
+
+
+def _large(text: str, metavar: str, **more: Any) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel="Large volumes", **more)
+
+
+def _sliding(text: str, metavar: str | None = None) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel="Sliding windows")
+
+
+def _numbers(kind: type, text: str) -> Any:
+    first, *later = map(kind, re.split("[,x]", text))
+    return (first, *later) if later else first
+
+
+def _parsed(option: str, parse: Callable[[str], Any], text: Any, wanted: str) -> Any:
+    try:
+        return parse(text)
+    except ValueError:
+        raise typer.BadParameter(f"it takes {wanted}, not {text!r}.", param_hint=option) from None
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         typer.echo(f"voxelith {version('voxelith')}")
@@ -60,12 +90,24 @@ def options(
 @app.command()
 def run(
     model: Model,
-    volume: Annotated[Path, Argument(metavar="INPUT", readable=False, help="A NIfTI file. A fourth axis is channels.")],
-    output: Annotated[Path, Option("--output", "-o", readable=False, help="The NIfTI file to write.")],
+    volume: Annotated[Path, Argument(metavar="INPUT", readable=False, help="A NIfTI file or a Zarr array.")],
+    output: Annotated[Path, Option("--output", "-o", readable=False, help="The .nii, .nii.gz or .zarr to write.")],
     scale: Annotated[Scale, Option(help="minmax maps the scan's range to 0..1 first.")] = Scale.none,
     labels: Annotated[bool, Option("--labels", help="Write each voxel's likeliest class.")] = False,
     probabilities: Annotated[bool, Option("--probabilities", help="Write each class's probability.")] = False,
     preview: Annotated[Path | None, Option(metavar="PNG", help="Also draw three slices with the labels.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
+    memory: Annotated[
+        str | None, _large("The most that the process may use, such as 2GB. By default, most of what is free.", "SIZE")
+    ] = None,
+    scratch: Annotated[Path | None, _large("For what does not fit. By default, the system's.", "FOLDER")] = None,
+    workers: Annotated[int | None, _large("Spread Zarr-to-Zarr work over so many new processes.", "N", min=1)] = None,
+    scheduler: Annotated[str | None, _large("Spread it over this Dask scheduler's workers.", "ADDRESS")] = None,
+    window: Annotated[str | None, _sliding("Slide a window of this size, such as 128 or 64,160,160.", "SIZES")] = None,
+    overlap: Annotated[str, _sliding("The share of a window that the next one covers.", "SHARES")] = "0.25",
+    blend: Annotated[Blend, _sliding("gaussian trusts a window's centre more than its edges.")] = Blend.constant,
+    mirror: Annotated[str | None, _sliding("Average over mirror images: all, or axes such as 0,2.", "AXES")] = None,
+    ensemble: Annotated[list[Path] | None, _sliding("Average with this model too. May be repeated.", "MODEL")] = None,
     threads: Threads = None,
     algorithm: Annotated[Algorithm, Option(help="direct rules out Winograd's convolution.")] = Algorithm.auto,
     params: Params = None,
@@ -77,15 +119,35 @@ def run(
     if labels and probabilities:
         raise typer.BadParameter("choose either --labels or --probabilities.")
     kind = "labels" if labels else "probabilities" if probabilities else "raw"
+    if memory is not None:
+        _parsed("--memory", parse_bytes, memory, "a size such as 2GB or 512MiB")
+    sizes = None if window is None else _parsed("--window", partial(_numbers, int), window, "whole numbers")
+    shares = _parsed("--overlap", partial(_numbers, float), overlap, "numbers")
+    axes = mirror == "all" if mirror in (None, "all") else _parsed("--mirror", partial(_numbers, int), mirror, "axes")
+
+    def tell(plan: Tiling) -> None:
+        if not quiet and (memory or not plan.is_whole):
+            say(str(plan))
+
     start, times = time.perf_counter(), Profile() if profile else None
-    with failures_as_messages(), progress_bar("Running", quiet) as progress:
+    with failures_as_messages(), warnings_as_notes(quiet), progress_bar("Running", quiet) as progress:
         predict_file(
-            model,
+            [model, *(ensemble or ())],
             volume,
             output,
             kind,
             scale=scale.value,
             preview=preview,
+            overwrite=overwrite,
+            memory=memory,
+            scratch=scratch,
+            window=sizes,
+            overlap=shares,
+            blend=blend.value,
+            mirror=axes,
+            workers=workers,
+            scheduler=scheduler,
+            on_plan=tell,
             params=params,
             any_size=any_size,
             threads=threads,

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,7 +10,7 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 
-from voxelith.errors import VoxelithError, printable
+from voxelith.errors import PaddingWarning, VoxelithError, printable
 from voxelith.runtime import Progress
 
 FAILED = 1
@@ -33,6 +34,14 @@ def failures_as_messages() -> Iterator[None]:
         raise typer.Exit(FAILED) from error
     finally:
         signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def warnings_as_notes(quiet: bool) -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", PaddingWarning)
+        warnings.showwarning = lambda message, *_, **__: None if quiet else say(f"Note: {message}")
+        yield
 
 
 @contextmanager

@@ -34,6 +34,7 @@ class Program:
     packed: dict[Hashable, Any]
     compiles: bool = True  # at once, and not when a step first runs
     steps: list[Step] = field(default_factory=list)
+    packed_bytes: dict[Hashable, int] = field(default_factory=dict)  # what its runs may add to `packed`, by key
 
     def add(self, description: str, launch: Launch, cycles: float) -> None:
         if launch.tasks:

@@ -45,6 +45,11 @@ class Tensor:
         strides = {axis: math.prod(shape[inner] for inner in order[i + 1 :]) for i, axis in enumerate(order)}
         return Tensor(tuple(shape), tuple(strides[axis] for axis in range(len(shape))), dtype)
 
+    @staticmethod
+    def unaligned(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> Tensor:
+        """A dense array of the caller's."""
+        return replace(Tensor.dense(shape, dtype, order), aligned=False)
+
     @property
     def owner(self) -> Tensor:
         return self.base or self

@@ -25,7 +25,7 @@ def default_threads() -> int:
 def container_quotas(root: Path = Path("/")) -> tuple[int, ...]:
     """The CPU quotas, rounded up, of this process's control group (version 1 or 2) and those above it."""
     quotas = []
-    for folder in _control_groups(root):
+    for folder in control_groups(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):  # No quota reads "max" or -1, or has no file.
                 quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
@@ -34,11 +34,11 @@ def container_quotas(root: Path = Path("/")) -> tuple[int, ...]:
     return tuple(quotas)
 
 
-def _control_groups(root: Path) -> Iterator[Path]:
+def control_groups(root: Path, controller: str) -> Iterator[Path]:
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
+            if not controllers or controller in controllers.split(","):
                 group = Path(path.lstrip("/"))
                 yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
 

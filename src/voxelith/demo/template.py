@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from voxelith.errors import VoxelithError
+from voxelith.errors import extra
 
 TISSUES = ("background", "white matter", "grey matter")
 
@@ -22,10 +22,8 @@ class Template:
 
 
 def load_template() -> Template:
-    try:
+    with extra("demo"):
         from nilearn import datasets
-    except ImportError as error:
-        raise VoxelithError('The demo needs nilearn: run pip install ".[demo]" in the Voxelith checkout.') from error
 
     image = datasets.load_mni152_template(resolution=1)
     white = datasets.load_mni152_wm_template(resolution=1).get_fdata(dtype=np.float32)

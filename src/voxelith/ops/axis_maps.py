@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,8 +45,47 @@ class AxisMap(ABC):
         """Ranges that hold all the outputs which read any input from `first` to `last`."""
         return np.zeros_like(first), np.full_like(last, self.outputs)
 
+    def sources(self, starts: Array, stops: Array) -> tuple[Array, Array]:
+        """The ranges of inputs that these ranges of outputs read."""
+        targets, sources, _ = _entries(self)
+        ends = zip(*(np.searchsorted(targets, at).flat for at in (starts, stops)), strict=True)
+        found = [(sources[a:b].min(initial=self.inputs), sources[a:b].max(initial=-1) + 1) for a, b in ends]
+        first, stop = np.reshape(np.transpose(found), (2, *starts.shape))
+        return first, stop
+
+    def part(self, inputs: range, outputs: range) -> AxisMap:
+        """For some outputs, from a range that holds all their inputs."""
+        if (len(inputs), len(outputs)) == (self.inputs, self.outputs):
+            return self
+        targets, sources, weights = _entries(self)
+        some = slice(*np.searchsorted(targets, [outputs.start, outputs.stop]))
+        lists = targets[some] - outputs.start, sources[some] - inputs.start, None if weights is None else weights[some]
+        table: Any = (None if column is None else tuple(column.tolist()) for column in lists)
+        return Listed(len(inputs), len(outputs), self.selects, *table)
+
     def transposed(self) -> AxisMap:
         return Transposed(self.outputs, self.inputs, self)
+
+
+@lru_cache(maxsize=64)
+def _entries(along: AxisMap) -> Entries:
+    return along.entries()
+
+
+@dataclass(frozen=True)
+class Listed(AxisMap):
+    copies: bool
+    targets: tuple[int, ...]
+    origins: tuple[int, ...]
+    weights: tuple[float, ...] | None
+
+    @property
+    def selects(self) -> bool:
+        return self.copies
+
+    def entries(self) -> Entries:
+        weights = None if self.weights is None else np.array(self.weights, float)
+        return Entries(np.array(self.targets, np.int64), np.array(self.origins, np.int64), weights)
 
 
 @dataclass(frozen=True)
@@ -90,6 +130,23 @@ class Sliding(AxisMap):
         """Every window has the same divisor."""
         end = (self.outputs - 1) * self.stride + self.span - self.before
         return self.counted is None or (self.counted[0] <= -self.before and end <= self.counted[1])
+
+    @property
+    def takes_all(self) -> bool:
+        """In one window."""
+        return self.outputs == 1 and not self.before and self.kernel == self.span == self.inputs
+
+    def sources(self, starts: Array, stops: Array) -> tuple[Array, Array]:
+        return starts * self.stride - self.before, (stops - 1) * self.stride - self.before + self.span
+
+    def part(self, inputs: range, outputs: range) -> AxisMap:
+        before = self.before + inputs.start - outputs.start * self.stride
+        if not 0 <= before < self.span:
+            return super().part(inputs, outputs)
+        end = (len(outputs) - 1) * self.stride + self.span - before
+        if counted := self.counted:  # Only what the windows reach, so that inner parts are equal.
+            counted = max(counted[0] - inputs.start, -before), min(counted[1] - inputs.start, end)
+        return replace(self, inputs=len(inputs), outputs=len(outputs), before=before, counted=counted)
 
     def entries(self) -> Entries:
         starts = np.arange(self.outputs) * self.stride - self.before
@@ -201,6 +258,10 @@ class Border(AxisMap):
 
     before: int
     mode: str
+
+    @property
+    def selects(self) -> bool:
+        return True
 
     def entries(self) -> Entries:
         pads = self.before, self.outputs - self.inputs - self.before

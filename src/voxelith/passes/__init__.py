@@ -1,7 +1,7 @@
 """Graph to graph. A pass keeps the graph's inputs and parameters, and the number and order of its outputs."""
 
 from voxelith.passes.differentiation import Pullback, differentiate, split_pullback
-from voxelith.passes.expansion import expand, specialise
+from voxelith.passes.expansion import expand, expand_to_differentiate, specialise
 from voxelith.passes.fusion import fuse
 from voxelith.passes.mode import running_statistics, set_mode
 from voxelith.passes.receptive_field import Field, receptive_fields
@@ -14,6 +14,7 @@ __all__ = [
     "Stages",
     "differentiate",
     "expand",
+    "expand_to_differentiate",
     "find_stages",
     "fuse",
     "receptive_fields",

@@ -1,10 +1,10 @@
 """From what users build to what back ends run: every type known, and every op primitive."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from voxelith.errors import OutOfMemoryError, ShapeError
-from voxelith.ir import Graph, Node, Value, Values, infer_types
+from voxelith.ir import Graph, Node, Op, Value, Values, infer_types
 from voxelith.ops.sizes import Sized, settle
 from voxelith.passes.rewriting import copy, rewrite
 from voxelith.shapes import TensorType
@@ -37,9 +37,13 @@ def specialise(graph: Graph, types: Sequence[TensorType]) -> Graph:
     return Graph(rewrite(graph, typed, inputs), list(inputs.values()))
 
 
-def expand(graph: Graph, to_differentiate: bool = False) -> Graph:
+def expand_to_differentiate(graph: Graph) -> Graph:
+    return expand(graph, keeps=lambda op: op.differentiated_whole)
+
+
+def expand(graph: Graph, keeps: Callable[[Op], bool] = lambda op: False) -> Graph:
     def primitive(node: Node, inputs: Values) -> Values:
-        if to_differentiate and node.op.differentiated_whole:
+        if keeps(node.op):
             return copy(node, inputs)
         # On stand-ins for its inputs, an expansion is a graph of its own, whose ops may expand in turn.
         stand_ins = [Value(None, x.type) for x in inputs]

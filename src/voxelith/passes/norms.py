@@ -4,6 +4,7 @@ The moments can then come from the kernel that writes the volume, and the rescal
 """
 
 import math
+from collections.abc import Callable
 
 from voxelith.ir import Graph, Node, Value, Values, apply
 from voxelith.ops.arithmetic import Sqrt
@@ -20,36 +21,60 @@ _LEAST_VOXELS = 1 << 14
 
 def split_norms(graph: Graph) -> Graph:
     def split(node: Node, inputs: Values) -> Values:
-        if isinstance(node.op, Reshape) and (first := inputs[0].node) and isinstance(first.op, Reshape):
-            return name_parts([reshape(first.inputs[0], node.outputs[0].shape)], first.inputs, node.name)
-        if isinstance(node.op, Normalize) and (volume := _volume(node.op, inputs)):
-            return name_parts(_in_parts(node.op, volume, inputs), [volume, *inputs], node.name)
+        if isinstance(node.op, Normalize) and (volume := _volume(node.op, inputs)) and _gains(volume):
+            return norm_in_parts(node, inputs)
         return copy(node, inputs)
 
-    return (
-        Graph(rewrite(graph, split), graph.inputs) if any(isinstance(n.op, Normalize) for n in graph.nodes) else graph
-    )
+    if not any(isinstance(node.op, Normalize) for node in graph.nodes):
+        return graph
+    return Graph(rewrite(graph, joining_reshapes(split)), graph.inputs)
+
+
+def joining_reshapes(rule: Callable[[Node, Values], Values]) -> Callable[[Node, Values], Values]:
+    """A split norm ends in a reshape, which the next one undoes."""
+
+    def joined(node: Node, inputs: Values) -> Values:
+        if isinstance(node.op, Reshape) and (first := inputs[0].node) and isinstance(first.op, Reshape):
+            return name_parts([reshape(first.inputs[0], node.outputs[0].shape)], first.inputs, node.name)
+        return rule(node, inputs)
+
+    return joined
+
+
+def norm_in_parts(node: Node, inputs: Values) -> Values:
+    """A norm's outputs, by one of which only the moments are read."""
+    op = node.op
+    assert isinstance(op, Normalize)
+    if volume := _volume(op, inputs):
+        return name_parts(_by_channels(op, volume, inputs), [volume, *inputs], node.name)
+    x, (weight, bias) = inputs[0], op.affine(inputs)
+    _, mean, variance = apply(Normalize(op.axes), x).outputs
+    y = (x - mean) * ((1 if weight is None else weight) / Sqrt()(variance + op.eps))
+    return name_parts([cast(y if bias is None else y + bias, node.outputs[0].dtype), mean, variance], inputs, node.name)
+
+
+def _gains(volume: Value) -> bool:
+    is_written = volume.node is not None and not isinstance(volume.node.op, Reshape | Transpose)
+    return is_written and math.prod(volume.shape[2:]) >= _LEAST_VOXELS
 
 
 def _volume(op: Normalize, inputs: Values) -> Value | None:
-    """The input as (batch, channels, *spatial), before its channels were grouped. None if the norm stays whole."""
+    """The input as (batch, channels, *spatial), before its channels were grouped, if the norm is per channel."""
     x, *affine = inputs
     is_grouped = x.node and isinstance(x.node.op, Reshape) and x.node.inputs[0].shape[2:] == x.shape[3:]
     volume = x.node.inputs[0] if x.node and is_grouped else x
     spatial = range(-len(volume.shape[2:]), 0)
     suits = (
-        volume.node is not None
-        and not isinstance(volume.node.op, Reshape | Transpose)
-        and x.dtype == FLOAT32
+        x.dtype == FLOAT32
         and 0 not in x.shape
-        and math.prod(volume.shape[2:]) >= _LEAST_VOXELS
+        and len(spatial) > 0
         and all(axis + len(x.shape) in op.axes for axis in spatial)
         and all(math.prod(operand.shape[spatial.start :]) == 1 for operand in affine)
     )
     return volume if suits else None
 
 
-def _in_parts(op: Normalize, volume: Value, inputs: Values) -> Values:
+def _by_channels(op: Normalize, volume: Value, inputs: Values) -> Values:
     x, (weight, bias), spatial = inputs[0], op.affine(inputs), len(volume.shape) - 2
     grouped = [*x.shape[:-spatial], *[1] * spatial]
     _, *moments = apply(Normalize(tuple(range(2, 2 + spatial))), volume).outputs

@@ -6,13 +6,15 @@ import math
 import mmap
 import sys
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from voxelith.cpu.tensor import aligned_zeros, round_up
+from voxelith.cpu.tensor import Tensor, aligned_zeros, round_up
 from voxelith.errors import OutOfMemoryError
 from voxelith.ir import Array
+from voxelith.shapes.dtypes import DType
 
 _HUGE_PAGE = 2 << 20
 _DOUBTFUL_BYTES = 1 << 30
@@ -59,6 +61,14 @@ class Pool:
             return Block(size)
         return block
 
+    @contextmanager
+    def arguments(self, tensors: Sequence[Tensor]) -> Iterator[list[Array]]:
+        """Arrays for a caller to fill, in regions that no plan uses."""
+        blocks = {-2 - index: self.take(-2 - index, tensor.nbytes) for index, tensor in enumerate(tensors)}
+        yield [view(block.bytes, tensor) for block, tensor in zip(blocks.values(), tensors, strict=True)]
+        for region, block in blocks.items():
+            self.give_back(region, block)
+
     def give_back(self, region: int, block: Block) -> None:
         if block.bytes.size <= self.largest:
             self._spares[region] = block
@@ -88,9 +98,20 @@ def _trim(owner: weakref.ref[Array], block: Block) -> None:
         block.release_after(alive.size)
 
 
-def release_heap() -> None:
+def view(memory: Array, tensor: Tensor) -> Array:
+    return np.ndarray(tensor.shape, tensor.dtype, memory, strides=tensor.byte_strides if tensor.size else None)
+
+
+def fresh_array(shape: Sequence[int], dtype: DType) -> Array:
+    """A large one goes back to the system when it is dropped."""
+    tensor = Tensor.dense(shape, dtype)
+    return view(Block(tensor.nbytes).bytes, tensor)
+
+
+def release_heap(collects: bool = True) -> None:
     """A graph that was loaded only to be compiled is a cycle, with all its weights. And glibc keeps what is freed."""
-    gc.collect()
+    if collects:
+        gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

@@ -10,7 +10,7 @@ from voxelith.cpu import Frame, Program, Step, Tensor, lower
 from voxelith.cpu.targets import CACHE_LINE
 from voxelith.cpu.tensor import round_up
 from voxelith.ir import Array, Graph
-from voxelith.runtime.memory import Pool
+from voxelith.runtime.memory import Pool, view
 from voxelith.runtime.planner import plan_memory
 
 # Called after each step with the share of the work that is done, from 0 to 1.
@@ -52,7 +52,7 @@ class Plan:
         scratch = pool.take(_SCRATCH, threads * self._scratch_bytes)
         arrays = dict(zip(self.arguments, arguments, strict=True))
         for tensor, (region, offset) in self.memory.places.items():
-            arrays[tensor] = _view(blocks[region].bytes[offset:], tensor)
+            arrays[tensor] = view(blocks[region].bytes[offset:], tensor)
         rows = [scratch.bytes[thread * self._scratch_bytes :] for thread in range(threads)]
 
         done = 0.0
@@ -67,7 +67,7 @@ class Plan:
 
         pool.give_back(0, blocks[0])
         pool.give_back(_SCRATCH, scratch)
-        return given + [_view(pool.lend(i, blocks[i], y.nbytes), y) for i, y in enumerate(self._results, start=1)]
+        return given + [view(pool.lend(i, blocks[i], y.nbytes), y) for i, y in enumerate(self._results, start=1)]
 
     def run_small(self, arguments: Sequence[Array]) -> list[Array]:
         """On one thread, in NumPy's memory, with as little Python as can be. Returns the new results only."""
@@ -76,7 +76,7 @@ class Plan:
             arrays[y] = result = np.empty(y.shape, y.dtype)
             results.append(result)
         for tensor in self._others:
-            arrays[tensor] = _view(np.empty(tensor.nbytes, np.uint8), tensor)
+            arrays[tensor] = view(np.empty(tensor.nbytes, np.uint8), tensor)
         frame = Frame(arrays, (np.empty(self._scratch_bytes // 8) if self._scratch_bytes else _NO_SCRATCH,))
         for step in self.program.steps:
             step.run(frame)
@@ -84,7 +84,3 @@ class Plan:
 
 
 _NO_SCRATCH = np.empty(0)
-
-
-def _view(memory: Array, tensor: Tensor) -> Array:
-    return np.ndarray(tensor.shape, tensor.dtype, memory, strides=tensor.byte_strides if tensor.size else None)

@@ -10,6 +10,8 @@ from PIL import Image, ImageDraw, ImageFont
 from voxelith.errors import OutputError
 from voxelith.files import atomic_write, check_writable
 from voxelith.ir import Array
+from voxelith.storage.boxes import as_box, shape_of, slices
+from voxelith.storage.pieces import Sliceable, pieces, read_box
 from voxelith.volumes.nifti import Volume
 
 _PANEL = 420  # pixels
@@ -25,27 +27,56 @@ def check_preview_writable(path: Path) -> None:
     check_writable(path)
 
 
-def write_preview(path: Path, scan: Volume, labels: Array) -> None:
+class _Labels:
+    def __init__(self, scores: Sliceable, threshold: float) -> None:
+        self._scores, self._threshold, self.shape, self.dtype = scores, threshold, scores.shape[1:], np.dtype(np.uint32)
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Array:
+        """A class at a time, since all of them might not fit."""
+        box, classes = as_box(index, self.shape), self._scores.shape[0]
+        best = read_box(self._scores, (range(1), *box))[0]
+        labels = ((best > self._threshold) & (classes == 1)).astype(self.dtype)
+        for label in range(1, classes):
+            scores = read_box(self._scores, (range(label, label + 1), *box))[0]
+            labels[scores > best], best = label, np.maximum(best, scores)
+        return labels
+
+
+def as_labels(scores: Sliceable, are_probabilities: bool) -> Sliceable:
+    return _Labels(scores, 0.5 if are_probabilities else 0)
+
+
+def write_preview(path: Path, scan: Volume, labels: Sliceable) -> None:
     """The slices cross in the middle of what is labelled. Label 0 stays clear."""
-    affine = np.nan_to_num(scan.header.get_best_affine())
+    affine = np.eye(4) if scan.header is None else np.nan_to_num(scan.header.get_best_affine())
     affine = affine if np.linalg.matrix_rank(affine[:3, :3]) == 3 else np.eye(4)
     turn = orientations.io_orientation(affine)
-    values, labels = (orientations.apply_orientation(array, turn) for array in (scan.data[0], labels))
-    extent = np.linalg.norm(affine[:3, :3], axis=0)[np.argsort(turn[:, 0])] * values.shape
+    stored_axes = np.argsort(turn[:, 0])
+    extent = (np.linalg.norm(affine[:3, :3], axis=0) * scan.grid)[stored_axes]
     pixels = np.maximum(np.round(extent / extent.max() * _PANEL).astype(int), 1)
 
-    labelled = labels != 0
-    counts = [labelled.sum(axis=tuple({0, 1, 2} - {axis})) for axis in range(3)]
-    middle = [int(np.searchsorted(np.cumsum(n), n.sum() / 2)) if n.any() else len(n) // 2 for n in counts]
-    cuts = [(slice(None),) * axis + (middle[axis],) for axis in range(3)]
-    shown = np.concatenate([values[cut].ravel() for cut in cuts]).astype(np.float64)
+    counts = [np.zeros(size, np.int64) for size in scan.grid]
+    for box, piece in pieces(labels):
+        for axis, cells in enumerate(slices(box)):
+            counts[axis][cells] += np.count_nonzero(piece, tuple({0, 1, 2} - {axis}))
+
+    def plane(array: Sliceable, axis: int) -> Array:
+        stored = stored_axes[axis]
+        n = counts[stored][:: (sign := int(turn[stored, 1]))]
+        middle = range(len(n))[::sign][int(np.searchsorted(np.cumsum(n), n.sum() / 2)) if n.any() else len(n) // 2]
+        box = tuple(range(middle, middle + 1) if at == stored else range(size) for at, size in enumerate(scan.grid))
+        thin = read_box(array, (range(1),) * (len(array.shape) - 3) + box).reshape(shape_of(box))
+        return np.rot90(orientations.apply_orientation(thin, turn).squeeze(axis))
+
+    values = [plane(scan.data, axis) for axis in range(3)]
+    shown = np.concatenate([cut.ravel() for cut in values]).astype(np.float64)
     finite = shown[np.isfinite(shown)]
     window = np.percentile(finite, [0.5, 99.5]) if finite.size else np.zeros(2)
 
     picture = Image.new("RGB", (3 * _PANEL, _PANEL))
     for axis, (name, sides) in enumerate(_VIEWS):
         width, height = np.delete(pixels, axis).tolist()
-        panel = _overlay(np.rot90(values[cuts[axis]]), np.rot90(labels[cuts[axis]]), window, (width, height))
+        panel = _overlay(values[axis], plane(labels, axis), window, (width, height))
         picture.paste(panel, (axis * _PANEL + (_PANEL - width) // 2, (_PANEL - height) // 2))
         _caption(picture, axis * _PANEL, name, sides)
     with atomic_write(path) as temporary:

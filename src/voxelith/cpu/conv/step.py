@@ -1,6 +1,7 @@
 """Running one convolution: packing its weights, and falling back on the direct kernel where Winograd's will not do."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -54,6 +55,7 @@ class ConvStep:
         }
         self.scratch_bytes = max(launches[0].scratch_bytes for launches in self._launches.values())
         program.prepare(self._launches[best][0])
+        program.packed_bytes |= {self._key(s): s.packed_weights * s.dtype.itemsize for s in self._launches}
 
     def run(self, frame: Frame) -> None:
         t, best, layer = self._tensors, self._best, self._best.layer
@@ -90,10 +92,12 @@ class ConvStep:
             for tensor, values in zip(moments, (mean, np.maximum(square - mean * mean, 0)), strict=True):
                 frame.array(tensor)[sample] = values.reshape(tensor.shape[1:])
 
+    def _key(self, schedule: ConvSchedule) -> Hashable:
+        """Layers that differ only in their stages pack alike."""
+        return self._tensors.weights.place, replace(schedule, layer=schedule.layer.plain)
+
     def _pack(self, schedule: ConvSchedule, weights: Array) -> Array:
-        layer, source = schedule.layer, self._tensors.weights
-        # Layers that differ only in their stages pack alike.
-        key = (source.place, replace(schedule, layer=layer.plain)) if source.is_constant else None
+        layer, key = schedule.layer, self._key(schedule) if self._tensors.weights.is_constant else None
         if (packed := self._packed.get(key)) is None:
             if layer.spread:
                 taps = (axis.taps for axis in layer.spread)

@@ -19,7 +19,7 @@ from voxelith.cpu.resample.kernel import Resampling
 from voxelith.cpu.resample.taps import SlidingTaps, describe
 from voxelith.cpu.sweep import positions
 from voxelith.cpu.tensor import Tensor, ceil_div, even_share, odd_lines, round_up
-from voxelith.ops.axis_maps import AxisMap, Sliding
+from voxelith.ops.axis_maps import Sliding
 from voxelith.ops.resample import Maps, MaxResample, Resample
 from voxelith.shapes.dtypes import arithmetic, extremes
 
@@ -37,7 +37,7 @@ def add_resample(
 ) -> None:
     fold = _fold(op, x, locates=found is not None)
     mapped = {axis: along for axis, along in enumerate(op.maps) if along}
-    if mapped and all(map(_takes_whole_axis, mapped.values())):
+    if mapped and all(isinstance(along, Sliding) and along.takes_all for along in mapped.values()):
         divisor = math.prod(m.inputs for m in mapped.values() if isinstance(m, Sliding) and m.counted)
         fold = replace(fold, dtype=total_dtype(fold.dtype)) if fold.kind == "sum" else fold
         return add_reduction(program, fold, x, mapped, y, found, divisor)
@@ -58,12 +58,6 @@ def _fold(op: Resample | MaxResample, x: Tensor, locates: bool) -> Fold:
     is_long = math.prod(along.most_terms for along in op.maps if along) > _LONGEST_FLOAT32_SUM * _MOST_SOURCES
     is_wide = is_long or op.power not in (None, 1, 2, 3)
     return Fold("sum", total_dtype(op.dtype) if is_wide else arithmetic(op.dtype), power=op.power, signed=op.signed)
-
-
-def _takes_whole_axis(along: AxisMap) -> bool:
-    if not isinstance(along, Sliding) or along.outputs != 1 or along.before:
-        return False
-    return along.kernel == along.span == along.inputs
 
 
 @dataclass(frozen=True)

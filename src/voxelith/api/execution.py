@@ -1,0 +1,139 @@
+"""Planning a prediction for the memory at hand, telling the caller, and running it."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from voxelith.api.prediction import Prediction
+from voxelith.api.profile import Profile
+from voxelith.cpu import MOST_THREADS, default_threads
+from voxelith.errors import ArgumentError, OutputError, PaddingWarning
+from voxelith.ops.arguments import one_of, whole_number
+from voxelith.ops.conv import ALGORITHMS
+from voxelith.runtime.budget import Budget, format_bytes, parse_bytes
+from voxelith.runtime.memory import release_heap
+from voxelith.storage.pieces import Sliceable, axis_order, piece_bytes
+from voxelith.storage.scratch import Scratch
+from voxelith.tiling.planner import Setting
+from voxelith.tiling.running import between_stages, in_this_process, run_job
+from voxelith.tiling.stage import INPUT, RESULT, Job, Store
+from voxelith.tiling.stores import Input, is_at_hand
+
+_LARGE_MODEL_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class TiledStage:
+    layer: str  # the last that it computes
+    tiles: int
+    tile_shape: tuple[int, ...]  # channels first
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a prediction will run. Sizes are in bytes. `work` is 1 if no tile repeats any of another's work."""
+
+    stages: tuple[TiledStage, ...]
+    windows: int
+    work: float
+    budget: int
+    peak_bytes: int
+    scratch_bytes: int
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.windows and sum(stage.tiles for stage in self.stages) == 1
+
+    def __str__(self) -> str:
+        tiles, size = sum(stage.tiles for stage in self.stages), _format_size(self.stages[0].tile_shape[1:])
+        if len(self.stages) > 1:
+            parts = [f"{tiles:,} exact tiles in {len(self.stages)} stages"]
+        elif self.windows:
+            parts = [f"{self.windows:,} window{'s' * (self.windows > 1)}" + f" in {tiles:,} tiles" * (tiles > 1)]
+        else:
+            parts = [f"{tiles:,} exact tiles of {size}" if tiles > 1 else "the whole volume at once"]
+        parts += [f"{self.work:.2f} times the work"] * (tiles > 1)
+        parts += [f"{format_bytes(self.peak_bytes)} of memory out of {format_bytes(self.budget)}"]
+        parts += [f"{format_bytes(self.scratch_bytes)} of scratch files"] * (self.scratch_bytes > 0)
+        return f"Plan: {', '.join(parts)}."
+
+
+def _format_size(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape))
+
+
+class Execution:
+    """The caller's means and callbacks."""
+
+    def __init__(
+        self,
+        memory: int | str | None,
+        scratch: Scratch,
+        threads: int | None,
+        algorithm: str,
+        progress: Callable[[float], object] | None,
+        on_plan: Callable[[Tiling], object] | None,
+        profile: Profile | None,
+    ) -> None:
+        if threads is not None and whole_number("predict", "threads", threads, 1) > MOST_THREADS:
+            raise ArgumentError(f"predict: threads must be at most {MOST_THREADS}, not {threads}.")
+        for name, callback in {"progress": progress, "on_plan": on_plan}.items():
+            if callback is not None and not callable(callback):
+                raise ArgumentError(f"predict: {name} must be a function, not {type(callback).__name__}.")
+        self.memory, self.scratch = None if memory is None else parse_bytes(memory), scratch
+        self.threads, self._algorithm = threads and int(threads), one_of("predict", "algorithm", algorithm, ALGORITHMS)
+        self.progress, self._on_plan, self._profile = progress, on_plan, profile
+        self.reached_bytes = 0  # the peak so far, if loading the model made one
+
+    def budget(self, prediction: Prediction) -> Budget:
+        if self.memory or prediction.weight_bytes > _LARGE_MODEL_BYTES:
+            release_heap()
+        return replace(Budget.now(self.memory), reached=self.reached_bytes)
+
+    def setting(
+        self, prediction: Prediction, budget: Budget, volume: Sliceable, out: Sliceable | None, **more: Any
+    ) -> Setting:
+        """Without `out`, the result is gathered in memory."""
+        missing = len(prediction.batch) - len(volume.shape)
+        setting = Setting(
+            budget.less(max(piece_bytes(volume), 0 if out is None else piece_bytes(out, writing=True))),
+            self.threads or default_threads(),
+            self._algorithm,
+            (*range(missing), *(missing + axis for axis in axis_order(volume))),
+            self.scratch.free_bytes,
+            is_at_hand(volume, prediction.input_dtype),
+            prediction.nbytes if out is None else 0,
+        )
+        return replace(setting, **more)
+
+    def announce(self, prediction: Prediction, job: Job, setting: Setting) -> None:
+        if setting.budget.reached > setting.budget.total:
+            raise setting.budget.refusal(0, "Loading the model takes that much.")
+        if job.scratch_bytes > setting.scratch_free:
+            raise OutputError(
+                f"This needs {format_bytes(job.scratch_bytes)} of scratch files, and {str(self.scratch.parent)!r} has "
+                f"{format_bytes(setting.scratch_free)} free. Choose another scratch folder, or allow more memory."
+            )
+        if prediction.padded:
+            own, padded = _format_size(prediction.batch[2:]), _format_size(prediction.padded)
+            reason = "is smaller than the window" if prediction.has_own_window else "does not suit the network"
+            message = f"A size of {own} {reason}. It is padded with zeros to {padded}, and the result cropped back."
+            warnings.warn(message, PaddingWarning, stacklevel=3)
+        if self._on_plan:
+            tiled = [stage for stage in job.stages if stage.computes_layers]
+            shapes = (tuple(map(max, stage.tiles.lengths[1:])) for stage in tiled)
+            stages = tuple(TiledStage(s.name, len(s.tiles), shape) for s, shape in zip(tiled, shapes, strict=True))
+            windows, size = prediction.windows, enumerate(prediction.batch[2:])
+            count = math.prod(len(windows.along(axis, length)) for axis, length in size) if windows else 0
+            work, budget = sum(stage.work for stage in job.stages) / (job.least_work or 1), setting.budget
+            self._on_plan(Tiling(stages, count, work, budget.total, budget.taken + job.peak_bytes, job.scratch_bytes))
+
+    def stores(self, job: Job, volume: Sliceable, result: Store, folder: Path | None = None) -> dict[str, Store]:
+        return {**between_stages(job, lambda: folder or self.scratch.folder()), INPUT: Input(volume), RESULT: result}
+
+    def run(self, job: Job, setting: Setting, stores: dict[str, Store]) -> None:
+        timings = self._profile._start(setting.threads) if self._profile else None
+        run_job(job, stores, in_this_process(job, stores, setting.threads, timings), self.progress)

@@ -1,0 +1,100 @@
+"""A run to Zarr, which continues where an earlier one stopped: with its chunks, and with its stages' scratch files."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from voxelith.api.execution import Execution
+from voxelith.api.graph import Graph
+from voxelith.api.prediction import Prediction
+from voxelith.errors import OutputError
+from voxelith.storage.pieces import Sliceable
+from voxelith.storage.scratch import folder_bytes
+from voxelith.tiling.running import run_job
+from voxelith.tiling.stage import Job
+from voxelith.tiling.stores import Output
+from voxelith.volumes.zarr_files import PartialZarr
+
+if TYPE_CHECKING:
+    from voxelith.tiling.cluster import Cluster
+
+_WEIGHT_COPIES = 3  # in a worker: as they arrive, as they are pickled, and as arrays
+
+
+def digest_model(model: Any, graph: Graph) -> str:
+    """Of the file, or else of the listing and the ops; and of the weights, which may lie in other files."""
+    if isinstance(model, str | os.PathLike):
+        with Path(model).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+    else:
+        digest = hashlib.sha256(f"{graph}{[node.op for node in graph._ir.nodes]}".encode())
+    for array in (value.data for value in graph._ir.parameters if value.data is not None):
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def digest_volume(path: Path) -> str:
+    """Of its files' names, sizes and times of change. Reading a teravoxel to find out would take hours."""
+    digest = hashlib.sha256()
+    for file in _files(path):
+        status = file.stat()
+        digest.update(os.fsencode(f"{file.relative_to(path)} {status.st_size} {status.st_mtime_ns}\n"))
+    return digest.hexdigest()
+
+
+def _files(path: Path) -> Iterator[Path]:
+    if path.is_dir():
+        for entry in sorted(path.iterdir()):
+            yield from _files(entry)
+    else:
+        yield path
+
+
+def _digest_plan(job: Job) -> str:
+    return hashlib.sha256(f"{version('voxelith')}{list(map(str, job.graphs))}{job.arrays}".encode()).hexdigest()
+
+
+def run_to_zarr(
+    prediction: Prediction, volume: Sliceable, partial: PartialZarr, execution: Execution, cluster: Cluster | None
+) -> Sliceable:
+    spatial = len(prediction.grid)
+    out = partial.outline(prediction.shape, prediction.dtype, spatial)
+    if cluster:
+        budget = cluster.budget(execution.memory).less(_WEIGHT_COPIES * prediction.weight_bytes)
+    else:
+        budget = execution.budget(prediction)
+    chunks = dict(enumerate(out.chunks[len(out.shape) - spatial :], start=2))
+    setting = execution.setting(prediction, budget, volume, out, result_chunks=chunks, may_hold=False)
+    if cluster:
+        setting = replace(setting, workers=cluster.size, threads=cluster.threads)
+
+    # The same memory gives the same plan, which can use the earlier run's scratch files.
+    used = 0
+    if (earlier := partial.stages) and setting.budget.is_about(earlier.working_bytes):
+        used = folder_bytes(Path(earlier.folder))
+        setting = replace(setting, budget=replace(budget, taken=budget.total - earlier.working_bytes))
+    setting = replace(setting, scratch_free=setting.scratch_free + used)
+    execution.announce(prediction, job := prediction.job(setting), setting)
+
+    out, folder = partial.begin(), None
+    if len(job.stages) > 1:
+        folder = partial.scratch_folder(_digest_plan(job), setting.budget.working, execution.scratch.parent)
+    stores = execution.stores(job, volume, Output(out, repr(str(partial.path)), partial.chunks), folder)
+    try:
+        if cluster:
+            for path in filter(None, (partial.folder, folder)):
+                cluster.check_shared(path)
+            run_job(job, stores, cluster.runner(job, stores), execution.progress)
+        else:
+            execution.run(job, setting, stores)
+    except OutputError as error:
+        raise OutputError(f"{error} What is finished is kept, and the same run will continue from there.") from error
+    return partial.publish()

@@ -1,0 +1,104 @@
+"""How much memory a process may use, and how much of that is left for the work."""
+
+from __future__ import annotations
+
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from numbers import Real
+from pathlib import Path
+
+import psutil
+
+from voxelith.cpu.threads import control_groups
+from voxelith.errors import ArgumentError, OutOfMemoryError
+
+_DEFAULT_SHARE = 0.8  # of the free memory
+RESERVED_BYTES = 96 << 20  # for LLVM's work, the kernels, the plans and the allocator's waste
+_JITTER_BYTES = 8 << 20  # Two starts of one program differ by less.
+_SMALL_BYTES = 32 << 20
+
+_UNITS = {"": 1} | {p + i: base**n for n, p in enumerate("kmgt", 1) for i, base in (("", 1000), ("i", 1024))}
+# In versions 2 and 1: the limit, the use, and the entries of memory.stat for the page cache, which gives way.
+_GROUP_FILES = (
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
+
+
+def parse_bytes(size: object) -> int:
+    number = size
+    if isinstance(size, str) and (found := re.fullmatch(r"(\d+\.?\d*|\.\d+) *([kmgt]i?|)b?", size.strip().lower())):
+        number = float(found[1]) * _UNITS[found[2]]
+    if isinstance(number, bool) or not isinstance(number, Real) or not 1 <= float(number) < math.inf:
+        raise ArgumentError(f"memory must be a size such as '2GB' or '512MiB', or a number of bytes, not {size!r}.")
+    return round(float(number))
+
+
+def format_bytes(size: float) -> str:
+    """To three digits, rounded up, and as `parse_bytes` reads it."""
+    power = min(max(int(math.log10(max(size, 1))) // 3, 0), 4)
+    step = 10 ** max(len(str(int(size))) - 3, 0)
+    return f"{math.ceil(size / step) * step / 1000**power:g}{('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def highest_resident_bytes() -> int:
+    """Where the system tells. On Linux, `getrusage` would count the parent's too."""
+    with suppress(OSError):
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return 0
+
+
+def free_bytes(root: Path = Path("/")) -> int:
+    """The least of what the machine and this process's control groups have left."""
+    free = [int(psutil.virtual_memory().available)]
+    for folder in control_groups(root, "memory"):
+        for limit, usage, cached in _GROUP_FILES:
+            with suppress(OSError, ValueError):  # No limit reads "max", or has no file.
+                left = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                free.append(left + sum(int(stat.get(name, 0)) for name in cached))
+    return max(min(free), 0)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Of a process's resident size. `taken` is resident already, or set aside. The work has `reached` a size."""
+
+    total: int
+    taken: int
+    is_given: bool
+    reached: int = 0
+
+    @staticmethod
+    def now(total: int | None, sharers: int = 1) -> Budget:
+        resident = resident_bytes()
+        default = resident + int(_DEFAULT_SHARE * free_bytes() / sharers)
+        return Budget(total or default, resident + RESERVED_BYTES, total is not None)
+
+    @property
+    def working(self) -> int:
+        return self.total - self.taken
+
+    def less(self, size: int) -> Budget:
+        return replace(self, taken=self.taken + size)
+
+    def holds(self, size: int) -> bool:
+        """Whether a file's array should be kept in memory. The least budget must not depend on the given one."""
+        return size <= (_SMALL_BYTES if self.is_given else max(self.working // 4, _SMALL_BYTES))
+
+    def is_about(self, working: int) -> bool:
+        return working <= self.working + _JITTER_BYTES
+
+    def refusal(self, working: int, advice: str = "") -> OutOfMemoryError:
+        least = max(self.taken + working, self.reached) + _JITTER_BYTES
+        given = "A memory budget of {}" if self.is_given else "The default budget of {}, most of the free memory,"
+        return OutOfMemoryError(
+            f"{given.format(format_bytes(self.total))} is too small for this network and volume. "
+            f"The smallest that would do is {format_bytes(least)}. {advice}".strip()
+        )

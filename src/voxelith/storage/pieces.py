@@ -1,0 +1,152 @@
+"""Reading and writing any sliceable array a piece at a time, so that little of it is ever resident."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from voxelith.errors import VolumeError, VoxelithError
+from voxelith.storage.boxes import Box, as_box, cut, shape_of, slices, whole
+
+_PIECE_ELEMENTS = 1 << 20
+
+
+class Sliceable(Protocol):
+    """Such as a NumPy array, a memory map, a Zarr array or an HDF5 dataset."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+class Mapped:
+    """An array with a function applied to whatever is read of it. The function gets the piece and its box."""
+
+    def __init__(self, array: Sliceable, function: Callable[[NDArray[Any], Box], NDArray[Any]], dtype: Any) -> None:
+        self.array, self._function = array, function
+        self.shape, self.dtype, self.chunks = array.shape, np.dtype(dtype), block_of(array)
+
+    def __getitem__(self, index: Sequence[slice]) -> NDArray[Any]:
+        box = as_box(index, self.shape)
+        return self._function(read_piece(self.array, box), box)
+
+
+def axis_order(array: Sliceable) -> tuple[int, ...]:
+    """From the slowest in storage to the fastest."""
+    if isinstance(array, Mapped):
+        return axis_order(array.array)
+    if not isinstance(array, np.ndarray):
+        return tuple(range(len(array.shape)))
+    strides = [abs(stride) if size > 1 else 0 for size, stride in zip(array.shape, array.strides, strict=True)]
+    return tuple(sorted(range(array.ndim), key=lambda axis: -strides[axis] or -math.inf))
+
+
+def chunks_of(array: Sliceable, writing: bool = False) -> tuple[int, ...]:
+    """The least that its library decodes, or encodes, at once."""
+    chunks = (writing and getattr(array, "shards", None)) or getattr(array, "chunks", None)
+    is_regular = isinstance(chunks, tuple) and all(isinstance(size, int) for size in chunks)
+    return tuple(chunks or ()) if is_regular else (1,) * len(array.shape)
+
+
+def fill_block(shape: Sequence[int], chunks: Sequence[int], order: Sequence[int], elements: int) -> tuple[int, ...]:
+    """As many whole chunks as make up so many elements, taken along the fastest axes first."""
+    block = [max(min(chunk, size), 1) for chunk, size in zip(chunks, shape, strict=True)]
+    for axis in reversed(order):
+        block[axis] = max(min(block[axis] * max(elements // math.prod(block), 1), shape[axis]), 1)
+    return tuple(block)
+
+
+def block_of(array: Sliceable, writing: bool = False) -> tuple[int, ...]:
+    return fill_block(array.shape, chunks_of(array, writing), axis_order(array), _PIECE_ELEMENTS)
+
+
+def piece_bytes(array: Sliceable, writing: bool = False) -> int:
+    """What touching it takes: a piece as it is stored, decoded, gathered and converted."""
+    if isinstance(array, np.ndarray) and _file_map(array) is None:
+        return 0
+    return math.prod(block_of(array, writing)) * (3 * int(array.dtype.itemsize) + 4)
+
+
+def pieces(array: Sliceable) -> Iterator[tuple[Box, NDArray[Any]]]:
+    return ((box, read_piece(array, box)) for box in cut(whole(array.shape), block_of(array)))
+
+
+def read_piece(array: Sliceable, box: Box) -> NDArray[Any]:
+    piece = _get(array, box)
+    if _file_map(array) is not None:
+        piece = piece.copy("K")
+        _release_pages(array)
+    return piece
+
+
+def read_box(array: Sliceable, box: Box, into: NDArray[Any] | None = None) -> NDArray[Any]:
+    into = np.empty(shape_of(box), array.dtype) if into is None else into
+    for piece in cut(box, block_of(array)):
+        into[slices(piece, box)] = _get(array, piece)
+        _release_pages(array)
+    return into
+
+
+def _get(array: Sliceable, box: Box) -> NDArray[Any]:
+    try:
+        return np.asarray(array[slices(box)])
+    except (VoxelithError, MemoryError, FloatingPointError):
+        raise
+    except Exception as error:  # Each library and codec has its own.
+        place = ", ".join(f"{cells.start}:{cells.stop}" for cells in box)
+        raise VolumeError(f"Cannot read the volume at [{place}]: {error}") from error
+
+
+def write_box(array: Any, box: Box, data: NDArray[Any]) -> None:
+    for piece in cut(box, block_of(array, writing=True)):
+        array[slices(piece)] = data[slices(piece, box)]
+        _release_pages(array)
+
+
+def reserve_space(array: Sliceable) -> None:
+    """Writing through a memory map to a full disk would kill the process. This raises OSError instead."""
+    if (mapped := _file_map(array)) is not None and mapped.filename and hasattr(os, "posix_fallocate"):
+        with suppress(FileNotFoundError), open(mapped.filename, "r+b") as file:  # noqa: PTH123
+            os.posix_fallocate(file.fileno(), mapped.offset, max(mapped.nbytes, 1))
+
+
+def may_overlap(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        first, second = _file_map(a), _file_map(b)
+        if first is not None and second is not None and first.filename and first.filename == second.filename:
+            return first.offset < second.offset + second.nbytes and second.offset < first.offset + first.nbytes
+        return bool(np.may_share_memory(a, b))
+    # Zarr's and h5py's names for where an array is.
+    places = ((getattr(a, name, None), getattr(b, name, None)) for name in ("store_path", "id"))
+    return a is b or any(first is not None and type(a) is type(b) and first == second for first, second in places)
+
+
+def is_mapped(array: Sliceable) -> bool:
+    return _file_map(array) is not None
+
+
+def _file_map(array: Any) -> np.memmap[Any, Any] | None:
+    """The memory map that it is a view of, unless that holds changes of its own."""
+    while isinstance(array, np.ndarray):
+        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+            return None if array.mode == "c" else array
+        array = array.base
+    return None
+
+
+def _release_pages(array: Any) -> None:
+    """A file's pages count as resident for as long as they are mapped. They stay in the system's cache."""
+    if (mapped := _file_map(array)) is not None and isinstance(mapped.base, mmap.mmap):
+        with suppress(AttributeError, OSError):
+            mapped.base.madvise(mmap.MADV_DONTNEED)

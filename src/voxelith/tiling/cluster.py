@@ -1,0 +1,113 @@
+"""Spreads each stage's tiles over `dask.distributed`. Workers read and write the files themselves.
+
+A tile can be computed twice without harm, so the scheduler may repeat those of a worker that dies.
+"""
+
+import logging
+import pickle
+import secrets
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import distributed
+
+from voxelith.cpu import default_threads
+from voxelith.errors import ClusterError
+from voxelith.runtime import Progress
+from voxelith.runtime.budget import Budget
+from voxelith.storage.boxes import Index
+from voxelith.tiling.running import Runner
+from voxelith.tiling.stage import Job, Store
+from voxelith.tiling.workers import compute_tile
+
+_TILES_IN_FLIGHT = 2  # for each worker
+_WORKER_SHARE = 0.7  # of its memory limit. Dask pauses a worker at 0.8.
+_PATIENCE_SECONDS = 30
+
+
+class Cluster:
+    def __init__(self, client: Any, threads: int | None) -> None:
+        self._client, self._threads = client, threads
+        try:
+            client.wait_for_workers(1, _PATIENCE_SECONDS)
+        except TimeoutError as error:
+            raise ClusterError(f"The scheduler at {client.scheduler.address} has no workers.") from error
+        self._workers = list(client.scheduler_info(n_workers=-1)["workers"].values())
+        self.size, self.threads = len(self._workers), threads or max(worker["nthreads"] for worker in self._workers)
+
+    def budget(self, total: int | None) -> Budget:
+        """That of the worker with the least room."""
+        sharers = max(Counter(worker["host"] for worker in self._workers).values())
+        try:
+            budgets = self._client.run(_own_budget, total, sharers).values()
+        except ImportError as error:
+            raise ClusterError(f"The workers need Voxelith with its extras zarr and dask: {error}.") from error
+        budget: Budget = min(budgets, key=lambda budget: budget.working)
+        limits = [int(_WORKER_SHARE * worker["memory_limit"]) for worker in self._workers if worker["memory_limit"]]
+        return budget if total else replace(budget, total=min([budget.total, *limits]))
+
+    def check_shared(self, path: Path) -> None:
+        for address in (address for address, exists in self._client.run(Path.exists, path).items() if not exists):
+            raise ClusterError(f"The worker at {address} cannot see {str(path)!r}. All must share it at that path.")
+
+    def runner(self, job: Job, stores: Mapping[str, Store]) -> Runner:
+        client, name = self._client, secrets.token_hex(16)
+        with warnings.catch_warnings(action="ignore"):  # of a large task. Unlike scattered data, it survives a death.
+            shared = client.submit(pickle.loads, pickle.dumps((job, stores)), key=f"job-{name}")
+
+        def run(number: int, tiles: Sequence[Index], progress: Progress) -> None:
+            task = partial(_compute, number, self._threads)
+            futures = (client.submit(partial(task, i), shared, key=(f"stage{number}-{name}", *i)) for i in tiles)
+            running = distributed.as_completed(list(islice(futures, _TILES_IN_FLIGHT * self.size)), loop=client.loop)
+            try:
+                for done, future in enumerate(running, start=1):
+                    future.result()
+                    running.update(list(islice(futures, 1)))
+                    progress(done / len(tiles))
+            except distributed.KilledWorker as error:
+                raise ClusterError("Several workers died on one tile. Is the budget above their limit?") from error
+            except distributed.CancelledError as error:
+                raise ClusterError(f"The cluster gave up the work: {error}") from error
+            finally:
+                client.cancel(list(running.futures))
+
+        return run
+
+
+def _own_budget(total: int | None, sharers: int) -> Budget:
+    import zarr  # noqa: F401  # It counts.
+
+    return Budget.now(total, sharers)
+
+
+def _compute(number: int, threads: int | None, index: Index, shared: tuple[Job, Mapping[str, Store]]) -> None:
+    compute_tile(shared[0], number, index, shared[1], threads)
+
+
+@contextmanager
+def connect(scheduler: Any, workers: int | None, threads: int | None) -> Iterator[Cluster]:
+    """To a scheduler's address or a client, or else to so many new processes here."""
+    with ExitStack() as stack:
+        if workers:
+            local = distributed.LocalCluster(
+                n_workers=workers,
+                threads_per_worker=threads or max(default_threads() // workers, 1),
+                memory_limit=0,
+                dashboard_address="127.0.0.1:0",
+                scheduler_kwargs={"dashboard": False},
+                silence_logs=logging.CRITICAL,
+            )
+            scheduler = stack.enter_context(local)
+        if not isinstance(scheduler, distributed.Client):
+            try:
+                scheduler = stack.enter_context(distributed.Client(scheduler, set_as_default=False))
+            except (OSError, ValueError, TypeError) as error:
+                raise ClusterError(f"Cannot reach the scheduler {scheduler!r}: {error}") from error
+        yield Cluster(scheduler, threads)

@@ -1,0 +1,197 @@
+"""Sliding windows, placed and blended as by MONAI's `sliding_window_inference`.
+
+Scores are summed in small cells. Once the last window that touches a cell is done, the cell is reduced and let go.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations, pairwise, product
+
+import numpy as np
+
+from voxelith.ir import Array, Graph, Value
+from voxelith.runtime import Progress
+from voxelith.runtime.family import packed_bytes, working_bytes
+from voxelith.runtime.plan import Plan
+from voxelith.shapes import TensorType
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType
+from voxelith.storage.boxes import Box, Grid, Index, common, cut, shape_of, slices, whole
+from voxelith.tiling.costs import tile_lengths
+from voxelith.tiling.planner import Setting
+from voxelith.tiling.stage import INPUT, RESULT, Blocks, Job, Session, Stage, Store
+
+BLENDS = ("constant", "gaussian")
+_SIGMA, _LEAST_WEIGHT = 0.125, 1e-3  # of the window's size; of the weight at its centre
+CELL_VOXELS = 1 << 15
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Each has an entry for each spatial axis, but `mirror`, which lists some."""
+
+    size: tuple[int, ...]
+    overlap: tuple[float, ...]
+    blend: str
+    mirror: tuple[int, ...]
+
+    def along(self, axis: int, length: int) -> list[range]:
+        """The last one is moved back to end with the volume. On a shorter axis, one window overhangs both ends."""
+        size = self.size[axis]
+        step = max(int(size * (1 - self.overlap[axis])), 1)
+        starts = [*range(0, length - size, step), length - size] if length >= size else [-((size - length) // 2)]
+        return [range(start, start + size) for start in starts]
+
+    def weights(self) -> Array:
+        if self.blend == "constant":
+            return np.ones(self.size, np.float32)
+        bells = (np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (_SIGMA * n)) ** 2, dtype=np.float32) for n in self.size)
+        return np.maximum(math.prod(np.ix_(*bells)), np.float32(_LEAST_WEIGHT))
+
+    def flips(self) -> list[tuple[int, ...]]:
+        axes = [2 + axis for axis in self.mirror]
+        return [some for count in range(len(axes) + 1) for some in combinations(axes, count)]
+
+
+Model = tuple[Graph, Sequence[Array]]  # specialised for a window; with its constants
+
+
+def scores_dtype(models: Sequence[Model]) -> DType:
+    return FLOAT64 if any(graph.outputs[0].dtype == FLOAT64 for graph, _ in models) else FLOAT32
+
+
+class Blending(Stage):
+    """A tile runs every window that touches it. `finish` turns the mean scores into the result."""
+
+    def __init__(
+        self,
+        models: Sequence[Model],
+        windows: Windows,
+        finish: Callable[[Value], Value],
+        shape: Sequence[int],
+        setting: Setting,
+    ) -> None:
+        self._models, self._windows, self._finish, self.shape = models, windows, finish, tuple(shape)
+        self._classes = models[0][0].outputs[0].shape[1]
+        self._dtype = scores_dtype(models)
+        edge = 2 ** (CELL_VOXELS.bit_length() // len(windows.size))
+        self.cell = tuple(min(setting.result_chunks.get(axis, edge), n) for axis, n in list(enumerate(shape))[2:])
+        self.places = [windows.along(axis, size) for axis, size in enumerate(shape[2:])]
+        super().__init__("windows", Grid(()), [INPUT], {}, setting.algorithm)
+
+    def cut_into(self, lengths: Sequence[int]) -> None:
+        (y,) = self._finishing(self.cell).outputs
+        self.tiles = Grid.regular((*y.shape[:2], *self.shape[2:]), (*y.shape[:2], *lengths))
+        self.results = {RESULT: Blocks(self.tiles, y.dtype)}
+
+    def _finishing(self, cell: Sequence[int]) -> Graph:
+        scores = Value(None, TensorType((1, self._classes, *cell), self._dtype))
+        return Graph([self._finish(scores)], [scores])
+
+    def plans(self, threads: int) -> list[Plan]:
+        return [self.family(threads).plan(graph, [None], constants) for graph, constants in self._models]
+
+    def fixed_bytes(self, threads: int) -> int:
+        """All but the cells: the networks; a window as it was read; its weights; and a cell's temporaries."""
+        x, plans, itemsize = self._models[0][0].inputs[0], self.plans(threads), self._dtype.itemsize
+        own = 8 * math.prod(x.shape) + 8 * math.prod(x.shape[2:]) + 3 * self._classes * math.prod(self.cell) * itemsize
+        return working_bytes(plans) + packed_bytes(plans) + own
+
+    @property
+    def voxel_bytes(self) -> int:
+        return (self._classes + 1) * self._dtype.itemsize
+
+    def touching(self, axis: int, cells: range) -> list[range]:
+        return [window for window in self.places[axis] if window.start < cells.stop and cells.start < window.stop]
+
+    def needs(self, index: Index) -> list[Box]:
+        spans = (self.touching(axis, cells) for axis, cells in enumerate(self.tiles.box(index)[2:]))
+        hull = tuple(range(windows[0].start, windows[-1].stop) for windows in spans)
+        return [common((*whole(self.shape[:2]), *hull), whole(self.shape))]
+
+    def compute(self, index: Index, stores: Mapping[str, Store], session: Session, progress: Progress) -> None:
+        leading, tile = self.tiles.box(index)[:2], self.tiles.box(index)[2:]
+        windows = list(product(*(self.touching(axis, cells) for axis, cells in enumerate(tile))))
+        missing = {cell for cell in cut(tile, self.cell) if not stores[RESULT].has((*leading, *cell))}
+
+        def cells_of(window: Box) -> list[Box]:
+            return [cell for cell in cut(common(self._rounded_out(window), tile), self.cell) if cell in missing]
+
+        runs = len(self._models) * len(self._windows.flips())
+        waits = {cell: runs * count for cell, count in Counter(c for w in windows for c in cells_of(w)).items()}
+        sums: dict[Box, Array] = {}  # the classes' weighted scores, and then the weight
+        weights = self._windows.weights()
+        for number, window in enumerate(windows):
+            if not (cells := cells_of(window)):
+                continue
+            start = number / len(windows)
+            for scores in self._scores(window, stores[INPUT], session, _within(progress, start, 1 / len(windows))):
+                for cell in cells:
+                    if cell not in sums:
+                        sums[cell] = np.zeros((self._classes + 1, *shape_of(cell)), self._dtype)
+                    part = common(cell, window)
+                    total, weight = sums[cell][:, *slices(part, cell)], weights[slices(part, window)]
+                    with np.errstate(invalid="ignore", over="ignore"):
+                        total[:-1] += scores[:, *slices(part, window)] * weight
+                    total[-1] += weight
+                    waits[cell] -= 1
+                    if not waits[cell]:
+                        stores[RESULT].write((*leading, *cell), self._reduce(sums.pop(cell), session.threads))
+                del scores  # Its memory serves the next run.
+
+    def _rounded_out(self, box: Box) -> Box:
+        return tuple(range(r.start // n * n, -(-r.stop // n) * n) for r, n in zip(box, self.cell, strict=True))
+
+    def _scores(self, window: Box, volume: Store, session: Session, progress: Progress) -> Iterator[Array]:
+        """Of each model on each mirror image, turned back."""
+        plans, box = self.plans(session.threads), (*whole(self.shape[:2]), *window)
+        dtype = np.result_type(*(plan.arguments[0].dtype for plan in plans))
+        x, inside = np.zeros(shape_of(box), dtype), common(box, whole(self.shape))
+        x[slices(inside, box)] = volume.read(inside, x[slices(inside, box)])
+        runs = list(product(plans, self._windows.flips()))
+        for number, (plan, axes) in enumerate(runs):
+            with session.pool.arguments(plan.arguments) as (buffer,):
+                buffer[...] = np.flip(x, axes)
+                share = _within(progress, number / len(runs), 1 / len(runs))
+                yield np.flip(plan.run([buffer], session.pool, share, session.timings)[0], axes)[0]
+
+    def _reduce(self, sums: Array, threads: int) -> Array:
+        plan = self.family(threads).plan(self._finishing(sums.shape[1:]), [None], [])
+        return plan.run_small([(sums[:-1] / sums[-1])[None]])[0]
+
+
+def _within(progress: Progress, start: float, share: float) -> Progress:
+    return lambda done: progress(start + share * done)
+
+
+def plan_windows(stage: Blending, graphs: Sequence[Graph], setting: Setting) -> Job:
+    """With the tiles that repeat the fewest windows."""
+    fixed, options = stage.fixed_bytes(setting.threads) + setting.result_bytes, []
+    for axes in product(*(list(_options(stage, axis)) for axis in range(len(stage.cell)))):
+        lengths, counts, runs, spans, carried = zip(*axes, strict=True)
+        # Open cells: a slab that waits for the next layer of windows, a row that waits for the next row, and a window.
+        slabs = (math.prod([*spans[:a], carried[a], *lengths[a + 1 :]]) for a in range(len(axes) - 1))
+        voxels = min(sum(slabs) + math.prod(spans), math.prod([spans[0], *lengths[1:]]))
+        tiles = math.prod(counts)
+        time = math.prod(runs) / tiles * math.ceil(tiles / setting.workers)
+        options.append((time, tiles, fixed + voxels * stage.voxel_bytes, math.prod(runs), lengths))
+    if not (fitting := [option for option in options if option[2] <= setting.budget.working]):
+        raise setting.budget.refusal(min(option[2] for option in options), "A smaller window needs less.")
+    *_, stage.peak_bytes, stage.work, lengths = min(fitting)
+    stage.cut_into(lengths)
+    return Job(graphs, [stage], least_work=math.prod(map(len, stage.places)), peak_bytes=stage.peak_bytes)
+
+
+def _options(stage: Blending, axis: int) -> Iterator[tuple[int, int, int, int, int]]:
+    """A tile's length; the tiles; the windows that they run; the cells that one spans, and that it hands on."""
+    places, cell = stage.places[axis], stage.cell[axis]
+    size = stage.shape[2 + axis]
+    ends = [(max(window.start, 0) // cell * cell, -(-window.stop // cell) * cell) for window in places]
+    span = max(stop - start for start, stop in ends)
+    carried = max((stop - start for (_, stop), (start, _) in pairwise(ends)), default=0)
+    for length in tile_lengths(size, cell):
+        if length == size or 2 * length >= len(places[0]):  # Shorter ones would repeat each window many times.
+            starts = range(0, size, length)
+            runs = sum(len(stage.touching(axis, range(start, min(start + length, size)))) for start in starts)
+            yield length, len(starts), runs, min(span, length), min(carried, length)

@@ -1,0 +1,208 @@
+"""Zarr arrays in folders. A result grows in a folder beside its destination, and moves there when it is whole.
+
+That folder holds `run.json`, which says what is being computed, and `array`. Each chunk is written in one step, empty
+ones too, so the chunks that exist are the record of what is done.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from voxelith.errors import OutputError, VolumeError, extra
+from voxelith.files import atomic_write
+from voxelith.shapes.dtypes import DType, is_supported
+from voxelith.storage.boxes import Box, cut, whole
+from voxelith.storage.scratch import PREFIX, writing_scratch
+
+_RECORD_VERSION = 1
+_METADATA = ("zarr.json", ".zarray", ".zgroup")
+_CHUNK_EDGES, _MANY_VOXELS = (64, 128), 1 << 31  # The larger keeps a teravoxel to half a million files.
+
+
+def is_zarr_name(path: Path) -> bool:
+    return path.suffix.lower() == ".zarr"
+
+
+def _is_zarr(path: Path) -> bool:
+    return any((path / name).is_file() for name in _METADATA)
+
+
+def read_zarr(path: Path) -> Any:
+    where = repr(str(path))
+    if (path / "run.json").is_file():
+        raise VolumeError(f"The volume {where} is the unfinished output of a run. Start that again to finish it.")
+    if not _is_zarr(path):
+        raise VolumeError(f"The volume {where} is a folder, and not a Zarr array.")
+    with extra("zarr"):
+        import zarr
+    try:
+        array = zarr.open(path.absolute(), mode="r")
+    except Exception as error:  # Zarr's checks of its metadata raise errors of many kinds.
+        raise VolumeError(f"The volume {where} is a damaged Zarr array: {error}") from error
+    if isinstance(array, zarr.Group):
+        names = ", ".join(repr(str(path / name)) for name in sorted(array.keys())[:5]) or "nothing"
+        raise VolumeError(f"The volume {where} is a Zarr group. Name an array in it: it holds {names}.")
+    if not is_supported(array.dtype) or 0 in array.shape:
+        raise VolumeError(f"The volume {where} is not a grid of real numbers: it holds {array.dtype} {array.shape}.")
+    return array
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Tells of a box whether all its chunks have been written."""
+
+    folder: Path
+    shape: tuple[int, ...]
+
+    def __call__(self, box: Box) -> bool:
+        corners = (
+            [cells.start // n for cells, n in zip(part, self.shape, strict=True)] for part in cut(box, self.shape)
+        )
+        files = (self.folder.joinpath("c", *map(str, corner)) for corner in corners)
+        return all(file.is_file() and file.stat().st_size > 0 for file in files)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Where a run in stages keeps its scratch files, and the plan that they belong to."""
+
+    plan: str
+    working_bytes: int
+    folder: str
+
+
+class PartialZarr:
+    """Call `claim`, `outline`, `begin` and `publish` in turn. If it stops before `begin`, it leaves nothing new."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._target = path, Path(os.path.realpath(path))
+        self.folder = self._target.with_name(f"{self._target.name}.partial")
+        self._record_path, self._array_path = self.folder / "run.json", self.folder / "array"
+        self._identity: Mapping[str, Any] = {}
+        self.stages: Stages | None = None
+
+    def __enter__(self) -> Self:
+        with extra("zarr"):
+            import filelock
+            import zarr  # noqa: F401
+        if self._target.exists() and not (_is_zarr(self._target) or _is_empty(self._target)):
+            raise OutputError(f"Cannot write {str(self.path)!r}: it exists, and is not a Zarr array.")
+        self._lock = filelock.FileLock(self.folder / "lock", timeout=0)
+        with self._writing():
+            if not self._target.parent.is_dir():
+                raise OSError(f"The folder {str(self.path.parent)!r} does not exist")
+            self.folder.mkdir(exist_ok=True)
+            if not all(name.startswith(("lock", "run.json", "array", ".partial-")) for name in os.listdir(self.folder)):  # noqa: PTH208
+                raise OSError(f"{str(self.folder)!r} is in the way")
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise OSError("Another run is writing it") from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._record_path.exists():
+            shutil.rmtree(self.folder, ignore_errors=True)
+        self._lock.release()
+
+    def claim(self, identity: Mapping[str, Any], overwrite: bool) -> None:
+        """An earlier run's work is kept if it had this identity. Otherwise dropping it takes `overwrite`."""
+        self._identity, where = json.loads(json.dumps(identity)), repr(str(self.folder))
+        self._continues = self._record_path.exists()
+        try:
+            record: Any = (
+                json.loads(self._record_path.read_bytes()) if self._continues else {"version": _RECORD_VERSION}
+            )
+            self.stages = Stages(**record["stages"]) if record.get("stages") else None
+            changed = [name for name, value in self._identity.items() if record.get(name) != value]
+            reason = f"its {' and '.join(changed)} changed" if changed else None
+            reason = reason if record["version"] == _RECORD_VERSION else "a later version of Voxelith began it"
+        except (OSError, ValueError, TypeError, KeyError, AttributeError):
+            reason = "its record is damaged"
+        if self._continues and reason and not overwrite:
+            raise OutputError(f"Cannot continue the unfinished run in {where}: {reason}. --overwrite starts afresh.")
+        self._continues &= not reason and _is_zarr(self._array_path)
+
+    def outline(self, shape: tuple[int, ...], dtype: DType, spatial: int) -> Any:
+        """An empty array with the result's chunks, to plan by."""
+        import zarr
+
+        edge = _CHUNK_EDGES[math.prod(shape[len(shape) - spatial :]) >= _MANY_VOXELS]
+        chunks = tuple(min(n, edge) if axis >= len(shape) - spatial else 1 for axis, n in enumerate(shape))
+        if self._continues:
+            chunks = zarr.open_array(self._array_path, mode="r").chunks
+        self._layout: dict[str, Any] = {"shape": shape, "dtype": dtype, "chunks": chunks}
+        self.chunks = Chunks(self._array_path, chunks)
+        return zarr.create_array({}, **self._layout)
+
+    def begin(self) -> Any:
+        """The array to write."""
+        import zarr
+        from zarr.codecs import ZstdCodec
+
+        with self._writing():
+            if not self._continues:
+                self._drop_scratch()
+                self._record_path.unlink(missing_ok=True)
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(self._array_path)
+                codec = ZstdCodec(level=1, checksum=True)
+                zarr.create_array(self._array_path, **self._layout, compressors=codec, zarr_format=3)
+                self._write_record()
+            return zarr.open_array(self._array_path, mode="r+").with_config({"write_empty_chunks": True})
+
+    def scratch_folder(self, plan: str, working_bytes: int, parent: Path) -> Path:
+        """It outlives a run that stops."""
+        if self.stages and (self.stages.plan != plan or not Path(self.stages.folder).is_dir()):
+            self._drop_scratch()
+        if not self.stages:
+            with writing_scratch(parent):
+                self.stages = Stages(plan, working_bytes, tempfile.mkdtemp(prefix=PREFIX, dir=parent))
+            self._write_record()
+        return Path(self.stages.folder)
+
+    def publish(self) -> Any:
+        if not self.chunks(whole(self._layout["shape"])):
+            raise OutputError(f"Chunks are missing from {str(self.folder)!r}. Start the run again to compute them.")
+        with self._writing():
+            self._drop_scratch()
+            for left in self._array_path.rglob("*.partial"):  # by a process that was killed as it wrote
+                left.unlink()
+            if self._target.exists():
+                self._target.rename(Path(tempfile.mkdtemp(prefix="array-replaced-", dir=self.folder), "array"))
+            self._array_path.rename(self._target)
+            self._record_path.unlink()
+        return read_zarr(self._target)
+
+    def _drop_scratch(self) -> None:
+        if self.stages and Path(self.stages.folder).name.startswith(PREFIX):
+            for array in Path(self.stages.folder).glob("[0-9]*.[0-9]*"):
+                shutil.rmtree(array, ignore_errors=True)
+            with suppress(OSError):
+                Path(self.stages.folder).rmdir()
+        self.stages = None
+
+    def _write_record(self) -> None:
+        record = {"version": _RECORD_VERSION, **self._identity, "stages": self.stages and asdict(self.stages)}
+        with atomic_write(self._record_path) as temporary:
+            temporary.write_text(json.dumps(record, indent=2))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OutputError(f"Cannot write {str(self.path)!r}: {error.strerror or error}.") from error
+
+
+def _is_empty(folder: Path) -> bool:
+    return folder.is_dir() and next(folder.iterdir(), None) is None
