@@ -9,7 +9,7 @@ from pathlib import Path
 def main() -> None:
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch then allocates in huge pages, as Voxelith does.
     # Imported here because each worker imports this module, and a peer's memory must not include Voxelith.
-    from benchmarks import chart, convolutions, operators, scaling
+    from benchmarks import chart, convolutions, large, operators, scaling
     from benchmarks.cases import CASES
     from voxelith.cpu import default_threads, host_target
     from voxelith.runtime.ceilings import ceilings
@@ -25,10 +25,11 @@ def main() -> None:
         return any(word in name for word in arguments.words or [""] for name in names)
 
     cases = [case for case in CASES if is_wanted(case.name, case.group) and case.is_at_hand]
-    large, tiny = ([c for c in group if is_wanted(c.name, "operator")] for group in (operators.LARGE, operators.TINY))
-    if not (cases or large or tiny or is_wanted("scaling")):
+    big, tiny = ([c for c in group if is_wanted(c.name, "operator")] for group in (operators.LARGE, operators.TINY))
+    reports = {"scaling": scaling.report, "tiles": large.report_tiles, "windows": large.report_windows}
+    if not (cases or big or tiny or is_wanted(*reports)):
         names = (case.name for case in (*CASES, *operators.LARGE, *operators.TINY))
-        parser.error("no case matches. The cases are " + ", ".join([*names, "scaling"]))
+        parser.error("no case matches. The cases are " + ", ".join([*names, *reports]))
 
     operations, copied = ceilings(arguments.threads, tries=20)
     print(", ".join(f"{name} {version(name)}" for name in ("voxelith", "torch", "onnxruntime", "openvino")))
@@ -37,10 +38,10 @@ def main() -> None:
     rows = convolutions.report(cases, arguments.threads, arguments.rounds, (operations, copied))
     if rows and arguments.chart:
         chart.draw(rows, arguments.chart)
-    if is_wanted("scaling"):
-        scaling.report(arguments.threads)
-    if large:
-        operators.report_large(large, arguments.threads, arguments.rounds or 9)
+    for name in filter(is_wanted, reports):
+        reports[name](arguments.threads)
+    if big:
+        operators.report_large(big, arguments.threads, arguments.rounds or 9)
     if tiny:
         operators.report_tiny(tiny)
 

@@ -1,14 +1,12 @@
 """Voxelith against itself: with more threads, with more voxels, and from a new process."""
 
 import math
-import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +14,7 @@ import numpy as np
 
 from benchmarks.cases import CASES, Case
 from benchmarks.tables import heading, line
-from benchmarks.worker import peak_bytes
+from benchmarks.worker import in_new_process, peak_bytes
 
 _NETWORKS = {case.name: case for case in CASES}
 # Each with a size, and one of ten times the voxels.
@@ -31,21 +29,16 @@ def report(threads: int) -> None:
         print("\nScaling:\n")
         heading("case", f"{threads} threads against one", "time for ten times the voxels")
         for name, sizes in _SIZES.items():
-            line(name, *(f"{ratio:.2f}×" for ratio in _in_new_process(_ratios, models[name], sizes, threads)))
+            line(name, *(f"{ratio:.2f}×" for ratio in in_new_process(_ratios, models[name], sizes, threads)))
 
         print("\nWhat nnU-Net's first result takes beyond a later one, in seconds:\n")
         heading("kernel cache", "import", "load and compile", "first run", "in all", "a new size")
         for state in ("empty", "warm"):
-            *parts, resized = _in_new_process(_start_up, models["nnU-Net"], folder / "cache", threads)
+            *parts, resized = in_new_process(_start_up, models["nnU-Net"], folder / "cache", threads)
             line(state, *(f"{seconds:.2f}" for seconds in (*parts, sum(parts), resized)))
 
-        peak = _in_new_process(_labels_peak, _NETWORKS["meshnet21"], models["meshnet21"], folder, threads)
+        peak = in_new_process(_labels_peak, _NETWORKS["meshnet21"], models["meshnet21"], folder, threads)
         print(f"\nmeshnet21 from a NIfTI file to its labels: a peak of {peak / 2**30:.2f} GiB.")
-
-
-def _in_new_process(function: Callable, *arguments: object):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
 
 
 def _seconds(call: Callable[[], object]) -> float:

@@ -4,6 +4,7 @@ import multiprocessing
 import resource
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -55,6 +56,11 @@ def _seconds() -> float:
         if (seconds := time.perf_counter() - start) > _SHORT_SECONDS:
             break
     return seconds
+
+
+def in_new_process(function: Callable, *arguments: object):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def peak_bytes() -> int:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import guarded
 
-from voxelith.api import execution
+from voxelith.api import execution, pipeline
 from voxelith.cpu.jit import runnable_targets
 from voxelith.operators import calling
 from voxelith.operators.calling import forget_traces
@@ -70,6 +70,8 @@ def bare_budgets(monkeypatch):
     monkeypatch.setattr(budget, "resident_bytes", lambda: 0)
     monkeypatch.setattr(budget, "RESERVED_BYTES", 0)
     monkeypatch.setattr(budget, "_JITTER_BYTES", 0)
+    monkeypatch.setattr(plan.Plan, "peak_bytes", property(lambda self: sum(self.memory.region_bytes)))
+    monkeypatch.setattr(pipeline, "highest_resident_bytes", lambda: 0)
     monkeypatch.setattr(planner, "LEAST_WORKING_BYTES", 0)
     monkeypatch.setattr(costs, "_NODE_CYCLES", 100)
     monkeypatch.setattr(execution, "piece_bytes", lambda *_, **__: 0)

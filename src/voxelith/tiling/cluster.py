@@ -4,8 +4,10 @@ A tile can be computed twice without harm, so the scheduler may repeat those of 
 """
 
 import logging
+import os
 import pickle
 import secrets
+import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +18,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import dask.config
 import distributed
 
 from voxelith.cpu import default_threads
@@ -29,7 +32,7 @@ from voxelith.tiling.workers import compute_tile
 
 _TILES_IN_FLIGHT = 2  # for each worker
 _WORKER_SHARE = 0.7  # of its memory limit. Dask pauses a worker at 0.8.
-_PATIENCE_SECONDS = 30
+_PATIENCE_SECONDS, _POLL_SECONDS = 30, 0.05
 
 
 class Cluster:
@@ -69,6 +72,7 @@ class Cluster:
             try:
                 for done, future in enumerate(running, start=1):
                     future.result()
+                    future.release()  # Or it would be computed again if its worker died.
                     running.update(list(islice(futures, 1)))
                     progress(done / len(tiles))
             except distributed.KilledWorker as error:
@@ -77,6 +81,8 @@ class Cluster:
                 raise ClusterError(f"The cluster gave up the work: {error}") from error
             finally:
                 client.cancel(list(running.futures))
+                while any(client.run(_is_busy, name, on_error="ignore").values()):
+                    time.sleep(_POLL_SECONDS)
 
         return run
 
@@ -87,8 +93,25 @@ def _own_budget(total: int | None, sharers: int) -> Budget:
     return Budget.now(total, sharers)
 
 
+def _is_busy(name: str, dask_worker: Any) -> bool:
+    """A task that has begun runs to its end, and must not write once the output has moved on."""
+    return any(name in str(task.key) for task in dask_worker.state.executing)
+
+
 def _compute(number: int, threads: int | None, index: Index, shared: tuple[Job, Mapping[str, Store]]) -> None:
     compute_tile(shared[0], number, index, shared[1], threads)
+
+
+@contextmanager
+def _keeping_environment() -> Iterator[None]:
+    """Dask sets OMP_NUM_THREADS=1 in this process for its children's sake, which would slow all later work here."""
+    before = {name: os.environ.get(name) for name in dask.config.get("distributed.nanny.pre-spawn-environ")}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
 
 
 @contextmanager
@@ -96,6 +119,7 @@ def connect(scheduler: Any, workers: int | None, threads: int | None) -> Iterato
     """To a scheduler's address or a client, or else to so many new processes here."""
     with ExitStack() as stack:
         if workers:
+            stack.enter_context(_keeping_environment())
             local = distributed.LocalCluster(
                 n_workers=workers,
                 threads_per_worker=threads or max(default_threads() // workers, 1),

@@ -18,6 +18,7 @@ from voxelith.ops.reduce import ArgMax
 from voxelith.ops.slicing import Assemble, Slice
 from voxelith.ops.views import Broadcast, Constant, Reshape, Transpose
 from voxelith.tiling.parts import Part, Trace
+from voxelith.tiling.totals import COMBINING_BYTES
 
 VIEWS = (Reshape, Transpose, Slice, Broadcast, Constant)
 LIGHT = (*VIEWS, Elementwise, Assemble)  # Mostly fused into their neighbours.
@@ -48,7 +49,6 @@ def tile_lengths(size: int, multiple: int = 1) -> list[int]:
 class Option:
     lengths: tuple[int, ...]  # of a tile, along every axis of the root
     cycles: float
-    work: float  # the cycles of its nodes alone
     bytes: float
 
 
@@ -65,12 +65,14 @@ class Estimates:
             self._traces[axis] = part.trace(axis, starts, np.minimum(starts + lengths[:, None], shape[axis]))
 
         tiles = math.prod(np.ix_(*(counts[axis].astype(float) for axis in part.axes)), start=np.ones(()))
-        self._work = tiles * sum(node_cycles(node) * self._share(node.outputs[0], np.mean) for node in part.nodes)
         cycles = sum(node_cycles(node) * self._share(node.outputs[0], np.mean, node) for node in part.nodes)
         cycles += sum(prices[x] * nbytes(x) * self._share(x, np.mean) for x in part.sources)
         cycles += prices[part.root] * nbytes(part.root) / tiles + _NODE_CYCLES * (1 + len(part.nodes))
         self._cycles = cycles * np.ceil(tiles / workers) * workers
         self._bytes = self._peak() + 0 * tiles
+        for total in part.network.totals.get(part.root, ()):
+            shares = math.prod(np.ix_(*(counts[axis] if axis in total.axes else [1] for axis in part.axes)))
+            self._bytes = np.maximum(self._bytes, COMBINING_BYTES * math.prod(total.values[0].shape) * shares)
 
     def best(self, limit: float) -> Option:
         """The quickest within so many bytes, or else the smallest."""
@@ -79,7 +81,7 @@ class Estimates:
         at = np.unravel_index(flat, self._bytes.shape)
         chosen = {axis: int(lengths[i]) for (axis, lengths), i in zip(self._lengths.items(), at, strict=True)}
         lengths = tuple(chosen.get(axis, size) for axis, size in enumerate(self._part.root.shape))
-        return Option(lengths, float(self._cycles[at]), float(self._work[at]), float(self._bytes[at]))
+        return Option(lengths, float(self._cycles[at]), float(self._bytes[at]))
 
     def _smallest(self) -> Any:
         return np.argmin(np.where(self._bytes <= 1.05 * self._bytes.min(), self._cycles, np.inf))

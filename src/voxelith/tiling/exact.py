@@ -1,5 +1,6 @@
 """The stages whose tiles together give exactly what one run on the whole volume would."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
@@ -12,10 +13,11 @@ from voxelith.runtime.family import packed_bytes, working_bytes
 from voxelith.runtime.plan import Plan
 from voxelith.shapes import TensorType
 from voxelith.storage.boxes import Box, Grid, Index, shape_of, whole
+from voxelith.tiling.costs import node_cycles
 from voxelith.tiling.network import Network
 from voxelith.tiling.parts import Part
 from voxelith.tiling.stage import INPUT, RESULT, Blocks, Session, Stage, Store
-from voxelith.tiling.totals import Total
+from voxelith.tiling.totals import COMBINING_BYTES, Total
 
 
 def array_name(network: Network, value: Value) -> str:
@@ -75,6 +77,15 @@ class Tiles(_Compiled):
         self._orders = [order if x is network.input else None for x in part.sources]
         edges = {axis: np.array(tiles.edges[axis]) for axis in part.axes}
         self._traces = {axis: part.trace(axis, ends[:-1], ends[1:]) for axis, ends in edges.items()}
+        self.work = sum(node_cycles(node) * self._repeats(node.outputs[0]) for node in part.nodes)
+
+    def _repeats(self, y: Value) -> float:
+        """How often each of its cells is computed, on average."""
+        shares = {leader: np.ones(self.tiles.counts[leader]) for leader in self._traces}
+        for axis, leader in self._part.follows[y].items():
+            starts, stops = self._traces[leader][y, axis]
+            shares[leader] *= (stops - starts) / y.shape[axis]
+        return float(math.prod(along.sum() for along in shares.values()))
 
     def needs(self, index: Index) -> list[Box]:
         return [self._part.box(x, self._traces, index) for x in self._part.sources]
@@ -112,7 +123,7 @@ class Combination(Stage):
         sources = [_shares_name(network, y) for y in total.values]
         super().__init__(network.name(total.values[0]), next(iter(results.values())).grid, sources, results)
         self._total, self._shares, self._tiles = total, [tiles.results[name] for name in sources], tiles.tiles
-        self.peak_bytes = 6 * 8 * int(np.prod(self._shares[0].grid.shape))  # NumPy's temporaries, in float64
+        self.peak_bytes = COMBINING_BYTES * math.prod(self._shares[0].grid.shape)
 
     def needs(self, index: Index) -> list[Box]:
         return [whole(shares.grid.shape) for shares in self._shares]

@@ -21,7 +21,8 @@ from voxelith.tiling.stage import RESULT, Blocks, Job, Stage, lifetimes
 LEAST_WORKING_BYTES = 32 << 20  # In less, tiles would be nearly all halo.
 _HELD_SHARE = 1 / 3  # of the working memory, for arrays between stages
 _MEMORY_CYCLES, _FILE_CYCLES = 0.5, 1.5  # to move a byte, while the other threads wait
-_PROHIBITIVE = 1e3
+_NO_ROOM = 20  # times the price, for what the disk cannot hold. If it still pays, the user should find a larger disk.
+_PROHIBITIVE = 1e6
 _TRIES = 4
 
 
@@ -56,7 +57,7 @@ def plan_exact(graph: Graph, constants: Sequence[Array], setting: Setting) -> Jo
         return job
     if whole.peak_bytes <= budget.working:
         return in_one_piece
-    tiled = max(planner.least_bytes(), LEAST_WORKING_BYTES) + setting.result_bytes
+    tiled = planner.least_bytes() + setting.result_bytes
     is_result = 2 * setting.result_bytes > tiled + budget.taken
     raise budget.refusal(min(whole.peak_bytes, tiled), "Most of it is the result: pass one on disk as out." * is_result)
 
@@ -77,8 +78,13 @@ class _Planner:
         return next(filter(None, (self._job(stored, most_held) for stored, most_held in attempts)), None)
 
     def least_bytes(self) -> int:
-        smallest = (self._tiles(*item, self._estimate(*item).best(0)) for item in self._parts(self._storable).items())
-        return max(max(sum(t.measure(self._setting.threads, True)), *_peaks(self._combinations(t))) for t in smallest)
+        least = LEAST_WORKING_BYTES
+        for item in self._parts(self._storable).items():
+            tiles = self._tiles(*item, self._estimate(*item).best(0))
+            if 2 * sum(tiles.measure(self._setting.threads, thoroughly=False)) > least:
+                least = max(least, sum(tiles.measure(self._setting.threads, thoroughly=True)))
+            least = max(least, *_peaks(self._combinations(tiles)))
+        return least
 
     def _parts(self, stored: Collection[Value]) -> dict[tuple[Value, str | None], Part]:
         """In order, by their root and the array that it goes to."""
@@ -104,14 +110,14 @@ class _Planner:
     def _cycles(self, item: tuple[tuple[Value, str | None], Part]) -> float:
         limit = self.working - self._most_held / 2
         option = self._estimate(*item).best(limit)
-        return option.cycles * (1 if option.bytes <= limit else _PROHIBITIVE**2 * option.bytes / limit)
+        return option.cycles * (1 if option.bytes <= limit else _PROHIBITIVE * option.bytes / limit)
 
     def _estimate(self, key: tuple[Value, str | None], part: Part) -> Estimates:
         if (known := (key, frozenset(part.sources))) not in self._estimates:
             (root, name), setting = key, self._setting
             prices = {x: self._price(x) for x in part.sources} | {root: self._price(root) if name else 0}
-            if name not in (None, RESULT) and 3 * nbytes(root) > max(setting.scratch_free, self._most_held):
-                prices[root] *= _PROHIBITIVE
+            if name not in (None, RESULT) and 2 * nbytes(root) > max(setting.scratch_free, self._most_held):
+                prices[root] *= _NO_ROOM
             chunks = setting.result_chunks if name == RESULT else {}
             self._estimates[known] = Estimates(part, prices, chunks, setting.workers)
         return self._estimates[known]
@@ -133,7 +139,7 @@ class _Planner:
         sizes = {name: _bytes(blocks) for stage in stages for name, blocks in stage.results.items() if name not in held}
         spans = lifetimes(stages).items()
         scratch = max(sum(sizes.get(name, 0) for name, span in spans if at in span) for at in range(len(stages)))
-        least = sum(map(node_cycles, self._network.graph.nodes))
+        least = sum(map(node_cycles, {node for part in parts.values() for node in part.nodes}))
         return Job([self._network.graph], stages, held, least, peak + self._setting.result_bytes, scratch)
 
     def _fit(self, key: tuple[Value, str | None], part: Part, working: int) -> Tiles | None:
@@ -156,9 +162,7 @@ class _Planner:
                 return None
 
     def _tiles(self, key: tuple[Value, str | None], part: Part, option: Option) -> Tiles:
-        tiles = Tiles(part, option.lengths, key[1], self._setting.input_order, self._setting.algorithm)
-        tiles.work = option.work
-        return tiles
+        return Tiles(part, option.lengths, key[1], self._setting.input_order, self._setting.algorithm)
 
     def _combinations(self, tiles: Tiles) -> list[Combination]:
         return [Combination(self._network, total, tiles) for total in tiles.totals]

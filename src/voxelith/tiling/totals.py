@@ -14,6 +14,7 @@ from voxelith.shapes.dtypes import FLOAT64, is_float
 from voxelith.storage.boxes import Grid
 
 TOTALS = (Normalize, Sum, Mean, Product, Extreme)
+COMBINING_BYTES = 48  # for each share: NumPy's temporaries, in float64
 
 
 @dataclass(frozen=True)

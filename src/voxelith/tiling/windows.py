@@ -7,10 +7,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations, pairwise, product
 
 import numpy as np
 
+from voxelith.cpu.threads import in_parallel
 from voxelith.ir import Array, Graph, Value
 from voxelith.runtime import Progress
 from voxelith.runtime.family import packed_bytes, working_bytes
@@ -118,27 +120,20 @@ class Blending(Stage):
         def cells_of(window: Box) -> list[Box]:
             return [cell for cell in cut(common(self._rounded_out(window), tile), self.cell) if cell in missing]
 
-        runs = len(self._models) * len(self._windows.flips())
-        waits = {cell: runs * count for cell, count in Counter(c for w in windows for c in cells_of(w)).items()}
+        waits = Counter(cell for window in windows for cell in cells_of(window))
         sums: dict[Box, Array] = {}  # the classes' weighted scores, and then the weight
         weights = self._windows.weights()
         for number, window in enumerate(windows):
             if not (cells := cells_of(window)):
                 continue
-            start = number / len(windows)
-            for scores in self._scores(window, stores[INPUT], session, _within(progress, start, 1 / len(windows))):
-                for cell in cells:
-                    if cell not in sums:
-                        sums[cell] = np.zeros((self._classes + 1, *shape_of(cell)), self._dtype)
-                    part = common(cell, window)
-                    total, weight = sums[cell][:, *slices(part, cell)], weights[slices(part, window)]
-                    with np.errstate(invalid="ignore", over="ignore"):
-                        total[:-1] += scores[:, *slices(part, window)] * weight
-                    total[-1] += weight
-                    waits[cell] -= 1
-                    if not waits[cell]:
-                        stores[RESULT].write((*leading, *cell), self._reduce(sums.pop(cell), session.threads))
+            share = _within(progress, number / len(windows), 1 / len(windows))
+            for scores in self._scores(window, stores[INPUT], session, share):
+                sums |= {c: np.zeros((self._classes + 1, *shape_of(c)), self._dtype) for c in cells if c not in sums}
+                in_parallel(partial(_add, sums, iter(cells), window, scores, weights), session.threads)
                 del scores  # Its memory serves the next run.
+            waits.subtract(cells)
+            for cell in (cell for cell in cells if not waits[cell]):
+                stores[RESULT].write((*leading, *cell), self._reduce(sums.pop(cell), session.threads))
 
     def _rounded_out(self, box: Box) -> Box:
         return tuple(range(r.start // n * n, -(-r.stop // n) * n) for r, n in zip(box, self.cell, strict=True))
@@ -159,6 +154,17 @@ class Blending(Stage):
     def _reduce(self, sums: Array, threads: int) -> Array:
         plan = self.family(threads).plan(self._finishing(sums.shape[1:]), [None], [])
         return plan.run_small([(sums[:-1] / sums[-1])[None]])[0]
+
+
+def _add(sums: Mapping[Box, Array], cells: Iterator[Box], window: Box, scores: Array, weights: Array, _: int) -> None:
+    """Threads share the iterator."""
+    for cell in cells:
+        part = common(cell, window)
+        total, weight = sums[cell][:, *slices(part, cell)], np.ascontiguousarray(weights[slices(part, window)])
+        with np.errstate(invalid="ignore", over="ignore"):
+            for sum_, own in zip(total, scores[:, *slices(part, window)], strict=False):
+                sum_ += own * weight
+        total[-1] += weight
 
 
 def _within(progress: Progress, start: float, share: float) -> Progress:

@@ -32,4 +32,5 @@ def min_max(volume: Sliceable, channel_axes: int) -> Sliceable:
 
 def _scaled(lows: Array, widths: Array, channel_axes: int, piece: Array, box: Box) -> Array:
     channels = slices(box[:channel_axes])
-    return np.asarray((piece - lows[channels]) / widths[channels])
+    shifted = piece - lows[channels]
+    return np.divide(shifted, widths[channels], out=shifted)

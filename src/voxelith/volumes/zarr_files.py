@@ -1,11 +1,12 @@
 """Zarr arrays in folders. A result grows in a folder beside its destination, and moves there when it is whole.
 
-That folder holds `run.json`, which says what is being computed, and `array`. Each chunk is written in one step, empty
+That folder holds `run.json`, which says what is being computed, and the array. Each chunk is written in one step, empty
 ones too, so the chunks that exist are the record of what is done.
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import os
@@ -86,9 +87,9 @@ class PartialZarr:
     def __init__(self, path: Path) -> None:
         self.path, self._target = path, Path(os.path.realpath(path))
         self.folder = self._target.with_name(f"{self._target.name}.partial")
-        self._record_path, self._array_path = self.folder / "run.json", self.folder / "array"
+        self._record_path = self.folder / "run.json"
         self._identity: Mapping[str, Any] = {}
-        self.stages: Stages | None = None
+        self._stages: Stages | None = None
 
     def __enter__(self) -> Self:
         with extra("zarr"):
@@ -117,12 +118,13 @@ class PartialZarr:
     def claim(self, identity: Mapping[str, Any], overwrite: bool) -> None:
         """An earlier run's work is kept if it had this identity. Otherwise dropping it takes `overwrite`."""
         self._identity, where = json.loads(json.dumps(identity)), repr(str(self.folder))
+        # By its identity, since a cluster may still be writing tiles of a run whose client was killed.
+        digest = hashlib.sha256(json.dumps(self._identity, sort_keys=True).encode()).hexdigest()
+        self._array_path = self.folder / f"array-{digest[:16]}"
         self._continues = self._record_path.exists()
         try:
-            record: Any = (
-                json.loads(self._record_path.read_bytes()) if self._continues else {"version": _RECORD_VERSION}
-            )
-            self.stages = Stages(**record["stages"]) if record.get("stages") else None
+            record = json.loads(self._record_path.read_bytes())
+            self._stages = Stages(**record["stages"]) if record.get("stages") else None
             changed = [name for name, value in self._identity.items() if record.get(name) != value]
             reason = f"its {' and '.join(changed)} changed" if changed else None
             reason = reason if record["version"] == _RECORD_VERSION else "a later version of Voxelith began it"
@@ -131,6 +133,11 @@ class PartialZarr:
         if self._continues and reason and not overwrite:
             raise OutputError(f"Cannot continue the unfinished run in {where}: {reason}. --overwrite starts afresh.")
         self._continues &= not reason and _is_zarr(self._array_path)
+
+    @property
+    def stages(self) -> Stages | None:
+        """Those of the run that this one continues."""
+        return self._stages if self._continues else None
 
     def outline(self, shape: tuple[int, ...], dtype: DType, spatial: int) -> Any:
         """An empty array with the result's chunks, to plan by."""
@@ -153,8 +160,8 @@ class PartialZarr:
             if not self._continues:
                 self._drop_scratch()
                 self._record_path.unlink(missing_ok=True)
-                with suppress(FileNotFoundError):
-                    shutil.rmtree(self._array_path)
+                for earlier in self.folder.glob("array-*"):
+                    shutil.rmtree(earlier)
                 codec = ZstdCodec(level=1, checksum=True)
                 zarr.create_array(self._array_path, **self._layout, compressors=codec, zarr_format=3)
                 self._write_record()
@@ -162,13 +169,13 @@ class PartialZarr:
 
     def scratch_folder(self, plan: str, working_bytes: int, parent: Path) -> Path:
         """It outlives a run that stops."""
-        if self.stages and (self.stages.plan != plan or not Path(self.stages.folder).is_dir()):
+        if self._stages and (self._stages.plan != plan or not Path(self._stages.folder).is_dir()):
             self._drop_scratch()
-        if not self.stages:
+        if not self._stages:
             with writing_scratch(parent):
-                self.stages = Stages(plan, working_bytes, tempfile.mkdtemp(prefix=PREFIX, dir=parent))
+                self._stages = Stages(plan, working_bytes, tempfile.mkdtemp(prefix=PREFIX, dir=parent))
             self._write_record()
-        return Path(self.stages.folder)
+        return Path(self._stages.folder)
 
     def publish(self) -> Any:
         if not self.chunks(whole(self._layout["shape"])):
@@ -184,15 +191,15 @@ class PartialZarr:
         return read_zarr(self._target)
 
     def _drop_scratch(self) -> None:
-        if self.stages and Path(self.stages.folder).name.startswith(PREFIX):
-            for array in Path(self.stages.folder).glob("[0-9]*.[0-9]*"):
+        if self._stages and Path(self._stages.folder).name.startswith(PREFIX):
+            for array in Path(self._stages.folder).glob("[0-9]*.[0-9]*"):
                 shutil.rmtree(array, ignore_errors=True)
             with suppress(OSError):
-                Path(self.stages.folder).rmdir()
-        self.stages = None
+                Path(self._stages.folder).rmdir()
+        self._stages = None
 
     def _write_record(self) -> None:
-        record = {"version": _RECORD_VERSION, **self._identity, "stages": self.stages and asdict(self.stages)}
+        record = {"version": _RECORD_VERSION, **self._identity, "stages": self._stages and asdict(self._stages)}
         with atomic_write(self._record_path) as temporary:
             temporary.write_text(json.dumps(record, indent=2))
 
