@@ -20,6 +20,7 @@ from benchmarks.worker import Worker
 
 _SETTLE_SECONDS = 0.05  # Thread pools spin for a while after their work, which would slow the next engine.
 _OUT_OF_THE_RACE = 1.5  # A peer this many times slower than the fastest is not timed again.
+_LONG_SECONDS = 20  # A longer run varies little, and is timed once.
 _MOST_DISAGREEMENT = 2e-5  # on a layer, in relative L2: two engines, each within 1e-5 of the truth
 _MOST_NETWORK_DISAGREEMENT = 1e-4  # with the nearest peer. Some sum a norm's 256³ voxels in float32, and are 4e-2 off.
 _PEERS = [name for name in reversed(ENGINES) if name != OURS]
@@ -86,7 +87,7 @@ def _in_turn(row: Row, model: Path, threads: int, rounds: int) -> None:
             first, row.samples[name] = worker.warm_up()
             row.times[name] = [first]
             if row.is_racing(name):
-                row.times[name] = [worker.seconds() for _ in range(rounds)]
+                row.times[name] = [worker.seconds() for _ in range(1 if first > _LONG_SECONDS else rounds)]
             row.peak_bytes[name] = worker.finish()
         except BrokenProcessPool:
             if name == OURS:

@@ -237,10 +237,11 @@ def test_progress_rises_through_the_stages(rng):
     assert np.diff(seen).min() > -1e-12 and np.diff(seen).max() < 0.2 and seen[-1] == 1
 
 
-def test_too_little_scratch_space_is_refused_before_the_work(rng, tmp_path, monkeypatch):
+def test_too_little_scratch_space_is_refused_before_the_work(rng, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    graph, volume = unet(rng, norm=True), normal(rng, 24, 32, 32)
     with pytest.raises(vx.OutputError, match=r"of scratch files, and .* has 1kB free"):
-        vx.predict(unet(rng, True), normal(rng, 24, 32, 32), memory="500kB", progress=lambda _: False, scratch=tmp_path)
+        vx.predict(graph, volume, memory=least_budget(vx.predict, graph, volume), progress=lambda _: False)
 
 
 def test_a_scratch_disk_that_fills_up(rng, tmp_path, monkeypatch):

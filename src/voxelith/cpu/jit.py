@@ -108,5 +108,9 @@ def _optimised(source: str, machine: Any) -> Any:
     for name, value in _TUNING.items():
         setattr(options, name, value)
     passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # The manager's first base class hides this method, so closing it would leak most of a megabyte.
+    llvm.NewPassManager._dispose(manager)
+    manager.detach()
     return module

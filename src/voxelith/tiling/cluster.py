@@ -18,7 +18,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import dask.config
 import distributed
 
 from voxelith.cpu import default_threads
@@ -105,13 +104,13 @@ def _compute(number: int, threads: int | None, index: Index, shared: tuple[Job, 
 @contextmanager
 def _keeping_environment() -> Iterator[None]:
     """Dask sets OMP_NUM_THREADS=1 in this process for its children's sake, which would slow all later work here."""
-    before = {name: os.environ.get(name) for name in dask.config.get("distributed.nanny.pre-spawn-environ")}
+    before = dict(os.environ)
     try:
         yield
     finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @contextmanager
