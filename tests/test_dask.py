@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from unittest.mock import patch
 
 import dask
@@ -115,6 +116,21 @@ def test_new_workers_leave_this_process_its_threads(rng, tmp_path):
     before = dict(os.environ)
     vx.predict_file(dilated(rng), save(tmp_path, normal(rng, 4, 4, 4)), tmp_path / "out.zarr", workers=1)
     assert dict(os.environ) == before
+
+
+def test_a_cluster_that_loses_all_its_workers(rng, tmp_path, client, monkeypatch):
+    monkeypatch.setattr("voxelith.tiling.cluster._PATIENCE_SECONDS", 2)
+    source = save(tmp_path, normal(rng, 256, 128, 128))
+
+    def dismiss(_):
+        client.cluster.scale(0)
+        while client.nthreads():
+            time.sleep(0.1)
+
+    with pytest.raises(vx.ClusterError, match="no worker for 2 s"):
+        vx.predict_file(
+            unet(rng, norm=True), source, tmp_path / "out.zarr", scheduler=client, progress=dismiss, scratch=tmp_path
+        )
 
 
 def test_workers_need_zarr_on_both_sides(rng, tmp_path):

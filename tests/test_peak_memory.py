@@ -70,6 +70,15 @@ def test_the_smallest_budget_does_for_files_that_do_not_fit_it(rng, tmp_path, vo
     assert "Wrote" in said and peak <= parse_bytes(least)
 
 
+def test_a_preview_of_wide_planes(rng, tmp_path, voxelith):
+    dilated(rng, (1,)).save(tmp_path / "model.onnx")
+    nibabel.save(nibabel.Nifti1Image(rng.integers(9, size=(2, 3000, 3000), dtype="u1"), np.eye(4)), tmp_path / "in.nii")
+    peak, said = voxelith(
+        "model.onnx", "in.nii", "-o", "out.nii", "--labels", "--preview", "out.png", "--memory", "400MB"
+    )
+    assert "Wrote" in said and peak <= 400e6
+
+
 def test_memory_maps_larger_than_the_budget(rng, tmp_path, python):
     dilated(rng, (1,)).save(tmp_path / "model.onnx")
     np.save(tmp_path / "in.npy", np.broadcast_to(normal(rng, 320), (320, 320, 320)))

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -27,6 +28,7 @@ SMALL = {"memory": "700kB", "scratch": "scratch"}
 def data(rng, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(zarr_files, "_CHUNK_EDGES", (8, 8))
+    monkeypatch.setattr("voxelith.tiling.windows.CELL_VOXELS", 8**3)
     Path("scratch").mkdir()
     dilated(rng).save("plain.onnx")
     unet(rng, norm=True).save("normed.onnx")
@@ -184,6 +186,44 @@ vx.predict_file(graph, "large.zarr", "out.zarr", memory=resident_bytes() + 175e6
     assert relative_error(zarr.open("out.zarr")[...], vx.predict(vx.load(model), data)) < 1e-5
 
 
+@pytest.mark.parametrize("name", ["out.nii", "out.zarr"])
+def test_what_appears_at_the_destination_meanwhile_is_kept(name):
+    with pytest.raises(vx.OutputError, match="exists already"):
+        vx.predict_file("plain.onnx", "in.zarr", name, progress=lambda _: Path(name).write_text("mine"))
+    assert Path(name).read_text() == "mine"
+
+
+def test_an_input_that_changes_meanwhile_gives_no_output():
+    with pytest.raises(vx.VolumeError, match="changed during the run"):
+        vx.predict_file("plain.onnx", "in.zarr", "out.zarr", progress=lambda _: edit_input())
+    assert not Path("out.zarr").exists()
+
+
+def test_two_scans_of_one_size_and_time_are_told_apart(data):
+    for name, values in {"a.nii": data, "b.nii": -data}.items():
+        nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), name)
+        os.utime(name, (0, 0))
+    with pytest.raises(vx.CancelledError):
+        vx.predict_file("plain.onnx", "a.nii", "out.zarr", progress=lambda _: False)
+    with pytest.raises(vx.OutputError, match="its input changed"):
+        vx.predict_file("plain.onnx", "b.nii", "out.zarr")
+
+
+@pytest.mark.usefixtures("bare_budgets")
+def test_scratch_files_move_to_a_new_folder(data):
+    stop_halfway("normed.onnx")
+    Path("larger").mkdir()
+    seen = []
+
+    def progress(share):
+        assert not any(Path("scratch").iterdir())
+        seen.append(share)
+
+    vx.predict_file("normed.onnx", "in.zarr", "out.zarr", progress=progress, **SMALL | {"scratch": "larger"})
+    assert seen[0] > 0.5 and not any(Path("larger").iterdir())
+    assert relative_error(zarr.open("out.zarr")[...], vx.predict(vx.load("normed.onnx"), data)) < 1e-5
+
+
 def test_two_runs_cannot_share_an_output():
     def second(_):
         with pytest.raises(vx.OutputError, match="Another run is writing it"):
@@ -211,7 +251,9 @@ def test_zarr_and_nifti_mix(data):
         (None, "in.zarr", "in.zarr/out.zarr", "one inside the other"),
         (None, "in.zarr", "absent/out.zarr", "'absent' does not exist"),
         (lambda: Path("mine.zarr/notes").mkdir(parents=True), "in.zarr", "mine.zarr", "is not a Zarr array"),
-        (lambda: Path("out.zarr.partial/notes").mkdir(parents=True), "in.zarr", "out.zarr", "is in the way"),
+        (lambda: zarr.open_group("g.zarr").create_array("a", data=np.ones(2)), "in.zarr", "g.zarr", "To write inside"),
+        (lambda: Path("in.zarr/9.9.9").symlink_to("nowhere"), "in.zarr", "out.zarr", "Cannot read 'in.zarr/9.9.9'"),
+        (lambda: Path("out.zarr.partial/arrays").mkdir(parents=True), "in.zarr", "out.zarr", "is in the way"),
     ],
 )
 def test_bad_paths_give_one_message_and_change_nothing(prepare, source, output, words):

@@ -5,6 +5,7 @@ import pickle
 import shutil
 from types import SimpleNamespace
 
+import dask.array
 import h5py
 import numpy as np
 import pytest
@@ -164,7 +165,7 @@ def test_anything_sliceable_is_touched_a_piece_at_a_time(rng, monkeypatch):
 def test_changes_to_a_private_memory_map_survive(rng, tmp_path):
     np.save(tmp_path / "a.npy", np.zeros((20, 20, 20), np.float32))
     (private := np.load(tmp_path / "a.npy", "c"))[...] = data = normal(rng, 20, 20, 20)
-    assert np.array_equal(vx.predict(vx.Graph(-vx.input("x")), private, memory="40kB")[0], -data)
+    assert np.array_equal(vx.predict(vx.Graph(-vx.input("x")), private, memory="72kB")[0], -data)
     assert np.array_equal(private, data)
 
 
@@ -259,3 +260,48 @@ def test_a_deep_graph_pickles(rng):
     for _ in range(1500):
         y = y + 1
     assert vx.predict(pickle.loads(pickle.dumps(vx.Graph(y))), np.zeros((1, 1, 1))).item() == 1500
+
+
+def test_zarr_arrays_overlap_by_where_they_are(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data, graph = np.ones((1, 8, 8, 8), np.float32), vx.Graph(-vx.input("x"))
+    out = zarr.open_group(tmp_path / "group").create_array("a", data=data)
+    for volume in (zarr.open_array("group/a"), dask.array.from_zarr(out) + 1):
+        with pytest.raises(vx.ArgumentError, match="overlaps"):
+            vx.predict(graph, volume, out=out)
+    assert (vx.predict(graph, zarr.array(data), out=zarr.array(data))[...] == -1).all()
+
+
+def test_a_dask_array_is_read_into_out_by_its_own_chunks():
+    read = []
+    volume = dask.array.ones((64, 256, 256), chunks=(64, 128, 256))
+    volume = volume.map_blocks(lambda x: read.append(1) or x, meta=np.empty((0, 0, 0)))
+    assert vx.predict(vx.Graph(-vx.input("x")), volume, out=np.empty((1, *volume.shape), "f")).max() == -1
+    assert len(read) == 2
+
+
+def test_what_will_become_resident_counts(tmp_path):
+    graph, data = vx.Graph(-vx.input("x")), np.zeros((1, 50, 50, 50), np.float32)
+    np.save(tmp_path / "a.npy", data)
+    shared, on_file = np.load(tmp_path / "a.npy", "r"), on_disk("memmap", tmp_path, "out", data)
+    assert least_budget(vx.predict, graph, shared, out=on_file) < data.nbytes / 10
+    assert least_budget(vx.predict, graph, shared, out=np.empty_like(data)) > data.nbytes
+    assert least_budget(vx.predict, graph, np.load(tmp_path / "a.npy", "c"), out=on_file) > data.nbytes
+
+
+def test_padding_ends_on_the_volumes_grid_where_the_network_rounds_up(rng):
+    x, w = vx.input("x", (1, 1, None)), normal(rng, 1, 1, 3)
+    half = vx.conv(x, w, stride=2, padding=1)
+    inner = half + vx.repeat(vx.conv(half, w, stride=2, padding=1), 2, -1)
+    graph, volume = vx.Graph(vx.repeat(inner, 2, -1)), normal(rng, 9)
+    assert vx.predict(graph, normal(rng, 11)).shape == (1, 12)
+    with pytest.warns(vx.PaddingWarning, match="padded with zeros to 12"):
+        alone, twice = vx.predict(graph, volume), vx.predict([graph, graph], volume)
+    assert np.array_equal(alone, vx.predict(graph, np.pad(volume, (0, 3)))[:, :9]) and np.array_equal(alone, twice)
+
+
+def test_no_conversion_loses_values_quietly():
+    with pytest.raises(vx.VolumeError, match="uint8 cannot hold"):
+        vx.predict(vx.Graph(vx.input("x", dtype="uint8") + 1), np.full((2, 2, 2), 300.0))
+    with pytest.raises(vx.OutputError, match="too large for float16"):
+        vx.predict(vx.Graph(vx.input("x") * 1e9), np.ones((2, 2, 2)), out=np.empty((1, 2, 2, 2), np.float16))

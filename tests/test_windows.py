@@ -91,7 +91,8 @@ def test_finished_cells_leave_before_the_last_window(rng):
         ({"window": 8, "overlap": 1}, "from 0 to below 1"),
         ({"window": 8, "blend": "linear"}, "blend must be"),
         ({"window": 8, "mirror": [3]}, "spatial axes from 0 to 2"),
-        ({"overlap": 0.5}, "give a window too"),
+        ({"window": 10**7}, "No machine can"),
+        ({"overlap": np.full(3, 0.5)}, "give a window too"),
     ],
 )
 def test_misuse(rng, options, words):
@@ -105,6 +106,7 @@ def test_networks_that_cannot_slide_or_be_averaged(rng):
         ([vx.Graph(vx.max_pool(x, 2))], "on the input's grid"),
         ([dilated(rng), vx.Graph(vx.relu(x))], "must give one shape"),
         ([vx.Graph(vx.sigmoid(x)), vx.Graph(vx.relu(x))], "all end in a softmax or sigmoid"),
+        ([vx.Graph(vx.argmax(x, 1, True))], "gives whole numbers"),
         ([], "needs a network"),
     ]:
         with pytest.raises(vx.VoxelithError, match=words):

@@ -35,8 +35,8 @@ def write_whole(path: Path, data: Any) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def check_absent(path: Path) -> None:
-    if path.exists():
+def check_absent(*paths: Path) -> None:
+    for path in filter(Path.exists, paths):
         raise OutputError(f"{str(path)!r} exists already. --overwrite, or overwrite=True, replaces it.")
 
 

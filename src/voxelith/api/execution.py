@@ -15,7 +15,7 @@ from voxelith.ops.arguments import one_of, whole_number
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.runtime.budget import Budget, format_bytes, parse_bytes
 from voxelith.runtime.memory import release_heap
-from voxelith.storage.pieces import Sliceable, axis_order, piece_bytes
+from voxelith.storage.pieces import Sliceable, axis_order, growth_bytes, piece_bytes
 from voxelith.storage.scratch import Scratch
 from voxelith.tiling.planner import Setting
 from voxelith.tiling.running import between_stages, in_this_process, run_job
@@ -98,8 +98,9 @@ class Execution:
     ) -> Setting:
         """Without `out`, the result is gathered in memory."""
         missing = len(prediction.batch) - len(volume.shape)
+        pieces = max(piece_bytes(volume), 0 if out is None else piece_bytes(out, writing=True))
         setting = Setting(
-            budget.less(max(piece_bytes(volume), 0 if out is None else piece_bytes(out, writing=True))),
+            budget.less(pieces + growth_bytes(volume) + (0 if out is None else growth_bytes(out, writing=True))),
             self.threads or default_threads(),
             self._algorithm,
             (*range(missing), *(missing + axis for axis in axis_order(volume))),
@@ -119,7 +120,8 @@ class Execution:
             )
         if prediction.padded:
             own, padded = _format_size(prediction.batch[2:]), _format_size(prediction.padded)
-            reason = "is smaller than the window" if prediction.has_own_window else "does not suit the network"
+            slides = prediction.windows and prediction.windows.slides
+            reason = "is smaller than the window" if slides else "does not suit the network"
             message = f"A size of {own} {reason}. It is padded with zeros to {padded}, and the result cropped back."
             warnings.warn(message, PaddingWarning, stacklevel=3)
         if self._on_plan:

@@ -12,7 +12,7 @@ from voxelith.api.graph import AnyPath, Graph, check_graph, load
 from voxelith.api.prediction import Prediction, WindowOptions
 from voxelith.api.profile import Profile
 from voxelith.api.resuming import digest_model, digest_volume, run_to_zarr
-from voxelith.errors import ArgumentError, OutputError, ShapeError, extra
+from voxelith.errors import ArgumentError, OutputError, ShapeError, VolumeError, extra
 from voxelith.files import check_absent
 from voxelith.ops.arguments import flag, listed, one_of, whole_number
 from voxelith.runtime.budget import Budget, highest_resident_bytes
@@ -76,8 +76,8 @@ def predict_file(
         check_nifti_writable(destination)
     if preview is not None:
         check_preview_writable(Path(preview))
-    for path in () if flag("predict_file", "overwrite", overwrite) else filter(None, (destination, preview)):
-        check_absent(Path(path))
+    kept = [] if flag("predict_file", "overwrite", overwrite) else [Path(p) for p in (destination, preview) if p]
+    check_absent(*kept)
 
     with ExitStack() as stack:
         space, earlier_peak = stack.enter_context(Scratch(scratch)), highest_resident_bytes()
@@ -88,7 +88,8 @@ def predict_file(
             execution.reached_bytes = peak
         holds = Budget.now(execution.memory).holds
         scan = Volume(read_zarr(source), None) if from_zarr else read_nifti(source, space, holds)
-        prediction = Prediction(graphs, scan.data.shape, output, WindowOptions(window, overlap, blend, mirror))
+        windows = WindowOptions(window, overlap, blend, mirror)
+        prediction = Prediction(graphs, scan.data.shape, output, windows, on_grid=True)
         if (prediction.grid != scan.grid and (preview or not to_zarr or not from_zarr)) or not prediction.shape:
             raise ShapeError(
                 f"The network turns a grid of {scan.grid} into {prediction.grid}, so its result cannot keep the "
@@ -107,7 +108,7 @@ def predict_file(
             if is_spread:
                 with extra("dask"):
                     from voxelith.tiling.cluster import connect
-                cluster = stack.enter_context(connect(scheduler, workers, execution.threads))
+                cluster = stack.enter_context(connect(scheduler, workers, execution.threads, space))
                 cluster.check_shared(source.absolute())
             result = run_to_zarr(prediction, volume, partial, execution, cluster)
         else:
@@ -118,10 +119,17 @@ def predict_file(
             held = Held(job.arrays[RESULT], adopts=job.is_whole)
             execution.run(job, setting, execution.stores(job, volume, held if spilled is None else Output(spilled)))
             result = held.array.reshape(prediction.shape) if spilled is None else spilled
+
+        check_absent(*kept)  # Again, since a run can take days.
+        if not partial:
             write_nifti(destination, result, like=scan)
-    if preview is not None:
-        are_probabilities = output == "probabilities" or prediction.are_probabilities
-        write_preview(Path(preview), scan, result if output == "labels" else as_labels(result, are_probabilities))
+        elif from_zarr and digest_volume(source) != identity["input"]:
+            raise VolumeError(f"The volume {str(source)!r} changed during the run, so the result would mix two states.")
+        if preview is not None:
+            are_probabilities = output == "probabilities" or prediction.are_probabilities
+            write_preview(Path(preview), scan, result if output == "labels" else as_labels(result, are_probabilities))
+        if partial:
+            partial.publish()
 
 
 def _graph(model: object, params: AnyPath | None, any_size: bool) -> Graph:

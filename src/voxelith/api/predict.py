@@ -110,7 +110,8 @@ def _checked_out(out: Any, prediction: Prediction, volume: Sliceable) -> Any:
         raise ShapeError(f"predict gives the shape {prediction.shape}, but out has {tuple(out.shape)}.")
     if not (is_float(out.dtype) if is_float(prediction.dtype) else np.can_cast(prediction.dtype, out.dtype)):
         raise DTypeError(f"predict gives {prediction.dtype}, which out's {out.dtype} cannot hold.")
-    if (isinstance(out, np.ndarray) and not out.flags.writeable) or getattr(out, "read_only", False):
+    is_locked = getattr(out, "read_only", False) or getattr(getattr(out, "file", None), "mode", None) == "r"
+    if is_locked or (isinstance(out, np.ndarray) and not out.flags.writeable):
         raise ArgumentError("predict: out is read-only.")
     if may_overlap(out, volume):
         raise ArgumentError("predict: out overlaps the volume, whose voxels later tiles still need.")
@@ -134,7 +135,7 @@ def _plan_lazily(prediction: Prediction, volume: Sliceable, execution: Execution
 
     def plan(budget: Budget) -> Any:
         more = {"workers": workers, "may_hold": False, "scratch_free": float("inf"), "input_is_at_hand": False}
-        setting = execution.setting(prediction, budget, volume, volume, **more)
+        setting = execution.setting(prediction, budget, volume, None, result_bytes=0, **more)
         return replace(prediction.job(setting), scratch_bytes=0), setting
 
     if not budget.is_given and budget.working > _LAZY_WORKING_BYTES:

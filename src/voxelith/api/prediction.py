@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from voxelith import ir, passes
 from voxelith.api.graph import Graph, check_graph
-from voxelith.errors import ArgumentError, ShapeError
+from voxelith.errors import ArgumentError, DTypeError, ShapeError
 from voxelith.ir import Array
 from voxelith.ops.activation import Sigmoid
 from voxelith.ops.arguments import axis_numbers, each, finite_number, listed, one_of, whole_number
@@ -22,12 +23,13 @@ from voxelith.ops.views import Expect, Transpose
 from voxelith.passes.rewriting import copy, rewrite
 from voxelith.runtime import random_key
 from voxelith.shapes import TensorType, format_shape
-from voxelith.shapes.dtypes import FLOAT32
+from voxelith.shapes.dtypes import FLOAT32, is_float
 from voxelith.tiling.planner import Setting, plan_exact
 from voxelith.tiling.stage import Job
 from voxelith.tiling.windows import BLENDS, Blending, Windows, plan_windows, scores_dtype
 
 OUTPUTS = ("raw", "probabilities", "labels")
+_MOST_VOXELS = 2**56
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,15 @@ class Prediction:
     `grid`. `padded` is the size at which the networks run, if that is more than the volume's.
     """
 
-    def __init__(self, graphs: Sequence[Graph], volume: tuple[int, ...], output: str, options: WindowOptions) -> None:
+    def __init__(
+        self,
+        graphs: Sequence[Graph],
+        volume: tuple[int, ...],
+        output: str,
+        options: WindowOptions,
+        on_grid: bool = False,
+    ) -> None:
+        """If the result must be `on_grid`, a size that the network would round up is padded too."""
         self._output = one_of("predict", "output", output, OUTPUTS)
         if not graphs:
             raise ArgumentError("predict needs a network.")
@@ -84,12 +94,12 @@ class Prediction:
 
         windows = options.parse([max(n, 1) for n in size])
         if options.window is None:
-            if options != WindowOptions(mirror=options.mirror):
+            if windows != WindowOptions(mirror=options.mirror).parse(windows.size):
                 raise ArgumentError("predict: overlap and blend are for sliding windows, so give a window too.")
-            first = _at_accepted_size(graphs[0], TensorType(self.batch, dtypes[0]))
-            windows = options.parse([max(n, 1) for n in first[0].inputs[0].shape[2:]])
-        self.has_own_window = options.window is not None
-        self.windows = windows if self.has_own_window or windows.mirror or others else None
+            on_grid = on_grid or bool(windows.mirror or others)
+            first = _at_accepted_size(graphs[0], TensorType(self.batch, dtypes[0]), on_grid)
+            windows = replace(windows, size=tuple(max(n, 1) for n in first[0].inputs[0].shape[2:]), slides=False)
+        self.windows = windows if windows.slides or windows.mirror or others else None
         if self.windows:
             batch = (*self.batch[:2], *windows.size)
             self._models = [_specialised(g, TensorType(batch, dtype)) for g, dtype in zip(graphs, dtypes, strict=True)]
@@ -129,6 +139,8 @@ class Prediction:
         (x, *_), shapes = self._models[0][0].inputs, [graph.outputs[0].shape for graph, _ in self._models]
         if 0 in self.batch:
             raise ShapeError(f"Sliding windows need a volume with voxels, not one of shape {self.batch[1:]}.")
+        if not all(is_float(graph.outputs[0].dtype) for graph, _ in self._models):
+            raise DTypeError("Windows, mirroring and averaging blend scores, but the network gives whole numbers.")
         if len(set(shapes)) > 1:
             raise ShapeError(f"Networks that are averaged must give one shape, but these give {shapes}.")
         if shapes[0][2:] != x.shape[2:]:
@@ -164,6 +176,8 @@ def _batch_shape(shape: tuple[int, ...], wanted: TensorType) -> tuple[int, ...]:
 
 def _specialised(graph: Graph, given: Any) -> tuple[ir.Graph, list[Array]]:
     """With its constants, which are its inputs after the first."""
+    if math.prod(given.shape) > _MOST_VOXELS:
+        raise ShapeError(f"No machine can run a network on the shape {given.shape[1:]}.")
     constants = graph._arrays([np.broadcast_to(np.zeros((), given.dtype), given.shape)])
     types = [given, *(TensorType(array.shape, array.dtype) for array in constants)]
     special = passes.set_mode(passes.specialise(graph._ir, types), training=False)
@@ -172,9 +186,9 @@ def _specialised(graph: Graph, given: Any) -> tuple[ir.Graph, list[Array]]:
     return special, constants + [random_key(None) for _ in special.inputs[len(types) :]]
 
 
-def _at_accepted_size(graph: Graph, given: Any) -> tuple[ir.Graph, list[Array]]:
+def _at_accepted_size(graph: Graph, given: Any, on_grid: bool) -> tuple[ir.Graph, list[Array]]:
     try:
-        return _specialised(graph, given)
+        found = _specialised(graph, given)
     except ShapeError as error:
         channels = {graph._ir.names[graph._ir.inputs[0]]: (*given.shape[:2], *[None] * len(given.shape[2:]))}
         try:
@@ -183,7 +197,18 @@ def _at_accepted_size(graph: Graph, given: Any) -> tuple[ir.Graph, list[Array]]:
             raise error from None
         if above in (None, given.shape) or 0 in given.shape:
             raise
-    return _specialised(graph, TensorType(above, given.dtype))
+        found, on_grid = _specialised(graph, TensorType(above, given.dtype)), True
+
+    # A U-Net with no skip at its finest level accepts an odd size, and gives the next even one.
+    (x, *_), (y,) = found[0].inputs, found[0].outputs
+    if on_grid and len(x.shape) == len(y.shape) and x.shape[2:] != y.shape[2:]:
+        fields = passes.receptive_fields(found[0], y, statistics=False).get(x, ())
+        axes = zip(fields[2:], x.shape[2:], y.shape[2:], strict=False)
+        if all(n == m or (n < m and field and field.stride == 1) for field, n, m in axes):
+            with suppress(ShapeError):
+                larger = _specialised(graph, TensorType((*x.shape[:2], *y.shape[2:]), given.dtype))
+                return larger if larger[0].outputs[0].shape == y.shape else found
+    return found
 
 
 def _on_true_size(graph: ir.Graph, batch: tuple[int, ...]) -> ir.Graph:

@@ -15,7 +15,7 @@ import numpy as np
 from voxelith.api.execution import Execution
 from voxelith.api.graph import Graph
 from voxelith.api.prediction import Prediction
-from voxelith.errors import OutputError
+from voxelith.errors import OutputError, VolumeError
 from voxelith.storage.pieces import Sliceable
 from voxelith.storage.scratch import folder_bytes
 from voxelith.tiling.running import run_job
@@ -32,8 +32,7 @@ _WEIGHT_COPIES = 3  # in a worker: as they arrive, as they are pickled, and as a
 def digest_model(model: Any, graph: Graph) -> str:
     """Of the file, or else of the listing and the ops; and of the weights, which may lie in other files."""
     if isinstance(model, str | os.PathLike):
-        with Path(model).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
+        digest = _digest_file(Path(model))
     else:
         digest = hashlib.sha256(f"{graph}{[node.op for node in graph._ir.nodes]}".encode())
     for array in (value.data for value in graph._ir.parameters if value.data is not None):
@@ -42,12 +41,22 @@ def digest_model(model: Any, graph: Graph) -> str:
 
 
 def digest_volume(path: Path) -> str:
-    """Of its files' names, sizes and times of change. Reading a teravoxel to find out would take hours."""
-    digest = hashlib.sha256()
-    for file in _files(path):
-        status = file.stat()
-        digest.update(os.fsencode(f"{file.relative_to(path)} {status.st_size} {status.st_mtime_ns}\n"))
+    """Of a file; or of a folder's place and its files' names, sizes and times. Reading a teravoxel would take hours."""
+    try:
+        if not path.is_dir():
+            return _digest_file(path).hexdigest()
+        digest = hashlib.sha256(os.fsencode(path.resolve()))
+        for file in _files(path):
+            status = file.stat()
+            digest.update(os.fsencode(f"{file.relative_to(path)} {status.st_size} {status.st_mtime_ns}\n"))
+    except OSError as error:
+        raise VolumeError(f"Cannot read {error.filename!r} of the volume: {error.strerror}.") from error
     return digest.hexdigest()
+
+
+def _digest_file(path: Path) -> Any:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256")
 
 
 def _files(path: Path) -> Iterator[Path]:
@@ -65,7 +74,10 @@ def _digest_plan(job: Job) -> str:
 def run_to_zarr(
     prediction: Prediction, volume: Sliceable, partial: PartialZarr, execution: Execution, cluster: Cluster | None
 ) -> Sliceable:
-    spatial = len(prediction.grid)
+    """The result, which is yet to be published."""
+    spatial, earlier = len(prediction.grid), partial.stages
+    if earlier and not execution.scratch.is_chosen and Path(earlier.folder).is_dir():
+        execution.scratch.parent = Path(earlier.folder).parent
     out = partial.outline(prediction.shape, prediction.dtype, spatial)
     if cluster:
         budget = cluster.budget(execution.memory).less(_WEIGHT_COPIES * prediction.weight_bytes)
@@ -78,8 +90,8 @@ def run_to_zarr(
 
     # The same memory gives the same plan, which can use the earlier run's scratch files.
     used = 0
-    if (earlier := partial.stages) and setting.budget.is_about(earlier.working_bytes):
-        used = folder_bytes(Path(earlier.folder))
+    if earlier and setting.budget.is_about(earlier.working_bytes):
+        used = folder_bytes(Path(earlier.folder)) if Path(earlier.folder).parent == execution.scratch.parent else 0
         setting = replace(setting, budget=replace(budget, taken=budget.total - earlier.working_bytes))
     setting = replace(setting, scratch_free=setting.scratch_free + used)
     execution.announce(prediction, job := prediction.job(setting), setting)
@@ -97,4 +109,4 @@ def run_to_zarr(
             execution.run(job, setting, stores)
     except OutputError as error:
         raise OutputError(f"{error} What is finished is kept, and the same run will continue from there.") from error
-    return partial.publish()
+    return out

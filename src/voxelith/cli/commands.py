@@ -115,7 +115,7 @@ def run(
     profile: Annotated[bool, Option("--profile", help="Print each layer's time, against the ceilings.")] = False,
     quiet: Quiet = False,
 ) -> None:
-    """Run a network on a scan. The output has the scan's geometry, and by default the network's raw values."""
+    """Run a network on a scan. The output has the scan's grid, and by default the network's raw values."""
     if labels and probabilities:
         raise typer.BadParameter("choose either --labels or --probabilities.")
     kind = "labels" if labels else "probabilities" if probabilities else "raw"

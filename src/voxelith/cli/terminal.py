@@ -23,7 +23,9 @@ def say(message: str) -> None:
 @contextmanager
 def failures_as_messages() -> Iterator[None]:
     # Ending by an exception lets a write that is under way remove its temporary file.
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    heeded = (number for number in endings if signal.getsignal(number) != signal.SIG_IGN)  # nohup ignores one.
+    handlers = {number: signal.signal(number, lambda number, _: sys.exit(128 + number)) for number in heeded}
     try:
         yield
     except VoxelithError as error:
@@ -33,7 +35,8 @@ def failures_as_messages() -> Iterator[None]:
         say("Error: There is not enough memory.")
         raise typer.Exit(FAILED) from error
     finally:
-        signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
+from typing import cast
 
 import psutil
 
@@ -31,7 +32,7 @@ def parse_bytes(size: object) -> int:
     number = size
     if isinstance(size, str) and (found := re.fullmatch(r"(\d+\.?\d*|\.\d+) *([kmgt]i?|)b?", size.strip().lower())):
         number = float(found[1]) * _UNITS[found[2]]
-    if isinstance(number, bool) or not isinstance(number, Real) or not 1 <= float(number) < math.inf:
+    if isinstance(number, bool) or not isinstance(number, Real) or not 1 <= cast(float, number) < 2**80:
         raise ArgumentError(f"memory must be a size such as '2GB' or '512MiB', or a number of bytes, not {size!r}.")
     return round(float(number))
 
@@ -74,12 +75,13 @@ class Budget:
     taken: int
     is_given: bool
     reached: int = 0
+    resident: int | None = None  # when it was made, if that was in this process
 
     @staticmethod
     def now(total: int | None, sharers: int = 1) -> Budget:
         resident = resident_bytes()
         default = resident + int(_DEFAULT_SHARE * free_bytes() / sharers)
-        return Budget(total or default, resident + RESERVED_BYTES, total is not None)
+        return Budget(total or default, resident + RESERVED_BYTES, total is not None, resident=resident)
 
     @property
     def working(self) -> int:
@@ -96,7 +98,8 @@ class Budget:
         return working <= self.working + _JITTER_BYTES
 
     def refusal(self, working: int, advice: str = "") -> OutOfMemoryError:
-        least = max(self.taken + working, self.reached) + _JITTER_BYTES
+        grown = 0 if self.resident is None else max(resident_bytes() - self.resident, 0)  # A retry starts from there.
+        least = max(self.taken + grown + working, self.reached) + _JITTER_BYTES
         given = "A memory budget of {}" if self.is_given else "The default budget of {}, most of the free memory,"
         return OutOfMemoryError(
             f"{given.format(format_bytes(self.total))} is too small for this network and volume. "

@@ -7,6 +7,7 @@ import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -55,8 +56,9 @@ def axis_order(array: Sliceable) -> tuple[int, ...]:
 def chunks_of(array: Sliceable, writing: bool = False) -> tuple[int, ...]:
     """The least that its library decodes, or encodes, at once."""
     chunks = (writing and getattr(array, "shards", None)) or getattr(array, "chunks", None)
-    is_regular = isinstance(chunks, tuple) and all(isinstance(size, int) for size in chunks)
-    return tuple(chunks or ()) if is_regular else (1,) * len(array.shape)
+    if not isinstance(chunks, tuple):
+        return (1,) * len(array.shape)
+    return tuple(max(sizes) if isinstance(sizes, tuple) else int(sizes) for sizes in chunks)  # Dask lists them all.
 
 
 def fill_block(shape: Sequence[int], chunks: Sequence[int], order: Sequence[int], elements: int) -> tuple[int, ...]:
@@ -76,6 +78,15 @@ def piece_bytes(array: Sliceable, writing: bool = False) -> int:
     if isinstance(array, np.ndarray) and _file_map(array) is None:
         return 0
     return math.prod(block_of(array, writing)) * (3 * int(array.dtype.itemsize) + 4)
+
+
+def growth_bytes(array: Sliceable, writing: bool = False) -> int:
+    """What may become resident for good: a private map as it is read, or a new array as it is filled."""
+    if isinstance(array, Mapped):
+        return growth_bytes(array.array)
+    if not isinstance(array, np.ndarray) or is_mapped(array):
+        return 0
+    return array.nbytes if writing or _any_map(array) is not None else 0
 
 
 def pieces(array: Sliceable) -> Iterator[tuple[Box, NDArray[Any]]]:
@@ -117,32 +128,45 @@ def write_box(array: Any, box: Box, data: NDArray[Any]) -> None:
 def reserve_space(array: Sliceable) -> None:
     """Writing through a memory map to a full disk would kill the process. This raises OSError instead."""
     if (mapped := _file_map(array)) is not None and mapped.filename and hasattr(os, "posix_fallocate"):
-        with suppress(FileNotFoundError), open(mapped.filename, "r+b") as file:  # noqa: PTH123
+        with suppress(FileNotFoundError), Path(mapped.filename).open("r+b") as file:
             os.posix_fallocate(file.fileno(), mapped.offset, max(mapped.nbytes, 1))
 
 
 def may_overlap(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        first, second = _file_map(a), _file_map(b)
+        first, second = _any_map(a), _any_map(b)
         if first is not None and second is not None and first.filename and first.filename == second.filename:
             return first.offset < second.offset + second.nbytes and second.offset < first.offset + first.nbytes
         return bool(np.may_share_memory(a, b))
-    # Zarr's and h5py's names for where an array is.
-    places = ((getattr(a, name, None), getattr(b, name, None)) for name in ("store_path", "id"))
-    return a is b or any(first is not None and type(a) is type(b) and first == second for first, second in places)
+    if layers := getattr(getattr(b, "dask", None), "layers", None):
+        wrapped = (layer[name] for name, layer in layers.items() if str(name).startswith("original-"))
+        return any(may_overlap(a, getattr(array, "value", array)) for array in wrapped)
+    return a is b or (type(a) is type(b) and _location(a) == _location(b))
+
+
+def _location(array: Any) -> object:
+    """Of a Zarr array, an HDF5 dataset, or anything else."""
+    if (place := getattr(array, "store_path", None)) is None:
+        return getattr(array, "id", id(array))
+    return Path(root, place.path).resolve() if (root := getattr(place.store, "root", None)) else str(place)
 
 
 def is_mapped(array: Sliceable) -> bool:
     return _file_map(array) is not None
 
 
-def _file_map(array: Any) -> np.memmap[Any, Any] | None:
-    """The memory map that it is a view of, unless that holds changes of its own."""
+def _any_map(array: Any) -> np.memmap[Any, Any] | None:
+    """The memory map that it is a view of."""
     while isinstance(array, np.ndarray):
         if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
-            return None if array.mode == "c" else array
+            return array
         array = array.base
     return None
+
+
+def _file_map(array: Any) -> np.memmap[Any, Any] | None:
+    """Not a private one, which may hold changes of its own."""
+    return mapped if (mapped := _any_map(array)) is not None and mapped.mode != "c" else None
 
 
 def _release_pages(array: Any) -> None:

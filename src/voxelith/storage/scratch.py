@@ -27,7 +27,8 @@ class Scratch:
             raise ArgumentError(f"scratch must be a folder's path, not {type(parent).__name__}.")
         self.parent = Path(tempfile.gettempdir() if parent is None else parent).absolute()
         if not self.parent.is_dir():
-            raise OutputError(f"The scratch folder {str(parent)!r} does not exist.")
+            raise OutputError(f"Cannot use {str(parent)!r} for scratch files: there is no such folder.")
+        self.is_chosen = parent is not None
         self._folder: Path | None = None
         self._numbers = count()
 

@@ -7,17 +7,20 @@ import logging
 import os
 import pickle
 import secrets
+import signal
 import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any
 
+import dask.config
 import distributed
 
 from voxelith.cpu import default_threads
@@ -25,13 +28,14 @@ from voxelith.errors import ClusterError
 from voxelith.runtime import Progress
 from voxelith.runtime.budget import Budget
 from voxelith.storage.boxes import Index
+from voxelith.storage.scratch import Scratch
 from voxelith.tiling.running import Runner
 from voxelith.tiling.stage import Job, Store
 from voxelith.tiling.workers import compute_tile
 
 _TILES_IN_FLIGHT = 2  # for each worker
 _WORKER_SHARE = 0.7  # of its memory limit. Dask pauses a worker at 0.8.
-_PATIENCE_SECONDS, _POLL_SECONDS = 30, 0.05
+_PATIENCE_SECONDS, _POLL_SECONDS = 120, 0.5
 
 
 class Cluster:
@@ -66,30 +70,50 @@ class Cluster:
 
         def run(number: int, tiles: Sequence[Index], progress: Progress) -> None:
             task = partial(_compute, number, self._threads)
-            futures = (client.submit(partial(task, i), shared, key=(f"stage{number}-{name}", *i)) for i in tiles)
-            running = distributed.as_completed(list(islice(futures, _TILES_IN_FLIGHT * self.size)), loop=client.loop)
+            waiting = (client.submit(partial(task, i), shared, key=(f"stage{number}-{name}", *i)) for i in tiles)
             try:
-                for done, future in enumerate(running, start=1):
-                    future.result()
-                    future.release()  # Or it would be computed again if its worker died.
-                    running.update(list(islice(futures, 1)))
+                for done in self._finish(waiting):
                     progress(done / len(tiles))
+                while any(client.run(_is_busy, name, on_error="ignore").values()):
+                    time.sleep(_POLL_SECONDS / 10)
             except distributed.KilledWorker as error:
                 raise ClusterError("Several workers died on one tile. Is the budget above their limit?") from error
-            except distributed.CancelledError as error:
-                raise ClusterError(f"The cluster gave up the work: {error}") from error
-            finally:
-                client.cancel(list(running.futures))
-                while any(client.run(_is_busy, name, on_error="ignore").values()):
-                    time.sleep(_POLL_SECONDS)
+            except (distributed.CancelledError, OSError) as error:
+                raise ClusterError(f"The scheduler was lost, or gave up the work: {error}") from error
 
         return run
+
+    def _finish(self, waiting: Iterator[Any]) -> Iterator[int]:
+        """Yields the number that are done, at least once a second."""
+        finished: SimpleQueue[Any] = SimpleQueue()
+        running: set[Any] = set()
+        done, staffed = 0, time.monotonic()
+        try:
+            while True:
+                for future in islice(waiting, _TILES_IN_FLIGHT * self.size - len(running)):
+                    running.add(future)
+                    future.add_done_callback(finished.put)
+                if not running:
+                    return
+                with suppress(Empty):
+                    (future := finished.get(timeout=_POLL_SECONDS)).result()
+                    running.remove(future)
+                    future.release()  # Or it would be computed again if its worker died.
+                    done += 1
+                if self._client.nthreads():
+                    staffed = time.monotonic()
+                elif time.monotonic() - staffed > _PATIENCE_SECONDS:
+                    raise ClusterError(f"The cluster has had no worker for {_PATIENCE_SECONDS} s.")
+                yield done
+        finally:
+            for future in running:
+                future.release()
 
 
 def _own_budget(total: int | None, sharers: int) -> Budget:
     import zarr  # noqa: F401  # It counts.
 
-    return Budget.now(total, sharers)
+    return replace(Budget.now(total, sharers), resident=None)
 
 
 def _is_busy(name: str, dask_worker: Any) -> bool:
@@ -114,11 +138,12 @@ def _keeping_environment() -> Iterator[None]:
 
 
 @contextmanager
-def connect(scheduler: Any, workers: int | None, threads: int | None) -> Iterator[Cluster]:
+def connect(scheduler: Any, workers: int | None, threads: int | None, scratch: Scratch) -> Iterator[Cluster]:
     """To a scheduler's address or a client, or else to so many new processes here."""
     with ExitStack() as stack:
         if workers:
             stack.enter_context(_keeping_environment())
+            stack.enter_context(dask.config.set(temporary_directory=str(scratch.folder())))
             local = distributed.LocalCluster(
                 n_workers=workers,
                 threads_per_worker=threads or max(default_threads() // workers, 1),
@@ -133,4 +158,11 @@ def connect(scheduler: Any, workers: int | None, threads: int | None) -> Iterato
                 scheduler = stack.enter_context(distributed.Client(scheduler, set_as_default=False))
             except (OSError, ValueError, TypeError) as error:
                 raise ClusterError(f"Cannot reach the scheduler {scheduler!r}: {error}") from error
-        yield Cluster(scheduler, threads)
+        try:
+            yield Cluster(scheduler, threads)
+        except BaseException:
+            for nanny in local.workers.values() if workers else ():  # They would finish their tiles first.
+                nanny.status = distributed.Status.closing_gracefully
+                with suppress(AttributeError, OSError):
+                    os.kill(nanny.pid, signal.SIGTERM)
+            raise

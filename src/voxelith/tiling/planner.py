@@ -8,6 +8,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from voxelith.errors import OutOfMemoryError
 from voxelith.ir import Array, Graph, Value
 from voxelith.ops.elementwise import Elementwise
 from voxelith.runtime.budget import Budget
@@ -41,6 +42,11 @@ class Setting:
     may_hold: bool = True  # arrays between stages, in memory
     workers: int = 1
 
+    def refusal(self, working: int, advice: str = "") -> OutOfMemoryError:
+        if 2 * self.result_bytes > working + self.budget.taken:
+            advice = "Most of it is the result: pass one on disk as out."
+        return self.budget.refusal(working, advice)
+
 
 def plan_exact(graph: Graph, constants: Sequence[Array], setting: Setting) -> Job:
     """The graph is specialised. Its inputs are the volume, and then the constants."""
@@ -58,8 +64,7 @@ def plan_exact(graph: Graph, constants: Sequence[Array], setting: Setting) -> Jo
     if whole.peak_bytes <= budget.working:
         return in_one_piece
     tiled = planner.least_bytes() + setting.result_bytes
-    is_result = 2 * setting.result_bytes > tiled + budget.taken
-    raise budget.refusal(min(whole.peak_bytes, tiled), "Most of it is the result: pass one on disk as out." * is_result)
+    raise setting.refusal(min(whole.peak_bytes, tiled))
 
 
 class _Planner:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
+
 from voxelith.errors import CancelledError
 from voxelith.runtime import Progress
 from voxelith.runtime.memory import release_heap
@@ -48,7 +50,7 @@ def run_job(job: Job, stores: Mapping[str, Store], runner: Runner, progress: Cal
     total, spans = sum(stage.work for stage in job.stages), lifetimes(job.stages)
 
     def report(share: float) -> None:
-        if progress and progress(min(share, 1.0)) is False:
+        if progress and isinstance(answer := progress(min(share, 1.0)), bool | np.bool_) and not answer:
             raise CancelledError("The run was cancelled.")
 
     def stages() -> Iterator[tuple[int, list[Index], float, float]]:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ from voxelith.files import write_whole
 from voxelith.ir import Array
 from voxelith.ops.window import trailing
 from voxelith.runtime.memory import fresh_array
-from voxelith.shapes.dtypes import DType
+from voxelith.shapes.dtypes import DType, is_float
 from voxelith.storage.boxes import Box, Grid, Index, common, shape_of, slices, whole, within
-from voxelith.storage.pieces import Sliceable, is_mapped, read_box, write_box
+from voxelith.storage.pieces import Mapped, Sliceable, is_mapped, read_box, write_box
 from voxelith.storage.scratch import writing_scratch
 from voxelith.tiling.stage import Blocks
 
@@ -36,11 +37,20 @@ class _Store:
 def _read_converted(array: Sliceable, box: Box, into: Array) -> None:
     """The array may lack leading axes of size 1."""
     missing = len(box) - len(array.shape)
+    if not is_float(into.dtype) and not np.can_cast(array.dtype, into.dtype):
+        array = Mapped(array, partial(_exactly, into.dtype), into.dtype)
     try:
         with np.errstate(over="raise"):
             read_box(array, box[missing:], into[(0,) * missing + (...,)])
     except FloatingPointError as error:
         raise VolumeError(f"The volume has values too large for the network's {into.dtype}.") from error
+
+
+def _exactly(dtype: DType, piece: Array, _: Box) -> Array:
+    with np.errstate(invalid="ignore"):
+        if not np.array_equal(converted := piece.astype(dtype), piece):
+            raise VolumeError(f"The volume has values that the network's {dtype} cannot hold.")
+    return converted
 
 
 class Input(_Store):
@@ -75,7 +85,10 @@ class Output(_Store):
     def write(self, box: Box, data: Array) -> None:
         missing = len(box) - len(self._array.shape)
         try:
-            write_box(self._array, box[missing:], data[(0,) * missing + (...,)])
+            with np.errstate(over="raise"):
+                write_box(self._array, box[missing:], data[(0,) * missing + (...,)])
+        except FloatingPointError as error:
+            raise OutputError(f"Cannot write {self._name}: it has values too large for {self._array.dtype}.") from error
         except (OSError, RuntimeError, ValueError) as error:
             raise OutputError(f"Cannot write {self._name}: {getattr(error, 'strerror', None) or error}.") from error
 

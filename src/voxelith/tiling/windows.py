@@ -4,7 +4,7 @@ Scores are summed in small cells. Once the last window that touches a cell is do
 """
 
 import math
-from collections import Counter
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +27,7 @@ from voxelith.tiling.stage import INPUT, RESULT, Blocks, Job, Session, Stage, St
 BLENDS = ("constant", "gaussian")
 _SIGMA, _LEAST_WEIGHT = 0.125, 1e-3  # of the window's size; of the weight at its centre
 CELL_VOXELS = 1 << 15
+_MOST_TILES = 1 << 10  # along one axis. Nor is one under half a window, which would repeat each many times.
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,14 @@ class Windows:
     overlap: tuple[float, ...]
     blend: str
     mirror: tuple[int, ...]
+    slides: bool = True  # Otherwise the one window is the volume, with any padding after it.
 
     def along(self, axis: int, length: int) -> list[range]:
         """The last one is moved back to end with the volume. On a shorter axis, one window overhangs both ends."""
         size = self.size[axis]
         step = max(int(size * (1 - self.overlap[axis])), 1)
-        starts = [*range(0, length - size, step), length - size] if length >= size else [-((size - length) // 2)]
+        overhang = (size - length) // 2 * self.slides
+        starts = [*range(0, length - size, step), length - size] if length >= size else [-overhang]
         return [range(start, start + size) for start in starts]
 
     def weights(self) -> Array:
@@ -75,10 +78,12 @@ class Blending(Stage):
         setting: Setting,
     ) -> None:
         self._models, self._windows, self._finish, self.shape = models, windows, finish, tuple(shape)
+        self.slides = windows.slides
         self._classes = models[0][0].outputs[0].shape[1]
         self._dtype = scores_dtype(models)
         edge = 2 ** (CELL_VOXELS.bit_length() // len(windows.size))
-        self.cell = tuple(min(setting.result_chunks.get(axis, edge), n) for axis, n in list(enumerate(shape))[2:])
+        chunks = (setting.result_chunks.get(axis, 1) for axis in range(2, len(shape)))
+        self.cell = tuple(min(n * max(edge // n, 1), size) for n, size in zip(chunks, shape[2:], strict=True))
         self.places = [windows.along(axis, size) for axis, size in enumerate(shape[2:])]
         super().__init__("windows", Grid(()), [INPUT], {}, setting.algorithm)
 
@@ -105,7 +110,9 @@ class Blending(Stage):
         return (self._classes + 1) * self._dtype.itemsize
 
     def touching(self, axis: int, cells: range) -> list[range]:
-        return [window for window in self.places[axis] if window.start < cells.stop and cells.start < window.stop]
+        places = self.places[axis]
+        first = bisect_right(places, cells.start, key=lambda window: window.stop)
+        return places[first : bisect_left(places, cells.stop, key=lambda window: window.start)]
 
     def needs(self, index: Index) -> list[Box]:
         spans = (self.touching(axis, cells) for axis, cells in enumerate(self.tiles.box(index)[2:]))
@@ -114,26 +121,20 @@ class Blending(Stage):
 
     def compute(self, index: Index, stores: Mapping[str, Store], session: Session, progress: Progress) -> None:
         leading, tile = self.tiles.box(index)[:2], self.tiles.box(index)[2:]
-        windows = list(product(*(self.touching(axis, cells) for axis, cells in enumerate(tile))))
-        missing = {cell for cell in cut(tile, self.cell) if not stores[RESULT].has((*leading, *cell))}
-
-        def cells_of(window: Box) -> list[Box]:
-            return [cell for cell in cut(common(self._rounded_out(window), tile), self.cell) if cell in missing]
-
-        waits = Counter(cell for window in windows for cell in cells_of(window))
+        axes = [self.touching(axis, cells) for axis, cells in enumerate(tile)]
+        count, weights, result = math.prod(map(len, axes)), self._windows.weights(), stores[RESULT]
         sums: dict[Box, Array] = {}  # the classes' weighted scores, and then the weight
-        weights = self._windows.weights()
-        for number, window in enumerate(windows):
-            if not (cells := cells_of(window)):
+        for number, window in enumerate(product(*axes)):
+            touched = cut(common(self._rounded_out(window), tile), self.cell)
+            if not (cells := [cell for cell in touched if cell in sums or not result.has((*leading, *cell))]):
                 continue
-            share = _within(progress, number / len(windows), 1 / len(windows))
-            for scores in self._scores(window, stores[INPUT], session, share):
+            for scores in self._scores(window, stores[INPUT], session, _within(progress, number / count, 1 / count)):
                 sums |= {c: np.zeros((self._classes + 1, *shape_of(c)), self._dtype) for c in cells if c not in sums}
                 in_parallel(partial(_add, sums, iter(cells), window, scores, weights), session.threads)
                 del scores  # Its memory serves the next run.
-            waits.subtract(cells)
-            for cell in (cell for cell in cells if not waits[cell]):
-                stores[RESULT].write((*leading, *cell), self._reduce(sums.pop(cell), session.threads))
+            for cell in cells:
+                if window == tuple(self.touching(axis, at)[-1] for axis, at in enumerate(cell)):
+                    result.write((*leading, *cell), self._reduce(sums.pop(cell), session.threads))
 
     def _rounded_out(self, box: Box) -> Box:
         return tuple(range(r.start // n * n, -(-r.stop // n) * n) for r, n in zip(box, self.cell, strict=True))
@@ -183,7 +184,8 @@ def plan_windows(stage: Blending, graphs: Sequence[Graph], setting: Setting) -> 
         time = math.prod(runs) / tiles * math.ceil(tiles / setting.workers)
         options.append((time, tiles, fixed + voxels * stage.voxel_bytes, math.prod(runs), lengths))
     if not (fitting := [option for option in options if option[2] <= setting.budget.working]):
-        raise setting.budget.refusal(min(option[2] for option in options), "A smaller window needs less.")
+        advice = "A smaller window needs less." if stage.slides else "In sliding windows it needs less."
+        raise setting.refusal(min(option[2] for option in options), advice)
     *_, stage.peak_bytes, stage.work, lengths = min(fitting)
     stage.cut_into(lengths)
     return Job(graphs, [stage], least_work=math.prod(map(len, stage.places)), peak_bytes=stage.peak_bytes)
@@ -197,7 +199,7 @@ def _options(stage: Blending, axis: int) -> Iterator[tuple[int, int, int, int, i
     span = max(stop - start for start, stop in ends)
     carried = max((stop - start for (_, stop), (start, _) in pairwise(ends)), default=0)
     for length in tile_lengths(size, cell):
-        if length == size or 2 * length >= len(places[0]):  # Shorter ones would repeat each window many times.
+        if length == size or (2 * length >= len(places[0]) and size // length <= _MOST_TILES):
             starts = range(0, size, length)
             runs = sum(len(stage.touching(axis, range(start, min(start + length, size)))) for start in starts)
             yield length, len(starts), runs, min(span, length), min(carried, length)

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from voxelith.errors import OutputError
 from voxelith.files import atomic_write, check_writable
 from voxelith.ir import Array
-from voxelith.storage.boxes import as_box, shape_of, slices
+from voxelith.storage.boxes import Box, as_box, cut, shape_of, slices, whole
 from voxelith.storage.pieces import Sliceable, pieces, read_box
 from voxelith.volumes.nifti import Volume
 
@@ -65,11 +65,11 @@ def write_preview(path: Path, scan: Volume, labels: Sliceable) -> None:
         n = counts[stored][:: (sign := int(turn[stored, 1]))]
         middle = range(len(n))[::sign][int(np.searchsorted(np.cumsum(n), n.sum() / 2)) if n.any() else len(n) // 2]
         box = tuple(range(middle, middle + 1) if at == stored else range(size) for at, size in enumerate(scan.grid))
-        thin = read_box(array, (range(1),) * (len(array.shape) - 3) + box).reshape(shape_of(box))
+        thin = _sampled(array, box)
         return np.rot90(orientations.apply_orientation(thin, turn).squeeze(axis))
 
     values = [plane(scan.data, axis) for axis in range(3)]
-    shown = np.concatenate([cut.ravel() for cut in values]).astype(np.float64)
+    shown = np.concatenate([each.ravel() for each in values]).astype(np.float64)
     finite = shown[np.isfinite(shown)]
     window = np.percentile(finite, [0.5, 99.5]) if finite.size else np.zeros(2)
 
@@ -81,6 +81,18 @@ def write_preview(path: Path, scan: Volume, labels: Sliceable) -> None:
         _caption(picture, axis * _PANEL, name, sides)
     with atomic_write(path) as temporary:
         picture.save(temporary, "PNG")
+
+
+def _sampled(array: Sliceable, box: Box) -> Array:
+    """Of the first channel. A plane may not fit in memory, so no more of it is kept than the picture can show."""
+    taken = [cells[:: -(-len(cells) // (2 * _PANEL))] for cells in box]
+    found, channel = np.empty(shape_of(tuple(taken)), array.dtype), (range(1),) * (len(array.shape) - 3)
+    for part in cut(whole(found.shape), [max(_PANEL // cells.step, 1) for cells in taken]):
+        own = [cells[at.start : at.stop] for cells, at in zip(taken, part, strict=True)]
+        hull = tuple(range(cells[0], cells[-1] + 1) for cells in own)
+        piece = read_box(array, channel + hull).reshape(shape_of(hull))
+        found[slices(part)] = piece[tuple(slice(None, None, cells.step) for cells in own)]
+    return found
 
 
 def _overlay(values: Array, labels: Array, window: Array, size: tuple[int, int]) -> Image.Image:

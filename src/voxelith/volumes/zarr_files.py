@@ -10,6 +10,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -26,6 +27,7 @@ from voxelith.storage.scratch import PREFIX, writing_scratch
 
 _RECORD_VERSION = 1
 _METADATA = ("zarr.json", ".zarray", ".zgroup")
+_OWN_NAMES = re.compile(r"lock|run\.json|array-[0-9a-f]{16}|replaced-\w{8}|\.partial-.*")
 _CHUNK_EDGES, _MANY_VOXELS = (64, 128), 1 << 31  # The larger keeps a teravoxel to half a million files.
 
 
@@ -39,7 +41,7 @@ def _is_zarr(path: Path) -> bool:
 
 def read_zarr(path: Path) -> Any:
     where = repr(str(path))
-    if (path / "run.json").is_file():
+    if any((folder / "run.json").is_file() and folder.suffix == ".partial" for folder in (path, path.parent)):
         raise VolumeError(f"The volume {where} is the unfinished output of a run. Start that again to finish it.")
     if not _is_zarr(path):
         raise VolumeError(f"The volume {where} is a folder, and not a Zarr array.")
@@ -95,20 +97,31 @@ class PartialZarr:
         with extra("zarr"):
             import filelock
             import zarr  # noqa: F401
-        if self._target.exists() and not (_is_zarr(self._target) or _is_empty(self._target)):
-            raise OutputError(f"Cannot write {str(self.path)!r}: it exists, and is not a Zarr array.")
+        self._check_replaceable()
         self._lock = filelock.FileLock(self.folder / "lock", timeout=0)
         with self._writing():
             if not self._target.parent.is_dir():
                 raise OSError(f"The folder {str(self.path.parent)!r} does not exist")
             self.folder.mkdir(exist_ok=True)
-            if not all(name.startswith(("lock", "run.json", "array", ".partial-")) for name in os.listdir(self.folder)):  # noqa: PTH208
+            if not all(_OWN_NAMES.fullmatch(entry.name) for entry in self.folder.iterdir()):
                 raise OSError(f"{str(self.folder)!r} is in the way")
             try:
                 self._lock.acquire()
             except filelock.Timeout:
                 raise OSError("Another run is writing it") from None
         return self
+
+    def _check_replaceable(self) -> None:
+        import zarr
+
+        if self._target.exists() and not _is_empty(self._target):
+            try:
+                zarr.open_array(self._target, mode="r")
+            except (OSError, ValueError, TypeError, KeyError) as error:
+                inside = f" To write inside it, name {str(self.path / 'result.zarr')!r}." * _is_zarr(self._target)
+                raise OutputError(
+                    f"Cannot write {str(self.path)!r}: it exists, and is not a Zarr array.{inside}"
+                ) from error
 
     def __exit__(self, *_: object) -> None:
         if not self._record_path.exists():
@@ -168,32 +181,46 @@ class PartialZarr:
             return zarr.open_array(self._array_path, mode="r+").with_config({"write_empty_chunks": True})
 
     def scratch_folder(self, plan: str, working_bytes: int, parent: Path) -> Path:
-        """It outlives a run that stops."""
+        """It outlives a run that stops, and moves if that continues with another parent."""
         if self._stages and (self._stages.plan != plan or not Path(self._stages.folder).is_dir()):
             self._drop_scratch()
-        if not self._stages:
+        if not self._stages or Path(self._stages.folder).parent != parent:
             with writing_scratch(parent):
-                self._stages = Stages(plan, working_bytes, tempfile.mkdtemp(prefix=PREFIX, dir=parent))
+                folder = tempfile.mkdtemp(prefix=PREFIX, dir=parent)
+                for array in self._scratch_arrays():
+                    shutil.move(array, folder)
+            self._drop_scratch()
+            self._stages = Stages(plan, working_bytes, folder)
             self._write_record()
         return Path(self._stages.folder)
 
-    def publish(self) -> Any:
+    def publish(self) -> None:
         if not self.chunks(whole(self._layout["shape"])):
             raise OutputError(f"Chunks are missing from {str(self.folder)!r}. Start the run again to compute them.")
+        self._check_replaceable()
         with self._writing():
             self._drop_scratch()
             for left in self._array_path.rglob("*.partial"):  # by a process that was killed as it wrote
                 left.unlink()
-            if self._target.exists():
-                self._target.rename(Path(tempfile.mkdtemp(prefix="array-replaced-", dir=self.folder), "array"))
-            self._array_path.rename(self._target)
+            replaced = Path(tempfile.mkdtemp(prefix="replaced-", dir=self.folder), self._target.name)
+            try:
+                if self._target.exists():
+                    self._target.rename(replaced)
+                self._array_path.rename(self._target)
+            finally:
+                if replaced.exists() and not self._target.exists():
+                    replaced.rename(self._target)
             self._record_path.unlink()
-        return read_zarr(self._target)
+
+    def _scratch_arrays(self) -> list[Path]:
+        """A record that was edited must not lead to other files."""
+        is_ours = self._stages and Path(self._stages.folder).name.startswith(PREFIX)
+        return list(Path(self._stages.folder).glob("[0-9]*.[0-9]*")) if self._stages and is_ours else []
 
     def _drop_scratch(self) -> None:
-        if self._stages and Path(self._stages.folder).name.startswith(PREFIX):
-            for array in Path(self._stages.folder).glob("[0-9]*.[0-9]*"):
-                shutil.rmtree(array, ignore_errors=True)
+        for array in self._scratch_arrays():
+            shutil.rmtree(array, ignore_errors=True)
+        if self._stages:
             with suppress(OSError):
                 Path(self._stages.folder).rmdir()
         self._stages = None
