@@ -4,11 +4,13 @@ import math
 import tempfile
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.cases import CASES, Case
+from benchmarks.engines import pytorch
 from benchmarks.tables import heading, line
 from benchmarks.worker import in_new_process, peak_bytes
 
@@ -68,16 +70,24 @@ def _tiled(model: Path, source: Path, memory: str | None, threads: int) -> tuple
 
 def report_windows(threads: int) -> None:
     print(f"\nLabels from nnU-Net in Gaussian windows of {_WINDOW}³ over {_VOLUME}³, in seconds and peak GB:\n")
-    heading("classes", "Voxelith", "MONAI", "MONAI, channels last", "speed-up", "share of the memory", "equal labels")
+    heading("classes", "Voxelith", "MONAI", "speed-up", "share of the memory", "equal labels")
     for classes in (3, 32):
         case = Case("windows", f"nnU-Net-{classes}", (1, 1, *[_VOLUME] * 3), "NnUNet", {"classes": classes})
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
             ours = in_new_process(_our_windows, case, case.write_model(Path(folder)), threads)
-        peers = [in_new_process(_monai_windows, case, channels_last, threads) for channels_last in (False, True)]
-        cells = (f"{seconds:.1f}, {peak / 1e9:.2f}" for seconds, peak, _ in (ours, *peers))
-        seconds, peak = (min(peer[index] for peer in peers) for index in range(2))
-        equal = math.floor(1e6 * np.mean(ours[2] == peers[0][2])) / 1e4
-        line(classes, *cells, f"{seconds / ours[0]:.2f}×", f"{ours[1] / peak:.0%}", f"{equal}%")
+        peer = in_new_process(_monai_windows, case, in_new_process(_prefers_channels_last, case, threads), threads)
+        cells = (f"{seconds:.1f}, {peak / 1e9:.2f}" for seconds, peak, _ in (ours, peer))
+        equal = math.floor(1e6 * np.mean(ours[2] == peer[2])) / 1e4
+        line(classes, *cells, f"{peer[0] / ours[0]:.2f}×", f"{ours[1] / peer[1]:.0%}", f"{equal}%")
+
+
+def _prefers_channels_last(case: Case, threads: int) -> bool:
+    window, seconds = replace(case, shape=(1, 1, *[_WINDOW] * 3)), {}
+    for channels_last in (False, True):
+        run, start = pytorch(window, Path(), threads, channels_last), time.perf_counter()
+        run()
+        seconds[channels_last] = time.perf_counter() - start
+    return seconds[True] < seconds[False]
 
 
 def _our_windows(case: Case, model: Path, threads: int) -> tuple:

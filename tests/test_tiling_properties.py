@@ -7,7 +7,7 @@ from random_volumes import volume_networks
 
 import voxelith as vx
 from voxelith import ir
-from voxelith.api.prediction import _specialised
+from voxelith.api.padding import specialised
 from voxelith.shapes import TensorType
 from voxelith.storage.boxes import slices
 from voxelith.tiling.exact import Tiles
@@ -31,7 +31,7 @@ def evaluate(graph, arrays):
 def test_any_tile_of_any_value_from_any_stored_ones(seed, rounds):
     rng = np.random.default_rng(seed)
     for graph, volume in volume_networks(rng, rounds(20)):
-        network = tileable(*_specialised(graph, TensorType((1, *volume.shape), volume.dtype)))
+        network = tileable(*specialised(graph, TensorType((1, *volume.shape), volume.dtype)))
         values = evaluate(network.graph, [volume[None].astype(np.float64), *network.constants.values()])
         assert relative_error(values[network.output], by_reference(graph, volume[None])[0]) < 1e-6
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from voxelith.api.execution import Execution, Tiling
 from voxelith.api.graph import AnyPath, Graph, check_graph, load
-from voxelith.api.prediction import Prediction, WindowOptions
+from voxelith.api.prediction import Prediction
 from voxelith.api.profile import Profile
 from voxelith.api.resuming import digest_model, digest_volume, run_to_zarr
+from voxelith.api.window_options import WindowOptions
 from voxelith.errors import ArgumentError, OutputError, ShapeError, VolumeError, extra
 from voxelith.files import check_absent
 from voxelith.ops.arguments import flag, listed, one_of, whole_number

@@ -10,8 +10,9 @@ import numpy as np
 
 from voxelith.api.execution import Execution, Tiling
 from voxelith.api.graph import AnyPath, Graph
-from voxelith.api.prediction import Prediction, WindowOptions
+from voxelith.api.prediction import Prediction
 from voxelith.api.profile import Profile
+from voxelith.api.window_options import WindowOptions
 from voxelith.errors import ArgumentError, DTypeError, OutputError, ShapeError
 from voxelith.ops.arguments import listed
 from voxelith.runtime import result_converter

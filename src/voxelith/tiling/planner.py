@@ -26,6 +26,8 @@ _NO_ROOM = 20  # times the price, for what the disk cannot hold. If it still pay
 _PROHIBITIVE = 1e6
 _TRIES = 4
 
+_Goal = tuple[Value, str | None]  # a stage's root and the array that it goes to, unless only its totals are wanted
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -91,8 +93,8 @@ class _Planner:
             least = max(least, *_peaks(self._combinations(tiles)))
         return least
 
-    def _parts(self, stored: Collection[Value]) -> dict[tuple[Value, str | None], Part]:
-        """In order, by their root and the array that it goes to."""
+    def _parts(self, stored: Collection[Value]) -> dict[_Goal, Part]:
+        """In the order in which they run."""
         network = self._network
         roots = [x for x in network.graph.names if x in stored or x in network.totals]
         names = [(x, array_name(network, x) if x in stored else None) for x in roots]
@@ -112,12 +114,12 @@ class _Planner:
                     parts = {key: part for key, part in parts.items() if key not in before} | after
         return stored
 
-    def _cycles(self, item: tuple[tuple[Value, str | None], Part]) -> float:
+    def _cycles(self, item: tuple[_Goal, Part]) -> float:
         limit = self.working - self._most_held / 2
         option = self._estimate(*item).best(limit)
         return option.cycles * (1 if option.bytes <= limit else _PROHIBITIVE * option.bytes / limit)
 
-    def _estimate(self, key: tuple[Value, str | None], part: Part) -> Estimates:
+    def _estimate(self, key: _Goal, part: Part) -> Estimates:
         if (known := (key, frozenset(part.sources))) not in self._estimates:
             (root, name), setting = key, self._setting
             prices = {x: self._price(x) for x in part.sources} | {root: self._price(root) if name else 0}
@@ -147,7 +149,7 @@ class _Planner:
         least = sum(map(node_cycles, {node for part in parts.values() for node in part.nodes}))
         return Job([self._network.graph], stages, held, least, peak + self._setting.result_bytes, scratch)
 
-    def _fit(self, key: tuple[Value, str | None], part: Part, working: int) -> Tiles | None:
+    def _fit(self, key: _Goal, part: Part, working: int) -> Tiles | None:
         """Each plan shows by how much the estimates are off, which corrects the next guess."""
         estimates, threads, limit = self._estimate(key, part), self._setting.threads, float(working)
         tried: dict[Option, Tiles] = {}
@@ -166,7 +168,7 @@ class _Planner:
             if option == (option := estimates.best(0.9 * option.bytes * working / tiles.peak_bytes)):
                 return None
 
-    def _tiles(self, key: tuple[Value, str | None], part: Part, option: Option) -> Tiles:
+    def _tiles(self, key: _Goal, part: Part, option: Option) -> Tiles:
         return Tiles(part, option.lengths, key[1], self._setting.input_order, self._setting.algorithm)
 
     def _combinations(self, tiles: Tiles) -> list[Combination]:

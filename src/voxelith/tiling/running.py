@@ -1,6 +1,6 @@
 """Runs a job's tiles in order, leaving out those that an earlier run has finished."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -11,7 +11,7 @@ from voxelith.runtime import Progress
 from voxelith.runtime.memory import release_heap
 from voxelith.runtime.plan import Timings
 from voxelith.storage.boxes import Index
-from voxelith.tiling.stage import RESULT, Job, Session, Store, lifetimes
+from voxelith.tiling.stage import RESULT, Job, Session, Store, lifetimes, narrowed
 from voxelith.tiling.stores import Filed, Held
 
 # Runs some tiles of the stage with this number, and tells of the share that is done.
@@ -27,7 +27,7 @@ def in_this_process(job: Job, stores: Mapping[str, Store], threads: int, timings
     def run(number: int, tiles: Sequence[Index], progress: Progress) -> None:
         stage, session = job.stages[number], Session(threads, timings)
         for done, index in enumerate(tiles):
-            stage.compute(index, stores, session, lambda share: progress((done + share) / len(tiles)))  # noqa: B023
+            stage.compute(index, stores, session, narrowed(progress, done / len(tiles), 1 / len(tiles)))
         stage.release()
         if number + 1 < len(job.stages) and stage.work:
             release_heap(collects=False)
@@ -53,17 +53,13 @@ def run_job(job: Job, stores: Mapping[str, Store], runner: Runner, progress: Cal
         if progress and isinstance(answer := progress(min(share, 1.0)), bool | np.bool_) and not answer:
             raise CancelledError("The run was cancelled.")
 
-    def stages() -> Iterator[tuple[int, list[Index], float, float]]:
-        todo = pending(job, stores)
-        shares = [s.work / (total or 1) * len(tiles) / len(s.tiles) for s, tiles in zip(job.stages, todo, strict=True)]
-        done = 1 - sum(shares) if total else 0.0
-        for number, share in enumerate(shares):
-            yield number, todo[number], max(done, 0), share
-            done += share
-
-    for number, tiles, start, share in stages():
+    todo = pending(job, stores)
+    shares = [s.work / (total or 1) * len(tiles) / len(s.tiles) for s, tiles in zip(job.stages, todo, strict=True)]
+    start = max(1 - sum(shares), 0) if total else 0
+    for number, (tiles, share) in enumerate(zip(todo, shares, strict=True)):
         if tiles:
-            runner(number, tiles, lambda done: report(start + share * done))  # noqa: B023
+            runner(number, tiles, narrowed(report, start, share))
+        start += share
         for name in (name for name, span in spans.items() if span[-1] == number):
             if isinstance(store := stores[name], Held | Filed):
                 store.drop()

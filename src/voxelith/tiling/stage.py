@@ -103,6 +103,11 @@ class Job:
         return len(self.stages) == len(self.stages[0].tiles) == 1
 
 
+def narrowed(progress: Progress, start: float, share: float) -> Progress:
+    """For a piece of the work."""
+    return lambda done: progress(start + share * done)
+
+
 def lifetimes(stages: Sequence[Stage]) -> dict[str, range]:
     """The stages during which each array between them exists."""
     first = {name: number for number, stage in enumerate(stages) for name in stage.results if name != RESULT}

@@ -22,7 +22,7 @@ from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType
 from voxelith.storage.boxes import Box, Grid, Index, common, cut, shape_of, slices, whole
 from voxelith.tiling.costs import tile_lengths
 from voxelith.tiling.planner import Setting
-from voxelith.tiling.stage import INPUT, RESULT, Blocks, Job, Session, Stage, Store
+from voxelith.tiling.stage import INPUT, RESULT, Blocks, Job, Session, Stage, Store, narrowed
 
 BLENDS = ("constant", "gaussian")
 _SIGMA, _LEAST_WEIGHT = 0.125, 1e-3  # of the window's size; of the weight at its centre
@@ -128,7 +128,7 @@ class Blending(Stage):
             touched = cut(common(self._rounded_out(window), tile), self.cell)
             if not (cells := [cell for cell in touched if cell in sums or not result.has((*leading, *cell))]):
                 continue
-            for scores in self._scores(window, stores[INPUT], session, _within(progress, number / count, 1 / count)):
+            for scores in self._scores(window, stores[INPUT], session, narrowed(progress, number / count, 1 / count)):
                 sums |= {c: np.zeros((self._classes + 1, *shape_of(c)), self._dtype) for c in cells if c not in sums}
                 in_parallel(partial(_add, sums, iter(cells), window, scores, weights), session.threads)
                 del scores  # Its memory serves the next run.
@@ -149,7 +149,7 @@ class Blending(Stage):
         for number, (plan, axes) in enumerate(runs):
             with session.pool.arguments(plan.arguments) as (buffer,):
                 buffer[...] = np.flip(x, axes)
-                share = _within(progress, number / len(runs), 1 / len(runs))
+                share = narrowed(progress, number / len(runs), 1 / len(runs))
                 yield np.flip(plan.run([buffer], session.pool, share, session.timings)[0], axes)[0]
 
     def _reduce(self, sums: Array, threads: int) -> Array:
@@ -166,10 +166,6 @@ def _add(sums: Mapping[Box, Array], cells: Iterator[Box], window: Box, scores: A
             for sum_, own in zip(total, scores[:, *slices(part, window)], strict=False):
                 sum_ += own * weight
         total[-1] += weight
-
-
-def _within(progress: Progress, start: float, share: float) -> Progress:
-    return lambda done: progress(start + share * done)
 
 
 def plan_windows(stage: Blending, graphs: Sequence[Graph], setting: Setting) -> Job:
