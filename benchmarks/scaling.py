@@ -1,5 +1,6 @@
 """Voxelith against itself: with more threads, with more voxels, and from a new process."""
 
+import compileall
 import math
 import os
 import statistics
@@ -8,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +34,7 @@ def report(threads: int) -> None:
             line(name, *(f"{ratio:.2f}×" for ratio in in_new_process(_ratios, models[name], sizes, threads)))
 
         print("\nWhat nnU-Net's first result takes beyond a later one, in seconds:\n")
+        compileall.compile_dir(Path(find_spec("voxelith").origin).parent, quiet=1)  # as installing it does
         heading("kernel cache", "import", "load and compile", "first run", "in all", "a new size")
         for state in ("empty", "warm"):
             *parts, resized = in_new_process(_start_up, models["nnU-Net"], folder / "cache", threads)

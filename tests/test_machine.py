@@ -43,6 +43,18 @@ def test_a_damaged_entry_is_replaced(compilations, damage):
     assert [compilations(), compilations()] == [1, 0]
 
 
+def test_other_source_compiles_its_own(compilations, monkeypatch):
+    compilations()
+    monkeypatch.setattr(cache, "SOURCE_DIGEST", "edited")
+    assert compilations() == 1
+
+
+def test_kernels_that_differ_only_in_a_number_are_told_apart(compilations):
+    for number in (2, 3, 0.0, -0.0):
+        kernel._compile.cache_clear()
+        assert vx.Graph(vx.input("x") * number)(X).tobytes() == (X * number).tobytes()
+
+
 def test_an_entry_under_the_wrong_name_is_not_used():
     cache.write("one", b"code")
     cache._path("one").rename(cache._path("other"))

@@ -1,17 +1,27 @@
 """Compiled kernels on disk. Whatever goes wrong here costs only the time to compile again.
 
-An entry is the SHA-256 of its key and object code, then the object code: LLVM kills the process on a damaged object.
+An entry is the SHA-256 of its key and content, then the content: LLVM kills the process on a damaged object.
 """
 
 import hashlib
 import os
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import platformdirs
 
 from voxelith.errors import OutputError
 from voxelith.files import atomic_write
+
+
+def _digest_source() -> str:
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join([version("voxelith").encode(), *map(Path.read_bytes, files)])).hexdigest()
+
+
+# Taken on import: if the package is upgraded under a running process, that must not write under the new name.
+SOURCE_DIGEST = _digest_source()
 
 
 def directory() -> Path:

@@ -11,7 +11,6 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from voxelith.cpu import cache as disk
 from voxelith.cpu.targets import AMD, TARGETS, Target
 from voxelith.errors import ArgumentError, VoxelithError
 
@@ -44,14 +43,14 @@ def runnable_targets() -> list[Target]:
     return [replace(t, **AMD) for t in found] if features.get("sse4a") else found
 
 
-def load(source: str, target: Target) -> Callable[[int, int, int], None]:
-    """The kernel in `source`, from the disk cache if it is there. Calling it releases the GIL."""
+def settings(target: Target) -> object:
+    """What object code depends on, beside its source."""
+    return llvm.llvm_version_info, _triple(target), target.cpu, _TUNING
+
+
+def load(code: bytes, target: Target) -> Callable[[int, int, int], None]:
+    """The kernel in some object code. Calling it releases the GIL."""
     with _llvm():
-        key = repr((source, llvm.llvm_version_info, _triple(target), target.cpu, _TUNING))
-        code = disk.read(key)
-        if code is None:
-            code = object_code(source, target)
-            disk.write(key, code)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from voxelith.cpu import jit
+from voxelith.cpu import cache, jit
 from voxelith.cpu.builder import Builder, Index, Int, Pointer
 from voxelith.cpu.targets import CACHE_LINE, Target
 from voxelith.cpu.tensor import Tensor, round_up
@@ -172,5 +174,22 @@ class _Call(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _compile(schedule: Schedule) -> tuple[Callable[[int, int, int], None], tuple[str, ...]]:
-    k = schedule.build()
-    return jit.load(k.module(), schedule.target), tuple(k.arguments)
+    key = repr((cache.SOURCE_DIGEST, jit.settings(schedule.target), _spelled(schedule)))
+    if (entry := cache.read(key)) is None:
+        k = schedule.build()
+        entry = json.dumps(list(k.arguments)).encode() + b"\n" + jit.object_code(k.module(), schedule.target)
+        cache.write(key, entry)
+    names, code = entry.split(b"\n", 1)
+    return jit.load(code, schedule.target), tuple(json.loads(names))
+
+
+def _spelled(value: Any) -> object:
+    """All that tells a schedule from another. Its repr would leave out some fields."""
+    if is_dataclass(value):
+        parts = (_spelled(getattr(value, field.name)) for field in fields(value) if field.compare)
+        return type(value).__module__, type(value).__qualname__, *parts
+    if isinstance(value, tuple):
+        return type(value).__qualname__, *map(_spelled, value)
+    if isinstance(value, int | float | str | np.dtype | np.generic | None):
+        return repr(value)
+    raise TypeError(f"a schedule cannot hold {type(value).__name__}, which has no spelling for the kernel cache")
