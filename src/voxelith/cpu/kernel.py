@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property, lru_cache
+from types import FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -192,4 +193,6 @@ def _spelled(value: Any) -> object:
         return type(value).__qualname__, *map(_spelled, value)
     if isinstance(value, int | float | str | np.dtype | np.generic | None):
         return repr(value)
+    if isinstance(value, FunctionType) and "<" not in value.__qualname__:  # No lambda, and no closure.
+        return value.__module__, value.__qualname__
     raise TypeError(f"a schedule cannot hold {type(value).__name__}, which has no spelling for the kernel cache")
