@@ -9,20 +9,19 @@ from typing import Any
 
 from voxelith.api.prediction import Prediction
 from voxelith.api.profile import Profile
-from voxelith.cpu import MOST_THREADS, default_threads
+from voxelith.cpu import default_threads
 from voxelith.errors import ArgumentError, OutputError, PaddingWarning
-from voxelith.ops.arguments import one_of, whole_number
+from voxelith.ops.arguments import one_of
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.runtime.budget import Budget, format_bytes, parse_bytes
-from voxelith.runtime.memory import release_heap
+from voxelith.runtime.executable import check_threads
+from voxelith.runtime.memory import LARGE_MODEL_BYTES, release_heap
 from voxelith.storage.pieces import Sliceable, axis_order, growth_bytes, piece_bytes
 from voxelith.storage.scratch import Scratch
 from voxelith.tiling.planner import Setting
 from voxelith.tiling.running import between_stages, in_this_process, run_job
 from voxelith.tiling.stage import INPUT, RESULT, Job, Store
 from voxelith.tiling.stores import Input, is_at_hand
-
-_LARGE_MODEL_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -78,8 +77,7 @@ class Execution:
         on_plan: Callable[[Tiling], object] | None,
         profile: Profile | None,
     ) -> None:
-        if threads is not None and whole_number("predict", "threads", threads, 1) > MOST_THREADS:
-            raise ArgumentError(f"predict: threads must be at most {MOST_THREADS}, not {threads}.")
+        check_threads("predict", threads)
         for name, callback in {"progress": progress, "on_plan": on_plan}.items():
             if callback is not None and not callable(callback):
                 raise ArgumentError(f"predict: {name} must be a function, not {type(callback).__name__}.")
@@ -89,7 +87,7 @@ class Execution:
         self.reached_bytes = 0  # the peak so far, if loading the model made one
 
     def budget(self, prediction: Prediction) -> Budget:
-        if self.memory or prediction.weight_bytes > _LARGE_MODEL_BYTES:
+        if self.memory or prediction.weight_bytes > LARGE_MODEL_BYTES:
             release_heap()
         return replace(Budget.now(self.memory), reached=self.reached_bytes)
 

@@ -14,21 +14,25 @@ from voxelith.ir import Array, Graph
 from voxelith.ops.arguments import flag, one_of, whole_number
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.ops.dropout import parse_seed, scramble
-from voxelith.runtime.memory import Pool, check_available, release_heap
+from voxelith.runtime.memory import LARGE_MODEL_BYTES, Pool, check_available, release_heap
 from voxelith.runtime.plan import Plan, Progress, Timings
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import UINT64
 
-__all__ = ["Executable", "Progress", "random_key"]
+__all__ = ["Executable", "Progress", "check_threads", "random_key"]
 
 _MOST_PLANS = 32
-_LARGE_MODEL_BYTES = 16 << 20
 
 
 def random_key(seed: int | None, run: int = 0) -> Array:
     """What dropout draws on in one run. With no seed, it cannot be repeated."""
     start = np.array([secrets.randbits(64) if seed is None else seed], UINT64)
     return scramble(scramble(start) + np.uint64(run)).reshape(())
+
+
+def check_threads(where: str, threads: object) -> None:
+    if threads is not None and whole_number(where, "threads", threads, 1) > cpu.MOST_THREADS:
+        raise ArgumentError(f"{where}: threads must be at most {cpu.MOST_THREADS}, not {threads}.")
 
 
 class Executable:
@@ -51,8 +55,7 @@ class Executable:
         pool: Pool | None = None,
         transform: Callable[[Graph], Graph] | None = None,
     ) -> None:
-        if threads is not None and whole_number("compile", "threads", threads, 1) > cpu.MOST_THREADS:
-            raise ArgumentError(f"compile: threads must be at most {cpu.MOST_THREADS}, not {threads}.")
+        check_threads("compile", threads)
         self._graph, self._transform, self._threads = graph, transform, threads
         self._algorithm = one_of("compile", "algorithm", algorithm, ALGORITHMS)
         self._training, self._seed = flag("compile", "training", training), parse_seed("compile", seed)
@@ -68,7 +71,7 @@ class Executable:
         key = (target.name, threads, None if out is None else out.strides, *layouts)
         if (plan := self._plans.get(key)) is None:
             plan = self._new_plan(arguments, out, cpu.Program(target, threads, self._algorithm, self._packed))
-            if not self._plans and sum(constant.nbytes for constant in self._constants) > _LARGE_MODEL_BYTES:
+            if not self._plans and sum(constant.nbytes for constant in self._constants) > LARGE_MODEL_BYTES:
                 release_heap()
             self._plans = dict([*list(self._plans.items())[1 - _MOST_PLANS :], (key, plan)])
         return plan

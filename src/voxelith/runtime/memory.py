@@ -16,6 +16,7 @@ from voxelith.errors import OutOfMemoryError
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import DType
 
+LARGE_MODEL_BYTES = 16 << 20  # Loading so many weights leaves enough behind to repay `release_heap`.
 _HUGE_PAGE = 2 << 20
 _DOUBTFUL_BYTES = 1 << 30
 _MAPPED_BYTES = 1 << 18  # Smaller blocks come from the heap, which reuses them by itself.
