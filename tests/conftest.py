@@ -1,7 +1,6 @@
 import os
 from pathlib import Path
 
-import nibabel
 import numpy as np
 import pytest
 from helpers import guarded
@@ -32,6 +31,8 @@ def corpus():
 
 @pytest.fixture
 def t1(corpus):
+    import nibabel  # The GPU's tests need none.
+
     scan = nibabel.load(corpus / "volumes" / "t1_head_256.nii.gz").get_fdata(dtype=np.float32)
     return (scan - scan.min()) / np.ptp(scan)
 

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 from helpers import POISON, guarded, guarded_copy, reference_conv, relative_error
 
-from voxelith.cpu import Frame, Tensor, jit, tensor
+from voxelith.backend import tensor
+from voxelith.backend.chains import formula_of
+from voxelith.cpu import Frame, Tensor, jit
 from voxelith.cpu.conv.choice import direct_schedules, winograd_schedules
 from voxelith.cpu.conv.depthwise import Depthwise
 from voxelith.cpu.conv.direct_channels import DirectChannels
@@ -21,7 +23,6 @@ from voxelith.cpu.conv.stages import Stage
 from voxelith.cpu.conv.turning_rows import RowsFromChannels, RowsToChannels
 from voxelith.cpu.conv.winograd_channels import WinogradChannels
 from voxelith.cpu.conv.winograd_rows import WinogradRows
-from voxelith.cpu.elementwise import formula_of
 from voxelith.cpu.targets import TARGETS
 from voxelith.ops.activation import Elu, LeakyRelu, Relu, Sigmoid
 from voxelith.ops.elementwise import Chain, Link

@@ -5,7 +5,7 @@ import pytest
 from helpers import by_reference, normal, relative_error, steps
 
 import voxelith as vx
-from voxelith.cpu import tensor
+from voxelith.backend import tensor
 from voxelith.cpu.conv import choice, lowering
 from voxelith.passes import kernels, norms
 

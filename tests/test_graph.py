@@ -46,7 +46,7 @@ def test_inputs_by_position_or_name(rng):
         (lambda: vx.input("x", (1, -1)), "a size must be a whole number"),
         (lambda: vx.compile("model.onnx"), "takes a graph"),
         (lambda: vx.compile(vx.Graph(vx.input("x")), threads=0), "threads"),
-        (lambda: vx.compile(vx.Graph(vx.input("x")), device="cuda"), "device must be 'cpu'"),
+        (lambda: vx.compile(vx.Graph(vx.input("x")), device="gpu"), "device must be 'cpu' or 'cuda'"),
         (lambda: vx.Graph(vx.input("x")).infer_shapes({"y": ()}), "no value called 'y'"),
     ],
 )

@@ -9,6 +9,7 @@ from samples import Fixed, Sample
 from test_ops import graph_of, make, odd_strides, run_both_ways
 
 import voxelith as vx
+from voxelith.backend import folds
 from voxelith.cpu import contraction, copy, norm, resample, roi, sweep
 from voxelith.cpu.jit import runnable_targets
 from voxelith.cpu.resample import lowering, unpool
@@ -34,7 +35,7 @@ BLOCKINGS = [
     (resample.columns, "_LONGEST_ROW", 60),
     (resample.columns, "_ROW_ELEMENTS", 40),
     (resample.columns, "_MOST_TABLE_ENTRIES", 20),
-    (lowering, "_LONGEST_FLOAT32_SUM", 2),
+    (folds, "_LONGEST_NARROW_SUM", 18),
     (unpool, "_BLOCK_ELEMENTS", 20),
     (roi, "_BLOCK_ELEMENTS", 20),
     (contraction, "_MOST_ROWS", 3),

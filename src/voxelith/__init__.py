@@ -1,7 +1,5 @@
 """Convolutional networks on volumes, on generated CPU kernels."""
 
-from importlib.metadata import version
-
 from voxelith import nn
 from voxelith.api.execution import Tiling
 from voxelith.api.gradients import grad, value_and_grad, vjp
@@ -15,6 +13,7 @@ from voxelith.errors import (
     ArgumentError,
     CancelledError,
     ClusterError,
+    DeviceError,
     DTypeError,
     ModelError,
     OutOfMemoryError,
@@ -98,8 +97,7 @@ from voxelith.operators.pooling import (
 from voxelith.operators.reductions import amax, amin, argmax, argmin, log_softmax, mean, prod, softmax, sum, var
 from voxelith.operators.sizes import conv_output_size, conv_transpose_output_size, pool_output_size
 from voxelith.operators.values import Value, input
-
-__version__ = version("voxelith")
+from voxelith.version import __version__ as __version__
 
 __all__ = [
     "ArgumentError",
@@ -107,6 +105,7 @@ __all__ = [
     "ClusterError",
     "Compiled",
     "DTypeError",
+    "DeviceError",
     "Graph",
     "ModelError",
     "OutOfMemoryError",

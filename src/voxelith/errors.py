@@ -48,6 +48,10 @@ class ClusterError(VoxelithError):
     """Dask's scheduler or workers cannot do the work."""
 
 
+class DeviceError(VoxelithError):
+    """A GPU is missing or unfit, or an array is not where the work is."""
+
+
 class CancelledError(VoxelithError):
     """A progress callback asked to stop."""
 

@@ -10,10 +10,12 @@ from typing import Any
 from voxelith.api.prediction import Prediction
 from voxelith.api.profile import Profile
 from voxelith.cpu import default_threads
+from voxelith.cuda import open_gpu
 from voxelith.errors import ArgumentError, OutputError, PaddingWarning
 from voxelith.ops.arguments import one_of
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.runtime.budget import Budget, format_bytes, parse_bytes
+from voxelith.runtime.devices import Method, parse_device
 from voxelith.runtime.executable import check_threads
 from voxelith.runtime.memory import LARGE_MODEL_BYTES, release_heap
 from voxelith.storage.pieces import Sliceable, axis_order, growth_bytes, piece_bytes
@@ -72,6 +74,7 @@ class Execution:
         memory: int | str | None,
         scratch: Scratch,
         threads: int | None,
+        device: str,
         algorithm: str,
         progress: Callable[[float], object] | None,
         on_plan: Callable[[Tiling], object] | None,
@@ -82,7 +85,13 @@ class Execution:
             if callback is not None and not callable(callback):
                 raise ArgumentError(f"predict: {name} must be a function, not {type(callback).__name__}.")
         self.memory, self.scratch = None if memory is None else parse_bytes(memory), scratch
-        self.threads, self._algorithm = threads and int(threads), one_of("predict", "algorithm", algorithm, ALGORITHMS)
+        self.threads = threads and int(threads)
+        self.method = Method(one_of("predict", "algorithm", algorithm, ALGORITHMS), parse_device("predict", device))
+        self.gpu_memory = None
+        if self.method.gpu is not None:
+            self.gpu_memory, self.memory = self.memory, None
+            if profile:
+                raise ArgumentError("A profile is of the CPU's kernels. For a GPU's, use NVIDIA's Nsight Systems.")
         self.progress, self._on_plan, self._profile = progress, on_plan, profile
         self.reached_bytes = 0  # the peak so far, if loading the model made one
 
@@ -100,13 +109,20 @@ class Execution:
         setting = Setting(
             budget.less(pieces + growth_bytes(volume) + (0 if out is None else growth_bytes(out, writing=True))),
             self.threads or default_threads(),
-            self._algorithm,
+            self.method,
             (*range(missing), *(missing + axis for axis in axis_order(volume))),
             self.scratch.free_bytes,
             is_at_hand(volume, prediction.input_dtype),
             prediction.nbytes if out is None else 0,
         )
-        return replace(setting, **more)
+        return replace(setting if self.method.gpu is None else self._on_gpu(setting), **more)
+
+    def _on_gpu(self, setting: Setting) -> Setting:
+        """A tile passes through main memory, so by default it must fit there too."""
+        if (host := setting.budget.working - setting.result_bytes) <= 0:
+            raise setting.refusal(setting.result_bytes)
+        budget = Budget.of_gpu(self.gpu_memory, open_gpu(self.method.gpu).free_bytes(), host)
+        return replace(setting, budget=budget, host_bytes=host // 2, result_bytes=0, input_is_at_hand=False)
 
     def announce(self, prediction: Prediction, job: Job, setting: Setting) -> None:
         if setting.budget.reached > setting.budget.total:

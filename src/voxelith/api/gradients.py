@@ -11,12 +11,12 @@ from voxelith import ir, passes
 from voxelith.api.graph import Graph, bind, one_or_tuple
 from voxelith.api.parameters import Statistics, arrays_of
 from voxelith.errors import ArgumentError, DTypeError, ShapeError
-from voxelith.ir import Array
 from voxelith.operators.values import Value
 from voxelith.ops.arguments import flag, is_sequence, listed, whole_number
 from voxelith.ops.dropout import parse_seed
 from voxelith.ops.views import full
-from voxelith.runtime import Executable, Pool, as_array, random_key, result_converter
+from voxelith.runtime import AnyArray, Executable, Pool, as_operand, random_key, result_converter
+from voxelith.runtime.executable import copy_as
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import is_float
 
@@ -76,7 +76,11 @@ def value_and_grad(
         return Executable(structure.graph, transform=partial(_with_gradients, sources), updated=updated, **options)  # type: ignore[arg-type]
 
     def run(
-        structure: _Structure, state: Statistics, sources: tuple[int, ...], arguments: list[Array], given: Sequence[Any]
+        structure: _Structure,
+        state: Statistics,
+        sources: tuple[int, ...],
+        arguments: list[AnyArray],
+        given: Sequence[Any],
     ) -> tuple[Any, list[Any]]:
         results = state.store(executable(structure, sources, state.places).run(arguments))
         converted, count = list(map(result_converter(given), results)), len(structure.graph.outputs)
@@ -131,13 +135,13 @@ class _Structure:
         return self is other or (isinstance(other, _Structure) and self._key == other._key)
 
 
-def _arrays(where: str, given: Sequence[Any]) -> list[Array]:
+def _arrays(where: str, given: Sequence[Any]) -> list[AnyArray]:
     if any(isinstance(x, Value) for x in given):
         raise ArgumentError(f"{where} takes arrays, not graph values: gradients cannot be nested.")
-    return [as_array(x, f"{where}: argument {index}") for index, x in enumerate(given)]
+    return [as_operand(x, f"{where}: argument {index}") for index, x in enumerate(given)]
 
 
-def _trace(where: str, f: Callable[..., Any], arrays: Sequence[Array]) -> ir.Graph:
+def _trace(where: str, f: Callable[..., Any], arrays: Sequence[AnyArray]) -> ir.Graph:
     if not callable(f):
         raise ArgumentError(f"{where} takes a graph or a function, not {type(f).__name__}.")
     inputs = [ir.Value(f"argument {index}", TensorType(x.shape, x.dtype)) for index, x in enumerate(arrays)]
@@ -185,11 +189,11 @@ def _split(
     return Executable(halves.forward), Executable(halves.backward), len(graph.inputs) - len(types)
 
 
-def _cotangent(given: Any, y: TensorType) -> Array:
+def _cotangent(given: Any, y: TensorType) -> AnyArray:
     shape, dtype = cast(tuple[int, ...], y.shape), np.dtype(y.dtype)
     if given is None or not is_float(dtype):
         return np.broadcast_to(np.zeros((), dtype), shape)
-    array = as_array(given, "The gradient of an output")
+    array = as_operand(given, "The gradient of an output")
     if array.shape != shape:
         raise ShapeError(f"The pullback takes a gradient of the output's shape {shape}, not {array.shape}.")
-    return array.astype(dtype, copy=False)
+    return array if array.dtype == dtype else copy_as(dtype).run([array])[0]

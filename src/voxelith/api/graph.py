@@ -17,7 +17,8 @@ from voxelith.ir import Array
 from voxelith.operators.values import Value
 from voxelith.ops.arguments import flag, one_of
 from voxelith.ops.dropout import parse_seed
-from voxelith.runtime import Executable, Pool, as_array, random_key, result_converter
+from voxelith.runtime import AnyArray, Executable, Pool, as_operand, random_key, result_converter
+from voxelith.runtime.devices import DEVICES
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 
@@ -84,7 +85,7 @@ class Graph:
         inputs = bind(self._ir, arrays, named)
         return _like_inputs(self._executable.run([*inputs, *self._arrays(inputs)]), arrays, named)
 
-    def _arrays(self, inputs: Sequence[Array]) -> list[Array]:
+    def _arrays(self, inputs: Sequence[AnyArray]) -> list[Array]:
         return arrays_of(self._ir, inputs, self._seed)
 
     def __str__(self) -> str:
@@ -97,7 +98,9 @@ class Graph:
 class Compiled:
     """What `compile` returns. Call it as you would the graph, from any number of threads."""
 
-    def __init__(self, graph: Graph, threads: int | None, algorithm: str, training: bool, seed: int | None) -> None:
+    def __init__(
+        self, graph: Graph, threads: int | None, device: str, algorithm: str, training: bool, seed: int | None
+    ) -> None:
         self._statistics = Statistics(graph._ir, flag("compile", "training", training))
         # Running statistics change from call to call, so weights that have such company are arguments too.
         are_constant = is_initialised(graph._ir) and not self._statistics.places
@@ -110,6 +113,7 @@ class Compiled:
             arrays_of(self._ir) if are_constant else None,
             threads,
             algorithm,
+            device=device,
             training=training,
             updated=self._statistics.places,
             seed=seed,
@@ -121,7 +125,7 @@ class Compiled:
         results = self._executable.run([*inputs, *self._weights(inputs)])
         return _like_inputs(self._statistics.store(results), arrays, named)
 
-    def _weights(self, inputs: Sequence[Array]) -> list[Array]:
+    def _weights(self, inputs: Sequence[AnyArray]) -> list[Array]:
         if (snapshot := self._snapshot) is None:
             return []
         current = dict(zip(self._ir.parameters, arrays_of(self._ir, inputs, self._seed), strict=True))
@@ -141,11 +145,12 @@ def compile(
     """A fast form of `graph`, for many calls: it takes a snapshot of the weights, and reuses its memory.
 
     Kernels are generated at the first call. `algorithm="direct"` rules out Winograd's convolution and its rounding.
+    On the device "cuda", `algorithm="tf32"` allows the tensor cores for float32, and results go where the inputs are.
     In `training`, batch norm layers use the batch's statistics and update `graph.state`, and dropout is on. Its masks
     differ from call to call, in a sequence that `seed` fixes.
     """
-    one_of("compile", "device", device, ("cpu",))
-    return Compiled(check_graph("compile", graph), threads, algorithm, training, seed)
+    one_of("compile", "device", device, DEVICES)
+    return Compiled(check_graph("compile", graph), threads, device, algorithm, training, seed)
 
 
 def load(path: AnyPath, params: AnyPath | None = None, *, any_size: bool = False) -> Graph:
@@ -179,7 +184,7 @@ def _unwrap(role: str, values: Value | Sequence[Value]) -> list[ir.Value]:
     return [value._value for value in listed]
 
 
-def bind(graph: ir.Graph, arrays: Sequence[ArrayLike], named: Mapping[str, ArrayLike]) -> list[Array]:
+def bind(graph: ir.Graph, arrays: Sequence[Any], named: Mapping[str, ArrayLike]) -> list[AnyArray]:
     names = [graph.names[value] for value in graph.inputs]
     if len(arrays) > len(names) or set(named) != set(names[len(arrays) :]):
         by_name = f" and {', '.join(map(repr, named))} by name" if named else ""
@@ -187,10 +192,10 @@ def bind(graph: ir.Graph, arrays: Sequence[ArrayLike], named: Mapping[str, Array
             f"The graph's inputs are {list_inputs(graph)}, but it got {len(arrays)} by position{by_name}."
         )
     given = dict(zip(names, arrays, strict=False)) | dict(named)
-    return [as_array(given[name], f"Input {name!r}") for name in names]
+    return [as_operand(given[name], f"Input {name!r}") for name in names]
 
 
-def _like_inputs(results: Sequence[Array], arrays: Sequence[ArrayLike], named: Mapping[str, ArrayLike]) -> Any:
+def _like_inputs(results: Sequence[AnyArray], arrays: Sequence[ArrayLike], named: Mapping[str, ArrayLike]) -> Any:
     return one_or_tuple(list(map(result_converter([*arrays, *named.values()]), results)))
 
 

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from voxelith import ir, passes
 from voxelith.errors import ArgumentError, ShapeError
 from voxelith.ir import Array
-from voxelith.runtime import as_array
+from voxelith.runtime import AnyArray, as_array
+from voxelith.runtime.arrays import in_main_memory
 from voxelith.shapes import TensorType
 
 _INITIALISING = Lock()
@@ -59,7 +60,7 @@ def is_initialised(graph: ir.Graph) -> bool:
     return not any(value.initialiser for value in graph.parameters)
 
 
-def arrays_of(graph: ir.Graph, inputs: Sequence[Array] = (), seed: int = 0) -> list[Array]:
+def arrays_of(graph: ir.Graph, inputs: Sequence[AnyArray] = (), seed: int = 0) -> list[Array]:
     """Those of all parameters, as they are now. Layers that were waiting for shapes take them from the inputs."""
     if inputs and not is_initialised(graph):
         given = {x: TensorType(array.shape, array.dtype) for x, array in zip(graph.inputs, inputs, strict=True)}
@@ -76,11 +77,11 @@ class Statistics:
         self.values = {index: value for index, value in numbered if value in updated}
         self.places, self._outputs = tuple(self.values), len(graph.outputs)
 
-    def store(self, results: Sequence[Array]) -> list[Array]:
+    def store(self, results: Sequence[AnyArray]) -> list[AnyArray]:
         """Returns the other results."""
         end = self._outputs + len(self.places)
         for value, new in zip(self.values.values(), results[self._outputs : end], strict=True):
-            value.data = new.copy()
+            value.data = in_main_memory(new)
         return [*results[: self._outputs], *results[end:]]
 
 

@@ -46,6 +46,7 @@ def predict_file(
     workers: int | None = None,
     scheduler: Any = None,
     threads: int | None = None,
+    device: str = "cpu",
     algorithm: str = "auto",
     progress: Callable[[float], object] | None = None,
     on_plan: Callable[[Tiling], object] | None = None,
@@ -72,7 +73,7 @@ def predict_file(
         raise ArgumentError("params names the weights of one model, but there are several.")
     from_zarr, to_zarr = source.is_dir(), is_zarr_name(destination)
     if is_spread := workers is not None or scheduler is not None:
-        _check_spread(workers, scheduler, from_zarr and to_zarr, profile)
+        _check_spread(workers, scheduler, from_zarr and to_zarr, profile, device)
     if not to_zarr:
         check_nifti_writable(destination)
     if preview is not None:
@@ -82,7 +83,7 @@ def predict_file(
 
     with ExitStack() as stack:
         space, earlier_peak = stack.enter_context(Scratch(scratch)), highest_resident_bytes()
-        execution = Execution(memory, space, threads, algorithm, progress, on_plan, profile)
+        execution = Execution(memory, space, threads, device, algorithm, progress, on_plan, profile)
         partial = stack.enter_context(PartialZarr(destination)) if to_zarr else None
         graphs = [_graph(each, params, any_size) for each in models]
         if (peak := highest_resident_bytes()) > earlier_peak:
@@ -97,7 +98,7 @@ def predict_file(
                 "scan's geometry. Use vx.predict on the array instead."
             )
         if partial:
-            options = {"output": output, "scale": scale, "algorithm": algorithm}
+            options = {"output": output, "scale": scale, "device": device, "algorithm": algorithm}
             options |= vars(prediction.windows) if prediction.windows else {}
             identity = {"model": list(map(digest_model, models, graphs)), "input": digest_volume(source)}
             partial.claim(identity | {"options": options}, overwrite)
@@ -142,7 +143,9 @@ def _graph(model: object, params: AnyPath | None, any_size: bool) -> Graph:
     return graph
 
 
-def _check_spread(workers: int | None, scheduler: object, is_zarr: bool, profile: Profile | None) -> None:
+def _check_spread(workers: int | None, scheduler: object, is_zarr: bool, profile: Profile | None, device: str) -> None:
+    if device != "cpu":
+        raise ArgumentError(f"Workers run on the CPU, so they cannot be used with the device {device!r}.")
     if workers is not None and whole_number("predict_file", "workers", workers, 1) and scheduler is not None:
         raise ArgumentError("Choose either a number of new workers or a scheduler that has its own.")
     if not is_zarr:

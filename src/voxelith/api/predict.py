@@ -13,11 +13,14 @@ from voxelith.api.graph import AnyPath, Graph
 from voxelith.api.prediction import Prediction
 from voxelith.api.profile import Profile
 from voxelith.api.window_options import WindowOptions
-from voxelith.errors import ArgumentError, DTypeError, OutputError, ShapeError
+from voxelith.cuda import is_on_gpu
+from voxelith.errors import ArgumentError, DeviceError, DTypeError, OutputError, ShapeError
+from voxelith.ir import Array
 from voxelith.ops.arguments import listed
 from voxelith.runtime import result_converter
-from voxelith.runtime.arrays import view_of
+from voxelith.runtime.arrays import as_operand, in_main_memory, view_of
 from voxelith.runtime.budget import Budget
+from voxelith.runtime.executable import copy_as
 from voxelith.shapes.dtypes import is_float, is_supported
 from voxelith.storage.pieces import Sliceable, chunks_of, may_overlap, reserve_space
 from voxelith.storage.scratch import Scratch
@@ -41,6 +44,7 @@ def predict(
     blend: str = "constant",
     mirror: bool | Sequence[int] = False,
     threads: int | None = None,
+    device: str = "cpu",
     algorithm: str = "auto",
     progress: Callable[[float], object] | None = None,
     on_plan: Callable[[Tiling], object] | None = None,
@@ -57,13 +61,17 @@ def predict(
     be through files in `scratch`. With a `window` it slides instead, as MONAI does. The outputs of several graphs, and
     for the `mirror` images, are averaged.
 
+    On the `device` "cuda", `memory` bounds the tensors on the GPU instead.
+
     `on_plan` is told the plan before the work. `progress` gets the share done, and cancels by returning False.
     """
-    array, graphs = _as_sliceable(volume), listed(graph)
+    array, graphs = _as_sliceable(_fetched(volume, device) if is_on_gpu(volume) else volume), listed(graph)
     with Scratch(scratch) as space:
-        execution = Execution(memory, space, threads, algorithm, progress, on_plan, profile)
+        execution = Execution(memory, space, threads, device, algorithm, progress, on_plan, profile)
         prediction = Prediction(graphs, tuple(array.shape), output, WindowOptions(window, overlap, blend, mirror))
         if out is None and _is_dask_array(array):
+            if device != "cpu":
+                raise ArgumentError("Dask's tasks run on the CPU. To run a Dask array on a GPU, pass an array as out.")
             if progress or profile:
                 raise ArgumentError("predict computes nothing of a Dask array, so it has no progress and no profile.")
             prediction.take_snapshot()
@@ -80,6 +88,14 @@ def predict(
         result = Held(job.arrays[RESULT], adopts=job.is_whole) if target is None else Output(target)
         execution.run(job, setting, execution.stores(job, array, result))
     return result_converter([volume])(result.array.reshape(prediction.shape)) if isinstance(result, Held) else out
+
+
+def _fetched(volume: Any, device: str) -> Array:
+    """Tiles are cut in main memory."""
+    if device != "cuda":
+        raise DeviceError('predict: the volume is on a GPU, so pass device="cuda", or a copy in main memory.')
+    array = as_operand(volume, "The volume")
+    return in_main_memory(copy_as(array.dtype).run([array])[0])
 
 
 def _is_dask_array(array: object) -> bool:

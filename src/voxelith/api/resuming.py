@@ -6,7 +6,6 @@ import hashlib
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +20,7 @@ from voxelith.storage.scratch import folder_bytes
 from voxelith.tiling.running import run_job
 from voxelith.tiling.stage import Job
 from voxelith.tiling.stores import Output
+from voxelith.version import __version__
 from voxelith.volumes.zarr_files import PartialZarr
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def _files(path: Path) -> Iterator[Path]:
 
 
 def _digest_plan(job: Job) -> str:
-    return hashlib.sha256(f"{version('voxelith')}{list(map(str, job.graphs))}{job.arrays}".encode()).hexdigest()
+    return hashlib.sha256(f"{__version__}{list(map(str, job.graphs))}{job.arrays}".encode()).hexdigest()
 
 
 def run_to_zarr(

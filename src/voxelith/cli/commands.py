@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from enum import StrEnum
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,6 +21,7 @@ from voxelith.cli.report import format_profile, format_report
 from voxelith.cli.terminal import failures_as_messages, progress_bar, say, warnings_as_notes
 from voxelith.cpu import MOST_THREADS
 from voxelith.runtime.budget import parse_bytes
+from voxelith.version import __version__
 
 app = typer.Typer(
     add_completion=False,
@@ -44,9 +44,15 @@ class Scale(StrEnum):
     minmax = "minmax"
 
 
+class Device(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
 class Algorithm(StrEnum):
     auto = "auto"
     direct = "direct"
+    tf32 = "tf32"
 
 
 class Blend(StrEnum):
@@ -76,7 +82,7 @@ def _parsed(option: str, parse: Callable[[str], Any], text: Any, wanted: str) ->
 
 def _show_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"voxelith {version('voxelith')}")
+        typer.echo(f"voxelith {__version__}")
         raise typer.Exit
 
 
@@ -84,7 +90,7 @@ def _show_version(asked: bool) -> None:
 def options(
     _: Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
 ) -> None:
-    """Run convolutional networks on volumes, fast, on the CPU."""
+    """Run convolutional networks on volumes, fast, on a CPU or a GPU."""
 
 
 @app.command()
@@ -109,7 +115,12 @@ def run(
     mirror: Annotated[str | None, _sliding("Average over mirror images: all, or axes such as 0,2.", "AXES")] = None,
     ensemble: Annotated[list[Path] | None, _sliding("Average with this model too. May be repeated.", "MODEL")] = None,
     threads: Threads = None,
-    algorithm: Annotated[Algorithm, Option(help="direct rules out Winograd's convolution.")] = Algorithm.auto,
+    device: Annotated[
+        Device, Option(help="cuda runs on an NVIDIA GPU, whose memory --memory then bounds.")
+    ] = Device.cpu,
+    algorithm: Annotated[
+        Algorithm, Option(help="direct rules out Winograd's convolution. tf32 lets a GPU round factors to 10 bits.")
+    ] = Algorithm.auto,
     params: Params = None,
     any_size: AnySize = False,
     profile: Annotated[bool, Option("--profile", help="Print each layer's time, against the ceilings.")] = False,
@@ -151,6 +162,7 @@ def run(
             params=params,
             any_size=any_size,
             threads=threads,
+            device=device.value,
             algorithm=algorithm.value,
             progress=progress,
             profile=times,

@@ -6,18 +6,16 @@ An entry is the SHA-256 of its key and content, then the content: LLVM kills the
 import hashlib
 import os
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
-
-import platformdirs
 
 from voxelith.errors import OutputError
 from voxelith.files import atomic_write
+from voxelith.version import __version__
 
 
 def _digest_source() -> str:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join([version("voxelith").encode(), *map(Path.read_bytes, files)])).hexdigest()
+    return hashlib.sha256(b"".join([__version__.encode(), *map(Path.read_bytes, files)])).hexdigest()
 
 
 # Taken on import: if the package is upgraded under a running process, that must not write under the new name.
@@ -25,7 +23,11 @@ SOURCE_DIGEST = _digest_source()
 
 
 def directory() -> Path:
-    return Path(os.environ.get("VOXELITH_CACHE_DIR") or platformdirs.user_cache_dir("voxelith")) / "kernels"
+    if not (folder := os.environ.get("VOXELITH_CACHE_DIR")):
+        from platformdirs import user_cache_dir
+
+        folder = user_cache_dir("voxelith")
+    return Path(folder) / "kernels"
 
 
 def read(key: str) -> bytes | None:

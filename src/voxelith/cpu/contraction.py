@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from voxelith.backend.tensor import Tensor, ceil_div, even_share, odd_lines, round_up
 from voxelith.cpu.blocks import cut, each_block
 from voxelith.cpu.builder import Builder, Int, Pointer, Variable, Vector
 from voxelith.cpu.copy import add_copy, contiguous
 from voxelith.cpu.kernel import Arguments, Launch, Schedule, View, section
 from voxelith.cpu.program import Program
 from voxelith.cpu.reductions import SUM, add_reduction
-from voxelith.cpu.tensor import Tensor, ceil_div, even_share, odd_lines, round_up
 from voxelith.ops.conv import WeightGradient
 from voxelith.ops.window import Axis
 from voxelith.shapes.dtypes import FLOAT64, DType, arithmetic

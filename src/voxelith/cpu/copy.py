@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from voxelith.backend.tensor import Tensor, merge_axes, round_up
 from voxelith.cpu.blocks import cut, each_block, fill_block
 from voxelith.cpu.builder import Builder, Vector
 from voxelith.cpu.kernel import Launch, Schedule, View, lane_dtype
 from voxelith.cpu.program import Program
-from voxelith.cpu.sweep import Lines, Sweep, merge_axes
-from voxelith.cpu.tensor import Tensor, round_up
+from voxelith.cpu.sweep import Lines, Sweep
 from voxelith.shapes.dtypes import DType
 
 _TASK_ELEMENTS = 1 << 16

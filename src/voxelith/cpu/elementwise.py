@@ -1,97 +1,33 @@
 """Chains of elementwise ops, and dropout's mask, as maps."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import numpy as np
-
-from voxelith.cpu.builder import Vector
-from voxelith.cpu.formulas import as_bool, evaluate
-from voxelith.cpu.functions import fixed_power
+from voxelith.backend.chains import Formula, formula_of, is_deep, random_mask
+from voxelith.backend.tensor import Tensor, positions
 from voxelith.cpu.kernel import lane_dtype
 from voxelith.cpu.program import Program
-from voxelith.cpu.sweep import POSITION, Lines, Sweep, positions
-from voxelith.cpu.tensor import Tensor
+from voxelith.cpu.sweep import POSITION, Lines, Sweep
 from voxelith.ops import dropout
-from voxelith.ops.activation import Activation, LeakyRelu
-from voxelith.ops.arithmetic import Add, Clip, Divide, Maximum, Minimum, Multiply, Power, Subtract
-from voxelith.ops.elementwise import Chain, Elementwise
-from voxelith.shapes.dtypes import BOOL, UINT64, DType, is_float
-
-_KEEP_NAN = (Activation, Add, Subtract, Multiply, Divide, Maximum, Minimum, Clip)
-_OPERATIONS: dict[type, int] = {LeakyRelu: 2, Divide: 10}
-
-
-@dataclass(frozen=True)
-class _Instruction:
-    op: Elementwise
-    operands: tuple[tuple[str | int, DType], ...]  # a tensor's name or an earlier instruction's number, and as what
-    is_bool: bool
-    exponent: float | None  # of a power that needs no logarithm
-
-
-@dataclass(frozen=True)
-class Formula:
-    """A chain, as a kernel computes it. It is also the body of a sweep."""
-
-    instructions: tuple[_Instruction, ...]
-
-    def evaluate(self, named: Mapping[str, Vector]) -> Vector:
-        values: dict[str | int, Vector] = {name: value for name, value in named.items()}  # noqa: C416
-        for number, step in enumerate(self.instructions):
-            operands = [values[source].astype(dtype) for source, dtype in step.operands]
-            result = fixed_power(operands[0], step.exponent) if step.exponent else evaluate(step.op, *operands)
-            values[number] = result.astype(BOOL) if step.is_bool else result
-        return values[number]
-
-    def __call__(self, lines: Lines) -> None:
-        for at in lines.elements():
-            at.store("y", self.evaluate({name: at.load(name) for name in lines.operands if name != "y"}))
-
-    def __str__(self) -> str:
-        return ", ".join(step.op.name for step in self.instructions)
-
-    @property
-    def operations(self) -> int:
-        """Roughly, for each vector. A long chain of dependent ones counts as more than it has."""
-        return sum(_OPERATIONS.get(type(step.op), 60 if _is_deep(step.op) else 1) for step in self.instructions)
-
-    @property
-    def keeps_nan(self) -> bool:
-        """A NaN in any operand makes the result NaN."""
-        return all(isinstance(step.op, _KEEP_NAN) for step in self.instructions)
-
-
-def _is_deep(op: Elementwise) -> bool:
-    return op.domain == "floats" or isinstance(op, Power)
+from voxelith.ops.elementwise import Chain
+from voxelith.shapes.dtypes import UINT64
 
 
 def add_chain(program: Program, chain: Chain, inputs: Sequence[Tensor], y: Tensor) -> None:
     formula, operands = formula_of(chain, inputs)
     tensors = {"y": y} | operands
     widest = lane_dtype(*(x.dtype for x in tensors.values() if x.size == y.size))
-    is_deep = any(_is_deep(link.op) for link in chain.links)
-    Sweep(program, tensors, dtype=widest, is_deep=is_deep).add(str(formula), formula)
+    deep = any(is_deep(link.op) for link in chain.links)
+    Sweep(program, tensors, dtype=widest, is_deep=deep).add(str(formula), _Map(formula))
 
 
-def formula_of(chain: Chain, inputs: Sequence[Tensor]) -> tuple[Formula, dict[str, Tensor]]:
-    """With its operands: the inputs, and then its numbers as tensors, so that a new one needs no new kernel."""
-    tensors = {f"x{i}": x for i, x in enumerate(inputs)}
-    sources: list[str | int] = [*tensors, *range(len(chain.links))]
-    dtypes, instructions = chain.dtypes([x.dtype for x in inputs]), []
-    for link, result in zip(chain.links, dtypes[len(inputs) :], strict=True):
-        given = link.op.operands([dtypes[i] for i in link.sources])
-        places, operands = iter(link.sources), []
-        for operand, dtype in zip(given, link.op.operand_dtypes(given), strict=True):
-            if isinstance(operand, np.dtype):
-                operands.append((sources[next(places)], dtype))
-            else:
-                tensors[name := f"x{len(tensors)}"] = Tensor.of(operand, dtype)
-                operands.append((name, dtype))
-        last = given[-1] if isinstance(link.op, Power) and is_float(result) else None
-        exponent = last if isinstance(last, int | float) and last in (1, 2, 3, 4) else None
-        instructions.append(_Instruction(replace(link.op, scalars=()), tuple(operands), result == BOOL, exponent))
-    return Formula(tuple(instructions)), tensors
+@dataclass(frozen=True)
+class _Map:
+    formula: Formula
+
+    def __call__(self, lines: Lines) -> None:
+        for at in lines.elements():
+            at.store("y", self.formula.evaluate({name: at.load(name) for name in lines.operands if name != "y"}))
 
 
 def add_random_mask(program: Program, op: dropout.RandomMask, keys: Sequence[Tensor], y: Tensor) -> None:
@@ -102,7 +38,5 @@ def add_random_mask(program: Program, op: dropout.RandomMask, keys: Sequence[Ten
 
 def _random_mask(lines: Lines) -> None:
     for at in lines.elements():
-        counter = at.load(POSITION).astype(UINT64) * dropout.STEP + at.load("origin") + at.load("key")
-        for shift, multiplier in dropout.ROUNDS:
-            counter = (counter ^ counter >> shift) * multiplier
-        at.store("y", as_bool(counter >> 11 >= lines.k.argument("threshold")))
+        origin = at.load("origin") + at.load("key")
+        at.store("y", random_mask(at.load(POSITION), origin, lines.k.argument("threshold")))

@@ -13,12 +13,11 @@ from types import FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
+from voxelith.backend.tensor import CACHE_LINE, Tensor, round_up
 from voxelith.cpu import cache, jit
 from voxelith.cpu.builder import Builder, Index, Int, Pointer
-from voxelith.cpu.targets import CACHE_LINE, Target
-from voxelith.cpu.tensor import Tensor, round_up
+from voxelith.cpu.targets import Target
 from voxelith.cpu.threads import in_parallel
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType
@@ -88,11 +87,7 @@ class Frame(NamedTuple):
     scratch: Sequence[Array]
 
     def array(self, tensor: Tensor) -> Array:
-        owner = tensor.owner
-        array = self.arrays[owner] if owner.data is None else owner.data
-        if tensor.offset:
-            array = as_strided(array, (2,), (tensor.offset * array.itemsize,))[1:]
-        return array if tensor is owner else as_strided(array, tensor.shape, tensor.byte_strides)
+        return tensor.within(self.arrays.get(tensor.owner))
 
 
 _pointer_at, _DATA_FIELD = ctypes.c_int64.from_address, object.__basicsize__

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.conv import ConvLowering
-from voxelith.cpu.placement import working_tensor
 from voxelith.cpu.program import Program
-from voxelith.cpu.tensor import Tensor
+from voxelith.cpu.working import working_tensor
 from voxelith.ir import Array, Graph, Node, Value
 from voxelith.ops.classes import Softmax
 from voxelith.ops.conv import Conv, ConvTranspose

@@ -1,43 +1,41 @@
 """From a graph of primitive ops to the steps that compute it."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
+from voxelith.backend.constants import place_constants
+from voxelith.backend.copies import copies
+from voxelith.backend.folds import reduction_fold
+from voxelith.backend.placement import as_view, destinations, fastest_axis, layout_model
+from voxelith.backend.steps import of_layer
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu import reductions
-from voxelith.cpu.constants import as_constant
 from voxelith.cpu.contraction import add_row_products, add_weight_gradient
 from voxelith.cpu.conv import BoundStage, ConvLowering, ConvTensors
 from voxelith.cpu.conv.choice import Choice
 from voxelith.cpu.copy import add_copy, contiguous, in_c_order
 from voxelith.cpu.elementwise import add_chain, add_random_mask
-from voxelith.cpu.folds import Fold, position_dtype
 from voxelith.cpu.layouts import Layouts
-from voxelith.cpu.moving import add_overlapping, add_pad
+from voxelith.cpu.moving import add_overlapping
 from voxelith.cpu.norm import add_normalize
-from voxelith.cpu.placement import as_view, destinations, fastest_axis
 from voxelith.cpu.program import Program
 from voxelith.cpu.resample import add_resample, add_unpool
 from voxelith.cpu.roi import add_roi, add_roi_spread
-from voxelith.cpu.tensor import Tensor
-from voxelith.ir import Graph, Node, Op, Value
+from voxelith.ir import Graph, Node, Value
 from voxelith.ops import reduce
-from voxelith.ops.activation import Activation
 from voxelith.ops.classes import Softmax
 from voxelith.ops.columns import OverlapAdd, Patches
 from voxelith.ops.conv import WeightGradient
 from voxelith.ops.dropout import RandomMask
 from voxelith.ops.elementwise import Chain
-from voxelith.ops.fused import Fused
+from voxelith.ops.fused import unfuse
 from voxelith.ops.matmul import RowProducts
 from voxelith.ops.norm import Normalize
 from voxelith.ops.pad import Pad
 from voxelith.ops.resample import MaxResample, Resample, Unpool
 from voxelith.ops.roi import Roi, RoiSpread
-from voxelith.ops.slicing import Assemble, ranges
+from voxelith.ops.slicing import Assemble
 from voxelith.ops.views import Reshape
 from voxelith.passes import Stages, find_stages
-from voxelith.shapes.dtypes import arithmetic
 
 
 def lower(program: Program, graph: Graph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
@@ -54,10 +52,6 @@ def lower(program: Program, graph: Graph, inputs: Sequence[Tensor], results: Seq
         add_copy(program, lowering.placed[y], result)
 
 
-def _unfuse(node: Node) -> tuple[Op, Activation | None]:
-    return (node.op.head, node.op.activation) if isinstance(node.op, Fused) else (node.op, None)
-
-
 def _with_one_channel(x: Tensor) -> Tensor:
     return x.view([x.shape[0], 1, *x.shape[1:]], [x.strides[0], 0, *x.strides[1:]])
 
@@ -68,12 +62,7 @@ class _Lowering:
     ) -> None:
         self.program, self.placed, self._uses = program, placed, graph.uses()
         self._readers = graph.readers()
-        # First, because a convolution's choice depends on its weights.
-        for node in graph.nodes:
-            if all(x in placed and placed[x].is_constant for x in node.inputs) and (
-                constant := as_constant(program, node, [placed[x] for x in node.inputs])
-            ):
-                placed[node.outputs[0]] = constant
+        place_constants(graph, placed, program.packed)  # First, because a convolution's choice depends on its weights.
         self._layouts = Layouts(program, graph, placed, results)
         self._wanted, self._given = self._layouts.wanted, set(placed.values())
         self._fused: set[Node] = set()
@@ -85,7 +74,7 @@ class _Lowering:
         if node in self._fused or (y := node.outputs[0]) in self.placed:
             return
         inputs = [self.placed[x] for x in node.inputs]
-        with self._steps_of(node):
+        with of_layer(self.program.steps, node.name):
             if isinstance(node.op, Patches):  # Each element is read once for each tap, so it pays to line them up.
                 inputs = [contiguous(self.program, inputs[0])]
             if view := as_view(node, inputs):
@@ -125,7 +114,7 @@ class _Lowering:
         tensors = ConvTensors(
             self.placed[source], tensor, weights, bias[0] if bias else None, before, after, statistics
         )
-        with self._steps_of(node):
+        with of_layer(self.program.steps, node.name):
             conv.add_steps(choice, tensors, head.op.name if head else None)
         self._fused |= {fused for fused in (moments, head, after and stages.after) if fused}
         if stages.after:
@@ -147,32 +136,20 @@ class _Lowering:
         inputs = [Tensor.dense(x.shape, x.dtype) if x is data else self.placed[x] for x in node.inputs]
         return BoundStage.of(node.op, inputs, node.inputs.index(data))
 
-    @contextmanager
-    def _steps_of(self, node: Node) -> Iterator[None]:
-        steps, first = self.program.steps, len(self.program.steps)
-        yield
-        steps[first:] = [replace(step, layer=node.name) for step in steps[first:]]
-
     def _add_steps(self, node: Node, inputs: list[Tensor]) -> None:
-        program, (op, activation), (y, *later) = self.program, _unfuse(node), node.outputs
+        program, (op, activation), (y, *later) = self.program, unfuse(node), node.outputs
         match op:
             case Reshape():  # The strides allow no view.
-                result = self._in_c_order(y)
-                add_copy(
-                    program, inputs[0], result.view(inputs[0].shape, Tensor.dense(inputs[0].shape, y.dtype).strides)
-                )
+                self._add_copies(node, inputs, self._in_c_order(y))
             case Chain():
                 add_chain(program, op, inputs, self._in_place(node) or self._like(y, *inputs))
             case RandomMask():
                 add_random_mask(program, op, inputs, self._like(y))
             case Assemble():
-                result = self.placed[y] = self._wanted.get(y) or self._like(y, *inputs[1:])
-                if op.shows_background(node):
-                    add_copy(program, inputs[0], result)
-                for place, piece in zip(op.places, inputs[1:], strict=True):
-                    add_copy(program, piece, result.slice(ranges(place, y.shape)))
+                self.placed[y] = self._wanted.get(y) or self._like(y, *inputs[1:])
+                self._add_copies(node, inputs, self.placed[y])
             case Pad():
-                add_pad(program, op, inputs[0], self._like(y, inputs[0]))
+                self._add_copies(node, inputs, self._like(y, inputs[0]))
             case OverlapAdd():
                 add_overlapping(program, op, inputs[0], self._like(y))
             case reduce.Reduction():
@@ -198,26 +175,19 @@ class _Lowering:
             case _:
                 raise NotImplementedError(f"the CPU back end has no kernel for {op.name}")
 
+    def _add_copies(self, node: Node, inputs: Sequence[Tensor], y: Tensor) -> None:
+        for source, target in copies(node, inputs, y):
+            add_copy(self.program, source, target)
+
     def _add_reduction(self, op: reduce.Reduction, x: Tensor, node: Node) -> None:
-        (y,), axes = node.outputs, op.reduced(len(x.shape))
+        (y,), axes, (fold, divisor) = node.outputs, op.reduced(len(x.shape)), reduction_fold(op, node)
         result = self._like(y, x).reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
-        if isinstance(op, reduce.Extreme | reduce.ArgExtreme):
-            positions = position_dtype(op.count(node.inputs[0])) if isinstance(op, reduce.ArgExtreme) else None
-            fold = Fold("max" if op.largest else "min", arithmetic(x.dtype), positions)
-        else:
-            fold = Fold("product" if isinstance(op, reduce.Product) else "sum", reductions.total_dtype(y.dtype))
-        divisor = op.count(node.inputs[0]) if isinstance(op, reduce.Mean) else 1
         values, found = (None, result) if fold.positions else (result, None)
         reductions.add_reduction(self.program, fold, x, axes, values, found, divisor)
 
     def _like(self, y: Value, *inputs: Tensor) -> Tensor:
         """A tensor for y in the layout of the largest input of its rank: its destination, if that is near enough."""
-        peers = [x for x in inputs if len(x.shape) == len(y.shape) and fastest_axis(x) is not None]
-        model = max(peers, key=lambda x: x.nbytes // x.dtype.itemsize, default=None)
-        if model and any(
-            size > 1 and (model.shape[axis] == 1 or not model.strides[axis]) for axis, size in enumerate(y.shape)
-        ):
-            model = None
+        model = layout_model(y, inputs)
         own, wanted = Tensor.dense(y.shape, y.dtype, model.order if model else None), self._wanted.get(y)
         if (
             model

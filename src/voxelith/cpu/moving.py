@@ -1,52 +1,14 @@
-"""Padding and overlapping sums, as copies and additions between views."""
+"""Overlapping sums, as copies and additions between views."""
 
-from collections.abc import Iterator
 from itertools import product
 
+from voxelith.backend.placement import patches
+from voxelith.backend.tensor import Tensor, ceil_div
 from voxelith.cpu.copy import add_copy
 from voxelith.cpu.program import Program
 from voxelith.cpu.sweep import Lines, Sweep
-from voxelith.cpu.tensor import Tensor, ceil_div
-from voxelith.ops.columns import OverlapAdd, Patches
-from voxelith.ops.pad import Pad
+from voxelith.ops.columns import OverlapAdd
 from voxelith.shapes.dtypes import arithmetic
-
-
-def add_pad(program: Program, op: Pad, x: Tensor, y: Tensor) -> None:
-    """The filled part of y grows from its middle, along the fastest axis first."""
-    pads = op.all_pads(len(x.shape))
-    filled = [range(before, before + size) for size, (before, _) in zip(x.shape, pads, strict=True)]
-    add_copy(program, x, y.slice(filled))
-    for axis in reversed(y.order):
-        filled[axis] = range(y.shape[axis])
-        forwards = y.slice(filled)
-        backwards = forwards.along(axis, filled[axis][::-1])
-        for row, start in zip((forwards, backwards), pads[axis], strict=True):
-            for target, source in _border(op.mode, start, x.shape[axis], y.shape[axis]):
-                value = Tensor.of(op.value.value, y.dtype) if source is None else row.along(axis, source)
-                add_copy(program, value, row.along(axis, target))
-
-
-def _border(mode: str, start: int, size: int, end: int) -> Iterator[tuple[range, range | None]]:
-    """Pieces of the padding after an input that begins at `start`, and where each is copied from."""
-    stop = start + size
-    if mode in ("constant", "edge") or size == 1:
-        yield range(stop, end), None if mode == "constant" else range(stop - 1, stop)
-        return
-    while stop < end:  # Each piece doubles what is filled, which then ends on a whole period again.
-        mirror = stop - 1 - (mode == "reflect")
-        count = min(mirror + 1 - start, end - stop)
-        yield (
-            range(stop, stop + count),
-            range(start, start + count) if mode == "wrap" else range(mirror, mirror - count, -1),
-        )
-        stop += count
-
-
-def patches(op: Patches, x: Tensor) -> Tensor:
-    axes = [(op.window.axis(index), stride) for index, stride in enumerate(x.strides[2:])]
-    strides = [*x.strides[:2], *(a.dilation * stride for a, stride in axes), *(a.stride * stride for a, stride in axes)]
-    return x.view([*x.shape[:2], *op.kernel, *op.counts(x.shape[2:])], strides)
 
 
 def add_overlapping(program: Program, op: OverlapAdd, x: Tensor, y: Tensor) -> None:

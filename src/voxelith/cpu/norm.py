@@ -1,28 +1,21 @@
-"""Normalisation, as one sweep that finds a line's statistics and then applies them; or as three, if lines are split.
-
-The sums are of distances from an origin inside the line, in float64, so neither a large mean nor a long line cancels.
-"""
+"""Normalisation, as one sweep that finds a line's statistics and then applies them; or as three, if lines are split."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-import numpy as np
-
+from voxelith.backend.norms import COEFFICIENTS, firsts, norm_dtype, normalized, statistics
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.copy import add_copy
 from voxelith.cpu.folds import State
-from voxelith.cpu.formulas import activate
 from voxelith.cpu.program import Program
 from voxelith.cpu.reductions import SUM, add_reduction
 from voxelith.cpu.sweep import Cell, Lines, Place, Sweep
-from voxelith.cpu.tensor import Tensor
 from voxelith.ops.activation import Activation
 from voxelith.ops.norm import Normalize
-from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType, arithmetic
+from voxelith.shapes.dtypes import FLOAT64, DType
 
-# y = (x - centre) * scale + shift. The centre is the mean as x's arithmetic holds it, and the shift makes up the rest.
-_COEFFICIENTS = ("centre", "scale", "shift")
 _SHORT_RUN = 128
 _SUMS = ("sum", "sum of squares")
 
@@ -36,7 +29,7 @@ def add_normalize(
     dtype: DType,
 ) -> None:
     x = inputs[0]
-    dtype = arithmetic(dtype) if np.can_cast(x.dtype, FLOAT32) else FLOAT64  # The mean comes off before any rounding.
+    dtype = norm_dtype(x, dtype)
     named = zip(("weight", "bias", "y", "mean", "variance"), (*op.affine(inputs), *outputs), strict=True)
     tensors = {name: tensor for name, tensor in named if tensor}
     if not x.size:
@@ -48,7 +41,7 @@ def add_normalize(
     run = math.prod(x.shape[axis] for axis in inner)
     if 1 < run <= _SHORT_RUN and count >= run * _SHORT_RUN:
         return _add_by_parts(program, op, _Apply(dtype, activation), tensors, x, inner)
-    origin = _firsts(x, op.axes)
+    origin = firsts(x, op.axes)
     if x.dtype.itemsize == 8:  # The sums are no wider than the data, so the origin must be near the mean.
         origin = Tensor.dense(origin.shape, FLOAT64, x.order)
         add_reduction(program, SUM, x, op.axes, origin, divisor=count)
@@ -61,7 +54,7 @@ def add_normalize(
     sums = {name: sweep.per_share(FLOAT64) for name in _SUMS}
     sweep.add("statistics", _ShareSums(dtype), shares=sums)
     lines = {name: sweep.per_line(t) for name, t in sweep.tensors.items() if name in ("origin", "mean", "variance")}
-    coefficients = {name: Tensor.dense(lines["origin"].shape, dtype) for name in _COEFFICIENTS}
+    coefficients = {name: Tensor.dense(lines["origin"].shape, dtype) for name in COEFFICIENTS}
     Sweep(program, sums | lines | coefficients, sweep.reduced, dtype=FLOAT64).add("statistics", _Totals(dtype), numbers)
     _add_apply(program, _Apply(dtype, activation), sweep.tensors, coefficients)
 
@@ -77,8 +70,8 @@ def _add_by_parts(
     shape = [1 if axis in outer else size for axis, size in enumerate(x.shape)]
     means, variances = (Tensor.dense(shape, FLOAT64, x.order) for _ in range(2))
     add_normalize(program, Normalize(outer), None, [x], [None, means, variances], apply.dtype)
-    coefficients = {name: Tensor.dense(shape, apply.dtype, x.order) for name in _COEFFICIENTS}
-    operands = {"x": means, "spread": variances, "origin": _firsts(means, inner)} | coefficients
+    coefficients = {name: Tensor.dense(shape, apply.dtype, x.order) for name in COEFFICIENTS}
+    operands = {"x": means, "spread": variances, "origin": firsts(means, inner)} | coefficients
     operands |= {name: tensors[name] for name in ("mean", "variance") if name in tensors}
     numbers = {"eps": op.eps, "per element": 1 / math.prod(shape[axis] for axis in inner)}
     Sweep(program, operands, inner, dtype=FLOAT64).add("statistics", _Combine(apply.dtype), numbers)
@@ -89,10 +82,6 @@ def _add_apply(program: Program, apply: "_Apply", tensors: dict[str, Tensor], co
     if "y" in tensors:
         operands = {name: tensors[name] for name in ("y", "x", "weight", "bias") if name in tensors}
         Sweep(program, operands | coefficients, dtype=apply.dtype).add(Normalize.name, apply)
-
-
-def _firsts(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return x.view([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.strides)
 
 
 @dataclass(frozen=True)
@@ -110,22 +99,16 @@ class _Stage:
         return lines.fold(SUM, terms, count=2)
 
     def coefficients(self, lines: Lines, sums: Sequence[Cell], at: Place) -> State:
-        excess, squares = (at[cell] * lines.k.number("per element", FLOAT64) for cell in sums)
-        origin, variance = at.load("origin").astype(FLOAT64), (squares - excess * excess).at_least(0)
-        for name, value in (("mean", origin + excess), ("variance", variance)):
+        numbers = (lines.k.number(name, FLOAT64) for name in ("per element", "eps"))
+        moments, found = statistics(at.load("origin"), [at[cell] for cell in sums], self.dtype, *numbers)
+        for name, value in zip(("mean", "variance"), moments, strict=True):
             if name in lines:
                 at.store(name, value)
-        centre = (origin + excess).astype(self.dtype)
-        scale = 1 / (variance + lines.k.number("eps", FLOAT64)).sqrt()
-        shift = (centre.astype(FLOAT64) - origin - excess) * scale
-        return [centre, scale.astype(self.dtype), shift.astype(self.dtype)]
+        return found
 
     def apply(self, lines: Lines, at: Place, coefficients: State) -> None:
-        centre, scale, shift = coefficients
-        y = (at.load("x").astype(self.dtype) - centre).fma(scale, shift)
-        y = y * at.load("weight").astype(self.dtype) if "weight" in lines else y
-        y = y + at.load("bias").astype(self.dtype) if "bias" in lines else y
-        at.store("y", activate(self.activation, y))
+        operands = {name: at.load(name) for name in ("x", "weight", "bias") if name in lines}
+        at.store("y", normalized(operands, coefficients, self.activation))
 
 
 class _Whole(_Stage):
@@ -148,7 +131,7 @@ class _Totals(_Stage):
     def __call__(self, lines: Lines) -> None:
         sums = lines.fold(SUM, lambda at: [at.load(name) for name in _SUMS], count=2)
         for at in lines.once():
-            for name, value in zip(_COEFFICIENTS, self.coefficients(lines, sums, at), strict=True):
+            for name, value in zip(COEFFICIENTS, self.coefficients(lines, sums, at), strict=True):
                 at.store(name, value)
 
 
@@ -157,11 +140,11 @@ class _Combine(_Stage):
         sums = self.sums(lines)
         cells = lines.remember(lambda at: self.coefficients(lines, sums, at))
         for at in lines.elements():
-            for name, cell in zip(_COEFFICIENTS, cells, strict=True):
+            for name, cell in zip(COEFFICIENTS, cells, strict=True):
                 at.store(name, at[cell])
 
 
 class _Apply(_Stage):
     def __call__(self, lines: Lines) -> None:
         for at in lines.elements():
-            self.apply(lines, at, [at.load(name) for name in _COEFFICIENTS])
+            self.apply(lines, at, [at.load(name) for name in COEFFICIENTS])

@@ -1,28 +1,13 @@
 """A graph lowered for given input shapes: steps in order, each with the tensors that it touches."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from voxelith.cpu.kernel import Frame, Launch
+from voxelith.backend.steps import Step
+from voxelith.backend.tensor import Tensor
+from voxelith.cpu.kernel import Launch
 from voxelith.cpu.targets import Target
-from voxelith.cpu.tensor import Tensor
-
-
-@dataclass(frozen=True)
-class Step:
-    description: str
-    tensors: Sequence[Tensor]
-    scratch_bytes: int  # for each thread
-    cycles: float  # the cost model's estimate, on one core
-    run: Callable[[Frame], None]
-    multiply_adds: float = 0  # that it performs
-    layer: str | None = None  # the name of the node that it comes from
-
-    @property
-    def moved_bytes(self) -> int:
-        """If each tensor is read or written once."""
-        return sum(min(x.size * x.dtype.itemsize, x.nbytes) for x in self.tensors)
 
 
 @dataclass

@@ -4,22 +4,19 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
+from voxelith.backend.folds import Fold
+from voxelith.backend.functions import exp_of_negative, log, log1p_of_fraction
+from voxelith.backend.tensor import Tensor, positions
 from voxelith.cpu.builder import Vector
-from voxelith.cpu.folds import Fold, State
-from voxelith.cpu.functions import exp_of_negative, log, log1p_of_fraction
+from voxelith.cpu.folds import State
 from voxelith.cpu.program import Program
-from voxelith.cpu.sweep import POSITION, Lines, Place, Sweep, positions
-from voxelith.cpu.tensor import Tensor
+from voxelith.cpu.sweep import POSITION, Lines, Place, Sweep
 from voxelith.ops.classes import Softmax
-from voxelith.shapes.dtypes import FLOAT64, DType, arithmetic, is_float
+from voxelith.shapes.dtypes import FLOAT64, DType, arithmetic
 
 SUM = Fold("sum", FLOAT64)
 
 _LONGEST_NARROW_SUM = 256
-
-
-def total_dtype(result: DType) -> DType:
-    return FLOAT64 if is_float(result) else result
 
 
 def add_reduction(

@@ -17,13 +17,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from voxelith.backend.folds import Fold
+from voxelith.backend.functions import floor
+from voxelith.backend.steps import Step
+from voxelith.backend.tensor import Tensor, ceil_div
 from voxelith.cpu.builder import Builder, Condition, Int, Pointer, Vector
-from voxelith.cpu.folds import Fold, Totals
-from voxelith.cpu.functions import floor
+from voxelith.cpu.folds import Totals
 from voxelith.cpu.kernel import Arguments, Frame, Launch, Schedule, View, lane_dtype
-from voxelith.cpu.program import Program, Step
+from voxelith.cpu.program import Program
 from voxelith.cpu.scatter import Scattering, scatter_arguments
-from voxelith.cpu.tensor import Tensor, ceil_div
 from voxelith.ir import Array
 from voxelith.ops.roi import Roi, RoiAlign, RoiPool, RoiSpread
 from voxelith.shapes.dtypes import FLOAT64, INT64, DType, arithmetic

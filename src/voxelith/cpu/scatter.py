@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.blocks import WIDEST_VECTOR, cut, each_block, fill_block
 from voxelith.cpu.builder import Builder, Condition, Int, Pointer, Vector
 from voxelith.cpu.kernel import Arguments, Schedule, View, dot, section
-from voxelith.cpu.tensor import Tensor
 from voxelith.shapes.dtypes import UINT64, DType
 
 

@@ -15,14 +15,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
+from voxelith.backend.folds import Fold, choose
+from voxelith.backend.tensor import CACHE_LINE, Tensor, ceil_div, merge_axes, odd_lines
 from voxelith.cpu.blocks import Block, cut, each_block, fill_block
 from voxelith.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
-from voxelith.cpu.folds import Fold, State, choose
+from voxelith.cpu.folds import State, across_lanes
 from voxelith.cpu.kernel import Launch, Schedule, dot, lane_dtype, section
 from voxelith.cpu.program import Program
-from voxelith.cpu.targets import CACHE_LINE
-from voxelith.cpu.tensor import Tensor, ceil_div, odd_lines
-from voxelith.shapes.dtypes import FLOAT64, INT64, DType
+from voxelith.shapes.dtypes import FLOAT64, DType
 
 # A tensor of this name has no memory: loading it gives each element's offset.
 POSITION = "position"
@@ -40,23 +40,6 @@ _LEAST_PAIRED = 256
 # A hashable callable: kernels are cached by it.
 Body: TypeAlias = Callable[["Lines"], None]
 Cell: TypeAlias = Variable[Vector] | Pointer
-
-
-def merge_axes(tensors: Sequence[Tensor], reduced: Collection[int] | None = None) -> tuple[list[Tensor], list[bool]]:
-    """Views with the fewest axes, in the first tensor's memory order; and which are reduced.
-
-    One at least is kept, and unless `reduced` is None, one at least is reduced.
-    """
-    axes: list[tuple[bool, int, list[int]]] = []
-    for axis in tensors[0].order:
-        size, strides, flag = tensors[0].shape[axis], [x.strides[axis] for x in tensors], axis in (reduced or ())
-        if size != 1:
-            joins = axes and axes[-1][::2] == (flag, [stride * size for stride in strides])
-            axes.append((flag, size * axes.pop()[1] if joins else size, strides))
-    for flag in {False, reduced is not None} - {axis[0] for axis in axes}:
-        axes.insert(0, (flag, 1, [0] * len(tensors)))
-    flags, shape, steps = zip(*axes, strict=True)
-    return [x.view(shape, [step[i] for step in steps]) for i, x in enumerate(tensors)], list(flags)
 
 
 class Sweep:
@@ -219,7 +202,7 @@ class Lines:
             at.update(cells, choose(at.mask if self._reduced[-1] else None, fold.combine(old, terms(at)), old))
         if self._reduced[-1]:
             for at in self.once():
-                at.update(cells, fold.across_lanes([at[cell] for cell in cells]))
+                at.update(cells, across_lanes(fold, [at[cell] for cell in cells]))
         return cells
 
     def _cell(self, like: Vector) -> Cell:
@@ -281,8 +264,3 @@ class Place:
         steps, jumps = (k.argument_list(f"{name}.{kind}", len(self._block)) for kind in ("steps", "jumps"))
         step = 0 if self._is_single else steps[-1] if known is None else known
         return dot(jumps, self._block) + dot(steps, self._indices) + self._column * step, step
-
-
-def positions(shape: Sequence[int], axes: Collection[int]) -> Tensor:
-    """For `POSITION`: the row-major index along these axes."""
-    return Tensor.dense([size if axis in axes else 1 for axis, size in enumerate(shape)], INT64).broadcast(shape)

@@ -5,8 +5,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-CACHE_LINE = 64
-
 
 @dataclass(frozen=True)
 class Target:

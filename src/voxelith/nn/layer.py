@@ -9,7 +9,7 @@ from voxelith.errors import ArgumentError
 from voxelith.ir.node import Initialiser
 from voxelith.operators.values import Value, input
 from voxelith.ops.arguments import as_name
-from voxelith.runtime import as_array
+from voxelith.runtime import as_operand
 from voxelith.shapes import TensorType
 
 
@@ -36,7 +36,7 @@ class Layer:
         if not inputs:
             raise ArgumentError(f"{type(self).__name__} needs an input.")
         if not any(isinstance(x, Value) for x in inputs):
-            arrays = [as_array(x, f"{type(self).__name__}: input {index}") for index, x in enumerate(inputs)]
+            arrays = [as_operand(x, f"{type(self).__name__}: input {index}") for index, x in enumerate(inputs)]
             values = [input(f"input {index}", x.shape, x.dtype) for index, x in enumerate(arrays)]
             return Graph(self(*values), values)(*inputs)
         if any(x is None for x in inputs):

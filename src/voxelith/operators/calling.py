@@ -10,12 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxelith import ir
-from voxelith.errors import ArgumentError, DTypeError, ShapeError
+from voxelith.cuda import DeviceArray, is_on_gpu
+from voxelith.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from voxelith.ir import Array
 from voxelith.operators.values import Value
 from voxelith.ops.arguments import as_number, is_sequence
-from voxelith.runtime import Executable, Pool, as_array, result_converter
+from voxelith.runtime import AnyArray, Executable, Pool, as_operand, result_converter
 from voxelith.runtime.arrays import view_of
+from voxelith.runtime.devices import gpu_of
+from voxelith.runtime.executable import copy_as
+from voxelith.runtime.plan import Plan
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import parse_dtype
 
@@ -37,7 +41,7 @@ def operator(function: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        arrays: list[Array] = []
+        arrays: list[Any] = []
         trace = traces.get(_describe(args, kwargs, arrays))
         if trace and trace.run_small:
             results = trace.run_small(arrays)
@@ -75,24 +79,24 @@ class _Operator:
 
         def convert(name: str, value: Any) -> Any:
             number = as_number(value) if has_array else None
-            return as_array(value, f"{self._name}: {name}") if number is None else number
+            return as_operand(value, f"{self._name}: {name}") if number is None else number
 
         args, kwargs = self._map_operands(convert, args, kwargs)
-        arrays: list[Array] = []
+        arrays: list[Any] = []
         key = _describe(args, kwargs, arrays, trusted=True)
         if (trace := self.traces.get(key)) is None:
             trace = self.traces[key] = self._trace(args, kwargs)
             for oldest in list(self.traces)[:-_MOST_TRACES]:
                 self.traces.pop(oldest, None)
-        results = list(map(result_converter(given), trace.run(self._name, arrays, out)))
-        results[0] = results[0] if out is None else out
+        results = trace.run(self._name, arrays, out)
+        results = [*[out] * (out is not None), *map(result_converter([*given, out]), results[out is not None :])]
         return results[0] if trace.is_single else tuple(results)
 
     def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> "_Trace":
         inputs: list[ir.Value] = []
 
         def stand_in(name: str, value: Any) -> Any:
-            if not isinstance(value, np.ndarray):
+            if not isinstance(value, np.ndarray | DeviceArray):
                 return value
             inputs.append(ir.Value(name, TensorType(value.shape, value.dtype)))
             return Value(inputs[-1])
@@ -126,7 +130,7 @@ def _without_arrays(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def _describe(args: Iterable[Any], kwargs: dict[str, Any], arrays: list[Array], trusted: bool = False) -> Hashable:
+def _describe(args: Iterable[Any], kwargs: dict[str, Any], arrays: list[Any], trusted: bool = False) -> Hashable:
     """All that a trace depends on; the arrays go to `arrays`. None, unless `trusted`, if anything needs converting."""
     key: list[Hashable] = [*kwargs]
     for value in (*args, *kwargs.values()) if kwargs else args:
@@ -134,6 +138,9 @@ def _describe(args: Iterable[Any], kwargs: dict[str, Any], arrays: list[Array], 
         if kind is np.ndarray:
             arrays.append(value)
             key.append((value.shape, value.strides, value.dtype))
+        elif kind is DeviceArray:
+            arrays.append(value)
+            key.append((value.shape, value.dtype))
         elif (kind is list or kind is tuple) and value and type(value[0]) not in _PLAIN:
             key.append(_describe(value, {}, arrays, trusted))
         elif trusted or kind in _PLAIN:
@@ -151,28 +158,38 @@ class _Trace:
         self._executable = Executable(graph, [np.array(x.data) for x in graph.parameters], training=True, pool=_POOL)
         self.run_small: Callable[[Sequence[Array]], list[Array]] | None = None
 
-    def run(self, where: str, arrays: Sequence[Array], out: Any) -> list[Array]:
+    def run(self, where: str, arrays: Sequence[Any], out: Any) -> list[Any]:
         if out is None:
             plan = self._executable.plan(arrays)
-            if plan.is_small and len(plan.arguments) == len(arrays):
+            if isinstance(plan, Plan) and plan.is_small and len(plan.arguments) == len(arrays):
                 self.run_small = plan.run_small
             return self._executable.run(arrays)
         target = self._check_out(where, out)
+        if isinstance(target, DeviceArray):
+            if not any(map(target.may_share_memory, arrays)):
+                return self._executable.run(arrays, out=target)
+            results = self._executable.run(arrays)
+            copy_as(target.dtype).run(results[:1], out=target)
+            return results
+        if gpu_of(arrays) is not None:
+            raise DeviceError(f"{where}: an operand is on a GPU, so out must be there too.")
         if target.dtype.isnative and target.flags.aligned and not any(np.may_share_memory(target, x) for x in arrays):
             return self._executable.run(arrays, out=target)
         results = self._executable.run(arrays)
         target[...] = results[0]
         return results
 
-    def _check_out(self, where: str, out: Any) -> Array:
-        if not isinstance(out, np.ndarray) and not hasattr(out, "__dlpack__"):
+    def _check_out(self, where: str, out: Any) -> AnyArray:
+        if not isinstance(out, np.ndarray | DeviceArray) and not hasattr(out, "__dlpack__"):
             raise ArgumentError(f"{where}: out must be an array in memory, not {type(out).__name__}.")
-        target, y = view_of(out, f"{where}: out"), self._result
+        target, y = (as_operand if is_on_gpu(out) else view_of)(out, f"{where}: out"), self._result
         if target.shape != y.shape:
             raise ShapeError(f"{where} gives the shape {y.shape}, but out has {target.shape}.")
         if parse_dtype(where, target.dtype) != y.dtype:
             raise DTypeError(f"{where} gives {y.dtype}, but out is {target.dtype}.")
         repeats = any(size > 1 and not stride for size, stride in zip(target.shape, target.strides, strict=True))
-        if not target.flags.writeable or (repeats and target.size):
+        # JAX's arrays, which are changed through `at`, must never be written.
+        is_writable = not hasattr(out, "at") if isinstance(target, DeviceArray) else target.flags.writeable
+        if not is_writable or (repeats and 0 not in y.shape):
             raise ArgumentError(f"{where}: out must be writable, and hold each element in a place of its own.")
         return target

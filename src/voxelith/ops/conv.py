@@ -30,8 +30,8 @@ from voxelith.ops.window import Window, along, trailing
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import arithmetic
 
-# "direct" rules out the algorithms that round differently.
-ALGORITHMS = ("auto", "direct")
+# "direct" rules out the algorithms that round differently. "tf32" also lets a GPU cut float32 factors to 10 bits.
+ALGORITHMS = ("auto", "direct", "tf32")
 
 _MOST_COLUMNS = 1 << 12  # elements, of a transposed convolution that is tiny
 _MOST_PHASES = 64
@@ -61,6 +61,9 @@ class _Convolution(Spatial):
             size = along(self.kernel, index) or 0
             s.equal(size, w[2 + index], lambda *_: f"declares a kernel of {self.kernel}, but {w} is {s.type_of(w)}")
         return names
+
+    def weight_gradient(self, w: Value) -> WeightGradient:
+        return WeightGradient(self.window, self.groups, w.shape[2:], self.algorithm)
 
     def relate_channels(self, s: Solver, inputs: Operands, y: Operand, channels: Dim, filters: Dim) -> None:
         x, w, *bias = inputs
@@ -151,7 +154,7 @@ class Conv(_Convolution):
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
         x, w = node.inputs[:2]
         dx = ConvTranspose(self.window, self.groups, self.algorithm, output_size=x.shape[2:])(dy, w)
-        return dx, WeightGradient(self.window, self.groups, w.shape[2:])(x, dy), *_bias_gradient(node, dy)
+        return dx, self.weight_gradient(w)(x, dy), *_bias_gradient(node, dy)
 
 
 @register
@@ -320,7 +323,7 @@ class ConvTranspose(_Convolution):
         # A dilation allows more output_padding than the stride does. No input reaches the windows that this adds.
         conv = Conv(self.window, self.groups, self.algorithm)
         dx = take(conv(dy, w), *(Cut(axis, 0, size) for axis, size in enumerate(x.shape)))
-        return dx, WeightGradient(self.window, self.groups, w.shape[2:])(dy, x), *_bias_gradient(node, dy)
+        return dx, self.weight_gradient(w)(dy, x), *_bias_gradient(node, dy)
 
 
 @register
@@ -332,6 +335,7 @@ class WeightGradient(Op):
     window: Window
     groups: int
     kernel: tuple[int, ...]
+    algorithm: str = "auto"
 
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         x, dy = inputs

@@ -1,6 +1,6 @@
 """An op and the activation that follows its first output, as one node."""
 
-from voxelith.ir import Array, Op, Operands, register
+from voxelith.ir import Array, Node, Op, Operands, register
 from voxelith.ops.activation import Activation
 from voxelith.shapes import Solver
 
@@ -22,3 +22,7 @@ class Fused(Op):
     def reference(self, *inputs: Array) -> tuple[Array, ...]:
         first, *later = self.head.reference(*inputs)
         return *self.activation.reference(first), *later
+
+
+def unfuse(node: Node) -> tuple[Op, Activation | None]:
+    return (node.op.head, node.op.activation) if isinstance(node.op, Fused) else (node.op, None)

@@ -27,6 +27,10 @@ from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT64
 _MOST_SAMPLES, _MOST_SAMPLES_PER_CELL = 2**24, 64
 
 
+def most_samples(sizes: Sequence[int]) -> int:
+    return max(_MOST_SAMPLES, _MOST_SAMPLES_PER_CELL * math.prod(sizes))
+
+
 class Boxes(NamedTuple):
     """A row for each box, and a column for each axis in the tensor's order. A batch of -1 marks a box to skip."""
 
@@ -210,7 +214,7 @@ class RoiAlign(Roi):
         first, length = boxes.first - 0.5 * self.aligned, boxes.last - boxes.first
         step = (length if self.aligned else np.maximum(length, 1)) / self.bins(first.shape[1])
         samples = np.full_like(step, self.samples) if self.samples else np.maximum(np.ceil(step.astype(FLOAT32)), 0)
-        if (bad := samples.prod(1, FLOAT64) > max(_MOST_SAMPLES, _MOST_SAMPLES_PER_CELL * math.prod(sizes))).any():
+        if (bad := samples.prod(1, FLOAT64) > most_samples(sizes)).any():
             grid = " × ".join(f"{count:.0f}" for count in samples[bad.argmax()])
             raise ArgumentError(f"{self.name}: each bin of boxes[{bad.argmax()}] would take {grid} samples of {sizes}.")
         return Grid(np.floor(first).astype(INT64), first % 1, step, samples.astype(INT64))

@@ -18,11 +18,12 @@ from voxelith.passes.stages import CONVOLUTIONS
 _LONGEST_CHAIN = 32  # Beyond this, a kernel's operands no longer fit in registers.
 
 
-def fuse(graph: Graph, algorithm: str = "auto") -> Graph:
+def fuse(graph: Graph, algorithm: str = "auto", device: str = "cpu") -> Graph:
     """All the passes that an expanded graph goes through on its way to a back end."""
     graph = absorb_padding(graph)
-    graph = split_kernels(graph) if algorithm == "auto" else graph
-    return fuse_chains(fuse_activations(split_norms(graph)))
+    if device == "cpu":  # for Winograd's kernels, and for those that take on a norm's parts
+        graph = split_norms(graph if algorithm == "direct" else split_kernels(graph))
+    return fuse_chains(fuse_activations(graph))
 
 
 def fuse_activations(graph: Graph) -> Graph:

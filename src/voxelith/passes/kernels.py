@@ -34,7 +34,7 @@ def split_kernels(graph: Graph) -> Graph:
 
 
 def _gains(node: Node) -> bool:
-    if not isinstance(op := node.op, Conv) or op.algorithm != "auto":
+    if not isinstance(op := node.op, Conv) or op.algorithm == "direct":
         return False
     (x, w, *_), (y,) = node.inputs, node.outputs
     return (

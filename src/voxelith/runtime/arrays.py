@@ -2,12 +2,15 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from voxelith.errors import DTypeError
+from voxelith.cuda import DeviceArray, as_device_array, is_on_gpu, open_gpu
+from voxelith.cuda.arrays import capsule_pointer
+from voxelith.errors import DeviceError, DTypeError
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import is_supported, parse_dtype
 
@@ -16,9 +19,16 @@ _UNSIGNED, _BFLOAT = 1, 4
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+
+AnyArray: TypeAlias = Array | DeviceArray
+
+
+def as_operand(value: Any, name: str) -> AnyArray:
+    """As `as_array`, but one on a GPU stays there."""
+    if not is_on_gpu(value):
+        return as_array(value, name)
+    open_gpu()
+    return as_device_array(value, name, lambda device: open_gpu(device).stream())
 
 
 def as_array(value: Any, name: str) -> Array:
@@ -32,6 +42,8 @@ def as_array(value: Any, name: str) -> Array:
 def view_of(value: Any, name: str) -> Array:
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise DTypeError(f"{name} is a masked array, whose mask would be ignored: pass its .filled() instead.")
+    if is_on_gpu(value):
+        raise DeviceError(f"{name} is on a GPU, and must be in main memory. Only a call's arguments can be on a GPU.")
     if getattr(value, "is_neg", bool)():  # DLPack would drop the sign.
         raise DTypeError(f"{name} is negated lazily: pass its .resolve_neg() instead.")
     try:
@@ -48,17 +60,38 @@ def view_of(value: Any, name: str) -> Array:
     return array
 
 
-def result_converter(inputs: Iterable[Any]) -> Callable[[Array], Any]:
-    """Gives a result the type of the first input from another library that can take it by DLPack, without a copy."""
-    for value in filter(_is_foreign, inputs):
-        if hasattr(value, "__array_namespace__"):
-            libraries = [value.__array_namespace__()]
-        else:
-            libraries = [sys.modules.get(kind.__module__.split(".")[0]) for kind in type(value).__mro__]
-        for library in libraries:
-            if take := getattr(library, "from_dlpack", None):
-                return lambda y: take(_Retyped(y.view(np.uint16), _BFLOAT) if y.dtype.kind == "V" else y)
+def in_main_memory(result: AnyArray) -> Array:
+    """A plan's result, as an array of its own. It waits for the GPU."""
+    if not isinstance(result, DeviceArray):
+        return result.copy()
+    gpu = open_gpu(result.device)
+    with gpu.working([result.stream]):
+        return gpu.download(result, np.empty(result.shape, result.dtype), gpu.mark())
+
+
+def result_converter(inputs: Collection[Any]) -> Callable[[Any], Any]:
+    """Gives a result, without a copy, the type of the first input on a GPU, or else of the first from another library
+    that can take it by DLPack.
+    """
+    for value in filter(is_on_gpu, inputs):
+        return (lambda y: y) if isinstance(value, DeviceArray) else partial(_like_on_gpu, value)
+    for take in filter(None, map(_importer, filter(_is_foreign, inputs))):
+        return lambda y: take(_Retyped(y.view(np.uint16), _BFLOAT) if y.dtype.kind == "V" else y)
     return lambda y: y
+
+
+def _like_on_gpu(value: Any, y: AnyArray) -> Any:
+    if not isinstance(y, DeviceArray):
+        y = open_gpu(int(value.__dlpack_device__()[1])).upload(np.asarray(y, order="C"))
+    tensor = open_gpu(y.device).as_torch(y)
+    return take(tensor) if not isinstance(value, type(tensor)) and (take := _importer(value)) else tensor
+
+
+def _importer(value: Any) -> Callable[[Any], Any] | None:
+    libraries = [sys.modules.get(kind.__module__.split(".")[0]) for kind in type(value).__mro__]
+    if hasattr(value, "__array_namespace__"):
+        libraries = [value.__array_namespace__()]
+    return next(filter(None, (getattr(library, "from_dlpack", None) for library in libraries)), None)
 
 
 def _is_foreign(value: object) -> bool:
@@ -74,7 +107,7 @@ class _Retyped:
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._array.__dlpack__(**options)
         name = _capsule_name(capsule)
-        ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name]).value = self._code
+        ctypes.c_uint8.from_address(capsule_pointer(capsule, name) + _CODE_OFFSETS[name]).value = self._code
         return capsule
 
     def __dlpack_device__(self) -> Any:

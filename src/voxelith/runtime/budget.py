@@ -83,6 +83,11 @@ class Budget:
         default = resident + int(_DEFAULT_SHARE * free_bytes() / sharers)
         return Budget(total or default, resident + RESERVED_BYTES, total is not None, resident=resident)
 
+    @staticmethod
+    def of_gpu(total: int | None, free: int, most: int) -> Budget:
+        """Of the tensors on a GPU."""
+        return Budget(total or min(int(_DEFAULT_SHARE * free), most), 0, total is not None)
+
     @property
     def working(self) -> int:
         return self.total - self.taken

@@ -3,23 +3,29 @@
 import math
 import secrets
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from itertools import count
 from typing import Any
 
 import numpy as np
 
 from voxelith import cpu, passes
-from voxelith.errors import ArgumentError, OutOfMemoryError
-from voxelith.ir import Array, Graph
+from voxelith.cuda import DeviceArray
+from voxelith.errors import ArgumentError, DeviceError, OutOfMemoryError
+from voxelith.ir import Array, Graph, Value
 from voxelith.ops.arguments import flag, one_of, whole_number
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.ops.dropout import parse_seed, scramble
+from voxelith.ops.elementwise import Cast
+from voxelith.runtime.arrays import AnyArray
+from voxelith.runtime.devices import AnyPlan, Method, gpu_of, parse_device
+from voxelith.runtime.gpu_plan import on_gpu
 from voxelith.runtime.memory import LARGE_MODEL_BYTES, Pool, check_available, release_heap
-from voxelith.runtime.plan import Plan, Progress, Timings
+from voxelith.runtime.plan import Progress, Timings
 from voxelith.shapes import TensorType
-from voxelith.shapes.dtypes import UINT64
+from voxelith.shapes.dtypes import UINT64, DType
 
-__all__ = ["Executable", "Progress", "check_threads", "random_key"]
+__all__ = ["Executable", "Progress", "check_threads", "copy_as", "random_key"]
 
 _MOST_PLANS = 32
 
@@ -39,7 +45,8 @@ class Executable:
     """`parameters` are built in, and must not change while it lives. Without them, they follow the inputs on each call.
 
     Without a `pool`, nothing of a run outlives it. `transform` is a pass for the graph once its types are
-    known. For `updated` see `passes.set_mode`. Any number of threads may call it.
+    known. For `updated` see `passes.set_mode`. Any number of threads may call it. Without a `device`, it runs where
+    its arguments are.
     """
 
     def __init__(
@@ -49,6 +56,7 @@ class Executable:
         threads: int | None = None,
         algorithm: str = "auto",
         *,
+        device: str | None = None,
         training: bool = False,
         updated: Sequence[int] = (),
         seed: int | None = None,
@@ -61,57 +69,84 @@ class Executable:
         self._training, self._seed = flag("compile", "training", training), parse_seed("compile", seed)
         self._constants = [cpu.Tensor.like(parameter, constant=True) for parameter in parameters or ()]
         self._pool, self._updated = pool, updated
+        self._device, self._gpu = device, None if device is None else parse_device("compile", device)
         self._runs = count()
         self._packed: dict[Hashable, Any] = {}
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, AnyPlan] = {}
 
-    def plan(self, arguments: Sequence[Array], out: Array | None = None) -> Plan:
-        target, threads = cpu.host_target(), int(self._threads or cpu.default_threads())
-        layouts = [(array.shape, array.strides, array.dtype) for array in arguments]
-        key = (target.name, threads, None if out is None else out.strides, *layouts)
-        if (plan := self._plans.get(key)) is None:
-            plan = self._new_plan(arguments, out, cpu.Program(target, threads, self._algorithm, self._packed))
+    def plan(self, arguments: Sequence[AnyArray], out: AnyArray | None = None) -> AnyPlan:
+        arrays = [*arguments, *([] if out is None else [out])]
+        if (gpu := gpu_of(arrays)) is not None and self._device == "cpu":
+            raise DeviceError(
+                'The graph was compiled for the CPU, but an input is on a GPU: compile it with device="cuda".'
+            )
+        gpu = self._gpu if gpu is None else gpu
+        machine = (cpu.host_target().name, self._thread_count) if gpu is None else gpu
+        layouts = [(x.shape, x.strides, x.dtype, x.is_aligned if isinstance(x, DeviceArray) else None) for x in arrays]
+        if (plan := self._plans.get(key := (machine, out is None, *layouts))) is None:
+            plan = self._new_plan(arguments, out, Method(self._algorithm, gpu))
             if not self._plans and sum(constant.nbytes for constant in self._constants) > LARGE_MODEL_BYTES:
                 release_heap()
             self._plans = dict([*list(self._plans.items())[1 - _MOST_PLANS :], (key, plan)])
         return plan
 
-    def _new_plan(self, arguments: Sequence[Array], out: Array | None, program: cpu.Program) -> Plan:
-        tensors = [*map(cpu.Tensor.like, arguments), *self._constants]
+    @property
+    def _thread_count(self) -> int:
+        return int(self._threads or cpu.default_threads())
+
+    def _new_plan(self, arguments: Sequence[AnyArray], out: AnyArray | None, method: Method) -> AnyPlan:
+        describe: Callable[[Any], cpu.Tensor] = cpu.Tensor.like if method.gpu is None else on_gpu
+        tensors = [*map(describe, arguments), *self._constants]
         graph = passes.specialise(self._graph, [TensorType(tensor.shape, tensor.dtype) for tensor in tensors])
-        for y in graph.outputs[out is not None :]:
+        for y in graph.outputs[out is not None :] if gpu_of(arguments) is None else ():
             check_available(
                 math.prod(y.shape) * y.dtype.itemsize, f"{y.node.op.name if y.node else 'The graph'} gives {y.type}"
             )
-        return self._lower(graph, tensors, out, program)
+        return self._lower(graph, tensors, None if out is None else describe(out), method, self._packed)
 
-    def outline(self, constants: Sequence[Array | None]) -> Plan:
+    def outline(self, constants: Sequence[Array | None]) -> AnyPlan:
         """A plan that compiles nothing, for a specialised graph. Its inputs are constants, or else dense arguments."""
-        program = cpu.Program(cpu.host_target(), self._threads or cpu.default_threads(), self._algorithm, {}, False)
         tensors = [
             cpu.Tensor.dense(x.shape, x.dtype) if data is None else cpu.Tensor.like(data, constant=True)
             for x, data in zip(self._graph.inputs, constants, strict=True)
         ]
-        return self._lower(self._graph, tensors, None, program)
+        return self._lower(self._graph, tensors, None, Method(self._algorithm, self._gpu), {}, compiles=False)
 
-    def _lower(self, graph: Graph, tensors: Sequence[cpu.Tensor], out: Array | None, program: cpu.Program) -> Plan:
+    def _lower(
+        self,
+        graph: Graph,
+        tensors: Sequence[cpu.Tensor],
+        out: cpu.Tensor | None,
+        method: Method,
+        packed: dict[Hashable, Any],
+        compiles: bool = True,
+    ) -> AnyPlan:
         graph = passes.set_mode(graph, self._training, self._updated)
-        graph = passes.expand(self._transform(graph) if self._transform else graph)
-        graph = passes.fuse(graph, self._algorithm)
+        graph = self._transform(graph) if self._transform else graph
         keys = [cpu.Tensor.dense((), UINT64) for _ in graph.inputs[len(tensors) :]]
         try:
-            return Plan(graph, [*tensors, *keys], None if out is None else cpu.Tensor.like(out), program)
+            return method.plan(graph, [*tensors, *keys], out, self._thread_count, packed, compiles)
         except MemoryError as error:
             raise OutOfMemoryError(f"The system refused the memory for a plan's tables: {error}") from error
 
     def run(
         self,
-        arguments: Sequence[Array],
+        arguments: Sequence[AnyArray],
         progress: Progress | None = None,
-        out: Array | None = None,
+        out: AnyArray | None = None,
         timings: Timings | None = None,
-    ) -> list[Array]:
-        """`out` receives the first result. It must have that one's type, and share no memory with an argument."""
+    ) -> list[Any]:
+        """`out` receives the first result. It must have that one's type, share no memory with an argument, and be on
+        the GPU if the work is.
+        """
         plan, given = self.plan(arguments, out), [] if out is None else [out]
         keys = [random_key(self._seed, next(self._runs)) for _ in plan.arguments[len(arguments) + len(given) :]]
-        return plan.run([*arguments, *keys, *given], self._pool or Pool(), progress, timings)
+        arrays: list[Any] = [*arguments, *keys, *given]
+        return plan.run(arrays, self._pool or Pool(), progress, timings)
+
+
+@cache
+def copy_as(dtype: DType) -> Executable:
+    """Copies an array into this dtype, on the device that it is on."""
+    x = Value("x", TensorType(None))
+    return Executable(Graph([Cast(dtype)(x)], [x]))

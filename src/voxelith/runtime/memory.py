@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from voxelith.cpu.tensor import Tensor, aligned_zeros, round_up
+from voxelith.backend.tensor import Tensor, aligned_zeros, round_up
 from voxelith.errors import OutOfMemoryError
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import DType

@@ -6,9 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from voxelith.backend.tensor import CACHE_LINE, round_up
 from voxelith.cpu import Frame, Program, Step, Tensor, lower
-from voxelith.cpu.targets import CACHE_LINE
-from voxelith.cpu.tensor import round_up
 from voxelith.ir import Array, Graph
 from voxelith.runtime.memory import Pool, view
 from voxelith.runtime.planner import plan_memory
@@ -30,7 +29,7 @@ class Plan:
         lower(program, graph, inputs, [*given, *self._results])
         self.program, self._has_out = program, bool(out)
         self.arguments = [*(tensor for tensor in inputs if not tensor.is_constant), *given]
-        self.memory = plan_memory(program, self.arguments, self._results)
+        self.memory = plan_memory(program.steps, self.arguments, self._results)
         self._scratch_bytes = round_up(max((step.scratch_bytes for step in program.steps), default=0), CACHE_LINE)
         self._cycles = sum(step.cycles for step in program.steps)
         self.is_small = self._cycles < _THREAD_CYCLES and sum(self.memory.region_bytes) < _SMALL_BYTES
@@ -40,6 +39,15 @@ class Plan:
     def peak_bytes(self) -> int:
         """Of the results, the tensors on the way to them, and scratch memory."""
         return sum(self.memory.region_bytes) + self.program.threads * self._scratch_bytes
+
+    waiting_bytes = 0
+
+    def start(
+        self, arguments: Sequence[Array], pool: Pool, progress: Progress | None = None, timings: Timings | None = None
+    ) -> Callable[[], list[Array]]:
+        """As a GPU's plan has it, but the work is done on return."""
+        results = self.run(arguments, pool, progress, timings)
+        return lambda: results
 
     def run(
         self, arguments: Sequence[Array], pool: Pool, progress: Progress | None = None, timings: Timings | None = None

@@ -7,9 +7,8 @@ region is as good a place as any for earlier tensors. So a chain of layers needs
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from voxelith.cpu import Program, Tensor
-from voxelith.cpu.targets import CACHE_LINE
-from voxelith.cpu.tensor import round_up
+from voxelith.backend.steps import Step
+from voxelith.backend.tensor import CACHE_LINE, Tensor, round_up
 
 
 @dataclass(frozen=True)
@@ -18,14 +17,17 @@ class MemoryPlan:
     places: dict[Tensor, tuple[int, int]]  # region and offset
 
 
-def plan_memory(program: Program, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> MemoryPlan:
+def plan_memory(
+    steps: Sequence[Step], inputs: Sequence[Tensor], results: Sequence[Tensor], results_grow: bool = True
+) -> MemoryPlan:
+    """A result's region may grow beyond the result only if the caller can give the rest back."""
     lifetimes: dict[Tensor, range] = {}
-    for index, step in enumerate(program.steps):
+    for index, step in enumerate(steps):
         for tensor in (tensor.owner for tensor in step.tensors):
             if tensor.data is None and tensor not in inputs:
                 lifetimes[tensor] = range(lifetimes[tensor].start if tensor in lifetimes else index, index + 1)
 
-    end = len(program.steps) + 1
+    end = len(steps) + 1
     plan = MemoryPlan([0], {})
     # For each region and step, the spans of bytes that are in use.
     taken: list[list[list[tuple[int, int]]]] = [[[] for _ in range(end)] for _ in range(1 + len(results))]
@@ -47,7 +49,7 @@ def plan_memory(program: Program, inputs: Sequence[Tensor], results: Sequence[Te
         for region, size in enumerate(plan.region_bytes):
             offset = _first_gap({span for index in lifetime for span in taken[region][index]}, tensor.nbytes)
             options.append((max(offset + round_up(tensor.nbytes, CACHE_LINE) - size, 0), region, offset))
-        _, region, offset = min(options)
+        _, region, offset = min(option for option in options if results_grow or not (option[0] and option[1]))
         put(tensor, lifetime, region, offset)
     return plan
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from voxelith.ir import Array, Graph, Value
 from voxelith.runtime import Progress
+from voxelith.runtime.devices import AnyPlan, Method
 from voxelith.runtime.family import packed_bytes, working_bytes
-from voxelith.runtime.plan import Plan
 from voxelith.shapes import TensorType
 from voxelith.storage.boxes import Box, Grid, Index, shape_of, whole
 from voxelith.tiling.costs import node_cycles
@@ -29,30 +29,34 @@ def array_name(network: Network, value: Value) -> str:
 
 class _Compiled(Stage):
     @abstractmethod
-    def plan(self, index: Index, threads: int) -> Plan: ...
+    def plan(self, index: Index, threads: int) -> AnyPlan: ...
 
     def compute(self, index: Index, stores: Mapping[str, Store], session: Session, progress: Progress) -> None:
         plan, pool = self.plan(index, session.threads), session.pool
         with pool.arguments(plan.arguments) as buffers:
             sources = zip(self.sources, self.needs(index), buffers, strict=True)
             arguments = [stores[name].read(box, buffer) for name, box, buffer in sources]
-            results = plan.run(arguments, pool, progress, session.timings)
-        for (name, blocks), result in zip(self.results.items(), results, strict=True):
-            stores[name].write(blocks.box(index), result)
+            results = plan.start(arguments, pool, progress, session.timings)
+
+        def write() -> None:
+            for (name, blocks), result in zip(self.results.items(), results(), strict=True):
+                stores[name].write(blocks.box(index), result)
+
+        session.defer(write)
 
 
 class Whole(_Compiled):
     """The graph as it is, in one piece."""
 
-    def __init__(self, graph: Graph, constants: Sequence[Array], order: Sequence[int], algorithm: str) -> None:
+    def __init__(self, graph: Graph, constants: Sequence[Array], order: Sequence[int], method: Method) -> None:
         (y,), self._graph, self._constants, self._order = graph.outputs, graph, constants, order
         grid = Grid.regular(y.shape, y.shape)
-        super().__init__(graph.names[y], grid, [INPUT], {RESULT: Blocks(grid, y.dtype)}, algorithm)
+        super().__init__(graph.names[y], grid, [INPUT], {RESULT: Blocks(grid, y.dtype)}, method)
 
     def needs(self, index: Index) -> list[Box]:
         return [whole(self._graph.inputs[0].shape)]
 
-    def plan(self, index: Index, threads: int) -> Plan:
+    def plan(self, index: Index, threads: int) -> AnyPlan:
         return self.family(threads).plan(self._graph, [self._order], self._constants)
 
 
@@ -60,7 +64,7 @@ class Tiles(_Compiled):
     """A part's root, which goes to the array `name` unless that is None, and each tile's shares of its totals."""
 
     def __init__(
-        self, part: Part, lengths: Sequence[int], name: str | None, order: Sequence[int], algorithm: str
+        self, part: Part, lengths: Sequence[int], name: str | None, order: Sequence[int], method: Method
     ) -> None:
         network, root = part.network, part.root
         self._part, self._stores_root = part, name is not None
@@ -73,7 +77,7 @@ class Tiles(_Compiled):
                 _shares_name(network, y): Blocks(total.grid(tiles), share.dtype)
                 for y, share in zip(total.values, shares, strict=True)
             }
-        super().__init__(network.name(root), tiles, [array_name(network, x) for x in part.sources], results, algorithm)
+        super().__init__(network.name(root), tiles, [array_name(network, x) for x in part.sources], results, method)
         self._orders = [order if x is network.input else None for x in part.sources]
         edges = {axis: np.array(tiles.edges[axis]) for axis in part.axes}
         self._traces = {axis: part.trace(axis, ends[:-1], ends[1:]) for axis, ends in edges.items()}
@@ -94,7 +98,7 @@ class Tiles(_Compiled):
         root, inputs = self._part.build(self._traces, index, self.tiles.box(index))
         return Graph([*[root] * self._stores_root, *(y for total in self.totals for y in total.shares(root))], inputs)
 
-    def plan(self, index: Index, threads: int) -> Plan:
+    def plan(self, index: Index, threads: int) -> AnyPlan:
         constants = [self._part.network.constants[x] for x in self._part.constants]
         return self.family(threads).plan(self.graph(index), self._orders, constants)
 

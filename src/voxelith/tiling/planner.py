@@ -12,6 +12,7 @@ from voxelith.errors import OutOfMemoryError
 from voxelith.ir import Array, Graph, Value
 from voxelith.ops.elementwise import Elementwise
 from voxelith.runtime.budget import Budget
+from voxelith.runtime.devices import Method
 from voxelith.runtime.family import packed_bytes, working_bytes
 from voxelith.tiling.costs import LIGHT, Estimates, Option, nbytes, node_cycles
 from voxelith.tiling.exact import Combination, Tiles, Whole, array_name
@@ -35,7 +36,7 @@ class Setting:
 
     budget: Budget
     threads: int
-    algorithm: str
+    method: Method
     input_order: tuple[int, ...]  # of its axes in storage
     scratch_free: float = math.inf
     input_is_at_hand: bool = False  # A run on all of it needs no copy.
@@ -43,6 +44,7 @@ class Setting:
     result_chunks: Mapping[int, int] = field(default_factory=dict)  # by axis: no two tiles may share one
     may_hold: bool = True  # arrays between stages, in memory
     workers: int = 1
+    host_bytes: int | None = None  # If the budget is a GPU's: the main memory for all that stays there.
 
     def refusal(self, working: int, advice: str = "") -> OutOfMemoryError:
         if 2 * self.result_bytes > working + self.budget.taken:
@@ -52,9 +54,11 @@ class Setting:
 
 def plan_exact(graph: Graph, constants: Sequence[Array], setting: Setting) -> Job:
     """The graph is specialised. Its inputs are the volume, and then the constants."""
-    budget, whole = setting.budget, Whole(graph, constants, setting.input_order, setting.algorithm)
+    budget, whole = setting.budget, Whole(graph, constants, setting.input_order, setting.method)
     plans = [whole.plan((), setting.threads)]
-    whole.peak_bytes = working_bytes(plans) + packed_bytes(plans) - setting.input_is_at_hand * nbytes(graph.inputs[0])
+    whole.peak_bytes = (
+        working_bytes(plans, overlaps=False) + packed_bytes(plans) - setting.input_is_at_hand * nbytes(graph.inputs[0])
+    )
     whole.work = 1
     in_one_piece = Job([graph], [whole], least_work=1, peak_bytes=whole.peak_bytes)
     if whole.peak_bytes <= budget.working and setting.workers == 1:
@@ -73,7 +77,8 @@ class _Planner:
     def __init__(self, network: Network, setting: Setting) -> None:
         self._network, self._setting = network, setting
         self.working = setting.budget.working - setting.result_bytes
-        self._most_held = self.working * _HELD_SHARE * setting.may_hold
+        main = self.working if setting.host_bytes is None else setting.host_bytes
+        self._most_held, self._counts_held = main * _HELD_SHARE * setting.may_hold, setting.host_bytes is None
         self._storable = _storable(network)
         self._estimates: dict[object, Estimates] = {}
 
@@ -115,7 +120,7 @@ class _Planner:
         return stored
 
     def _cycles(self, item: tuple[_Goal, Part]) -> float:
-        limit = self.working - self._most_held / 2
+        limit = self.working - self._counts_held * self._most_held / 2
         option = self._estimate(*item).best(limit)
         return option.cycles * (1 if option.bytes <= limit else _PROHIBITIVE * option.bytes / limit)
 
@@ -136,6 +141,7 @@ class _Planner:
         parts = self._parts(stored)
         drafts = [self._tiles(*item, self._estimate(*item).best(self.working)) for item in parts.items()]
         held, held_bytes = _held([s for tiles in drafts for s in (tiles, *self._combinations(tiles))], most_held)
+        held_bytes = [size * self._counts_held for size in held_bytes]
         stages: list[Stage] = []
         for key, part in parts.items():
             if not (tiles := self._fit(key, part, self.working - held_bytes[len(stages)])):
@@ -169,7 +175,7 @@ class _Planner:
                 return None
 
     def _tiles(self, key: _Goal, part: Part, option: Option) -> Tiles:
-        return Tiles(part, option.lengths, key[1], self._setting.input_order, self._setting.algorithm)
+        return Tiles(part, option.lengths, key[1], self._setting.input_order, self._setting.method)
 
     def _combinations(self, tiles: Tiles) -> list[Combination]:
         return [Combination(self._network, total, tiles) for total in tiles.totals]

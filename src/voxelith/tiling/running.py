@@ -25,9 +25,11 @@ def between_stages(job: Job, folder: Callable[[], Path]) -> dict[str, Held | Fil
 
 def in_this_process(job: Job, stores: Mapping[str, Store], threads: int, timings: Timings | None) -> Runner:
     def run(number: int, tiles: Sequence[Index], progress: Progress) -> None:
-        stage, session = job.stages[number], Session(threads, timings)
+        stage = job.stages[number]
+        session = Session(threads, timings, overlaps=stage.method.gpu is not None)
         for done, index in enumerate(tiles):
             stage.compute(index, stores, session, narrowed(progress, done / len(tiles), 1 / len(tiles)))
+        session.defer(None)
         stage.release()
         if number + 1 < len(job.stages) and stage.work:
             release_heap(collects=False)

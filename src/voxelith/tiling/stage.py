@@ -1,12 +1,13 @@
 """A job is a list of stages. Each fills named arrays tile by tile, from arrays that earlier ones have filled."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from voxelith.ir import Array
 from voxelith.runtime import Pool, Progress
+from voxelith.runtime.devices import Method
 from voxelith.runtime.family import Family
 from voxelith.runtime.plan import Timings
 from voxelith.shapes.dtypes import DType
@@ -48,6 +49,17 @@ class Session:
     threads: int
     timings: Timings | None = None
     pool: Pool = field(default_factory=Pool)
+    overlaps: bool = False
+    _waiting: Callable[[], None] | None = None
+
+    def defer(self, finish: Callable[[], None] | None) -> None:
+        """Takes what is left to do once a run has started. If the session `overlaps`, that waits until the next one has
+        started too, or until None is given: a GPU then computes while results leave it and inputs arrive.
+        """
+        if self.overlaps:
+            finish, self._waiting = self._waiting, finish
+        if finish:
+            finish()
 
 
 class Stage(ABC):
@@ -56,11 +68,16 @@ class Stage(ABC):
     computes_layers = True
 
     def __init__(
-        self, name: str, tiles: Grid, sources: Sequence[str], results: Mapping[str, Blocks], algorithm: str = "auto"
+        self,
+        name: str,
+        tiles: Grid,
+        sources: Sequence[str],
+        results: Mapping[str, Blocks],
+        method: Method | None = None,
     ) -> None:
         self.name, self.tiles, self.sources, self.results = name, tiles, list(sources), dict(results)
         self.peak_bytes, self.work = 0, 0.0
-        self._algorithm = algorithm
+        self.method = method or Method()
         self._family: Family | None = None
 
     @abstractmethod
@@ -72,7 +89,7 @@ class Stage(ABC):
 
     def family(self, threads: int) -> Family:
         if not self._family or self._family.threads != threads:
-            self._family = Family(threads, self._algorithm)
+            self._family = Family(threads, self.method)
         return self._family
 
     def release(self) -> None:

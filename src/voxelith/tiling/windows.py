@@ -13,9 +13,11 @@ from itertools import combinations, pairwise, product
 import numpy as np
 
 from voxelith.cpu.threads import in_parallel
+from voxelith.errors import OutOfMemoryError
 from voxelith.ir import Array, Graph, Value
 from voxelith.runtime import Progress
-from voxelith.runtime.family import packed_bytes, working_bytes
+from voxelith.runtime.devices import AnyPlan, Method
+from voxelith.runtime.family import Family, packed_bytes, working_bytes
 from voxelith.runtime.plan import Plan
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType
@@ -85,7 +87,7 @@ class Blending(Stage):
         chunks = (setting.result_chunks.get(axis, 1) for axis in range(2, len(shape)))
         self.cell = tuple(min(n * max(edge // n, 1), size) for n, size in zip(chunks, shape[2:], strict=True))
         self.places = [windows.along(axis, size) for axis, size in enumerate(shape[2:])]
-        super().__init__("windows", Grid(()), [INPUT], {}, setting.algorithm)
+        super().__init__("windows", Grid(()), [INPUT], {}, setting.method)
 
     def cut_into(self, lengths: Sequence[int]) -> None:
         (y,) = self._finishing(self.cell).outputs
@@ -96,7 +98,7 @@ class Blending(Stage):
         scores = Value(None, TensorType((1, self._classes, *cell), self._dtype))
         return Graph([self._finish(scores)], [scores])
 
-    def plans(self, threads: int) -> list[Plan]:
+    def plans(self, threads: int) -> list[AnyPlan]:
         return [self.family(threads).plan(graph, [None], constants) for graph, constants in self._models]
 
     def fixed_bytes(self, threads: int) -> int:
@@ -124,23 +126,28 @@ class Blending(Stage):
         axes = [self.touching(axis, cells) for axis, cells in enumerate(tile)]
         count, weights, result = math.prod(map(len, axes)), self._windows.weights(), stores[RESULT]
         sums: dict[Box, Array] = {}  # the classes' weighted scores, and then the weight
+        finishing = Family(session.threads, Method())  # The sums are in main memory.
+
+        def blend(window: Box, cells: Sequence[Box], scores: Callable[[], Array], is_last: bool) -> None:
+            in_parallel(partial(_add, sums, iter(cells), window, scores(), weights), session.threads)
+            for cell in cells if is_last else ():
+                if window == tuple(self.touching(axis, at)[-1] for axis, at in enumerate(cell)):
+                    result.write((*leading, *cell), self._reduce(sums.pop(cell), finishing))
+
         for number, window in enumerate(product(*axes)):
             touched = cut(common(self._rounded_out(window), tile), self.cell)
-            if not (cells := [cell for cell in touched if cell in sums or not result.has((*leading, *cell))]):
-                continue
-            for scores in self._scores(window, stores[INPUT], session, narrowed(progress, number / count, 1 / count)):
+            if cells := [cell for cell in touched if cell in sums or not result.has((*leading, *cell))]:
                 sums |= {c: np.zeros((self._classes + 1, *shape_of(c)), self._dtype) for c in cells if c not in sums}
-                in_parallel(partial(_add, sums, iter(cells), window, scores, weights), session.threads)
-                del scores  # Its memory serves the next run.
-            for cell in cells:
-                if window == tuple(self.touching(axis, at)[-1] for axis, at in enumerate(cell)):
-                    result.write((*leading, *cell), self._reduce(sums.pop(cell), session.threads))
+                share = narrowed(progress, number / count, 1 / count)
+                self._run(window, stores[INPUT], session, share, partial(blend, window, cells))
 
     def _rounded_out(self, box: Box) -> Box:
         return tuple(range(r.start // n * n, -(-r.stop // n) * n) for r, n in zip(box, self.cell, strict=True))
 
-    def _scores(self, window: Box, volume: Store, session: Session, progress: Progress) -> Iterator[Array]:
-        """Of each model on each mirror image, turned back."""
+    def _run(
+        self, window: Box, volume: Store, session: Session, progress: Progress, blend: Callable[..., None]
+    ) -> None:
+        """Each model on each mirror image. `blend` gets a function for the scores, and whether they are the last."""
         plans, box = self.plans(session.threads), (*whole(self.shape[:2]), *window)
         dtype = np.result_type(*(plan.arguments[0].dtype for plan in plans))
         x, inside = np.zeros(shape_of(box), dtype), common(box, whole(self.shape))
@@ -150,11 +157,18 @@ class Blending(Stage):
             with session.pool.arguments(plan.arguments) as (buffer,):
                 buffer[...] = np.flip(x, axes)
                 share = narrowed(progress, number / len(runs), 1 / len(runs))
-                yield np.flip(plan.run([buffer], session.pool, share, session.timings)[0], axes)[0]
+                scores = partial(_turned_back, plan.start([buffer], session.pool, share, session.timings), axes)
+            session.defer(partial(blend, scores, number + 1 == len(runs)))
+            del scores  # Its memory serves the next run.
 
-    def _reduce(self, sums: Array, threads: int) -> Array:
-        plan = self.family(threads).plan(self._finishing(sums.shape[1:]), [None], [])
+    def _reduce(self, sums: Array, finishing: Family) -> Array:
+        plan = finishing.plan(self._finishing(sums.shape[1:]), [None], [])
+        assert isinstance(plan, Plan)
         return plan.run_small([(sums[:-1] / sums[-1])[None]])[0]
+
+
+def _turned_back(results: Callable[[], list[Array]], axes: tuple[int, ...]) -> Array:
+    return np.flip(results()[0], axes)[0]
 
 
 def _add(sums: Mapping[Box, Array], cells: Iterator[Box], window: Box, scores: Array, weights: Array, _: int) -> None:
@@ -178,7 +192,11 @@ def plan_windows(stage: Blending, graphs: Sequence[Graph], setting: Setting) -> 
         voxels = min(sum(slabs) + math.prod(spans), math.prod([spans[0], *lengths[1:]]))
         tiles = math.prod(counts)
         time = math.prod(runs) / tiles * math.ceil(tiles / setting.workers)
-        options.append((time, tiles, fixed + voxels * stage.voxel_bytes, math.prod(runs), lengths))
+        sums = voxels * stage.voxel_bytes
+        if setting.host_bytes is None or sums <= setting.host_bytes:
+            options.append((time, tiles, fixed + sums * (setting.host_bytes is None), math.prod(runs), lengths))
+    if not options:
+        raise OutOfMemoryError("The main memory cannot hold the sums of these windows. A smaller window needs less.")
     if not (fitting := [option for option in options if option[2] <= setting.budget.working]):
         advice = "A smaller window needs less." if stage.slides else "In sliding windows it needs less."
         raise setting.refusal(min(option[2] for option in options), advice)

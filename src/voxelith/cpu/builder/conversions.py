@@ -5,12 +5,14 @@ Where a CPU lacks an instruction, LLVM would call a library that a kernel cannot
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from voxelith.backend.functions import narrowed_for_half, saturated
 from voxelith.cpu.builder.scalars import Register
-from voxelith.shapes.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, arithmetic, extremes, is_half
+from voxelith.shapes.dtypes import BOOL, FLOAT32, INT32, DType, arithmetic, is_half
 
 if TYPE_CHECKING:
     from voxelith.cpu.builder.vectors import Vector
@@ -42,10 +44,7 @@ def convert(x: Vector, dtype: DType) -> Vector:
     if dtype.kind == "f":
         return k.convert({"f": "fpext" if wider else "fptrunc", "i": "sitofp", "u": "uitofp"}[x.dtype.kind], x, dtype)
     if x.is_float:
-        lowest, highest = extremes(dtype)
-        fits = x < float(highest + 1)
-        whole = k.convert("fptosi" if lowest else "fptoui", x.where(fits, 0).at_least(lowest), dtype)
-        return whole.where(fits | x.is_nan(), highest)
+        return saturated(x, dtype, partial(k.convert, "fptosi" if dtype.kind == "i" else "fptoui"))
     if dtype.itemsize == x.dtype.itemsize:
         return x.bits(dtype)
     return k.convert(("sext" if x.dtype.kind == "i" else "zext") if wider else "trunc", x, dtype)
@@ -69,7 +68,7 @@ def to_memory(x: Vector, dtype: DType) -> Vector:
     k = x.k
     if not is_half(dtype):
         return convert(x, dtype)
-    x = x.astype(FLOAT32) if np.can_cast(x.dtype, FLOAT32) else _rounded_to_odd(x.astype(FLOAT64))
+    x = narrowed_for_half(x)
     bits = x.bits()
     if dtype != np.float16:
         nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -79,14 +78,6 @@ def to_memory(x: Vector, dtype: DType) -> Vector:
     size = bits & 0x7FFFFFFF
     normal = ((size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13).at_most(0x7C00)
     # Beside a half, a float32's last place is worth 2^-24, which is that of the smallest float16s.
-    small = (abs(x) + 0.5).bits() - (126 << 23)
+    small = (x.abs() + 0.5).bits() - (126 << 23)
     magnitude = normal.where(size >= 113 << 23, small).where(~x.is_nan(), 0x7E00)
     return (magnitude | ((bits >> 16) & 0x8000)).astype(_HALF_BITS)
-
-
-def _rounded_to_odd(x: Vector) -> Vector:
-    """As float32, towards zero, with the last bit set if anything was lost. Rounding this again is rounding once."""
-    nearest = x.astype(FLOAT32)
-    back, bits = nearest.astype(FLOAT64), nearest.bits()
-    truncated = (bits - 1).where(abs(back) > abs(x), bits)
-    return truncated.where(back.equals(x), truncated | 1).bits(FLOAT32)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from typing import TypeVar
@@ -78,6 +78,13 @@ class Builder:
         with self.when(index < stop, then=top):
             yield index
             counter.value = index + step
+
+    def repeat(self, count: int, step: Callable[..., Sequence[Vector]], *state: Vector) -> list[Vector]:
+        variables = list(map(Variable, state))
+        with self.loop(count):
+            for variable, value in zip(variables, step(*(v.value for v in variables)), strict=True):
+                variable.value = value
+        return [variable.value for variable in variables]
 
     @contextmanager
     def loops(self, *counts: Index) -> Iterator[list[Int]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from voxelith.backend.tensor import ceil_div
 from voxelith.cpu.conv.depthwise import Depthwise, depthwise_tiles
 from voxelith.cpu.conv.direct_channels import MOST_VOXELS, DirectChannels
 from voxelith.cpu.conv.direct_rows import DirectRows
@@ -21,7 +22,6 @@ from voxelith.cpu.conv.winograd import WinogradSchedule
 from voxelith.cpu.conv.winograd_channels import MOST_TILES, WinogradChannels
 from voxelith.cpu.conv.winograd_rows import LONGEST_HALO, WinogradRows
 from voxelith.cpu.targets import Target
-from voxelith.cpu.tensor import ceil_div
 from voxelith.ir import Array
 
 # Filters on so few channels are usually exact by design: masks, counts, derivatives. Winograd would blur them.

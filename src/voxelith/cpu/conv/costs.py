@@ -2,9 +2,10 @@
 
 from functools import cache
 
+from voxelith.backend.tensor import CACHE_LINE
 from voxelith.cpu.conv.layer import Tile
 from voxelith.cpu.conv.product import filter_runs
-from voxelith.cpu.targets import CACHE_LINE, Target
+from voxelith.cpu.targets import Target
 
 _FMA_LATENCY = 4
 _LOADS_PER_CYCLE = 2

@@ -7,13 +7,13 @@ walks along the depth, and keeps the padded planes under its window in a ring.
 import math
 from dataclasses import dataclass
 
+from voxelith.backend.tensor import Tensor, ceil_div, even_share, round_up
 from voxelith.cpu.builder import Builder, Int, Pointer, Variable, Vector
 from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Layer, Operands, Tile, each_run
 from voxelith.cpu.conv.output import output_stage
 from voxelith.cpu.conv.product import LONGEST_CHAIN
 from voxelith.cpu.kernel import Launch, section
 from voxelith.cpu.targets import Target
-from voxelith.cpu.tensor import Tensor, ceil_div, even_share, round_up
 from voxelith.ir import Array
 
 _RING_BYTES = 32 << 10  # within the first-level cache

@@ -11,14 +11,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
 
+from voxelith.backend.tensor import CACHE_LINE, Tensor, aligned_zeros, ceil_div, even_share, round_up
 from voxelith.cpu.builder import Builder, Int, Pointer, Variable
 from voxelith.cpu.conv.costs import step_cycles
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Operands, each_run
 from voxelith.cpu.conv.output import OutputStage, output_stage
 from voxelith.cpu.conv.product import LONGEST_CHAIN, Accumulators, pack_for_channels, taps
 from voxelith.cpu.kernel import Launch, section
-from voxelith.cpu.targets import CACHE_LINE
-from voxelith.cpu.tensor import Tensor, aligned_zeros, ceil_div, even_share, round_up
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import INT64
 

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from voxelith.backend.tensor import Tensor, ceil_div, even_share, round_up
 from voxelith.cpu.builder import Builder, Index, Int, Pointer, Vector
 from voxelith.cpu.conv.costs import row_step_cycles
 from voxelith.cpu.conv.heads import classify
@@ -18,7 +19,6 @@ from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Operands, 
 from voxelith.cpu.conv.output import OutputStage, output_stage
 from voxelith.cpu.conv.product import LONGEST_CHAIN, blocked_sum, filter_runs, pack_for_rows, taps
 from voxelith.cpu.kernel import Launch, section
-from voxelith.cpu.tensor import Tensor, ceil_div, even_share, round_up
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import INT64
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from voxelith.backend.formulas import maximum
+from voxelith.backend.functions import exp_of_negative
 from voxelith.cpu.builder import Builder, Index, Pointer, Variable, Vector
-from voxelith.cpu.formulas import maximum
-from voxelith.cpu.functions import exp_of_negative
 from voxelith.shapes.dtypes import INT32
 
 MOST_CLASSES = 256  # The scores stay in the first-level cache, and their sum is short enough for float32.

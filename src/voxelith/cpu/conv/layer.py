@@ -10,10 +10,10 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
+from voxelith.backend.tensor import Tensor, ceil_div, even_share
 from voxelith.cpu.builder import Builder, Condition, Index, Int, Vector
 from voxelith.cpu.conv.stages import Stage
 from voxelith.cpu.kernel import Arguments, Launch, Schedule, View
-from voxelith.cpu.tensor import Tensor, ceil_div, even_share
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import DType
 

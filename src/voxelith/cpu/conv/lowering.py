@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from voxelith.backend.steps import Step
+from voxelith.backend.tensor import Tensor, ceil_div
 from voxelith.cpu.conv.choice import REPACKED, SCARCE, Choice, choose, may_round
 from voxelith.cpu.conv.direct_rows import DirectRows
 from voxelith.cpu.conv.heads import MOST_CLASSES
@@ -13,9 +15,8 @@ from voxelith.cpu.conv.stages import BoundStage
 from voxelith.cpu.conv.step import ConvStep, ConvTensors
 from voxelith.cpu.copy import add_copy
 from voxelith.cpu.kernel import Frame
-from voxelith.cpu.placement import working_tensor
-from voxelith.cpu.program import Program, Step
-from voxelith.cpu.tensor import Tensor, ceil_div
+from voxelith.cpu.program import Program
+from voxelith.cpu.working import working_tensor
 from voxelith.ir import Array
 from voxelith.ops.conv import Conv, ConvTranspose
 from voxelith.ops.window import Axis
@@ -35,7 +36,7 @@ class ConvLowering:
         self._program, self._rank, self._y = program, len(x.shape), y
         self._copy, dtype = program.traffic(x, x), arithmetic(y.dtype)
         self._layer, self._extent = _describe(op, _lift(x), w, _lift(y))
-        rounds = program.algorithm == op.algorithm == "auto" and self._may_round(w, dtype)
+        rounds = "direct" not in (program.algorithm, op.algorithm) and self._may_round(w, dtype)
         price = REPACKED if not w.is_constant else SCARCE if all_weights > _MANY_WEIGHTS else 0
         self._choices = choose(program.target, dtype, self._layer, self._extent, rounds, price)
         self._node_axes = {CHANNEL_AXIS: 1, WIDTH_AXIS: self._rank - 1}

@@ -12,6 +12,7 @@ from itertools import groupby
 
 from voxelith.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, ConvSchedule, Operands
+from voxelith.cpu.folds import across_lanes
 from voxelith.cpu.kernel import section
 from voxelith.cpu.reductions import SUM
 from voxelith.shapes.dtypes import FLOAT64
@@ -30,7 +31,7 @@ def output_stage(
     if layer.moments:
         with k.loops(2, layer.filters) as (power, f):
             cell = section(k, "moments", FLOAT64) + power * schedule.moment_cells
-            total = (cell + f).splat() if stage.across else SUM.across_lanes([(cell + f * k.lanes).load()])[0]
+            total = (cell + f).splat() if stage.across else across_lanes(SUM, [(cell + f * k.lanes).load()])[0]
             (k.pointer("records", FLOAT64) + ((task * 2 + power) * layer.filters + f)).store(total, None, 0)
 
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from voxelith.backend.tensor import aligned_zeros, ceil_div, even_share
 from voxelith.cpu.builder import Builder, Index, Int, Pointer, Variable, Vector
 from voxelith.cpu.conv.layer import Tile
 from voxelith.cpu.targets import Target
-from voxelith.cpu.tensor import aligned_zeros, ceil_div, even_share
 from voxelith.ir import Array
 
 # Rounding error grows with the length of a sum, so one chain of additions takes about this many terms at most.

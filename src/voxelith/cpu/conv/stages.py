@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from voxelith.backend.chains import Formula, formula_of
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.builder import Builder, Index, Vector
-from voxelith.cpu.elementwise import Formula, formula_of
 from voxelith.cpu.kernel import Frame
-from voxelith.cpu.tensor import Tensor
 from voxelith.ir import Array
 from voxelith.ops.elementwise import Chain
 from voxelith.shapes.dtypes import BOOL, DType, arithmetic, is_float

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.conv.choice import may_round
 from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent
 from voxelith.cpu.conv.stages import BoundStage, table_arguments
 from voxelith.cpu.kernel import Frame, Launch
 from voxelith.cpu.program import Program
-from voxelith.cpu.tensor import Tensor
 from voxelith.ir import Array
 
 

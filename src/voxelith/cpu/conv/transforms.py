@@ -15,8 +15,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from voxelith.backend.tensor import aligned_zeros, ceil_div
 from voxelith.cpu.builder import Int, Vector
-from voxelith.cpu.tensor import aligned_zeros, ceil_div
 from voxelith.ir import Array
 
 Matrix: TypeAlias = list[list[Fraction]]

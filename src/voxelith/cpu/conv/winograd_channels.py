@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
+from voxelith.backend.tensor import CACHE_LINE, Tensor, ceil_div, even_share, odd_lines, round_up
 from voxelith.cpu.builder import Builder, Index, Int, Pointer
 from voxelith.cpu.conv.costs import spill_cycles, step_cycles
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, Extent, Operands
@@ -17,8 +18,6 @@ from voxelith.cpu.conv.product import Accumulators, pack_for_channels
 from voxelith.cpu.conv.transforms import transform_weights
 from voxelith.cpu.conv.winograd import Visitor, WinogradSchedule
 from voxelith.cpu.kernel import Launch, section
-from voxelith.cpu.targets import CACHE_LINE
-from voxelith.cpu.tensor import Tensor, ceil_div, even_share, odd_lines, round_up
 from voxelith.ir import Array
 
 MOST_TILES = 14  # in a micro-kernel

@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
+from voxelith.backend.tensor import CACHE_LINE, Tensor, ceil_div, even_share, odd_lines, round_up
 from voxelith.cpu.builder import Builder, Int, Variable
 from voxelith.cpu.conv.costs import row_step_cycles, spill_cycles
 from voxelith.cpu.conv.layer import WIDTH_AXIS, Extent, Operands
@@ -17,8 +18,6 @@ from voxelith.cpu.conv.product import Accumulators, filter_runs, pack_for_rows, 
 from voxelith.cpu.conv.transforms import transform_weights
 from voxelith.cpu.conv.winograd import Visitor, WinogradSchedule
 from voxelith.cpu.kernel import Launch, section
-from voxelith.cpu.targets import CACHE_LINE
-from voxelith.cpu.tensor import Tensor, ceil_div, even_share, odd_lines, round_up
 from voxelith.ir import Array
 
 LONGEST_HALO = 128

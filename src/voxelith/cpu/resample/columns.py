@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from voxelith.backend.tensor import Tensor, ceil_div, even_share, round_up
 from voxelith.cpu.resample.kernel import Columns, Fetch
 from voxelith.cpu.resample.taps import SlidingTaps, as_windows, describe
 from voxelith.cpu.targets import Target
-from voxelith.cpu.tensor import Tensor, ceil_div, even_share, round_up
 from voxelith.ir import Array
 from voxelith.ops.axis_maps import AxisMap, Entries, Sliding
 from voxelith.shapes.dtypes import INT32, INT64, DType

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from operator import add
 from typing import Literal, TypeAlias
 
+from voxelith.backend.folds import Fold, choose
 from voxelith.cpu.blocks import Block, each_block
 from voxelith.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
-from voxelith.cpu.folds import Fold, State, Totals, choose
+from voxelith.cpu.folds import State, Totals, fold_terms
 from voxelith.cpu.kernel import Schedule, View, dot, section
 from voxelith.cpu.resample.taps import SlidingTaps, Taps
 from voxelith.shapes.dtypes import INT32, INT64, DType
@@ -132,7 +133,7 @@ class _Task:
                 if is_new:
                     (place + k.argument("ahead")).prefetch(2)
                 terms.append([s.fold.lift(place.load(mask, step)), *map(add, position, columns)])
-            total = s.fold.of(terms, weights)
+            total = fold_terms(s.fold, terms, weights)
             total = s.fold.combine([(line + column).load() for line in lines], total) if s.has_more else total
             for line, value in zip(lines, choose(mask, total, s.fold.start(k)), strict=True):
                 (line + column).store(value)
@@ -164,7 +165,7 @@ class _Task:
             return [(line + at).load(mask, windows.stride) for line in lines]
 
         if columns.unrolled:
-            return [fold.of([fetch(lines, tap) for tap in range(columns.unrolled)]) for lines in scratch]
+            return [fold_terms(fold, [fetch(lines, tap) for tap in range(columns.unrolled)]) for lines in scratch]
         totals = [Totals(k, fold) for _ in scratch]
         with k.loop(k.argument("columns kernel")) as tap:
             for total, lines in zip(totals, scratch, strict=True):

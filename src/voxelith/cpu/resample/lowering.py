@@ -2,45 +2,40 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from voxelith.backend.folds import Fold, as_reduction, window_fold
+from voxelith.backend.tensor import Tensor, ceil_div, even_share, odd_lines, positions, round_up
 from voxelith.cpu.blocks import cut, fill_block
 from voxelith.cpu.copy import add_copy
-from voxelith.cpu.folds import Fold, position_dtype
 from voxelith.cpu.kernel import Launch, lane_dtype
 from voxelith.cpu.program import Program
-from voxelith.cpu.reductions import add_reduction, total_dtype
+from voxelith.cpu.reductions import add_reduction
 from voxelith.cpu.resample.columns import ColumnPlan, plan_columns
 from voxelith.cpu.resample.kernel import Resampling
 from voxelith.cpu.resample.taps import SlidingTaps, describe
-from voxelith.cpu.sweep import positions
-from voxelith.cpu.tensor import Tensor, ceil_div, even_share, odd_lines, round_up
 from voxelith.ops.axis_maps import Sliding
 from voxelith.ops.resample import Maps, MaxResample, Resample
-from voxelith.shapes.dtypes import arithmetic, extremes
+from voxelith.shapes.dtypes import extremes
 
 _TASK_ELEMENTS = 1 << 16, 1 << 19  # Between these, larger tasks read less of their neighbours' inputs.
 _ENOUGH_TASKS = 64
 _PLANE_ELEMENTS = 1 << 15  # A few planes of a task stay in the cache, for the windows that share them.
 _LONG_ROW = 1 << 10
 _BATCH, _MOST_SOURCES = 4, 9
-_LONGEST_FLOAT32_SUM = 256
 _PREFETCH_BYTES = 2048
 
 
 def add_resample(
     program: Program, op: Resample | MaxResample, x: Tensor, y: Tensor | None, found: Tensor | None = None
 ) -> None:
-    fold = _fold(op, x, locates=found is not None)
-    mapped = {axis: along for axis, along in enumerate(op.maps) if along}
-    if mapped and all(isinstance(along, Sliding) and along.takes_all for along in mapped.values()):
-        divisor = math.prod(m.inputs for m in mapped.values() if isinstance(m, Sliding) and m.counted)
-        fold = replace(fold, dtype=total_dtype(fold.dtype)) if fold.kind == "sum" else fold
-        return add_reduction(program, fold, x, mapped, y, found, divisor)
+    fold = window_fold(op, x, locates=found is not None)
+    if whole := as_reduction(fold, op.maps):
+        return add_reduction(program, whole[0], x, whole[1], y, found, whole[2])
 
     grid, columns = next(_arrangements(program, fold, op.maps, x))
     written = [t if t is None or grid.suits(t) else Tensor.dense(t.shape, t.dtype, x.order) for t in (y, found)]
@@ -48,16 +43,6 @@ def add_resample(
     program.add(op.name, launch, program.traffic(x, *filter(None, written)))
     for source, result in zip(filter(None, written), filter(None, (y, found)), strict=True):
         add_copy(program, source, result)
-
-
-def _fold(op: Resample | MaxResample, x: Tensor, locates: bool) -> Fold:
-    if isinstance(op, MaxResample):
-        return Fold("max", arithmetic(x.dtype), position_dtype(math.prod(x.shape[2:])) if locates else None)
-    if all(along.selects for along in op.maps if along) and not op.power:
-        return Fold("copy", arithmetic(op.dtype))
-    is_long = math.prod(along.most_terms for along in op.maps if along) > _LONGEST_FLOAT32_SUM * _MOST_SOURCES
-    is_wide = is_long or op.power not in (None, 1, 2, 3)
-    return Fold("sum", total_dtype(op.dtype) if is_wide else arithmetic(op.dtype), power=op.power, signed=op.signed)
 
 
 @dataclass(frozen=True)

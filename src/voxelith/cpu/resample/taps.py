@@ -9,9 +9,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.builder import Builder, Index, Int, Vector
 from voxelith.cpu.kernel import Arguments
-from voxelith.cpu.tensor import Tensor
 from voxelith.ops.axis_maps import AxisMap, Sliding, Transposed
 from voxelith.shapes.dtypes import INT64, DType
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.builder import Builder
 from voxelith.cpu.kernel import Launch, View
 from voxelith.cpu.program import Program
 from voxelith.cpu.scatter import Scattering, scatter_arguments
-from voxelith.cpu.tensor import Tensor
 from voxelith.ops.resample import Unpool
 from voxelith.shapes.dtypes import INT64, arithmetic
 

@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +21,7 @@ from voxelith.ops.views import inverse
 from voxelith.ops.window import channel_order
 from voxelith.shapes import Dim, TensorType
 from voxelith.shapes.dtypes import FLOAT32
+from voxelith.version import __version__
 
 _FAMILIES = (write_elementwise, write_layers, write_moving)  # Importing them registers them.
 
@@ -73,7 +73,7 @@ def _without_weights(graph: ir.Graph) -> onnx.ModelProto:
         opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()],
         ir_version=IR_VERSION,
         producer_name=domain.NAME,
-        producer_version=version("voxelith"),
+        producer_version=__version__,
     )
 
 

@@ -1,21 +1,21 @@
-"""Elementary functions of each lane of a vector, to within a few units in the last place. All pass NaN through."""
+"""Elementary functions, to within a few units in the last place, and conversions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Context, Decimal, localcontext
 from functools import cache
 
 import numpy as np
 
-from voxelith.cpu.builder import Variable, Vector
-from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT32
+from voxelith.backend.expressions import X
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT32, DType, extremes
 
 # ln 2 in two parts, the first so short that its product with any exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440054690582767e-4
 _MULTIPLIED_POWERS = 64
 
 
-def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+def polynomial(x: X, coefficients: Sequence[float]) -> X:
     """The constant term comes first. A long one is split into its even and odd terms, which run side by side."""
     if len(coefficients) > 5:
         return polynomial(x * x, coefficients[1::2]).fma(x, polynomial(x * x, coefficients[::2]))
@@ -25,18 +25,36 @@ def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     return total
 
 
-def rint(x: Vector) -> Vector:
+def rint(x: X) -> X:
     """Adding 2^mantissa leaves no room for a fraction."""
     whole = 2.0 ** np.finfo(x.dtype).nmant
-    return (abs(x) + whole - whole).with_sign_of(x).where(abs(x) < whole, x)
+    return (x.abs() + whole - whole).with_sign_of(x).where(x.abs() < whole, x)
 
 
-def floor(x: Vector) -> Vector:
+def floor(x: X) -> X:
     nearest = rint(x)
     return (nearest - 1).where(nearest > x, nearest)
 
 
-def _reduce(x: Vector) -> tuple[Vector, Vector]:
+def saturated(x: X, dtype: DType, truncate: Callable[[X, DType], X]) -> X:
+    """Floats as integers, by a conversion that only sees what fits. NaN becomes 0."""
+    lowest, highest = extremes(dtype)
+    fits = x < float(highest + 1)
+    return truncate(x.where(fits, 0).at_least(lowest), dtype).where(fits | x.is_nan(), highest)
+
+
+def narrowed_for_half(x: X) -> X:
+    """As float32: towards zero, with the last bit set if anything was lost. Rounding this again is rounding once."""
+    if np.can_cast(x.dtype, FLOAT32):
+        return x.astype(FLOAT32)
+    x = x.astype(FLOAT64)
+    nearest = x.astype(FLOAT32)
+    back, bits = nearest.astype(FLOAT64), nearest.bits()
+    truncated = (bits - 1).where(back.abs() > x.abs(), bits)
+    return truncated.where(back.equals(x), truncated | 1).bits(FLOAT32)
+
+
+def _reduce(x: X) -> tuple[X, X]:
     """n and e^r - 1, where x = n ln 2 + r and |r| <= ln(2) / 2. n is in the low bits of an integer."""
     rounder = 1.5 * 2.0 ** np.finfo(x.dtype).nmant
     shifted = x.fma(1 / math.log(2), rounder)
@@ -46,28 +64,28 @@ def _reduce(x: Vector) -> tuple[Vector, Vector]:
     return shifted.bits(), polynomial(r, [1 / math.factorial(order) for order in range(2, degree + 1)]).fma(r * r, r)
 
 
-def _power_of_two(n: Vector, like: Vector) -> Vector:
+def _power_of_two(n: X, like: X) -> X:
     info = np.finfo(like.dtype)
     return ((n + (info.maxexp - 1)) << info.nmant).bits(like.dtype)
 
 
-def _negative_parts(x: Vector) -> tuple[Vector, Vector]:
+def _negative_parts(x: X) -> tuple[X, X]:
     """2^n and e^r - 1. Below the normal floats, 2^n is 0."""
     n, rest = _reduce(x.at_least((1 - np.finfo(x.dtype).maxexp) * math.log(2)))
     return _power_of_two(n, x), rest
 
 
-def exp_of_negative(x: Vector) -> Vector:
+def exp_of_negative(x: X) -> X:
     power, rest = _negative_parts(x)
     return power.fma(rest, power)
 
 
-def expm1_of_negative(x: Vector) -> Vector:
+def expm1_of_negative(x: X) -> X:
     power, rest = _negative_parts(x)
     return power.fma(rest, power - 1)
 
 
-def exp(x: Vector) -> Vector:
+def exp(x: X) -> X:
     """2^n goes in as two factors, so that the result overflows and underflows where it should."""
     limit = 1.25 * np.finfo(x.dtype).maxexp * math.log(2)
     n, rest = _reduce(x.at_least(-limit).at_most(limit))
@@ -75,13 +93,13 @@ def exp(x: Vector) -> Vector:
     return half.fma(rest, half) * _power_of_two(n - (n >> 1), x)
 
 
-def _log_ratio(s: Vector, largest: float) -> Vector:
+def _log_ratio(s: X, largest: float) -> X:
     """ln((1 + s) / (1 - s)) = 2 (s + s³/3 + s⁵/5 + ...), for |s| up to `largest`."""
     terms = math.ceil(math.log(np.finfo(s.dtype).eps) / math.log(largest**2))
     return (polynomial(s * s, [2 / (2 * i + 3) for i in range(terms - 1)]) * (s * s)).fma(s, s + s)
 
 
-def log(x: Vector) -> Vector:
+def log(x: X) -> X:
     """x = 2^n m, with m within a factor √2 of 1."""
     info = np.finfo(x.dtype)
     is_normal = x >= float(info.tiny)
@@ -93,35 +111,35 @@ def log(x: Vector) -> Vector:
     return result.where(x < math.inf, x).where(x > 0, x.full(-math.inf).where(x.equals(0), math.nan))
 
 
-def log1p_of_fraction(x: Vector) -> Vector:
+def log1p_of_fraction(x: X) -> X:
     """For x from 0 to 1."""
     return _log_ratio(x / (x + 2), 1 / 3)
 
 
-def whole_power(base: Vector, exponent: Vector, bits: int) -> Vector:
+def whole_power(base: X, exponent: X, bits: int) -> X:
     """By squaring, for exponents that are not negative."""
-    result, square, left = Variable(base.full(1)), Variable(base), Variable(exponent)
-    with base.k.loop(bits):
-        result.value = (result.value * square.value).where((left.value & 1).equals(1), result.value)
-        square.value, left.value = square.value * square.value, left.value >> 1
-    return result.value
+
+    def step(result: X, square: X, left: X) -> list[X]:
+        return [(result * square).where((left & 1).equals(1), result), square * square, left >> 1]
+
+    return base.k.repeat(bits, step, base.full(1), base, exponent)[0]
 
 
-def power(base: Vector, exponent: Vector) -> Vector:
+def power(base: X, exponent: X) -> X:
     """As C's pow. It works in float64, because the logarithm's error grows by the exponent."""
     a, b = base.astype(FLOAT64), exponent.astype(FLOAT64)
     is_whole = rint(b).equals(b)
-    size = exp(b * log(abs(a)))
+    size = exp(b * log(a.abs()))
     if base.dtype == FLOAT64:  # Small whole powers should be exact where they can be.
-        product = whole_power(abs(a), abs(b).astype(INT32), _MULTIPLIED_POWERS.bit_length() - 1)
-        exact = is_whole & (abs(b) < _MULTIPLIED_POWERS) & (product < math.inf) & (product > 1e-300)
+        product = whole_power(a.abs(), b.abs().astype(INT32), _MULTIPLIED_POWERS.bit_length() - 1)
+        exact = is_whole & (b.abs() < _MULTIPLIED_POWERS) & (product < math.inf) & (product > 1e-300)
         size = product.where(b > 0, 1 / product).where(exact, size)
-    size = size.where(~(abs(a).equals(1) & ~b.is_nan() | a.equals(1) | b.equals(0)), 1)
+    size = size.where(~(a.abs().equals(1) & ~b.is_nan() | a.equals(1) | b.equals(0)), 1)
     signed = size.with_sign_of(a).where(is_whole & ~rint(b * 0.5).equals(b * 0.5), size)
     return signed.where(is_whole | ~((a < 0) & (a > -math.inf)), math.nan).astype(base.dtype)
 
 
-def fixed_power(x: Vector, exponent: float) -> Vector:
+def fixed_power(x: X, exponent: float) -> X:
     if exponent == 0.5:
         return x.sqrt()
     if exponent in (1, 2, 3, 4):
@@ -129,7 +147,7 @@ def fixed_power(x: Vector, exponent: float) -> Vector:
     return power(x.astype(FLOAT64), x.k.vector(exponent, FLOAT64)).astype(x.dtype)
 
 
-def erfc_of_positive(x: Vector) -> Vector:
+def erfc_of_positive(x: X) -> X:
     """e^(-x²) times a factor that falls like 1 / x, and is smooth in t = 3 / (3 + x)."""
     t = 3 / (x + 3)
     return exp_of_negative(-(x * x)) * t * polynomial(t.fma(2, -1), _erfc_factor(9 if x.dtype == FLOAT32 else 22))
@@ -160,8 +178,8 @@ def _scaled_erfc(x: Decimal) -> Decimal:
     return (x * x).exp() - 2 * tail / root_pi if x < 3 else 1 / (tail * root_pi)
 
 
-def erf(x: Vector) -> Vector:
+def erf(x: X) -> X:
     """Near 0 by its series, because 1 - erfc cancels there."""
     orders = range(7 if x.dtype == FLOAT32 else 14)
     series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in orders]
-    return (polynomial(x * x, series) * x).where(abs(x) < 0.6, (1 - erfc_of_positive(abs(x))).with_sign_of(x))
+    return (polynomial(x * x, series) * x).where(x.abs() < 0.6, (1 - erfc_of_positive(x.abs())).with_sign_of(x))

@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from voxelith.cpu.moving import patches
-from voxelith.cpu.targets import CACHE_LINE
-from voxelith.cpu.tensor import Tensor, odd_lines, round_up
+from voxelith.backend.tensor import Tensor
 from voxelith.ir import Graph, Node, Value
 from voxelith.ops.columns import Patches
 from voxelith.ops.slicing import Slice, ranges
@@ -50,19 +48,16 @@ def fastest_axis(x: Tensor) -> int | None:
     return next((axis for axis in reversed(x.order) if x.shape[axis] > 1 and x.strides[axis]), None)
 
 
-def working_tensor(like: Tensor, channels_last: bool) -> Tensor:
-    """A new tensor in a layout that suits convolutions. All the channels of a row of voxels lie together in both."""
-    _, channels, *outer, width = like.shape
-    line = CACHE_LINE // like.dtype.itemsize
+def patches(op: Patches, x: Tensor) -> Tensor:
+    axes = [(op.window.axis(index), stride) for index, stride in enumerate(x.strides[2:])]
+    strides = [*x.strides[:2], *(a.dilation * stride for a, stride in axes), *(a.stride * stride for a, stride in axes)]
+    return x.view([*x.shape[:2], *op.kernel, *op.counts(x.shape[2:])], strides)
 
-    def spread(stride: int) -> int:
-        return odd_lines(stride, like.dtype) if stride > 16 * line else stride
 
-    if channels_last:
-        channel_stride, strides = 1, [width * channels, channels]
-    else:
-        channel_stride = round_up(width, line) if width > 2 * line else width
-        strides = [spread(channels * channel_stride), 1]
-    for size in reversed(outer):
-        strides.insert(0, spread(size * strides[0]))
-    return Tensor(like.shape, (strides[0], channel_stride, *strides[1:]), like.dtype)
+def layout_model(y: Value, inputs: Sequence[Tensor]) -> Tensor | None:
+    """The largest input of y's rank, if its layout says something about all of y's axes."""
+    peers = [x for x in inputs if len(x.shape) == len(y.shape) and fastest_axis(x) is not None]
+    model = max(peers, key=lambda x: x.nbytes // x.dtype.itemsize, default=None)
+    if model and any(size > 1 and (model.shape[a] == 1 or not model.strides[a]) for a, size in enumerate(y.shape)):
+        return None
+    return model

@@ -1,18 +1,19 @@
 """What each elementwise op does to vectors."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from voxelith.cpu import functions as f
-from voxelith.cpu.builder import Condition, Vector
+from voxelith.backend import functions as f
+from voxelith.backend.expressions import X
 from voxelith.ops import activation, arithmetic
 from voxelith.ops.activation import Activation
 from voxelith.ops.elementwise import Cast, Elementwise
 from voxelith.shapes.dtypes import BOOL
 
 
-def evaluate(op: Elementwise, *operands: Vector) -> Vector:
+def evaluate(op: Elementwise, *operands: X) -> X:
     """The operands have the op's `operand_dtypes`."""
     x, y = (*operands, *operands)[:2]
     match op:
@@ -44,7 +45,7 @@ def evaluate(op: Elementwise, *operands: Vector) -> Vector:
         case arithmetic.Negative():
             return -x
         case arithmetic.Abs():
-            return abs(x)
+            return x.abs()
         case arithmetic.Sign():
             return x.full(1).where(x > 0, x.full(-1).where(x < 0, x))
         case arithmetic.Round() if x.is_float:
@@ -71,10 +72,10 @@ def evaluate(op: Elementwise, *operands: Vector) -> Vector:
             return as_bool(x > y)
         case arithmetic.GreaterEqual():
             return as_bool(x >= y)
-    raise NotImplementedError(f"the CPU back end has no formula for {op.name}")
+    raise NotImplementedError(f"there is no formula for {op.name}")
 
 
-def activate(op: Activation | None, x: Vector) -> Vector:
+def activate(op: Activation | None, x: X) -> X:
     match op:
         case None:
             return x
@@ -87,49 +88,49 @@ def activate(op: Activation | None, x: Vector) -> Vector:
         case activation.Sigmoid():
             return _sigmoid(x)
         case activation.Tanh():
-            rest = f.expm1_of_negative(abs(x) * -2)
+            rest = f.expm1_of_negative(x.abs() * -2)
             return (rest / (rest + 2)).with_sign_of(x)
         case activation.Softplus():
-            return x.at_least(0) + f.log1p_of_fraction(f.exp_of_negative(-abs(x)))
+            return x.at_least(0) + f.log1p_of_fraction(f.exp_of_negative(-x.abs()))
         case activation.Silu():
             return _gated(x, _sigmoid(x))
         case activation.Mish():
             # tanh(ln(1 + e^x)) = (e^2x + 2 e^x) / (e^2x + 2 e^x + 2), written in whichever of e^x and e^-x is small.
-            small = f.exp_of_negative(-abs(x))
+            small = f.exp_of_negative(-x.abs())
             top = (small * (small + 2)).where(x < 0, small.fma(2, 1))
             return _gated(x, top / (top + x.full(2).where(x < 0, small * small * 2)))
         case activation.Gelu(approximate=True):
             return _gated(x, _sigmoid((x * x).fma(activation.GELU_CUBIC, activation.GELU_LINEAR) * x))
         case activation.Gelu():
-            tail = f.erfc_of_positive(abs(x) * math.sqrt(0.5)) * 0.5
+            tail = f.erfc_of_positive(x.abs() * math.sqrt(0.5)) * 0.5
             return _gated(x, tail.where(x < 0, 1 - tail))
-    raise NotImplementedError(f"the CPU back end has no formula for {op.name}")
+    raise NotImplementedError(f"there is no formula for {op.name}")
 
 
-def maximum(a: Vector, b: Vector) -> Vector:
+def maximum(a: X, b: X) -> X:
     return b.where(b.is_nan(), a.at_least(b))
 
 
-def minimum(a: Vector, b: Vector) -> Vector:
+def minimum(a: X, b: X) -> X:
     return b.where(b.is_nan(), a.at_most(b))
 
 
-def as_bool(condition: Condition) -> Vector:
+def as_bool(condition: Any) -> Any:
     return condition.k.vector(1, BOOL).where(condition, 0)
 
 
-def _sigmoid(x: Vector) -> Vector:
-    small = f.exp_of_negative(-abs(x))
+def _sigmoid(x: X) -> X:
+    small = f.exp_of_negative(-x.abs())
     return small.where(x < 0, 1) / (small + 1)
 
 
-def _gated(x: Vector, gate: Vector) -> Vector:
+def _gated(x: X, gate: X) -> X:
     return x.at_least(float(np.finfo(x.dtype).min)) * gate  # Minus infinity times a closed gate is 0.
 
 
-def _quotient(a: Vector, b: Vector, floors: bool) -> Vector:
+def _quotient(a: X, b: X, floors: bool) -> X:
     """By magnitudes, which cannot overflow."""
-    magnitude = abs(a) // b.full(1).where(b.equals(0), abs(b))
+    magnitude = a.abs() // b.full(1).where(b.equals(0), b.abs())
     is_negative = (a ^ b) < 0
     quotient = (-magnitude).where(is_negative, magnitude)
     if floors:
@@ -137,6 +138,6 @@ def _quotient(a: Vector, b: Vector, floors: bool) -> Vector:
     return quotient.where(~b.equals(0), 0)
 
 
-def _integer_power(base: Vector, exponent: Vector) -> Vector:
+def _integer_power(base: X, exponent: X) -> X:
     result = f.whole_power(base, (exponent & 1).where(exponent < 0, exponent), 8 * base.dtype.itemsize)
-    return result.where((exponent >= 0) | abs(base).equals(1), 0)
+    return result.where((exponent >= 0) | base.abs().equals(1), 0)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from voxelith.cpu.targets import CACHE_LINE
 from voxelith.ir import Array
-from voxelith.shapes.dtypes import DType
+from voxelith.shapes.dtypes import INT64, DType
 
+CACHE_LINE = 64
 # A larger tensor is gone from the caches before its reader comes.
 _STREAMED_BYTES = 16 << 20
 
@@ -25,7 +26,7 @@ class Tensor:
     base: Tensor | None = None  # what this is a view of
     offset: int = 0
     data: Array | None = None  # a constant's
-    aligned: bool = True  # an owner begins on a cache line
+    aligned: bool = True  # an owner begins on a cache line, or on a GPU at a multiple of 16 bytes
 
     @staticmethod
     def like(array: Array, constant: bool = False) -> Tensor:
@@ -74,6 +75,13 @@ class Tensor:
         last = sum((size - 1) * abs(stride) for size, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize if self.size else 0
 
+    @property
+    def bytes_before(self) -> int:
+        """How far its lowest element lies below its first."""
+        return -sum(
+            min((size - 1) * stride, 0) for size, stride in zip(self.shape, self.byte_strides, strict=True) if self.size
+        )
+
     @cached_property
     def byte_strides(self) -> list[int]:
         return [stride * self.dtype.itemsize for stride in self.strides]
@@ -117,6 +125,14 @@ class Tensor:
     def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
         return Tensor(tuple(shape), tuple(strides), self.dtype, self.owner, self.offset + offset)
 
+    def within(self, array: Array | None = None) -> Array:
+        """Its elements in its owner's array. A constant needs none."""
+        array = array if self.owner.data is None else self.owner.data
+        assert array is not None
+        if self.offset:
+            array = as_strided(array, (2,), (self.offset * array.itemsize,))[1:]
+        return as_strided(array, self.shape, self.byte_strides) if self.base else array
+
     def as_bits(self) -> Tensor:
         return replace(self.view(self.shape, self.strides), dtype=np.dtype(f"u{self.dtype.itemsize}"))
 
@@ -150,6 +166,28 @@ class Tensor:
             strides.append(stride)
             left, stride = left // size, stride * size
         return self.view(shape, strides[::-1])
+
+
+def merge_axes(tensors: Sequence[Tensor], reduced: Collection[int] | None = None) -> tuple[list[Tensor], list[bool]]:
+    """Views with the fewest axes, in the first tensor's memory order; and which are reduced.
+
+    One at least is kept, and unless `reduced` is None, one at least is reduced.
+    """
+    axes: list[tuple[bool, int, list[int]]] = []
+    for axis in tensors[0].order:
+        size, strides, flag = tensors[0].shape[axis], [x.strides[axis] for x in tensors], axis in (reduced or ())
+        if size != 1:
+            joins = axes and axes[-1][::2] == (flag, [stride * size for stride in strides])
+            axes.append((flag, size * axes.pop()[1] if joins else size, strides))
+    for flag in {False, reduced is not None} - {axis[0] for axis in axes}:
+        axes.insert(0, (flag, 1, [0] * len(tensors)))
+    flags, shape, steps = zip(*axes, strict=True)
+    return [x.view(shape, [step[i] for step in steps]) for i, x in enumerate(tensors)], list(flags)
+
+
+def positions(shape: Sequence[int], axes: Collection[int]) -> Tensor:
+    """Its offsets are the row-major indices along these axes. It has no memory."""
+    return Tensor.dense([size if axis in axes else 1 for axis, size in enumerate(shape)], INT64).broadcast(shape)
 
 
 def ceil_div(size: int, divisor: int) -> int:

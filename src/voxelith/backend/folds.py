@@ -1,0 +1,112 @@
+"""Ways to combine many elements into one, shared by reductions and pooling."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from voxelith.backend.expressions import Builder, X
+from voxelith.backend.formulas import maximum, minimum
+from voxelith.backend.functions import fixed_power
+from voxelith.backend.tensor import Tensor
+from voxelith.ir import Node
+from voxelith.ops import reduce
+from voxelith.ops.axis_maps import Sliding
+from voxelith.ops.resample import Maps, MaxResample, Resample
+from voxelith.shapes.dtypes import FLOAT64, INT32, INT64, DType, arithmetic, extremes, is_float
+
+_LONGEST_NARROW_SUM = 2304
+
+
+def position_dtype(elements: int) -> DType:
+    return INT32 if elements <= _nowhere(INT32) else INT64
+
+
+def _nowhere(dtype: DType) -> int:
+    """The position of no element. A real one can be added to it without overflow."""
+    return 1 << 8 * dtype.itemsize - 2
+
+
+@dataclass(frozen=True)
+class Fold:
+    """The order of its terms changes only the rounding: among equals, a fold with `positions` takes the least position.
+
+    Its state is a value, and then with `positions` that one's position. "copy" is for a single term.
+    A sum with a `power` is the root of a sum of powers, as in `ops.Resample`.
+    """
+
+    kind: Literal["sum", "product", "max", "min", "copy"]
+    dtype: DType
+    positions: DType | None = None
+    power: float | None = None
+    signed: bool = False
+
+    def start(self, k: Builder[X]) -> Sequence[X]:
+        lowest, highest = extremes(self.dtype)
+        value = k.vector({"product": 1, "max": lowest, "min": highest}.get(self.kind, 0), self.dtype)
+        return [value, k.vector(_nowhere(self.positions), self.positions)] if self.positions else [value]
+
+    def lift(self, x: X) -> X:
+        x = x.astype(self.dtype)
+        return fixed_power(x if self.signed else x.abs(), self.power) if self.power else x
+
+    def combine(self, old: Sequence[X], new: Sequence[X], weight: X | None = None) -> Sequence[X]:
+        if self.positions:
+            (a, here), (b, there) = old, new
+            ahead, level = (b > a, b >= a) if self.kind == "max" else (b < a, b <= a)
+            return choose((level | b.is_nan()) & ((there < here) | ahead | b.is_nan() & ~a.is_nan()), new, old)
+        match self.kind:
+            case "sum":
+                return [a + b if weight is None else b.fma(weight, a) for a, b in zip(old, new, strict=True)]
+            case "product":
+                return [old[0] * new[0]]
+            case "copy":
+                return new
+        return [(maximum if self.kind == "max" else minimum)(old[0], new[0])]
+
+    def finish(self, state: Sequence[X]) -> Sequence[X]:
+        if self.positions:
+            return [state[0], state[1].where(state[1] < _nowhere(self.positions), -1)]
+        if not self.power:
+            return state
+        (total,) = state
+        if self.signed and self.power % 2 == 1:
+            return [fixed_power(total.abs(), 1 / self.power).with_sign_of(total)]
+        return [fixed_power(total, 1 / self.power)]
+
+
+def choose(mask: Any, new: Sequence[X], old: Sequence[X]) -> Sequence[X]:
+    return [b.where(mask, a) for a, b in zip(old, new, strict=True)]
+
+
+def total_dtype(result: DType) -> DType:
+    return FLOAT64 if is_float(result) else result
+
+
+def reduction_fold(op: reduce.Reduction, node: Node) -> tuple[Fold, int]:
+    """And what its result is divided by."""
+    (x,), (y,) = node.inputs, node.outputs
+    if isinstance(op, reduce.Extreme | reduce.ArgExtreme):
+        positions = position_dtype(op.count(x)) if isinstance(op, reduce.ArgExtreme) else None
+        return Fold("max" if op.largest else "min", arithmetic(x.dtype), positions), 1
+    fold = Fold("product" if isinstance(op, reduce.Product) else "sum", total_dtype(y.dtype))
+    return fold, op.count(x) if isinstance(op, reduce.Mean) else 1
+
+
+def window_fold(op: Resample | MaxResample, x: Tensor, locates: bool) -> Fold:
+    if isinstance(op, MaxResample):
+        return Fold("max", arithmetic(x.dtype), position_dtype(math.prod(x.shape[2:])) if locates else None)
+    if all(along.selects for along in op.maps if along) and not op.power:
+        return Fold("copy", arithmetic(op.dtype))
+    is_long = math.prod(along.most_terms for along in op.maps if along) > _LONGEST_NARROW_SUM
+    is_wide = is_long or op.power not in (None, 1, 2, 3)
+    return Fold("sum", total_dtype(op.dtype) if is_wide else arithmetic(op.dtype), power=op.power, signed=op.signed)
+
+
+def as_reduction(fold: Fold, maps: Maps) -> tuple[Fold, list[int], int] | None:
+    """The fold, axes and divisor, if one window takes all of each axis that is mapped."""
+    mapped = {axis: along for axis, along in enumerate(maps) if along}
+    if not mapped or not all(isinstance(along, Sliding) and along.takes_all for along in mapped.values()):
+        return None
+    divisor = math.prod(m.inputs for m in mapped.values() if isinstance(m, Sliding) and m.counted)
+    return replace(fold, dtype=total_dtype(fold.dtype)) if fold.kind == "sum" else fold, list(mapped), divisor

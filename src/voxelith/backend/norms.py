@@ -1,0 +1,44 @@
+"""The arithmetic of a norm.
+
+The sums are of distances from an origin inside the line, in float64, so neither a large mean nor a long line cancels.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from voxelith.backend.expressions import X
+from voxelith.backend.formulas import activate
+from voxelith.backend.tensor import Tensor
+from voxelith.ops.activation import Activation
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType, arithmetic
+
+# y = (x - centre) * scale + shift. The centre is the mean as x's arithmetic holds it, and the shift makes up the rest.
+COEFFICIENTS = ("centre", "scale", "shift")
+
+
+def norm_dtype(x: Tensor, result: DType) -> DType:
+    """The mean comes off before any rounding."""
+    return arithmetic(result) if np.can_cast(x.dtype, FLOAT32) else FLOAT64
+
+
+def firsts(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x.view([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.strides)
+
+
+def statistics(origin: X, sums: Sequence[X], dtype: DType, per_element: X, eps: X) -> tuple[list[X], list[X]]:
+    """The mean and variance, and the coefficients, from the sums of the distances and of their squares."""
+    excess, squares = (total * per_element for total in sums)
+    origin, variance = origin.astype(FLOAT64), (squares - excess * excess).at_least(0)
+    centre, scale = (origin + excess).astype(dtype), 1 / (variance + eps).sqrt()
+    shift = (centre.astype(FLOAT64) - origin - excess) * scale
+    return [origin + excess, variance], [centre, scale.astype(dtype), shift.astype(dtype)]
+
+
+def normalized(operands: Mapping[str, X], coefficients: Sequence[X], activation: Activation | None) -> X:
+    """Of x, and any weight and bias."""
+    centre, scale, shift = coefficients
+    y = (operands["x"].astype(centre.dtype) - centre).fma(scale, shift)
+    y = y * operands["weight"].astype(y.dtype) if "weight" in operands else y
+    y = y + operands["bias"].astype(y.dtype) if "bias" in operands else y
+    return activate(activation, y)

@@ -1,0 +1,1 @@
+"""Convolution on a GPU."""

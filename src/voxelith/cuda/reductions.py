@@ -1,0 +1,68 @@
+"""Reductions and softmax."""
+
+from collections.abc import Callable, Collection, Sequence
+
+from voxelith.backend.folds import Fold
+from voxelith.backend.functions import exp_of_negative, log, log1p_of_fraction
+from voxelith.backend.tensor import Tensor, positions
+from voxelith.cuda.boxes import Place
+from voxelith.cuda.program import Program
+from voxelith.cuda.sweep import Sweep
+from voxelith.cuda.tiles import Tile
+from voxelith.ops.classes import Softmax
+from voxelith.shapes.dtypes import FLOAT64, arithmetic
+
+SUM = Fold("sum", FLOAT64)
+_LONGEST_NARROW_SUM = 256
+
+
+def add_reduction(
+    program: Program,
+    fold: Fold,
+    x: Tensor,
+    axes: Collection[int],
+    y: Tensor | None,
+    found: Tensor | None = None,
+    divisor: int = 1,
+) -> None:
+    """`y` gets the fold and `found` its position, if wanted. They have x's axes, the reduced ones at size 1."""
+    results = {name: tensor for name, tensor in (("y", y), ("found", found)) if tensor}
+    where = {"position": positions(x.shape, axes)} if fold.positions else {}
+
+    def finish(sweep: Sweep, state: Sequence[Tile]) -> None:
+        state = state if divisor == 1 else [state[0] / sweep.k.scalar(divisor, fold.dtype)]
+        sweep.stores(dict(zip(("y", "found"), fold.finish(state), strict=False)))
+
+    def term(at: Place) -> list[Tile]:
+        position = [first.k.index(at.offset(first["position"])).to(fold.positions)] if fold.positions else []
+        return [fold.lift(at.load(first["x"])), *position]
+
+    with Sweep(program, fold.kind, {"x": x} | where | results, axes, may_split=True) as first:
+        state = first.fold(fold, term)
+        if first.shares == 1:
+            return finish(first, state)
+        shares = dict(zip(("x", "position"), map(first.store_share, state), strict=False))
+    with Sweep(program, fold.kind, shares | {name: first.per_line(name) for name in results}, [0]) as second:
+        finish(second, second.fold(fold, lambda at: list(second.loads(at, *shares).values())))
+
+
+def add_softmax(program: Program, op: Softmax, x: Tensor, y: Tensor) -> None:
+    dtype, axis = arithmetic(y.dtype), op.axis % len(x.shape)
+    total = Fold("sum", dtype if x.shape[axis] <= _LONGEST_NARROW_SUM else FLOAT64)
+    with Sweep(program, op.name, {"x": x, "y": y}, [axis]) as sweep:
+        (largest,) = sweep.fold(Fold("max", dtype), lambda at: [at.load(sweep["x"]).astype(dtype)])
+
+        def below(at: Place) -> Tile:
+            return at.load(sweep["x"]).astype(dtype) - largest
+
+        def summed(term: Callable[[Tile], Tile]) -> Tile:
+            return sweep.fold(total, lambda at: [term(below(at)).astype(total.dtype)])[0]
+
+        if op.log:  # The largest terms are 1, and are counted apart: added to them, the others would lose their digits.
+            rest = summed(lambda d: d.full(1).where(d.equals(0), 0)) - 1
+            rest += summed(lambda d: exp_of_negative(d).where(~d.equals(0), 0))
+            factor = log1p_of_fraction(rest).where(rest < 1, log(rest + 1)).astype(dtype)
+        else:
+            factor = (1 / summed(exp_of_negative)).astype(dtype)
+        for at in sweep.elements():
+            at.store(sweep["y"], below(at) - factor if op.log else exp_of_negative(below(at)) * factor)
