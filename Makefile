@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-large lint bench clean
+.PHONY: demo test test-large test-cuda test-gpu lint bench bench-gpu clean
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo
@@ -15,6 +15,18 @@ test: $(VENV)/installed-test $(VENV)/installed-demo
 # Tensors past 2^32 elements: a few minutes, 20 GB of memory and 5 GB in the temporary folder.
 test-large: $(VENV)/installed-test
 	$(BIN)/pytest tests/large --durations 0
+
+# The CUDA back end without a GPU. Triton cannot interpret and compile in one process.
+test-cuda: $(VENV)/installed-test $(VENV)/installed-cuda
+	TRITON_INTERPRET=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/cuda --ignore tests/cuda/test_compiling.py
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/cuda/test_compiling.py
+
+# These two install nothing: they use $(PYTHON) as it is, with its own PyTorch and Triton.
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal tests/cuda --ignore tests/cuda/test_compiling.py
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(CASE)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

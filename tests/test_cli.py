@@ -253,3 +253,20 @@ def test_profile(monkeypatch):
     assert re.split(r"\s{2,}", heading) == ["layer", "ms", "of all", "of FMA", "of copy", "kernel"]
     assert first.startswith("a ") and first.endswith("+ relu") and second.endswith("matrix product + argmax")
     assert total.startswith("total") and "FMA 100 GFLOP/s, copy 10.0 GB/s" in ceilings
+
+
+@pytest.mark.parametrize(
+    ("prelude", "words"),
+    [("import sys; sys.modules['triton'] = None", 'pip install ".[cuda]"'), ("import triton", "is not available")],
+    ids=["no extra", "no GPU"],
+)
+def test_cuda_never_falls_back_to_the_cpu(prelude, words):
+    if prelude == "import triton":
+        pytest.importorskip("triton")
+    onnx.save(onnx_model([RELU], {}), "relu.onnx")
+    save(np.ones((4, 4, 4), np.float32), "ones.nii")
+    command = [sys.executable, "-c", f"{prelude}; from voxelith.cli import app; app()"]
+    arguments = ["run", "relu.onnx", "ones.nii", "-o", "never.nii", "--device", "cuda"]
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "COLUMNS": "300"}
+    done = subprocess.run([*command, *arguments], capture_output=True, text=True, env=hidden)
+    assert done.returncode == 1 and words in done.stderr and not Path("never.nii").exists()

@@ -40,10 +40,9 @@ def instructions(code, capability):
 
 @each_gpu
 @pytest.mark.parametrize("name", SAMPLES)
-def test_every_op(name, capability, rounds):
-    for sample in SAMPLES[name][: rounds(1)]:
-        for code in codes_of(sample, make(sample, np.float32), capability):
-            assert "mma" not in instructions(code, capability), "float32 must be exact"
+def test_every_op(name, capability):
+    for code in set().union(*(codes_of(sample, make(sample, np.float32), capability) for sample in SAMPLES[name])):
+        assert "mma" not in instructions(code, capability), "float32 must be exact"
 
 
 @each_gpu
