@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from voxelith.demo.template import HELD_OUT, TISSUES, Template, load_template
+import voxelith as vx
+from voxelith.demo.template import HELD_OUT, SETTINGS, TISSUES, Template, load_template
 
 CHANNELS = 12
 DILATIONS = (1, 2, 4, 2, 1)
@@ -35,7 +36,7 @@ def patches(template: Template, rng: np.random.Generator) -> Iterator[tuple[np.n
             continue
         cube = tuple(slice(start, start + PATCH) for start in corner)
         if template.labels[cube].any() or rng.random() < 0.1:
-            yield template.intensities[cube], template.labels[cube]
+            yield template.scan.data[cube], template.labels[cube]
 
 
 def train(steps: int, seed: int) -> nn.Module:
@@ -77,6 +78,9 @@ def main() -> None:
         opset_version=17,
         dynamo=False,
     )
+    graph = vx.load(arguments.output)
+    graph.settings = SETTINGS
+    graph.save(arguments.output)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,12 @@ def t1(corpus):
 
 
 @pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working folder."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

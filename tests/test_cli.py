@@ -48,7 +48,9 @@ def scan(rng, tmp_path, monkeypatch):
 
 def test_labels_of_the_scaled_scan(scan):
     result = voxelith("run", "model.onnx", "scan.nii.gz", "-o", "out.nii.gz", "--scale", "minmax", "--labels")
-    assert (result.exit_code, result.stdout) == (0, "") and re.fullmatch(r"Wrote out.nii.gz in .* s\.\n", result.stderr)
+    fed, written = result.stderr.splitlines()
+    assert (result.exit_code, result.stdout) == (0, "") and re.fullmatch(r"Wrote out.nii.gz in .* s\.", written)
+    assert fed == "Feeding the network 9 x 12 x 20 voxels, orientation PLS, spacing 1 x 2 x 2.5 mm, values 0 to 1."
     want = vx.predict(vx.load("model.onnx"), (scan - scan.min()) / np.ptp(scan), "labels")
     out = nibabel.load("out.nii.gz")
     assert out.get_data_dtype() == np.uint8 and np.array_equal(out.dataobj, want) and len(np.unique(want)) > 1
@@ -160,22 +162,22 @@ def unsupported_ops():
         (unsupported_ops, {}, "lacks: Cos, Sin"),
         (lambda: onnx.save(small_network(np.random.default_rng(0), padding=0), "model.onnx"), {}, "cannot keep"),
         (None, {"input": "absent.nii"}, "Cannot read the volume 'absent.nii': No such file"),
-        (None, {"input": "model.onnx"}, "'model.onnx' is not a NIfTI file"),
+        (None, {"input": "model.onnx"}, "'model.onnx' is not NIfTI, MGZ"),
         (lambda: Path("scan.nii.gz").write_text("text" * 200), {}, "is not a NIfTI file"),
         (lambda: cut("scan.nii.gz", 0), {}, "is not a NIfTI file"),
         (lambda: cut("scan.nii.gz", 2000), {}, "'scan.nii.gz' is truncated or damaged"),
         (lambda: (save(np.ones((9, 9, 9)), "a.nii"), cut("a.nii", 999)), {"input": "a.nii"}, "truncated or damaged"),
-        (spoil_checksum, {}, "or is damaged"),
-        (lambda: save(np.ones((4, 4, 4, 3)), "scan.nii.gz"), {}, "takes 1 channel(s), but the volume has 3"),
+        (spoil_checksum, {}, "CRC check failed"),
+        (lambda: save(np.ones((4, 4, 4, 3)), "scan.nii.gz"), {}, "may be time or channels"),
         (lambda: save(np.ones((4, 4, 4), np.complex64), "scan.nii.gz"), {}, "not a grid of real numbers"),
         (lambda: save(np.zeros((4, 4, 4), [(c, "u1") for c in "RGB"]), "scan.nii.gz"), {}, "not a grid of real"),
         (lambda: onnx.save(onnx_model([RELU], {}, (1, 1, 8, 8)), "model.onnx"), {}, "needs a 3-D network"),
         (lambda: save(np.ones((4, 4, 4)), "scan.nii.gz"), {}, "every voxel of the volume is 1"),
-        (lambda: save(np.full((4, 4, 4), np.nan), "scan.nii.gz"), {}, "runs from nan"),
+        (lambda: save(np.full((4, 4, 4), np.nan), "scan.nii.gz"), {}, "NaN or infinite. --nan"),
         (None, {"output": "absent/out.nii"}, "The folder 'absent' does not exist"),
         (None, {"output": "model.onnx/out.nii"}, "Cannot write 'model.onnx/out.nii'"),
         (lambda: Path("folder.nii").mkdir(), {"output": "folder.nii"}, "It is a folder"),
-        (None, {"output": "out.mgz"}, "must end in .nii, .nii.gz or .zarr"),
+        (None, {"output": "out.h5"}, "must end in .nii, .nii.gz, .mgz"),
         (None, {"output": "./scan.nii.gz"}, "The output would replace the input"),
         (None, {"preview": "absent/out.png"}, "Cannot write 'absent/out.png'"),
     ],

@@ -142,7 +142,7 @@ def test_arrays_on_disk(rng, tmp_path, kind, output):
 
 
 def test_anything_sliceable_is_touched_a_piece_at_a_time(rng, monkeypatch):
-    monkeypatch.setattr(pieces, "_PIECE_ELEMENTS", 2000)
+    monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 2000)
     sizes = []
 
     class Watched:

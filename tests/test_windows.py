@@ -85,7 +85,7 @@ def test_finished_cells_leave_before_the_last_window(rng):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"window": 0}, "window must be"),
+        ({"window": 0}, "window takes"),
         ({"window": (8, 8)}, "one for each of 3 axes"),
         ({"window": 10}, "multiple of 4"),
         ({"window": 8, "overlap": 1}, "from 0 to below 1"),

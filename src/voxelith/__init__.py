@@ -1,6 +1,7 @@
-"""Convolutional networks on volumes, on generated CPU kernels."""
+"""Convolutional networks on volumes, on generated CPU and GPU kernels."""
 
 from voxelith import nn
+from voxelith.api.batch import Outcome, predict_folder
 from voxelith.api.execution import Tiling
 from voxelith.api.gradients import grad, value_and_grad, vjp
 from voxelith.api.graph import Compiled, Graph, compile, load
@@ -8,9 +9,12 @@ from voxelith.api.inspection import inspect
 from voxelith.api.pipeline import predict_file
 from voxelith.api.predict import predict
 from voxelith.api.profile import Profile
+from voxelith.api.settings import Settings
 from voxelith.api.shapes import Shapes, ValidSizes
+from voxelith.api.volumes import prepare, read_volume, write_volume
 from voxelith.errors import (
     ArgumentError,
+    BatchError,
     CancelledError,
     ClusterError,
     DeviceError,
@@ -98,9 +102,12 @@ from voxelith.operators.reductions import amax, amin, argmax, argmin, log_softma
 from voxelith.operators.sizes import conv_output_size, conv_transpose_output_size, pool_output_size
 from voxelith.operators.values import Value, input
 from voxelith.version import __version__ as __version__
+from voxelith.volumes.preparation import Prepared
+from voxelith.volumes.volume import Volume
 
 __all__ = [
     "ArgumentError",
+    "BatchError",
     "CancelledError",
     "ClusterError",
     "Compiled",
@@ -109,14 +116,18 @@ __all__ = [
     "Graph",
     "ModelError",
     "OutOfMemoryError",
+    "Outcome",
     "OutputError",
     "PaddingWarning",
+    "Prepared",
     "Profile",
+    "Settings",
     "ShapeError",
     "Shapes",
     "Tiling",
     "ValidSizes",
     "Value",
+    "Volume",
     "VolumeError",
     "VoxelithError",
     "abs",
@@ -185,8 +196,11 @@ __all__ = [
     "power",
     "predict",
     "predict_file",
+    "predict_folder",
     "prelu",
+    "prepare",
     "prod",
+    "read_volume",
     "relu",
     "repeat",
     "reshape",
@@ -216,4 +230,5 @@ __all__ = [
     "var",
     "vjp",
     "where",
+    "write_volume",
 ]

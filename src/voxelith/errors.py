@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 def printable(text: str) -> str:
@@ -42,6 +43,12 @@ class VolumeError(VoxelithError):
 
 class OutputError(VoxelithError):
     """A result cannot be written."""
+
+
+class BatchError(VoxelithError):
+    """Some cases of a batch failed, and the others are done. `cases` tells of each."""
+
+    cases: list[Any]
 
 
 class ClusterError(VoxelithError):

@@ -4,7 +4,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from voxelith.errors import OutputError
 
 @contextmanager
 def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
-    """A path to write to, with the same extensions. It replaces `path` if the block ends without an error."""
+    """A path to write to, with its extensions in lower case. It replaces `path` if the block ends without an error."""
     with _temporary_beside(path) as (target, temporary):
         yield temporary
         if durable:
@@ -40,6 +40,31 @@ def check_absent(*paths: Path) -> None:
         raise OutputError(f"{str(path)!r} exists already. --overwrite, or overwrite=True, replaces it.")
 
 
+def check_distinct(inputs: Sequence[tuple[str, object]], outputs: Mapping[str, Path | None]) -> None:
+    """Each has the name of its role. Inputs that are no paths do not count."""
+    earlier = [(role, Path(os.path.realpath(path))) for role, path in inputs if isinstance(path, str | os.PathLike)]
+    for second, given in ((role, path) for role, path in outputs.items() if path):
+        other = Path(os.path.realpath(given))
+        for first, path in earlier:
+            if path == other:
+                raise OutputError(f"The {second} would replace the {first}: both are {str(given)!r}.")
+            is_in_zarr = other.is_relative_to(path) and (path.suffix.lower() == ".zarr" or is_zarr(path))
+            if path.is_relative_to(other) or is_in_zarr:
+                raise OutputError(f"The {first} and the {second}, {str(given)!r}, lie one inside the other.")
+        earlier.append((second, other))
+
+
+def is_zarr(path: Path) -> bool:
+    return any(os.path.isfile(path / name) for name in ("zarr.json", ".zarray", ".zgroup"))  # noqa: PTH113
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OutputError(f"Cannot make the folder {str(path)!r}: {error.strerror}.") from error
+
+
 def check_writable(path: Path) -> None:
     """Raise now what `atomic_write` would raise after the work is done."""
     with _temporary_beside(path):
@@ -49,7 +74,7 @@ def check_writable(path: Path) -> None:
 @contextmanager
 def _temporary_beside(path: Path) -> Iterator[tuple[Path, Path]]:
     target = Path(os.path.realpath(path))  # Write through a link, not over it.
-    temporary = target.parent / f".partial-{secrets.token_hex(6)}{''.join(path.suffixes[-2:])}"
+    temporary = target.parent / f".partial-{secrets.token_hex(6)}{''.join(path.suffixes[-2:]).lower()}"
     try:
         if target.exists() and not target.is_file():
             raise OSError(errno.EISDIR, "It is a folder" if target.is_dir() else "It is not a regular file")

@@ -17,13 +17,15 @@ from voxelith.ops.conv import ALGORITHMS
 from voxelith.runtime.budget import Budget, format_bytes, parse_bytes
 from voxelith.runtime.devices import Method, parse_device
 from voxelith.runtime.executable import check_threads
+from voxelith.runtime.family import Family
 from voxelith.runtime.memory import LARGE_MODEL_BYTES, release_heap
 from voxelith.storage.pieces import Sliceable, axis_order, growth_bytes, piece_bytes
-from voxelith.storage.scratch import Scratch
+from voxelith.storage.scratch import Room, Scratch
 from voxelith.tiling.planner import Setting
 from voxelith.tiling.running import between_stages, in_this_process, run_job
 from voxelith.tiling.stage import INPUT, RESULT, Job, Store
-from voxelith.tiling.stores import Input, is_at_hand
+from voxelith.tiling.stores import Held, Input, Output, is_at_hand
+from voxelith.volumes.volume import format_sizes
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Tiling:
         return not self.windows and sum(stage.tiles for stage in self.stages) == 1
 
     def __str__(self) -> str:
-        tiles, size = sum(stage.tiles for stage in self.stages), _format_size(self.stages[0].tile_shape[1:])
+        tiles, size = sum(stage.tiles for stage in self.stages), format_sizes(self.stages[0].tile_shape[1:])
         if len(self.stages) > 1:
             parts = [f"{tiles:,} exact tiles in {len(self.stages)} stages"]
         elif self.windows:
@@ -60,10 +62,6 @@ class Tiling:
         parts += [f"{format_bytes(self.peak_bytes)} of memory out of {format_bytes(self.budget)}"]
         parts += [f"{format_bytes(self.scratch_bytes)} of scratch files"] * (self.scratch_bytes > 0)
         return f"Plan: {', '.join(parts)}."
-
-
-def _format_size(shape: tuple[int, ...]) -> str:
-    return " x ".join(map(str, shape))
 
 
 class Execution:
@@ -92,8 +90,13 @@ class Execution:
             self.gpu_memory, self.memory = self.memory, None
             if profile:
                 raise ArgumentError("A profile is of the CPU's kernels. For a GPU's, use NVIDIA's Nsight Systems.")
-        self.progress, self._on_plan, self._profile = progress, on_plan, profile
+        self.progress, self._on_plan, self.profile = progress, on_plan, profile
         self.reached_bytes = 0  # the peak so far, if loading the model made one
+        self.family: Family | None = None  # that a batch's cases share
+
+    @property
+    def room(self) -> Room:
+        return Room(self.scratch, Budget.now(self.memory).holds)
 
     def budget(self, prediction: Prediction) -> Budget:
         if self.memory or prediction.weight_bytes > LARGE_MODEL_BYTES:
@@ -114,6 +117,7 @@ class Execution:
             self.scratch.free_bytes,
             is_at_hand(volume, prediction.input_dtype),
             prediction.nbytes if out is None else 0,
+            family=self.family,
         )
         return replace(setting if self.method.gpu is None else self._on_gpu(setting), **more)
 
@@ -133,11 +137,11 @@ class Execution:
                 f"{format_bytes(setting.scratch_free)} free. Choose another scratch folder, or allow more memory."
             )
         if prediction.padded:
-            own, padded = _format_size(prediction.batch[2:]), _format_size(prediction.padded)
+            own, padded = format_sizes(prediction.batch[2:]), format_sizes(prediction.padded)
             slides = prediction.windows and prediction.windows.slides
             reason = "is smaller than the window" if slides else "does not suit the network"
             message = f"A size of {own} {reason}. It is padded with zeros to {padded}, and the result cropped back."
-            warnings.warn(message, PaddingWarning, stacklevel=3)
+            warnings.warn(message, PaddingWarning, stacklevel=4)
         if self._on_plan:
             tiled = [stage for stage in job.stages if stage.computes_layers]
             shapes = (tuple(map(max, stage.tiles.lengths[1:])) for stage in tiled)
@@ -147,9 +151,17 @@ class Execution:
             work, budget = sum(stage.work for stage in job.stages) / (job.least_work or 1), setting.budget
             self._on_plan(Tiling(stages, count, work, budget.total, budget.taken + job.peak_bytes, job.scratch_bytes))
 
+    def compute(self, prediction: Prediction, volume: Sliceable, out: Any = None, **more: Any) -> Any:
+        """Into `out`, or else into a new array."""
+        setting = self.setting(prediction, self.budget(prediction), volume, out, **more)
+        self.announce(prediction, job := prediction.job(setting), setting)
+        result = Held(job.arrays[RESULT], adopts=job.is_whole) if out is None else Output(out)
+        self.run(job, setting, self.stores(job, volume, result))
+        return result.array.reshape(prediction.shape) if isinstance(result, Held) else out
+
     def stores(self, job: Job, volume: Sliceable, result: Store, folder: Path | None = None) -> dict[str, Store]:
         return {**between_stages(job, lambda: folder or self.scratch.folder()), INPUT: Input(volume), RESULT: result}
 
     def run(self, job: Job, setting: Setting, stores: dict[str, Store]) -> None:
-        timings = self._profile._start(setting.threads) if self._profile else None
+        timings = self.profile._start(setting.threads) if self.profile else None
         run_job(job, stores, in_this_process(job, stores, setting.threads, timings), self.progress)

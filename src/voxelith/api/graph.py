@@ -10,9 +10,11 @@ from numpy.typing import ArrayLike
 from voxelith import ir, passes
 from voxelith.api import shapes as questions
 from voxelith.api.parameters import Parameters, Statistics, arrays_of, initialise, is_initialised
+from voxelith.api.settings import METADATA_KEY, Settings
 from voxelith.api.shapes import Fields, GivenShapes, Shapes, ValidSizes, list_inputs, parse_shapes
 from voxelith.errors import ArgumentError, ShapeError
 from voxelith.formats import read_model, write_model
+from voxelith.formats.common import blaming
 from voxelith.ir import Array
 from voxelith.operators.values import Value
 from voxelith.ops.arguments import flag, one_of
@@ -44,6 +46,18 @@ class Graph:
         self._parameters = Parameters({names[x]: x for x in self._ir.parameters if x not in state})
         self._state = Parameters({names[x]: x for x in self._ir.parameters if x in state})
         self._executable: Executable | None = None
+        self._settings, self._metadata = Settings(), dict[str, str]()  # The rest of a file's, such as its licence.
+
+    @property
+    def settings(self) -> Settings:
+        """What `predict` and `predict_file` apply, and `save` stores. A call of the graph itself applies none."""
+        return self._settings
+
+    @settings.setter
+    def settings(self, settings: Settings) -> None:
+        if not isinstance(settings, Settings):
+            raise ArgumentError(f"A graph's settings must be a vx.Settings, not {type(settings).__name__}.")
+        self._settings = settings
 
     @property
     def parameters(self) -> Parameters:
@@ -77,7 +91,7 @@ class Graph:
     def save(self, path: AnyPath) -> None:
         """Write it as an ONNX file, whole or not at all."""
         arrays_of(self._ir)
-        write_model(self._ir, _as_path("save", path))
+        write_model(self._ir, as_path("save", path), self._metadata | self._settings.as_metadata())
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
         """Run on inputs given by position or by name, with the parameters as they are now. See also `compile`."""
@@ -159,9 +173,13 @@ def load(path: AnyPath, params: AnyPath | None = None, *, any_size: bool = False
     A checkpoint's weights come from `params`, or else from the latest epoch beside it. Weights that no file supplies
     are inputs. `any_size` frees the sizes that the model declares for its inputs.
     """
-    weights = None if params is None else _as_path("load", params)
-    graph = read_model(_as_path("load", path), weights, flag("load", "any_size", any_size))
-    return Graph([Value(y) for y in graph.outputs], [Value(x) for x in graph.inputs])
+    weights = None if params is None else as_path("load", params)
+    read, metadata = read_model(as_path("load", path), weights, flag("load", "any_size", any_size))
+    graph = Graph([Value(y) for y in read.outputs], [Value(x) for x in read.inputs])
+    with blaming(f"Cannot use the model {str(path)!r}"):
+        graph.settings = Settings.of_metadata(metadata)
+    graph._metadata = {key: text for key, text in metadata.items() if key != METADATA_KEY}
+    return graph
 
 
 def check_graph(where: str, graph: object) -> Graph:
@@ -170,7 +188,7 @@ def check_graph(where: str, graph: object) -> Graph:
     return graph
 
 
-def _as_path(where: str, path: object) -> Path:
+def as_path(where: str, path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"{where} takes a file's path, not {type(path).__name__}.")
     return Path(path)

@@ -1,5 +1,6 @@
 """A report on a model, in plain data: its layers, the sizes that it accepts, what it sees and what it costs."""
 
+import json
 import math
 import re
 from collections import defaultdict
@@ -39,6 +40,7 @@ def inspect(graph: Graph, shapes: GivenShapes | None = None, *, threads: int | N
         "parameters": _count([types[x] for x in network.parameters if network.names[x] in graph.parameters]),
         "valid_sizes": {name: axes and [_axis(valid, name, axis) for axis in axes] for name, axes in valid.items()},
         "valid_sizes_exact": valid.exact,
+        "settings": json.loads(json.dumps(graph.settings.as_dict())),
     } | dict.fromkeys(["planned_for", "multiply_adds", "peak_memory", "receptive_fields"])
     return report if example is None else report | _costs(network, example, layers, valid, threads)
 

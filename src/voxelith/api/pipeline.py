@@ -1,164 +1,248 @@
-"""From a scan's file to a result's file."""
+"""From a scan's files to a result's file."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from itertools import combinations
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from voxelith.api.case import Case
 from voxelith.api.execution import Execution, Tiling
-from voxelith.api.graph import AnyPath, Graph, check_graph, load
-from voxelith.api.prediction import Prediction
+from voxelith.api.graph import AnyPath, Graph, as_path, check_graph, load
+from voxelith.api.networks import Networks
 from voxelith.api.profile import Profile
+from voxelith.api.report import Report, describe_model, figures
 from voxelith.api.resuming import digest_model, digest_volume, run_to_zarr
-from voxelith.api.window_options import WindowOptions
+from voxelith.api.volumes import as_paths, split_reading
+from voxelith.cpu import default_threads
 from voxelith.errors import ArgumentError, OutputError, ShapeError, VolumeError, extra
-from voxelith.files import check_absent
-from voxelith.ops.arguments import flag, listed, one_of, whole_number
-from voxelith.runtime.budget import Budget, highest_resident_bytes
+from voxelith.files import check_absent, check_distinct, check_writable, is_zarr
+from voxelith.ops.arguments import flag, listed, whole_number
+from voxelith.runtime.budget import Budget, format_bytes, highest_resident_bytes
+from voxelith.runtime.family import Family
 from voxelith.shapes import format_shape
 from voxelith.storage.pieces import Sliceable
-from voxelith.storage.scratch import Scratch
-from voxelith.tiling.stage import RESULT
-from voxelith.tiling.stores import Held, Output
-from voxelith.volumes.scaling import SCALES, min_max
-from voxelith.volumes.zarr_files import PartialZarr, is_zarr_name, read_zarr
+from voxelith.storage.scratch import Room, Scratch
+from voxelith.volumes.formats import ITK, ZARR, is_zarr_name
+from voxelith.volumes.partial_zarr import PartialZarr
+from voxelith.volumes.preparation import Prepared
+from voxelith.volumes.reading import read_case
+from voxelith.volumes.writing import output_format, write_file
+
+Models = Graph | AnyPath | Sequence[Graph | AnyPath]
 
 
 def predict_file(
-    model: Graph | AnyPath | Sequence[Graph | AnyPath],
-    source: AnyPath,
+    model: Models,
+    source: AnyPath | Sequence[AnyPath],
     destination: AnyPath,
-    output: str = "raw",
+    output: str | None = None,
     *,
-    scale: str = "none",
     preview: AnyPath | None = None,
-    overwrite: bool = False,
-    params: AnyPath | None = None,
-    any_size: bool = False,
-    memory: int | str | None = None,
-    scratch: AnyPath | None = None,
-    window: int | Sequence[int] | None = None,
-    overlap: float | Sequence[float] = 0.25,
-    blend: str = "constant",
-    mirror: bool | Sequence[int] = False,
-    workers: int | None = None,
-    scheduler: Any = None,
-    threads: int | None = None,
-    device: str = "cpu",
-    algorithm: str = "auto",
-    progress: Callable[[float], object] | None = None,
-    on_plan: Callable[[Tiling], object] | None = None,
-    profile: Profile | None = None,
+    report: AnyPath | None = None,
+    **options: Any,
 ) -> None:
-    """`predict`, from a NIfTI file or a Zarr array to another. A run to Zarr continues if it is started again.
+    """`predict`, from a volume's file or folder, or several as channels, to a file on the same grid.
 
-    `scale="minmax"` maps each channel's range to 0..1 first. `preview` names a PNG file for three slices with the
-    labels laid over them. `params` and `any_size` are for `load`. From Zarr to Zarr, the work can go to so many new
-    `workers`, or to the Dask `scheduler` with this address or client; `memory` and `threads` are then each worker's.
+    `preview` names a PNG file for three slices with the labels laid over them, and `report` a JSON file for the run's
+    record. `options` are `overwrite`, `params` and `any_size` for `load`, those of `read_volume`, and those of
+    `predict` but for `out`. `on_input` is given what the network will be fed. From Zarr to Zarr, the work can go to so
+    many new `workers`, or to the Dask `scheduler` with this address or client; `memory` and `threads` are then each's.
 
     All that can be checked is checked before the network runs. Each output appears whole or not at all, and replaces
-    an earlier one only under `overwrite`.
+    an earlier one only under `overwrite`. A run to Zarr continues if it is started again.
     """
-    # nibabel and Pillow are slow to import, and most programs that use Voxelith need neither.
-    from voxelith.volumes.nifti import Volume, check_nifti_writable, file_order, read_nifti, write_nifti
-    from voxelith.volumes.preview import as_labels, check_preview_writable, write_preview
+    sources, result = as_paths("predict_file", source), as_path("predict_file", destination)
+    picture, record = (None if path is None else as_path("predict_file", path) for path in (preview, report))
+    pipeline = Pipeline(model, output=output, **options)
+    pipeline.check_distinct(sources, {"output": result, "preview": picture, "report": record})
+    journal = record and pipeline.open_report(record)
+    found = pipeline.run(sources, result, picture, counts=bool(journal))
+    if journal:
+        journal.add(sources, result, "done", **found)
+        journal.write()
 
-    one_of("predict_file", "scale", scale, SCALES)
-    models, source, destination = listed(model), Path(source), Path(destination)
-    for each in models:
-        check_distinct({"model": each, "weights": params, "input": source, "output": destination, "preview": preview})
-    if params is not None and len(models) > 1:
-        raise ArgumentError("params names the weights of one model, but there are several.")
-    from_zarr, to_zarr = source.is_dir(), is_zarr_name(destination)
-    if is_spread := workers is not None or scheduler is not None:
-        _check_spread(workers, scheduler, from_zarr and to_zarr, profile, device)
-    if not to_zarr:
-        check_nifti_writable(destination)
-    if preview is not None:
-        check_preview_writable(Path(preview))
-    kept = [] if flag("predict_file", "overwrite", overwrite) else [Path(p) for p in (destination, preview) if p]
-    check_absent(*kept)
 
-    with ExitStack() as stack:
-        space, earlier_peak = stack.enter_context(Scratch(scratch)), highest_resident_bytes()
-        execution = Execution(memory, space, threads, device, algorithm, progress, on_plan, profile)
-        partial = stack.enter_context(PartialZarr(destination)) if to_zarr else None
-        graphs = [_graph(each, params, any_size) for each in models]
-        if (peak := highest_resident_bytes()) > earlier_peak:
-            execution.reached_bytes = peak
-        holds = Budget.now(execution.memory).holds
-        scan = Volume(read_zarr(source), None) if from_zarr else read_nifti(source, space, holds)
-        windows = WindowOptions(window, overlap, blend, mirror)
-        prediction = Prediction(graphs, scan.data.shape, output, windows, on_grid=True)
-        if (prediction.grid != scan.grid and (preview or not to_zarr or not from_zarr)) or not prediction.shape:
-            raise ShapeError(
-                f"The network turns a grid of {scan.grid} into {prediction.grid}, so its result cannot keep the "
-                "scan's geometry. Use vx.predict on the array instead."
-            )
-        if partial:
-            options = {"output": output, "scale": scale, "device": device, "algorithm": algorithm}
-            options |= vars(prediction.windows) if prediction.windows else {}
-            identity = {"model": list(map(digest_model, models, graphs)), "input": digest_volume(source)}
-            partial.claim(identity | {"options": options}, overwrite)
+class Pipeline:
+    """Models, and the options for running them on one case after another."""
 
-        volume = min_max(scan.data, len(scan.data.shape) - 3) if scale == "minmax" else scan.data
-        result: Sliceable
-        if partial:
-            cluster = None
-            if is_spread:
-                with extra("dask"):
-                    from voxelith.tiling.cluster import connect
-                cluster = stack.enter_context(connect(scheduler, workers, execution.threads, space))
-                cluster.check_shared(source.absolute())
-            result = run_to_zarr(prediction, volume, partial, execution, cluster)
-        else:
-            order = file_order(len(prediction.shape))
-            spilled = None if holds(prediction.nbytes) else space.array(prediction.shape, prediction.dtype, order)
-            setting = execution.setting(prediction, execution.budget(prediction), volume, spilled)
-            execution.announce(prediction, job := prediction.job(setting), setting)
-            held = Held(job.arrays[RESULT], adopts=job.is_whole)
-            execution.run(job, setting, execution.stores(job, volume, held if spilled is None else Output(spilled)))
-            result = held.array.reshape(prediction.shape) if spilled is None else spilled
+    def __init__(
+        self,
+        model: Models,
+        *,
+        overwrite: bool = False,
+        params: AnyPath | None = None,
+        any_size: bool = False,
+        memory: int | str | None = None,
+        scratch: AnyPath | None = None,
+        workers: int | None = None,
+        scheduler: Any = None,
+        threads: int | None = None,
+        device: str = "cpu",
+        algorithm: str = "auto",
+        progress: Callable[[float], object] | None = None,
+        on_input: Callable[[Prepared], object] | None = None,
+        on_plan: Callable[[Tiling], object] | None = None,
+        profile: Profile | None = None,
+        **options: Any,
+    ) -> None:
+        self.overwrite, self._models, self._params = flag("predict_file", "overwrite", overwrite), listed(model), params
+        if params is not None and len(self._models) > 1:
+            raise ArgumentError("params names the weights of one model, but there are several.")
+        self._is_spread = workers is not None or scheduler is not None
+        if self._is_spread:
+            _check_spread(workers, scheduler, profile, device)
+        self._workers, self._scheduler, self._scratch, self._on_input = workers, scheduler, scratch, on_input
+        self._means = {
+            "device": device,
+            "algorithm": algorithm,
+            "memory": memory,
+            "threads": threads,
+            "workers": workers,
+        }
+        self._execution = partial(
+            Execution,
+            memory,
+            threads=threads,
+            device=device,
+            algorithm=algorithm,
+            progress=progress,
+            on_plan=on_plan,
+            profile=profile,
+        )
+        self._execution(Scratch(scratch))  # It checks them.
+        self._reading, overrides = split_reading(options)
+        earlier_peak = highest_resident_bytes()
+        self._graphs = [_graph(each, params, any_size) for each in self._models]
+        self._reached_bytes = peak if (peak := highest_resident_bytes()) > earlier_peak else 0
+        self.networks = Networks(self._graphs, overrides)
+        if (declared := self.networks.input_types[0].shape) is not None and len(declared) != 5:
+            raise ShapeError(f"A scan needs a 3-D network, and this one takes {format_shape(declared)}.")
+        self.networks.check_settings()
+        self.gives_labels = self.networks.settings.output == "labels"
+        self._family: Family | None = None
 
-        check_absent(*kept)  # Again, since a run can take days.
-        if not partial:
-            write_nifti(destination, result, like=scan)
-        elif from_zarr and digest_volume(source) != identity["input"]:
-            raise VolumeError(f"The volume {str(source)!r} changed during the run, so the result would mix two states.")
+    def keep_plans(self) -> None:
+        """From case to case, with the packed weights. Not within a given budget, which each case must have whole."""
+        if (execution := self._execution(Scratch(self._scratch))).memory is None:
+            self._family = Family(execution.threads or default_threads(), execution.method)
+
+    def check_distinct(self, sources: Sequence[Path], outputs: dict[str, Path | None]) -> None:
+        inputs = [*(("model", each) for each in self._models), ("weights", self._params)]
+        check_distinct([*inputs, *(("input", source) for source in sources)], outputs)
+
+    @cached_property
+    def _digests(self) -> list[str]:
+        return list(map(digest_model, self._models, self._graphs))
+
+    @property
+    def _deciding(self) -> dict[str, Any]:
+        reading = {
+            name: value for name, value in vars(self._reading).items() if value is not None and value is not False
+        }
+        return {"settings": {"output": "raw"} | self.networks.settings.as_dict(), "reading": reading}
+
+    def open_report(self, path: Path, continues: bool = False) -> Report:
+        check_writable(path)
+        models = list(map(describe_model, self._models, self._digests))
+        execution = self._execution(Scratch(self._scratch))
+        means = self._means | {
+            "memory": execution.memory or execution.gpu_memory,
+            "threads": execution.threads or default_threads(),
+        }
+        report = Report(path, {"models": models, **self._deciding, "options": means})
+        if continues and path.exists():
+            report.continue_earlier()
+        elif not self.overwrite:
+            check_absent(path)
+        return report
+
+    def run(self, sources: Sequence[Path], destination: Path, preview: Path | None, counts: bool) -> dict[str, Any]:
+        """If it `counts`, it gives the case's figures for a report."""
+        # nibabel and Pillow are slow to import, and most programs that use Voxelith need neither.
+        from voxelith.volumes.preview import check_preview_writable, write_preview
+
+        is_all_zarr = all(map(is_zarr, sources)) and is_zarr_name(destination)
+        if self._is_spread and not is_all_zarr:
+            raise ArgumentError("Workers read and write a piece each, so the input and the output must both be Zarr.")
+        format_ = output_format(destination, self.gives_labels)
         if preview is not None:
-            are_probabilities = output == "probabilities" or prediction.are_probabilities
-            write_preview(Path(preview), scan, result if output == "labels" else as_labels(result, are_probabilities))
-        if partial:
-            partial.publish()
+            check_preview_writable(preview)
+        check_absent(*(kept := [] if self.overwrite else [path for path in (destination, preview) if path]))
+
+        with ExitStack() as stack:
+            execution = self._execution(stack.enter_context(Scratch(self._scratch)))
+            execution.reached_bytes, execution.family = self._reached_bytes, self._family
+            partial = stack.enter_context(PartialZarr(destination)) if format_ == ZARR else None
+            room = Room(execution.scratch, lambda _: False) if self._is_spread else execution.room
+            source = read_case(sources, self._reading, room, self.networks.channels)
+            self.check_distinct(source.files, {"output": destination, "preview": preview})
+            case = Case(self.networks, source, keeps_grid=bool(preview) or not is_all_zarr)
+            if format_ == ITK:
+                _check_held_whole(case, destination, Budget.now(execution.memory))
+            if partial:
+                state = list(map(digest_volume, source.files))
+                options = self._deciding | {name: self._means[name] for name in ("device", "algorithm")}
+                partial.claim({"model": self._digests, "input": state, "options": options}, self.overwrite)
+
+            fed = case.prepare(room)
+            if self._on_input:
+                self._on_input(fed)
+            if partial:
+                result = case.result(self._to_zarr(case, fed.data, partial, execution, stack))
+                for path in (p for p, own in zip(source.files, state, strict=True) if digest_volume(p) != own):
+                    raise VolumeError(f"The volume {str(path)!r} changed during the run: the result mixes two states.")
+            else:
+                result = case.result(case.compute(fed.data, execution))
+
+            check_absent(*kept)  # Again, since a run can take days.
+            found: dict[str, Any] = {}
+            if preview or counts:
+                labels = case.labels(result)
+                labels = labels.like(room.computed(labels.data), labels.label_names)
+                result, found = labels if case.gives_labels else result, figures(source, fed, labels) if counts else {}
+            if preview:  # First, since a batch that continues goes by the result.
+                write_preview(preview, source, labels)
+            if partial:
+                partial.publish(result, is_own=case.is_direct)
+            else:
+                write_file(destination, result)
+        return found
+
+    def _to_zarr(
+        self, case: Case, fed: Sliceable, partial: PartialZarr, execution: Execution, stack: ExitStack
+    ) -> Sliceable:
+        cluster = None
+        if self._is_spread:
+            with extra("dask"):
+                from voxelith.tiling.cluster import connect
+            cluster = stack.enter_context(connect(self._scheduler, self._workers, execution.threads, execution.scratch))
+            for path in case.source.files:
+                cluster.check_shared(path.absolute())
+        return run_to_zarr(case.prediction, fed, partial, execution, cluster)
 
 
 def _graph(model: object, params: AnyPath | None, any_size: bool) -> Graph:
-    is_path = isinstance(model, str | os.PathLike)
-    graph = load(model, params, any_size=any_size) if is_path else check_graph("predict_file", model)  # type: ignore[arg-type]
-    declared = graph.infer_shapes()[str(graph.inputs[0].name)] if graph.inputs else None
-    if declared is not None and len(declared) != 5:
-        raise ShapeError(f"A scan needs a 3-D network, and this one takes {format_shape(declared)}.")
-    return graph
+    if isinstance(model, str | os.PathLike):
+        return load(model, params, any_size=any_size)
+    return check_graph("predict_file", model)
 
 
-def _check_spread(workers: int | None, scheduler: object, is_zarr: bool, profile: Profile | None, device: str) -> None:
+def _check_spread(workers: int | None, scheduler: object, profile: Profile | None, device: str) -> None:
     if device != "cpu":
         raise ArgumentError(f"Workers run on the CPU, so they cannot be used with the device {device!r}.")
     if workers is not None and whole_number("predict_file", "workers", workers, 1) and scheduler is not None:
         raise ArgumentError("Choose either a number of new workers or a scheduler that has its own.")
-    if not is_zarr:
-        raise ArgumentError("Workers read and write a piece each, so the input and the output must both be Zarr.")
     if profile:
         raise ArgumentError("A profile is of one process, and cannot be taken of workers.")
 
 
-def check_distinct(paths: dict[str, object]) -> None:
-    real = {role: Path(os.path.realpath(path)) for role, path in paths.items() if isinstance(path, str | os.PathLike)}
-    for (first, path), (second, other) in combinations(real.items(), 2):
-        if second in ("output", "preview") and path == other:
-            raise OutputError(f"The {second} would replace the {first}: both are {str(paths[second])!r}.")
-        is_in_zarr = path.is_dir() and first != "model" and other.is_relative_to(path)
-        if second in ("output", "preview") and (path.is_relative_to(other) or is_in_zarr):
-            raise OutputError(f"The {first} and the {second}, {str(paths[second])!r}, lie one inside the other.")
+def _check_held_whole(case: Case, destination: Path, budget: Budget) -> None:
+    needed = (ITK.load().COPIES + 1) * math.prod(case.shape) * max(case.dtype.itemsize, 1 if case.gives_labels else 4)
+    if needed > budget.working:
+        raise OutputError(
+            f"Cannot write {str(destination)!r}: NRRD and MHA are written from memory, which takes "
+            f"{format_bytes(needed)} here. Allow more, or choose NIfTI, TIFF or Zarr, which are written in pieces."
+        )

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from voxelith.api.case import Case
 from voxelith.api.execution import Execution, Tiling
 from voxelith.api.graph import AnyPath, Graph
+from voxelith.api.networks import Networks
 from voxelith.api.prediction import Prediction
 from voxelith.api.profile import Profile
-from voxelith.api.window_options import WindowOptions
 from voxelith.cuda import is_on_gpu
 from voxelith.errors import ArgumentError, DeviceError, DTypeError, OutputError, ShapeError
 from voxelith.ir import Array
@@ -21,11 +22,14 @@ from voxelith.runtime import result_converter
 from voxelith.runtime.arrays import as_operand, in_main_memory, view_of
 from voxelith.runtime.budget import Budget
 from voxelith.runtime.executable import copy_as
-from voxelith.shapes.dtypes import is_float, is_supported
-from voxelith.storage.pieces import Sliceable, chunks_of, may_overlap, reserve_space
+from voxelith.shapes.dtypes import DType, is_float
+from voxelith.storage.boxes import cut, whole
+from voxelith.storage.pieces import Sliceable, block_of, chunks_of, may_overlap, read_box, reserve_space
 from voxelith.storage.scratch import Scratch
-from voxelith.tiling.stage import RESULT
-from voxelith.tiling.stores import Held, Output
+from voxelith.storage.sliceables import as_sliceable, is_dask_array, is_stored
+from voxelith.tiling.stores import Output
+from voxelith.volumes.preparation import Steps
+from voxelith.volumes.volume import Volume
 
 _LAZY_WORKING_BYTES = 2 << 30  # by default. Dask keeps chunks beside it, and wants many tasks.
 _MOST_RESPECTED_CHUNK = 1 << 18  # voxels. Tiles may share a larger one, which is then written more than once.
@@ -34,60 +38,81 @@ _MOST_RESPECTED_CHUNK = 1 << 18  # voxels. Tiles may share a larger one, which i
 def predict(
     graph: Graph | Sequence[Graph],
     volume: Any,
-    output: str = "raw",
+    output: str | None = None,
     *,
     memory: int | str | None = None,
     out: Any = None,
     scratch: AnyPath | None = None,
-    window: int | Sequence[int] | None = None,
-    overlap: float | Sequence[float] = 0.25,
-    blend: str = "constant",
-    mirror: bool | Sequence[int] = False,
     threads: int | None = None,
     device: str = "cpu",
     algorithm: str = "auto",
     progress: Callable[[float], object] | None = None,
     on_plan: Callable[[Tiling], object] | None = None,
     profile: Profile | None = None,
+    **settings: Any,
 ) -> Any:
-    """Run a network with one input and one output, channels first, on a volume of shape (D, H, W) or (C, D, H, W).
+    """Run a network with one input, channels first, on a volume of shape (D, H, W) or (C, D, H, W).
 
     "raw" returns the network's (classes, D, H, W) as they are. "probabilities" adds a softmax, or a sigmoid for one
     class, unless the network ends in either. "labels" returns the likeliest class as (D, H, W), in the smallest
     unsigned type that fits; one class is thresholded at a probability of a half. 2-D and 1-D networks work alike.
 
-    The volume is converted to the network's dtype and not scaled. It and `out` may be any sliceable arrays, and a Dask
-    array gives a lazy one. `memory` bounds the process's resident size: what does not fit runs in exact tiles, if need
-    be through files in `scratch`. With a `window` it slides instead, as MONAI does. The outputs of several graphs, and
-    for the `mirror` images, are averaged.
+    The graph's own `Settings` apply, and `settings` override them. With none, the output is raw, and the volume is
+    only converted to the network's dtype. A `Volume` brings its geometry, and gives a `Volume` on the same grid.
+
+    The volume and `out` may be any sliceable arrays, and a Dask array gives a lazy one. `memory` bounds the process's
+    resident size: what does not fit runs in exact tiles, if need be through files in `scratch`. With a `window` it
+    slides instead, as MONAI does. The outputs of several graphs, and for the `mirror` images, are averaged.
 
     On the `device` "cuda", `memory` bounds the tensors on the GPU instead.
 
     `on_plan` is told the plan before the work. `progress` gets the share done, and cancels by returning False.
     """
-    array, graphs = _as_sliceable(_fetched(volume, device) if is_on_gpu(volume) else volume), listed(graph)
+    networks = Networks(listed(graph), settings | {"output": output})
+    given = volume.data if isinstance(volume, Volume) else _fetched(volume, device) if is_on_gpu(volume) else volume
+    array, own = as_sliceable(given), networks.settings
     with Scratch(scratch) as space:
         execution = Execution(memory, space, threads, device, algorithm, progress, on_plan, profile)
-        prediction = Prediction(graphs, tuple(array.shape), output, WindowOptions(window, overlap, blend, mirror))
-        if out is None and _is_dask_array(array):
-            if device != "cpu":
-                raise ArgumentError("Dask's tasks run on the CPU. To run a Dask array on a GPU, pass an array as out.")
-            if progress or profile:
-                raise ArgumentError("predict computes nothing of a Dask array, so it has no progress and no profile.")
-            prediction.take_snapshot()
-            job, setting = _plan_lazily(prediction, array, execution)
-            execution.announce(prediction, job, setting)
-            from voxelith.tiling.lazy import as_dask_array
+        if isinstance(volume, Volume):
+            return _on_own_grid(Case(networks, volume), out, execution)
+        if own.steps != Steps() or (own.label_values and own.output == "labels"):
+            if out is None and is_dask_array(array):
+                raise ArgumentError("A Dask array is not prepared or relabelled lazily: pass an array as out.")
+            result = _on_own_grid(Case(networks, Volume(array), keeps_grid=False), out, execution).data
+        elif out is None and is_dask_array(array):
+            return _lazily(Prediction(networks, tuple(array.shape)), array, execution)
+        else:
+            prediction = Prediction(networks, tuple(array.shape))
+            target = _checked_out(out, prediction.shape, prediction.dtype, array)
+            result = execution.compute(prediction, array, target, result_chunks=_respected_chunks(target, prediction))
+    return result_converter([volume])(result) if out is None else out
 
-            return as_dask_array(job, array, len(prediction.batch), len(prediction.shape), execution.threads)
 
-        target = None if out is None else _checked_out(out, prediction, array)
-        chunks = {} if target is None else _respected_chunks(target, len(prediction.grid))
-        setting = execution.setting(prediction, execution.budget(prediction), array, target, result_chunks=chunks)
-        execution.announce(prediction, job := prediction.job(setting), setting)
-        result = Held(job.arrays[RESULT], adopts=job.is_whole) if target is None else Output(target)
-        execution.run(job, setting, execution.stores(job, array, result))
-    return result_converter([volume])(result.array.reshape(prediction.shape)) if isinstance(result, Held) else out
+def _on_own_grid(case: Case, out: Any, execution: Execution) -> Volume:
+    target, room = _checked_out(out, case.shape, case.dtype, case.source.data), execution.room
+    fed = case.prepare(room).data
+    if case.is_direct:
+        chunks = _respected_chunks(target, case.prediction)
+        return case.result(execution.compute(case.prediction, fed, target, result_chunks=chunks))
+    result = case.result(case.compute(fed, execution))
+    if target is None:
+        return result.like(np.asarray(result), result.label_names)
+    for box in cut(whole(case.shape), block_of(target, writing=True)):
+        Output(target).write(box, read_box(result.data, box))
+    return result.like(target, result.label_names)
+
+
+def _lazily(prediction: Prediction, array: Sliceable, execution: Execution) -> Any:
+    if execution.method.gpu is not None:
+        raise ArgumentError("Dask's tasks run on the CPU. To run a Dask array on a GPU, pass an array as out.")
+    if execution.progress or execution.profile:
+        raise ArgumentError("predict computes nothing of a Dask array, so it has no progress and no profile.")
+    prediction.take_snapshot()
+    job, setting = _plan_lazily(prediction, array, execution)
+    execution.announce(prediction, job, setting)
+    from voxelith.tiling.lazy import as_dask_array
+
+    return as_dask_array(job, array, len(prediction.batch), len(prediction.shape), execution.threads)
 
 
 def _fetched(volume: Any, device: str) -> Array:
@@ -98,35 +123,17 @@ def _fetched(volume: Any, device: str) -> Array:
     return in_main_memory(copy_as(array.dtype).run([array])[0])
 
 
-def _is_dask_array(array: object) -> bool:
-    return isinstance(array, getattr(sys.modules.get("dask.array"), "Array", ()))
-
-
-def _is_stored(array: object) -> bool:
-    """Anything else is in memory, or is no array."""
-    is_sliceable = all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__"))
-    return is_sliceable and not hasattr(array, "__dlpack__") and isinstance(getattr(array, "dtype", None), np.dtype)
-
-
-def _as_sliceable(volume: Any) -> Sliceable:
-    if not _is_stored(volume):
-        return view_of(volume, "The volume")
-    if not is_supported(volume.dtype):
-        raise DTypeError(f"The volume must be an array of real numbers, not {type(volume).__name__} ({volume.dtype}).")
-    if not all(isinstance(size, int) for size in volume.shape):
-        raise ShapeError(f"The volume's shape must be known, not {volume.shape}.")
-    return volume
-
-
-def _checked_out(out: Any, prediction: Prediction, volume: Sliceable) -> Any:
+def _checked_out(out: Any, shape: tuple[int, ...], dtype: DType, volume: Sliceable) -> Any:
+    if out is None:
+        return None
     if hasattr(out, "__dlpack__"):
         out = view_of(out, "out")
-    elif not (_is_stored(out) and hasattr(out, "__setitem__")) or _is_dask_array(out):
+    elif not (is_stored(out) and hasattr(out, "__setitem__")) or is_dask_array(out):
         raise ArgumentError(f"predict: out must be an array that slices can be written to, not {type(out).__name__}.")
-    if tuple(out.shape) != prediction.shape:
-        raise ShapeError(f"predict gives the shape {prediction.shape}, but out has {tuple(out.shape)}.")
-    if not (is_float(out.dtype) if is_float(prediction.dtype) else np.can_cast(prediction.dtype, out.dtype)):
-        raise DTypeError(f"predict gives {prediction.dtype}, which out's {out.dtype} cannot hold.")
+    if tuple(out.shape) != shape:
+        raise ShapeError(f"predict gives the shape {shape}, but out has {tuple(out.shape)}.")
+    if not (is_float(out.dtype) if is_float(dtype) else np.can_cast(dtype, out.dtype)):
+        raise DTypeError(f"predict gives {dtype}, which out's {out.dtype} cannot hold.")
     is_locked = getattr(out, "read_only", False) or getattr(getattr(out, "file", None), "mode", None) == "r"
     if is_locked or (isinstance(out, np.ndarray) and not out.flags.writeable):
         raise ArgumentError("predict: out is read-only.")
@@ -139,8 +146,8 @@ def _checked_out(out: Any, prediction: Prediction, volume: Sliceable) -> Any:
     return out
 
 
-def _respected_chunks(out: Sliceable, spatial: int) -> dict[int, int]:
-    chunks = chunks_of(out, writing=True)[len(out.shape) - spatial :]
+def _respected_chunks(out: Sliceable | None, prediction: Prediction) -> dict[int, int]:
+    chunks = () if out is None else chunks_of(out, writing=True)[len(out.shape) - len(prediction.grid) :]
     return dict(enumerate(chunks, start=2)) if 1 < np.prod(chunks) <= _MOST_RESPECTED_CHUNK else {}
 
 

@@ -21,7 +21,7 @@ from voxelith.tiling.running import run_job
 from voxelith.tiling.stage import Job
 from voxelith.tiling.stores import Output
 from voxelith.version import __version__
-from voxelith.volumes.zarr_files import PartialZarr
+from voxelith.volumes.partial_zarr import PartialZarr
 
 if TYPE_CHECKING:
     from voxelith.tiling.cluster import Cluster
@@ -32,7 +32,7 @@ _WEIGHT_COPIES = 3  # in a worker: as they arrive, as they are pickled, and as a
 def digest_model(model: Any, graph: Graph) -> str:
     """Of the file, or else of the listing and the ops; and of the weights, which may lie in other files."""
     if isinstance(model, str | os.PathLike):
-        digest = _digest_file(Path(model))
+        digest = digest_file(Path(model))
     else:
         digest = hashlib.sha256(f"{graph}{[node.op for node in graph._ir.nodes]}".encode())
     for array in (value.data for value in graph._ir.parameters if value.data is not None):
@@ -44,9 +44,9 @@ def digest_volume(path: Path) -> str:
     """Of a file; or of a folder's place and its files' names, sizes and times. Reading a teravoxel would take hours."""
     try:
         if not path.is_dir():
-            return _digest_file(path).hexdigest()
+            return digest_file(path).hexdigest()
         digest = hashlib.sha256(os.fsencode(path.resolve()))
-        for file in _files(path):
+        for file in files_in(path):
             status = file.stat()
             digest.update(os.fsencode(f"{file.relative_to(path)} {status.st_size} {status.st_mtime_ns}\n"))
     except OSError as error:
@@ -54,15 +54,15 @@ def digest_volume(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _digest_file(path: Path) -> Any:
+def digest_file(path: Path) -> Any:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256")
 
 
-def _files(path: Path) -> Iterator[Path]:
+def files_in(path: Path) -> Iterator[Path]:
     if path.is_dir():
         for entry in sorted(path.iterdir()):
-            yield from _files(entry)
+            yield from files_in(entry)
     else:
         yield path
 
@@ -109,4 +109,5 @@ def run_to_zarr(
             execution.run(job, setting, stores)
     except OutputError as error:
         raise OutputError(f"{error} What is finished is kept, and the same run will continue from there.") from error
+    partial.check_complete()
     return out

@@ -1,11 +1,8 @@
 """The commands and their arguments."""
 
 import json
-import re
 import time
-from collections.abc import Callable
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,15 +10,20 @@ import typer
 from typer import Argument, Option
 
 from voxelith.api import inspection
-from voxelith.api.execution import Tiling
+from voxelith.api.batch import Outcome, is_batch, predict_folder
 from voxelith.api.graph import load
-from voxelith.api.pipeline import check_distinct, predict_file
+from voxelith.api.networks import Networks
+from voxelith.api.pipeline import predict_file
 from voxelith.api.profile import Profile
+from voxelith.cli.options import READING, SETTINGS, as_options, taking
 from voxelith.cli.report import format_profile, format_report
 from voxelith.cli.terminal import failures_as_messages, progress_bar, say, warnings_as_notes
 from voxelith.cpu import MOST_THREADS
+from voxelith.errors import ArgumentError
+from voxelith.files import check_distinct
 from voxelith.runtime.budget import parse_bytes
 from voxelith.version import __version__
+from voxelith.volumes.formats import WRITTEN
 
 app = typer.Typer(
     add_completion=False,
@@ -39,11 +41,6 @@ AnySize = Annotated[bool, Option("--any-size", help="Free the input sizes that t
 Threads = Annotated[int | None, Option(min=1, max=MOST_THREADS, help="By default, one for each usable CPU.")]
 
 
-class Scale(StrEnum):
-    none = "none"
-    minmax = "minmax"
-
-
 class Device(StrEnum):
     cpu = "cpu"
     cuda = "cuda"
@@ -55,29 +52,8 @@ class Algorithm(StrEnum):
     tf32 = "tf32"
 
 
-class Blend(StrEnum):
-    constant = "constant"
-    gaussian = "gaussian"
-
-
 def _large(text: str, metavar: str, **more: Any) -> Any:
     return Option(help=text, metavar=metavar, rich_help_panel="Large volumes", **more)
-
-
-def _sliding(text: str, metavar: str | None = None) -> Any:
-    return Option(help=text, metavar=metavar, rich_help_panel="Sliding windows")
-
-
-def _numbers(kind: type, text: str) -> Any:
-    first, *later = map(kind, re.split("[,x]", text))
-    return (first, *later) if later else first
-
-
-def _parsed(option: str, parse: Callable[[str], Any], text: Any, wanted: str) -> Any:
-    try:
-        return parse(text)
-    except ValueError:
-        raise typer.BadParameter(f"it takes {wanted}, not {text!r}.", param_hint=option) from None
 
 
 def _show_version(asked: bool) -> None:
@@ -94,26 +70,34 @@ def options(
 
 
 @app.command()
+@taking(SETTINGS | READING)
 def run(
     model: Model,
-    volume: Annotated[Path, Argument(metavar="INPUT", readable=False, help="A NIfTI file or a Zarr array.")],
-    output: Annotated[Path, Option("--output", "-o", readable=False, help="The .nii, .nii.gz or .zarr to write.")],
-    scale: Annotated[Scale, Option(help="minmax maps the scan's range to 0..1 first.")] = Scale.none,
-    labels: Annotated[bool, Option("--labels", help="Write each voxel's likeliest class.")] = False,
-    probabilities: Annotated[bool, Option("--probabilities", help="Write each class's probability.")] = False,
-    preview: Annotated[Path | None, Option(metavar="PNG", help="Also draw three slices with the labels.")] = None,
+    inputs: Annotated[
+        list[Path],
+        Argument(metavar="INPUT...", readable=False, help="A scan, several as its channels, or a folder of cases."),
+    ],
+    output: Annotated[
+        Path, Option("--output", "-o", readable=False, help=f"A file that ends in {WRITTEN}; or a batch's folder.")
+    ],
+    preview: Annotated[
+        Path | None, Option(metavar="PNG", help="Also draw three slices with the labels. A batch takes a folder.")
+    ] = None,
+    report: Annotated[Path | None, Option(metavar="JSON", help="Also record the run, and each label's volume.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
+    skip_existing: Annotated[bool, Option("--skip-existing", help="Leave out cases whose output exists.")] = False,
+    format: Annotated[
+        str | None, Option(metavar="EXTENSION", help="Of a batch's results. By default, that of each input.")
+    ] = None,
     memory: Annotated[
         str | None, _large("The most that the process may use, such as 2GB. By default, most of what is free.", "SIZE")
     ] = None,
     scratch: Annotated[Path | None, _large("For what does not fit. By default, the system's.", "FOLDER")] = None,
     workers: Annotated[int | None, _large("Spread Zarr-to-Zarr work over so many new processes.", "N", min=1)] = None,
     scheduler: Annotated[str | None, _large("Spread it over this Dask scheduler's workers.", "ADDRESS")] = None,
-    window: Annotated[str | None, _sliding("Slide a window of this size, such as 128 or 64,160,160.", "SIZES")] = None,
-    overlap: Annotated[str, _sliding("The share of a window that the next one covers.", "SHARES")] = "0.25",
-    blend: Annotated[Blend, _sliding("gaussian trusts a window's centre more than its edges.")] = Blend.constant,
-    mirror: Annotated[str | None, _sliding("Average over mirror images: all, or axes such as 0,2.", "AXES")] = None,
-    ensemble: Annotated[list[Path] | None, _sliding("Average with this model too. May be repeated.", "MODEL")] = None,
+    ensemble: Annotated[
+        list[Path] | None, Option(metavar="MODEL", help="Average with this model too. May be repeated.")
+    ] = None,
     threads: Threads = None,
     device: Annotated[
         Device, Option(help="cuda runs on an NVIDIA GPU, whose memory --memory then bounds.")
@@ -125,52 +109,58 @@ def run(
     any_size: AnySize = False,
     profile: Annotated[bool, Option("--profile", help="Print each layer's time, against the ceilings.")] = False,
     quiet: Quiet = False,
+    **flags: Any,
 ) -> None:
-    """Run a network on a scan. The output has the scan's grid, and by default the network's raw values."""
-    if labels and probabilities:
-        raise typer.BadParameter("choose either --labels or --probabilities.")
-    kind = "labels" if labels else "probabilities" if probabilities else "raw"
-    if memory is not None:
-        _parsed("--memory", parse_bytes, memory, "a size such as 2GB or 512MiB")
-    sizes = None if window is None else _parsed("--window", partial(_numbers, int), window, "whole numbers")
-    shares = _parsed("--overlap", partial(_numbers, float), overlap, "numbers")
-    axes = mirror == "all" if mirror in (None, "all") else _parsed("--mirror", partial(_numbers, int), mirror, "axes")
+    """Run a network on a scan, with the settings that the model carries. The output has the scan's grid."""
+    try:
+        parse_bytes(1 if memory is None else memory)
+    except ArgumentError as error:
+        raise typer.BadParameter(str(error), param_hint="--memory") from None
+    if skip_existing and overwrite:
+        raise typer.BadParameter("choose either --skip-existing or --overwrite.")
+    if not (many := is_batch(inputs, output)) and format:
+        raise typer.BadParameter("it is for a folder of cases. One output has it in its name.", param_hint="--format")
 
-    def tell(plan: Tiling) -> None:
-        if not quiet and (memory or not plan.is_whole):
-            say(str(plan))
+    def tell(message: object) -> None:
+        if not quiet:
+            say(str(message))
 
-    start, times = time.perf_counter(), Profile() if profile else None
+    def tell_case(case: Outcome) -> None:
+        if case.status != "done":
+            tell({"started": f"{case.name}:", "skipped": f"{case.name}: skipped."}.get(case.status, "Failed."))
+
+    start, times, models = time.perf_counter(), Profile() if profile else None, [model, *(ensemble or ())]
     with failures_as_messages(), warnings_as_notes(quiet), progress_bar("Running", quiet) as progress:
-        predict_file(
-            [model, *(ensemble or ())],
-            volume,
-            output,
-            kind,
-            scale=scale.value,
-            preview=preview,
-            overwrite=overwrite,
-            memory=memory,
-            scratch=scratch,
-            window=sizes,
-            overlap=shares,
-            blend=blend.value,
-            mirror=axes,
-            workers=workers,
-            scheduler=scheduler,
-            on_plan=tell,
-            params=params,
-            any_size=any_size,
-            threads=threads,
-            device=device.value,
-            algorithm=algorithm.value,
-            progress=progress,
-            profile=times,
-        )
-    if not quiet:
-        written = " and ".join(str(path) for path in (output, preview) if path)
-        say(f"Wrote {written} in {time.perf_counter() - start:.1f} s.")
-    if times:
+        options: dict[str, Any] = as_options(flags) | {
+            "preview": preview,
+            "report": report,
+            "overwrite": overwrite,
+            "memory": memory,
+            "scratch": scratch,
+            "workers": workers,
+            "scheduler": scheduler,
+            "params": params,
+            "any_size": any_size,
+            "threads": threads,
+            "device": device.value,
+            "algorithm": algorithm.value,
+            "on_input": None if quiet else lambda fed: say(f"Feeding the network {fed}."),
+            "on_plan": lambda plan: tell(plan) if memory or not plan.is_whole else None,
+            "progress": progress,
+            "profile": times,
+        }
+        if many:
+            options |= {"format": format, "skip_existing": skip_existing, "on_case": tell_case}
+            done = sum(case.status == "done" for case in predict_folder(models, inputs[0], output, **options))
+            written = f"{done} result(s) to {output}"
+        elif skip_existing and output.exists():
+            return tell(f"Skipped, since {output} exists.")
+        else:
+            options["overwrite"] |= skip_existing
+            predict_file(models, inputs, output, **options)
+            written = " and ".join(str(path) for path in (output, preview, report) if path)
+    tell(f"Wrote {written} in {time.perf_counter() - start:.1f} s.")
+    if times and times.layers:
         with failures_as_messages():
             typer.echo(format_profile(times))
 
@@ -187,7 +177,7 @@ def inspect(
     any_size: AnySize = False,
     threads: Threads = None,
 ) -> None:
-    """Show a model's layers, the input sizes that it accepts, its receptive field and its memory."""
+    """Show a model's layers, the input sizes that it accepts, its receptive field, its memory and its settings."""
     parsed = list(map(_parse_shape, shapes or ()))
     with failures_as_messages():
         graph = load(model, params, any_size=any_size)
@@ -207,17 +197,24 @@ def _parse_shape(text: str) -> tuple[str, list[int | str | None]]:
 
 
 @app.command()
+@taking(SETTINGS)
 def convert(
     model: Model,
     output: Annotated[Path, Option("--output", "-o", readable=False, help="The ONNX file to write.")],
     params: Params = None,
     any_size: AnySize = False,
     quiet: Quiet = False,
+    **flags: Any,
 ) -> None:
-    """Save a model as ONNX."""
+    """Save a model as ONNX, with the settings that `run` will apply."""
     with failures_as_messages():
-        check_distinct({"model": model, "weights": params, "output": output})
-        load(model, params, any_size=any_size).save(output)
+        options = as_options(flags)
+        check_distinct([("model", model), ("weights", params)], {"output": output})
+        graph = load(model, params, any_size=any_size)
+        graph.settings = graph.settings.overridden(**options)
+        if graph.settings.as_dict():
+            Networks([graph], {}).check_settings()
+        graph.save(output)
     if not quiet:
         say(f"Wrote {output}.")
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from voxelith.api.profile import Profile
+from voxelith.cli.options import format_settings
 from voxelith.errors import printable
 from voxelith.shapes import format_shape
 
@@ -18,6 +19,11 @@ def format_report(report: dict[str, Any]) -> str:
     rows.append(("total", "", "", _count(report["parameters"]), _count(report["multiply_adds"]), ""))
     outputs = (f"Output {y['name']}: {y['dtype'] or '?'} {format_shape(y['shape'])}" for y in report["outputs"])
     lines = [*_table(rows, "<<<>><"), "", *outputs, *_valid_sizes(report), *_fields(report), "", *_plan(report)]
+    lines += [
+        "",
+        "Settings:" + " none" * (not report["settings"]),
+        *(f"  {x}" for x in format_settings(report["settings"])),
+    ]
     return "\n".join(map(printable, lines))
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from voxelith.api.graph import load
 from voxelith.api.predict import predict
-from voxelith.demo.template import HELD_OUT, TISSUES, load_template
-from voxelith.errors import OutputError
+from voxelith.demo.template import HELD_OUT, load_template
+from voxelith.files import check_writable, make_folder
 from voxelith.ir import Array
 from voxelith.runtime import Progress
-from voxelith.volumes.nifti import Volume, check_nifti_writable, write_nifti
 from voxelith.volumes.preview import check_preview_writable, write_preview
+from voxelith.volumes.writing import write_file
 
 
 @dataclass(frozen=True)
@@ -28,26 +28,22 @@ class DemoResult:
 
 def run_demo(folder: Path, progress: Progress | None = None) -> DemoResult:
     labels_path, preview_path = folder / "tissue.nii.gz", folder / "tissue.png"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OutputError(f"Cannot make the folder {str(folder)!r}: {error.strerror}.") from error
-    check_nifti_writable(labels_path)
+    make_folder(folder)
+    check_writable(labels_path)
     check_preview_writable(preview_path)
     template = load_template()
     with resources.as_file(resources.files("voxelith.demo") / "tissue.onnx") as path:
         network = load(path)
 
     start = time.perf_counter()
-    labels = predict(network, template.intensities, "labels", progress=progress)
+    labels = predict(network, template.scan, progress=progress)
     seconds = time.perf_counter() - start
 
-    scan = Volume(template.intensities[None], template.header)
-    write_nifti(labels_path, labels, like=scan)
-    write_preview(preview_path, scan, labels)
-    found, true = labels[:, :, HELD_OUT], template.labels[:, :, HELD_OUT]
-    scores = {name: _dice(found == label, true == label) for label, name in enumerate(TISSUES) if label}
-    return DemoResult(labels.shape, seconds, scores, labels_path, preview_path)
+    write_file(labels_path, labels)
+    write_preview(preview_path, template.scan, labels)
+    found, true = labels.data[:, :, HELD_OUT], template.labels[:, :, HELD_OUT]
+    scores = {name: _dice(found == label, true == label) for label, name in labels.label_names.items() if label}
+    return DemoResult(labels.grid, seconds, scores, labels_path, preview_path)
 
 
 def _dice(found: Array, true: Array) -> float:

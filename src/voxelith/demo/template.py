@@ -1,14 +1,16 @@
 """The demo's data: the MNI152 template (ICBM152 2009a) and its tissue maps, as nilearn ships them."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from voxelith.api.settings import Settings
 from voxelith.errors import extra
+from voxelith.volumes.volume import Volume
 
 TISSUES = ("background", "white matter", "grey matter")
+SETTINGS = Settings(orient="RAS", spacing=1, scale="minmax", output="labels", label_names=TISSUES)
 
 # Axial slices that training never sees. The template is left-right symmetric, so a hemisphere would not do.
 HELD_OUT = slice(80, 104)
@@ -16,8 +18,7 @@ HELD_OUT = slice(80, 104)
 
 @dataclass(frozen=True)
 class Template:
-    header: Any  # nibabel's, for the geometry
-    intensities: NDArray[np.float32]  # from 0 to 1
+    scan: Volume  # from 0 to 1
     labels: NDArray[np.uint8]  # the likeliest of TISSUES
 
 
@@ -29,4 +30,4 @@ def load_template() -> Template:
     white = datasets.load_mni152_wm_template(resolution=1).get_fdata(dtype=np.float32)
     grey = datasets.load_mni152_gm_template(resolution=1).get_fdata(dtype=np.float32)
     labels = np.argmax([1 - white - grey, white, grey], axis=0).astype(np.uint8)
-    return Template(image.header, image.get_fdata(dtype=np.float32), labels)
+    return Template(Volume(image.get_fdata(dtype=np.float32), image.affine), labels)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from voxelith.errors import VolumeError, VoxelithError
-from voxelith.storage.boxes import Box, as_box, cut, shape_of, slices, whole
+from voxelith.storage.boxes import Box, cut, shape_of, slices, whole
 
-_PIECE_ELEMENTS = 1 << 20
+PIECE_ELEMENTS = 1 << 20
 
 
 class Sliceable(Protocol):
@@ -31,22 +32,48 @@ class Sliceable(Protocol):
     def __getitem__(self, index: Any, /) -> Any: ...
 
 
-class Mapped:
-    """An array with a function applied to whatever is read of it. The function gets the piece and its box."""
+class View(ABC):
+    """An array that is computed from others as it is read. By default it is read as the first of them is."""
+
+    def __init__(self, sources: Sequence[Sliceable], shape: Sequence[int], dtype: Any) -> None:
+        self.sources, self.shape, self.dtype = sources, tuple(shape), np.dtype(dtype)
+        self.order, self.chunks = axis_order(sources[0]), chunks_of(sources[0])
+        self.working_bytes = max(getattr(source, "working_bytes", 0) for source in sources)  # beside a piece's own
+
+    @abstractmethod
+    def read(self, box: Box) -> NDArray[Any]: ...
+
+    def __getitem__(self, index: Any) -> NDArray[Any]:
+        """As NumPy's basic indexing."""
+        given = list(index) if isinstance(index, tuple) else [index]
+        at = given.index(...) if ... in given else len(given)
+        given[at : at + 1] = [slice(None)] * (len(self.shape) - len(given) + (at < len(given)))
+        taken = [range(size)[item] for size, item in zip(self.shape, given, strict=True)]
+        cells = [item if isinstance(item, range) else range(item, item + 1) for item in taken]
+        if not all(cells):
+            return np.empty([len(item) for item in taken if isinstance(item, range)], self.dtype)
+        hull = self.read(tuple(range(min(along[0], along[-1]), max(along[0], along[-1]) + 1) for along in cells))
+        return hull[tuple(slice(None, None, item.step) if isinstance(item, range) else 0 for item in taken)]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(read_box(self, whole(self.shape)), dtype)
+
+
+class Mapped(View):
+    """With a function applied to whatever is read of it. The function gets the piece and its box."""
 
     def __init__(self, array: Sliceable, function: Callable[[NDArray[Any], Box], NDArray[Any]], dtype: Any) -> None:
-        self.array, self._function = array, function
-        self.shape, self.dtype, self.chunks = array.shape, np.dtype(dtype), block_of(array)
+        super().__init__([array], array.shape, dtype)
+        self._function = function
 
-    def __getitem__(self, index: Sequence[slice]) -> NDArray[Any]:
-        box = as_box(index, self.shape)
-        return self._function(read_piece(self.array, box), box)
+    def read(self, box: Box) -> NDArray[Any]:
+        return self._function(read_piece(self.sources[0], box), box)
 
 
 def axis_order(array: Sliceable) -> tuple[int, ...]:
     """From the slowest in storage to the fastest."""
-    if isinstance(array, Mapped):
-        return axis_order(array.array)
+    if isinstance(array, View):
+        return array.order
     if not isinstance(array, np.ndarray):
         return tuple(range(len(array.shape)))
     strides = [abs(stride) if size > 1 else 0 for size, stride in zip(array.shape, array.strides, strict=True)]
@@ -70,20 +97,22 @@ def fill_block(shape: Sequence[int], chunks: Sequence[int], order: Sequence[int]
 
 
 def block_of(array: Sliceable, writing: bool = False) -> tuple[int, ...]:
-    return fill_block(array.shape, chunks_of(array, writing), axis_order(array), _PIECE_ELEMENTS)
+    return fill_block(array.shape, chunks_of(array, writing), axis_order(array), PIECE_ELEMENTS)
 
 
 def piece_bytes(array: Sliceable, writing: bool = False) -> int:
     """What touching it takes: a piece as it is stored, decoded, gathered and converted."""
     if isinstance(array, np.ndarray) and _file_map(array) is None:
         return 0
-    return math.prod(block_of(array, writing)) * (3 * int(array.dtype.itemsize) + 4)
+    return math.prod(block_of(array, writing)) * (3 * int(array.dtype.itemsize) + 4) + getattr(
+        array, "working_bytes", 0
+    )
 
 
 def growth_bytes(array: Sliceable, writing: bool = False) -> int:
     """What may become resident for good: a private map as it is read, or a new array as it is filled."""
-    if isinstance(array, Mapped):
-        return growth_bytes(array.array)
+    if isinstance(array, View):
+        return sum(map(growth_bytes, array.sources))
     if not isinstance(array, np.ndarray) or is_mapped(array):
         return 0
     return array.nbytes if writing or _any_map(array) is not None else 0
@@ -91,6 +120,21 @@ def growth_bytes(array: Sliceable, writing: bool = False) -> int:
 
 def pieces(array: Sliceable) -> Iterator[tuple[Box, NDArray[Any]]]:
     return ((box, read_piece(array, box)) for box in cut(whole(array.shape), block_of(array)))
+
+
+def in_order(array: Sliceable, order: Sequence[int]) -> Iterator[NDArray[Any]]:
+    """Pieces with their axes in this order, which follow each other as in a file."""
+    block = fill_block(array.shape, [1] * len(order), order, PIECE_ELEMENTS)
+    for turned in cut(whole([array.shape[axis] for axis in order]), [block[axis] for axis in order]):
+        yield read_piece(array, tuple(turned[order.index(axis)] for axis in range(len(order)))).transpose(order)
+
+
+def copy_pieces(source: Sliceable, target: Any) -> None:
+    """In whole chunks of the target."""
+    chunks = chunks_of(target, writing=True)
+    block = block_of(source) if math.prod(chunks) == 1 else block_of(target, writing=True)
+    for box in cut(whole(source.shape), block):
+        write_box(target, box, read_box(source, box))
 
 
 def read_piece(array: Sliceable, box: Box) -> NDArray[Any]:
@@ -133,6 +177,8 @@ def reserve_space(array: Sliceable) -> None:
 
 
 def may_overlap(a: Any, b: Any) -> bool:
+    if isinstance(b, View):
+        return any(may_overlap(a, source) for source in b.sources)
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         first, second = _any_map(a), _any_map(b)
         if first is not None and second is not None and first.filename and first.filename == second.filename:

@@ -4,8 +4,9 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from voxelith.errors import ArgumentError, OutputError
-from voxelith.storage.pieces import reserve_space
+from voxelith.storage.pieces import Sliceable, View, copy_pieces, reserve_space
 
 PREFIX = "voxelith-"
 
@@ -64,6 +65,27 @@ class Scratch:
             flat = np.memmap(self.new_file(), dtype, "w+", shape=math.prod(shape))
             reserve_space(flat)
         return flat.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
+@dataclass(frozen=True)
+class Room:
+    """For an array: memory, if that `holds` its bytes, or else a scratch file."""
+
+    scratch: Scratch
+    holds: Callable[[int], bool]
+
+    def array(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        if self.holds(math.prod(shape) * dtype.itemsize):
+            return np.empty(shape, dtype)
+        return self.scratch.array(shape, dtype, range(len(shape)))
+
+    def computed(self, array: Sliceable) -> Sliceable:
+        """A view that will be read several times is worked out once, if memory holds it."""
+        if not isinstance(array, View) or not self.holds(math.prod(array.shape) * array.dtype.itemsize):
+            return array
+        whole = np.empty([array.shape[axis] for axis in array.order], array.dtype).transpose(np.argsort(array.order))
+        copy_pieces(array, whole)
+        return whole
 
 
 def folder_bytes(folder: Path) -> int:

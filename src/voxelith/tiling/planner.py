@@ -13,7 +13,7 @@ from voxelith.ir import Array, Graph, Value
 from voxelith.ops.elementwise import Elementwise
 from voxelith.runtime.budget import Budget
 from voxelith.runtime.devices import Method
-from voxelith.runtime.family import packed_bytes, working_bytes
+from voxelith.runtime.family import Family, packed_bytes, working_bytes
 from voxelith.tiling.costs import LIGHT, Estimates, Option, nbytes, node_cycles
 from voxelith.tiling.exact import Combination, Tiles, Whole, array_name
 from voxelith.tiling.network import Network, tileable
@@ -45,6 +45,7 @@ class Setting:
     may_hold: bool = True  # arrays between stages, in memory
     workers: int = 1
     host_bytes: int | None = None  # If the budget is a GPU's: the main memory for all that stays there.
+    family: Family | None = None  # that several jobs of one stage share
 
     def refusal(self, working: int, advice: str = "") -> OutOfMemoryError:
         if 2 * self.result_bytes > working + self.budget.taken:
@@ -55,6 +56,7 @@ class Setting:
 def plan_exact(graph: Graph, constants: Sequence[Array], setting: Setting) -> Job:
     """The graph is specialised. Its inputs are the volume, and then the constants."""
     budget, whole = setting.budget, Whole(graph, constants, setting.input_order, setting.method)
+    whole.share(setting.family)
     plans = [whole.plan((), setting.threads)]
     whole.peak_bytes = (
         working_bytes(plans, overlaps=False) + packed_bytes(plans) - setting.input_is_at_hand * nbytes(graph.inputs[0])

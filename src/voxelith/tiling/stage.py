@@ -92,6 +92,10 @@ class Stage(ABC):
             self._family = Family(threads, self.method)
         return self._family
 
+    def share(self, family: Family | None) -> None:
+        """Use plans and packed weights that outlive the job."""
+        self._family = family
+
     def release(self) -> None:
         """Forget the plans and the packed weights."""
         self._family = None

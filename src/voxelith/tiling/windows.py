@@ -88,6 +88,7 @@ class Blending(Stage):
         self.cell = tuple(min(n * max(edge // n, 1), size) for n, size in zip(chunks, shape[2:], strict=True))
         self.places = [windows.along(axis, size) for axis, size in enumerate(shape[2:])]
         super().__init__("windows", Grid(()), [INPUT], {}, setting.method)
+        self.share(setting.family)
 
     def cut_into(self, lengths: Sequence[int]) -> None:
         (y,) = self._finishing(self.cell).outputs

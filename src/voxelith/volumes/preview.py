@@ -1,6 +1,6 @@
 """A picture of a result: three orthogonal slices of the scan, with the labels laid over them."""
 
-import colorsys
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +10,19 @@ from PIL import Image, ImageDraw, ImageFont
 from voxelith.errors import OutputError
 from voxelith.files import atomic_write, check_writable
 from voxelith.ir import Array
-from voxelith.storage.boxes import Box, as_box, cut, shape_of, slices, whole
+from voxelith.storage.boxes import Box, cut, shape_of, slices, whole
 from voxelith.storage.pieces import Sliceable, pieces, read_box
-from voxelith.volumes.nifti import Volume
+from voxelith.volumes.labels import colour
+from voxelith.volumes.volume import Volume
 
 _PANEL = 420  # pixels
-_OPACITY = 0.42
+_OPACITY = 107
+_LINE, _COLUMNS, _MOST_NAMES = 22, 4, 32  # of the legend
 
 # For a cut across each axis of a volume in RAS order: its name, and the sides at its left, right, top and bottom.
 _VIEWS = (("sagittal", "PASI"), ("coronal", "LRSI"), ("axial", "LRAP"))
+_PLAIN_VIEWS = (("across axis 2", ""), ("across axis 1", ""), ("across axis 0", ""))
+_AS_STORED = np.array([[0, 0, 1, 0], [0, -1, 0, 0], [-1, 0, 0, 0], [0, 0, 0, 1]])
 
 
 def check_preview_writable(path: Path) -> None:
@@ -27,29 +31,11 @@ def check_preview_writable(path: Path) -> None:
     check_writable(path)
 
 
-class _Labels:
-    def __init__(self, scores: Sliceable, threshold: float) -> None:
-        self._scores, self._threshold, self.shape, self.dtype = scores, threshold, scores.shape[1:], np.dtype(np.uint32)
-
-    def __getitem__(self, index: tuple[slice, ...]) -> Array:
-        """A class at a time, since all of them might not fit."""
-        box, classes = as_box(index, self.shape), self._scores.shape[0]
-        best = read_box(self._scores, (range(1), *box))[0]
-        labels = ((best > self._threshold) & (classes == 1)).astype(self.dtype)
-        for label in range(1, classes):
-            scores = read_box(self._scores, (range(label, label + 1), *box))[0]
-            labels[scores > best], best = label, np.maximum(best, scores)
-        return labels
-
-
-def as_labels(scores: Sliceable, are_probabilities: bool) -> Sliceable:
-    return _Labels(scores, 0.5 if are_probabilities else 0)
-
-
-def write_preview(path: Path, scan: Volume, labels: Sliceable) -> None:
+def write_preview(path: Path, scan: Volume, result: Volume) -> None:
     """The slices cross in the middle of what is labelled. Label 0 stays clear."""
-    affine = np.eye(4) if scan.header is None else np.nan_to_num(scan.header.get_best_affine())
-    affine = affine if np.linalg.matrix_rank(affine[:3, :3]) == 3 else np.eye(4)
+    labels, names, is_anatomical = result.data, result.label_names or {}, scan.geometry.is_anatomical
+    # Other volumes are shown as their arrays are: the last axis runs to the right, and the others down.
+    affine = scan.geometry.affine if is_anatomical else _AS_STORED @ scan.geometry.affine
     turn = orientations.io_orientation(affine)
     stored_axes = np.argsort(turn[:, 0])
     extent = (np.linalg.norm(affine[:3, :3], axis=0) * scan.grid)[stored_axes]
@@ -73,14 +59,27 @@ def write_preview(path: Path, scan: Volume, labels: Sliceable) -> None:
     finite = shown[np.isfinite(shown)]
     window = np.percentile(finite, [0.5, 99.5]) if finite.size else np.zeros(2)
 
-    picture = Image.new("RGB", (3 * _PANEL, _PANEL))
-    for axis, (name, sides) in enumerate(_VIEWS):
+    cuts = [plane(labels, axis) for axis in range(3)]
+    legend = _legend(np.concatenate([each.ravel() for each in cuts]), names)
+    picture = Image.new("RGB", (3 * _PANEL, _PANEL + _LINE * -(-len(legend) // _COLUMNS)))
+    for axis, (name, sides) in enumerate(_VIEWS if is_anatomical else _PLAIN_VIEWS):
         width, height = np.delete(pixels, axis).tolist()
-        panel = _overlay(values[axis], plane(labels, axis), window, (width, height))
+        panel = _overlay(values[axis], cuts[axis], window, (width, height))
         picture.paste(panel, (axis * _PANEL + (_PANEL - width) // 2, (_PANEL - height) // 2))
         _caption(picture, axis * _PANEL, name, sides)
+    for index, label in enumerate(legend):
+        entry = Image.new("RGB", (3 * _PANEL // _COLUMNS, _LINE))
+        ImageDraw.Draw(entry).rectangle((12, 5, 24, 17), colour(label))
+        ImageDraw.Draw(entry).text((32, _LINE // 2), names[label], "white", ImageFont.load_default(14), "lm")
+        picture.paste(entry, (index % _COLUMNS * entry.width, _PANEL + index // _COLUMNS * _LINE))
     with atomic_write(path) as temporary:
         picture.save(temporary, "PNG")
+
+
+def _legend(shown: Array, names: Mapping[int, str]) -> list[int]:
+    """The named labels that cover most."""
+    values, counts = np.unique(shown, return_counts=True)
+    return sorted([int(x) for x in values[np.argsort(-counts)] if x and names.get(int(x))][:_MOST_NAMES])
 
 
 def _sampled(array: Sliceable, box: Box) -> Array:
@@ -98,19 +97,15 @@ def _sampled(array: Sliceable, box: Box) -> Array:
 def _overlay(values: Array, labels: Array, window: Array, size: tuple[int, int]) -> Image.Image:
     grey = np.nan_to_num(np.interp(values, [window[0], max(window[1], np.nextafter(window[0], np.inf))], [0, 255]))
     present, indices = np.unique(labels, return_inverse=True)
-    colours = np.array([_colour(int(label)) for label in present], np.uint8)[indices.reshape(labels.shape)]
+    colours = np.array([(*colour(int(label)), _OPACITY if label else 0) for label in present], np.uint8)[
+        indices.reshape(labels.shape)
+    ]
     scan = Image.fromarray(grey.astype(np.uint8)).resize(size, Image.Resampling.BILINEAR).convert("RGBA")
     return Image.alpha_composite(scan, Image.fromarray(colours).resize(size, Image.Resampling.NEAREST))
-
-
-def _colour(label: int) -> tuple[float, ...]:
-    """Steps of the golden ratio round the hues keep neighbouring labels apart, however many there are."""
-    rgb = colorsys.hsv_to_rgb((label * 0.618 - 0.03) % 1, 0.9, 1 - 0.15 * (label // 5 % 3))
-    return tuple(255 * part for part in (*rgb, _OPACITY if label else 0))
 
 
 def _caption(picture: Image.Image, left: int, name: str, sides: str) -> None:
     draw, font, half, margin = ImageDraw.Draw(picture), ImageFont.load_default(14), _PANEL // 2, 12
     places = [(margin, half), (_PANEL - margin, half), (half, margin), (half, _PANEL - margin)]
-    for text, (x, y), anchor in [(name, (margin, margin), "lm"), *zip(sides, places, ["mm"] * 4, strict=True)]:
+    for text, (x, y), anchor in [(name, (margin, margin), "lm"), *zip(sides, places, ["mm"] * 4, strict=False)]:
         draw.text((left + x, y), text, "white", font, anchor, stroke_width=1, stroke_fill="black")

@@ -1,36 +1,103 @@
-"""Bringing a scan's values into the range that a network was trained on."""
+"""Bringing a scan's values into the range that a network was trained on, each channel by itself."""
 
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from voxelith.errors import VolumeError
+from voxelith.errors import ArgumentError, VolumeError
 from voxelith.ir import Array
-from voxelith.storage.boxes import Box, slices
-from voxelith.storage.pieces import Mapped, Sliceable, pieces
+from voxelith.shapes.dtypes import DType
+from voxelith.storage.boxes import Box
+from voxelith.storage.pieces import Mapped, Sliceable
+from voxelith.volumes.statistics import Range, mean_and_deviation, percentiles, value_range
 
-SCALES = ("none", "minmax")
-
-
-def min_max(volume: Sliceable, channel_axes: int) -> Sliceable:
-    """Each channel, scaled to run from 0 to 1 as it is read. The volume has one leading axis of channels, or none."""
-    dtype, spatial = np.result_type(volume.dtype, np.float32), tuple(range(channel_axes, len(volume.shape)))
-    shape = (*volume.shape[:channel_axes], *[1] * len(spatial))
-    lows, highs = np.full(shape, np.inf, dtype), np.full(shape, -np.inf, dtype)
-    for box, piece in pieces(volume):
-        channels = slices(box[:channel_axes])
-        lows[channels] = np.minimum(lows[channels], piece.min(spatial, keepdims=True))
-        highs[channels] = np.maximum(highs[channels], piece.max(spatial, keepdims=True))
-    for index, (low, high) in enumerate(zip(lows.flat, highs.flat, strict=True)):
-        which = f"channel {index} of the volume" if lows.size > 1 else "the volume"
-        if not float(high) - float(low) <= float(np.finfo(dtype).max):
-            raise VolumeError(f"Min-max scaling needs a finite range, but {which} runs from {low} to {high}.")
-        if low == high:
-            raise VolumeError(f"Min-max scaling needs a range, but every voxel of {which} is {low}.")
-    return Mapped(volume, partial(_scaled, lows, highs - lows, channel_axes), dtype)
+SCALES = "minmax, zscore, percentile:LOW,HIGH, percentile:LOW,HIGH,clip, window:LOW,HIGH or window:LOW,HIGH,MEAN,STD"
+_COUNTS = {"minmax": (0,), "zscore": (0,), "percentile": (2,), "window": (2, 4)}
 
 
-def _scaled(lows: Array, widths: Array, channel_axes: int, piece: Array, box: Box) -> Array:
-    channels = slices(box[:channel_axes])
-    shifted = piece - lows[channels]
-    return np.divide(shifted, widths[channels], out=shifted)
+@dataclass(frozen=True)
+class Scale:
+    kind: str
+    numbers: tuple[float, ...]
+    clips: bool
+
+    @staticmethod
+    def parse(text: object) -> Scale:
+        kind, _, rest = str(text).lower().replace(" ", "").partition(":")
+        words = rest.split(",") if rest else []
+        clips = kind == "percentile" and words[-1:] == ["clip"]
+        with suppress(ValueError):
+            numbers = tuple(map(float, words[: len(words) - clips]))
+            low, high, _, deviation = (*numbers, *(0, 1, 0, 1)[len(numbers) :])[:4]
+            is_valid = low < high and deviation > 0 and all(map(math.isfinite, numbers))
+            if len(numbers) in _COUNTS.get(kind, ()) and is_valid and (kind != "percentile" or 0 <= low < high <= 100):
+                return Scale(kind, numbers, clips or kind == "window")
+        raise ArgumentError(f"scale takes {SCALES}, with LOW below HIGH, not {text!r}.")
+
+    def __str__(self) -> str:
+        words = [repr(number).removesuffix(".0") for number in self.numbers]
+        return f"{self.kind}:{','.join(words + ['clip'] * (self.clips and self.kind == 'percentile'))}".rstrip(":")
+
+
+@dataclass(frozen=True)
+class _Map:
+    """(clip(x) − zero) / unit"""
+
+    zero: float
+    unit: float
+    limits: tuple[float, ...] | None = None
+
+    def __call__(self, piece: Array) -> Array:
+        values = piece.astype(float)
+        if self.limits:
+            np.clip(values, *self.limits, out=values)
+        return np.divide(np.subtract(values, self.zero, out=values), self.unit, out=values)
+
+
+def scaled(data: Sliceable, channels: Sequence[Sliceable], scale: Scale, dtype: DType) -> tuple[Sliceable, list[Range]]:
+    """With each channel's new range."""
+    maps, ranges = [], []
+    for index, channel in enumerate(channels):
+        which, known = f"channel {index} of the volume" if len(channels) > 1 else "the volume", value_range(channel)
+        if known.not_finite:
+            raise VolumeError(
+                f"Scaling needs finite values, but {which} has {known.not_finite:,} voxel(s) that are NaN or infinite. "
+                "--nan VALUE replaces them."
+            )
+        maps.append(_fitted(scale, channel, known, which))
+        low, high = maps[-1](np.array([known.low, known.high])).tolist()
+        ranges.append(replace(known, low=low, high=high))
+    return Mapped(data, partial(_apply, maps, dtype), dtype), ranges
+
+
+def _fitted(scale: Scale, channel: Sliceable, known: Range, which: str) -> _Map:
+    if scale.kind == "window":
+        low, high, *moments = scale.numbers
+        zero, unit = moments or (low, high - low)
+        return _Map(zero, unit, (low, high))
+    advice = "--scale window:LOW,HIGH takes a fixed one, and --scale none leaves the values as they are."
+    if known.low == known.high:
+        raise VolumeError(f"--scale {scale} needs a range, but every voxel of {which} is {known.low:g}. {advice}")
+    if math.isinf(known.high - known.low):
+        raise VolumeError(f"--scale {scale} needs a finite range, but {which} runs from {known.low} to {known.high}.")
+    if scale.kind == "zscore":
+        return _Map(*mean_and_deviation(channel, known))
+    low, high = percentiles(channel, scale.numbers) if scale.numbers else (known.low, known.high)
+    if low == high:
+        raise VolumeError(f"--scale {scale} needs a range, but both percentiles of {which} are {low:g}. {advice}")
+    return _Map(low, high - low, (low, high) if scale.clips else None)
+
+
+def _apply(maps: Sequence[_Map], dtype: DType, piece: Array, box: Box) -> Array:
+    if piece.ndim == 3:
+        return maps[0](piece).astype(dtype, copy=False)
+    result = np.empty_like(piece, dtype)
+    for into, channel, index in zip(result, piece, box[0], strict=True):
+        into[...] = maps[index](channel)
+    return result

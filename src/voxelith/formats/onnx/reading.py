@@ -30,7 +30,7 @@ OPERATORS = tuple(sorted([*CONVERTERS, "If"]))
 _STANDARD = ("", "ai.onnx")
 
 
-def read_onnx(path: Path, any_size: bool) -> ir.Graph:
+def read_onnx(path: Path, any_size: bool) -> tuple[ir.Graph, dict[str, str]]:
     model = onnx.ModelProto()
     try:
         model.ParseFromString(read_bytes(path))
@@ -44,7 +44,7 @@ def read_onnx(path: Path, any_size: bool) -> ir.Graph:
             onnx.load_external_data_for_model(model, str(path.absolute().parent))
         except (onnx.checker.ValidationError, OSError, RuntimeError, ValueError) as error:
             raise ModelError(f"its external data cannot be read: {error}") from error
-        return convert(model, any_size)
+        return convert(model, any_size), {entry.key: entry.value for entry in model.metadata_props}
 
 
 def check_model(model: onnx.ModelProto) -> None:

@@ -31,8 +31,9 @@ _MOST_INLINE_BYTES = 2**31 - 2**27  # A protobuf holds 2 GiB.
 _SMALL_BYTES = 1024
 
 
-def write_onnx(graph: ir.Graph, path: Path) -> None:
+def write_onnx(graph: ir.Graph, path: Path, metadata: dict[str, str]) -> None:
     model = _without_weights(graph)
+    helper.set_model_props(model, metadata)
     arrays = {graph.names[x]: np.asarray(x.data) for x in graph.parameters}
     is_large = sum(array.nbytes for array in arrays.values()) > _MOST_INLINE_BYTES
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Zarr arrays in folders. A result grows in a folder beside its destination, and moves there when it is whole.
+"""A Zarr result grows in a folder beside its destination, and moves there when it is whole.
 
 That folder holds `run.json`, which says what is being computed, and the array. Each chunk is written in one step, empty
 ones too, so the chunks that exist are the record of what is done.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 import os
 import re
 import shutil
@@ -19,44 +18,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from voxelith.errors import OutputError, VolumeError, extra
-from voxelith.files import atomic_write
-from voxelith.shapes.dtypes import DType, is_supported
+from voxelith.errors import OutputError, extra
+from voxelith.files import atomic_write, is_zarr
+from voxelith.shapes.dtypes import DType
 from voxelith.storage.boxes import Box, cut, whole
 from voxelith.storage.scratch import PREFIX, writing_scratch
+from voxelith.volumes.formats import ZARR, extension_of
+from voxelith.volumes.volume import Volume
 
 _RECORD_VERSION = 1
-_METADATA = ("zarr.json", ".zarray", ".zgroup")
-_OWN_NAMES = re.compile(r"lock|run\.json|array-[0-9a-f]{16}|replaced-\w{8}|\.partial-.*")
-_CHUNK_EDGES, _MANY_VOXELS = (64, 128), 1 << 31  # The larger keeps a teravoxel to half a million files.
-
-
-def is_zarr_name(path: Path) -> bool:
-    return path.suffix.lower() == ".zarr"
-
-
-def _is_zarr(path: Path) -> bool:
-    return any((path / name).is_file() for name in _METADATA)
-
-
-def read_zarr(path: Path) -> Any:
-    where = repr(str(path))
-    if any((folder / "run.json").is_file() and folder.suffix == ".partial" for folder in (path, path.parent)):
-        raise VolumeError(f"The volume {where} is the unfinished output of a run. Start that again to finish it.")
-    if not _is_zarr(path):
-        raise VolumeError(f"The volume {where} is a folder, and not a Zarr array.")
-    with extra("zarr"):
-        import zarr
-    try:
-        array = zarr.open(path.absolute(), mode="r")
-    except Exception as error:  # Zarr's checks of its metadata raise errors of many kinds.
-        raise VolumeError(f"The volume {where} is a damaged Zarr array: {error}") from error
-    if isinstance(array, zarr.Group):
-        names = ", ".join(repr(str(path / name)) for name in sorted(array.keys())[:5]) or "nothing"
-        raise VolumeError(f"The volume {where} is a Zarr group. Name an array in it: it holds {names}.")
-    if not is_supported(array.dtype) or 0 in array.shape:
-        raise VolumeError(f"The volume {where} is not a grid of real numbers: it holds {array.dtype} {array.shape}.")
-    return array
+_OWN_NAMES = re.compile(r"lock|run\.json|array-[0-9a-f]{16}|(replaced|result)-\w{8}|\.partial-.*")
 
 
 @dataclass(frozen=True)
@@ -84,7 +55,10 @@ class Stages:
 
 
 class PartialZarr:
-    """Call `claim`, `outline`, `begin` and `publish` in turn. If it stops before `begin`, it leaves nothing new."""
+    """A run calls `claim`, `outline`, `begin` and `publish` in turn. If it stops before `begin`, it leaves nothing new.
+
+    A volume that is at hand needs only `publish`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self._target = path, Path(os.path.realpath(path))
@@ -92,11 +66,13 @@ class PartialZarr:
         self._record_path = self.folder / "run.json"
         self._identity: Mapping[str, Any] = {}
         self._stages: Stages | None = None
+        self._is_ome = extension_of(path) == ".ome.zarr"
+        self._layout: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
         with extra("zarr"):
             import filelock
-            import zarr  # noqa: F401
+        self._format = ZARR.load()
         self._check_replaceable()
         self._lock = filelock.FileLock(self.folder / "lock", timeout=0)
         with self._writing():
@@ -116,9 +92,12 @@ class PartialZarr:
 
         if self._target.exists() and not _is_empty(self._target):
             try:
-                zarr.open_array(self._target, mode="r")
+                node = zarr.open(self._target, mode="r")
+                is_own_image = self._is_ome and self._format.OWN_KEY in node.attrs
+                if isinstance(node, zarr.Group) and not (is_own_image and list(node) == ["0"]):
+                    raise TypeError("a group may hold other data")
             except (OSError, ValueError, TypeError, KeyError) as error:
-                inside = f" To write inside it, name {str(self.path / 'result.zarr')!r}." * _is_zarr(self._target)
+                inside = f" To write inside it, name {str(self.path / 'result.zarr')!r}." * is_zarr(self._target)
                 raise OutputError(
                     f"Cannot write {str(self.path)!r}: it exists, and is not a Zarr array.{inside}"
                 ) from error
@@ -145,7 +124,7 @@ class PartialZarr:
             reason = "its record is damaged"
         if self._continues and reason and not overwrite:
             raise OutputError(f"Cannot continue the unfinished run in {where}: {reason}. --overwrite starts afresh.")
-        self._continues &= not reason and _is_zarr(self._array_path)
+        self._continues &= not reason and is_zarr(self._array_path)
 
     @property
     def stages(self) -> Stages | None:
@@ -156,18 +135,16 @@ class PartialZarr:
         """An empty array with the result's chunks, to plan by."""
         import zarr
 
-        edge = _CHUNK_EDGES[math.prod(shape[len(shape) - spatial :]) >= _MANY_VOXELS]
-        chunks = tuple(min(n, edge) if axis >= len(shape) - spatial else 1 for axis, n in enumerate(shape))
+        chunks = self._format.chunks_for(shape, spatial)
         if self._continues:
             chunks = zarr.open_array(self._array_path, mode="r").chunks
-        self._layout: dict[str, Any] = {"shape": shape, "dtype": dtype, "chunks": chunks}
+        self._layout = {"shape": shape, "dtype": dtype, "chunks": chunks}
         self.chunks = Chunks(self._array_path, chunks)
         return zarr.create_array({}, **self._layout)
 
     def begin(self) -> Any:
         """The array to write."""
         import zarr
-        from zarr.codecs import ZstdCodec
 
         with self._writing():
             if not self._continues:
@@ -175,8 +152,7 @@ class PartialZarr:
                 self._record_path.unlink(missing_ok=True)
                 for earlier in self.folder.glob("array-*"):
                     shutil.rmtree(earlier)
-                codec = ZstdCodec(level=1, checksum=True)
-                zarr.create_array(self._array_path, **self._layout, compressors=codec, zarr_format=3)
+                self._format.create(self._array_path, **self._layout)
                 self._write_record()
             return zarr.open_array(self._array_path, mode="r+").with_config({"write_empty_chunks": True})
 
@@ -194,23 +170,34 @@ class PartialZarr:
             self._write_record()
         return Path(self._stages.folder)
 
-    def publish(self) -> None:
+    def check_complete(self) -> None:
         if not self.chunks(whole(self._layout["shape"])):
             raise OutputError(f"Chunks are missing from {str(self.folder)!r}. Start the run again to compute them.")
+
+    def publish(self, volume: Volume, is_own: bool = False) -> None:
+        """The volume `is_own` if it is the run's array as that stands."""
         self._check_replaceable()
         with self._writing():
             self._drop_scratch()
-            for left in self._array_path.rglob("*.partial"):  # by a process that was killed as it wrote
+            for earlier in self.folder.glob("result-*"):
+                shutil.rmtree(earlier)
+            for left in self.folder.glob("array-*/**/*.partial"):  # by a process that was killed as it wrote
                 left.unlink()
-            replaced = Path(tempfile.mkdtemp(prefix="replaced-", dir=self.folder), self._target.name)
+            staged, replaced = (
+                Path(tempfile.mkdtemp(prefix=prefix, dir=self.folder), self._target.name)
+                for prefix in ("result-", "replaced-")
+            )
+            staged = self._array_path if is_own and not self._is_ome else staged
+            self._format.write(staged, volume, self._is_ome, self._array_path if is_own else None)
             try:
                 if self._target.exists():
                     self._target.rename(replaced)
-                self._array_path.rename(self._target)
+                staged.rename(self._target)
             finally:
                 if replaced.exists() and not self._target.exists():
                     replaced.rename(self._target)
-            self._record_path.unlink()
+            if self._layout:
+                self._record_path.unlink()
 
     def _scratch_arrays(self) -> list[Path]:
         """A record that was edited must not lead to other files."""

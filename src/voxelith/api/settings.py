@@ -1,0 +1,203 @@
+"""How a network is meant to be used: its input's preparation, its windows, and what its scores mean."""
+
+from __future__ import annotations
+
+import json
+import math
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from voxelith.errors import ArgumentError, ModelError
+from voxelith.ops.arguments import is_sequence
+from voxelith.storage.resampling import INTERPOLATIONS
+from voxelith.tiling.windows import BLENDS, Windows
+from voxelith.volumes.geometry import parse_orientation
+from voxelith.volumes.options import number, numbers, parse_spacing, per_axis
+from voxelith.volumes.preparation import Steps
+from voxelith.volumes.scaling import Scale
+
+OUTPUTS, ACTIVATIONS = ("raw", "probabilities", "labels"), ("softmax", "sigmoid")
+METADATA_KEY, _VERSION = "voxelith.settings", 1
+_OVERLAP, _BLEND = 0.25, "constant"
+_LARGEST_SIZE, _LARGEST_LABEL = 2**48, 2**32 - 1
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    """None leaves a setting out. Each also takes the text of its flag, so `size="256,256,128"` will do."""
+
+    nan: float | None = None  # takes the place of NaN and infinities
+    orient: str | None = None
+    spacing: float | Sequence[float] | str | None = None  # in millimetres
+    size: int | Sequence[int] | None = None
+    interpolation: str | None = None
+    fill: float | None = None  # of what `size` pads
+    scale: str | None = None
+    axes: str | None = None
+    window: int | Sequence[int] | None = None
+    overlap: float | Sequence[float] | None = None
+    blend: str | None = None
+    mirror: bool | Sequence[int] | None = None
+    output: str | None = None
+    output_name: str | int | None = None  # or its index, among a network's several
+    activation: str | None = None
+    threshold: float | None = None
+    label_values: Sequence[int] | None = None  # to write, for each label from 0
+    label_names: Sequence[str] | Mapping[int, str] | None = None  # for each label from 0, or by the value written
+
+    def __post_init__(self) -> None:
+        for name, value in self.as_dict().items():
+            is_cleared = isinstance(value, str) and value.lower() == "none"
+            object.__setattr__(self, name, None if is_cleared else _PARSERS[name](name, value))
+
+    def as_dict(self) -> dict[str, Any]:
+        """Those that are set."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def overridden(self, **changes: Any) -> Settings:
+        """None changes nothing, and "none" leaves a setting out."""
+        for name in (name for name in changes if name not in _PARSERS):
+            raise ArgumentError(f"There is no option {name!r}. The settings are {', '.join(_PARSERS)}.")
+        kept, changes = self.as_dict(), {name: value for name, value in changes.items() if value is not None}
+        new = Settings(**changes)
+        if "window" in changes and new.window is None:
+            kept |= {"overlap": None, "blend": None}
+        if "label_values" in changes and isinstance(names := self.label_names, Mapping):  # Names stay with their class.
+            count = len(self.label_values or new.label_values or ())
+            pairs = zip(self.label_values or range(count), new.label_values or range(count), strict=False)
+            kept["label_names"] = {value: names[old] for old, value in pairs if old in names} if count else names
+        return Settings(**kept | changes)
+
+    @property
+    def steps(self) -> Steps:
+        return Steps(**{field.name: getattr(self, field.name) for field in fields(Steps)})
+
+    def windows(self, size: Sequence[int]) -> Windows:
+        """By default, one of this size."""
+        rank = len(size)
+
+        def per_axis(name: str, given: Any) -> tuple[Any, ...]:
+            if isinstance(given, tuple) and len(given) != rank:
+                raise ArgumentError(f"{name} needs one number, or one for each of {rank} axes, not {given}.")
+            return given if isinstance(given, tuple) else (given,) * rank
+
+        axes = self.mirror if isinstance(self.mirror, tuple) else range(rank * bool(self.mirror))
+        if not all(-rank <= axis < rank for axis in axes):
+            raise ArgumentError(f"mirror counts the spatial axes from 0 to {rank - 1}, not {self.mirror}.")
+        overlap = per_axis("overlap", _OVERLAP if self.overlap is None else self.overlap)
+        if self.window is None and (set(overlap), self.blend or _BLEND) != ({_OVERLAP}, _BLEND):
+            raise ArgumentError("overlap and blend are for sliding windows, so give a window too.")
+        mirror = tuple(sorted({axis % rank for axis in axes}))
+        return Windows(per_axis("window", self.window or tuple(size)), overlap, self.blend or _BLEND, mirror)
+
+    def labels(self, count: int) -> dict[int, str]:
+        """The values that a network's labels are written as, with their names, or ""."""
+        values, names = self.label_values or range(count), self.label_names or {}
+        for name, given in {"label_values": values, "label_names": names}.items():
+            if not isinstance(given, Mapping) and len(given) != count:
+                raise ArgumentError(
+                    f"{name} has {len(given)} entries, but there are {count} labels, counting the background."
+                )
+        if isinstance(names, Mapping):
+            if unknown := sorted(set(names) - set(values)):
+                raise ArgumentError(f"label_names names the value {unknown[0]}, which no label is written as.")
+            return {value: names.get(value, "") for value in sorted(values)}
+        joined: dict[int, dict[str, None]] = {value: {} for value in sorted(values)}
+        for value, name in zip(values, names, strict=True):
+            joined[value][name] = None
+        return {value: " + ".join(filter(None, own)) for value, own in joined.items()}
+
+    def as_metadata(self) -> dict[str, str]:
+        return {METADATA_KEY: json.dumps({"version": _VERSION, **self.as_dict()})} if self.as_dict() else {}
+
+    @staticmethod
+    def of_metadata(metadata: Mapping[str, str]) -> Settings:
+        try:
+            stored = json.loads(metadata.get(METADATA_KEY, f'{{"version": {_VERSION}}}'))
+            if (version := stored.pop("version")) > _VERSION:
+                raise ModelError(f"a newer Voxelith saved its settings, in version {version}.")
+            return Settings().overridden(**stored)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise ModelError(f"its settings, under {METADATA_KEY!r}, are damaged: {error}") from error
+
+    def __repr__(self) -> str:
+        return f"Settings({', '.join(f'{name}={value!r}' for name, value in self.as_dict().items())})"
+
+
+def _choice(choices: Sequence[str], name: str, value: object) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def _axes(name: str, value: object) -> str:
+    if not isinstance(value, str) or sorted(value.lower()) != list("ijk"):
+        raise ArgumentError(f"{name} takes the letters i, j and k in some order, as in kji, not {value!r}.")
+    return value.lower()
+
+
+def _one_or_each(name: str, value: object, **how: Any) -> Any:
+    found = numbers(name, value, **how)
+    return found if len(found) > 1 or is_sequence(value) else found[0]
+
+
+def _mirror(name: str, value: Any) -> bool | tuple[int, ...]:
+    if isinstance(value, bool | np.bool_) or (isinstance(value, str) and value == "all"):
+        return bool(value)
+    if is_sequence(value) and not len(value):
+        return False
+    return numbers(name, value, int, "all, or the numbers of axes", lambda _: True)
+
+
+def _output_name(name: str, value: object) -> str | int:
+    return value if isinstance(value, str) else number(name, value, int, "a name or an index", lambda index: index >= 0)
+
+
+def _label_names(name: str, value: Any) -> tuple[str, ...] | dict[int, str]:
+    if not isinstance(value, Mapping) and not is_sequence(value):
+        raise ArgumentError(f"{name} takes a list of names, or a mapping from values to names, not {value!r}.")
+    for text in value.values() if isinstance(value, Mapping) else value:
+        if not isinstance(text, str) or any(
+            unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") for letter in text
+        ):
+            raise ArgumentError(f"{name}: a name must be one line of text, not {text!r}.")
+    if isinstance(value, Mapping):
+        return {number(name, key, int, "whole numbers as keys", _is_label): str(text) for key, text in value.items()}
+    return tuple(map(str, value))
+
+
+def _is_label(value: int) -> bool:
+    return 0 <= value <= _LARGEST_LABEL
+
+
+_SIZES: dict[str, Any] = {"kind": int, "wanted": "whole numbers from 1", "accepts": lambda n: 1 <= n <= _LARGEST_SIZE}
+_finite = partial(number, kind=float, wanted="a finite number", accepts=math.isfinite)
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "nan": _finite,
+    "orient": parse_orientation,
+    "spacing": parse_spacing,
+    "size": partial(per_axis, **_SIZES),
+    "interpolation": partial(_choice, INTERPOLATIONS),
+    "fill": _finite,
+    "scale": lambda _, value: str(Scale.parse(value)),
+    "axes": _axes,
+    "window": partial(_one_or_each, **_SIZES),
+    "overlap": partial(
+        _one_or_each, kind=float, wanted="shares of the window, from 0 to below 1", accepts=lambda n: 0 <= n < 1
+    ),
+    "blend": partial(_choice, BLENDS),
+    "mirror": _mirror,
+    "output": partial(_choice, OUTPUTS),
+    "output_name": _output_name,
+    "activation": partial(_choice, ACTIVATIONS),
+    "threshold": partial(
+        number, kind=float, wanted="a probability between 0 and 1", accepts=lambda share: 0 < share < 1
+    ),
+    "label_values": partial(numbers, kind=int, wanted="whole numbers from 0 to 2^32 − 1", accepts=_is_label),
+    "label_names": _label_names,
+}

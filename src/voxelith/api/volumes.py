@@ -1,0 +1,60 @@
+"""Reading, preparing and writing volumes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from voxelith.api.graph import AnyPath, as_path
+from voxelith.api.settings import Settings
+from voxelith.errors import ArgumentError
+from voxelith.files import check_absent
+from voxelith.ops.arguments import flag, listed
+from voxelith.runtime.budget import Budget
+from voxelith.storage.scratch import Room, Scratch
+from voxelith.volumes.preparation import Preparation, Prepared
+from voxelith.volumes.reading import read_case
+from voxelith.volumes.stored import Reading
+from voxelith.volumes.volume import Volume
+from voxelith.volumes.writing import write_file
+
+
+def read_volume(source: AnyPath | Sequence[AnyPath], **options: Any) -> Volume:
+    """A file, a Zarr or DICOM folder, or several as channels. What memory does not hold is read as it is sliced.
+
+    `series`, `frame`, `channel`, `input_axes`, `input_spacing`, `input_orient` and `fill_gaps` settle what a file
+    leaves open.
+    """
+    reading, others = split_reading(options)
+    for name in others:
+        raise ArgumentError(f"read_volume has no option {name!r}.")
+    with Scratch() as scratch:  # A file that is mapped outlives its name.
+        return read_case(as_paths("read_volume", source), reading, Room(scratch, Budget.now(None).holds))
+
+
+def prepare(volume: Any, settings: Settings | None = None, **overrides: Any) -> Prepared:
+    """A `Volume` or an array as a network with these settings would be fed it. Its `restore` is the way back."""
+    if not isinstance(settings, Settings | None):
+        raise ArgumentError(f"prepare takes a vx.Settings, such as a graph's, not {type(settings).__name__}.")
+    steps = (settings or Settings()).overridden(**overrides).steps
+    preparation = Preparation(volume if isinstance(volume, Volume) else Volume(volume), steps)
+    return preparation.run(Room(Scratch(), Budget.now(None).holds))
+
+
+def write_volume(destination: AnyPath, volume: Any, *, overwrite: bool = False) -> None:
+    """A `Volume` or an array, in the format that the name ends in. It appears whole or not at all."""
+    path = as_path("write_volume", destination)
+    if not flag("write_volume", "overwrite", overwrite):
+        check_absent(path)
+    write_file(path, volume if isinstance(volume, Volume) else Volume(volume))
+
+
+def as_paths(where: str, given: object) -> list[Path]:
+    return [as_path(where, path) for path in listed(given)]
+
+
+def split_reading(options: Mapping[str, Any]) -> tuple[Reading, dict[str, Any]]:
+    """With the options that are not about reading."""
+    names = {field.name for field in fields(Reading)}
+    own = {name: value for name, value in options.items() if name in names}
+    return Reading(**own), {name: value for name, value in options.items() if name not in names}

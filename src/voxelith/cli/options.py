@@ -1,0 +1,129 @@
+"""Flags that stand for the Python calls' options of the same names."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from csv import reader
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from typer import Option
+
+from voxelith.api.settings import OUTPUTS, Settings
+from voxelith.errors import ArgumentError
+from voxelith.volumes.label_files import read_label_names
+from voxelith.volumes.scaling import SCALES
+from voxelith.volumes.stored import Reading
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+
+
+def _panel(title: str, **flags: tuple[str | None, str]) -> dict[str, Any]:
+    """Each flag has the word for its value, or None if it takes none, and its help."""
+    return {
+        name: Annotated[
+            str | None if word else bool,
+            Option(f"--{name.replace('_', '-')}", metavar=word, help=text, rich_help_panel=title, show_default=False),
+        ]
+        for name, (word, text) in flags.items()
+    }
+
+
+READING = _panel(
+    "What a file leaves open",
+    series=("NAME", "Which DICOM series, HDF5 dataset or image, if there are several."),
+    frame=("N", "Which time point, from 0."),
+    channel=("N,...", "Which channels, from 0."),
+    input_axes=("LETTERS", "What the stored axes are, such as tzyx or zyxc."),
+    input_spacing=("MM,...", "The spacing, if the file has none or a wrong one."),
+    input_orient=("CODE", "The orientation, if the file has none or a wrong one."),
+    fill_gaps=(None, "Interpolate missing or unevenly spaced DICOM slices."),
+)
+SETTINGS = (
+    _panel(
+        "Preparation, in this order. The word none drops a model's setting",
+        nan=("VALUE", "Put this in place of NaN and infinities."),
+        orient=("CODE", "Turn and flip the axes to point this way, such as RAS or LIA."),
+        spacing=("MM,...", "Resample to this spacing, such as 1 or 1,1,2.5 or 2,0.5,0.5um."),
+        size=("N,...", "Pad or crop to this size, about the centre."),
+        interpolation=("KIND", "nearest, linear or cubic. By default, linear."),
+        fill=("VALUE", "What --size pads with. By default, 0."),
+        scale=("RULE", f"{SCALES}."),
+        axes=("ORDER", "Feed the axes in this order: kji reverses them."),
+    )
+    | _panel(
+        "Output",
+        raw=(None, "Write the network's values as they are."),
+        probabilities=(None, "Write each class's probability."),
+        labels=(None, "Write each voxel's label."),
+        output_name=("NAME", "Which of the network's outputs, by name or index."),
+        activation=("KIND", "softmax, or sigmoid for classes that may overlap."),
+        threshold=("SHARE", "The probability that a label must exceed."),
+        label_values=("N,...", "The value to write for each label, the background first."),
+        label_names=("NAME,...", "The name of each label, the background first."),
+        label_file=("JSON", "The names as a JSON list or object, or nnU-Net's dataset.json."),
+    )
+    | _panel(
+        "Sliding windows",
+        window=("N,...", "Slide a window of this size, such as 128 or 64,160,160."),
+        overlap=("SHARE,...", "How much of a window the next one covers. By default, 0.25."),
+        blend=("KIND", "constant, or gaussian to trust a window's centre most."),
+        mirror=("AXES", "Average over mirror images: all, or axes such as 0,2."),
+    )
+)
+
+
+def taking(flags: Mapping[str, Any]) -> Callable[[_Command], _Command]:
+    """They take the place of a command's `**` parameter."""
+
+    def extend(command: _Command) -> _Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        added = (
+            inspect.Parameter(
+                name, own[0].KEYWORD_ONLY, default=False if kind.__origin__ is bool else None, annotation=kind
+            )
+            for name, kind in flags.items()
+        )
+        command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        return command
+
+    return extend
+
+
+def as_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A value that can never work is wrong usage."""
+    options = {name: value for name, value in flags.items() if value is not None and value is not False}
+    if len(kinds := [kind for kind in OUTPUTS if options.pop(kind, False)]) > 1:
+        raise typer.BadParameter("choose one of --raw, --probabilities and --labels.")
+    options |= {"output": kinds[0]} if kinds else {}
+    if "label_names" in options and "label_file" in options:
+        raise typer.BadParameter("choose either --label-names or --label-file.")
+    if (names := options.get("label_names", "none")) != "none":
+        options["label_names"] = [
+            name.strip() for row in reader(names.splitlines(), skipinitialspace=True) for name in row
+        ]
+    if "label_file" in options:
+        options["label_names"] = read_label_names(Path(options.pop("label_file")))
+    for name, value in options.items():
+        try:
+            (Reading if name in READING else Settings)(**{name: value})
+        except ArgumentError as error:
+            raise typer.BadParameter(str(error), param_hint=f"--{name.replace('_', '-')}") from None
+    return options
+
+
+def format_settings(settings: Mapping[str, Any]) -> list[str]:
+    """A line for each, as its flag."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return ",".join(map(text, value))
+        if isinstance(value, bool):
+            return "all" if value else "none"
+        return str(value).removesuffix(".0" * isinstance(value, float))
+
+    shown = dict(settings)
+    names, kind = shown.pop("label_names", None), shown.pop("output", None)
+    lines = [f"--{name.replace('_', '-')} {text(value)}" for name, value in shown.items()] + [f"--{kind}"] * bool(kind)
+    return lines + [f"label names: {json.dumps(names, ensure_ascii=False)}"] * bool(names)

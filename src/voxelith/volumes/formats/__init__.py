@@ -1,0 +1,60 @@
+"""Volume files. Each module has `read(path, reading, room)`, and `write(path, volume)` if the format is written.
+
+The modules import their libraries, so each is imported only when a file needs it.
+"""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxelith.errors import extra
+from voxelith.shapes.dtypes import DType
+
+
+class Format(NamedTuple):
+    module: str
+    extra: str | None = None
+    is_written: bool = True
+
+    def load(self) -> Any:
+        with extra(self.extra or "formats"):
+            return import_module(f"{__name__}.{self.module}")
+
+
+DICOM, ITK, ZARR = Format("dicom", "itk", False), Format("itk", "itk"), Format("zarr_arrays", "zarr")
+FORMATS = {
+    extension: format_
+    for extensions, format_ in {
+        ".nii .nii.gz": Format("nifti"),
+        ".mgz .mgh": Format("mgh"),
+        ".nrrd .seg.nrrd .mha": ITK,
+        ".nhdr .mhd": ITK._replace(is_written=False),
+        ".tif .tiff .ome.tif .ome.tiff .btf .ome.btf": Format("tiff", "tiff"),
+        ".zarr .ome.zarr": ZARR,
+        ".npy": Format("npy"),
+        ".h5 .hdf5 .hdf": Format("hdf5", "hdf5", False),
+    }.items()
+    for extension in extensions.split()
+}
+WRITTEN = ".nii, .nii.gz, .mgz, .nrrd, .seg.nrrd, .mha, .tif, .ome.tif, .zarr, .ome.zarr or .npy"
+_WIDENED = {"bool": "uint8", "float16": "float32", "bfloat16": "float32"}
+
+
+def extension_of(path: Path) -> str | None:
+    return max((known for known in FORMATS if path.name.lower().endswith(known)), key=len, default=None)
+
+
+def is_zarr_name(path: Path) -> bool:
+    return path.suffix.lower() == ".zarr"
+
+
+def file_order(rank: int) -> tuple[int, ...]:
+    """Of the axes of (channels, i, j, k) or (i, j, k), from the slowest in a NIfTI file to the fastest."""
+    return (0, 3, 2, 1) if rank == 4 else (2, 1, 0)
+
+
+def widened(dtype: DType) -> DType:
+    """For the types that most formats lack."""
+    return np.dtype(_WIDENED.get(dtype.name, dtype.name))

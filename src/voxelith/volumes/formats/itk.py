@@ -1,0 +1,227 @@
+"""NRRD and MetaImage files, through SimpleITK.
+
+ITK takes the memory that a header asks for before it looks at the voxels, and reads a file whole. So the voxels are
+found and counted here first, and mapped if memory does not hold them.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import SimpleITK
+
+from voxelith.errors import OutputError, VolumeError
+from voxelith.ir import Array
+from voxelith.storage.scratch import Room
+from voxelith.volumes.formats import extension_of, payload, widened
+from voxelith.volumes.geometry import Geometry, millimetres
+from voxelith.volumes.labels import colour
+from voxelith.volumes.stored import Reading, Stored
+from voxelith.volumes.volume import Volume
+
+itk: Any = SimpleITK
+COPIES = 2  # of the voxels in memory, as they pass to or from ITK
+_NRRD, _META = "NrrdImageIO", "MetaImageIO"
+_LONGEST_LINE = 1 << 20
+_ENCODINGS = {"raw": "plain", "gz": "deflated", "gzip": "deflated", "ascii": "text", "txt": "text", "text": "text"}
+
+
+@dataclass(frozen=True)
+class _Voxels:
+    file: Path
+    offset: int  # or -1, if they end where the file does
+    encoding: str
+    byte_order: str
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """ITK prints its warnings, and puts its own source's line before an error."""
+    shown = itk.ProcessObject.GetGlobalWarningDisplay()
+    itk.ProcessObject.SetGlobalWarningDisplay(False)
+    try:
+        yield
+    except RuntimeError as error:
+        raise OSError(re.sub(r"^.*ERROR: (\w+\(0x\w+\): )?", "", str(error).strip().splitlines()[-1])) from error
+    finally:
+        itk.ProcessObject.SetGlobalWarningDisplay(shown)
+
+
+def _name(path: Path) -> str:
+    if any("\ud800" <= character <= "\udfff" for character in str(path)):
+        raise OSError("ITK needs a path in UTF-8")
+    return str(path)
+
+
+def open_header(path: Path, io: str) -> Any:
+    reader = itk.ImageFileReader()
+    reader.SetImageIO(io)
+    reader.SetFileName(_name(path))
+    with _quietly():
+        reader.ReadImageInformation()
+    return reader
+
+
+def read_voxels(reader: Any) -> Array:
+    """Indexed (i, j, k), with any further axis and then the components after them."""
+    with _quietly():
+        voxels = itk.GetArrayFromImage(reader.Execute())
+    return voxels.transpose(*reversed(range(rank := reader.GetDimension())), *range(rank, voxels.ndim))
+
+
+def lps_affine(reader: Any) -> Array:
+    rank, affine = min(reader.GetDimension(), 3), np.eye(4)
+    steps = np.reshape(reader.GetDirection(), (reader.GetDimension(), -1)) * reader.GetSpacing()
+    affine[:rank, :rank], affine[:rank, 3] = steps[:rank, :rank], reader.GetOrigin()[:rank]
+    return affine
+
+
+def read(path: Path, _: Reading, room: Room) -> Stored:
+    is_nrrd = path.suffix.lower() in (".nrrd", ".nhdr")
+    fields, voxels = _nrrd_header(path) if is_nrrd else _meta_header(path)
+    if not voxels.file.is_file():
+        raise VolumeError(f"keeps its voxels in {str(voxels.file)!r}, which must be one file that exists")
+    reader = open_header(path, _NRRD if is_nrrd else _META)
+    rank, components = reader.GetDimension(), reader.GetNumberOfComponents()
+    dtype = itk.GetArrayViewFromImage(itk.Image([1, 1], reader.GetPixelID())).dtype.newbyteorder(voxels.byte_order)
+    shape = [*reader.GetSize()[::-1], *[components] * (components > 1)]
+    size = math.prod(shape) * dtype.itemsize
+    offset = voxels.offset if voxels.offset >= 0 else max(voxels.file.stat().st_size - size, 0)
+
+    # Components come first in a MetaImage, and in an NRRD file if its sizes say so.
+    is_in_order = fields.get("sizes", "").split() in ([], list(map(str, shape[::-1])))
+    is_in_order &= components == 1 or fields.get("kinds", "").split()[:1] not in (["domain"], ["space"])
+    is_mapped = is_in_order and voxels.encoding != "text" and not room.holds(COPIES * size)
+    with voxels.file.open("rb") as file:
+        file.seek(offset)
+        if voxels.encoding == "text":
+            payload.check_held(math.prod(shape), voxels.file.stat().st_size - offset)
+        elif voxels.encoding == "plain":
+            payload.check_held(size, voxels.file.stat().st_size - offset)
+            array = payload.plain_voxels(voxels.file, offset, shape, dtype, room) if is_mapped else None
+        elif is_mapped:
+            array = payload.streamed_voxels(payload.inflated(file), shape, dtype, room)
+        else:
+            sum(map(len, payload.exactly(size, payload.inflated(file))))
+    if is_mapped:
+        assert array is not None
+        array = array.transpose(*reversed(range(rank)), *range(rank, len(shape)))
+    else:
+        array = read_voxels(reader)
+
+    kinds = [kind for kind in fields.get("kinds", "").split() if kind not in ("domain", "space")]
+    axes = "ijk??"[:rank] + ("?" if kinds[:1] in (["list"], ["time"]) else "c") * (components > 1)
+    geometry = _nrrd_geometry(reader, fields) if is_nrrd else Geometry.of_lps(lps_affine(reader))
+    if rank < 3:
+        array, axes = np.expand_dims(array, list(range(rank, 3))), "ijk" + axes[rank:]
+    return Stored(array, axes, geometry, files=list(dict.fromkeys([path, voxels.file])))
+
+
+def _lines(path: Path) -> Iterator[tuple[str, int]]:
+    """Each with the place where it ends."""
+    with path.open("rb") as file:
+        while line := file.readline(_LONGEST_LINE):
+            yield line.decode(errors="surrogateescape").strip(), file.tell()
+
+
+def _nrrd_header(path: Path) -> tuple[dict[str, str], _Voxels]:
+    lines, fields = _lines(path), {}
+    magic, end = next(lines, ("", 0))
+    if not magic.startswith("NRRD"):
+        raise VolumeError("is not an NRRD file")
+    for line, end in lines:  # noqa: B007
+        if not line:
+            break
+        name, _, value = line.partition(": ")
+        fields[name.lower().replace(" ", "")] = value.strip()
+    encoding, skipped = _ENCODINGS.get(fields.get("encoding", "").lower()), int(fields.get("byteskip", 0))
+    if not encoding or int(fields.get("lineskip", 0)) or (skipped and encoding != "plain"):
+        raise VolumeError(
+            "is truncated, or its voxels are not plain, gzip or text. Save it with one of those encodings"
+        )
+    file, start = (path.parent / fields["datafile"], 0) if "datafile" in fields else (path, end)
+    byte_order = ">" if fields.get("endian", "").lower() == "big" else "<"
+    return fields, _Voxels(file, -1 if skipped < 0 else start + skipped, encoding, byte_order)
+
+
+def _meta_header(path: Path) -> tuple[dict[str, str], _Voxels]:
+    fields: dict[str, str] = {}
+
+    def is_true(name: str, default: str = "") -> bool:
+        return fields.get(name, default)[:1] in ("T", "t", "1")
+
+    for line, end in _lines(path):
+        name, equals, value = (part.strip() for part in line.partition("="))
+        if line and not equals:
+            break
+        fields[name] = value
+        if name == "ElementDataFile":
+            file, start = (path, end) if value.upper() == "LOCAL" else (path.parent / value, 0)
+            encoding = "deflated" if is_true("CompressedData") else "plain" if is_true("BinaryData", "T") else "text"
+            is_big = is_true("BinaryDataByteOrderMSB", fields.get("ElementByteOrderMSB", ""))
+            return {}, _Voxels(file, int(fields.get("HeaderSize", 0)) or start, encoding, ">" if is_big else "<")
+    raise VolumeError("is not a MetaImage file, or is truncated")
+
+
+def _nrrd_geometry(reader: Any, fields: dict[str, str]) -> Geometry:
+    """ITK makes up whatever the file leaves out, and knows no units."""
+    units = re.findall('"([^"]+)"', fields.get("spaceunits", fields.get("units", "")))
+    unit = next(filter(None, map(millimetres, units)), 1)
+    if re.match("left|right|[lr][ap]s", fields.get("space", "").lower()):
+        return Geometry.of_lps(lps_affine(reader), unit)
+    is_spaced = "spacedirections" in fields or "spacings" in fields
+    return Geometry.of_spacing([unit * step for step in (*reader.GetSpacing(), 1, 1)[:3]]) if is_spaced else Geometry()
+
+
+def write(path: Path, volume: Volume) -> None:
+    channels = np.asarray(volume, widened(volume.data.dtype)).reshape(-1, *volume.grid)
+    image = itk.GetImageFromArray(channels.T if len(channels) > 1 else channels[0].T, isVector=len(channels) > 1)
+    geometry = volume.geometry
+    image.SetSpacing(geometry.spacing.tolist())
+    image.SetOrigin(geometry.lps[:3, 3].tolist())
+    image.SetDirection((geometry.lps[:3, :3] / geometry.spacing).ravel().tolist())
+    if extension_of(path) == ".seg.nrrd":
+        for key, value in _segments(volume).items():
+            image.SetMetaData(key, value)
+    with _quietly():
+        itk.WriteImage(image, _name(path), volume.label_names is not None)
+    try:  # MetaIO says nothing of a full disk.
+        _check_whole(path, channels.nbytes)
+    except (VolumeError, EOFError) as error:
+        raise OutputError("ITK wrote only a part of it. The disk may be full.") from error
+
+
+def _check_whole(path: Path, size: int) -> None:
+    _, voxels = _nrrd_header(path) if path.suffix == ".nrrd" else _meta_header(path)
+    with path.open("rb") as file:
+        file.seek(voxels.offset)
+        sum(
+            map(len, payload.exactly(size, (payload.rest_of if voxels.encoding == "plain" else payload.inflated)(file)))
+        )
+
+
+def _segments(volume: Volume) -> dict[str, str]:
+    """As 3D Slicer keeps a segmentation of one layer."""
+    keys = {
+        "Segmentation_MasterRepresentation": "Binary labelmap",
+        "Segmentation_ContainedRepresentationNames": "Binary labelmap|",
+        "Segmentation_ReferenceImageExtentOffset": "0 0 0",
+    }
+    named = ((value, name) for value, name in (volume.label_names or {}).items() if value)
+    for index, (value, name) in enumerate(named):
+        segment = {
+            "ID": f"Segment_{value}",
+            "Name": name or f"Label {value}",
+            "NameAutoGenerated": "0",
+            "LabelValue": str(value),
+            "Layer": "0",
+            "Color": " ".join(f"{part / 255:.4f}" for part in colour(value)),
+            "Extent": " ".join(f"0 {size - 1}" for size in volume.grid),
+        }
+        keys |= {f"Segment{index}_{key}": text for key, text in segment.items()}
+    return keys

@@ -1,0 +1,136 @@
+"""Where a grid's voxels lie."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from voxelith.errors import ArgumentError, VolumeError
+from voxelith.ir import Array
+
+_VERSION = 1
+_SIDES = ("LR", "PA", "IS")  # towards which each of the world's axes falls and rises
+_LPS = np.diag([-1.0, -1, 1, 1])
+_MILLIMETRES = {
+    name: size
+    for size, names in {
+        1e-7: "å angstrom",
+        1e-6: "nm nanometer nanometre",
+        1e-3: "um μm micron microns micrometer micrometre",
+        1.0: "mm millimeter millimetre",
+        10.0: "cm centimeter centimetre",
+        25.4: "in inch",
+        1e3: "m meter metre",
+    }.items()
+    for name in names.split()
+}
+
+
+def millimetres(unit: object) -> float | None:
+    """In a unit of length, however a format spells it."""
+    return _MILLIMETRES.get(str(unit).strip().casefold())
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """`affine` takes a voxel's indices to millimetres: towards the right, anterior and superior, if `is_anatomical`.
+
+    Unless it `has_spacing`, the lengths are in no known unit. `header` is that of a NIfTI file with this geometry.
+    """
+
+    affine: Array = field(default_factory=lambda: np.eye(4))
+    has_spacing: bool = False
+    is_anatomical: bool = False
+    header: Any = None
+
+    @staticmethod
+    def of_world(affine: Array, unit: float = 1) -> Geometry:
+        """Nothing is known of a grid whose affine is degenerate."""
+        affine = np.diag([unit, unit, unit, 1]) @ np.nan_to_num(affine, nan=0, posinf=0, neginf=0)
+        return Geometry(affine, True, True) if np.linalg.matrix_rank(affine[:3, :3]) == 3 else Geometry()
+
+    @staticmethod
+    def of_spacing(spacing: Sequence[Any], origin: Sequence[float] = (0, 0, 0), has_unit: bool = True) -> Geometry:
+        if not all(step is not None and 0 < step < np.inf for step in spacing):
+            return Geometry()
+        affine = np.diag([*map(float, spacing), 1])
+        affine[:3, 3] = origin
+        return Geometry(affine, has_unit)
+
+    @staticmethod
+    def of_lps(affine: Array, unit: float = 1) -> Geometry:
+        """DICOM and ITK count towards the left and posterior."""
+        return Geometry.of_world(_LPS @ affine, unit)
+
+    @property
+    def lps(self) -> Array:
+        return _LPS @ self.affine if self.is_anatomical else self.affine
+
+    @property
+    def spacing(self) -> Array:
+        return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @property
+    def unit(self) -> str:
+        """The one that suits it."""
+        return "µm" if self.has_spacing and self.spacing.min() < 0.02 else "mm"
+
+    @property
+    def orientation(self) -> str | None:
+        """The side that each axis points to most nearly."""
+        from nibabel.orientations import aff2axcodes
+
+        return "".join(aff2axcodes(self.affine)) if self.is_anatomical else None
+
+    @property
+    def voxel_millilitres(self) -> float | None:
+        """Under shear, it is less than the product of the spacings."""
+        return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1e3 if self.has_spacing else None
+
+    def turn_to(self, orientation: str) -> tuple[list[int], list[int]]:
+        """The axis that becomes each one, and the new axes that then run backwards."""
+        own = self.orientation or ""
+        axes = [[_world_axis(side) for side in own].index(_world_axis(side)) for side in orientation]
+        return axes, [n for n, axis in enumerate(axes) if own[axis] != orientation[n]]
+
+    def moved(self, axes: Sequence[int], starts: Sequence[float], steps: Sequence[float]) -> Geometry:
+        """Of a grid whose voxel v has the index starts[n] + v[n] × steps[n] along `axes[n]` of this one."""
+        change = np.diag([0.0, 0, 0, 1])
+        change[axes, range(3)], change[axes, 3] = steps, starts
+        return self if np.array_equal(change, np.eye(4)) else replace(self, affine=self.affine @ change, header=None)
+
+    def with_spacing(self, spacing: Sequence[float]) -> Geometry:
+        return replace(self.moved([0, 1, 2], [0] * 3, (spacing / self.spacing).tolist()), has_spacing=True)
+
+    def with_orientation(self, orientation: str) -> Geometry:
+        affine = np.diag([0.0, 0, 0, 1])
+        for axis, side in enumerate(orientation):
+            affine[_world_axis(side), axis] = self.spacing[axis] * (1 if side in "RAS" else -1)
+        return Geometry(affine, self.has_spacing, True)
+
+    def as_record(self) -> dict[str, Any]:
+        """For formats that have no place of their own for an affine."""
+        flags = {"has_spacing": self.has_spacing, "is_anatomical": self.is_anatomical}
+        return {"version": _VERSION, "affine": self.affine.tolist(), **flags}
+
+    @staticmethod
+    def of_record(record: Any) -> Geometry:
+        if record["version"] > _VERSION:
+            raise VolumeError("has a geometry that a newer Voxelith wrote")
+        found = Geometry.of_world(np.array(record["affine"], float).reshape(4, 4))
+        return Geometry(
+            found.affine, bool(record["has_spacing"]), found.is_anatomical and bool(record["is_anatomical"])
+        )
+
+
+def _world_axis(side: str) -> int:
+    return next((axis for axis, sides in enumerate(_SIDES) if side in sides), -1)
+
+
+def parse_orientation(name: str, value: object) -> str:
+    if not isinstance(value, str) or sorted(map(_world_axis, value.upper())) != [0, 1, 2]:
+        raise ArgumentError(f"{name} takes one letter each of R or L, A or P, and S or I, as in RAS, not {value!r}.")
+    return value.upper()

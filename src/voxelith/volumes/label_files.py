@@ -1,0 +1,34 @@
+"""Labels' names, from a JSON file."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from voxelith.errors import ArgumentError
+
+
+def read_label_names(path: Path) -> Any:
+    """A list, or an object from values to names or from names to values. Either may stand under the key "labels"."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).most_common(1):
+            if count > 1:
+                raise ValueError(f"{key!r} stands twice")
+        return dict(pairs)
+
+    try:
+        found = json.loads(path.read_bytes(), object_pairs_hook=unique)
+        if isinstance(found, dict) and isinstance(found.get("labels"), dict | list):
+            found = found["labels"]
+        if isinstance(found, dict) and all(type(value) is int for value in found.values()):
+            return unique([(str(value), name) for name, value in found.items()])
+        if isinstance(found, dict | list) and all(
+            isinstance(name, str) for name in (found.values() if isinstance(found, dict) else found)
+        ):
+            return found
+        raise ValueError('it must be as ["background", "liver"], {"1": "liver"} or {"liver": 1}')
+    except OSError as error:
+        raise ArgumentError(f"Cannot read the label file {str(path)!r}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"The label file {str(path)!r} is not JSON with names: {error}.") from error

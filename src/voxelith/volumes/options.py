@@ -1,0 +1,43 @@
+"""Options that arrive as Python's values or as the text of a command line."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from voxelith.errors import ArgumentError
+from voxelith.ops.arguments import as_number, listed
+from voxelith.volumes.geometry import millimetres
+
+
+def numbers(name: str, value: object, kind: type, wanted: str, accepts: Callable[[Any], bool]) -> tuple[Any, ...]:
+    """Of the `kind` int or float, from one number, a sequence, or text with commas or an x between them."""
+    with suppress(ValueError, OverflowError):
+        given = [kind(word) for word in re.split("[,x×]", value)] if isinstance(value, str) else listed(value)
+        found = [as_number(item) for item in given]
+        if found and all(type(n) in (int, float) and kind(n) == n and accepts(n) for n in found):
+            return tuple(map(kind, found))
+    raise ArgumentError(f"{name} takes {wanted}, not {value!r}.")
+
+
+def number(name: str, value: object, kind: type, wanted: str, accepts: Callable[[Any], bool]) -> Any:
+    first, *later = numbers(name, value, kind, wanted, accepts)
+    if later:
+        raise ArgumentError(f"{name} takes {wanted}, not {value!r}.")
+    return first
+
+
+def per_axis(name: str, value: object, kind: type, wanted: str, accepts: Callable[[Any], bool]) -> tuple[Any, ...]:
+    found = numbers(name, value, kind, wanted, accepts)
+    if len(found) not in (1, 3):
+        raise ArgumentError(f"{name} takes one number, or one for each of three axes, not {value!r}.")
+    return found * (3 // len(found))
+
+
+def parse_spacing(name: str, value: object) -> tuple[float, ...]:
+    """In millimetres. Text may end in another unit."""
+    unit = 1.0
+    if isinstance(value, str) and (end := re.search(r"[^\W\d]+$", value)) and (known := millimetres(end[0])):
+        value, unit = value[: end.start()], known
+    wanted = "millimetres above 0, as in 1 or 1,1,2.5, or a unit as in 2,0.5,0.5um"
+    return tuple(unit * step for step in per_axis(name, value, float, wanted, lambda step: 1e-9 < step < 1e9))

@@ -1,0 +1,99 @@
+"""From the files of one case to a volume."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from voxelith.errors import ArgumentError, VolumeError, VoxelithError
+from voxelith.files import is_zarr
+from voxelith.storage.scratch import Room
+from voxelith.storage.views import Stacked
+from voxelith.volumes.formats import DICOM, FORMATS, ZARR, Format, extension_of, is_zarr_name
+from voxelith.volumes.stored import Reading, as_volume
+from voxelith.volumes.volume import Volume, describe
+
+_SAME_PLACE = 0.05  # voxels
+_DICOM_MARK = slice(128, 132)
+
+
+def read_case(paths: Sequence[Path], reading: Reading, room: Room, channels: int | None = None) -> Volume:
+    """Several files are channels. `channels` is how many the network takes, if that is known."""
+    if not paths:
+        raise ArgumentError("A volume needs a file, and none is named.")
+    if len(paths) == 1:
+        return _read_one(paths[0], reading, room, channels)
+    first, *later = volumes = [_read_one(path, reading, room, 1 if channels == len(paths) else None) for path in paths]
+    aligned = [
+        first,
+        *(_on_grid_of(first, other, paths[0], path) for other, path in zip(later, paths[1:], strict=True)),
+    ]
+    case = first.like(Stacked([channel for volume in aligned for channel in volume.channels]))
+    case.files = [file for volume in volumes for file in volume.files]
+    return case
+
+
+def _read_one(path: Path, reading: Reading, room: Room, channels: int | None) -> Volume:
+    module = _format_of(path).load()
+    with _blaming(path):
+        stored = module.read(path, reading, room)
+        volume = as_volume(stored, reading, channels)
+    volume.files = stored.files or [path]
+    return volume
+
+
+def is_dicom(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(_DICOM_MARK.stop)[_DICOM_MARK] == b"DICM" or path.suffix.lower() == ".dcm"
+
+
+def _format_of(path: Path) -> Format:
+    try:
+        if path.is_dir():
+            is_unfinished = path.suffix == ".partial" and (path / "run.json").is_file()
+            return ZARR if is_zarr(path) or is_zarr_name(path) or is_unfinished else DICOM
+        if (is_dicom(path), extension := extension_of(path)) == (True, None):
+            return DICOM
+    except OSError as error:
+        raise VolumeError(f"Cannot read the volume {str(path)!r}: {error.strerror}.") from error
+    if extension is None:
+        raise VolumeError(
+            f"The volume {str(path)!r} is not NIfTI, MGZ, NRRD, MHA, TIFF, Zarr, .npy, HDF5 or DICOM, by its name."
+        )
+    return FORMATS[extension]
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """A reader's own errors are the end of a sentence about the file."""
+    subject = f"The volume {str(path)!r}"
+    try:
+        yield
+    except VolumeError as error:
+        raise VolumeError(f"{subject} {str(error).rstrip('.')}.") from error
+    except VoxelithError:
+        raise
+    except MemoryError as error:
+        raise VolumeError(f"{subject} declares more voxels than memory can hold.") from error
+    except PermissionError as error:
+        raise VolumeError(f"Cannot read {str(error.filename or path)!r}: {error.strerror}.") from error
+    except Exception as error:  # Each library has its own.
+        raise VolumeError(f"{subject} is truncated or damaged: {' '.join(str(error).split()).rstrip('.')}.") from error
+
+
+def _on_grid_of(first: Volume, other: Volume, first_path: Path, path: Path) -> Volume:
+    """Its voxels may be in another order."""
+    own, wanted = other.geometry, first.geometry
+    turned = other.turned(*own.turn_to(first.orientation)) if first.orientation and other.orientation else other
+    corners = np.array([[*corner, 1] for corner in product(*((0, size - 1) for size in first.grid))]).T
+    if own.is_anatomical and wanted.is_anatomical:
+        distance = abs(np.linalg.solve(wanted.affine, turned.geometry.affine) @ corners - corners).max()
+    else:
+        distance = (abs(own.spacing / wanted.spacing - 1) * first.grid).max() * (own.has_spacing and wanted.has_spacing)
+    if turned.grid != first.grid or distance > _SAME_PLACE:
+        grids = (f"{str(p)!r} has {describe(v.grid, v.geometry)}" for p, v in ((first_path, first), (path, other)))
+        apart = f" Their voxels lie up to {distance:.3g} voxels apart." * (turned.grid == first.grid)
+        raise VolumeError(f"The channels of a case must be on one grid, but {', and '.join(grids)}.{apart}")
+    return turned

@@ -1,0 +1,187 @@
+"""An array as a file holds it, and the choices that make a volume of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from voxelith.errors import ArgumentError, VolumeError
+from voxelith.ops.arguments import flag
+from voxelith.shapes.dtypes import is_supported
+from voxelith.storage.pieces import Sliceable
+from voxelith.storage.views import Stacked, arranged, converted, layers
+from voxelith.volumes.geometry import Geometry, parse_orientation
+from voxelith.volumes.options import number, numbers, parse_spacing
+from voxelith.volumes.volume import Volume
+
+_Item = TypeVar("_Item")
+_SPATIAL = "zyxijk"
+_MOST_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a file leaves open, or gets wrong."""
+
+    series: str | int | None = None  # which of the images in a file or folder
+    frame: int | None = None  # which time point
+    channel: int | Sequence[int] | str | None = None  # which channels
+    input_axes: str | None = None  # a letter for each stored axis: t, c, and z, y, x or i, j, k
+    input_spacing: float | Sequence[float] | str | None = None
+    input_orient: str | None = None
+    fill_gaps: bool = False  # between unevenly spaced slices
+
+    def __post_init__(self) -> None:
+        for name, parse in _PARSERS.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, parse(name, value))
+
+
+def _parse_axes(name: str, value: object) -> str:
+    letters = value.lower() if isinstance(value, str) else ""
+    spatial = set(letters) - set("tc")
+    if len(set(letters)) != len(letters) or spatial not in (set("zyx"), set("ijk")):
+        raise ArgumentError(
+            f"{name} takes z, y and x, with any t and c, in the file's order, as in czyx, not {value!r}."
+        )
+    return letters
+
+
+_PARSERS: dict[str, Any] = {
+    "series": lambda _, value: str(value),
+    "frame": partial(number, kind=int, wanted="an index from 0", accepts=lambda index: index >= 0),
+    "channel": partial(numbers, kind=int, wanted="indices from 0", accepts=lambda index: index >= 0),
+    "input_axes": _parse_axes,
+    "input_spacing": parse_spacing,
+    "input_orient": parse_orientation,
+    "fill_gaps": partial(flag, "reading"),
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """`axes` has a letter for each axis, as `input_axes` has, or ? where the file does not say. Without a `geometry`,
+    `steps` and `origins` give what is known by letter, in millimetres if it `has_unit`.
+    """
+
+    array: Sliceable
+    axes: str | None = None
+    geometry: Geometry | None = None
+    steps: Mapping[str, float] = field(default_factory=dict)
+    origins: Mapping[str, float] = field(default_factory=dict)
+    has_unit: bool = True
+    files: Sequence[Path] = ()  # if not only the one that was named
+
+
+def named_axes(names: Any) -> str | None:
+    """A file's own names for its axes, if they are such letters."""
+    letters = [str(name).lower() for name in names or ()]
+    is_known = all(letter in (*"tczyx",) for letter in letters) and len(set(letters)) == len(letters) > 2
+    return "".join(letters) if is_known else None
+
+
+def choose(images: Sequence[tuple[Sequence[str], str, _Item]], series: object, what: str) -> _Item:
+    """Each image has its names, with the one to show first, and a description."""
+    found = [image for image in images if series is None or series == image[0][0]]
+    found = found or [image for image in images if series in image[0]]
+    if len(found) == 1:
+        return found[0][2]
+    listing = "; ".join(f"{names[0]!r} ({text})" for names, text, _ in (found or images)[:_MOST_LISTED])
+    listing += "; and more" * (len(found or images) > _MOST_LISTED)
+    cause = f"holds {len(found)} {what}" if found else f"has none named {series!r} among its {what}"
+    raise VolumeError(f"{cause}. --series picks one of: {listing}")
+
+
+def as_volume(stored: Stored, reading: Reading, channels: int | None) -> Volume:
+    """An axis that may be time is taken for the `channels` that a network wants, if it has as many."""
+    shape, dtype = tuple(stored.array.shape), stored.array.dtype
+    if not is_supported(dtype) or 0 in shape:
+        raise VolumeError(f"is not a grid of real numbers: it holds {dtype} {shape}")
+    letters = _letters(stored, reading)
+    spatial = [axis for axis, letter in enumerate(letters) if letter in _SPATIAL]
+    time, channel = _time_and_channel(shape, letters, reading, channels)
+    if (reading.frame or 0) >= (frames := 1 if time is None else shape[time]):
+        raise VolumeError(f"has {frames} time point(s), so --frame {reading.frame} is none of them: the first is 0")
+    fixed = {} if time is None else {time: reading.frame or 0}
+    data = arranged(stored.array, [channel, *[None] * (3 - len(spatial)), *spatial], fixed=fixed)
+    chosen: Any = reading.channel or range(data.shape[0])
+    if max(chosen) >= data.shape[0]:
+        raise VolumeError(f"has {data.shape[0]} channel(s), so --channel {max(chosen)} is none of them: the first is 0")
+    if len(chosen) == 1:
+        data = arranged(data, [1, 2, 3], fixed={0: chosen[0]})
+    elif reading.channel:
+        data = Stacked([layers(data)[index] for index in chosen])
+    return Volume(converted(data, dtype.newbyteorder("=")), _geometry(stored, letters, reading))
+
+
+def _letters(stored: Stored, reading: Reading) -> str:
+    shape = tuple(stored.array.shape)
+    if given := reading.input_axes:
+        if len(given) > len(shape) or any(size > 1 for size in shape[len(given) :]):
+            raise VolumeError(f"has the shape {shape}, which --input-axes {given} does not fit")
+        places = ([letter in _SPATIAL for letter in each[: len(given)]] for each in (given, stored.axes or given))
+        if stored.geometry and len(set(map(tuple, places))) > 1:
+            raise VolumeError(f"has the axes {stored.axes}: --input-axes cannot move those that its geometry describes")
+        return given.ljust(len(shape), "?")
+    letters = stored.axes or _unnamed(shape)
+    if sum(letter in _SPATIAL for letter in letters) == 3:
+        return letters
+    others = [axis for axis, letter in enumerate(letters) if letter not in _SPATIAL and shape[axis] > 1]
+    depths = [axis for axis in others if letters[axis] == "?"] or [axis for axis in others if letters[axis] == "t"]
+    if len(depths) == 1:  # A video's frames are its depth.
+        return letters[: depths[0]] + ("k" if letters[depths[0]] == "t" else "z") + letters[depths[0] + 1 :]
+    if others:
+        raise VolumeError(
+            f"has the shape {shape} and calls its axes {letters}, so it has no depth. "
+            f"--input-axes says what they are, as in {'tczyx'[-len(shape) :]}"
+        )
+    return letters
+
+
+def _unnamed(shape: tuple[int, ...]) -> str:
+    """Anything else comes before the spatial axes, except for a last axis of length 1."""
+    if len(shape) < 3:
+        raise VolumeError(f"has the shape {shape}, and a volume needs three axes")
+    rank = len(shape)
+    while rank > 3 and shape[rank - 1] == 1 and any(size > 1 for size in shape[: rank - 3]):
+        rank -= 1
+    return ("?" * (rank - 3) + "zyx").ljust(len(shape), "?")
+
+
+def _time_and_channel(
+    shape: tuple[int, ...], letters: str, reading: Reading, channels: int | None
+) -> tuple[int | None, int | None]:
+    others = [(letter, axis) for axis, letter in enumerate(letters) if letter not in _SPATIAL and shape[axis] > 1]
+    roles = dict(others)
+    if len(roles) < len(others) or len(roles) > 2:
+        raise VolumeError(
+            f"has the shape {shape}, and does not say which axis is time and which the channels. "
+            "--input-axes says so, as in tczyx"
+        )
+    if (unnamed := roles.pop("?", None)) is not None:
+        is_time = "c" in roles or ("t" not in roles and reading.frame is not None)
+        if not roles and not is_time and not reading.channel and channels not in (None, shape[unnamed]):
+            raise VolumeError(
+                f"has the shape {shape}, whose axis of {shape[unnamed]} may be time or channels, and the network takes "
+                f"{channels} channel(s). --frame N picks a time point, --channel picks channels, and --input-axes says "
+                "what each axis is"
+            )
+        roles["t" if is_time else "c"] = unnamed
+    if "t" in roles and reading.frame is None:
+        raise VolumeError(
+            f"has {shape[roles['t']]} time points, in the shape {shape}. --frame N picks one, and --input-axes with "
+            "a c for that axis makes them channels"
+        )
+    return roles.get("t"), roles.get("c")
+
+
+def _geometry(stored: Stored, letters: str, reading: Reading) -> Geometry:
+    spatial = "".join(letter for letter in letters if letter in _SPATIAL).rjust(3, "z")
+    steps, origins = [stored.steps.get(axis) for axis in spatial], [stored.origins.get(axis, 0) for axis in spatial]
+    geometry = stored.geometry or Geometry.of_spacing(steps, origins, stored.has_unit)
+    if isinstance(reading.input_spacing, tuple):
+        geometry = geometry.with_spacing(reading.input_spacing)
+    return geometry.with_orientation(reading.input_orient) if reading.input_orient else geometry

@@ -1,0 +1,30 @@
+"""From a volume to a file, whole or not at all."""
+
+from pathlib import Path
+
+from voxelith.errors import OutputError
+from voxelith.files import atomic_write, check_writable
+from voxelith.volumes.formats import FORMATS, WRITTEN, ZARR, Format, extension_of
+from voxelith.volumes.partial_zarr import PartialZarr
+from voxelith.volumes.volume import Volume
+
+
+def output_format(path: Path, are_labels: bool) -> Format:
+    """Raise now what writing would raise after the work is done."""
+    if (extension := extension_of(path)) is None or not (found := FORMATS[extension]).is_written:
+        raise OutputError(f"Cannot write {str(path)!r}: the name must end in {WRITTEN}.")
+    if extension == ".seg.nrrd" and not are_labels:
+        raise OutputError(f"Cannot write {str(path)!r}: a .seg.nrrd file holds labels, so ask for --labels.")
+    found.load()
+    if found != ZARR:
+        check_writable(path)
+    return found
+
+
+def write_file(path: Path, volume: Volume) -> None:
+    if (found := output_format(path, volume.label_names is not None)) == ZARR:
+        with PartialZarr(path) as partial:
+            partial.publish(volume)
+    else:
+        with atomic_write(path) as temporary:
+            found.load().write(temporary, volume)
