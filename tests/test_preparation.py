@@ -35,7 +35,8 @@ def code_of(order):
 def test_the_grid_and_values_of_conform(rng, rounds, order, interpolation):
     for _ in range(rounds(25)):
         affine = [OBLIQUE, SHEARED, np.diag([1, 2, 3, 1])][rng.integers(3)] @ np.diag([*rng.uniform(0.6, 1.5, 3), 1])
-        data, code = rng.standard_normal(rng.integers(2, 20, 3)), code_of(ORDERS[rng.integers(48)])
+        # The middle of two voxels is the edge itself, where rounding decides whether nibabel pads.
+        data, code = rng.standard_normal(rng.integers(3, 20, 3)), code_of(ORDERS[rng.integers(48)])
         size, spacing, fill = rng.integers(1, 30, 3).tolist(), rng.uniform(0.7, 4, 3).tolist(), rng.integers(-9, 2)
         image = nibabel.Nifti1Image(data, affine)
         want = processing.conform(image, size, spacing, order, cval=float(fill), orientation=code)
