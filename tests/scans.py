@@ -86,6 +86,26 @@ def save_dicom(folder, data, affine=OBLIQUE, series=1, time=0, slope=1, intercep
     return paths
 
 
+def save_frames(name, slices, kind=uid.EnhancedCTImageStorage):
+    """One file of these slices, in this order."""
+
+    def group(image, **sequences):
+        found = pydicom.Dataset()
+        for sequence, names in sequences.items():
+            found.update({f"{sequence}Sequence": [pydicom.Dataset()]})
+            found[f"{sequence}Sequence"][0].update({name: image.pop(name).value for name in names.split()})
+        return found
+
+    images = list(map(pydicom.dcmread, slices))
+    whole, frames = images[0], np.stack([image.pixel_array for image in images])
+    own = {"PlanePosition": "ImagePositionPatient", "PixelValueTransformation": "RescaleSlope RescaleIntercept"}
+    whole.PerFrameFunctionalGroupsSequence = [group(image, **own) for image in images]
+    shared = group(whole, PlaneOrientation="ImageOrientationPatient", PixelMeasures="PixelSpacing")
+    whole.SharedFunctionalGroupsSequence, whole.SOPClassUID = [shared], kind
+    whole.set_pixel_data(frames, "MONOCHROME2", 16)
+    whole.save_as(name, enforce_file_format=True)
+
+
 def load(name):
     """The voxels with any channels first, and the affine if the format has one."""
     name = str(name)

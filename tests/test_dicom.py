@@ -7,7 +7,7 @@ import nrrd
 import numpy as np
 import pydicom
 import pytest
-from scans import OBLIQUE, SHEARED, save_dicom, voxelith
+from scans import OBLIQUE, SHEARED, save_dicom, save_frames, voxelith
 from small_networks import dilated
 
 import voxelith as vx
@@ -81,6 +81,54 @@ def test_a_truncated_last_slice_is_not_left_out(scan, packed, length):
     last.write_bytes(last.read_bytes()[: length - 10 * packed])  # Packed voxels are followed by an end mark.
     with pytest.raises(vx.VolumeError, match=f"{last.name!r}, that is truncated"):
         vx.read_volume("a")
+
+
+@pytest.mark.parametrize("kind", ["EnhancedCT", "EnhancedMR", "EnhancedPET", "LegacyConvertedEnhancedMR"])
+@pytest.mark.parametrize("order", [range(8), range(7, -1, -1), [0, 2, 4, 6, 1, 3, 5, 7]])
+def test_frames_are_placed_as_slices_are(scan, kind, order):
+    paths = save_dicom("a", scan, SHEARED, slope=2, intercept=-10)
+    save_frames("a.dcm", [paths[k] for k in order], getattr(pydicom.uid, f"{kind}ImageStorage"))
+    volume = vx.read_volume("a.dcm")
+    assert np.array_equal(volume, scan) and np.allclose(volume.affine, SHEARED, atol=1e-4)
+    assert volume.files == [Path("a.dcm")]
+
+
+def test_frames_that_are_no_even_stack(scan):
+    paths = save_dicom("a", scan)
+    save_frames("time.dcm", paths + save_dicom("b", -scan))
+    assert np.array_equal(vx.read_volume("time.dcm", frame=1), -scan)
+    for cause, slices in {
+        "missing slice.*--fill-gaps": paths[:3] + paths[4:],
+        "slopes or intercepts of their own": paths[:3] + save_dicom("c", scan, slope=2)[3:],
+    }.items():
+        save_frames("a.dcm", slices)
+        with pytest.raises(vx.VolumeError, match=cause):
+            vx.read_volume("a.dcm")
+
+
+def test_no_geometry_is_made_up(scan):
+    film = pydicom.Dataset()
+    film.SOPClassUID = pydicom.uid.UltrasoundMultiFrameImageStorage
+    film.set_pixel_data(scan.T.astype(np.uint8), "MONOCHROME2", 8)
+    film.save_as("film.dcm", enforce_file_format=True)
+    volume = vx.read_volume("film.dcm")
+    assert np.array_equal(volume, scan.astype(np.uint8)) and (volume.orientation, volume.spacing) == (None, None)
+    save_dicom("a", scan, PixelSpacing=None)
+    with pytest.raises(vx.VolumeError, match="--input-spacing"):
+        vx.read_volume("a")
+    assert np.allclose(vx.read_volume("a", input_spacing="1,2,2.5").affine, OBLIQUE, atol=1e-4)
+
+
+def test_slices_that_share_an_identifier_are_no_copies(scan):
+    save_dicom("a", scan, SOPInstanceUID="1.2.4")
+    assert np.array_equal(vx.read_volume("a"), scan)
+
+
+@pytest.mark.parametrize("characters", ["ISO_IR 100", "ISO_IR 192"])
+def test_a_description_with_accents(scan, characters):
+    save_dicom("a", scan, SpecificCharacterSet=characters, SeriesDescription="Schädel")
+    save_dicom("a", -scan, series=2)
+    assert np.array_equal(vx.read_volume("a", series="Schädel"), scan)
 
 
 def test_what_makes_no_volume(scan):

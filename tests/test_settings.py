@@ -16,6 +16,7 @@ from scipy.special import expit, softmax
 from small_networks import dilated
 
 import voxelith as vx
+from voxelith.volumes import preview
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -166,7 +167,12 @@ def test_convert_stores_nothing_that_could_not_run(scan, flags, words):
 
 @pytest.mark.parametrize(
     "content",
-    [["air", "é", "b"], {"0": "air", "2": "b", "1": "é"}, {"name": "x", "labels": {"air": 0, "b": 2, "é": 1}}],
+    [
+        ["air", "é", "b"],
+        {"0": "air", "2": "b", "1": "é"},
+        {"name": "x", "labels": {"air": 0, "b": 2, "é": 1}},
+        {"labels": {"air": "0", "b": "2", "é": "1", "ignore": "3"}},
+    ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_label_files(scan, content, encoding):
@@ -179,6 +185,29 @@ def test_label_files(scan, content, encoding):
 def test_a_label_file_that_is_unclear(scan, text):
     Path("names.json").write_text(text)
     assert "'names.json' is not JSON with names" in voxelith("convert plain.onnx -o m.onnx --label-file names.json", 1)
+
+
+def test_regions_are_not_taken_for_labels(scan):
+    Path("names.json").write_text('{"labels": {"background": 0, "all": [1, 2], "b": 2}, "regions_class_order": [1, 2]}')
+    assert "--activation sigmoid" in voxelith("convert plain.onnx -o m.onnx --label-file names.json", 1)
+
+
+@pytest.mark.parametrize(("name", "shown"), [("Côte é", "Cote e"), ("灰白質", "Label 1")])
+def test_a_preview_without_a_font_for_a_name(monkeypatch, name, shown):
+    monkeypatch.setattr(preview, "_SYSTEM_FONTS", ("absent.ttf",))
+    scan = vx.Volume(np.ones((4, 4, 4), np.uint8))
+    for path, text in {"a.png": name, "b.png": shown}.items():
+        preview.write_preview(Path(path), scan, scan.like(scan.data, {1: text}))
+    assert Path("a.png").read_bytes() == Path("b.png").read_bytes()
+
+
+def test_what_was_cropped_counts_as_background(scan):
+    flags = "--activation sigmoid --threshold 0.3 --size 4 --scale zscore --report o.json --overwrite"
+    counted = []
+    for output in ("labels", "raw"):
+        voxelith(f"run plain.onnx scan.nii -o o.nii --{output} {flags}")
+        counted.append(json.loads(Path("o.json").read_text())["cases"][0]["labels"])
+    assert counted[0] == counted[1]
 
 
 def test_names_stay_text_in_every_output(scan):

@@ -184,6 +184,25 @@ def test_a_microscopes_spacing_reaches_the_output(rng, scan, source):
     assert shift == [{"type": "translation", "translation": [10] * 3}] * (source == "a.ome.zarr")
 
 
+@pytest.mark.parametrize(
+    ("space", "signs"),
+    [("right-anterior-superior-time", [1, 1]), ("LAST", [-1, 1]), ("left-posterior-superior-time", [-1, -1])],
+)
+def test_an_nrrd_space_with_time(scan, space, signs):
+    affine = np.diag([*signs, 1, 1]) @ OBLIQUE
+    steps = np.column_stack([affine[:, :3], [0, 0, 0, 1]]).T
+    nrrd.write("a.nrrd", scan[..., None], {"space": space, "space directions": steps, "space origin": affine[:, 3]})
+    assert np.allclose(vx.read_volume("a.nrrd").affine, OBLIQUE)
+
+
+def test_an_nrrd_space_without_anatomy_keeps_its_place(scan):
+    place = {"space directions": OBLIQUE[:3, :3].T, "space origin": OBLIQUE[:3, 3]}
+    nrrd.write("a.nrrd", scan, {"space dimension": 3, **place})
+    vx.write_volume("b.nrrd", volume := vx.read_volume("a.nrrd"))
+    assert volume.orientation is None
+    assert all(np.allclose(nrrd.read_header("b.nrrd")[name], value) for name, value in place.items())
+
+
 def test_nifti_units_and_missing_codes():
     image = nibabel.Nifti1Image(np.ones((2, 3, 4), "f"), np.diag([20, 30, 40, 1]))
     image.header.set_xyzt_units("micron")

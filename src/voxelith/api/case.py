@@ -12,7 +12,7 @@ from voxelith.api.scores import LabelsOf
 from voxelith.errors import ShapeError
 from voxelith.ir import Array
 from voxelith.storage.boxes import Box
-from voxelith.storage.pieces import Mapped, Sliceable
+from voxelith.storage.pieces import Mapped, Sliceable, read_box
 from voxelith.storage.scratch import Room
 from voxelith.volumes.formats import file_order
 from voxelith.volumes.preparation import Preparation, Prepared, Steps
@@ -61,12 +61,22 @@ class Case:
 
     def labels(self, result: Volume) -> Volume:
         """Those of a result of any kind."""
-        return result if self.gives_labels else self._named(result, LabelsOf(result.data, self.prediction.rule))
+        if self.gives_labels:
+            return result
+        labels: Sliceable = LabelsOf(result.data, self.prediction.rule)
+        if self._preparation.crops:  # The raw value 0 of what was cropped may be above a threshold.
+            seen = self._preparation.restore(np.broadcast_to(np.uint8(1), self._preparation.grid)).data
+            labels = Mapped(labels, partial(_masked, seen), labels.dtype)
+        return self._named(result, labels)
 
     def _named(self, like: Volume, labels: Sliceable) -> Volume:
         if self._values is not None:
             labels = Mapped(labels, partial(_looked_up, self._values), self._values.dtype)
         return Volume(labels, like.geometry, self.label_names)
+
+
+def _masked(mask: Sliceable, piece: Array, box: Box) -> Array:
+    return piece * read_box(mask, box)
 
 
 def _looked_up(values: Any, piece: Array, _: Box) -> Array:

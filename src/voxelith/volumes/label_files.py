@@ -20,7 +20,16 @@ def read_label_names(path: Path) -> Any:
     try:
         found = json.loads(path.read_bytes(), object_pairs_hook=unique)
         if isinstance(found, dict) and isinstance(found.get("labels"), dict | list):
+            if "regions_class_order" in found:
+                raise ArgumentError(
+                    f"The label file {str(path)!r} names regions that overlap, and not labels. Use --activation "
+                    "sigmoid, --label-values with 0 and then its regions_class_order, and --label-names."
+                )
             found = found["labels"]
+            if isinstance(found, dict):
+                found.pop("ignore", None)  # nnU-Net's mark for voxels without annotation, which no network gives
+        if isinstance(found, dict) and not all(map(str.isdecimal, found)):
+            found = {key: int(x) if isinstance(x, str) and x.isdecimal() else x for key, x in found.items()}
         if isinstance(found, dict) and all(type(value) is int for value in found.values()):
             return unique([(str(value), name) for name, value in found.items()])
         if isinstance(found, dict | list) and all(
@@ -28,6 +37,8 @@ def read_label_names(path: Path) -> Any:
         ):
             return found
         raise ValueError('it must be as ["background", "liver"], {"1": "liver"} or {"liver": 1}')
+    except ArgumentError:
+        raise
     except OSError as error:
         raise ArgumentError(f"Cannot read the label file {str(path)!r}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:

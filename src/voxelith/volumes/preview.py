@@ -1,7 +1,11 @@
 """A picture of a result: three orthogonal slices of the scan, with the labels laid over them."""
 
+import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from nibabel import orientations
@@ -18,6 +22,7 @@ from voxelith.volumes.volume import Volume
 _PANEL = 420  # pixels
 _OPACITY = 107
 _LINE, _COLUMNS, _MOST_NAMES = 22, 4, 32  # of the legend
+_SYSTEM_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf")
 
 # For a cut across each axis of a volume in RAS order: its name, and the sides at its left, right, top and bottom.
 _VIEWS = (("sagittal", "PASI"), ("coronal", "LRSI"), ("axial", "LRAP"))
@@ -70,7 +75,8 @@ def write_preview(path: Path, scan: Volume, result: Volume) -> None:
     for index, label in enumerate(legend):
         entry = Image.new("RGB", (3 * _PANEL // _COLUMNS, _LINE))
         ImageDraw.Draw(entry).rectangle((12, 5, 24, 17), colour(label))
-        ImageDraw.Draw(entry).text((32, _LINE // 2), names[label], "white", ImageFont.load_default(14), "lm")
+        text, font = _legible(names[label], label)
+        ImageDraw.Draw(entry).text((32, _LINE // 2), text, "white", font, "lm")
         picture.paste(entry, (index % _COLUMNS * entry.width, _PANEL + index // _COLUMNS * _LINE))
     with atomic_write(path) as temporary:
         picture.save(temporary, "PNG")
@@ -80,6 +86,19 @@ def _legend(shown: Array, names: Mapping[int, str]) -> list[int]:
     """The named labels that cover most."""
     values, counts = np.unique(shown, return_counts=True)
     return sorted([int(x) for x in values[np.argsort(-counts)] if x and names.get(int(x))][:_MOST_NAMES])
+
+
+def _legible(name: str, label: int) -> tuple[str, Any]:
+    """Pillow's own font has little beyond ASCII. Where no font will do, accents go, or else the whole name."""
+    fonts: list[Any] = [own := ImageFont.load_default(14)]
+    for file in _SYSTEM_FONTS * (not name.isascii()):
+        with suppress(OSError):
+            fonts.append(ImageFont.truetype(file, 13))
+    plain = "".join(letter for letter in unicodedata.normalize("NFKD", name) if not unicodedata.combining(letter))
+    for text, font in product((name, plain), fonts):
+        if bytes(font.getmask("\uffff")) not in (bytes(font.getmask(x)) for x in text if not x.isascii()):
+            return text, font
+    return f"Label {label}", own
 
 
 def _sampled(array: Sliceable, box: Box) -> Array:

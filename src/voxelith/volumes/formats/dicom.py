@@ -1,18 +1,18 @@
-"""DICOM series. SimpleITK reads each file, and the slices are ordered and placed by their own positions, so a tilted
-gantry gives a sheared grid.
+"""DICOM series. SimpleITK reads each file, and slices or frames are ordered and placed by their own positions, so a
+tilted gantry gives a sheared grid.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from voxelith.errors import VolumeError
+from voxelith.errors import VolumeError, extra
 from voxelith.ir import Array
 from voxelith.storage.pieces import write_box
 from voxelith.storage.scratch import Room
@@ -22,6 +22,7 @@ from voxelith.volumes.geometry import Geometry
 from voxelith.volumes.stored import Reading, Stored, choose
 
 _TAGS = {
+    "characters": "0008|0005",
     "type": "0008|0008",
     "class": "0008|0016",
     "instance": "0008|0018",
@@ -31,6 +32,7 @@ _TAGS = {
     "order": "0020|0013",
     "position": "0020|0032",
     "directions": "0020|0037",
+    "spacing": "0028|0030",
     "bits": "0028|0100",
 }
 _IO, _HEAD_BYTES = "GDCMImageIO", 1024
@@ -48,6 +50,7 @@ class _Image:
     components: int
     dtype: Any
     affine: Array
+    frame: Array | None = None  # its voxels, if it is one of several in its file
 
     @property
     def directions(self) -> Array:
@@ -59,6 +62,8 @@ class _Image:
 
     def voxels(self) -> Array:
         """(i, j, k, components)"""
+        if self.frame is not None:
+            return self.frame
         try:
             if any(syntax in _head(self.path) for syntax in _PLAIN_SYNTAXES):
                 size = int(np.prod(self.size, dtype=float)) * self.components * int(self.tags["bits"] or 8) // 8
@@ -81,15 +86,20 @@ def _open(path: Path) -> _Image | None:
     found = {name: reader.GetMetaData(tag) if reader.HasMetaDataKey(tag) else "" for name, tag in _TAGS.items()}
     dtype = itk.GetArrayViewFromImage(itk.Image([1, 1], reader.GetPixelID())).dtype
     tags = {name: text.strip(" \0") for name, text in found.items()}
+    if tags["characters"] == "ISO_IR 100":  # ITK passes the bytes on as if they were UTF-8.
+        tags["description"] = tags["description"].encode(errors="surrogateescape").decode("latin-1")
     return _Image(path, tags, reader.GetSize(), reader.GetNumberOfComponents(), dtype, lps_affine(reader))
 
 
 def read(path: Path, reading: Reading, room: Room) -> Stored:
     files = sorted(file for file in path.rglob("[!.]*") if file.is_file()) if path.is_dir() else [path]
     opened = {file: _open(file) for file in files}
-    images = list({image.tags["instance"] or image.path: image for image in opened.values() if image}.values())
+    images = _without_copies([image for image in opened.values() if image])
     if not images:
-        cause = "is a folder, and not a Zarr array or a DICOM series. For a batch of cases, name a folder as the output"
+        cause = (
+            "is a folder, and not a Zarr array or a DICOM series. If each volume in it is a case, name it as the input "
+            "of a batch, and name a folder as the output"
+        )
         raise VolumeError(cause if path.is_dir() else "is not DICOM")
     stack = choose(list(_stacks(images)), reading.series, "series")
     first = stack[0]
@@ -99,12 +109,31 @@ def read(path: Path, reading: Reading, room: Room) -> Stored:
     if "MOSAIC" in first.tags["type"]:
         raise VolumeError("is a series of mosaics. Convert it to NIfTI first, as with dcm2niix")
     if first.size[2] > 1:
-        return Stored(first.voxels(), "ijkc", Geometry.of_lps(first.affine), files=[first.path])
+        return _of_frames(first, reading.fill_gaps, room)
     if not path.is_dir():
         raise VolumeError("is one slice. Name the folder of its series")
     if not all(image.tags["position"] and image.tags["directions"] for image in stack):
         raise VolumeError("has slices that do not say where they lie, so they make no volume")
+    if not (first.tags["spacing"] or reading.input_spacing):
+        raise VolumeError("has slices that do not say how large a pixel is. --input-spacing gives the spacing")
     return _stacked(stack, reading.fill_gaps, room)
+
+
+def _without_copies(images: Sequence[_Image]) -> list[_Image]:
+    """Some anonymisers give all images one identifier, so that alone does not tell."""
+    keys = ((x.tags["instance"] or x.path, *(x.tags[name] for name in ("series", "order", "position"))) for x in images)
+    return list(dict(zip(keys, images, strict=True)).values())
+
+
+def _of_frames(image: _Image, fills_gaps: bool, room: Room) -> Stored:
+    with extra("itk"):
+        from voxelith.volumes.formats.dicom_frames import frame_affines
+
+    voxels = image.voxels()
+    if (affines := frame_affines(image.path, image.affine, image.size[2])) is None:
+        return Stored(voxels, "ijkc", Geometry(), files=[image.path])
+    frames = [replace(image, affine=affine, frame=voxels[:, :, k : k + 1]) for k, affine in enumerate(affines)]
+    return replace(_stacked(frames, fills_gaps, room), files=[image.path])
 
 
 def _stacks(images: Sequence[_Image]) -> Iterator[tuple[list[str], str, list[_Image]]]:

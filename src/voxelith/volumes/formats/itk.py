@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -172,9 +172,15 @@ def _nrrd_geometry(reader: Any, fields: dict[str, str]) -> Geometry:
     """ITK makes up whatever the file leaves out, and knows no units."""
     units = re.findall('"([^"]+)"', fields.get("spaceunits", fields.get("units", "")))
     unit = next(filter(None, map(millimetres, units)), 1)
-    if re.match("left|right|[lr][ap]s", fields.get("space", "").lower()):
-        return Geometry.of_lps(lps_affine(reader), unit)
-    is_spaced = "spacedirections" in fields or "spacings" in fields
+    space, affine = fields.get("space", "").lower(), lps_affine(reader)
+    if re.match("left|right|[lr][ap]s", space):
+        if space.endswith(("time", "st")):  # ITK turns only the spaces without time to LPS.
+            sides = "".join(word[0] for word in space.split("-")) if "-" in space else space
+            affine = np.diag([1 if sides[0] == "l" else -1, 1 if sides[1] == "p" else -1, 1, 1]) @ affine
+        return Geometry.of_lps(affine, unit)
+    if "spacedirections" in fields:
+        return replace(Geometry.of_world(affine, unit), is_anatomical=False)
+    is_spaced = "spacings" in fields
     return Geometry.of_spacing([unit * step for step in (*reader.GetSpacing(), 1, 1)[:3]]) if is_spaced else Geometry()
 
 
