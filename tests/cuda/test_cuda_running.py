@@ -1,6 +1,7 @@
 """Where arrays are and when work runs: other libraries, streams, tiles, and tensors past 2^31 elements."""
 
 import os
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -156,6 +157,16 @@ def test_cupy_on_its_own_stream():
         assert vx.runtime.as_operand(x, "x").address == x.data.ptr
 
 
+def test_with_arrays_of_two_libraries_each_stream_waits_for_the_other(gpu, monkeypatch):
+    cuda = Mock(**{"current_device.return_value": gpu.index})
+    monkeypatch.setattr(torch, "cuda", cuda)
+    pytorchs, others = cuda.current_stream(), cuda.ExternalStream()
+    with Gpu.working(gpu, {None, 7}):
+        pytorchs.wait_stream.assert_called_once_with(others)
+        others.wait_stream.assert_not_called()
+    others.wait_stream.assert_called_once_with(pytorchs)
+
+
 @needs_hardware
 def test_jax():
     jnp = pytest.importorskip("jax.numpy")
@@ -184,7 +195,7 @@ def test_past_2_to_the_31_elements():
     for function in (
         lambda x: vx.relu(vx.conv(x, w, padding=1)),
         lambda x: vx.conv(x, w[:, :1], padding=1, groups=8),
-        lambda x: vx.max_pool(x, 3, 1, 1),
+        lambda x: vx.max_pool(x, 3, stride=1, padding=1),
         lambda x: vx.softmax(x, 1),
     ):
         torch.testing.assert_close(function(x)[:, :, -6:], function(crop)[:, :, -6:], rtol=2e-3, atol=2e-3)

@@ -75,7 +75,8 @@ class Gpu:
     @contextmanager
     def working(self, streams: Collection[int | None]) -> Iterator[int]:
         """Makes this GPU the current one, and gives the stream to work on: that of the arguments' library, if they all
-        have one; or else PyTorch's, which None stands for, once it has waited for the others.
+        have one; or else PyTorch's, which None stands for. That waits for the others, and then they wait for it, since
+        their libraries may read an `out` or overwrite an argument next.
         """
         with ExitStack() as stack:
             if torch.cuda.current_device() != self.index:
@@ -86,6 +87,7 @@ class Gpu:
                     stack.enter_context(torch.cuda.stream(own))
                 else:
                     torch.cuda.current_stream().wait_stream(own)
+                    stack.callback(own.wait_stream, torch.cuda.current_stream())
             yield self.stream()
 
     def mark(self) -> Any:
