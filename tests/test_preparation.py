@@ -35,15 +35,31 @@ def code_of(order):
 def test_the_grid_and_values_of_conform(rng, rounds, order, interpolation):
     for _ in range(rounds(25)):
         affine = [OBLIQUE, SHEARED, np.diag([1, 2, 3, 1])][rng.integers(3)] @ np.diag([*rng.uniform(0.6, 1.5, 3), 1])
-        # The middle of two voxels is the edge itself, where rounding decides whether nibabel pads.
-        data, code = rng.standard_normal(rng.integers(3, 20, 3)), code_of(ORDERS[rng.integers(48)])
+        data, code = rng.standard_normal(rng.integers(2, 20, 3)), code_of(ORDERS[rng.integers(48)])
         size, spacing, fill = rng.integers(1, 30, 3).tolist(), rng.uniform(0.7, 4, 3).tolist(), rng.integers(-9, 2)
         image = nibabel.Nifti1Image(data, affine)
         want = processing.conform(image, size, spacing, order, cval=float(fill), orientation=code)
         options = {"orient": code, "spacing": spacing, "size": size, "fill": fill, "interpolation": interpolation}
         got = vx.prepare(vx.Volume(data, affine), **options)
+        to_source = np.linalg.solve(affine, want.affine)
+        if (abs(np.linalg.norm(to_source[:3, :3], axis=0) - 1) < 0.005).any():
+            continue
+        places = nibabel.affines.apply_affine(to_source, np.moveaxis(np.indices(size), 0, 3))
+        ties = [places, places - data.shape + 1, *[places % 1 - 0.5] * (order == 0)]
+        clear = (np.abs(ties) > 1.1e-3).all((0, -1))
         assert np.allclose(got.affine, want.affine) and got.orientation == code
-        np.testing.assert_allclose(got, want.dataobj, atol=1e-5)
+        np.testing.assert_allclose(np.asarray(got)[clear], want.get_fdata()[clear], atol=1e-5)
+
+
+def test_rounding_in_a_spacing_decides_no_tie(rng):
+    """Here it differs from conform, whose result depends on the last digit that a format kept."""
+    data = rng.standard_normal((9, 9, 9))
+    for interpolation, spacing in product(("nearest", "linear"), (0.5, 1)):
+        exact, *rounded = (
+            vx.prepare(vx.Volume(data, np.diag([n, n, n, 1])), spacing=spacing, size=21, interpolation=interpolation)
+            for n in (1, 1 - 1e-6, 1 + 1e-6)
+        )
+        assert all(np.allclose(each, exact, atol=1e-4) for each in rounded)
 
 
 def test_size_alone_pads_and_crops_about_the_centre(rng):

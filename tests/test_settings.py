@@ -109,6 +109,7 @@ def test_a_model_carries_its_settings(scan):
     voxelith(f"run m.onnx scan.nii -o bare.nii {dropped} --raw")
     np.testing.assert_allclose(load("bare.nii")[0], vx.predict(vx.load("plain.onnx"), scan), atol=1e-3)
     voxelith("convert m.onnx -o changed.onnx --scale zscore --window none")
+    assert "exists already" in voxelith("convert m.onnx -o changed.onnx", 1)
     assert vx.load("changed.onnx").settings == graph.settings.overridden(scale="zscore", window="none")
 
 
@@ -177,7 +178,7 @@ def test_convert_stores_nothing_that_could_not_run(scan, flags, words):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_label_files(scan, content, encoding):
     Path("names.json").write_text(json.dumps(content, ensure_ascii=False), encoding)
-    voxelith("convert plain.onnx -o m.onnx --label-file names.json")
+    voxelith("convert plain.onnx -o m.onnx --label-file names.json --overwrite")
     assert vx.load("m.onnx").settings.labels(3) == {0: "air", 1: "é", 2: "b"}
 
 

@@ -20,7 +20,7 @@ from voxelith.cli.report import format_profile, format_report
 from voxelith.cli.terminal import failures_as_messages, progress_bar, say, warnings_as_notes
 from voxelith.cpu import MOST_THREADS
 from voxelith.errors import ArgumentError
-from voxelith.files import check_distinct
+from voxelith.files import check_absent, check_distinct
 from voxelith.runtime.budget import parse_bytes
 from voxelith.version import __version__
 from voxelith.volumes.formats import WRITTEN
@@ -34,6 +34,7 @@ app = typer.Typer(
 )
 
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress and no messages, only errors.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 
 Model = Annotated[Path, Argument(readable=False, help="An ONNX model, or an MXNet checkpoint's -symbol.json file.")]
 Params = Annotated[Path | None, Option(readable=False, help="A checkpoint's weights. By default, the latest epoch's.")]
@@ -84,7 +85,7 @@ def run(
         Path | None, Option(metavar="PNG", help="Also draw three slices with the labels. A batch takes a folder.")
     ] = None,
     report: Annotated[Path | None, Option(metavar="JSON", help="Also record the run, and each label's volume.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
+    overwrite: Overwrite = False,
     skip_existing: Annotated[bool, Option("--skip-existing", help="Leave out cases whose output exists.")] = False,
     format: Annotated[
         str | None, Option(metavar="EXTENSION", help="Of a batch's results. By default, that of each input.")
@@ -201,6 +202,7 @@ def _parse_shape(text: str) -> tuple[str, list[int | str | None]]:
 def convert(
     model: Model,
     output: Annotated[Path, Option("--output", "-o", readable=False, help="The ONNX file to write.")],
+    overwrite: Overwrite = False,
     params: Params = None,
     any_size: AnySize = False,
     quiet: Quiet = False,
@@ -210,6 +212,8 @@ def convert(
     with failures_as_messages():
         options = as_options(flags)
         check_distinct([("model", model), ("weights", params)], {"output": output})
+        if not overwrite:
+            check_absent(output)
         graph = load(model, params, any_size=any_size)
         graph.settings = graph.settings.overridden(**options)
         if graph.settings.as_dict():
