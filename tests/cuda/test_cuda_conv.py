@@ -129,3 +129,10 @@ def test_large_gradients_are_right_and_repeat_to_the_bit(rng, width):
     for got, again, want in zip(first, second, _unet_step(graph, x, np.asarray), strict=True):
         assert np.array_equal(got, again)
         assert relative_error(got, want) < 5e-3  # A few activations fall on the other side of zero.
+
+
+def test_padded_channels_have_no_depthwise_weights(rng):
+    """In the interpreter, a load of those would pass the end of the weights' memory."""
+    x, first, second = vx.input("x"), normal(rng, 5, 3, 1, 1, 1), normal(rng, 5, 1, 3, 3, 3)
+    graph, data = vx.Graph(vx.conv(vx.relu(vx.conv(x, first)), second, groups=5, padding=1)), normal(rng, 1, 3, 4, 4, 4)
+    assert relative_error(vx.compile(graph, device="cuda")(data), graph(data)) < 1e-6

@@ -48,7 +48,7 @@ def add_direct(program: Program, layer: Layer, output: Output) -> None:
     outputs = list(product(*map(range, lengths.values())))
     totals = Variables([k.vector(0, dtype)] * len(outputs), boxes.tile)
     x_exists = runs.inside(None, [BATCH]), at.inside(layer.x if layer.x.shape[GROUP] > 1 else None, [GROUP])
-    w_exists = at.inside(layer.x, [GROUP]), at.inside(None, [CHANNEL])
+    w_exists = at.inside(None, [GROUP]), at.inside(None, [CHANNEL])
 
     def load(channel: Index, steps: Mapping[int, Index]) -> Tile:
         cell = {axis: k.index(origins[axis] + walks[axis].shift(k, steps[axis])) for axis in (WIDTH, HEIGHT, DEPTH)}
