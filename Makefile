@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-large test-cuda test-gpu lint bench bench-gpu clean
+.PHONY: demo test test-large test-nnunet test-cuda test-gpu lint bench bench-gpu clean
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo
@@ -15,6 +15,10 @@ test: $(VENV)/installed-test $(VENV)/installed-demo
 # Tensors past 2^32 elements: a few minutes, 20 GB of memory and 5 GB in the temporary folder.
 test-large: $(VENV)/installed-test
 	$(BIN)/pytest tests/large --durations 0
+
+# The PyTorch bridge in nnU-Net's own code, which brings many more packages.
+test-nnunet: $(VENV)/installed-test-nnunet
+	$(BIN)/pytest -s tests/nnunet
 
 # The CUDA back end without a GPU. Triton cannot interpret and compile in one process.
 test-cuda: $(VENV)/installed-test $(VENV)/installed-cuda

@@ -9,7 +9,7 @@ from pathlib import Path
 def main() -> None:
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch then allocates in huge pages, as Voxelith does.
     # Imported here because each worker imports this module, and a peer's memory must not include Voxelith.
-    from benchmarks import chart, convolutions, large, operators, scaling
+    from benchmarks import chart, convolutions, large, operators, scaling, training
     from benchmarks.cases import CASES
     from voxelith.cpu import default_threads, host_target
     from voxelith.runtime.ceilings import ceilings
@@ -27,8 +27,9 @@ def main() -> None:
     cases = [case for case in CASES if is_wanted(case.name, case.group) and case.is_at_hand]
     big, tiny = ([c for c in group if is_wanted(c.name, "operator")] for group in (operators.LARGE, operators.TINY))
     reports = {"scaling": scaling.report, "tiles": large.report_tiles, "windows": large.report_windows}
-    if not (cases or big or tiny or is_wanted(*reports)):
-        names = (case.name for case in (*CASES, *operators.LARGE, *operators.TINY))
+    jobs = [job for job in training.JOBS if is_wanted(job.name, "training")]
+    if not (cases or big or tiny or jobs or is_wanted(*reports)):
+        names = (case.name for case in (*CASES, *operators.LARGE, *operators.TINY, *training.JOBS))
         parser.error("no case matches. The cases are " + ", ".join([*names, *reports]))
 
     operations, copied = ceilings(arguments.threads, tries=20)
@@ -40,6 +41,8 @@ def main() -> None:
         chart.draw(rows, arguments.chart)
     for name in filter(is_wanted, reports):
         reports[name](arguments.threads)
+    if jobs:
+        training.report(jobs, arguments.threads)
     if big:
         operators.report_large(big, arguments.threads, arguments.rounds or 9)
     if tiny:

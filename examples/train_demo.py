@@ -1,6 +1,6 @@
 """Train the small dilated network that `voxelith demo` runs, and write it as ONNX.
 
-pip install ".[demo]" torch
+pip install ".[demo]"
 python examples/train_demo.py src/voxelith/demo/tissue.onnx
 """
 
@@ -8,10 +8,9 @@ import argparse
 from collections.abc import Iterator
 
 import numpy as np
-import torch
-from torch import nn
 
 import voxelith as vx
+from voxelith import nn
 from voxelith.demo.template import HELD_OUT, SETTINGS, TISSUES, Template, load_template
 
 CHANNELS = 12
@@ -20,12 +19,11 @@ PATCH = 32
 BATCH = 4
 
 
-def network() -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for index, dilation in enumerate(DILATIONS):
-        conv = nn.Conv3d(CHANNELS if index else 1, CHANNELS, 3, padding=dilation, dilation=dilation, bias=False)
-        layers += [conv, nn.BatchNorm3d(CHANNELS), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Conv3d(CHANNELS, len(TISSUES), 1))
+def network() -> nn.Layer:
+    layers = []
+    for dilation in DILATIONS:
+        layers += [nn.Conv(CHANNELS, 3, padding=dilation, dilation=dilation, bias=False), nn.BatchNorm(), vx.relu]
+    return nn.Sequential(*layers, nn.Conv(len(TISSUES), 1))
 
 
 def patches(template: Template, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -39,25 +37,20 @@ def patches(template: Template, rng: np.random.Generator) -> Iterator[tuple[np.n
             yield template.scan.data[cube], template.labels[cube]
 
 
-def train(steps: int, seed: int) -> nn.Module:
-    torch.manual_seed(seed)
-    samples = patches(load_template(), np.random.default_rng(seed))
-    model = network().to(memory_format=torch.channels_last_3d)
-    optimiser = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, max_lr=1e-2, total_steps=steps)
+def train(steps: int, seed: int) -> vx.Graph:
+    logits = network()(vx.input("image", ("n", 1, "d", "h", "w"))).named("logits")
+    loss = vx.Graph(nn.cross_entropy(logits, vx.input("labels", dtype="uint8")), seed=seed)
+    # Small batches have noisy statistics, so the last quarter trains on those that inference will use.
+    early, late = vx.value_and_grad(loss), vx.value_and_grad(loss, training=False)
+    samples, optimiser = patches(load_template(), np.random.default_rng(seed)), nn.AdamW(loss.parameters)
     for step in range(1, steps + 1):
-        images, labels = zip(*(next(samples) for _ in range(BATCH)), strict=True)
-        if step == steps * 3 // 4:
-            model.eval()  # Small batches have noisy statistics: finish on those that inference will use.
-        logits = model(torch.from_numpy(np.stack(images)[:, None]))
-        loss = nn.functional.cross_entropy(logits, torch.from_numpy(np.stack(labels)).long())
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        schedule.step()
+        images, labels = map(np.stack, zip(*(next(samples) for _ in range(BATCH)), strict=True))
+        value, gradients = (early if step < steps * 3 // 4 else late)(image=images[:, None], labels=labels)
+        optimiser.lr = np.interp(step / steps, [0, 0.15, 0.75, 1], [4e-4, 1e-2, 5e-4, 0])
+        optimiser.step(gradients)
         if step % 100 == 0:
-            print(f"step {step}: loss {loss.item():.4f}", flush=True)
-    return model.eval()
+            print(f"step {step}: loss {value:.4f}", flush=True)
+    return vx.Graph(logits)
 
 
 def main() -> None:
@@ -67,18 +60,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
-    free = {0: "n", 2: "d", 3: "h", 4: "w"}
-    torch.onnx.export(  # The exporter folds each batch norm into its convolution.
-        train(arguments.steps, arguments.seed),
-        (torch.zeros(1, 1, PATCH, PATCH, PATCH),),
-        arguments.output,
-        input_names=["image"],
-        output_names=["logits"],
-        dynamic_axes={"image": free, "logits": free},
-        opset_version=17,
-        dynamo=False,
-    )
-    graph = vx.load(arguments.output)
+    graph = train(arguments.steps, arguments.seed)
     graph.settings = SETTINGS
     graph.save(arguments.output)
 

@@ -67,6 +67,10 @@ class PaddingWarning(UserWarning):
     """A volume was padded to a size that the network accepts, and the result cropped back."""
 
 
+class FallbackWarning(UserWarning):
+    """A convolution of an accelerated PyTorch model runs in PyTorch."""
+
+
 class OutOfMemoryError(VoxelithError, MemoryError):
     """The work needs more memory than the system grants, or than its budget."""
 

@@ -12,11 +12,12 @@ import numpy as np
 
 from voxelith.backend.tensor import Tensor
 from voxelith.cpu.conv import ConvLowering
+from voxelith.cpu.gradients import GradientLowering
 from voxelith.cpu.program import Program
 from voxelith.cpu.working import working_tensor
 from voxelith.ir import Array, Graph, Node, Value
 from voxelith.ops.classes import Softmax
-from voxelith.ops.conv import Conv, ConvTranspose
+from voxelith.ops.conv import Conv, ConvTranspose, WeightGradient
 from voxelith.ops.elementwise import Chain
 from voxelith.ops.fused import Fused
 from voxelith.ops.norm import Normalize
@@ -42,6 +43,7 @@ class Layouts:
         self._weights = sum(math.prod(n.inputs[1].shape) for n in graph.nodes if isinstance(n.op, Conv | ConvTranspose))
         self.wanted = dict(results)
         self.convolutions: dict[Node, ConvLowering] = {}
+        self.gradients: dict[Node, GradientLowering] = {}
         for y in set(graph.outputs) & set(results):
             self._want(y, results[y])
         for node in reversed(graph.nodes):
@@ -69,6 +71,11 @@ class Layouts:
             x, w, result = (self._known.get(v) or Tensor.dense(v.shape, v.dtype) for v in (*node.inputs[:2], y))
             self.convolutions[node] = ConvLowering(self._program, op, x, w, result, self._weights)
             self.regrets[node.inputs[0]] += self.convolutions[node].regrets(after)
+        elif isinstance(op, WeightGradient) and 0 not in y.shape:
+            x, dy, dw = (Tensor.dense(v.shape, v.dtype) for v in (*node.inputs, y))
+            self.gradients[node] = GradientLowering(self._program, op, x, dy, dw)
+            for operand, like in zip(node.inputs, (x, dy), strict=True):
+                self.regrets[operand] += self.gradients[node].regrets(like)
         elif isinstance(op, Transpose):
             self.regrets[node.inputs[0]] += after[inverse(op.order(len(y.shape)))]
         elif isinstance(op, Reshape) and after.size > 2 and abs(len(node.inputs[0].shape) - after.size) == 1:

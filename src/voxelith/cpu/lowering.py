@@ -1,7 +1,9 @@
 """From a graph of primitive ops to the steps that compute it."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 
+from voxelith.backend.chains import Formula, formula_of
 from voxelith.backend.constants import place_constants
 from voxelith.backend.copies import copies
 from voxelith.backend.folds import reduction_fold
@@ -9,7 +11,7 @@ from voxelith.backend.placement import as_view, destinations, fastest_axis, layo
 from voxelith.backend.steps import of_layer
 from voxelith.backend.tensor import Tensor
 from voxelith.cpu import reductions
-from voxelith.cpu.contraction import add_row_products, add_weight_gradient
+from voxelith.cpu.contraction import add_row_products
 from voxelith.cpu.conv import BoundStage, ConvLowering, ConvTensors
 from voxelith.cpu.conv.choice import Choice
 from voxelith.cpu.copy import add_copy, contiguous, in_c_order
@@ -36,19 +38,30 @@ from voxelith.ops.roi import Roi, RoiSpread
 from voxelith.ops.slicing import Assemble
 from voxelith.ops.views import Reshape
 from voxelith.passes import Stages, find_stages
+from voxelith.shapes.dtypes import FLOAT32
+
+_LEAST_TERMS = 1 << 14  # Fewer stay in the cache, and would not repay a kernel of their own.
 
 
 def lower(program: Program, graph: Graph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    """Add the steps that take the graph's inputs to its outputs."""
+    """Add the steps that take the graph's inputs to its outputs.
+
+    No step touches an input before its first reader's turn, and each result is whole once its node has had its own.
+    """
     lowering = _Lowering(program, graph, dict(zip(graph.inputs, inputs, strict=True)), destinations(graph, results))
     groups = {stages.last: stages for stages in find_stages(graph)}
     waiting = {node for stages in groups.values() for node in (stages.before, stages.convolution)}
+    waiting |= lowering.defer_terms(graph, {*waiting, *groups})
+    copies_due = list(zip(graph.outputs, results, strict=True))
     for node in graph.nodes:
+        lowering.convert(node.inputs)
         if node in groups:
             lowering.add_convolution(groups[node])
         elif node not in waiting:
             lowering.add(node)
-    for y, result in zip(graph.outputs, results, strict=True):
+        for y, result in (due for due in copies_due if due[0].node is node):
+            add_copy(program, lowering.placed[y], result)
+    for y, result in (due for due in copies_due if not due[0].node):
         add_copy(program, lowering.placed[y], result)
 
 
@@ -66,15 +79,34 @@ class _Lowering:
         self._layouts = Layouts(program, graph, placed, results)
         self._wanted, self._given = self._layouts.wanted, set(placed.values())
         self._fused: set[Node] = set()
-        for x in graph.inputs:
-            add_copy(program, placed[x], converted := self._layouts.converted(x, placed[x]))
-            placed[x] = converted
+        self._unread, self._terms = set(graph.inputs), set[Node]()
+
+    def defer_terms(self, graph: Graph, taken: Collection[Node | None]) -> set[Node]:
+        """Chains that only a sum reads, which computes them as it goes."""
+        for node in (node for node in graph.nodes if isinstance(node.op, reduce.Sum | reduce.Mean)):
+            (x,), chain = node.inputs, node.inputs[0].node
+            if chain and isinstance(chain.op, Chain) and chain not in taken and self._uses[x] == 1:
+                is_large = x.dtype == FLOAT32 and math.prod(x.shape) >= _LEAST_TERMS and x not in self.placed
+                if is_large and any(operand.type == x.type for operand in chain.inputs):
+                    self._terms.add(chain)
+        return self._terms
+
+    def convert(self, operands: Sequence[Value]) -> None:
+        for x in operands:
+            if x in self._unread:
+                self._unread.remove(x)
+                add_copy(self.program, self.placed[x], converted := self._layouts.converted(x, self.placed[x]))
+                self.placed[x] = converted
 
     def add(self, node: Node) -> None:
         if node in self._fused or (y := node.outputs[0]) in self.placed:
             return
-        inputs = [self.placed[x] for x in node.inputs]
+        chain = next((x.node for x in node.inputs if x.node in self._terms), None)
+        inputs = [self.placed[x] for x in (chain or node).inputs]
         with of_layer(self.program.steps, node.name):
+            if chain and isinstance(chain.op, Chain) and isinstance(node.op, reduce.Reduction):
+                lead = next(self.placed[x] for x in chain.inputs if x.type == node.inputs[0].type)
+                return self._add_reduction(node.op, lead, node, formula_of(chain.op, inputs))
             if isinstance(node.op, Patches):  # Each element is read once for each tap, so it pays to line them up.
                 inputs = [contiguous(self.program, inputs[0])]
             if view := as_view(node, inputs):
@@ -169,7 +201,7 @@ class _Lowering:
                 dy, *found = (in_c_order(program, t) for t in (inputs[0], *inputs[2:]))
                 add_roi_spread(program, op, dy, inputs[1], found[0] if found else None, self._in_c_order(y))
             case WeightGradient():
-                add_weight_gradient(program, op, inputs[0], inputs[1], self._in_c_order(y))
+                self._layouts.gradients[node].add_steps(inputs[0], inputs[1], self._in_c_order(y))
             case RowProducts():
                 add_row_products(program, inputs[0], inputs[1], self._in_c_order(y))
             case _:
@@ -179,11 +211,13 @@ class _Lowering:
         for source, target in copies(node, inputs, y):
             add_copy(self.program, source, target)
 
-    def _add_reduction(self, op: reduce.Reduction, x: Tensor, node: Node) -> None:
+    def _add_reduction(
+        self, op: reduce.Reduction, x: Tensor, node: Node, terms: tuple[Formula, dict[str, Tensor]] | None = None
+    ) -> None:
         (y,), axes, (fold, divisor) = node.outputs, op.reduced(len(x.shape)), reduction_fold(op, node)
         result = self._like(y, x).reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
         values, found = (None, result) if fold.positions else (result, None)
-        reductions.add_reduction(self.program, fold, x, axes, values, found, divisor)
+        reductions.add_reduction(self.program, fold, x, axes, values, found, divisor, terms)
 
     def _like(self, y: Value, *inputs: Tensor) -> Tensor:
         """A tensor for y in the layout of the largest input of its rank: its destination, if that is near enough."""

@@ -1,9 +1,10 @@
 """Reductions and softmax, as sweeps."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from voxelith.backend.chains import Formula
 from voxelith.backend.folds import Fold
 from voxelith.backend.functions import exp_of_negative, log, log1p_of_fraction
 from voxelith.backend.tensor import Tensor, positions
@@ -27,21 +28,29 @@ def add_reduction(
     y: Tensor | None,
     found: Tensor | None = None,
     divisor: int = 1,
+    terms: tuple[Formula, Mapping[str, Tensor]] | None = None,
 ) -> None:
-    """`y` gets the fold and `found` its position, if wanted. They have x's axes, the reduced ones at size 1."""
+    """`y` gets the fold and `found` its position, if wanted. They have x's axes, the reduced ones at size 1.
+
+    With `terms`, it folds the results of a formula on these operands, of which x is one.
+    """
+    formula, operands = terms or (None, {})
     results = {name: tensor for name, tensor in (("y", y), ("found", found)) if tensor}
     where = {POSITION: positions(x.shape, axes)} if fold.positions else {}
-    sweep = Sweep(program, {"x": x} | where | results, axes, dtype=x.dtype, may_split=True)
-    numbers, last = {"divisor": float(divisor)}, _Reduce(fold, divides=divisor != 1)
+    sweep = Sweep(program, {"x": x, **operands} | where | results, axes, dtype=x.dtype, may_split=True)
+    numbers, last = {"divisor": float(divisor)}, _Reduce(fold, divisor != 1, formula=formula, operands=tuple(operands))
     if sweep.is_split:
         shares = {"y": sweep.per_share(fold.dtype)} | (
             {"found": sweep.per_share(fold.positions)} if fold.positions else {}
         )
         finals = {name: sweep.tensors.pop(name) for name in results}
-        sweep.add(fold.kind, _Reduce(fold, finishes=False), shares=shares)
+        sweep.add(fold.kind, replace(last, divides=False, finishes=False), shares=shares)
         parts = dict(zip(("x", "x found"), shares.values(), strict=False))
         finals = {name: sweep.per_line(tensor) for name, tensor in finals.items()}
-        sweep, last = Sweep(program, parts | finals, sweep.reduced, dtype=fold.dtype), replace(last, lifts=False)
+        sweep, last = (
+            Sweep(program, parts | finals, sweep.reduced, dtype=fold.dtype),
+            replace(last, lifts=False, formula=None),
+        )
     sweep.add(fold.kind, last, numbers)
 
 
@@ -51,10 +60,15 @@ class _Reduce:
     divides: bool = False
     lifts: bool = True
     finishes: bool = True
+    formula: Formula | None = None
+    operands: tuple[str, ...] = ()
 
     def __call__(self, lines: Lines) -> None:
         def term(at: Place) -> State:
-            value = self.fold.lift(at.load("x")) if self.lifts else at.load("x")
+            value = (
+                self.formula.evaluate({name: at.load(name) for name in self.operands}) if self.formula else at.load("x")
+            )
+            value = self.fold.lift(value) if self.lifts else value
             if not self.fold.positions:
                 return [value]
             return [value, at.load(POSITION if self.lifts else "x found").astype(self.fold.positions)]

@@ -10,9 +10,14 @@ from voxelith.shapes import TensorType
 
 
 class Graph:
-    def __init__(self, outputs: Sequence[Value], inputs: Sequence[Value] | None = None) -> None:
-        """`inputs` fixes their order, and may hold unused ones. The default is the order of first use."""
-        needed = list(_in_order(outputs))
+    def __init__(
+        self, outputs: Sequence[Value], inputs: Sequence[Value] | None = None, turns: Sequence[Value] = ()
+    ) -> None:
+        """`inputs` fixes their order, and may hold unused ones. The default is the order of first use.
+
+        `turns` has the outputs in the order in which they are computed, if that is another.
+        """
+        needed = list(_in_order(turns or outputs))
         # First, so that pickle meets each node after its inputs, and never recurses along the graph.
         self.nodes = tuple(dict.fromkeys(value.node for value in needed if value.node))
         self.outputs = tuple(outputs)

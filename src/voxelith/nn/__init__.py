@@ -1,8 +1,13 @@
-"""Layers. Each is called on graph values or arrays, works out the shapes of its weights, and can be called again."""
+"""Layers, losses and optimisers.
+
+A layer is called on graph values or arrays, works out the shapes of its weights, and can be called again.
+"""
 
 from voxelith.nn.convolution import Conv, ConvTranspose, Linear
 from voxelith.nn.layer import Layer, Sequential
+from voxelith.nn.losses import cross_entropy, dice_loss
 from voxelith.nn.norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm
+from voxelith.nn.optimisers import SGD, AdamW
 from voxelith.nn.plain import (
     AdaptiveAvgPool,
     AdaptiveMaxPool,
@@ -18,6 +23,8 @@ from voxelith.nn.plain import (
 )
 
 __all__ = [
+    "SGD",
+    "AdamW",
     "AdaptiveAvgPool",
     "AdaptiveMaxPool",
     "AvgPool",
@@ -38,4 +45,6 @@ __all__ = [
     "Sequential",
     "SumPool",
     "Upsample",
+    "cross_entropy",
+    "dice_loss",
 ]

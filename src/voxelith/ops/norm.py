@@ -28,7 +28,7 @@ from voxelith.ir import (
 from voxelith.ops.arithmetic import Sqrt
 from voxelith.ops.elementwise import cast, widen
 from voxelith.ops.layout import Spatial
-from voxelith.ops.reduce import Mean, Reduction
+from voxelith.ops.reduce import Mean, Reduction, Sum
 from voxelith.ops.views import reshape
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import FLOAT64
@@ -110,17 +110,26 @@ class Normalize(Norm):
     def gradient(self, node: Node, dy: Value, *later: Value | None) -> Gradients:
         # Moving x moves the mean and the variance too, which takes out the gradient's parts along 1 and along x.
         x, (weight, _), (_, mean, variance) = node.inputs[0], self.affine(node.inputs), node.outputs
-        dy, average = widen(dy), Mean(self.axes, keep_axes=True)
-        scale = 1 / Sqrt()(variance + self.eps)
-        unit = cast((x - mean) * scale, dy.dtype)
-        by_unit = dy if weight is None else dy * weight
-        dx = (by_unit - average(by_unit) - unit * average(by_unit * unit)) * cast(scale, dy.dtype)
-        by_mean, by_variance = later
-        if by_mean is not None:
-            dx = dx + by_mean / average.count(x)
-        if by_variance is not None:
-            dx = dx + by_variance * (x - mean) * 2 / average.count(x)
-        return dx, *[dy * unit] * self.scales, *[dy] * self.shifts
+        dy, count, (by_mean, by_variance) = widen(dy), max(Mean(self.axes).count(x), 1), later
+        # Along the axes where weight and bias do not vary, two sums are all that the rest needs of the data.
+        varying = {axis for each in node.inputs[1:] for axis in range(-len(each.shape), 0) if each.shape[axis] != 1}
+        inner = tuple(axis for axis in self.axes if axis - len(x.shape) not in varying)
+
+        def summed(value: Value, axes: Sequence[int]) -> Value:
+            return Sum(tuple(axes), keep_axes=True)(value) if axes else value
+
+        def averaged(value: Value) -> Value:
+            return summed(value if weight is None else value * weight, [a for a in self.axes if a not in inner]) / count
+
+        # The centre is the mean as dy's dtype holds it. Each x - centre is cheaper to compute again than to store.
+        scale, centre = 1 / Sqrt()(variance + self.eps), cast(mean, dy.dtype)
+        excess, along_one = mean - centre, cast(summed(dy, inner), FLOAT64)
+        along_unit = (summed(dy * (x - centre), inner) - along_one * excess) * scale
+        slope, shift = -averaged(along_unit) * scale * scale, -averaged(along_one) * scale
+        slope = slope if by_variance is None else slope + by_variance * (2 / count)
+        shift = (shift if by_mean is None else shift + by_mean / count) - slope * excess
+        gain, slope, shift = (cast(v, dy.dtype) for v in (scale if weight is None else scale * weight, slope, shift))
+        return dy * gain + ((x - centre) * slope + shift), *[along_unit] * self.scales, *[along_one] * self.shifts
 
 
 @register

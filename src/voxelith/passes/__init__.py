@@ -4,6 +4,7 @@ from voxelith.passes.differentiation import Pullback, differentiate, split_pullb
 from voxelith.passes.expansion import expand, expand_to_differentiate, specialise
 from voxelith.passes.fusion import fuse
 from voxelith.passes.mode import running_statistics, set_mode
+from voxelith.passes.ordering import shallowest_first
 from voxelith.passes.receptive_field import Field, receptive_fields
 from voxelith.passes.rewriting import snapshot, without_data
 from voxelith.passes.stages import Stages, find_stages
@@ -20,6 +21,7 @@ __all__ = [
     "receptive_fields",
     "running_statistics",
     "set_mode",
+    "shallowest_first",
     "snapshot",
     "specialise",
     "split_pullback",

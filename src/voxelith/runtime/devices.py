@@ -33,9 +33,11 @@ class Method:
         threads: int,
         packed: dict[Hashable, Any],
         compiles: bool = True,
+        leading: int = 1,
     ) -> AnyPlan:
-        """Of a specialised graph."""
+        """Of a specialised graph. So many `leading` outputs are whole before any other is begun."""
         graph = passes.fuse(passes.expand(graph), self.algorithm, DEVICES[self.gpu is not None])
+        graph = passes.shallowest_first(graph, leading)
         if self.gpu is None:
             return Plan(graph, inputs, out, cpu.Program(cpu.host_target(), threads, self.algorithm, packed, compiles))
         gpu = cuda.open_gpu(self.gpu)

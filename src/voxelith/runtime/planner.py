@@ -47,6 +47,8 @@ def plan_memory(
     for tensor, lifetime in sorted(lifetimes.items(), key=lambda item: (-item[0].nbytes, -item[1].stop)):
         options = []
         for region, size in enumerate(plan.region_bytes):
+            if region and not results_grow and size < tensor.nbytes:
+                continue
             offset = _first_gap({span for index in lifetime for span in taken[region][index]}, tensor.nbytes)
             options.append((max(offset + round_up(tensor.nbytes, CACHE_LINE) - size, 0), region, offset))
         _, region, offset = min(option for option in options if results_grow or not (option[0] and option[1]))

@@ -14,7 +14,7 @@ from voxelith.cpu.conv.depthwise import Depthwise, depthwise_tiles
 from voxelith.cpu.conv.direct_channels import MOST_VOXELS, DirectChannels
 from voxelith.cpu.conv.direct_rows import DirectRows
 from voxelith.cpu.conv.heads import MOST_CLASSES
-from voxelith.cpu.conv.layer import ConvSchedule, Extent, Layer
+from voxelith.cpu.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Layer
 from voxelith.cpu.conv.product import channel_tiles, row_tiles
 from voxelith.cpu.conv.transforms import IDENTITY, TRANSFORMS, Transform
 from voxelith.cpu.conv.turning_rows import RowsFromChannels, RowsToChannels
@@ -30,6 +30,7 @@ _MOST_EXACT_CHANNELS = 4
 # The price of each packed weight, in cycles: if it is packed on every run; and if it is kept, but the network's weights
 # are so many that their transforms would rival its activations in memory, and delay its first run.
 REPACKED, SCARCE = 12, 9
+_REPACKED_BY_KERNEL, LEAST_KERNEL_PACKED = 1.5, 1 << 13  # its price, and the fewest weights that repay compiling it
 _MOST_WINOGRAD_BYTES = 256 << 20  # of one layer's weights, which the transforms make up to eight times larger
 
 
@@ -95,12 +96,19 @@ def may_round(layer: Layer, weights: Array | None) -> bool:
     if weights is None:
         return True
     # Whole numbers promise exact results, and a huge or non-finite weight would spoil every output of a tile.
-    return bool(np.abs(weights).max() < 1e30 and (weights != np.rint(weights)).any())
+    has_fraction = any((each != np.rint(each)).any() for each in (weights[:1], weights))
+    return bool(has_fraction and weights.min() > -1e30 and weights.max() < 1e30)
 
 
 def _total_cycles(schedule: ConvSchedule, extent: Extent, weight_price: int) -> float:
     layer, itemsize = schedule.layer, schedule.dtype.itemsize
     per_window = layer.channels * math.prod(layer.stride) + layer.filters * math.prod(layer.phases)
     traffic = (schedule.packed_weights + extent.voxels * layer.groups * per_window) * itemsize
-    packing = weight_price * schedule.packed_weights
+    has_kernel = (
+        schedule.vector_axis == CHANNEL_AXIS
+        and layer.groups * layer.channels * layer.filters * layer.products >= LEAST_KERNEL_PACKED
+    )
+    packing = (
+        _REPACKED_BY_KERNEL if weight_price == REPACKED and has_kernel else weight_price
+    ) * schedule.packed_weights
     return schedule.cycles(extent) + traffic / schedule.target.memory_bytes_per_cycle + packing

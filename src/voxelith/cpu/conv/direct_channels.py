@@ -8,14 +8,17 @@ block's tiles take one part while its weights are in the cache.
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
+
+import numpy as np
 
 from voxelith.backend.tensor import CACHE_LINE, Tensor, aligned_zeros, ceil_div, even_share, round_up
 from voxelith.cpu.builder import Builder, Int, Pointer, Variable
 from voxelith.cpu.conv.costs import step_cycles
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Operands, each_run
 from voxelith.cpu.conv.output import OutputStage, output_stage
+from voxelith.cpu.conv.packing import packing
 from voxelith.cpu.conv.product import LONGEST_CHAIN, Accumulators, pack_for_channels, taps
 from voxelith.cpu.kernel import Launch, section
 from voxelith.ir import Array
@@ -55,6 +58,16 @@ class DirectChannels(ConvSchedule):
     def pack(self, weights: Array) -> Array:
         by_tap = self.layer.by_phase(weights).transpose(0, 1, 4, 5, 6, 3, 2)
         return pack_for_channels(by_tap.reshape(*by_tap.shape[:2], -1, self.layer.filters), self.panel_width)
+
+    def packing(self, weights: Tensor) -> Launch:
+        layer, taps = self.layer, weights.shape[3:]
+        shape = [layer.groups, math.prod(layer.phases), self.panels, layer.taps, layer.channels * self.panel_width]
+        packed, places = Tensor.dense(shape, self.dtype), [0] * math.prod(taps)
+        numbers = replace(layer, groups=1).by_phase(1 + np.arange(len(places)).reshape(1, 1, 1, *taps))
+        for (phase, place), number in np.ndenumerate(numbers.reshape(shape[1], -1)):
+            if number:
+                places[number - 1] = phase * packed.strides[1] + place * packed.strides[3]
+        return packing(self.target, weights, packed, self.panel_width, places, (packed.strides[0], packed.strides[2]))
 
     @property
     def packed_weights(self) -> int:

@@ -184,6 +184,10 @@ class ConvSchedule(Schedule):
     def pack(self, weights: Array) -> Array:
         """(groups, filters, channels, *kernel) weights, in the form and order that the kernel reads them."""
 
+    def packing(self, weights: Tensor) -> Launch | None:
+        """A kernel that does as `pack`, into a tensor of its own, "packed"."""
+        return None
+
     @abstractmethod
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
         """`threads` may change how the work is cut, but never a bit of the result. Tasks go group by group."""

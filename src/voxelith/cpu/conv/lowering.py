@@ -35,7 +35,7 @@ class ConvLowering:
         """x and y give only their shapes and dtypes. `all_weights` counts those of the whole network."""
         self._program, self._rank, self._y = program, len(x.shape), y
         self._copy, dtype = program.traffic(x, x), arithmetic(y.dtype)
-        self._layer, self._extent = _describe(op, _lift(x), w, _lift(y))
+        self._layer, self._extent = describe(op, lift(x), w, lift(y))
         rounds = "direct" not in (program.algorithm, op.algorithm) and self._may_round(w, dtype)
         price = REPACKED if not w.is_constant else SCARCE if all_weights > _MANY_WEIGHTS else 0
         self._choices = choose(program.target, dtype, self._layer, self._extent, rounds, price)
@@ -107,11 +107,11 @@ class ConvLowering:
         )
         best = replace(choice.best, layer=layer)
         direct = best if choice.direct is choice.best else replace(choice.direct, layer=layer)
-        tensors = replace(tensors, x=_lift(source), y=_lift(tensors.y))
+        tensors = replace(tensors, x=lift(source), y=lift(tensors.y))
         step = ConvStep(program, best, direct, self._extent, tensors)
         parts = [before and before.formula, best.describe(), after and after.formula, layer.moments and "moments", head]
         description, work = " + ".join(map(str, filter(None, parts))), best.multiply_adds(self._extent)
-        program.steps.append(Step(description, tensors.all, step.scratch_bytes, choice.cycles, step.run, work))
+        program.steps.append(Step(description, step.tensors, step.scratch_bytes, choice.cycles, step.run, work))
 
     def _cycles(self, choice: Choice, after: Array) -> float:
         return choice.cycles + float(after[self._node_axes[choice.best.result_axis]])
@@ -120,13 +120,13 @@ class ConvLowering:
         return 0 if _suits(x, choice.best.source_axis) else self._copy
 
 
-def _lift(x: Tensor) -> Tensor:
+def lift(x: Tensor) -> Tensor:
     """As (n, c, z, y, x), with the spatial axes that a 1-D or 2-D tensor lacks."""
     missing = 5 - len(x.shape)
     return x.view([*x.shape[:2], *[1] * missing, *x.shape[2:]], [*x.strides[:2], *[0] * missing, *x.strides[2:]])
 
 
-def _describe(op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor) -> tuple[Layer, Extent]:
+def describe(op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor) -> tuple[Layer, Extent]:
     missing, ones = 5 - len(w.shape), (1, 1, 1)
     kernel, channels, filters = (1,) * missing + w.shape[2:], x.shape[1] // op.groups, y.shape[1] // op.groups
     axes = [Axis()] * missing + [op.window.axis(index) for index in range(3 - missing)]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from voxelith.backend.tensor import Tensor
-from voxelith.cpu.conv.choice import may_round
-from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent
+from voxelith.cpu.conv.choice import LEAST_KERNEL_PACKED, may_round
+from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Layer
 from voxelith.cpu.conv.stages import BoundStage, table_arguments
 from voxelith.cpu.kernel import Frame, Launch
 from voxelith.cpu.program import Program
@@ -53,7 +53,11 @@ class ConvStep:
             ]
             for s in {best, direct}
         }
-        self.scratch_bytes = max(launches[0].scratch_bytes for launches in self._launches.values())
+        repacks = not tensors.weights.is_constant and tensors.weights.size >= LEAST_KERNEL_PACKED
+        self._packing = best.packing(_by_filter(layer, tensors.weights)) if repacks else None
+        launches = [*(each[0] for each in self._launches.values()), *filter(None, [self._packing])]
+        self.scratch_bytes = max(launch.scratch_bytes for launch in launches)
+        self.tensors = [*tensors.all, *([self._packing.tensors["packed"]] if self._packing else [])]
         program.prepare(self._launches[best][0])
         program.packed_bytes |= {self._key(s): s.packed_weights * s.dtype.itemsize for s in self._launches}
 
@@ -67,16 +71,25 @@ class ConvStep:
         tables = {side: s.table(frame, best.dtype, best.lanes) for side, s in stages.items() if s and s.tabled}
         winograd = best is not self._direct and (t.weights.is_constant or may_round(layer, weights))
 
+        first = best if winograd else self._direct
+        if self._packing and first is best:
+            self._packing.run(frame)
+        packed = (
+            frame.array(self._packing.tensors["packed"])
+            if self._packing and first is best
+            else self._pack(first, weights)
+        )
+
         for index, (sample, *_) in enumerate(self._samples):
             extra: dict[str, Array | int] = {"bias": bias, "flag": (flag := np.zeros(1, np.int64))}
             for side, table in tables.items():
                 extra |= table_arguments(side, table, sample)
             for number, whole in enumerate(t.after.whole if t.after else ()):
                 extra[f"after {number}"] = frame.array(whole)[sample:]
-            if winograd:
-                self._launch(frame, self._launches[best][index], self._pack(best, weights), sample, extra)
-            if flag[0] or not winograd:
-                extra["repair"] = int(winograd and layer.is_repairable)
+            extra["repair"] = 0
+            self._launch(frame, self._launches[first][index], packed, sample, extra)
+            if flag[0] and winograd:
+                extra["repair"] = int(layer.is_repairable)
                 self._launch(
                     frame, self._launches[self._direct][index], self._pack(self._direct, weights), sample, extra
                 )
@@ -108,6 +121,14 @@ class ConvStep:
             if key:
                 self._packed[key] = packed
         return packed
+
+
+def _by_filter(layer: Layer, w: Tensor) -> Tensor:
+    """As (groups, filters, channels, z, y, x)."""
+    missing, first = 5 - len(w.shape), w.shape[0] // layer.groups
+    shape = [layer.groups, first, w.shape[1], *[1] * missing, *w.shape[2:]]
+    grouped = w.view(shape, [first * w.strides[0], *w.strides[:2], *[0] * missing, *w.strides[2:]])
+    return grouped.transpose([0, 2, 1, 3, 4, 5]) if layer.spread else grouped
 
 
 def _as_matrices(extent: Extent, x: Tensor, y: Tensor) -> tuple[Extent, Tensor, Tensor]:

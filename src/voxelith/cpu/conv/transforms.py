@@ -75,12 +75,22 @@ class Transform:
         return [*result, _combine(last, x)]
 
     def backward(self, m: Sequence[Vector]) -> list[Vector]:
-        """Aᵀ m. Even outputs need only the sum at p and -p, and odd outputs only the difference."""
-        if self.points == 1:
-            return list(m)
-        pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
-        halves = [m[0], *(a + b for a, b in pairs), m[-1]], [m[0], *(a - b for a, b in pairs), m[-1]]
-        return [_combine([row[0], *row[1:-1:2], row[-1]], halves[i % 2]) for i, row in enumerate(self.matrices[0])]
+        """Aᵀ m"""
+        return list(m) if self.points == 1 else _summed(self.matrices[0], m)
+
+    def weigh(self, w: Sequence[Vector]) -> list[Vector]:
+        """G w"""
+        return _evaluated(self.matrices[1], w)
+
+    def spread(self, dy: Sequence[Vector]) -> list[Vector]:
+        """A dy, the adjoint of `backward`."""
+        return (
+            list(dy) if self.points == 1 else _evaluated([list(row) for row in zip(*self.matrices[0], strict=True)], dy)
+        )
+
+    def collect(self, m: Sequence[Vector]) -> list[Vector]:
+        """Gᵀ m, the adjoint of `weigh`."""
+        return _summed([list(row) for row in zip(*self.matrices[1], strict=True)], m)
 
     def tiling(self, size: int, dilation: int) -> tuple[int, int, int]:
         """For `tile_start`: all tiles, those of the longest sub-grids, and how many sub-grids are that long."""
@@ -131,6 +141,24 @@ def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
             a - root * b for a, b in zip([Fraction(0), *coefficients], [*coefficients, Fraction(0)], strict=True)
         ]
     return coefficients
+
+
+def _evaluated(matrix: Matrix, terms: Sequence[Vector]) -> list[Vector]:
+    """The rows of p and -p are even ± odd."""
+    first, *middle, last = matrix
+    halves = [(_combine(row[::2], terms[::2]), _combine(row[1::2], terms[1::2])) for row in middle[::2]]
+    return [
+        _combine(first, terms),
+        *(v for even, odd in halves for v in (even + odd, even - odd)),
+        _combine(last, terms),
+    ]
+
+
+def _summed(matrix: Matrix, m: Sequence[Vector]) -> list[Vector]:
+    """Even rows need only the sum at p and -p, and odd rows only the difference."""
+    pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
+    halves = [m[0], *(a + b for a, b in pairs), m[-1]], [m[0], *(a - b for a, b in pairs), m[-1]]
+    return [_combine([row[0], *row[1:-1:2], row[-1]], halves[i % 2]) for i, row in enumerate(matrix)]
 
 
 def _combine(coefficients: Sequence[Fraction], values: Sequence[Vector]) -> Vector:

@@ -14,6 +14,7 @@ from voxelith.cpu.builder import Builder, Index, Int, Pointer
 from voxelith.cpu.conv.costs import spill_cycles, step_cycles
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, Extent, Operands
 from voxelith.cpu.conv.output import OutputStage, output_stage
+from voxelith.cpu.conv.packing import packing
 from voxelith.cpu.conv.product import Accumulators, pack_for_channels
 from voxelith.cpu.conv.transforms import transform_weights
 from voxelith.cpu.conv.winograd import Visitor, WinogradSchedule
@@ -57,6 +58,13 @@ class WinogradChannels(WinogradSchedule):
     def pack(self, weights: Array) -> Array:
         by_panel = pack_for_channels(weights.transpose(3, 4, 5, 0, 2, 1), self.panel_width)
         return transform_weights(by_panel, self.transforms)
+
+    def packing(self, weights: Tensor) -> Launch:
+        panel, packed = self.layer.channels * self.panel_width, Tensor.dense([self.packed_weights], self.dtype)
+        places = range(0, packed.size, packed.size // self.points)
+        return packing(
+            self.target, weights, packed, self.panel_width, places, (self.panels * panel, panel), self.transforms
+        )
 
     @property
     def packed_weights(self) -> int:

@@ -1,0 +1,61 @@
+"""A graph and its gradients as one plan on the CPU, which pauses between them.
+
+So what the first half leaves for the second is laid out and placed like any other tensor, and is never copied.
+"""
+
+from collections.abc import Sequence
+
+from voxelith import passes
+from voxelith.backend.tensor import Tensor
+from voxelith.ir import Array, Graph, Value
+from voxelith.ops.elementwise import Cast
+from voxelith.runtime.devices import Method
+from voxelith.runtime.memory import Pool
+from voxelith.runtime.plan import Plan, Run
+
+
+class Halves:
+    """Of a specialised graph. The first `differentiated` outputs have cotangents, in C order, and `sources` numbers the
+    inputs that get gradients. The second half reads the arguments numbered in `kept`.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        arguments: Sequence[Array],
+        sources: Sequence[int],
+        differentiated: int,
+        threads: int,
+        algorithm: str,
+    ) -> None:
+        graph = passes.expand_to_differentiate(graph)
+        seeds = [Value(None, y.type) for y in graph.outputs[:differentiated]]
+        gradients = passes.differentiate(graph, seeds, [graph.inputs[index] for index in sources])
+        # The caller may edit a result, so the second half must read another tensor. If it reads none, this is fused.
+        results = [Cast(y.dtype)(y) for y in graph.outputs]
+        self._inputs, self._seeds = (
+            list(map(Tensor.like, arguments)),
+            [Tensor.unaligned(y.shape, y.dtype) for y in seeds],
+        )
+        whole = Graph([*results, *gradients], [*graph.inputs, *seeds])
+        plan = Method(algorithm).plan(whole, [*self._inputs, *self._seeds], None, threads, {}, leading=len(results))
+        assert isinstance(plan, Plan)
+        self.plan, steps = plan, plan.program.steps
+        self._results, self._gradients = plan.results[: len(results)], plan.results[len(results) :]
+
+        touched = [{tensor.owner for tensor in step.tensors} for step in steps]
+        pause = max((index + 1 for index, owners in enumerate(touched) if owners & set(self._results)), default=0)
+        assert all(owners.isdisjoint(self._seeds) for owners in touched[:pause])
+        self._first, self._second, later = steps[:pause], steps[pause:], set[Tensor]().union(*touched[pause:])
+        self.kept = [index for index, x in enumerate(self._inputs) if x in later]
+
+    def forward(self, arguments: Sequence[Array], pool: Pool) -> tuple[list[Array], Run]:
+        run = Run(self.plan, pool)
+        run.advance(self._first, dict(zip(self._inputs, arguments, strict=True)))
+        return run.hand_over(self._results), run
+
+    def backward(self, run: Run, kept: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
+        """It uses the run up."""
+        tensors = [*(self._inputs[index] for index in self.kept), *self._seeds]
+        run.advance(self._second, dict(zip(tensors, [*kept, *cotangents], strict=True)))
+        return run.finish(self._gradients)

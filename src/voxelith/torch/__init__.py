@@ -1,0 +1,11 @@
+"""PyTorch's models on Voxelith's kernels, and the operators that PyTorch lacks."""
+
+from voxelith.errors import extra
+
+with extra("torch"):
+    from voxelith.torch.accelerating import accelerate, explain
+    from voxelith.torch.compiling import backend
+    from voxelith.torch.coverage import Coverage, LeftOut
+    from voxelith.torch.library import roi_align, roi_pool
+
+__all__ = ["Coverage", "LeftOut", "accelerate", "backend", "explain", "roi_align", "roi_pool"]

@@ -1,0 +1,115 @@
+"""A module's twin whose `forward` goes through the back end."""
+
+import re
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+import torch
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from voxelith.errors import ArgumentError
+from voxelith.ops.arguments import one_of
+from voxelith.ops.conv import ALGORITHMS
+from voxelith.torch.compiling import backend
+from voxelith.torch.coverage import IS_INSIDE, OBSERVER, Coverage, LeftOut
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
+_CONVOLUTION = re.compile(r"conv(olution|(_transpose)?\dd)\.")
+_MOST_TRACES = 256  # of one function. Past its own limit of 8, Dynamo would leave the rest to PyTorch.
+
+
+def accelerate(module: _Module, *, algorithm: str = "auto") -> _Module:
+    """The same module, computed by Voxelith wherever it can be. The one that was given still runs in PyTorch.
+
+    The two share all attributes: parameters, buffers, children, hooks and the mode. So the result has the same
+    `state_dict`, and is an instance of the same class. `algorithm="direct"` rules out Winograd's convolution.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise ArgumentError(f"accelerate takes a torch.nn.Module, not {type(module).__name__}.")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ArgumentError("accelerate needs the module's Python class: build that, and load the script's state_dict.")
+    if isinstance(module, OptimizedModule | torch.nn.parallel.DistributedDataParallel):
+        raise ArgumentError(f"accelerate takes the module itself, and not the {type(module).__name__} around it.")
+    plain: Any = getattr(type(module), "_plain", module)
+    forward = _accelerated(plain, one_of("accelerate", "algorithm", algorithm, ALGORITHMS))
+    members = {
+        "_plain": plain,
+        "forward": property(lambda _: forward),  # It must hide one that the instance has.
+        "__reduce_ex__": lambda *_: (_again, (plain, algorithm)),
+        "__module__": type(plain).__module__,
+    }
+    twin: _Module = object.__new__(type(type(plain).__name__, (type(plain),), members))
+    object.__setattr__(twin, "__dict__", vars(plain))
+    return twin
+
+
+def explain(module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Coverage:
+    """Calls an accelerated or compiled module, and tells what ran in Voxelith, and what stayed in PyTorch and why."""
+    token = OBSERVER.set(coverage := Coverage())
+    try:
+        module(*args, **kwargs)
+    finally:
+        OBSERVER.reset(token)
+    return coverage
+
+
+def _again(module: _Module, algorithm: str) -> _Module:
+    return accelerate(module, algorithm=algorithm)
+
+
+def _accelerated(module: torch.nn.Module, algorithm: str) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return module.forward(*args, **kwargs)
+
+    limits: dict[str, Any] = {"recompile_limit": _MOST_TRACES, "isolate_recompiles": True}
+    compiled = torch.compile(call, backend=backend, options={"algorithm": algorithm}, **limits)
+
+    @wraps(module.forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or torch._C._is_tracing():  # An exporter wants PyTorch's own operators.
+            return module.forward(*args, **kwargs)
+        wrapped = list(filter(_is_wrapped, tree_leaves((args, kwargs))))
+        if wrapped:
+            args, kwargs = tree_map_only(_is_wrapped, lambda x: x.as_subclass(torch.Tensor), (args, kwargs))
+        # What Dynamo fails on runs in PyTorch, which also has the better message if the fault is the model's.
+        with _Watch(), torch._dynamo.config.patch(suppress_errors=True):  # type: ignore[no-untyped-call]
+            results = compiled(*args, **kwargs)
+        return tree_map_only(torch.Tensor, lambda y: _like(wrapped, y), results) if wrapped else results
+
+    return forward
+
+
+def _is_wrapped(x: Any) -> bool:
+    """A plain tensor with something attached, as MONAI's MetaTensor is."""
+    is_subclass = isinstance(x, torch.Tensor) and type(x) not in (torch.Tensor, torch.nn.Parameter)
+    return is_subclass and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def _like(inputs: list[torch.Tensor], y: torch.Tensor) -> torch.Tensor:
+    """The subclass passes on what it would through any other function."""
+    kind = type(inputs[0])
+    return kind.__torch_function__(lambda *_: y, (kind,), tuple(x for x in inputs if type(x) is kind), {})  # type: ignore[no-untyped-call]
+
+
+class _Watch(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Sees the convolutions that Dynamo did not capture, and so no back end hears of."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not IS_INSIDE.get() and _CONVOLUTION.match(function.__name__) and not is_fake(args[0]):
+            left = LeftOut(
+                "convolution", "", "Dynamo could not trace the code around it. TORCH_LOGS=graph_breaks shows why"
+            )
+            if observer := OBSERVER.get():
+                observer.left.append(left)
+            left.warn()
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,54 @@
+"""The back end for `torch.compile`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from voxelith import ir
+from voxelith.errors import ArgumentError
+from voxelith.ops.arguments import one_of
+from voxelith.ops.conv import ALGORITHMS
+from voxelith.runtime import Pool
+from voxelith.torch.coverage import IS_INSIDE, OBSERVER
+from voxelith.torch.examples import Examples, symbols
+from voxelith.torch.partition import Partition
+from voxelith.torch.region import Region
+
+_MOST_SIZES = 32
+
+
+def backend(
+    module: fx.GraphModule, _: Sequence[Any], *, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """`torch.compile(model, backend="voxelith")` finds it. Its one option is "algorithm"."""
+    given = dict(options or {})
+    algorithm = one_of("voxelith", "algorithm", given.pop("algorithm", "auto"), ALGORITHMS)
+    for name in given:
+        raise ArgumentError(f"The back end voxelith has no option {name!r}.")
+    places = {symbol: (index, axis) for symbol, index, axis in symbols(module.graph)}
+    # With gradients, all regions' memory is in use at once. Without, they can take turns.
+    shared, pools = Pool(), defaultdict[int, Pool](Pool)
+
+    def make_region(number: int, graph: ir.Graph, orders: Sequence[Sequence[int]], updated: Sequence[int]) -> Region:
+        return Region(graph, orders, updated, algorithm, {False: shared, True: pools[number]})
+
+    @lru_cache(_MOST_SIZES)
+    def partition(*sizes: int) -> Partition:
+        with torch._C.DisableTorchFunction():
+            return Partition(module, Examples(module.graph, dict(zip(places, sizes, strict=True))), make_region)
+
+    def run(*arguments: Any) -> Any:
+        found = partition(*(arguments[i] if axis is None else arguments[i].shape[axis] for i, axis in places.values()))
+        if observer := OBSERVER.get():
+            observer.add(found.coverage)
+        inside = IS_INSIDE.set(True)
+        try:
+            return found.run(*arguments)
+        finally:
+            IS_INSIDE.reset(inside)
+
+    return run

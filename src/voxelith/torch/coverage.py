@@ -1,0 +1,50 @@
+"""What ran in Voxelith, and what stayed in PyTorch."""
+
+import warnings
+from collections import Counter
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from voxelith.errors import FallbackWarning, printable
+
+CONVOLUTIONS = frozenset(getattr(torch, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3))
+
+
+class LeftOut(NamedTuple):
+    operation: str
+    layer: str
+    reason: str
+
+    def warn(self) -> None:
+        where = f" in {self.layer}" * bool(self.layer)
+        warnings.warn(f"{self.operation}{where} stays in PyTorch: {self.reason}.", FallbackWarning, stacklevel=2)
+
+
+@dataclass
+class Coverage:
+    """Of one call. Voxelith ran so many `operations`, `convolutions` among them, in so many `regions`."""
+
+    regions: int = 0
+    operations: int = 0
+    convolutions: int = 0
+    left: list[LeftOut] = field(default_factory=list)
+
+    def add(self, other: "Coverage") -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
+
+    def __str__(self) -> str:
+        counts = f"{self.operations} operation(s), with {self.convolutions} convolution(s)"
+        lines = [f"Voxelith ran {counts}, in {self.regions} region(s)."]
+        layers = {(each.operation, each.reason): each.layer for each in reversed(self.left)}
+        for (operation, reason), count in Counter((each.operation, each.reason) for each in self.left).items():
+            where = f", first in {layers[operation, reason]}" * bool(layers[operation, reason])
+            lines.append(f"PyTorch ran {count} × {operation}{where}: {reason}.")
+        return "\n".join(map(printable, lines))
+
+
+OBSERVER: ContextVar[Coverage | None] = ContextVar("coverage", default=None)
+IS_INSIDE: ContextVar[bool] = ContextVar("is inside", default=False)  # a graph that Dynamo captured

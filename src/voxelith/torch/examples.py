@@ -1,0 +1,92 @@
+"""What Dynamo knows of each node's result, at the sizes of one call."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from voxelith.errors import ArgumentError
+from voxelith.shapes.dtypes import DType, parse_dtype
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_SYMBOLIC = (torch.SymInt, torch.SymFloat)
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _storages(*nodes: fx.Node) -> set[int]:
+    tensors = (x for node in nodes for x in tree_leaves(example(node)) if isinstance(x, torch.Tensor))
+    return {x.untyped_storage()._cdata for x in tensors if x.layout == torch.strided}
+
+
+def name_of(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def _is_idle_dropout(node: fx.Node) -> bool:
+    if not node.op.startswith("call") or "dropout" not in name_of(node) or not node.all_input_nodes:
+        return False
+    given = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
+    return bool(given.get("p") == 0) or not given.get("training", given.get("train", "alpha" not in name_of(node)))
+
+
+def symbols(graph: fx.Graph) -> Iterator[tuple[Any, int, int | None]]:
+    """Each size that Dynamo left open, with the argument that gives it, and which axis of that."""
+    for index, node in enumerate(graph.find_nodes(op="placeholder")):
+        known = example(node)
+        sizes: Sequence[tuple[int | None, Any]] = (
+            list(enumerate(known.shape)) if isinstance(known, torch.Tensor) else [(None, known)]
+        )
+        for axis, size in sizes:
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                yield size.node.expr, index, axis
+
+
+class Examples:
+    """A question that has no answer raises an `ArgumentError`, which says why."""
+
+    def __init__(self, graph: fx.Graph, sizes: Mapping[Any, int]) -> None:
+        self._sizes, self._same = sizes, dict[int, int]()
+        # A dropout that is off gives its operand itself, though its example is a copy.
+        for node in filter(_is_idle_dropout, graph.nodes):
+            self._same |= zip(_storages(node), self.storages(node.all_input_nodes[0]), strict=False)
+
+    def storages(self, *nodes: fx.Node) -> set[int]:
+        """Results that have one in common may be views of each other."""
+        return {self._same.get(storage, storage) for storage in _storages(*nodes)}
+
+    def number(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(map(self.number, value))
+        if isinstance(value, _SYMBOLIC) and (found := value.node.expr.subs(self._sizes)).is_number:
+            return int(found) if isinstance(value, torch.SymInt) else float(found)
+        if not isinstance(value, int | float):
+            raise ArgumentError("an argument or a size is known only when it runs")
+        return value
+
+    def is_fixed(self, node: fx.Node) -> bool:
+        """Whether it is a number, or some, that the sizes settle."""
+        try:
+            return isinstance(example(node), (*_SYMBOLIC, torch.Size)) and self.number(example(node)) is not None
+        except ArgumentError:
+            return False
+
+    def type(self, node: fx.Node) -> tuple[tuple[int, ...], DType]:
+        x = example(node)
+        if not isinstance(x, torch.Tensor):
+            raise ArgumentError("it takes or gives something other than a tensor")
+        if x.device.type != "cpu" or x.layout != torch.strided or x.dtype not in _FLOATS:
+            raise ArgumentError(f"Voxelith takes dense floats on the CPU, and this has {x.dtype} on {x.device}")
+        return self.number(x.shape), parse_dtype("A tensor", str(x.dtype).removeprefix("torch."))
+
+    def order(self, node: fx.Node) -> list[int]:
+        """Of its axes in memory, from the slowest. C's, unless those that move say otherwise."""
+        shape, strides = self.number(example(node).shape), example(node).stride()
+        hints = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in strides]
+        moving = [axis for axis, size in enumerate(shape) if size > 1 and hints[axis]]
+        by_stride = iter(sorted(moving, key=lambda axis: -hints[axis]))
+        return [next(by_stride) if axis in moving else axis for axis in range(len(shape))]

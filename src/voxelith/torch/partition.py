@@ -1,0 +1,199 @@
+"""Rewrites Dynamo's graph, for one set of sizes, into regions for Voxelith and the calls between them.
+
+Translated nodes gather in a region, which is closed when PyTorch needs one of its values. A node that has nothing to do
+with the open region goes ahead of it. Aliasing and edits in place show in the storages of Dynamo's example values.
+"""
+
+import operator
+import re
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from voxelith import ir
+from voxelith.errors import ArgumentError, VoxelithError
+from voxelith.operators.moving import transpose
+from voxelith.operators.values import Value
+from voxelith.shapes import TensorType
+from voxelith.shapes.dtypes import DType
+from voxelith.torch.coverage import CONVOLUTIONS, Coverage, LeftOut
+from voxelith.torch.examples import Examples, example, name_of
+from voxelith.torch.region import Region
+from voxelith.torch.translations import TRANSLATIONS, Call
+
+MakeRegion = Callable[[int, ir.Graph, Sequence[Sequence[int]], Sequence[int]], Region]
+
+
+class Partition:
+    """`run` takes the graph's arguments. `make_region` is given each region's number, and what a `Region` needs."""
+
+    def __init__(self, module: fx.GraphModule, examples: Examples, make_region: MakeRegion) -> None:
+        self._examples, self._make_region, self.coverage = examples, make_region, Coverage()
+        self._storages = examples.storages
+        self._graph, self._due = fx.Graph(), set(module.graph.nodes)
+        self._results = set(module.graph.output_node().all_input_nodes)
+        self._editors = [node for node in module.graph.nodes if _may_edit(node, examples)]
+        self._made: dict[fx.Node, Any] = {}  # a node of the new graph, or a constant
+        # Of the open region:
+        self._pending: dict[fx.Node, Value] = {}
+        self._read: dict[fx.Node, Value] = {}  # with any update
+        self._sources: dict[ir.Value, Any] = {}  # for each input, a node of the new graph
+        self._updates: dict[ir.Value, Value] = {}
+        for node in module.graph.nodes:
+            self._add(node)
+            self._due.remove(node)
+        self.run = fx.GraphModule(module, self._graph).forward
+
+    def _add(self, node: fx.Node) -> None:
+        if self._examples.is_fixed(node):
+            if node.op == "placeholder":
+                self._graph.node_copy(node)
+            sizes = self._examples.number(example(node))
+            self._made[node] = torch.Size(sizes) if isinstance(sizes, tuple) else sizes
+            return
+        if node.op.startswith("call"):
+            try:
+                return self._translate(node)
+            except (VoxelithError, TypeError) as error:
+                self._leave(node, "Voxelith lacks one of its arguments" if type(error) is TypeError else str(error))
+        if node.op != "placeholder" and not self._can_go_ahead(node):
+            self._close()
+        self._made[node] = self._graph.node_copy(node, self._made.__getitem__)
+
+    def _leave(self, node: fx.Node, reason: str) -> None:
+        if self._storages(node, *node.all_input_nodes) and not _counts_batches(node):
+            path = next((path for path, _ in reversed(node.meta.get("nn_module_stack", {}).values())), "")
+            layer = ".".join(word for word in re.findall(r"\w+", path)[2:] if word != "_modules")
+            self.coverage.left.append(left := LeftOut(name_of(node), layer, reason.rstrip(".")))
+            if node.target in CONVOLUTIONS or _holds_convolution(node):
+                left.warn()
+
+    def _can_go_ahead(self, node: fx.Node) -> bool:
+        """One that touches no tensor may change a mode, such as autocast."""
+        operands = node.all_input_nodes
+        if node.op == "output" or any(x in self._pending for x in operands):
+            return False
+        guarded = [x for x, value in self._read.items() if node in self._editors or value._value not in self._sources]
+        return node.op == "get_attr" or (
+            bool(self._storages(node, *operands)) and not self._storages(*operands) & self._storages(*guarded)
+        )
+
+    def _translate(self, node: fx.Node) -> None:
+        if (translation := TRANSLATIONS.get(node.target)) is None:
+            raise ArgumentError("Voxelith has no translation of it")
+        shape, dtype = self._examples.type(node)
+        tensors = [x for x in node.all_input_nodes if not self._examples.is_fixed(x)]
+        for x in tensors:
+            self._examples.type(x)
+        # The caller may ask autograd for the gradient by a result, so all that reads one must be in another region.
+        shown = [x for x in self._results if x in self._pending and example(x).requires_grad]
+        if node not in self._editors and any(self._pending.get(x) is self._pending[y] for x in tensors for y in shown):
+            self._close()
+        if not translation.leads and not any(x in self._pending for x in tensors):
+            raise ArgumentError("no region of Voxelith's comes before it")
+        aliased = [x for x in tensors if self._storages(x) & self._storages(node)]
+        if any(x not in self._pending for x in aliased):
+            raise ArgumentError("it edits or views a tensor that PyTorch holds")
+
+        read: dict[fx.Node, Value] = {}
+        sources: dict[ir.Value, Any] = {}
+        known: ChainMap[fx.Node, Any] = ChainMap(read, self._read, self._pending, self._made)
+
+        def new_input(source: Any, shape: Sequence[int], dtype: DType) -> Value:
+            sources[value := ir.Value(None, TensorType(tuple(shape), dtype))] = source
+            return Value(value)
+
+        def drawn(dropout: Any, sizes: Sequence[int], p: float) -> Value:
+            order, kind = self._examples.order(node), example(node).dtype
+            return new_input(lambda: _mask(dropout, sizes, order, kind, p), sizes, dtype)
+
+        for x in (x for x in tensors if not isinstance(known[x], Value)):
+            read[x] = new_input(self._made[x], *self._examples.type(x))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+        call = Call(shape, dtype, drawn)
+        result = call.cast(translation.build(call, *_plain(args), **{name: _plain(x) for name, x in kwargs.items()}))
+        if result.shape != shape:
+            raise ArgumentError(f"Voxelith would give the shape {result.shape}, and PyTorch {shape}")
+        changes = any(self._pending[x] is not result for x in aliased)
+        if changes and translation.is_view and not self._may_copy(node):
+            raise ArgumentError("it is a view of what may be edited in place")
+        if any(old is self._pending.get(x) for old, _ in call.updates for x in tensors):
+            raise ArgumentError("its running statistics are computed")
+
+        self._read |= read
+        self._sources |= {x: self._graph.call_function(at) if callable(at) else at for x, at in sources.items()}
+        for old, new in call.updates:
+            self._read = {x: new if value is old else value for x, value in self._read.items()}
+            first = next((x for x, value in self._updates.items() if value is old), old._value)
+            self._updates[first] = new
+        if changes and not translation.is_view:
+            self._pending |= {x: result for x in self._pending if self._storages(x) & self._storages(node)}
+        self._pending[node] = result
+        self.coverage.operations += 1
+        self.coverage.convolutions += node.target in CONVOLUTIONS
+
+    def _may_copy(self, view: fx.Node) -> bool:
+        own = self._storages(view)
+        is_edited = any(node in self._due and own & self._storages(*node.all_input_nodes) for node in self._editors)
+        return not is_edited and sum(bool(own & self._storages(x)) for x in self._results) < 2
+
+    def _close(self) -> None:
+        live: dict[tuple[int, frozenset[int]], list[fx.Node]] = {}  # Nodes that are one tensor stay so.
+        for node, value in self._pending.items():
+            if not self._due.isdisjoint(node.users):
+                live.setdefault((id(value), frozenset(self._storages(node))), []).append(node)
+        if live or self._updates:
+            orders = [self._examples.order(first) for first, *_ in live.values()]
+            values = (self._pending[first] for first, *_ in live.values())
+            results = [
+                y if order == sorted(order) else transpose(y, order) for y, order in zip(values, orders, strict=True)
+            ]
+            graph = ir.Graph([y._value for y in (*results, *self._updates.values())])
+            region = self._make_region(
+                self.coverage.regions, graph, orders, list(map(graph.inputs.index, self._updates))
+            )
+            call = self._graph.call_function(region, tuple(self._sources[x] for x in graph.inputs))
+            for index, nodes in enumerate(live.values()):
+                self._made |= dict.fromkeys(nodes, self._graph.call_function(operator.getitem, (call, index)))
+            self.coverage.regions += 1
+        self._pending, self._read, self._sources, self._updates = {}, {}, {}, {}
+
+
+def _mask(dropout: Any, sizes: Sequence[int], order: list[int], dtype: torch.dtype, p: float) -> torch.Tensor:
+    """In the data's layout, since PyTorch draws in the order of memory."""
+    return dropout(torch.empty_permuted(sizes, order, dtype=dtype, device="cpu").fill_(1), p, True)
+
+
+def _plain(value: Any) -> Any:
+    """Without the containers of torch.fx."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return value
+
+
+def _may_edit(node: fx.Node, examples: Examples) -> bool:
+    """It gives an operand's memory back and is no view, or it gives no tensor, as an assignment to a slice does."""
+    translation = TRANSLATIONS.get(node.target)
+    if not node.op.startswith("call") or examples.is_fixed(node) or (translation and translation.is_view):
+        return False
+    is_opaque = isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
+    return (
+        is_opaque
+        or not examples.storages(node)
+        or bool(examples.storages(node) & examples.storages(*node.all_input_nodes))
+    )
+
+
+def _counts_batches(node: fx.Node) -> bool:
+    return node.target == "add_" and "num_batches_tracked" in str(node.args[0])
+
+
+def _holds_convolution(node: fx.Node) -> bool:
+    """A checkpoint or a custom autograd function has graphs of its own."""
+    owner = node.graph.owning_module
+    parts = (getattr(owner, str(x.target)) for x in node.all_input_nodes if x.op == "get_attr")
+    graphs = (each.graph for part in parts if isinstance(part, fx.GraphModule) for each in part.modules())
+    return any(inner.target in CONVOLUTIONS for graph in graphs for inner in graph.nodes)  # type: ignore[union-attr]
