@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-large test-nnunet test-cuda test-gpu lint bench bench-gpu clean
+.PHONY: demo test test-large test-nnunet test-cuda test-gpu lint bench bench-nnunet bench-gpu clean
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo
@@ -18,7 +18,10 @@ test-large: $(VENV)/installed-test
 
 # The PyTorch bridge in nnU-Net's own code, which brings many more packages.
 test-nnunet: $(VENV)/installed-test-nnunet
-	$(BIN)/pytest -s tests/nnunet
+	$(BIN)/python -m pytest tests/nnunet
+
+bench-nnunet: $(VENV)/installed-test-nnunet
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.nnunet
 
 # The CUDA back end without a GPU. Triton cannot interpret and compile in one process.
 test-cuda: $(VENV)/installed-test $(VENV)/installed-cuda
