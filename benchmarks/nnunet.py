@@ -1,4 +1,4 @@
-"""nnU-Net's own predictor, from an array to its labels, with and without `accelerate`. Run it as `make bench-nnunet`."""
+"""nnU-Net's own predictor, from array to labels, with and without `accelerate`. Run it as `make bench-nnunet`."""
 
 import copy
 import time

@@ -10,12 +10,13 @@ from test_conv_schedules import EVERY_TARGET
 from test_random_ops import numbers, pick
 
 import voxelith as vx
-from voxelith import cpu, ir
+from voxelith import cpu, ir, passes
 from voxelith.cpu.conv import choice, step
 from voxelith.cpu.gradients import lowering
 from voxelith.ops.conv import WeightGradient
 from voxelith.ops.window import Window
 from voxelith.runtime import Executable
+from voxelith.runtime.halves import Halves
 from voxelith.shapes import TensorType
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
@@ -32,11 +33,11 @@ def laid_out(rng, array):
 
 
 def weight_gradient(op, x, dy, **options):
-    """With the description of its kernel."""
+    """With the descriptions of its kernels."""
     inputs = [ir.Value(None, TensorType(each.shape, each.dtype)) for each in (x, dy)]
     run = Executable(ir.Graph([op(*inputs)], inputs), **options)
-    (kernel,) = (each.description for each in run.plan([x, dy]).program.steps if "gradient" in each.description)
-    return run.run([x, dy])[0], kernel
+    steps = run.plan([x, dy]).program.steps
+    return run.run([x, dy])[0], " ".join(each.description for each in steps if "gradient" in each.description)
 
 
 @pytest.mark.usefixtures("_each_target")
@@ -75,6 +76,31 @@ def test_random_weight_gradients(monkeypatch, rounds, kind):
         got, described = weight_gradient(op, x, dy)
         (want,) = op.reference(x.astype(float), dy.astype(float))
         assert kind in described and relative_error(got, want) < {"f2": 5e-4, "f4": 1e-5, "f8": 1e-13}[dtype], op
+
+
+def test_weight_gradients_in_two_parts(rng, monkeypatch, rounds):
+    monkeypatch.setattr(lowering, "_MOST_COPIED_BYTES", -1)
+    kernels = []
+    for _ in range(rounds(16)):
+        taps, stride, dilation = (pick(rng, *options) for options in ((1, 2, 3, 3), (1, 1, 2), (1, 2, 3, 4)))
+        window = Window((stride, 1, 1), (dilation, 1, 1), (tuple(numbers(rng, 0, 5, 2)), (1, 1), (1, 1)))
+        depth, op = (taps - 1) * dilation + int(rng.integers(1, 10)), WeightGradient(window, 1, (taps, 3, 3))
+        x, dy = (normal(rng, 2, 32, size, 12, 12) for size in (depth, window.axis(0).output_size(depth, taps)))
+        x, dy = (guarded_copy(each, True) for each in (x, dy))
+        got, described = weight_gradient(op, x, dy)
+        assert relative_error(got, op.reference(x.astype(float), dy.astype(float))[0]) < 1e-5, op
+        kernels.append(described.count("gradient"))
+    assert 2 in kernels
+
+
+def test_a_chain_of_layers_trains_in_one_activation_for_each():
+    layers = [part for d in (1, 2, 4, 8) for part in (vx.nn.Conv(21, 3, padding=d, dilation=d), vx.relu)]
+    image = vx.input("image", (1, 1, 96, 96, 96))
+    graph = passes.without_data(vx.Graph(vx.nn.Sequential(*layers, vx.nn.Conv(2, 1))(image))._ir)
+    graph = passes.specialise(graph, [x.type for x in graph.inputs])
+    arrays = [np.zeros(x.shape, x.dtype) for x in graph.inputs]
+    halves = Halves(graph, arrays, range(1, len(arrays)), [0], 2, "auto")
+    assert halves.plan.peak_bytes < 4.5 * 21 * 96**3 * 4
 
 
 @pytest.mark.parametrize(("groups", "kind"), [(1, "Winograd"), (16, "depthwise")])

@@ -10,10 +10,12 @@ import pytest
 import torch
 from bridge import assert_as_pytorch, loss_of, one_step
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as f
 from torch.utils.checkpoint import checkpoint
 
 import voxelith as vx
+from voxelith.passes import recomputing
 from voxelith.runtime import plan
 from voxelith.torch import accelerate, explain, roi_align, roi_pool
 
@@ -224,6 +226,69 @@ def test_the_gradient_by_what_a_hook_keeps(x):
     module, kept = network(), []
     module[2].register_forward_hook(lambda *call: kept.append(call[2]))
     assert_close(*(torch.autograd.grad(each(x).square().sum(), kept.pop()) for each in (accelerate(module), module)))
+
+
+def test_the_gradient_by_a_shortcut_or_a_hooked_tensor(x):
+    kept = []
+
+    def shortcut(m, y, x):
+        out = 2 * y
+        out += (skip := m.norm(y))
+        kept.append(skip)
+        return m.second(out.relu())
+
+    def hooked(m, y, x):
+        z = m.second(y)
+        y.register_hook(lambda gradient: 3 * gradient)
+        return z + y[:, :2]
+
+    module = After(shortcut)
+    for each in (module, accelerate(module)):
+        y = each(x)
+        kept[-1].retain_grad()
+        loss_of(y).backward()
+    assert_close(kept[1].grad, kept[0].grad)
+    assert_as_pytorch(After(hooked), x)
+
+
+def test_an_unused_output_with_an_infinite_derivative(x):
+    module = After(lambda m, y, x: (m.second(y), (300 * y).softmax(1).log()))
+    got, want = (torch.autograd.grad(each(x)[0].sum(), module.first.weight) for each in (accelerate(module), module))
+    assert_close(got, want)
+
+
+def test_a_view_of_running_statistics_sees_their_update(x):
+    def function(m, y, x):
+        mean = m.norm.running_mean.view(1, -1, 1, 1, 1)
+        return m.norm(y) - mean
+
+    assert_as_pytorch(After(function), x)
+
+
+def test_other_kinds_of_derivative_are_never_dropped(x):
+    fast = accelerate(module := network().eval())
+    with pytest.raises(vx.ArgumentError, match="no second derivatives"):
+        torch.autograd.grad(fast(x.clone().requires_grad_()).sum(), module[0].weight, create_graph=True)
+    with torch.no_grad(), forward_ad.dual_level(), pytest.warns(vx.FallbackWarning):
+        assert_close(*(forward_ad.unpack_dual(each(forward_ad.make_dual(x, x))).tangent for each in (fast, module)))
+
+
+def test_slices_late_hooks_and_a_wrapped_forward(x):
+    fast = accelerate(module := network())
+    assert_close(fast(x), module(x))
+    assert_close(fast[:2](x), module[:2](x))
+    assert explain(fast[:2], x).convolutions == 1
+    fast[0].register_forward_hook(lambda layer, inputs, y: y.abs())
+    assert_close(fast(x), module(x))
+    forward = fast.forward
+    fast.forward = lambda x: -forward(x)
+    assert_close(fast(x), -module(x))
+
+
+def test_a_first_layer_is_computed_again_and_not_kept(monkeypatch, x):
+    monkeypatch.setattr(recomputing, "_LEAST_ELEMENTS", 0)
+    for after in (nn.ReLU(True), nn.GELU(), nn.InstanceNorm3d(8)):
+        assert_as_pytorch(nn.Sequential(nn.Conv3d(2, 8, 3, padding=1), after, nn.Conv3d(8, 3, 1)), x)
 
 
 def test_autocast(x):

@@ -10,13 +10,13 @@ from voxelith.backend.tensor import Tensor
 from voxelith.ir import Array, Graph, Value
 from voxelith.ops.elementwise import Cast
 from voxelith.runtime.devices import Method
-from voxelith.runtime.memory import Pool
+from voxelith.runtime.memory import Pool, release_heap
 from voxelith.runtime.plan import Plan, Run
 
 
 class Halves:
-    """Of a specialised graph. The first `differentiated` outputs have cotangents, in C order, and `sources` numbers the
-    inputs that get gradients. The second half reads the arguments numbered in `kept`.
+    """Of a specialised graph. `seeded` numbers the outputs that have cotangents, which are in C order, and `sources`
+    the inputs that get gradients. The second half reads the arguments numbered in `kept`.
     """
 
     def __init__(
@@ -24,13 +24,14 @@ class Halves:
         graph: Graph,
         arguments: Sequence[Array],
         sources: Sequence[int],
-        differentiated: int,
+        seeded: Sequence[int],
         threads: int,
         algorithm: str,
     ) -> None:
         graph = passes.expand_to_differentiate(graph)
-        seeds = [Value(None, y.type) for y in graph.outputs[:differentiated]]
-        gradients = passes.differentiate(graph, seeds, [graph.inputs[index] for index in sources])
+        cotangents = [Value(None, y.type) if index in seeded else None for index, y in enumerate(graph.outputs)]
+        gradients = passes.differentiate(graph, cotangents, [graph.inputs[index] for index in sources])
+        gradients, seeds = passes.recompute_cheap(graph, gradients), [seed for seed in cotangents if seed is not None]
         # The caller may edit a result, so the second half must read another tensor. If it reads none, this is fused.
         results = [Cast(y.dtype)(y) for y in graph.outputs]
         self._inputs, self._seeds = (
@@ -48,6 +49,7 @@ class Halves:
         assert all(owners.isdisjoint(self._seeds) for owners in touched[:pause])
         self._first, self._second, later = steps[:pause], steps[pause:], set[Tensor]().union(*touched[pause:])
         self.kept = [index for index, x in enumerate(self._inputs) if x in later]
+        release_heap(collects=False)  # of what compiling left
 
     def forward(self, arguments: Sequence[Array], pool: Pool) -> tuple[list[Array], Run]:
         run = Run(self.plan, pool)

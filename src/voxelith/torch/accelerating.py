@@ -36,9 +36,16 @@ def accelerate(module: _Module, *, algorithm: str = "auto") -> _Module:
         raise ArgumentError(f"accelerate takes the module itself, and not the {type(module).__name__} around it.")
     plain: Any = getattr(type(module), "_plain", module)
     forward = _accelerated(plain, one_of("accelerate", "algorithm", algorithm, ALGORITHMS))
+
+    def replace_forward(_: object, new: Callable[..., Any]) -> None:
+        nonlocal forward
+        forward = new
+
     members = {
         "_plain": plain,
-        "forward": property(lambda _: forward),  # It must hide one that the instance has.
+        "forward": property(lambda _: forward, replace_forward),  # It must hide one that the instance has.
+        # The class serves this one module. Another, such as a slice of a Sequential, gets its own.
+        "__new__": lambda _, *args, **kwargs: _again(type(plain)(*args, **kwargs), algorithm),
         "__reduce_ex__": lambda *_: (_again, (plain, algorithm)),
         "__module__": type(plain).__module__,
     }
@@ -76,7 +83,7 @@ def _accelerated(module: torch.nn.Module, algorithm: str) -> Callable[..., Any]:
         if wrapped:
             args, kwargs = tree_map_only(_is_wrapped, lambda x: x.as_subclass(torch.Tensor), (args, kwargs))
         # What Dynamo fails on runs in PyTorch, which also has the better message if the fault is the model's.
-        with _Watch(), torch._dynamo.config.patch(suppress_errors=True):  # type: ignore[no-untyped-call]
+        with _Watch(), torch._dynamo.config.patch(suppress_errors=True, skip_nnmodule_hook_guards=False):  # type: ignore[no-untyped-call]
             results = compiled(*args, **kwargs)
         return tree_map_only(torch.Tensor, lambda y: _like(wrapped, y), results) if wrapped else results
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd import forward_ad
 
 from voxelith import ir
 from voxelith.errors import ArgumentError
 from voxelith.ops.arguments import one_of
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.runtime import Pool
-from voxelith.torch.coverage import IS_INSIDE, OBSERVER
+from voxelith.torch.coverage import IS_INSIDE, OBSERVER, LeftOut
 from voxelith.torch.examples import Examples, symbols
 from voxelith.torch.partition import Partition
 from voxelith.torch.region import Region
@@ -42,6 +43,9 @@ def backend(
             return Partition(module, Examples(module.graph, dict(zip(places, sizes, strict=True))), make_region)
 
     def run(*arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            LeftOut("The model", "", "Voxelith has no forward-mode derivatives").warn()
+            return module(*arguments)
         found = partition(*(arguments[i] if axis is None else arguments[i].shape[axis] for i, axis in places.values()))
         if observer := OBSERVER.get():
             observer.add(found.coverage)

@@ -34,7 +34,8 @@ class Partition:
         self._examples, self._make_region, self.coverage = examples, make_region, Coverage()
         self._storages = examples.storages
         self._graph, self._due = fx.Graph(), set(module.graph.nodes)
-        self._results = set(module.graph.output_node().all_input_nodes)
+        hooked = (node.all_input_nodes[0] for node in module.graph.nodes if name_of(node) == "register_hook")
+        self._results = {*module.graph.output_node().all_input_nodes, *hooked}  # which the caller sees
         self._editors = [node for node in module.graph.nodes if _may_edit(node, examples)]
         self._made: dict[fx.Node, Any] = {}  # a node of the new graph, or a constant
         # Of the open region:
@@ -88,9 +89,7 @@ class Partition:
         tensors = [x for x in node.all_input_nodes if not self._examples.is_fixed(x)]
         for x in tensors:
             self._examples.type(x)
-        # The caller may ask autograd for the gradient by a result, so all that reads one must be in another region.
-        shown = [x for x in self._results if x in self._pending and example(x).requires_grad]
-        if node not in self._editors and any(self._pending.get(x) is self._pending[y] for x in tensors for y in shown):
+        if self._needs_new_region(node, tensors):
             self._close()
         if not translation.leads and not any(x in self._pending for x in tensors):
             raise ArgumentError("no region of Voxelith's comes before it")
@@ -134,6 +133,16 @@ class Partition:
         self._pending[node] = result
         self.coverage.operations += 1
         self.coverage.convolutions += node.target in CONVOLUTIONS
+
+    def _needs_new_region(self, node: fx.Node, operands: Sequence[fx.Node]) -> bool:
+        # The caller may ask autograd for the gradient by a result, so all that reads one must be in another region.
+        shown = [self._pending[x] for x in self._results if x in self._pending and example(x).requires_grad]
+        edited = self._storages(node) if node in self._editors else set()
+        if any(self._pending.get(x) is y for x in operands if not self._storages(x) & edited for y in shown):
+            return True
+        # New running statistics reach memory, and so any view of them, when the region ends.
+        updated = [x for x, value in self._read.items() if value._value not in self._sources]
+        return bool(self._storages(*updated) & self._storages(*(x for x in operands if x not in updated)))
 
     def _may_copy(self, view: fx.Node) -> bool:
         own = self._storages(view)

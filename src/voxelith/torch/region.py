@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.function import once_differentiable
 
 from voxelith import ir, passes
+from voxelith.errors import ArgumentError
 from voxelith.ir import Array
 from voxelith.runtime import Executable, Pool
 from voxelith.runtime.halves import Halves
@@ -48,11 +48,11 @@ class Region:
             self._executables[threads] = Executable(self._graph, None, threads, self._algorithm, pool=self.pools[False])
         return self.deliver(arrays, self._executables[threads].run(arrays))
 
-    def halves(self, arrays: Sequence[Array], sources: tuple[int, ...]) -> Halves:
+    def halves(self, arrays: Sequence[Array], sources: tuple[int, ...], seeded: tuple[int, ...]) -> Halves:
         threads = torch.get_num_threads()
-        if (key := (threads, sources, *((x.shape, x.strides, x.dtype) for x in arrays))) not in self._halves:
+        if (key := (threads, sources, seeded, *((x.shape, x.strides, x.dtype) for x in arrays))) not in self._halves:
             assert [(x.shape, x.dtype) for x in arrays] == [(x.shape, x.dtype) for x in self._graph.inputs]
-            self._halves[key] = Halves(self._graph, arrays, sources, len(self.orders), threads, self._algorithm)
+            self._halves[key] = Halves(self._graph, arrays, sources, seeded, threads, self._algorithm)
         return self._halves[key]
 
     def deliver(self, arrays: Sequence[Array], results: Sequence[Array]) -> tuple[torch.Tensor, ...]:
@@ -68,7 +68,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, region: Region, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         arrays = list(map(array_of, tensors))
         ctx.region, ctx.sources = region, tuple(i for i, needs in enumerate(ctx.needs_input_grad[1:]) if needs)
-        ctx.halves = region.halves(arrays, ctx.sources)
+        ctx.halves = region.halves(arrays, ctx.sources, tuple(range(len(region.orders))))
         results, ctx.run = ctx.halves.forward(arrays, region.pools[True])
         outputs = region.deliver(arrays, results)
         ctx.save_for_backward(*(tensors[index] for index in ctx.halves.kept))
@@ -80,32 +80,42 @@ class _Differentiable(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        region, saved, inputs = ctx.region, ctx.saved_tensors, ctx.inputs
+        if torch.is_grad_enabled():
+            raise ArgumentError("Voxelith has no second derivatives: use create_graph=True with the plain module.")
+        region, saved, inputs, run = ctx.region, ctx.saved_tensors, ctx.inputs, ctx.run
         if inputs is None:
             raise RuntimeError("Trying to backward through the graph a second time: specify retain_graph=True.")
-        run, ctx.run = ctx.run, None
-        if run is None:
-            if _versions(inputs) != ctx.versions:
-                raise RuntimeError(
-                    "A tensor that a second backward pass needs has been modified by an inplace operation."
-                )
-            _, run = ctx.halves.forward(list(map(array_of, inputs)), region.pools[True])
+        ctx.run = None
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.inputs = None
-        # Hooks on saved tensors may hand them back in another layout.
-        kept = [
-            x if x.stride() == inputs[i].stride() else inputs[i] for i, x in zip(ctx.halves.kept, saved, strict=True)
-        ]
         cotangents = [
             np.zeros(*kind) if dy is None else array_of(dy.permute(list(order)).contiguous())
             for dy, order, kind in zip(given, region.orders, ctx.types, strict=False)
         ]
-        found = dict(zip(ctx.sources, ctx.halves.backward(run, list(map(array_of, kept)), cotangents), strict=True))
+        seeded = tuple(index for index, dy in enumerate(given) if dy is not None)
+
+        def from_the_start() -> list[Array]:
+            if _versions(inputs) != ctx.versions:
+                raise RuntimeError("A tensor that this backward pass needs has been modified by an inplace operation.")
+            halves = region.halves(arrays := list(map(array_of, inputs)), ctx.sources, seeded)
+            _, run = halves.forward(arrays, region.pools[True])
+            return halves.backward(run, [arrays[i] for i in halves.kept], [cotangents[i] for i in seeded])
+
+        if run is None:
+            gradients = from_the_start()
+        else:
+            # Hooks on saved tensors may hand them back in another layout.
+            pairs = zip(saved, (inputs[index] for index in ctx.halves.kept), strict=True)
+            kept = [array_of(x if x.stride() == original.stride() else original) for x, original in pairs]
+            gradients = ctx.halves.backward(run, kept, cotangents)
+            # The zeros that stand for an unused result may have met an infinite derivative.
+            if len(seeded) < len(given) and not all(np.isfinite(gradient).all() for gradient in gradients):
+                gradients = from_the_start()
         # An optimiser leaves a parameter alone only if its gradient is None.
-        reached = set[int]().union(*(own for own, dy in zip(region.depends, given, strict=True) if dy is not None))
-        return None, *(tensor_of(found[i]) if i in found and i in reached else None for i in range(len(inputs)))
+        reached = set[int]().union(*(region.depends[index] for index in seeded))
+        found = {index: tensor_of(dx) for index, dx in zip(ctx.sources, gradients, strict=True) if index in reached}
+        return None, *map(found.get, range(len(inputs)))
 
 
 def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:

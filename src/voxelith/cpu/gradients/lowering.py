@@ -18,6 +18,7 @@ from voxelith.cpu.conv.transforms import IDENTITY, TRANSFORMS
 from voxelith.cpu.copy import add_copy
 from voxelith.cpu.gradients.channels import ChannelGradient
 from voxelith.cpu.gradients.depthwise import DepthwiseGradient, suits_depthwise
+from voxelith.cpu.gradients.parts import two_parts
 from voxelith.cpu.kernel import Frame
 from voxelith.cpu.program import Program
 from voxelith.cpu.reductions import SUM, add_reduction
@@ -33,6 +34,7 @@ _MOST_TAPS, _MOST_SCALARS, _TASK_WIDTHS = 512, 12, (32, 64)
 _ENOUGH_TASKS = 64
 _LEAST_SHARE_CYCLES, _SHARE_CYCLES_PER_WEIGHT = 4e6, 200  # A share also has sums to write and to add.
 _LEAST_MULTIPLY_ADDS = 1 << 20  # For fewer, the contraction's one kernel saves more in compiling.
+_MOST_COPIED_BYTES = 1 << 26  # of the operands, for a change of layout. More are taken in parts.
 
 
 class GradientLowering:
@@ -60,7 +62,7 @@ class GradientLowering:
         ]
         return np.subtract(costs, min(costs))
 
-    def add_steps(self, x: Tensor, dy: Tensor, dw: Tensor) -> None:
+    def add_steps(self, x: Tensor, dy: Tensor, dw: Tensor, is_whole: bool = True) -> None:
         """dw is in C order."""
         program, layer, extent = self._program, self._layer, self._extent
 
@@ -69,6 +71,13 @@ class GradientLowering:
 
         if self._schedule is None or min(self._options, key=cost) != self._axis:
             return add_weight_gradient(program, self._op, x, dy, dw)
+        copied = sum(t.size * t.dtype.itemsize for t in (x, dy) if not t.is_contiguous_along(self._axis))
+        if is_whole and copied > _MOST_COPIED_BYTES and (parts := two_parts(self._op, x, dy)):
+            terms = Tensor.dense([len(parts), *dw.shape], arithmetic(dw.dtype))
+            for index, part in enumerate(parts):
+                term = terms.view(dw.shape, terms.strides[1:], index * dw.size)
+                GradientLowering(program, *part, term).add_steps(part.x, part.dy, term, is_whole=False)
+            return add_reduction(program, SUM, terms, [0], dw.view([1, *dw.shape], [0, *dw.strides]))
         shares = _shares(self._schedule, layer, self._cycles)
         shape = [shares, layer.groups, layer.filters, layer.channels * layer.taps]
         whole = dw.view([1, *shape[1:]], Tensor.dense(shape, dw.dtype).strides)
