@@ -8,7 +8,6 @@ from voxelith.cuda.conv.layer import DEPTH, Layer
 from voxelith.cuda.conv.unfolded import pitch_of, row_count, vector_of
 from voxelith.shapes.dtypes import FLOAT32, DType
 
-ROUNDS = True
 LEAST_SIDE = 16
 _LEAST_PROGRAMS = 128  # about one for each multiprocessor
 

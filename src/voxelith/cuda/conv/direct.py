@@ -22,11 +22,8 @@ _MOST_UNROLLED = 49  # taps
 _MOST_GROUPS = 64  # of a box. Triton would pass more weights than threads through shared memory.
 _THREADS = 4 * WARP
 _RUN_AXES = (DEPTH, HEIGHT)
-
-
-def shape_of_work(across_channels: bool) -> tuple[int, int, int]:
-    """A thread's elements of a box, and its runs along the depth and the height."""
-    return (4, 2, 2) if across_channels else (1, 4, 4)
+# A thread's elements of a box, and its runs along the depth and the height.
+_WORK_ACROSS_CHANNELS, _WORK_ALONG_WIDTH = (4, 2, 2), (1, 4, 4)
 
 
 def add_direct(program: Program, layer: Layer, output: Output) -> None:
@@ -34,7 +31,7 @@ def add_direct(program: Program, layer: Layer, output: Output) -> None:
     across_channels = fastest_axis(y) in (GROUP, CHANNEL)
     if across_channels and layer.w.size:
         layer = replace(layer, w=weights_as(program, layer.w, Tensor.dense(layer.w.shape, dtype, [2, 3, 4, 5, 0, 1])))
-    per_thread, *most = shape_of_work(across_channels)
+    per_thread, *most = _WORK_ACROSS_CHANNELS if across_channels else _WORK_ALONG_WIDTH
     unrolls = walks[DEPTH].kernel * walks[HEIGHT].kernel <= _MOST_UNROLLED
     lengths = {axis: walks[axis].run_length(n if unrolls else 1) for axis, n in zip(_RUN_AXES, most, strict=True)}
     shape = [*y.shape[:DEPTH], *(walks[axis].runs(lengths[axis]) for axis in _RUN_AXES), y.shape[WIDTH]]

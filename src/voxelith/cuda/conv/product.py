@@ -46,7 +46,7 @@ def add_product(program: Program, layer: Layer, output: Output) -> None:
         sums = list(totals.values)
         for plane in range((size.planes - 1) * depth.stride + len(taps)):
             tile = matrix.load(rows, step, size.columns, plane if has_runs else None)
-            tile = rounded_to_tf32(tile) if is_tf32 and blocks.ROUNDS else tile
+            tile = rounded_to_tf32(tile) if is_tf32 else tile
             for index, total in enumerate(sums):
                 if (tap := plane - index * depth.stride) in taps:
                     factor = weights[tap].stored_as(dtype).broadcast((size.columns, size.filters))
