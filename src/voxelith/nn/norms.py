@@ -43,6 +43,8 @@ class BatchNorm(_Norm):
 
 
 class InstanceNorm(_Norm):
+    """`vx.instance_norm`. If `affine`, it learns a weight and a bias for each channel."""
+
     def __init__(
         self, *, eps: float = 1e-5, affine: bool = False, layout: str = "channels_first", name: str | None = None
     ) -> None:
@@ -50,6 +52,8 @@ class InstanceNorm(_Norm):
 
 
 class GroupNorm(_Norm):
+    """`vx.group_norm`. If `affine`, it learns a weight and a bias for each channel."""
+
     def __init__(
         self,
         num_groups: int,
@@ -63,6 +67,8 @@ class GroupNorm(_Norm):
 
 
 class LayerNorm(_Norm):
+    """`vx.layer_norm`. If `elementwise_affine`, it learns a weight and a bias of the normalised shape."""
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int] | None = None,

@@ -45,6 +45,8 @@ class Optimiser(ABC):
 
 
 class SGD(Optimiser):
+    """Gradient descent with momentum, by PyTorch's rule. `step(gradients)` updates a graph's `parameters`."""
+
     def __init__(
         self,
         parameters: MutableMapping[str, Array],
@@ -66,6 +68,8 @@ class SGD(Optimiser):
 
 
 class AdamW(Optimiser):
+    """Adam with decoupled weight decay, by PyTorch's rule. `step(gradients)` updates a graph's `parameters`."""
+
     def __init__(
         self,
         parameters: MutableMapping[str, Array],

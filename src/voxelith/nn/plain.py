@@ -22,42 +22,62 @@ class _Plain(Layer):
 
 
 class MaxPool(_Plain):
+    """`vx.max_pool`, with its arguments after x, and a `name`."""
+
     operator = pooling.max_pool
 
 
 class AvgPool(_Plain):
+    """`vx.avg_pool`, with its arguments after x, and a `name`."""
+
     operator = pooling.avg_pool
 
 
 class SumPool(_Plain):
+    """`vx.sum_pool`, with its arguments after x, and a `name`."""
+
     operator = pooling.sum_pool
 
 
 class LpPool(_Plain):
+    """`vx.lp_pool`, with its arguments after x, and a `name`."""
+
     operator = pooling.lp_pool
 
 
 class AdaptiveMaxPool(_Plain):
+    """`vx.adaptive_max_pool`, with its arguments after x, and a `name`."""
+
     operator = pooling.adaptive_max_pool
 
 
 class AdaptiveAvgPool(_Plain):
+    """`vx.adaptive_avg_pool`, with its arguments after x, and a `name`."""
+
     operator = pooling.adaptive_avg_pool
 
 
 class GlobalMaxPool(_Plain):
+    """`vx.global_max_pool`, with its arguments after x, and a `name`."""
+
     operator = pooling.global_max_pool
 
 
 class GlobalAvgPool(_Plain):
+    """`vx.global_avg_pool`, with its arguments after x, and a `name`."""
+
     operator = pooling.global_avg_pool
 
 
 class Upsample(_Plain):
+    """`vx.resize`, with its arguments after x, and a `name`."""
+
     operator = pooling.resize
 
 
 class Dropout(_Plain):
+    """`vx.dropout`, with its arguments after x, and a `name`."""
+
     operator = norms.dropout
 
 

@@ -14,6 +14,8 @@ CONVOLUTIONS = frozenset(getattr(torch, f"conv{kind}{rank}d") for kind in ("", "
 
 
 class LeftOut(NamedTuple):
+    """An operation that stays in PyTorch, the layer that it is in, and why."""
+
     operation: str
     layer: str
     reason: str
