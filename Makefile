@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-large test-nnunet test-cuda test-gpu lint bench bench-nnunet bench-gpu clean
+.PHONY: demo test test-large test-nnunet test-cuda test-gpu lint docs bench bench-nnunet bench-gpu clean
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo
@@ -40,6 +40,9 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/installed-docs
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
 
 # CASE picks the rows whose names or groups contain one of its words, as in: make bench CASE="meshnet5 64to64"
 bench: $(VENV)/installed-bench
