@@ -272,3 +272,15 @@ def test_cuda_never_falls_back_to_the_cpu(prelude, words):
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "COLUMNS": "300"}
     done = subprocess.run([*command, *arguments], capture_output=True, text=True, env=hidden)
     assert done.returncode == 1 and words in done.stderr and not Path("never.nii").exists()
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (lambda x: x + vx.input("mask"), "A volume needs a network with one input, and this one takes 'x', 'mask'."),
+        (lambda x: vx.concat([x, x]), "One volume must give one result, but the network gives (2, 1, 9, 12, 20)."),
+    ],
+)
+def test_an_unfit_network_is_refused_without_naming_a_python_function(build, words):
+    vx.Graph(build(vx.input("x"))).save("model.onnx")
+    assert voxelith("run", "model.onnx", "scan.nii.gz", "-o", "out.nii").stderr == f"Error: {words}\n"

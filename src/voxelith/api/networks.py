@@ -6,6 +6,7 @@ from typing import Any
 from voxelith import ir
 from voxelith.api.graph import Graph, check_graph
 from voxelith.api.scores import Rule, final_activation
+from voxelith.api.shapes import list_inputs
 from voxelith.errors import ArgumentError
 from voxelith.shapes import TensorType
 
@@ -54,7 +55,7 @@ def _channels(known: TensorType) -> int | None:
 
 def _with_one_output(graph: Graph, wanted: str | int | None) -> Graph:
     if len(graph.inputs) != 1:
-        raise ArgumentError(f"predict takes a network with one input, and this has {len(graph.inputs)}.")
+        raise ArgumentError(f"A volume needs a network with one input, and this one takes {list_inputs(graph._ir)}.")
     names = [y.name for y in graph.outputs]
     outputs = {str(index): y for index, y in enumerate(graph.outputs)}
     if isinstance(wanted, str):

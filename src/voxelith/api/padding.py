@@ -27,7 +27,7 @@ def specialised(graph: Graph, given: Any) -> Model:
     types = [given, *(TensorType(array.shape, array.dtype) for array in constants)]
     special = passes.set_mode(passes.specialise(graph._ir, types), training=False)
     if len(shape := special.outputs[0].shape) < 2 or shape[0] != 1:
-        raise ShapeError(f"predict needs one result for one volume, but the network gives {format_shape(shape)}.")
+        raise ShapeError(f"One volume must give one result, but the network gives {format_shape(shape)}.")
     return special, constants + [random_key(None) for _ in special.inputs[len(types) :]]
 
 
