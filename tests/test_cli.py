@@ -6,6 +6,7 @@ import signal
 import struct
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import nibabel
@@ -19,6 +20,7 @@ from typer.testing import CliRunner
 import voxelith as vx
 from voxelith.api import execution, profile
 from voxelith.cli import app
+from voxelith.errors import extra
 
 OBLIQUE = np.array([[0, -1.6, 1.5, 9], [-1, 0, 0, -4], [0, 1.2, 2, 7], [0, 0, 0, 1]])
 RELU = onnx.helper.make_node("Relu", ["x"], ["y"])
@@ -284,3 +286,14 @@ def test_cuda_never_falls_back_to_the_cpu(prelude, words):
 def test_an_unfit_network_is_refused_without_naming_a_python_function(build, words):
     vx.Graph(build(vx.input("x"))).save("model.onnx")
     assert voxelith("run", "model.onnx", "scan.nii.gz", "-o", "out.nii").stderr == f"Error: {words}\n"
+
+
+def test_a_missing_extra_is_an_import_error_with_a_command_that_needs_no_checkout(monkeypatch):
+    with (
+        pytest.raises(ImportError, match=r'python\S* -m pip install "filelock>=[\d.]+" "zarr>=[\d.]+"$'),
+        extra("zarr"),
+    ):
+        raise ModuleNotFoundError("No module named 'zarr'")
+    monkeypatch.setattr(metadata, "requires", lambda _: metadata.distribution("no such package"))
+    with pytest.raises(vx.VoxelithError, match=r'pip install "\.\[zarr\]"$'), extra("zarr"):
+        raise ModuleNotFoundError("No module named 'zarr'")

@@ -46,9 +46,9 @@ class OutputError(VoxelithError):
 
 
 class BatchError(VoxelithError):
-    """Some cases of a batch failed, and the others are done. `cases` tells of each."""
+    """Some cases of a batch failed, and the others are done. `outcomes` tells of each."""
 
-    cases: list[Any]
+    outcomes: list[Any]
 
 
 class ClusterError(VoxelithError):
