@@ -77,7 +77,7 @@ def test_numbered_files_are_channels(rng):
         save_nifti(f"mri/{name}.nii", data[channel])
     with pytest.raises(vx.BatchError, match=r"y: Its files have the channels \[0, 2\]") as raised:
         vx.predict_folder("two.onnx", "mri", "mri/out", format=".npy")
-    assert [case.status for case in raised.value.cases] == ["done", "failed"]
+    assert [case.status for case in raised.value.outcomes] == ["done", "failed"]
     voxelith("run two.onnx mri/x_0000.nii mri/x_0001.nii -o x.npy")
     for name in ("x.npy", "mri/out/x.npy"):
         np.testing.assert_allclose(np.load(name), vx.predict(vx.load("two.onnx"), data), atol=1e-5)

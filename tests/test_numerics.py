@@ -132,6 +132,13 @@ def test_labels_take_the_first_of_a_tie_or_the_first_nan():
     assert vx.predict(vx.Graph(vx.input("x", (1, 3, None))), scores, "labels").tolist() == [1, 0, 1, 0]
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("function", [vx.silu, vx.mish, vx.gelu, lambda x: vx.gelu(x, "tanh")])
+def test_gated_activations_have_their_limits_as_gradients(function, dtype):
+    x = np.array([-np.inf, np.finfo(dtype).min, np.finfo(dtype).max, np.inf, np.nan], dtype)
+    np.testing.assert_array_equal(vx.vjp(function, x)[1](np.ones_like(x))[0], [0, 0, 1, 1, np.nan])
+
+
 def test_infinity_reaches_only_what_reads_it():
     x = np.float32([[[1, np.inf, 3, 4]]])
     np.testing.assert_array_equal(vx.resize(x, 7, mode="linear", align_corners=True)[0, 0, [0, 4, 5]], [1, 3, 3.5])

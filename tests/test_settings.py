@@ -137,8 +137,8 @@ def test_averaged_models_must_agree(rng):
 
 def test_names_stay_with_their_class():
     settings = vx.Settings(label_values=(0, 5, 9), label_names={9: "tumour"})
-    assert settings.overridden(label_values=(0, 9, 1)).labels(3) == {0: "", 1: "tumour", 9: ""}
-    assert vx.Settings(label_values=(0, 1, 1), label_names=["air", "left", "right"]).labels(3)[1] == "left + right"
+    assert settings.overridden(label_values=(0, 9, 1))._labels(3) == {0: "", 1: "tumour", 9: ""}
+    assert vx.Settings(label_values=(0, 1, 1), label_names=["air", "left", "right"])._labels(3)[1] == "left + right"
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_convert_stores_nothing_that_could_not_run(scan, flags, words):
 def test_label_files(scan, content, encoding):
     Path("names.json").write_text(json.dumps(content, ensure_ascii=False), encoding)
     voxelith("convert plain.onnx -o m.onnx --label-file names.json --overwrite")
-    assert vx.load("m.onnx").settings.labels(3) == {0: "air", 1: "é", 2: "b"}
+    assert vx.load("m.onnx").settings._labels(3) == {0: "air", 1: "é", 2: "b"}
 
 
 @pytest.mark.parametrize("text", ["a\nb", '{"a": 1, "b": 1}', '{"1": "a", "1": "b"}', '{"a": [1, 2]}', "3"])

@@ -99,7 +99,7 @@ def predict_folder(
     if failed := [outcome for outcome in outcomes if outcome.error]:
         lines = (f"\n  {outcome.name}: {outcome.error}" for outcome in failed)
         summary = BatchError(f"{len(failed)} of {len(outcomes)} cases failed:{''.join(lines)}")
-        summary.cases = outcomes
+        summary.outcomes = outcomes
         raise summary
     return outcomes
 

@@ -25,7 +25,7 @@ class Case:
     def __init__(self, networks: Networks, source: Volume, keeps_grid: bool = True) -> None:
         """Unless it `keeps_grid` or its voxels are moved, the network may give another grid, which has no geometry."""
         settings, self.source = networks.settings, source
-        self._preparation = Preparation(source, Steps() if isinstance(source, Prepared) else settings.steps)
+        self._preparation = Preparation(source, Steps() if isinstance(source, Prepared) else settings._steps)
         self.prediction = prediction = Prediction(networks, self._preparation.shape, on_grid=True)
         self.is_on_grid = prediction.grid == self._preparation.grid
         if len(prediction.grid) != 3 or (not self.is_on_grid and (keeps_grid or self._preparation.moves_voxels)):
@@ -33,7 +33,7 @@ class Case:
                 f"The network turns a grid of {self._preparation.grid} into {prediction.grid}, so its result cannot "
                 "keep the scan's geometry. Use vx.predict on the array instead."
             )
-        self.label_names = settings.labels(prediction.rule.label_count(prediction.classes))
+        self.label_names = settings._labels(prediction.rule.label_count(prediction.classes))
         values, dtype = settings.label_values, np.min_scalar_type(max(self.label_names))
         self._values = None if values is None else np.array(values, dtype)
         self.gives_labels = prediction.rule.output == "labels"

@@ -112,9 +112,17 @@ def value_and_grad(
     return call
 
 
-def grad(f: Function, wrt: int | str | Sequence[int | str] | None = None, **options: Any) -> Callable[..., Any]:
+def grad(
+    f: Function,
+    wrt: int | str | Sequence[int | str] | None = None,
+    *,
+    threads: int | None = None,
+    algorithm: str = "auto",
+    training: bool = True,
+    seed: int | None = None,
+) -> Callable[..., Any]:
     """As `value_and_grad`, with the gradients alone."""
-    both = value_and_grad(f, wrt, **options)
+    both = value_and_grad(f, wrt, threads=threads, algorithm=algorithm, training=training, seed=seed)
     return lambda *arrays, **named: both(*arrays, **named)[1]
 
 

@@ -91,7 +91,7 @@ class Graph:
     def save(self, path: AnyPath) -> None:
         """Write it as an ONNX file, whole or not at all."""
         arrays_of(self._ir)
-        write_model(self._ir, as_path("save", path), self._metadata | self._settings.as_metadata())
+        write_model(self._ir, as_path("save", path), self._metadata | self._settings._as_metadata())
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
         """Run on inputs given by position or by name, with the parameters as they are now. See also `compile`."""
@@ -177,7 +177,7 @@ def load(path: AnyPath, params: AnyPath | None = None, *, any_size: bool = False
     read, metadata = read_model(as_path("load", path), weights, flag("load", "any_size", any_size))
     graph = Graph([Value(y) for y in read.outputs], [Value(x) for x in read.inputs])
     with blaming(f"Cannot use the model {str(path)!r}"):
-        graph.settings = Settings.of_metadata(metadata)
+        graph.settings = Settings._of_metadata(metadata)
     graph._metadata = {key: text for key, text in metadata.items() if key != METADATA_KEY}
     return graph
 

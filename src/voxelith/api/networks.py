@@ -38,10 +38,10 @@ class Networks:
     def check_settings(self) -> None:
         """As far as the network's own shapes allow."""
         if shape := self.input_types[0].shape:
-            self.settings.windows([1] * (len(shape) - 2))
+            self.settings._windows([1] * (len(shape) - 2))
         if classes := _channels(_types(self.graphs[0])[1]):
             rule = Rule.of("labels", self.settings.activation, self.settings.threshold, self.ending, classes)
-            self.settings.labels(rule.label_count(classes))
+            self.settings._labels(rule.label_count(classes))
 
 
 def _types(graph: Graph) -> tuple[TensorType, TensorType]:

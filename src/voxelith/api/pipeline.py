@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from voxelith.api.case import Case
+from voxelith.api.digests import digest_model, digest_volume
 from voxelith.api.execution import Execution, Tiling
 from voxelith.api.graph import AnyPath, Graph, as_path, check_graph, load
 from voxelith.api.networks import Networks
 from voxelith.api.profile import Profile
 from voxelith.api.report import Report, describe_model, figures
-from voxelith.api.resuming import digest_model, digest_volume, run_to_zarr
+from voxelith.api.resuming import run_to_zarr
 from voxelith.api.volumes import as_paths, split_reading
 from voxelith.cpu import default_threads
 from voxelith.errors import ArgumentError, OutputError, ShapeError, VolumeError, extra

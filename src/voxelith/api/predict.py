@@ -75,7 +75,7 @@ def predict(
         execution = Execution(memory, space, threads, device, algorithm, progress, on_plan, profile)
         if isinstance(volume, Volume):
             return _on_own_grid(Case(networks, volume), out, execution)
-        if own.steps != Steps() or (own.label_values and own.output == "labels"):
+        if own._steps != Steps() or (own.label_values and own.output == "labels"):
             if out is None and is_dask_array(array):
                 raise ArgumentError("A Dask array is not prepared or relabelled lazily: pass an array as out.")
             result = _on_own_grid(Case(networks, Volume(array), keeps_grid=False), out, execution).data

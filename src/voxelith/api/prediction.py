@@ -31,7 +31,7 @@ class Prediction:
         dtypes = [FLOAT32 if known.dtype is None else known.dtype for known in wanted]
         self.input_dtype, size = dtypes[0], self.batch[2:]
 
-        windows = settings.windows([max(n, 1) for n in size])
+        windows = settings._windows([max(n, 1) for n in size])
         if settings.window is None:
             on_grid = on_grid or bool(windows.mirror or others)
             first = at_accepted_size(graphs[0], TensorType(self.batch, dtypes[0]), on_grid)

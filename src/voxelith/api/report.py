@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from voxelith.api.resuming import digest_file, files_in
+from voxelith.api.digests import digest_file, files_in
 from voxelith.errors import OutputError, VolumeError
 from voxelith.files import atomic_write
 from voxelith.version import __version__

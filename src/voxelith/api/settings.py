@@ -27,7 +27,7 @@ _OVERLAP, _BLEND = 0.25, "constant"
 _LARGEST_SIZE, _LARGEST_LABEL = 2**48, 2**32 - 1
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Settings:
     """None leaves a setting out. Each also takes the text of its flag, so `size="256,256,128"` will do."""
 
@@ -74,10 +74,10 @@ class Settings:
         return Settings(**kept | changes)
 
     @property
-    def steps(self) -> Steps:
+    def _steps(self) -> Steps:
         return Steps(**{field.name: getattr(self, field.name) for field in fields(Steps)})
 
-    def windows(self, size: Sequence[int]) -> Windows:
+    def _windows(self, size: Sequence[int]) -> Windows:
         """By default, one of this size."""
         rank = len(size)
 
@@ -95,7 +95,7 @@ class Settings:
         mirror = tuple(sorted({axis % rank for axis in axes}))
         return Windows(per_axis("window", self.window or tuple(size)), overlap, self.blend or _BLEND, mirror)
 
-    def labels(self, count: int) -> dict[int, str]:
+    def _labels(self, count: int) -> dict[int, str]:
         """The values that a network's labels are written as, with their names, or ""."""
         values, names = self.label_values or range(count), self.label_names or {}
         for name, given in {"label_values": values, "label_names": names}.items():
@@ -112,11 +112,11 @@ class Settings:
             joined[value][name] = None
         return {value: " + ".join(filter(None, own)) for value, own in joined.items()}
 
-    def as_metadata(self) -> dict[str, str]:
+    def _as_metadata(self) -> dict[str, str]:
         return {METADATA_KEY: json.dumps({"version": _VERSION, **self.as_dict()})} if self.as_dict() else {}
 
     @staticmethod
-    def of_metadata(metadata: Mapping[str, str]) -> Settings:
+    def _of_metadata(metadata: Mapping[str, str]) -> Settings:
         try:
             stored = json.loads(metadata.get(METADATA_KEY, f'{{"version": {_VERSION}}}'))
             if (version := stored.pop("version")) > _VERSION:

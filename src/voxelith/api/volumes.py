@@ -36,7 +36,7 @@ def prepare(volume: Any, settings: Settings | None = None, **overrides: Any) -> 
     """A `Volume` or an array as a network with these settings would be fed it. Its `restore` is the way back."""
     if not isinstance(settings, Settings | None):
         raise ArgumentError(f"prepare takes a vx.Settings, such as a graph's, not {type(settings).__name__}.")
-    steps = (settings or Settings()).overridden(**overrides).steps
+    steps = (settings or Settings()).overridden(**overrides)._steps
     preparation = Preparation(volume if isinstance(volume, Volume) else Volume(volume), steps)
     return preparation.run(Room(Scratch(), Budget.now(None).holds))
 

@@ -16,7 +16,7 @@ from voxelith.shapes import TensorType
 class Layer:
     """Its result is called `name`, and a parameter `name.role`. Without a name, a graph numbers it by its kind."""
 
-    def __init__(self, kind: str, name: str | None = None) -> None:
+    def __init__(self, kind: str = "layer", name: str | None = None) -> None:
         self._scope = ir.Scope(kind, None if name is None else as_name(type(self).__name__, name))
         self._parameters: dict[str, Value] = {}
 

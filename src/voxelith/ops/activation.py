@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Value, Values, all_but, register
-from voxelith.ops.arithmetic import Erf, Exp, where
+from voxelith.ops.arithmetic import Erf, Exp, Maximum, Minimum, where
 from voxelith.ops.elementwise import Domain, Elementwise, cast
 from voxelith.ops.views import reshape
 from voxelith.shapes import Dim, Solver
@@ -15,6 +15,7 @@ from voxelith.shapes import Dim, Solver
 # GELU's approximation is x sigmoid(a x + b x³).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+_SATURATED = 750  # Beyond this, even in float64, every gate is exactly open or closed.
 
 
 class Activation(Elementwise):
@@ -29,6 +30,11 @@ def _sigmoid(x: Array) -> Any:
 def _gated(x: Array, gate: Array) -> Any:
     """x times a gate that closes faster than x falls, so the limit at minus infinity is 0."""
     return np.where(np.isneginf(x), 0, x) * gate
+
+
+def _bounded(x: Value) -> Value:
+    """For a gate's derivative, whose 0 would otherwise meet an infinite x."""
+    return Minimum()(Maximum()(x, -_SATURATED), _SATURATED)
 
 
 @register
@@ -110,7 +116,7 @@ class Silu(Activation):
         return _gated(x, _sigmoid(x))
 
     def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
-        gate = Sigmoid()(x)
+        gate = Sigmoid()(x := _bounded(x))
         return (dy * gate * (1 + x * (1 - gate)),)
 
 
@@ -122,7 +128,7 @@ class Mish(Activation):
         return _gated(x, np.tanh(np.logaddexp(x, 0)))
 
     def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
-        gate = Tanh()(Softplus()(x))
+        gate = Tanh()(Softplus()(x := _bounded(x)))
         return (dy * (gate + x * (1 - gate * gate) * Sigmoid()(x)),)
 
 
@@ -138,6 +144,7 @@ class Gelu(Activation):
         return _gated(x, np.vectorize(math.erfc, otypes=[float])(x / -math.sqrt(2)) / 2)
 
     def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
+        x = _bounded(x)
         if self.approximate:
             gate = Sigmoid()(x * (GELU_LINEAR + GELU_CUBIC * x * x))
             return (dy * (gate + gate * (1 - gate) * x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x)),)

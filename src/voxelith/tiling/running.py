@@ -18,7 +18,7 @@ from voxelith.tiling.stores import Filed, Held
 Runner: TypeAlias = Callable[[int, Sequence[Index], Progress], None]
 
 
-def between_stages(job: Job, folder: Callable[[], Path]) -> dict[str, Held | Filed]:
+def between_stages(job: Job, folder: Callable[[], Path]) -> dict[str, Store]:
     arrays = {name: blocks for name, blocks in job.arrays.items() if name != RESULT}
     return {name: Held(b) if name in job.held else Filed(b, folder() / name) for name, b in arrays.items()}
 
@@ -63,6 +63,5 @@ def run_job(job: Job, stores: Mapping[str, Store], runner: Runner, progress: Cal
             runner(number, tiles, narrowed(report, start, share))
         start += share
         for name in (name for name, span in spans.items() if span[-1] == number):
-            if isinstance(store := stores[name], Held | Filed):
-                store.drop()
+            stores[name].drop()
     report(1)

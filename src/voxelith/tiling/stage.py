@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from voxelith.ir import Array
 from voxelith.runtime import Pool, Progress
@@ -17,14 +17,22 @@ from voxelith.storage.boxes import Box, Grid, Index
 INPUT, RESULT = "input", "result"
 
 
-class Store(Protocol):
+class Store:
+    """Where one of a job's arrays is. Some can only be read, and some only written."""
+
     def read(self, box: Box, into: Array) -> Array:
         """`into`, filled; or memory of its own that has the same layout."""
+        raise NotImplementedError
 
-    def write(self, box: Box, data: Array) -> None: ...
+    def write(self, box: Box, data: Array) -> None:
+        raise NotImplementedError
 
     def has(self, box: Box) -> bool:
         """Whether an earlier run has written all of it."""
+        return False
+
+    def drop(self) -> None:
+        """Nothing will read it again."""
 
 
 @dataclass(frozen=True)

@@ -17,21 +17,7 @@ from voxelith.shapes.dtypes import DType, is_float
 from voxelith.storage.boxes import Box, Grid, Index, common, shape_of, slices, whole, within
 from voxelith.storage.pieces import Mapped, Sliceable, is_mapped, read_box, write_box
 from voxelith.storage.scratch import writing_scratch
-from voxelith.tiling.stage import Blocks
-
-
-class _Store:
-    def read(self, box: Box, into: Array) -> Array:
-        raise NotImplementedError
-
-    def write(self, box: Box, data: Array) -> None:
-        raise NotImplementedError
-
-    def has(self, box: Box) -> bool:
-        return False
-
-    def drop(self) -> None:
-        """Nothing will read it again."""
+from voxelith.tiling.stage import Blocks, Store
 
 
 def _read_converted(array: Sliceable, box: Box, into: Array) -> None:
@@ -53,7 +39,7 @@ def _exactly(dtype: DType, piece: Array, _: Box) -> Array:
     return converted
 
 
-class Input(_Store):
+class Input(Store):
     def __init__(self, array: Sliceable) -> None:
         self._array = array
 
@@ -76,7 +62,7 @@ def is_at_hand(array: Sliceable, dtype: DType) -> bool:
     return is_plain and array.dtype == dtype
 
 
-class Output(_Store):
+class Output(Store):
     """`is_written` tells of a box of the array whether an earlier run wrote it."""
 
     def __init__(self, array: Any, name: str = "the result", is_written: Callable[[Box], bool] | None = None) -> None:
@@ -96,7 +82,7 @@ class Output(_Store):
         return bool(self._is_written and self._is_written(box[len(box) - len(self._array.shape) :]))
 
 
-class Held(_Store):
+class Held(Store):
     """One box of an array, by default all. If it `adopts`, data that covers it is kept instead of copied."""
 
     def __init__(self, blocks: Blocks, adopts: bool = False, box: Box | None = None) -> None:
@@ -125,7 +111,7 @@ class Held(_Store):
         self._array = None
 
 
-class _Tiled(_Store):
+class _Tiled(Store):
     def __init__(self, grid: Grid) -> None:
         self.grid = grid
 

@@ -118,5 +118,5 @@ class _Watch(TorchDispatchMode):  # type: ignore[no-untyped-call]
             )
             if observer := OBSERVER.get():
                 observer.left.append(left)
-            left.warn()
+            left._warn()
         return function(*args, **(kwargs or {}))

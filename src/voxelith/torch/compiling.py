@@ -44,11 +44,11 @@ def backend(
 
     def run(*arguments: Any) -> Any:
         if forward_ad._current_level >= 0:
-            LeftOut("The model", "", "Voxelith has no forward-mode derivatives").warn()
+            LeftOut("The model", "", "Voxelith has no forward-mode derivatives")._warn()
             return module(*arguments)
         found = partition(*(arguments[i] if axis is None else arguments[i].shape[axis] for i, axis in places.values()))
         if observer := OBSERVER.get():
-            observer.add(found.coverage)
+            observer._add(found.coverage)
         inside = IS_INSIDE.set(True)
         try:
             return found.run(*arguments)

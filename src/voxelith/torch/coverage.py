@@ -20,7 +20,7 @@ class LeftOut(NamedTuple):
     layer: str
     reason: str
 
-    def warn(self) -> None:
+    def _warn(self) -> None:
         where = f" in {self.layer}" * bool(self.layer)
         warnings.warn(f"{self.operation}{where} stays in PyTorch: {self.reason}.", FallbackWarning, stacklevel=2)
 
@@ -34,7 +34,7 @@ class Coverage:
     convolutions: int = 0
     left: list[LeftOut] = field(default_factory=list)
 
-    def add(self, other: "Coverage") -> None:
+    def _add(self, other: "Coverage") -> None:
         for name, value in vars(other).items():
             setattr(self, name, getattr(self, name) + value)
 

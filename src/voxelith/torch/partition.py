@@ -70,7 +70,7 @@ class Partition:
             layer = ".".join(word for word in re.findall(r"\w+", path)[2:] if word != "_modules")
             self.coverage.left.append(left := LeftOut(name_of(node), layer, reason.rstrip(".")))
             if node.target in CONVOLUTIONS or _holds_convolution(node):
-                left.warn()
+                left._warn()
 
     def _can_go_ahead(self, node: fx.Node) -> bool:
         """One that touches no tensor may change a mode, such as autocast."""

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from voxelith.errors import OutputError, VolumeError
 from voxelith.ir import Array
 from voxelith.storage.scratch import Room
 from voxelith.volumes.formats import extension_of, payload, widened
+from voxelith.volumes.formats.itk_headers import meta_header, nrrd_header
 from voxelith.volumes.geometry import Geometry, millimetres
 from voxelith.volumes.labels import colour
 from voxelith.volumes.stored import Reading, Stored
@@ -27,16 +28,6 @@ from voxelith.volumes.volume import Volume
 itk: Any = SimpleITK
 COPIES = 2  # of the voxels in memory, as they pass to or from ITK
 _NRRD, _META = "NrrdImageIO", "MetaImageIO"
-_LONGEST_LINE = 1 << 20
-_ENCODINGS = {"raw": "plain", "gz": "deflated", "gzip": "deflated", "ascii": "text", "txt": "text", "text": "text"}
-
-
-@dataclass(frozen=True)
-class _Voxels:
-    file: Path
-    offset: int  # or -1, if they end where the file does
-    encoding: str
-    byte_order: str
 
 
 @contextmanager
@@ -83,7 +74,7 @@ def lps_affine(reader: Any) -> Array:
 
 def read(path: Path, _: Reading, room: Room) -> Stored:
     is_nrrd = path.suffix.lower() in (".nrrd", ".nhdr")
-    fields, voxels = _nrrd_header(path) if is_nrrd else _meta_header(path)
+    fields, voxels = nrrd_header(path) if is_nrrd else meta_header(path)
     if not voxels.file.is_file():
         raise VolumeError(f"keeps its voxels in {str(voxels.file)!r}, which must be one file that exists")
     reader = open_header(path, _NRRD if is_nrrd else _META)
@@ -107,7 +98,7 @@ def read(path: Path, _: Reading, room: Room) -> Stored:
         elif is_mapped:
             array = payload.streamed_voxels(payload.inflated(file), shape, dtype, room)
         else:
-            sum(map(len, payload.exactly(size, payload.inflated(file))))
+            payload.check_streamed(size, payload.inflated(file))
     if is_mapped:
         assert array is not None
         array = array.transpose(*reversed(range(rank)), *range(rank, len(shape)))
@@ -120,52 +111,6 @@ def read(path: Path, _: Reading, room: Room) -> Stored:
     if rank < 3:
         array, axes = np.expand_dims(array, list(range(rank, 3))), "ijk" + axes[rank:]
     return Stored(array, axes, geometry, files=list(dict.fromkeys([path, voxels.file])))
-
-
-def _lines(path: Path) -> Iterator[tuple[str, int]]:
-    """Each with the place where it ends."""
-    with path.open("rb") as file:
-        while line := file.readline(_LONGEST_LINE):
-            yield line.decode(errors="surrogateescape").strip(), file.tell()
-
-
-def _nrrd_header(path: Path) -> tuple[dict[str, str], _Voxels]:
-    lines, fields = _lines(path), {}
-    magic, end = next(lines, ("", 0))
-    if not magic.startswith("NRRD"):
-        raise VolumeError("is not an NRRD file")
-    for line, end in lines:  # noqa: B007
-        if not line:
-            break
-        name, _, value = line.partition(": ")
-        fields[name.lower().replace(" ", "")] = value.strip()
-    encoding, skipped = _ENCODINGS.get(fields.get("encoding", "").lower()), int(fields.get("byteskip", 0))
-    if not encoding or int(fields.get("lineskip", 0)) or (skipped and encoding != "plain"):
-        raise VolumeError(
-            "is truncated, or its voxels are not plain, gzip or text. Save it with one of those encodings"
-        )
-    file, start = (path.parent / fields["datafile"], 0) if "datafile" in fields else (path, end)
-    byte_order = ">" if fields.get("endian", "").lower() == "big" else "<"
-    return fields, _Voxels(file, -1 if skipped < 0 else start + skipped, encoding, byte_order)
-
-
-def _meta_header(path: Path) -> tuple[dict[str, str], _Voxels]:
-    fields: dict[str, str] = {}
-
-    def is_true(name: str, default: str = "") -> bool:
-        return fields.get(name, default)[:1] in ("T", "t", "1")
-
-    for line, end in _lines(path):
-        name, equals, value = (part.strip() for part in line.partition("="))
-        if line and not equals:
-            break
-        fields[name] = value
-        if name == "ElementDataFile":
-            file, start = (path, end) if value.upper() == "LOCAL" else (path.parent / value, 0)
-            encoding = "deflated" if is_true("CompressedData") else "plain" if is_true("BinaryData", "T") else "text"
-            is_big = is_true("BinaryDataByteOrderMSB", fields.get("ElementByteOrderMSB", ""))
-            return {}, _Voxels(file, int(fields.get("HeaderSize", 0)) or start, encoding, ">" if is_big else "<")
-    raise VolumeError("is not a MetaImage file, or is truncated")
 
 
 def _nrrd_geometry(reader: Any, fields: dict[str, str]) -> Geometry:
@@ -203,12 +148,10 @@ def write(path: Path, volume: Volume) -> None:
 
 
 def _check_whole(path: Path, size: int) -> None:
-    _, voxels = _nrrd_header(path) if path.suffix == ".nrrd" else _meta_header(path)
+    _, voxels = nrrd_header(path) if path.suffix == ".nrrd" else meta_header(path)
     with path.open("rb") as file:
         file.seek(voxels.offset)
-        sum(
-            map(len, payload.exactly(size, (payload.rest_of if voxels.encoding == "plain" else payload.inflated)(file)))
-        )
+        payload.check_streamed(size, (payload.rest_of if voxels.encoding == "plain" else payload.inflated)(file))
 
 
 def _segments(volume: Volume) -> dict[str, str]:

@@ -23,6 +23,10 @@ def check_held(declared: int, held: int) -> None:
         )
 
 
+def check_streamed(declared: int, pieces: Iterator[bytes]) -> None:
+    check_held(declared, sum(map(len, pieces)))
+
+
 def plain_voxels(path: Path, offset: int, shape: Sequence[int], dtype: DType, room: Room) -> Array:
     """In C order. They are mapped if memory does not hold them."""
     check_held(size := math.prod(shape) * dtype.itemsize, path.stat().st_size - offset)
@@ -34,14 +38,14 @@ def plain_voxels(path: Path, offset: int, shape: Sequence[int], dtype: DType, ro
 def streamed_voxels(pieces: Iterator[bytes], shape: Sequence[int], dtype: DType, room: Room) -> Array:
     """If memory does not hold them, they are mapped from a scratch file."""
     if not room.holds(size := math.prod(shape) * dtype.itemsize):
-        return np.memmap(room.scratch.write(exactly(size, pieces)), dtype, "r", shape=tuple(shape))
+        return np.memmap(room.scratch.write(_exactly(size, pieces)), dtype, "r", shape=tuple(shape))
     voxels, start = np.empty(size, np.uint8), 0  # Its pages are taken only as they are filled.
-    for piece in exactly(size, pieces):
+    for piece in _exactly(size, pieces):
         voxels[start : (start := start + len(piece))] = np.frombuffer(piece, np.uint8)
     return voxels.view(dtype).reshape(shape)
 
 
-def exactly(size: int, pieces: Iterator[bytes]) -> Iterator[bytes]:
+def _exactly(size: int, pieces: Iterator[bytes]) -> Iterator[bytes]:
     """It reads on to the end, since only that verifies a checksum."""
     held = 0
     for piece in pieces:
