@@ -255,3 +255,17 @@ def test_a_scale_is_the_fraction_that_it_is_written_as(scale, outputs, inputs):
     for mode, offset in (("nearest", 0), ("nearest-exact", 1)):
         y = vx.resize(x, scale_factor=scale, mode=mode).ravel()
         assert np.array_equal(y, (2 * np.arange(len(y)) + offset) * inputs // (2 * outputs))
+
+
+@pytest.mark.parametrize(
+    ("function", "array", "want"),
+    [
+        (lambda x: x * 2 == 0.2, np.float16([0.1, 0.3]), [True, False]),
+        (lambda x: vx.cast(vx.relu(x) + x, "float32"), np.array([True, False]), [1, 0]),
+        (lambda x: vx.erf(x) < 1, np.float32([0, 4.5]), [True, False]),
+    ],
+)
+def test_arithmetic_on_constants_follows_the_dtypes_as_kernels_do(function, array, want):
+    x, constant = vx.input("x", array.shape, array.dtype), vx.Value(vx.ir.constant(array))
+    assert vx.compile(vx.Graph(function(x)))(array).tolist() == want
+    assert vx.compile(vx.Graph(function(constant)))().tolist() == want

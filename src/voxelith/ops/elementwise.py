@@ -129,9 +129,12 @@ class Elementwise(Op):
             s.agree(f"sizes on axis {axis}", (inputs[0], inputs[0][axis]), (x, x[axis]))
 
     def reference(self, *inputs: Array) -> tuple[Array]:
-        dtypes = self.operand_dtypes(self.operands([x.dtype for x in inputs]))
-        operands = (np.asarray(x).astype(dtype) for x, dtype in zip(self.operands(inputs), dtypes, strict=True))
-        return (np.asarray(self.function(*operands)),)
+        return (self.evaluate(inputs, [x.dtype for x in inputs]),)
+
+    def evaluate(self, inputs: Sequence[Array], dtypes: Sequence[DType]) -> Array:
+        """In NumPy, on inputs of these dtypes, which the arrays may hold with more digits."""
+        pairs = zip(self.operands(inputs), self.operand_dtypes(self.operands(dtypes)), strict=True)
+        return np.asarray(self.function(*(np.asarray(x).astype(dtype) for x, dtype in pairs)))
 
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
         operands = self.operands(node.inputs)
@@ -216,7 +219,8 @@ class Chain(Op):
         relate_broadcast(s, inputs, outputs[0])
 
     def reference(self, *inputs: Array) -> tuple[Array]:
-        values = list(inputs)
+        # A link follows its operands' own dtypes, as in a kernel, and not those that NumPy gave their values.
+        values, dtypes = list(inputs), self.dtypes([x.dtype for x in inputs])
         for link in self.links:
-            values += link.op.reference(*(values[i] for i in link.sources))
+            values.append(link.op.evaluate([values[i] for i in link.sources], [dtypes[i] for i in link.sources]))
         return (values[-1],)
