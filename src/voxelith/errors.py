@@ -1,5 +1,6 @@
 """Every error that Voxelith raises on purpose."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -75,12 +76,29 @@ class OutOfMemoryError(VoxelithError, MemoryError):
     """The work needs more memory than the system grants, or than its budget."""
 
 
+class MissingExtraError(VoxelithError, ImportError):
+    """An optional library is not installed."""
+
+
 @contextmanager
 def extra(name: str) -> Iterator[None]:
     """Around the imports that it brings."""
     try:
         yield
     except ImportError as error:
-        raise VoxelithError(
-            f'This needs Voxelith\'s extra {name!r} ({error}). In its checkout, run: pip install ".[{name}]"'
-        ) from error
+        advice = f'In its checkout, run: pip install ".[{name}]"'
+        if packages := _packages_of(name):  # Voxelith's own name would fetch whatever an index has under it.
+            python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+            advice += f" or, from anywhere: {python} -m pip install {packages}"
+        raise MissingExtraError(f"This needs Voxelith's extra {name!r} ({error}). {advice}") from error
+
+
+def _packages_of(extra: str) -> str:
+    """As pip's arguments. There are none if Voxelith runs from its source without being installed."""
+    from importlib import metadata  # It is slow to import.
+
+    try:
+        listed = [line.partition(";") for line in metadata.requires("voxelith") or ()]
+    except metadata.PackageNotFoundError:
+        return ""
+    return " ".join(f'"{package.strip()}"' for package, _, marker in listed if marker.strip() == f"extra == '{extra}'")
