@@ -75,11 +75,17 @@ class Transposing(Schedule):
             k.loops(*block.counts[:-2], *(count.ceil_div(k.lanes) for count in block.counts[:-3:-1])) as indices,
         ):
             *outer, across, down = indices
-            corner = [
-                start + at for start, at in zip(block.starts, [*outer, down * k.lanes, across * k.lanes], strict=True)
-            ]
+            # A last tile moves back over its neighbour, since a masked store can cost ten plain ones.
+            top, left = (
+                (at * k.lanes).min((count - k.lanes).max(0)) if may_move else at * k.lanes
+                for at, count, may_move in (
+                    (down, block.counts[-2], True),
+                    (across, block.counts[-1], not self.streams),
+                )
+            )
+            corner = [start + at for start, at in zip(block.starts, [*outer, top, left], strict=True)]
             x, y = whole_x.at(*corner), whole_y.at(*corner)
-            rows, columns = ((block.counts[a] - at * k.lanes).min(k.lanes) for a, at in ((-2, down), (-1, across)))
+            rows, columns = (block.counts[-2] - top).min(k.lanes), (block.counts[-1] - left).min(k.lanes)
             for whole in k.cases((rows + columns).equals(2 * k.lanes)):
                 # A partial tile repeats its last column. Its surplus rows land on the last one, before that does.
                 sources = [whole_x.strides[-1] * (j if whole else (columns - 1).min(j)) for j in range(k.lanes)]
