@@ -25,7 +25,7 @@ from voxelith.cpu.conv.winograd_channels import WinogradChannels
 from voxelith.cpu.conv.winograd_rows import WinogradRows
 from voxelith.cpu.targets import TARGETS
 from voxelith.ops.activation import Elu, LeakyRelu, Relu, Sigmoid
-from voxelith.ops.elementwise import Chain, Link
+from voxelith.ops.fused import Chain, Link
 
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 HOST = jit.runnable_targets()[0]

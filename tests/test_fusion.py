@@ -7,7 +7,7 @@ from helpers import by_reference, normal, relative_error, steps
 import voxelith as vx
 from voxelith.backend import tensor
 from voxelith.cpu.conv import choice, lowering
-from voxelith.passes import kernels, norms
+from voxelith.passes import long_kernels, norms
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
 
@@ -110,7 +110,7 @@ def test_an_input_is_never_overwritten(rng):
 
 
 def test_pieces_of_a_long_kernel_keep_the_precision_of_its_result(rng, monkeypatch):
-    monkeypatch.setattr(kernels, "_LEAST_VOXELS", 8)
+    monkeypatch.setattr(long_kernels, "_LEAST_VOXELS", 8)
     array, weight = normal(rng, 2, 8, 9, 20).astype(np.float16), normal(rng, 8, 8, 7, 7).astype(np.float16)
     checked(vx.conv(vx.input("x", array.shape, array.dtype), weight, normal(rng, 8), padding=3), array)
 

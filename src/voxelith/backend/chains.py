@@ -12,7 +12,8 @@ from voxelith.backend.tensor import Tensor
 from voxelith.ops import dropout
 from voxelith.ops.activation import Activation, LeakyRelu
 from voxelith.ops.arithmetic import Add, Clip, Divide, Maximum, Minimum, Multiply, Power, Subtract
-from voxelith.ops.elementwise import Chain, Elementwise
+from voxelith.ops.elementwise import Elementwise
+from voxelith.ops.fused import Chain
 from voxelith.shapes.dtypes import BOOL, UINT64, DType, is_float
 
 _KEEP_NAN = (Activation, Add, Subtract, Multiply, Divide, Maximum, Minimum, Clip)

@@ -9,7 +9,7 @@ import numpy as np
 from voxelith.backend.placement import as_view
 from voxelith.backend.tensor import Tensor
 from voxelith.ir import Graph, Node, Value
-from voxelith.ops.elementwise import Chain
+from voxelith.ops.fused import Chain
 from voxelith.ops.slicing import Assemble
 from voxelith.ops.views import Reshape
 

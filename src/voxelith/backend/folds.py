@@ -12,7 +12,7 @@ from voxelith.backend.tensor import Tensor
 from voxelith.ir import Node
 from voxelith.ops import reduce
 from voxelith.ops.axis_maps import Sliding
-from voxelith.ops.resample import Maps, MaxResample, Resample
+from voxelith.ops.resample import Maps, MaxResample, Resample, by_axis
 from voxelith.shapes.dtypes import FLOAT64, INT32, INT64, DType, arithmetic, extremes, is_float
 
 _LONGEST_NARROW_SUM = 2304
@@ -105,7 +105,7 @@ def window_fold(op: Resample | MaxResample, x: Tensor, locates: bool) -> Fold:
 
 def as_reduction(fold: Fold, maps: Maps) -> tuple[Fold, list[int], int] | None:
     """The fold, axes and divisor, if one window takes all of each axis that is mapped."""
-    mapped = {axis: along for axis, along in enumerate(maps) if along}
+    mapped = by_axis(maps)
     if not mapped or not all(isinstance(along, Sliding) and along.takes_all for along in mapped.values()):
         return None
     divisor = math.prod(m.inputs for m in mapped.values() if isinstance(m, Sliding) and m.counted)

@@ -9,7 +9,7 @@ from voxelith.cpu.kernel import lane_dtype
 from voxelith.cpu.program import Program
 from voxelith.cpu.sweep import POSITION, Lines, Sweep
 from voxelith.ops import dropout
-from voxelith.ops.elementwise import Chain
+from voxelith.ops.fused import Chain
 from voxelith.shapes.dtypes import UINT64
 
 

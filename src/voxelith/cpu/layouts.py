@@ -18,8 +18,7 @@ from voxelith.cpu.working import working_tensor
 from voxelith.ir import Array, Graph, Node, Value
 from voxelith.ops.classes import Softmax
 from voxelith.ops.conv import Conv, ConvTranspose, WeightGradient
-from voxelith.ops.elementwise import Chain
-from voxelith.ops.fused import Fused
+from voxelith.ops.fused import Chain, Fused
 from voxelith.ops.norm import Normalize
 from voxelith.ops.pad import Pad
 from voxelith.ops.resample import MaxResample, Resample

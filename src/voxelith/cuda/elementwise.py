@@ -8,7 +8,7 @@ from voxelith.cuda.program import Program
 from voxelith.cuda.sweep import Sweep
 from voxelith.cuda.tiles import Tile
 from voxelith.ops.dropout import RandomMask
-from voxelith.ops.elementwise import Chain
+from voxelith.ops.fused import Chain
 from voxelith.shapes.dtypes import UINT64
 
 

@@ -27,8 +27,7 @@ from voxelith.ops.classes import Softmax
 from voxelith.ops.columns import OverlapAdd
 from voxelith.ops.conv import Conv, ConvTranspose, WeightGradient
 from voxelith.ops.dropout import RandomMask
-from voxelith.ops.elementwise import Chain
-from voxelith.ops.fused import unfuse
+from voxelith.ops.fused import Chain, unfuse
 from voxelith.ops.matmul import RowProducts
 from voxelith.ops.norm import Normalize
 from voxelith.ops.pad import Pad

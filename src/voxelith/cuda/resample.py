@@ -19,7 +19,7 @@ from voxelith.cuda.reductions import add_reduction
 from voxelith.cuda.tiles import Index, Mask, Tile, every
 from voxelith.ops.axis_maps import AxisMap, Sliding
 from voxelith.ops.columns import OverlapAdd
-from voxelith.ops.resample import Maps, MaxResample, Resample, Unpool, transposed
+from voxelith.ops.resample import MaxResample, Resample, Unpool, by_axis, transposed
 from voxelith.shapes.dtypes import arithmetic
 
 _BOX_ELEMENTS = 512
@@ -43,7 +43,7 @@ def add_resample(
     if whole := as_reduction(fold, op.maps):
         return add_reduction(program, whole[0], x, whole[1], y, found, whole[2])
     assert result
-    maps, lift = {axis: along for axis, along in enumerate(op.maps) if along}, fold.lift
+    maps, lift = by_axis(op.maps), fold.lift
     while not found and len(maps) > 1 and math.prod(m.most_terms for m in maps.values()) > _MOST_TERMS_AT_ONCE:
         along = maps.pop(axis := min(maps, key=lambda a: maps[a].outputs / max(maps[a].inputs, 1)))
         between = Tensor.dense([*x.shape[:axis], along.outputs, *x.shape[axis + 1 :]], fold.dtype, x.order)
@@ -74,7 +74,7 @@ def add_unpool(program: Program, op: Unpool, values: Tensor, found: Tensor, y: T
         winner = at.k.load(found, source.offset(found), exists).to(at.k.index_dtype)
         return [at.k.load(values, source.offset(values), exists).where(winner.equals(at.offset(numbers)), 0)]
 
-    maps, fold = _by_axis(transposed(op.maps)), Fold("sum", arithmetic(y.dtype))
+    maps, fold = by_axis(transposed(op.maps)), Fold("sum", arithmetic(y.dtype))
     numbers = positions(y.shape, maps)
     _add_gather(program, op.name, fold, values, [y], _along_maps(fold, maps), term, [found.nbytes // 8])
 
@@ -104,10 +104,6 @@ def add_overlapping(program: Program, op: OverlapAdd, x: Tensor, y: Tensor) -> N
         for n in (op.patches.window.axis(index).stride, op.patches.window.axis(index).dilation)
     ]
     _add_gather(program, op.name, fold, x, [y], [along(index) for index in range(rank)], term, reaches)
-
-
-def _by_axis(maps: Maps) -> dict[int, AxisMap]:
-    return {axis: along for axis, along in enumerate(maps) if along}
 
 
 def _reaches(maps: Mapping[int, AxisMap]) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any
 from voxelith.errors import ArgumentError
 from voxelith.operators.calling import Operand, Out, operator
 from voxelith.operators.values import build, build_all, parse_cut
-from voxelith.ops import joining, slicing, views
+from voxelith.ops import blocks, joining, slicing, views
 from voxelith.ops.arguments import (
     as_number,
     axis_number,
@@ -167,7 +167,7 @@ def depth_to_space(
     Under "CRD", which is PyTorch's pixel shuffle, a block's cells are neighbouring channels. Under "DCR", the default
     of ONNX and MXNet, the place in the block varies slowest.
     """
-    return build(joining.DepthToSpace(**_blocks("depth_to_space", block_size, mode, layout)), x=x)
+    return build(blocks.DepthToSpace(**_blocks("depth_to_space", block_size, mode, layout)), x=x)
 
 
 @operator
@@ -175,7 +175,7 @@ def space_to_depth(
     x: Operand, block_size: int, *, mode: str = "CRD", layout: str = "channels_first", out: Out = None
 ) -> Any:
     """The inverse of `depth_to_space`."""
-    return build(joining.SpaceToDepth(**_blocks("space_to_depth", block_size, mode, layout)), x=x)
+    return build(blocks.SpaceToDepth(**_blocks("space_to_depth", block_size, mode, layout)), x=x)
 
 
 def _optional_axes(where: str, name: str, axes: object) -> tuple[int, ...] | None:

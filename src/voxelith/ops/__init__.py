@@ -4,6 +4,7 @@
 from voxelith.ops import (
     activation,
     arithmetic,
+    blocks,
     classes,
     columns,
     conv,
@@ -27,6 +28,7 @@ from voxelith.ops import (
 __all__ = [
     "activation",
     "arithmetic",
+    "blocks",
     "classes",
     "columns",
     "conv",

@@ -26,7 +26,7 @@ from voxelith.ops.phases import phases
 from voxelith.ops.reduce import Sum
 from voxelith.ops.slicing import Assemble, Cut, take
 from voxelith.ops.views import broadcast, full, reshape, transpose
-from voxelith.ops.window import Window, along, trailing
+from voxelith.ops.window import Window, along, kernel_size, trailing
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import arithmetic
 
@@ -219,8 +219,7 @@ class ConvTranspose(_Convolution):
         return math.prod(node.inputs[0].shape) * math.prod(node.inputs[1].shape[1:])
 
     def _size(self, s: Solver, index: int, name: str, x: Operand, size: Dim, kernel: Dim) -> Dim:
-        axis, extra, kernel = self.window.axis(index), along(self.output_padding, index), s.fixed(kernel)
-        s.at_least(kernel, 1, lambda size, _: f"needs a kernel, but its {name} is {size}")
+        axis, extra, kernel = self.window.axis(index), along(self.output_padding, index), kernel_size(s, name, kernel)
         if self.output_size is not None:
             wanted = Dim(self.output_size[index])
             s.equal(axis.output_size(wanted, kernel), size, partial(self._unreachable, s, index, name, x, size, kernel))
@@ -257,12 +256,14 @@ class ConvTranspose(_Convolution):
         return (y[trailing(slice(before, before + size) for size, (before, _) in zip(sizes, pads, strict=True))],)
 
     def simplify(self, node: Node) -> list[Value] | None:
-        (x, w, *bias), (y,) = node.inputs, node.outputs
-        channels, filters, *kernel = w.shape
         if self._prefers_columns(node):
             return [self._by_columns(node)]
-        if self._is_primitive(node):
-            return None
+        return None if self._is_primitive(node) else [self._by_phases(node)]
+
+    def _by_phases(self, node: Node) -> Value:
+        """A plain convolution for each phase. Outputs that no input reaches have only the bias."""
+        (x, w, *bias), (y,) = node.inputs, node.outputs
+        channels, filters, *kernel = w.shape
         grouped = reshape(w, [self.groups, channels // self.groups, filters, *kernel])
         w = transpose(grouped, [0, 2, 1, *range(3, len(grouped.shape))])
         w = reshape(w, [self.groups * filters, channels // self.groups, *kernel])
@@ -275,9 +276,9 @@ class ConvTranspose(_Convolution):
             pieces.append(Conv(window, self.groups, self.algorithm)(*operands))
             places.append(tuple(p.outputs for p in phase))
         if len(pieces) == 1 and pieces[0].shape == y.shape:
-            return pieces
+            return pieces[0]
         rest = cast(reshape(bias[0], [y.shape[1], *[1] * len(kernel)]), y.dtype) if bias else full((), 0, y.dtype)
-        return [Assemble(tuple(places))(broadcast(rest, y.shape), *pieces)]
+        return Assemble(tuple(places))(broadcast(rest, y.shape), *pieces)
 
     def _is_primitive(self, node: Node) -> bool:
         """The usual upsampling layers, whose few phases all have taps and can share one window."""
@@ -290,11 +291,12 @@ class ConvTranspose(_Convolution):
         """Each phase costs time to prepare, which tells if the input is tiny or the phases are very many."""
         (x, w, *_), (y,) = node.inputs, node.outputs
         count = math.prod(min(self.window.axis(index).stride, size) for index, size in enumerate(w.shape[2:]))
-        elements = math.prod(y.shape[:2]) * max(math.prod(w.shape[2:] + x.shape[2:]), math.prod(self._reach(node)))
+        per_channel = max(math.prod(w.shape[2:] + x.shape[2:]), math.prod(self._uncropped_size(node)))
+        elements = math.prod(y.shape[:2]) * per_channel
         limit = _MOST_COLUMNS if count <= _MOST_PHASES else 8 * math.prod(y.shape)
         return count > 1 and 0 not in x.shape and 0 < elements <= limit
 
-    def _reach(self, node: Node) -> tuple[int, ...]:
+    def _uncropped_size(self, node: Node) -> tuple[int, ...]:
         """The spatial size that the inputs reach, before the padding is cut off."""
         (x, w, *_), window = node.inputs, replace(self.window, padding=0)
         return tuple(window.axis(i).transposed_size(size, w.shape[2 + i]) for i, size in enumerate(x.shape[2:]))
@@ -306,16 +308,13 @@ class ConvTranspose(_Convolution):
         rows = reshape(w, [groups, channels // groups, math.prod(w.shape[1:])])
         voxels = reshape(cast(x, arithmetic(y.dtype)), [batch, groups, channels // groups, math.prod(sizes)])
         columns = reshape(MatMul()(transpose(rows, [0, 2, 1]), voxels), [batch, y.shape[1], *kernel, *sizes])
-        cuts = [
-            Cut(2 + i, pads[0], pads[0] + y.shape[2 + i])
-            for i, pads in enumerate(self.window.pads(y.shape[2:], kernel))
+        uncropped = self._uncropped_size(node)
+        summed = OverlapAdd(Patches(kernel, replace(self.window, padding=0)), uncropped)(columns)
+        kept = [
+            (before, before + y.shape[2 + i]) for i, (before, _) in enumerate(self.window.pads(y.shape[2:], kernel))
         ]
-        reach = self._reach(node)
-        summed = OverlapAdd(Patches(kernel, replace(self.window, padding=0)), reach)(columns)
-        result = take(
-            pad_spatial(summed, [(0, max((cut.stop or 0) - size, 0)) for cut, size in zip(cuts, reach, strict=True)]),
-            *cuts,
-        )
+        unreached = [(0, max(stop - size, 0)) for (_, stop), size in zip(kept, uncropped, strict=True)]
+        result = take(pad_spatial(summed, unreached), *(Cut(axis, *ends) for axis, ends in enumerate(kept, 2)))
         return cast(result + reshape(bias[0], [y.shape[1], *[1] * len(kernel)]) if bias else result, y.dtype)
 
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:

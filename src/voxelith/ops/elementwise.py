@@ -1,4 +1,4 @@
-"""The base of ops that work element by element, with broadcasting; the cast; and a chain of such ops as one."""
+"""The base of ops that work element by element, with broadcasting, and the cast."""
 
 from __future__ import annotations
 
@@ -191,36 +191,3 @@ def cast(x: Value, dtype: DType) -> Value:
 def widen(x: Value) -> Value:
     """As the floats that it would be computed in."""
     return cast(x, arithmetic(promote([x.dtype], fractional=True)))
-
-
-@dataclass(frozen=True)
-class Link:
-    op: Elementwise
-    sources: tuple[int, ...]  # counting the chain's inputs, then the earlier links' results
-
-
-@register
-class Chain(Op):
-    """Elementwise ops whose results stay in registers. Halves are rounded only at the end, and by casts."""
-
-    name = "chain"
-
-    links: tuple[Link, ...]
-
-    def dtypes(self, inputs: Sequence[DType]) -> list[DType]:
-        """Of the inputs, then of each link's result."""
-        found = list(inputs)
-        for link in self.links:
-            found.append(link.op.result_dtype(link.op.operands([found[i] for i in link.sources])))
-        return found
-
-    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
-        s.gives_dtype(outputs[0], inputs, lambda dtypes: self.dtypes(dtypes)[-1])
-        relate_broadcast(s, inputs, outputs[0])
-
-    def reference(self, *inputs: Array) -> tuple[Array]:
-        # A link follows its operands' own dtypes, as in a kernel, and not those that NumPy gave their values.
-        values, dtypes = list(inputs), self.dtypes([x.dtype for x in inputs])
-        for link in self.links:
-            values.append(link.op.evaluate([values[i] for i in link.sources], [dtypes[i] for i in link.sources]))
-        return (values[-1],)

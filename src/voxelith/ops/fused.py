@@ -1,12 +1,52 @@
-"""An op and the activation that follows its first output, as one node."""
+"""The ops that fusion makes, each of which stands for several nodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from voxelith.ir import Array, Node, Op, Operands, register
 from voxelith.ops.activation import Activation
+from voxelith.ops.elementwise import Elementwise, relate_broadcast
 from voxelith.shapes import Solver
+from voxelith.shapes.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Link:
+    op: Elementwise
+    sources: tuple[int, ...]  # counting the chain's inputs, then the earlier links' results
+
+
+@register
+class Chain(Op):
+    """Elementwise ops whose results stay in registers. Halves are rounded only at the end, and by casts."""
+
+    name = "chain"
+
+    links: tuple[Link, ...]
+
+    def dtypes(self, inputs: Sequence[DType]) -> list[DType]:
+        """Of the inputs, then of each link's result."""
+        found = list(inputs)
+        for link in self.links:
+            found.append(link.op.result_dtype(link.op.operands([found[i] for i in link.sources])))
+        return found
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        s.gives_dtype(outputs[0], inputs, lambda dtypes: self.dtypes(dtypes)[-1])
+        relate_broadcast(s, inputs, outputs[0])
+
+    def reference(self, *inputs: Array) -> tuple[Array]:
+        # A link follows its operands' own dtypes, as in a kernel, and not those that NumPy gave their values.
+        values, dtypes = list(inputs), self.dtypes([x.dtype for x in inputs])
+        for link in self.links:
+            values.append(link.op.evaluate([values[i] for i in link.sources], [dtypes[i] for i in link.sources]))
+        return (values[-1],)
 
 
 @register
 class Fused(Op):
+    """An op and the activation that follows its first output."""
+
     name = "fused"
 
     head: Op

@@ -28,7 +28,7 @@ from voxelith.ir import (
 from voxelith.ops.arithmetic import Sqrt
 from voxelith.ops.elementwise import cast, widen
 from voxelith.ops.layout import Spatial
-from voxelith.ops.reduce import Mean, Reduction, Sum
+from voxelith.ops.reduce import Mean, Reduction, Sum, collapsed
 from voxelith.ops.views import reshape
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import FLOAT64
@@ -72,7 +72,7 @@ def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     return mean, np.square(x - mean).sum(tuple(axes), keepdims=True) / count
 
 
-def _per(s: Solver, what: str, x: Operand, size: Dim, operands: Operands) -> None:
+def _one_for_each(s: Solver, what: str, x: Operand, size: Dim, operands: Operands) -> None:
     for operand in operands:
         s.has_rank(operand, 1)
         s.equal(size, operand[0], partial(_wrong_count, what, x, operand))
@@ -161,7 +161,7 @@ class BatchNorm(Norm):
             s.same_shape(old, new)
         if self.relate_data(s, inputs, outputs[0]) is not None:
             (axis,) = s.axes(x, [self.axis])
-            _per(s, "channels", x, x[axis], inputs[1:])
+            _one_for_each(s, "channels", x, x[axis], inputs[1:])
             if len(outputs) > 1 and self.unbiased and s.product(x.shape[:axis] + x.shape[axis + 1 :]) == Dim(1):
                 s.fail(f"needs 2 or more values a channel for an unbiased running variance, but {x} has 1")
 
@@ -172,7 +172,7 @@ class BatchNorm(Norm):
     def _geometry(self, shape: Sequence[int]) -> tuple[list[int], list[int], int]:
         """The reduced axes, a statistic's shape, and the number of values in it."""
         axes = [axis for axis in range(len(shape)) if axis != self.axis % len(shape)]
-        return axes, [1 if a in axes else size for a, size in enumerate(shape)], math.prod(shape[a] for a in axes)
+        return axes, collapsed(shape, axes), math.prod(shape[a] for a in axes)
 
     def reference(self, *inputs: Array) -> tuple[Array, ...]:
         x = inputs[0]
@@ -193,10 +193,8 @@ class BatchNorm(Norm):
         inputs = [x, *(reshape(operand, shape) for operand in node.inputs[1:])]
         if self.tracks and not self.training:
             (weight, bias), (mean, variance) = self.affine(inputs), inputs[-2:]
-            centred, scale = (
-                widen(x) - mean,
-                (1 if weight is None else weight) / Sqrt()(cast(variance, FLOAT64) + self.eps),
-            )
+            centred = widen(x) - mean
+            scale = (1 if weight is None else weight) / Sqrt()(cast(variance, FLOAT64) + self.eps)
             y = centred * cast(scale, centred.dtype)
             return (cast(y if bias is None else y + bias, node.outputs[0].dtype),)
         y, mean, variance = self.normalize(x, axes, inputs[1 : 1 + self.scales + self.shifts])
@@ -230,7 +228,7 @@ class GroupNorm(Spatial, Norm):
         channels = self.sizes(x)[1]
         s.divides(channels, self.groups or 1, f"channels of {x}")
         what, size = ("groups", Dim(self.groups)) if self.groups and self.per_group else ("channels", channels)
-        _per(s, what, x, size, inputs[1:])
+        _one_for_each(s, what, x, size, inputs[1:])
 
     def _shapes(self, shape: Sequence[int]) -> tuple[list[int], list[int]]:
         """Of x and of a weight, with the groups on an axis of their own."""

@@ -1,7 +1,7 @@
 """Reductions along any axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -14,6 +14,11 @@ from voxelith.ops.elementwise import widen
 from voxelith.ops.views import broadcast, relate_unit_axes, reshape
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import INT64, UINT64, DType, is_float
+
+
+def collapsed(shape: Sequence[int], axes: Collection[int]) -> list[int]:
+    """With these axes at size 1."""
+    return [1 if axis in axes else size for axis, size in enumerate(shape)]
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,7 @@ class Reduction(Op):
 
     def restore(self, y: Value, x: Value) -> Value:
         """With the reduced axes back, at size 1."""
-        axes = self.reduced(len(x.shape))
-        return reshape(y, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+        return reshape(y, collapsed(x.shape, self.reduced(len(x.shape))))
 
     def count(self, x: Value) -> int:
         return math.prod(x.shape[axis] for axis in self.reduced(len(x.shape)))

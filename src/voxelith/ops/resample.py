@@ -21,6 +21,10 @@ def transposed(maps: Maps) -> Maps:
     return tuple(along and along.transposed() for along in maps)
 
 
+def by_axis(maps: Maps) -> dict[int, AxisMap]:
+    return {axis: along for axis, along in enumerate(maps) if along}
+
+
 def _relate(s: Solver, maps: Maps, x: Operand, y: Operand) -> None:
     s.gives_shape(x, [along.inputs if along else None for along in maps])
     s.gives_shape(y, [along.outputs if along else size for along, size in zip(maps, x.shape, strict=True)])
@@ -50,13 +54,12 @@ class Resample(Op):
         y = inputs[0].astype(np.promote_types(inputs[0].dtype, arithmetic(self.dtype)))
         if self.power:
             y = (y if self.signed else np.abs(y)) ** self.power
-        for axis, along in enumerate(self.maps):
-            if along:
-                targets, sources, weights = along.entries()
-                terms = np.moveaxis(y, axis, -1)[..., sources]
-                y = np.zeros((*terms.shape[:-1], along.outputs), y.dtype)
-                np.add.at(y, trailing([targets]), terms if weights is None else terms * weights)
-                y = np.moveaxis(y, -1, axis)
+        for axis, along in by_axis(self.maps).items():
+            targets, sources, weights = along.entries()
+            terms = np.moveaxis(y, axis, -1)[..., sources]
+            y = np.zeros((*terms.shape[:-1], along.outputs), y.dtype)
+            np.add.at(y, trailing([targets]), terms if weights is None else terms * weights)
+            y = np.moveaxis(y, -1, axis)
         return (root(y, self.power) if self.power else y,)
 
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:

@@ -13,11 +13,11 @@ import numpy as np
 
 from voxelith.ir import Array, Footprint, LocalSolver, Node, Op, Operands, Value, Values, apply, register
 from voxelith.ops.elementwise import Elementwise, Scalar
-from voxelith.ops.joining import Concat, Gather, Repeat, Split, Tile
+from voxelith.ops.joining import Concat, Split
 from voxelith.ops.pad import Pad
 from voxelith.ops.reduce import Product
-from voxelith.ops.slicing import Cut, Slice
-from voxelith.ops.views import Broadcast, Constant, ExpandDims, Reshape, Squeeze, Transpose
+from voxelith.ops.slicing import Cut
+from voxelith.ops.views import Constant, Rearrangement
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import INT64, Number
 
@@ -27,7 +27,6 @@ Entry: TypeAlias = Number | Dim | None
 
 MOST_ENTRIES = 256
 _MOST_NODES = 1000
-_MOVES = (Broadcast, Concat, ExpandDims, Gather, Pad, Repeat, Reshape, Slice, Split, Squeeze, Tile, Transpose)
 
 
 @register
@@ -209,7 +208,8 @@ def _evaluate(node: Node, s: Solver, arrays: Sequence[Array]) -> list[Array]:
 
     if all(_is_number(entry) for array in arrays for entry in array.flat):
         return on_numbers(*arrays)
-    if isinstance(op, _MOVES):  # It moves the entries' numbers as it would move them. Number 0 is the padding.
+    if isinstance(op, Rearrangement | Concat | Split):
+        # Its reference moves each entry's place in a pool instead of the entry. Place 0 is the padding.
         pool = np.concatenate(
             [np.array([op.value.value if isinstance(op, Pad) else 0], object), *map(np.ravel, arrays)]
         )

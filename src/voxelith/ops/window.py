@@ -67,8 +67,7 @@ class Axis:
 
     def windows(self, s: Solver, name: str, x: Operand, size: Dim, kernel: Dim) -> Dim:
         """How many fit into x's `size`, which must be one at least."""
-        kernel = s.fixed(kernel)
-        s.at_least(kernel, 1, lambda size, _: f"needs a kernel, but its {name} is {size}")
+        kernel = kernel_size(s, name, kernel)
         s.at_least(Dim(_LONGEST_SPAN), self.span(kernel), lambda _, span: self._too_long(s.known(kernel), span))
         if not isinstance(self.padding, str):
             s.at_least(
@@ -131,6 +130,13 @@ def _briefly(argument: object) -> object:
         return argument
     entries = tuple(map(_briefly, argument))
     return entries[0] if len(set(entries)) == 1 and isinstance(entries[0], int) else entries
+
+
+def kernel_size(s: Solver, name: str, size: Dim) -> Dim:
+    """Along the axis of this name, as a number if it is known. It must be 1 at least."""
+    size = s.fixed(size)
+    s.at_least(size, 1, lambda size, _: f"needs a kernel, but its {name} is {size}")
+    return size
 
 
 def parse_pads(op: str, padding: object) -> int | tuple[tuple[int, int], ...]:

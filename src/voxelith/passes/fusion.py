@@ -5,11 +5,11 @@ from collections import defaultdict
 from voxelith.ir import Graph, Node, Op, Value, Values
 from voxelith.ops.activation import Activation
 from voxelith.ops.arithmetic import Add
-from voxelith.ops.elementwise import Chain, Elementwise, Link
-from voxelith.ops.fused import Fused
+from voxelith.ops.elementwise import Elementwise
+from voxelith.ops.fused import Chain, Fused, Link
 from voxelith.ops.norm import Normalize
 from voxelith.ops.views import Reshape, Transpose
-from voxelith.passes.kernels import split_kernels
+from voxelith.passes.long_kernels import split_long_kernels
 from voxelith.passes.norms import split_norms
 from voxelith.passes.padding import absorb_padding
 from voxelith.passes.rewriting import copy, rewrite
@@ -22,7 +22,7 @@ def fuse(graph: Graph, algorithm: str = "auto", device: str = "cpu") -> Graph:
     """All the passes that an expanded graph goes through on its way to a back end."""
     graph = absorb_padding(graph)
     if device == "cpu":  # for Winograd's kernels, and for those that take on a norm's parts
-        graph = split_norms(graph if algorithm == "direct" else split_kernels(graph))
+        graph = split_norms(graph if algorithm == "direct" else split_long_kernels(graph))
     return fuse_chains(fuse_activations(graph))
 
 

@@ -42,7 +42,7 @@ def joining_reshapes(rule: Callable[[Node, Values], Values]) -> Callable[[Node, 
 
 
 def norm_in_parts(node: Node, inputs: Values) -> Values:
-    """A norm's outputs, by one of which only the moments are read."""
+    """A norm's outputs, from a norm that gives only the moments and from elementwise ops."""
     op = node.op
     assert isinstance(op, Normalize)
     if volume := _volume(op, inputs):
@@ -81,7 +81,8 @@ def _by_channels(op: Normalize, volume: Value, inputs: Values) -> Values:
     mean, variance = (reshape(moment, grouped) for moment in moments)
     if others := tuple(axis for axis in op.axes if grouped[axis] > 1):
         average = Mean(others, keep_axes=True)
-        excess = mean - (mean := average(mean))
+        own, mean = mean, average(mean)
+        excess = own - mean  # A group's variance is that within its channels plus that between them.
         variance = average(variance + excess * excess)
 
     # The centre is the mean as float32 holds it, and the shift makes up the rest.

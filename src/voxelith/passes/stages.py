@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from voxelith.ir import Graph, Node, Value
 from voxelith.ops.classes import Softmax
 from voxelith.ops.conv import Conv, ConvTranspose
-from voxelith.ops.elementwise import Chain
+from voxelith.ops.fused import Chain
 from voxelith.ops.norm import Normalize
 from voxelith.ops.reduce import ArgMax
 
@@ -63,9 +63,8 @@ def _can_follow(node: Node, y: Value) -> bool:
 
 
 def _can_precede(node: Node, x: Value) -> bool:
-    return isinstance(node.op, Chain) and [other.type for other in node.inputs if not is_per_channel(other, x)] == [
-        x.type
-    ]
+    volumes = [other.type for other in node.inputs if not is_per_channel(other, x)]
+    return isinstance(node.op, Chain) and volumes == [x.type]
 
 
 def _gives_moments(node: Node, y: Value) -> bool:

@@ -12,7 +12,7 @@ from voxelith.backend.tensor import Tensor
 from voxelith.cpu.builder import Builder, Index, Vector
 from voxelith.cpu.kernel import Frame
 from voxelith.ir import Array
-from voxelith.ops.elementwise import Chain
+from voxelith.ops.fused import Chain
 from voxelith.shapes.dtypes import BOOL, DType, arithmetic, is_float
 
 _MOST_LINKS = 10

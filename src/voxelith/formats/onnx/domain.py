@@ -13,7 +13,7 @@ from voxelith import ir
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.node import Node
 from voxelith.operators import convolution, moving, norms, pooling, reductions
-from voxelith.ops import columns, conv, dropout, joining, norm, pad, pool, reduce, resize, roi
+from voxelith.ops import blocks, columns, conv, dropout, norm, pad, pool, reduce, resize, roi
 from voxelith.ops.window import Window
 
 NAME, VERSION = "voxelith", 1
@@ -62,7 +62,7 @@ def as_call(op: ir.Op) -> tuple[str, list[str], dict[str, Any]] | None:
         case columns.Unfold() | columns.Fold():
             size = {"output_size": op.size} if isinstance(op, columns.Fold) else {}
             return op.name, ["x"], layout | _window(op.window) | {"kernel_size": op.kernel} | size
-        case joining.DepthToSpace() | joining.SpaceToDepth():
+        case blocks.DepthToSpace() | blocks.SpaceToDepth():
             return op.name, ["x"], layout | {"block_size": op.block, "mode": "DCR" if op.blocks_first else "CRD"}
         case pad.Pad():
             return (

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from voxelith.formats.onnx.emitter import Emitter, NotStandard, Tensor, writes
-from voxelith.ops import joining, slicing, views
+from voxelith.ops import blocks, joining, slicing, views
 from voxelith.ops.pad import Pad
 from voxelith.ops.sizes import ShapeOf
 
@@ -101,9 +101,9 @@ def pad(emit: Emitter, op: Pad, x: Tensor) -> Tensor:
     return emit("Pad", x, emit.vector([*befores, *afters]), value, mode=op.mode)
 
 
-@writes(joining.DepthToSpace, joining.SpaceToDepth)
-def _blocks(emit: Emitter, op: joining.DepthToSpace | joining.SpaceToDepth, x: Tensor) -> Tensor:
-    if x.rank == 4 and isinstance(op, joining.DepthToSpace):
+@writes(blocks.DepthToSpace, blocks.SpaceToDepth)
+def _blocks(emit: Emitter, op: blocks.DepthToSpace | blocks.SpaceToDepth, x: Tensor) -> Tensor:
+    if x.rank == 4 and isinstance(op, blocks.DepthToSpace):
         return emit("DepthToSpace", x, blocksize=op.block, mode="DCR" if op.blocks_first else "CRD")
     if x.rank == 4 and op.blocks_first:
         return emit("SpaceToDepth", x, blocksize=op.block)

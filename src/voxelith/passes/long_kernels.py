@@ -21,7 +21,7 @@ _LEAST_CHANNELS, _LEAST_VOXELS = 8, 1 << 12
 _LEAST_CHANNELS_FOR_WIDTH = 32  # For fewer, the best kernel takes any width as it is.
 
 
-def split_kernels(graph: Graph) -> Graph:
+def split_long_kernels(graph: Graph) -> Graph:
     if not any(map(_gains, graph.nodes)):
         return graph
 
@@ -48,7 +48,7 @@ def _gains(node: Node) -> bool:
 
 
 def _pieces(op: Conv, x: Value, w: Value, *bias: Value) -> list[Value]:
-    """None, if some piece would see only padding."""
+    """There are none if some piece would see only padding."""
     axes = []
     for axis, pads in enumerate(op.window.pads(x.shape[2:], w.shape[2:]), 2):
         taps, dilation = w.shape[axis], op.window.axis(axis - 2).dilation
