@@ -6,13 +6,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
-from voxelith.shapes.dtypes import DType, Number
+import numpy as np
+
+from voxelith.shapes.dtypes import BOOL, DType, Number, arithmetic
+
+BYTE = np.dtype(np.uint8)
+
+
+def register_dtype(dtype: DType) -> DType:
+    """What a kernel holds it as: halves as float32, and bools as bytes."""
+    return BYTE if dtype == BOOL else arithmetic(dtype)
 
 
 class Expression(ABC):
     """Many numbers at once. A Python number beside one takes its dtype. Comparisons give conditions, with &, | and ~.
 
-    Halves are computed as float32, and bools as bytes.
+    Its dtype is a `register_dtype`.
     """
 
     k: Any  # the `Builder` of its kernel

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from voxelith.backend.expressions import Builder, X
 from voxelith.backend.formulas import maximum, minimum
@@ -75,6 +75,17 @@ class Fold:
         return [fixed_power(total, 1 / self.power)]
 
 
+SUM = Fold("sum", FLOAT64)
+
+
+class Folding(NamedTuple):
+    """A fold along whole axes, and what its result is divided by."""
+
+    fold: Fold
+    axes: Sequence[int]
+    divisor: int
+
+
 def choose(mask: Any, new: Sequence[X], old: Sequence[X]) -> Sequence[X]:
     return [b.where(mask, a) for a, b in zip(old, new, strict=True)]
 
@@ -83,14 +94,14 @@ def total_dtype(result: DType) -> DType:
     return FLOAT64 if is_float(result) else result
 
 
-def reduction_fold(op: reduce.Reduction, node: Node) -> tuple[Fold, int]:
-    """And what its result is divided by."""
+def reduction_folding(op: reduce.Reduction, node: Node) -> Folding:
     (x,), (y,) = node.inputs, node.outputs
+    axes = op.reduced(len(x.shape))
     if isinstance(op, reduce.Extreme | reduce.ArgExtreme):
         positions = position_dtype(op.count(x)) if isinstance(op, reduce.ArgExtreme) else None
-        return Fold("max" if op.largest else "min", arithmetic(x.dtype), positions), 1
+        return Folding(Fold("max" if op.largest else "min", arithmetic(x.dtype), positions), axes, 1)
     fold = Fold("product" if isinstance(op, reduce.Product) else "sum", total_dtype(y.dtype))
-    return fold, op.count(x) if isinstance(op, reduce.Mean) else 1
+    return Folding(fold, axes, op.count(x) if isinstance(op, reduce.Mean) else 1)
 
 
 def window_fold(op: Resample | MaxResample, x: Tensor, locates: bool) -> Fold:
@@ -103,10 +114,10 @@ def window_fold(op: Resample | MaxResample, x: Tensor, locates: bool) -> Fold:
     return Fold("sum", total_dtype(op.dtype) if is_wide else arithmetic(op.dtype), power=op.power, signed=op.signed)
 
 
-def as_reduction(fold: Fold, maps: Maps) -> tuple[Fold, list[int], int] | None:
-    """The fold, axes and divisor, if one window takes all of each axis that is mapped."""
+def as_reduction(fold: Fold, maps: Maps) -> Folding | None:
+    """If one window takes all of each axis that is mapped."""
     mapped = by_axis(maps)
     if not mapped or not all(isinstance(along, Sliding) and along.takes_all for along in mapped.values()):
         return None
     divisor = math.prod(m.inputs for m in mapped.values() if isinstance(m, Sliding) and m.counted)
-    return replace(fold, dtype=total_dtype(fold.dtype)) if fold.kind == "sum" else fold, list(mapped), divisor
+    return Folding(replace(fold, dtype=total_dtype(fold.dtype)) if fold.kind == "sum" else fold, list(mapped), divisor)

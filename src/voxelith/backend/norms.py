@@ -22,10 +22,6 @@ def norm_dtype(x: Tensor, result: DType) -> DType:
     return arithmetic(result) if np.can_cast(x.dtype, FLOAT32) else FLOAT64
 
 
-def firsts(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return x.view([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.strides)
-
-
 def statistics(origin: X, sums: Sequence[X], dtype: DType, per_element: X, eps: X) -> tuple[list[X], list[X]]:
     """The mean and variance, and the coefficients, from the sums of the distances and of their squares."""
     excess, squares = (total * per_element for total in sums)

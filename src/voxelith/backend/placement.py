@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from voxelith.backend.tensor import Tensor
 from voxelith.ir import Graph, Node, Value
 from voxelith.ops.columns import Patches
+from voxelith.ops.roi import Roi
 from voxelith.ops.slicing import Slice, ranges
 from voxelith.ops.views import Broadcast, Constant, Reshape, Transpose, inverse
 
@@ -25,6 +26,15 @@ def as_view(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
         case Patches():
             return patches(op, inputs[0])
     return None
+
+
+def without_steps(node: Node, inputs: Sequence[Tensor]) -> dict[Value, Tensor]:
+    """The node's outputs if they are a view or all empty, and else none."""
+    if view := as_view(node, inputs):
+        return {node.outputs[0]: view}
+    if all(0 in y.shape for y in node.outputs) and not isinstance(node.op, Roi):  # Its boxes must still be checked.
+        return {y: Tensor.dense(y.shape, y.dtype) for y in node.outputs}
+    return {}
 
 
 def destinations(graph: Graph, results: Sequence[Tensor]) -> Mapping[Value, Tensor]:

@@ -6,11 +6,13 @@ import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from voxelith.ir import Array
+from voxelith.ops.reduce import collapsed
 from voxelith.shapes.dtypes import INT64, DType
 
 CACHE_LINE = 64
@@ -116,11 +118,7 @@ class Tensor:
         """Whether stores along `axis` should bypass the caches. That is fast only if each fills a whole cache line."""
         others = (stride for index, stride in enumerate(self.strides) if index != axis and self.shape[index] > 1)
         aligned = self.owner.aligned and all(step % lanes == 0 for step in (self.offset, *others))
-        return self.is_large and lanes * self.dtype.itemsize == CACHE_LINE and aligned
-
-    @property
-    def is_large(self) -> bool:
-        return self.nbytes >= _STREAMED_BYTES
+        return self.nbytes >= _STREAMED_BYTES and lanes * self.dtype.itemsize == CACHE_LINE and aligned
 
     def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
         return Tensor(tuple(shape), tuple(strides), self.dtype, self.owner, self.offset + offset)
@@ -147,6 +145,21 @@ class Tensor:
     def along(self, axis: int, indices: range) -> Tensor:
         return self.slice([indices if index == axis else range(size) for index, size in enumerate(self.shape)])
 
+    def firsts(self, axes: Collection[int]) -> Tensor:
+        """Only the first element along each of these axes."""
+        return self.view(collapsed(self.shape, axes), self.strides)
+
+    def with_unit_axes(self, axis: int, count: int = 1) -> Tensor:
+        """So many new axes of size 1, in front of this one."""
+        shape = [*self.shape[:axis], *[1] * count, *self.shape[axis:]]
+        return self.view(shape, [*self.strides[:axis], *[0] * count, *self.strides[axis:]])
+
+    def grouped(self, axis: int, groups: int) -> Tensor:
+        """With one axis as two: the groups, and the members of each."""
+        members = self.shape[axis] // groups
+        shape = [*self.shape[:axis], groups, members, *self.shape[axis + 1 :]]
+        return self.view(shape, [*self.strides[:axis], members * self.strides[axis], *self.strides[axis:]])
+
     def broadcast(self, shape: Sequence[int]) -> Tensor:
         strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
         return self.view(shape, [0] * (len(shape) - len(strides)) + strides)
@@ -168,19 +181,25 @@ class Tensor:
         return self.view(shape, strides[::-1])
 
 
+class _Axis(NamedTuple):
+    is_reduced: bool
+    size: int
+    strides: list[int]  # in each tensor
+
+
 def merge_axes(tensors: Sequence[Tensor], reduced: Collection[int] | None = None) -> tuple[list[Tensor], list[bool]]:
     """Views with the fewest axes, in the first tensor's memory order; and which are reduced.
 
     One at least is kept, and unless `reduced` is None, one at least is reduced.
     """
-    axes: list[tuple[bool, int, list[int]]] = []
-    for axis in tensors[0].order:
-        size, strides, flag = tensors[0].shape[axis], [x.strides[axis] for x in tensors], axis in (reduced or ())
-        if size != 1:
-            joins = axes and axes[-1][::2] == (flag, [stride * size for stride in strides])
-            axes.append((flag, size * axes.pop()[1] if joins else size, strides))
-    for flag in {False, reduced is not None} - {axis[0] for axis in axes}:
-        axes.insert(0, (flag, 1, [0] * len(tensors)))
+    axes: list[_Axis] = []
+    for axis in (axis for axis in tensors[0].order if tensors[0].shape[axis] != 1):
+        new = _Axis(axis in (reduced or ()), tensors[0].shape[axis], [x.strides[axis] for x in tensors])
+        if axes and axes[-1].is_reduced == new.is_reduced and axes[-1].strides == [s * new.size for s in new.strides]:
+            new = new._replace(size=new.size * axes.pop().size)
+        axes.append(new)
+    for is_reduced in {False, reduced is not None} - {axis.is_reduced for axis in axes}:
+        axes.insert(0, _Axis(is_reduced, 1, [0] * len(tensors)))
     flags, shape, steps = zip(*axes, strict=True)
     return [x.view(shape, [step[i] for step in steps]) for i, x in enumerate(tensors)], list(flags)
 

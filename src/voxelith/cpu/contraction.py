@@ -12,13 +12,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from voxelith.backend.folds import SUM
 from voxelith.backend.tensor import Tensor, ceil_div, even_share, odd_lines, round_up
 from voxelith.cpu.blocks import cut, each_block
 from voxelith.cpu.builder import Builder, Int, Pointer, Variable, Vector
 from voxelith.cpu.copy import add_copy, contiguous
 from voxelith.cpu.kernel import Arguments, Launch, Schedule, View, section
 from voxelith.cpu.program import Program
-from voxelith.cpu.reductions import SUM, add_reduction
+from voxelith.cpu.reductions import add_reduction
 from voxelith.ops.conv import WeightGradient
 from voxelith.ops.window import Axis
 from voxelith.shapes.dtypes import FLOAT64, DType, arithmetic
@@ -47,12 +48,8 @@ def add_weight_gradient(program: Program, op: WeightGradient, x: Tensor, dy: Ten
     before = [0] * missing + [pads[0] for pads in op.window.pads(x.shape[2:], op.kernel)]
     window = _Window((1,) * missing + op.kernel, [a.stride for a in axes], [a.dilation for a in axes], before)
 
-    def by_group(t: Tensor) -> Tensor:
-        t, channels = contiguous(program, t), t.shape[1] // op.groups
-        strides = [t.strides[0], t.strides[1] * channels, t.strides[1], *[0] * missing, *t.strides[2:]]
-        return t.view([t.shape[0], op.groups, channels, *[1] * missing, *t.shape[2:]], strides)
-
-    _add(program, "weight gradient", by_group(dy), by_group(x), dw, window)
+    left, right = (contiguous(program, t).with_unit_axes(2, missing).grouped(1, op.groups) for t in (dy, x))
+    _add(program, "weight gradient", left, right, dw, window)
 
 
 def add_row_products(program: Program, left: Tensor, right: Tensor, y: Tensor) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from voxelith.backend.chains import Formula, formula_of
 from voxelith.backend.constants import place_constants
 from voxelith.backend.copies import copies
-from voxelith.backend.folds import reduction_fold
-from voxelith.backend.placement import as_view, destinations, fastest_axis, layout_model
+from voxelith.backend.folds import reduction_folding
+from voxelith.backend.placement import destinations, fastest_axis, layout_model, without_steps
 from voxelith.backend.steps import of_layer
 from voxelith.backend.tensor import Tensor
 from voxelith.cpu import reductions
@@ -64,10 +64,6 @@ def lower(program: Program, graph: Graph, inputs: Sequence[Tensor], results: Seq
         add_copy(program, lowering.placed[y], result)
 
 
-def _with_one_channel(x: Tensor) -> Tensor:
-    return x.view([x.shape[0], 1, *x.shape[1:]], [x.strides[0], 0, *x.strides[1:]])
-
-
 class _Lowering:
     def __init__(
         self, program: Program, graph: Graph, placed: dict[Value, Tensor], results: Mapping[Value, Tensor]
@@ -98,7 +94,7 @@ class _Lowering:
                 self.placed[x] = converted
 
     def add(self, node: Node) -> None:
-        if node in self._fused or (y := node.outputs[0]) in self.placed:
+        if node in self._fused or node.outputs[0] in self.placed:
             return
         chain = next((x.node for x in node.inputs if x.node in self._terms), None)
         inputs = [self.placed[x] for x in (chain or node).inputs]
@@ -108,10 +104,8 @@ class _Lowering:
                 return self._add_reduction(node.op, lead, node, formula_of(chain.op, inputs))
             if isinstance(node.op, Patches):  # Each element is read once for each tap, so it pays to line them up.
                 inputs = [contiguous(self.program, inputs[0])]
-            if view := as_view(node, inputs):
-                self.placed[y] = view
-            elif all(0 in y.shape for y in node.outputs) and not isinstance(node.op, Roi):
-                self.placed |= {y: Tensor.dense(y.shape, y.dtype) for y in node.outputs}
+            if free := without_steps(node, inputs):
+                self.placed |= free
             else:
                 self._add_steps(node, inputs)
 
@@ -157,7 +151,7 @@ class _Lowering:
         """With all the axes of the convolution, of which an arg-max may have dropped the channels."""
         like, wanted = Tensor.dense(y.shape, y.dtype), self._wanted.get(y)
         if drops := len(y.shape) < rank:
-            like, wanted = _with_one_channel(like), wanted and _with_one_channel(wanted)
+            like, wanted = like.with_unit_axes(1), wanted and wanted.with_unit_axes(1)
         if tensor := conv.place(choice, like, wanted, after):
             self.placed[y] = tensor.transpose([0, *range(2, rank)]) if drops else tensor
         return tensor
@@ -213,8 +207,8 @@ class _Lowering:
     def _add_reduction(
         self, op: reduce.Reduction, x: Tensor, node: Node, terms: tuple[Formula, dict[str, Tensor]] | None = None
     ) -> None:
-        (y,), axes, (fold, divisor) = node.outputs, op.reduced(len(x.shape)), reduction_fold(op, node)
-        result = self._like(y, x).reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+        (y,), (fold, axes, divisor) = node.outputs, reduction_folding(op, node)
+        result = self._like(y, x).reshape(reduce.collapsed(x.shape, axes))
         values, found = (None, result) if fold.positions else (result, None)
         reductions.add_reduction(self.program, fold, x, axes, values, found, divisor, terms)
 

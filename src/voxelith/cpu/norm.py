@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from voxelith.backend.norms import COEFFICIENTS, firsts, norm_dtype, normalized, statistics
+from voxelith.backend.folds import SUM
+from voxelith.backend.norms import COEFFICIENTS, norm_dtype, normalized, statistics
 from voxelith.backend.tensor import Tensor
 from voxelith.cpu.copy import add_copy
 from voxelith.cpu.folds import State
 from voxelith.cpu.program import Program
-from voxelith.cpu.reductions import SUM, add_reduction
+from voxelith.cpu.reductions import add_reduction
 from voxelith.cpu.sweep import Cell, Lines, Place, Sweep
 from voxelith.ops.activation import Activation
 from voxelith.ops.norm import Normalize
+from voxelith.ops.reduce import collapsed
 from voxelith.shapes.dtypes import FLOAT64, DType
 
 _SHORT_RUN = 128
@@ -41,7 +43,7 @@ def add_normalize(
     run = math.prod(x.shape[axis] for axis in inner)
     if 1 < run <= _SHORT_RUN and count >= run * _SHORT_RUN:
         return _add_by_parts(program, op, _Apply(dtype, activation), tensors, x, inner)
-    origin = firsts(x, op.axes)
+    origin = x.firsts(op.axes)
     if x.dtype.itemsize == 8:  # The sums are no wider than the data, so the origin must be near the mean.
         origin = Tensor.dense(origin.shape, FLOAT64, x.order)
         add_reduction(program, SUM, x, op.axes, origin, divisor=count)
@@ -53,7 +55,9 @@ def add_normalize(
 
     sums = {name: sweep.per_share(FLOAT64) for name in _SUMS}
     sweep.add("statistics", _ShareSums(dtype), shares=sums)
-    lines = {name: sweep.per_line(t) for name, t in sweep.tensors.items() if name in ("origin", "mean", "variance")}
+    lines = {
+        name: t.firsts(sweep.reduced) for name, t in sweep.tensors.items() if name in ("origin", "mean", "variance")
+    }
     coefficients = {name: Tensor.dense(lines["origin"].shape, dtype) for name in COEFFICIENTS}
     Sweep(program, sums | lines | coefficients, sweep.reduced, dtype=FLOAT64).add("statistics", _Totals(dtype), numbers)
     _add_apply(program, _Apply(dtype, activation), sweep.tensors, coefficients)
@@ -67,11 +71,11 @@ def _add_by_parts(
     Each place in a run gets statistics of its own, which keeps the vectors full. Then those of a run are combined.
     """
     outer = tuple(axis for axis in op.axes if axis not in inner)
-    shape = [1 if axis in outer else size for axis, size in enumerate(x.shape)]
+    shape = collapsed(x.shape, outer)
     means, variances = (Tensor.dense(shape, FLOAT64, x.order) for _ in range(2))
     add_normalize(program, Normalize(outer), None, [x], [None, means, variances], apply.dtype)
     coefficients = {name: Tensor.dense(shape, apply.dtype, x.order) for name in COEFFICIENTS}
-    operands = {"x": means, "spread": variances, "origin": firsts(means, inner)} | coefficients
+    operands = {"x": means, "spread": variances, "origin": means.firsts(inner)} | coefficients
     operands |= {name: tensors[name] for name in ("mean", "variance") if name in tensors}
     numbers = {"eps": op.eps, "per element": 1 / math.prod(shape[axis] for axis in inner)}
     Sweep(program, operands, inner, dtype=FLOAT64).add("statistics", _Combine(apply.dtype), numbers)

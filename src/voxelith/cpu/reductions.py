@@ -2,22 +2,18 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from voxelith.backend.chains import Formula
 from voxelith.backend.folds import Fold
-from voxelith.backend.functions import exp_of_negative, log, log1p_of_fraction
+from voxelith.backend.functions import exp_of_negative
+from voxelith.backend.softmax import largest_term, log_of_total, other_term, total_fold
 from voxelith.backend.tensor import Tensor, positions
 from voxelith.cpu.builder import Vector
 from voxelith.cpu.folds import State
 from voxelith.cpu.program import Program
-from voxelith.cpu.sweep import POSITION, Lines, Place, Sweep
+from voxelith.cpu.sweep import POSITION, Cell, Lines, Place, Sweep
 from voxelith.ops.classes import Softmax
-from voxelith.shapes.dtypes import FLOAT64, DType, arithmetic
-
-SUM = Fold("sum", FLOAT64)
-
-_LONGEST_NARROW_SUM = 256
+from voxelith.shapes.dtypes import DType, arithmetic
 
 
 def add_reduction(
@@ -40,17 +36,15 @@ def add_reduction(
     sweep = Sweep(program, {"x": x, **operands} | where | results, axes, dtype=x.dtype, may_split=True)
     numbers, last = {"divisor": float(divisor)}, _Reduce(fold, divisor != 1, formula=formula, operands=tuple(operands))
     if sweep.is_split:
-        shares = {"y": sweep.per_share(fold.dtype)} | (
-            {"found": sweep.per_share(fold.positions)} if fold.positions else {}
-        )
+        shares = {"y": sweep.per_share(fold.dtype)}
+        if fold.positions:
+            shares["found"] = sweep.per_share(fold.positions)
         finals = {name: sweep.tensors.pop(name) for name in results}
         sweep.add(fold.kind, replace(last, divides=False, finishes=False), shares=shares)
         parts = dict(zip(("x", "x found"), shares.values(), strict=False))
-        finals = {name: sweep.per_line(tensor) for name, tensor in finals.items()}
-        sweep, last = (
-            Sweep(program, parts | finals, sweep.reduced, dtype=fold.dtype),
-            replace(last, lifts=False, formula=None),
-        )
+        finals = {name: tensor.firsts(sweep.reduced) for name, tensor in finals.items()}
+        sweep = Sweep(program, parts | finals, sweep.reduced, dtype=fold.dtype)
+        last = replace(last, lifts=False, formula=None)
     sweep.add(fold.kind, last, numbers)
 
 
@@ -85,14 +79,14 @@ class _Reduce:
 
 def add_softmax(program: Program, op: Softmax, x: Tensor, y: Tensor) -> None:
     dtype, axis = arithmetic(y.dtype), op.axis % len(x.shape)
-    body = _Softmax(dtype, dtype if x.shape[axis] <= _LONGEST_NARROW_SUM else FLOAT64, op.log, dtype == y.dtype)
+    body = _Softmax(dtype, total_fold(dtype, x.shape[axis]), op.log, dtype == y.dtype)
     Sweep(program, {"x": x, "y": y}, [axis], dtype=dtype, is_deep=True).add(op.name, body)
 
 
 @dataclass(frozen=True)
 class _Softmax:
     dtype: DType
-    total_dtype: DType
+    total: Fold
     log: bool
     y_is_exact: bool  # so it can hold the powers until they are scaled
 
@@ -109,27 +103,19 @@ class _Softmax:
             power = exp_of_negative(below(at))
             if self.y_is_exact:
                 at.store("y", power)
-            return [power.astype(self.total_dtype)]
+            return [power.astype(self.total.dtype)]
 
-        (total,) = lines.fold(Fold("sum", self.total_dtype), term)
+        (total,) = lines.fold(self.total, term)
         (scale,) = lines.remember(lambda at: [1 / at[total]])
         for at in lines.elements():
             power = at.load("y") if self.y_is_exact else exp_of_negative(below(at))
             at.store("y", power * at[scale].astype(self.dtype))
 
     def _logarithms(self, lines: Lines, below: Callable[[Place], Vector]) -> None:
-        """The largest terms are 1, and are counted apart: added to them, the others would lose their digits."""
+        def summed(term: Callable[[Vector], Vector]) -> Cell:
+            return lines.fold(self.total, lambda at: [term(below(at)).astype(self.total.dtype)])[0]
 
-        def summed(term: Callable[[Vector], Vector]) -> Any:
-            return lines.fold(Fold("sum", self.total_dtype), lambda at: [term(below(at)).astype(self.total_dtype)])[0]
-
-        ones = summed(lambda x: x.full(1).where(x.equals(0), 0))
-        others = summed(lambda x: exp_of_negative(x).where(~x.equals(0), 0))
-
-        def log_of_total(at: Place) -> State:
-            rest = at[ones] - 1 + at[others]
-            return [log1p_of_fraction(rest).where(rest < 1, log(rest + 1))]
-
-        (shift,) = lines.remember(log_of_total)
+        ones, others = summed(largest_term), summed(other_term)
+        (shift,) = lines.remember(lambda at: [log_of_total(at[ones] - 1 + at[others])])
         for at in lines.elements():
             at.store("y", below(at) - at[shift].astype(self.dtype))

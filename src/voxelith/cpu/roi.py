@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxelith.backend.folds import Fold
+from voxelith.backend.folds import SUM, Fold
 from voxelith.backend.functions import floor
 from voxelith.backend.steps import Step
 from voxelith.backend.tensor import Tensor, ceil_div
@@ -206,7 +206,7 @@ class Gathering(Schedule):
     def generate(self, k: Builder) -> None:
         reading, outputs = self.reading, k.argument("outputs")
         x = View.argument(k, "x", 2 + reading.axes, self.source, reading.dtype)
-        fold = Fold("sum", FLOAT64) if reading.mode == "avg" else Fold("max", reading.dtype, INT64)
+        fold = SUM if reading.mode == "avg" else Fold("max", reading.dtype, INT64)
         with k.tasks() as task:
             box, share = task.digits(k.argument("shares"))
             record = k.pointer("records", INT64) + box * k.argument("pitch")

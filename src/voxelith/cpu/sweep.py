@@ -100,10 +100,6 @@ class Sweep:
         shape = [ceil_div(size, self._block[a]) if a in self.reduced else size for a, size in enumerate(self.shape)]
         return Tensor.dense(shape, dtype)
 
-    def per_line(self, tensor: Tensor) -> Tensor:
-        """One of `tensors`, at each line's first element."""
-        return tensor.view([1 if a in self.reduced else size for a, size in enumerate(self.shape)], tensor.strides)
-
     def add(
         self, description: str, body: Body, numbers: Mapping[str, float] = {}, shares: Mapping[str, Tensor] = {}
     ) -> None:

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from voxelith.backend.expressions import register_dtype
 from voxelith.backend.tensor import Tensor, round_up
 from voxelith.cuda.layouts import VECTOR_BYTES, alignment, strides_alignment
-from voxelith.cuda.tiles import Index, Mask, Shape, Tile, common_shape, register_dtype, type_name
+from voxelith.cuda.tiles import Index, Mask, Shape, Tile, common_shape, type_name
 from voxelith.shapes.dtypes import BOOL, INT32, INT64, UINT64, DType, Number
 
 _NARROW_LIMIT = (1 << 31) - (1 << 20)  # The rest is for tiles that overhang.

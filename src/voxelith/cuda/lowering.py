@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from voxelith.backend.chains import formula_of
 from voxelith.backend.constants import place_constants
 from voxelith.backend.copies import copies
-from voxelith.backend.folds import as_reduction, reduction_fold, window_fold
-from voxelith.backend.placement import as_view, destinations, layout_model
+from voxelith.backend.folds import as_reduction, reduction_folding, window_fold
+from voxelith.backend.placement import destinations, layout_model, without_steps
 from voxelith.backend.steps import of_layer
 from voxelith.backend.tensor import Tensor
 from voxelith.cuda.conv import lowering as conv
@@ -74,14 +74,12 @@ class _Lowering:
         place_constants(graph, placed, program.packed)
 
     def add(self, node: Node) -> None:
-        if (y := node.outputs[0]) in self.placed:
+        if node.outputs[0] in self.placed:
             return
         inputs = [self.placed[x] for x in node.inputs]
         with of_layer(self._program.steps, node.name):
-            if view := as_view(node, inputs):
-                self.placed[y] = view
-            elif all(0 in y.shape for y in node.outputs) and not isinstance(node.op, Roi):
-                self.placed |= {y: Tensor.dense(y.shape, y.dtype) for y in node.outputs}
+            if free := without_steps(node, inputs):
+                self.placed |= free
             else:
                 self._add_steps(node, inputs)
 
@@ -90,9 +88,7 @@ class _Lowering:
         assert isinstance(node.op, Conv | ConvTranspose)
         x, w, *biases = (self.placed[operand] for operand in node.inputs)
         own = conv.result_tensor(node.op, x, y.shape, y.dtype)
-        bias = next(
-            (b.view([b.size, *[1] * len(y.shape[2:])], [*b.strides, *[0] * len(y.shape[2:])]) for b in biases), None
-        )
+        bias = biases[0].with_unit_axes(1, len(y.shape) - 2) if biases else None
         output = Output(bias)
         if stages.after and isinstance(chain := stages.after.op, Chain):
             formula, operands = formula_of(chain, [self.placed.get(operand, own) for operand in stages.after.inputs])
@@ -148,8 +144,8 @@ class _Lowering:
             add_copy(self._program, source, target)
 
     def _add_reduction(self, op: reduce.Reduction, x: Tensor, node: Node) -> None:
-        (y,), axes, (fold, divisor) = node.outputs, op.reduced(len(x.shape)), reduction_fold(op, node)
-        result = self._like(y, x).reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+        (y,), (fold, axes, divisor) = node.outputs, reduction_folding(op, node)
+        result = self._like(y, x).reshape(reduce.collapsed(x.shape, axes))
         values, found = (None, result) if fold.positions else (result, None)
         add_reduction(self._program, fold, x, axes, values, found, divisor)
 

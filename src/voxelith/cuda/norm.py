@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from voxelith.backend.norms import COEFFICIENTS, firsts, norm_dtype, normalized, statistics
+from voxelith.backend.folds import SUM
+from voxelith.backend.norms import COEFFICIENTS, norm_dtype, normalized, statistics
 from voxelith.backend.tensor import Tensor
 from voxelith.cuda.boxes import Place
 from voxelith.cuda.elementwise import add_copy
 from voxelith.cuda.program import Program
-from voxelith.cuda.reductions import SUM, add_reduction
+from voxelith.cuda.reductions import add_reduction
 from voxelith.cuda.sweep import Sweep
 from voxelith.cuda.tiles import Tile
 from voxelith.ops.activation import Activation
@@ -34,7 +35,7 @@ def add_normalize(
         for moment in filter(None, outputs[1:]):
             add_copy(program, Tensor.of(0, FLOAT64), moment)
         return
-    origins = firsts(x, op.axes)
+    origins = x.firsts(op.axes)
     if x.dtype.itemsize == 8:  # The sums are no wider than the data, so the origin must be near the mean.
         add_reduction(program, SUM, x, op.axes, origins := Tensor.dense(origins.shape, FLOAT64, x.order), None, count)
 

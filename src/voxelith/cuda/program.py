@@ -19,7 +19,6 @@ class Code(NamedTuple):
 
     name: str
     source: str
-    arguments: int
     warps: int
     stages: int  # of loads in flight, in a loop around a matrix product
 
@@ -63,7 +62,7 @@ class Program:
             raise ShapeError(f"A GPU cannot launch the {programs:,} thread blocks that {k.name} needs for this size.")
         if programs:
             arguments, tensors = k.padded_arguments, [x for x in k.arguments if isinstance(x, Tensor)]
-            self.codes.add(code := Code(k.name, k.source(), len(arguments), warps, stages))
+            self.codes.add(code := Code(k.name, k.source(), warps, stages))
             cycles = sum(x.nbytes for x in tensors) * _CYCLES_PER_BYTE + multiply_adds / _MULTIPLY_ADDS_PER_CYCLE
             self.steps.append(Step(k.name, tensors, 0, cycles, Launch(code, programs, arguments), multiply_adds))
 

@@ -3,17 +3,15 @@
 from collections.abc import Callable, Collection, Sequence
 
 from voxelith.backend.folds import Fold
-from voxelith.backend.functions import exp_of_negative, log, log1p_of_fraction
+from voxelith.backend.functions import exp_of_negative
+from voxelith.backend.softmax import largest_term, log_of_total, other_term, total_fold
 from voxelith.backend.tensor import Tensor, positions
 from voxelith.cuda.boxes import Place
 from voxelith.cuda.program import Program
 from voxelith.cuda.sweep import Sweep
 from voxelith.cuda.tiles import Tile
 from voxelith.ops.classes import Softmax
-from voxelith.shapes.dtypes import FLOAT64, arithmetic
-
-SUM = Fold("sum", FLOAT64)
-_LONGEST_NARROW_SUM = 256
+from voxelith.shapes.dtypes import arithmetic
 
 
 def add_reduction(
@@ -48,7 +46,7 @@ def add_reduction(
 
 def add_softmax(program: Program, op: Softmax, x: Tensor, y: Tensor) -> None:
     dtype, axis = arithmetic(y.dtype), op.axis % len(x.shape)
-    total = Fold("sum", dtype if x.shape[axis] <= _LONGEST_NARROW_SUM else FLOAT64)
+    total = total_fold(dtype, x.shape[axis])
     with Sweep(program, op.name, {"x": x, "y": y}, [axis]) as sweep:
         (largest,) = sweep.fold(Fold("max", dtype), lambda at: [at.load(sweep["x"]).astype(dtype)])
 
@@ -58,10 +56,8 @@ def add_softmax(program: Program, op: Softmax, x: Tensor, y: Tensor) -> None:
         def summed(term: Callable[[Tile], Tile]) -> Tile:
             return sweep.fold(total, lambda at: [term(below(at)).astype(total.dtype)])[0]
 
-        if op.log:  # The largest terms are 1, and are counted apart: added to them, the others would lose their digits.
-            rest = summed(lambda d: d.full(1).where(d.equals(0), 0)) - 1
-            rest += summed(lambda d: exp_of_negative(d).where(~d.equals(0), 0))
-            factor = log1p_of_fraction(rest).where(rest < 1, log(rest + 1)).astype(dtype)
+        if op.log:
+            factor = log_of_total(summed(largest_term) - 1 + summed(other_term)).astype(dtype)
         else:
             factor = (1 / summed(exp_of_negative)).astype(dtype)
         for at in sweep.elements():

@@ -41,7 +41,7 @@ def add_resample(
 ) -> None:
     fold, result = window_fold(op, x, locates=found is not None), y or found
     if whole := as_reduction(fold, op.maps):
-        return add_reduction(program, whole[0], x, whole[1], y, found, whole[2])
+        return add_reduction(program, whole.fold, x, whole.axes, y, found, whole.divisor)
     assert result
     maps, lift = by_axis(op.maps), fold.lift
     while not found and len(maps) > 1 and math.prod(m.most_terms for m in maps.values()) > _MOST_TERMS_AT_ONCE:

@@ -13,7 +13,7 @@ from itertools import product
 from operator import add, mul
 from typing import NamedTuple
 
-from voxelith.backend.folds import Fold, choose
+from voxelith.backend.folds import SUM, Fold, choose
 from voxelith.backend.functions import floor
 from voxelith.backend.tensor import Tensor, positions
 from voxelith.cuda.boxes import Boxes
@@ -131,7 +131,7 @@ def add_roi(program: Program, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winn
     parts, dtype = Boxes.over(y, _OUTPUTS, most={0: 1}), arithmetic(y.dtype)
     at = parts.own(k)
     region, bins = _Region(k, op, boxes, at.indices[0], x.shape), [at.indices[a] for a in range(2, len(y.shape))]
-    fold = Fold("max", dtype, INT64) if op.takes_largest else Fold("sum", FLOAT64)
+    fold = Fold("max", dtype, INT64) if op.takes_largest else SUM
     totals, source = Variables(fold.start(k), parts.tile), [region.batch, region.channel(at.indices[1], bins)]
 
     def read(cell: Sequence[Index], mask: Mask | None) -> Tile:

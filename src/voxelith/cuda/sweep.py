@@ -54,9 +54,8 @@ class Sweep:
         wanted = min(ENOUGH_PROGRAMS // max(self._lines, 1), self._steps // _LEAST_STEPS) if may_split else 1
         self._share_steps = ceil_div(self._steps, max(wanted, 1))
         self.shares = ceil_div(self._steps, self._share_steps) if self._steps else 1
-        self._share, line = (
-            self.k.divmod(self.k.program(), max(self._lines, 1)) if self.shares > 1 else (0, self.k.program())
-        )
+        number = self.k.program()
+        self._share, line = self.k.divmod(number, max(self._lines, 1)) if self.shares > 1 else (0, number)
         self._corners = self._boxes.corners(self.k, line, kept)
         self.line = self._boxes.place(self.k, self._corners)
 
@@ -103,10 +102,7 @@ class Sweep:
 
     def per_line(self, name: str) -> Tensor:
         """As the second sweep sees a tensor: its first axis is for the shares."""
-        x = self[name]
-        return x.view(
-            [1, *(1 if axis in self._reduced else size for axis, size in enumerate(x.shape))], [0, *x.strides]
-        )
+        return self[name].firsts(self._reduced).with_unit_axes(0)
 
     def line_tensor(self, dtype: DType, shares: int = 1) -> Tensor:
         return Tensor.dense([shares, *self.per_line(next(iter(self.tensors))).shape[1:]], dtype)

@@ -9,23 +9,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from voxelith.backend.expressions import Expression
+from voxelith.backend.expressions import BYTE, Expression
 from voxelith.backend.functions import narrowed_for_half, saturated
-from voxelith.shapes.dtypes import BOOL, FLOAT32, DType, arithmetic, is_half
+from voxelith.shapes.dtypes import BOOL, FLOAT32, DType, is_half
 
 if TYPE_CHECKING:
     from voxelith.cuda.kernel import Kernel
 
-BYTE = np.dtype(np.uint8)
 Shape: TypeAlias = tuple[int, ...]  # of powers of two
 
 
 def type_name(dtype: DType) -> str:
     return f"tl.{BYTE if dtype == BOOL else dtype.name}"
-
-
-def register_dtype(dtype: DType) -> DType:
-    return BYTE if dtype == BOOL else arithmetic(dtype)
 
 
 def common_shape(*values: Any) -> Shape:
@@ -182,14 +177,9 @@ Index: TypeAlias = Tile | int
 _NEUTRAL = {"+": 0, "-": 0, "*": 1, "//": 1}
 
 
-def along(value: Any, axis: int, rank: int = 2) -> Any:
-    """A tile or mask of one axis, as that axis of a larger one. Anything else stays as it is."""
-    if not isinstance(value, Tile | Mask) or len(value.shape) != 1 or rank == 1:
-        return value
-    text = f"{value}[{', '.join(':' if index == axis else 'None' for index in range(rank))}]"
-    shape = tuple(value.shape[0] if index == axis else 1 for index in range(rank))
-    return (
-        value.k.tile(text, shape, value.dtype)
-        if isinstance(value, Tile)
-        else Mask(value.k, value.k.assign(text), shape)
-    )
+def along(line: Tile, axis: int, rank: int = 2) -> Tile:
+    """A tile of one axis, as that axis of a larger one."""
+    if rank == 1:
+        return line
+    text = f"{line}[{', '.join(':' if index == axis else 'None' for index in range(rank))}]"
+    return line.k.tile(text, tuple(line.shape[0] if index == axis else 1 for index in range(rank)), line.dtype)

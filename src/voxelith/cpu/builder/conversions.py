@@ -10,18 +10,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from voxelith.backend.expressions import BYTE, register_dtype
 from voxelith.backend.functions import narrowed_for_half, saturated
 from voxelith.cpu.builder.scalars import Register
-from voxelith.shapes.dtypes import BOOL, FLOAT32, INT32, DType, arithmetic, is_half
+from voxelith.shapes.dtypes import BOOL, FLOAT32, INT32, DType, is_half
 
 if TYPE_CHECKING:
     from voxelith.cpu.builder.vectors import Vector
 
-_BYTE, _HALF_BITS = np.dtype(np.uint8), np.dtype(np.uint16)
-
-
-def register_dtype(dtype: DType) -> DType:
-    return _BYTE if dtype == BOOL else arithmetic(dtype)
+_HALF_BITS = np.dtype(np.uint16)
 
 
 def memory_dtype(dtype: DType) -> DType:
@@ -37,7 +34,7 @@ def convert(x: Vector, dtype: DType) -> Vector:
     if x.dtype == dtype:
         return x
     if dtype == BOOL:
-        return k.convert("zext", ~x.equals(0), _BYTE)
+        return k.convert("zext", ~x.equals(0), BYTE)
     if is_half(dtype):
         return from_memory(to_memory(x, dtype), dtype)
     wider = dtype.itemsize > x.dtype.itemsize

@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from voxelith.cpu.builder.conversions import element_type, register_dtype
+from voxelith.backend.expressions import register_dtype
+from voxelith.cpu.builder.conversions import element_type
 from voxelith.cpu.builder.pointers import Pointer
 from voxelith.cpu.builder.scalars import Condition, Index, Int, Register, Variable
 from voxelith.cpu.builder.vectors import Vector

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from voxelith.cpu.builder.conversions import element_type, from_memory, memory_dtype, register_dtype, to_memory
+from voxelith.backend.expressions import register_dtype
+from voxelith.cpu.builder.conversions import element_type, from_memory, memory_dtype, to_memory
 from voxelith.cpu.builder.scalars import Condition, Index, Int, Register
 from voxelith.cpu.builder.vectors import Vector
 from voxelith.shapes.dtypes import INT64, DType

@@ -14,7 +14,6 @@ from voxelith.cpu.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, Extent, Layer, Spr
 from voxelith.cpu.conv.stages import BoundStage
 from voxelith.cpu.conv.step import ConvStep, ConvTensors
 from voxelith.cpu.copy import add_copy
-from voxelith.cpu.kernel import Frame
 from voxelith.cpu.program import Program
 from voxelith.cpu.working import working_tensor
 from voxelith.ir import Array
@@ -35,7 +34,7 @@ class ConvLowering:
         """x and y give only their shapes and dtypes. `all_weights` counts those of the whole network."""
         self._program, self._rank, self._y = program, len(x.shape), y
         self._copy, dtype = program.traffic(x, x), arithmetic(y.dtype)
-        self._layer, self._extent = describe(op, lift(x), w, lift(y))
+        self._layer, self._extent = as_layer(op, lift(x), w, lift(y))
         rounds = "direct" not in (program.algorithm, op.algorithm) and self._may_round(w, dtype)
         price = REPACKED if not w.is_constant else SCARCE if all_weights > _MANY_WEIGHTS else 0
         self._choices = choose(program.target, dtype, self._layer, self._extent, rounds, price)
@@ -45,7 +44,7 @@ class ConvLowering:
         if not w.is_constant or not w.size:
             return may_round(self._layer, None)
         if (key := (may_round, w.place, self._layer.channels)) not in self._program.packed:
-            self._program.packed[key] = may_round(self._layer, Frame({}, ()).array(w).astype(dtype, copy=False))
+            self._program.packed[key] = may_round(self._layer, w.within().astype(dtype, copy=False))
         return self._program.packed[key]
 
     def regrets(self, after: Array) -> Array:
@@ -122,11 +121,11 @@ class ConvLowering:
 
 def lift(x: Tensor) -> Tensor:
     """As (n, c, z, y, x), with the spatial axes that a 1-D or 2-D tensor lacks."""
-    missing = 5 - len(x.shape)
-    return x.view([*x.shape[:2], *[1] * missing, *x.shape[2:]], [*x.strides[:2], *[0] * missing, *x.strides[2:]])
+    return x.with_unit_axes(2, 5 - len(x.shape))
 
 
-def describe(op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor) -> tuple[Layer, Extent]:
+def as_layer(op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor) -> tuple[Layer, Extent]:
+    """x and y are lifted, and w is not."""
     missing, ones = 5 - len(w.shape), (1, 1, 1)
     kernel, channels, filters = (1,) * missing + w.shape[2:], x.shape[1] // op.groups, y.shape[1] // op.groups
     axes = [Axis()] * missing + [op.window.axis(index) for index in range(3 - missing)]

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import groupby
 
+from voxelith.backend.folds import SUM
 from voxelith.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, ConvSchedule, Operands
 from voxelith.cpu.folds import across_lanes
 from voxelith.cpu.kernel import section
-from voxelith.cpu.reductions import SUM
 from voxelith.shapes.dtypes import FLOAT64
 
 

@@ -125,9 +125,7 @@ class ConvStep:
 
 def _by_filter(layer: Layer, w: Tensor) -> Tensor:
     """As (groups, filters, channels, z, y, x)."""
-    missing, first = 5 - len(w.shape), w.shape[0] // layer.groups
-    shape = [layer.groups, first, w.shape[1], *[1] * missing, *w.shape[2:]]
-    grouped = w.view(shape, [first * w.strides[0], *w.strides[:2], *[0] * missing, *w.strides[2:]])
+    grouped = w.with_unit_axes(2, 5 - len(w.shape)).grouped(0, layer.groups)
     return grouped.transpose([0, 2, 1, 3, 4, 5]) if layer.spread else grouped
 
 

@@ -6,6 +6,7 @@ It walks down a column of vectors. Each row of x meets the last few rows of dy, 
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from voxelith.backend.folds import SUM
 from voxelith.backend.tensor import Tensor, ceil_div, even_share
 from voxelith.cpu.blocks import cut, each_block
 from voxelith.cpu.builder import Builder, Condition, Int, Pointer, Variable
@@ -13,7 +14,6 @@ from voxelith.cpu.conv.layer import Extent, Layer
 from voxelith.cpu.folds import across_lanes
 from voxelith.cpu.gradients.channels import LONGEST_SUM
 from voxelith.cpu.kernel import Launch, Schedule, View, section
-from voxelith.cpu.reductions import SUM
 from voxelith.cpu.targets import Target
 from voxelith.shapes.dtypes import FLOAT64, DType
 

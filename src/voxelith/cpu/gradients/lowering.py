@@ -7,12 +7,13 @@ from itertools import product
 
 import numpy as np
 
+from voxelith.backend.folds import SUM
 from voxelith.backend.steps import Step
 from voxelith.backend.tensor import Tensor, ceil_div, even_share, round_up
 from voxelith.cpu.contraction import add_weight_gradient
 from voxelith.cpu.conv.choice import may_round
 from voxelith.cpu.conv.layer import Extent, Layer
-from voxelith.cpu.conv.lowering import describe, lift
+from voxelith.cpu.conv.lowering import as_layer, lift
 from voxelith.cpu.conv.product import channel_tiles
 from voxelith.cpu.conv.transforms import IDENTITY, TRANSFORMS
 from voxelith.cpu.copy import add_copy
@@ -21,7 +22,7 @@ from voxelith.cpu.gradients.depthwise import DepthwiseGradient, suits_depthwise
 from voxelith.cpu.gradients.parts import two_parts
 from voxelith.cpu.kernel import Frame
 from voxelith.cpu.program import Program
-from voxelith.cpu.reductions import SUM, add_reduction
+from voxelith.cpu.reductions import add_reduction
 from voxelith.cpu.targets import Target
 from voxelith.cpu.working import working_tensor
 from voxelith.ir import Array
@@ -42,7 +43,7 @@ class GradientLowering:
 
     def __init__(self, program: Program, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
         self._program, self._op, self._schedule, width = program, op, None, len(x.shape) - 1
-        self._layer, self._extent = layer, extent = describe(Conv(op.window, op.groups), lift(x), dw, lift(dy))
+        self._layer, self._extent = layer, extent = as_layer(Conv(op.window, op.groups), lift(x), dw, lift(dy))
         work, dtype = dw.size * extent.voxels, arithmetic(dw.dtype)
         # A contraction packs each input once for each tap, and few filters do not repay that.
         share = 1.2 + 4 * layer.stride[2] / min(layer.filters, 64)
@@ -77,7 +78,7 @@ class GradientLowering:
             for index, part in enumerate(parts):
                 term = terms.view(dw.shape, terms.strides[1:], index * dw.size)
                 GradientLowering(program, *part, term).add_steps(part.x, part.dy, term, is_whole=False)
-            return add_reduction(program, SUM, terms, [0], dw.view([1, *dw.shape], [0, *dw.strides]))
+            return add_reduction(program, SUM, terms, [0], dw.with_unit_axes(0))
         shares = _shares(self._schedule, layer, self._cycles)
         shape = [shares, layer.groups, layer.filters, layer.channels * layer.taps]
         whole = dw.view([1, *shape[1:]], Tensor.dense(shape, dw.dtype).strides)
@@ -103,10 +104,7 @@ class GradientLowering:
     def _by_group(self, given: Tensor) -> Tensor:
         x = given if given.is_contiguous_along(self._axis) else working_tensor(given, channels_last=self._axis == 1)
         add_copy(self._program, given, x)
-        (batch, channels, *sizes), (step, across, *strides), groups = lift(x).shape, lift(x).strides, self._layer.groups
-        return x.view(
-            [batch, groups, channels // groups, *sizes], [step, across * (channels // groups), across, *strides]
-        )
+        return lift(x).grouped(1, self._layer.groups)
 
 
 def gradient_schedules(target: Target, dtype: DType, layer: Layer, rounds: bool) -> Iterator[Gradient]:
@@ -123,12 +121,10 @@ def gradient_schedules(target: Target, dtype: DType, layer: Layer, rounds: bool)
         [min(round_up(even_share(n, most), lanes), n) for most in _TASK_WIDTHS] for n in (layer.channels, layer.filters)
     )
     for channels, filters in dict.fromkeys(product(*widths)):
-        own, is_ragged = (
-            replace(layer, groups=1, channels=channels, filters=filters),
-            layer.channels % channels or layer.filters % filters,
-        )
+        own = replace(layer, groups=1, channels=channels, filters=filters)
+        is_ragged = bool(layer.channels % channels or layer.filters % filters)
         for tile, transforms in product(channel_tiles(target, ceil_div(filters, lanes), _MOST_SCALARS), forms):
-            yield ChannelGradient(target, dtype, own, tile, transforms, FLOAT64, bool(is_ragged))
+            yield ChannelGradient(target, dtype, own, tile, transforms, FLOAT64, is_ragged)
 
 
 def _blocks(schedule: Gradient, layer: Layer) -> int:

@@ -35,7 +35,7 @@ def add_resample(
 ) -> None:
     fold = window_fold(op, x, locates=found is not None)
     if whole := as_reduction(fold, op.maps):
-        return add_reduction(program, whole[0], x, whole[1], y, found, whole[2])
+        return add_reduction(program, whole.fold, x, whole.axes, y, found, whole.divisor)
 
     grid, columns = next(_arrangements(program, fold, op.maps, x))
     written = [t if t is None or grid.suits(t) else Tensor.dense(t.shape, t.dtype, x.order) for t in (y, found)]

@@ -155,17 +155,17 @@ def spatial_axes(rank: int) -> Sequence[int]:
     return ((WIDTH,), (DEPTH, WIDTH), SPATIAL)[rank - 3]
 
 
-def _lifted(x: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    own = dict(zip(spatial_axes(len(x.shape)), zip(x.shape[2:], x.strides[2:], strict=True), strict=True))
-    sizes, steps = zip(*(own.get(axis, (1, 0)) for axis in SPATIAL), strict=True)
-    return x.view([*shape, *sizes], [*strides, *steps])
+def _lifted(x: Tensor) -> Tensor:
+    """With the spatial axes that it lacks."""
+    present = spatial_axes(len(x.shape))
+    for axis in (axis for axis in SPATIAL if axis not in present):
+        x = x.with_unit_axes(axis - 1)  # It has no axis of groups yet.
+    return x
 
 
 def lifted_data(x: Tensor, groups: int) -> Tensor:
-    channels = x.shape[1] // groups
-    return _lifted(x, [x.shape[0], groups, channels], [x.strides[0], channels * x.strides[1], x.strides[1]])
+    return _lifted(x).grouped(1, groups)
 
 
 def lifted_weights(w: Tensor, groups: int) -> Tensor:
-    filters = w.shape[0] // groups
-    return _lifted(w, [groups, filters, w.shape[1]], [filters * w.strides[0], *w.strides[:2]])
+    return _lifted(w).grouped(0, groups)

@@ -55,12 +55,11 @@ def add_row_products(program: Program, left: Tensor, right: Tensor, y: Tensor) -
     """Each matrix is a group. Long sums are a weight's gradient, and others a convolution of one tap."""
 
     def as_data(x: Tensor) -> Tensor:
-        return x.view([1, *x.shape[:2], 1, 1, x.shape[2]], [0, *x.strides[:2], 0, 0, x.strides[2]])
+        return x.with_unit_axes(2, 2).with_unit_axes(0)
 
     def layer(x: Tensor, w: Tensor, y: Tensor) -> Layer:
         walks = dict(zip(SPATIAL, (Walk(), Walk(), Walk(x.shape[2], x.shape[2])), strict=True))
-        w = w.view([*w.shape, 1, 1, 1], [*w.strides, 0, 0, 0])
-        return Layer(as_data(x), w, as_data(y), walks, program.algorithm == "tf32")
+        return Layer(as_data(x), w.with_unit_axes(3, 3), as_data(y), walks, program.algorithm == "tf32")
 
     if left.shape[2] > weight_gradient.LONGEST_SUM:
         _add_gradient(program, layer(right, y, left))

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from itertools import product
 
+from voxelith.backend.folds import SUM
 from voxelith.backend.tensor import Tensor, ceil_div
 from voxelith.cuda.boxes import Boxes, Place
 from voxelith.cuda.conv import blocks
@@ -12,7 +13,7 @@ from voxelith.cuda.conv.operands import factor_dtype, rounded_to_tf32
 from voxelith.cuda.conv.unfolded import Unfolded, numbered, pitch_of, source_of, vector_of, voxels
 from voxelith.cuda.kernel import Variables
 from voxelith.cuda.program import Program
-from voxelith.cuda.reductions import SUM, add_reduction
+from voxelith.cuda.reductions import add_reduction
 from voxelith.cuda.sweep import ENOUGH_PROGRAMS
 from voxelith.cuda.tiles import every
 from voxelith.shapes.dtypes import FLOAT32, arithmetic
@@ -25,10 +26,6 @@ _FILTER = 6  # the axis for it, beside those of the input
 
 def _share_steps(steps: int, programs: int) -> int:
     return min(max(ceil_div(steps, ceil_div(ENOUGH_PROGRAMS, programs)), _LEAST_STEPS), steps)
-
-
-def _add_shares(program: Program, shares: Tensor, dw: Tensor) -> None:
-    add_reduction(program, SUM, shares, [0], dw.view([1, *dw.shape], [0, *dw.strides]))
 
 
 def add_product_gradient(program: Program, layer: Layer) -> None:
@@ -64,9 +61,8 @@ def add_product_gradient(program: Program, layer: Layer) -> None:
     Place(k, shares.shape, dict(enumerate(own)), (2, 3)).store(shares, totals.values[0])
     program.add(k, shares.shape[0] * math.prod(counts), size.warps, size.stages, layer.multiply_adds)
     tap_strides = Tensor.dense([*layer.w.shape[DEPTH:], pitch], FLOAT32).strides[:-1]
-    _add_shares(
-        program, shares.view([shares.shape[0], *layer.w.shape], [*shares.strides[:3], 1, *tap_strides]), layer.w
-    )
+    by_weight = shares.view([shares.shape[0], *layer.w.shape], [*shares.strides[:3], 1, *tap_strides])
+    add_reduction(program, SUM, by_weight, [0], layer.w.with_unit_axes(0))
 
 
 def add_direct_gradient(program: Program, layer: Layer) -> None:
@@ -105,4 +101,4 @@ def add_direct_gradient(program: Program, layer: Layer) -> None:
         offset = k.offset(shares, enumerate([share, *(at.indices[axis] for axis in kept), *taps]))
         k.store(shares, offset, total.reduced("sum", lanes), at.inside())
     program.add(k, shares.shape[0] * math.prod(counts), boxes.warps(), multiply_adds=layer.multiply_adds)
-    _add_shares(program, shares, dw)
+    add_reduction(program, SUM, shares, [0], dw.with_unit_axes(0))
