@@ -236,6 +236,11 @@ def test_a_terminal_gets_a_progress_bar(quiet):
     assert shown == b"END" if quiet else b"100%" in shown
 
 
+def test_no_bar_is_started_without_a_terminal(monkeypatch):
+    monkeypatch.setattr("rich.progress.Progress", lambda *_, **__: pytest.fail("old ones print an empty line"))
+    assert voxelith("run", "model.onnx", "scan.nii.gz", "-o", "out.nii").exit_code == 0
+
+
 def test_demo():
     pytest.importorskip("nilearn")
     result = voxelith("demo", "-o", "new/folder")
@@ -247,7 +252,7 @@ def test_demo():
 def test_demo_without_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "nilearn", None)
     result = voxelith("demo")
-    assert result.exit_code == 1 and 'pip install ".[demo]"' in result.stderr
+    assert result.exit_code == 1 and 'pip install ".[demo]"' in result.stderr and not Path("voxelith-demo").exists()
 
 
 def test_profile(monkeypatch):

@@ -49,8 +49,10 @@ def warnings_as_notes(quiet: bool) -> Iterator[None]:
 
 @contextmanager
 def progress_bar(title: str, quiet: bool) -> Iterator[Progress]:
-    console = Console(stderr=True)
+    if quiet or not (console := Console(stderr=True)).is_terminal:
+        yield lambda _: None  # In older versions of rich, a disabled bar prints an empty line.
+        return
     columns = (bars.TextColumn(title), bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn())
-    with bars.Progress(*columns, console=console, transient=True, disable=quiet or not console.is_terminal) as bar:
+    with bars.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task(title, total=1)
         yield lambda done: bar.update(task, completed=done)

@@ -28,10 +28,10 @@ class DemoResult:
 
 def run_demo(folder: Path, progress: Progress | None = None) -> DemoResult:
     labels_path, preview_path = folder / "tissue.nii.gz", folder / "tissue.png"
+    template = load_template()  # First, so that a missing extra leaves no empty folder.
     make_folder(folder)
     check_writable(labels_path)
     check_preview_writable(preview_path)
-    template = load_template()
     with resources.as_file(resources.files("voxelith.demo") / "tissue.onnx") as path:
         network = load(path)
 
