@@ -130,6 +130,17 @@ def check(rng, schedule, extent, layouts=None):
         assert written.sum() == y.size, case
 
 
+@pytest.mark.parametrize("kind", [DirectChannels, WinogradChannels])
+def test_a_kernel_packs_weights_as_numpy_does(rng, kind):
+    layer = Layer(2, 70, 21, (3, 1, 5), (1, 1, 1), (1, 1, 1))
+    weights = rng.standard_normal((layer.groups, layer.filters, layer.channels, *layer.kernel), F32)
+    for schedule in legal_schedules(kind, HOST, layer, (0, 0, 0))[:3]:
+        launch, want = schedule.packing(Tensor.like(weights, constant=True)), schedule.pack(weights)
+        packed = guarded(want.nbytes, True, 64).view(F32)
+        launch.run(Frame({launch.tensors["packed"]: packed}, [guarded(launch.scratch_bytes, True)]))
+        np.testing.assert_allclose(packed, want.ravel(), rtol=2e-7, atol=1e-12)
+
+
 @each_kernel
 @each_target
 def test_every_legal_schedule(rng, target, kind):

@@ -88,7 +88,7 @@ def _add(program: Program, description: str, left: Tensor, right: Tensor, y: Ten
         "inputs": right.shape[3:],
         "pitch": pitch,
     }
-    wide = 8 // dtype.itemsize
+    wide = 8 // dtype.itemsize  # elements to a float64 or an int64
     sections = {
         "rows": block[1] * pitch,
         "columns": _TILE_COLUMNS * pitch,
@@ -155,10 +155,8 @@ class Contracting(Schedule):
         return count
 
     def _pack_row(self, k: Builder, slot: Int, row: Int, pieces: Int, length: Int) -> None:
-        left, packed = (
-            View.argument(k, "left", 6, self.left, self.dtype),
-            section(k, "rows") + slot * k.argument("pitch"),
-        )
+        left = View.argument(k, "left", 6, self.left, self.dtype)
+        packed = section(k, "rows") + slot * k.argument("pitch")
         with k.loop(pieces) as piece:
             place, count, offset = (section(k, "pieces")[piece * _FIELDS + field] for field in range(3))
             for x, mask in k.vectors(count):
@@ -167,10 +165,8 @@ class Contracting(Schedule):
 
     def _pack_column(self, k: Builder, slot: Int, column: Int, pieces: Int, length: Int) -> None:
         """Each piece is written in whole vectors, and the next overwrites the surplus."""
-        right, packed = (
-            View.argument(k, "right", 6, self.right, self.dtype),
-            section(k, "columns") + slot * k.argument("pitch"),
-        )
+        right = View.argument(k, "right", 6, self.right, self.dtype)
+        packed = section(k, "columns") + slot * k.argument("pitch")
         kernel, dilation, inputs = (k.argument_list(name, 3) for name in ("kernel", "dilation", "inputs"))
         channel, *tap = column.digits(*kernel)
         reach = [t * d for t, d in zip(tap, dilation, strict=True)]

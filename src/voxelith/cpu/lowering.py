@@ -17,8 +17,8 @@ from voxelith.cpu.conv.choice import Choice
 from voxelith.cpu.copy import add_copy, contiguous, in_c_order
 from voxelith.cpu.elementwise import add_chain, add_random_mask
 from voxelith.cpu.layouts import Layouts
-from voxelith.cpu.moving import add_overlapping
 from voxelith.cpu.norm import add_normalize
+from voxelith.cpu.overlap import add_overlapping
 from voxelith.cpu.program import Program
 from voxelith.cpu.resample import add_resample, add_unpool
 from voxelith.cpu.roi import add_roi, add_roi_spread
@@ -53,7 +53,7 @@ def lower(program: Program, graph: Graph, inputs: Sequence[Tensor], results: Seq
     waiting |= lowering.defer_terms(graph, {*waiting, *groups})
     copies_due = list(zip(graph.outputs, results, strict=True))
     for node in graph.nodes:
-        lowering.convert(node.inputs)
+        lowering.lay_out_inputs(node.inputs)
         if node in groups:
             lowering.add_convolution(groups[node])
         elif node not in waiting:
@@ -74,7 +74,7 @@ class _Lowering:
         self._layouts = Layouts(program, graph, placed, results)
         self._wanted, self._given = self._layouts.wanted, set(placed.values())
         self._fused: set[Node] = set()
-        self._unread, self._terms = set(graph.inputs), set[Node]()
+        self._unread, self._deferred = set(graph.inputs), set[Node]()
 
     def defer_terms(self, graph: Graph, taken: Collection[Node | None]) -> set[Node]:
         """Chains that only a sum reads, which computes them as it goes."""
@@ -83,10 +83,11 @@ class _Lowering:
             if chain and isinstance(chain.op, Chain) and chain not in taken and self._uses[x] == 1:
                 is_large = x.dtype == FLOAT32 and math.prod(x.shape) >= _LEAST_TERMS and x not in self.placed
                 if is_large and any(operand.type == x.type for operand in chain.inputs):
-                    self._terms.add(chain)
-        return self._terms
+                    self._deferred.add(chain)
+        return self._deferred
 
-    def convert(self, operands: Sequence[Value]) -> None:
+    def lay_out_inputs(self, operands: Sequence[Value]) -> None:
+        """At its first reader, an input of the graph is copied if several would want it in another layout."""
         for x in operands:
             if x in self._unread:
                 self._unread.remove(x)
@@ -96,7 +97,7 @@ class _Lowering:
     def add(self, node: Node) -> None:
         if node in self._fused or node.outputs[0] in self.placed:
             return
-        chain = next((x.node for x in node.inputs if x.node in self._terms), None)
+        chain = next((x.node for x in node.inputs if x.node in self._deferred), None)
         inputs = [self.placed[x] for x in (chain or node).inputs]
         with of_layer(self.program.steps, node.name):
             if chain and isinstance(chain.op, Chain) and isinstance(node.op, reduce.Reduction):
@@ -232,12 +233,12 @@ class _Lowering:
         for x in node.inputs if y not in self._wanted else ():
             tensor = self.placed[x]
             is_own = x.node and not tensor.base and not tensor.is_constant and x not in self._wanted
-            if is_own and x.type == y.type and self._are_done(x, node):
+            if is_own and x.type == y.type and self._is_last_reader(x, node):
                 self.placed[y] = tensor
                 return tensor
         return None
 
-    def _are_done(self, x: Value, node: Node) -> bool:
+    def _is_last_reader(self, x: Value, node: Node) -> bool:
         """Whether all other readers of x have been lowered, and left no view of it. Only moments are known to."""
         others = [reader for reader in self._readers[x] if reader is not node]
         return all(

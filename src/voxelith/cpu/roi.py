@@ -43,12 +43,11 @@ def add_roi(program: Program, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winn
     """The results are in C order."""
     reading = _Reading.of(op, len(x.shape) - 2, arithmetic(y.dtype))
     outputs = math.prod(y.shape[1:])
-    arguments: dict[str, Any] = {"x": x, "y": y, "outputs": outputs, "shares": ceil_div(outputs, _TASK_OUTPUTS)}
+    shares = ceil_div(outputs, _TASK_OUTPUTS)
+    arguments: dict[str, Any] = {"x": x, "y": y, "outputs": outputs, "shares": shares}
     schedule = Gathering(program.target, lane_dtype(reading.dtype), reading, x.dtype, y.dtype, winners is not None)
     arguments |= {**_geometry(op, x.shape), **({"winners": winners} if winners else {})}
-    _add(
-        program, op, Launch(schedule, y.shape[0] * ceil_div(outputs, _TASK_OUTPUTS), arguments), boxes, x.shape, y.size
-    )
+    _add(program, op, Launch(schedule, y.shape[0] * shares, arguments), boxes, x.shape, y.size)
 
 
 def add_roi_spread(
@@ -88,7 +87,8 @@ def _records(op: Roi, given: Array, shape: tuple[int, ...]) -> Array:
     fields: list[Array]
     if isinstance(op, RoiPool):
         edges = op.edges(boxes, sizes)
-        low, high = (np.column_stack([sides[side][:, -side] - side for sides in edges]) for side in (0, 1))
+        low = np.column_stack([starts[:, 0] for starts, _ in edges])
+        high = np.column_stack([stops[:, -1] - 1 for _, stops in edges])
         terms = np.column_stack([(stops - starts).max(1) for starts, stops in edges])
         fields = [side for sides in edges for side in sides]
     else:
@@ -96,11 +96,8 @@ def _records(op: Roi, given: Array, shape: tuple[int, ...]) -> Array:
         origin, start, step, terms = op.grid(boxes, sizes)
         length, slack = step * op.bins(len(sizes)), 2 + np.abs(step) * 1e-6 * op.bins(len(sizes))
         low, high = origin + np.minimum(length, 0) - slack, origin + np.maximum(length, 0) + slack + 1
-        fields = [
-            np.stack([origin, *(np.ascontiguousarray(f).view(INT64) for f in (start, step))], 2).reshape(
-                len(given), 3 * len(sizes)
-            )
-        ]
+        bits = (np.ascontiguousarray(floats).view(INT64) for floats in (start, step))
+        fields = [np.stack([origin, *bits], 2).reshape(len(given), 3 * len(sizes))]
     strides = Tensor.dense(sizes, INT64).strides
     ends = [np.clip(end, 0, np.subtract(sizes, 1)).astype(INT64) @ strides for end in (low, high)]
     exists = (boxes.batch >= 0) & (0 not in sizes)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from voxelith.backend.expressions import register_dtype
-from voxelith.backend.tensor import Tensor, round_up
+from voxelith.backend.tensor import Tensor, ceil_div, round_up
 from voxelith.cuda.layouts import VECTOR_BYTES, alignment, strides_alignment
 from voxelith.cuda.tiles import Index, Mask, Shape, Tile, common_shape, type_name
 from voxelith.shapes.dtypes import BOOL, INT32, INT64, UINT64, DType, Number
@@ -110,7 +110,7 @@ class Kernel:
             quotient = n // by
         else:  # The error of this reciprocal is too small to tell for any n below 2^31.
             shift = 31 + (divisor - 1).bit_length()
-            reciprocal = self.scalar(-(-(1 << shift) // divisor), np.dtype(np.uint32)).to(UINT64)
+            reciprocal = self.scalar(ceil_div(1 << shift, divisor), np.dtype(np.uint32)).to(UINT64)
             quotient = (n.unsigned().to(UINT64) * reciprocal >> self.scalar(shift, UINT64)).to(INT32)
         return quotient, n - quotient * by
 
@@ -145,9 +145,8 @@ class Kernel:
     def load(self, x: Tensor, offset: Index, mask: Mask | None = None, keeps_halves: bool = False) -> Tile:
         """Zero where the mask does not hold. A constant of one element travels as an argument."""
         if x.is_constant and x.nbytes == x.dtype.itemsize:
-            return self.once((x, "value"), lambda: self.scalar(x.within().view(x.dtype).flat[0], x.dtype)).where(
-                mask, 0
-            )
+            value = self.once((x, "value"), lambda: self.scalar(x.within().view(x.dtype).flat[0], x.dtype))
+            return value.where(mask, 0)
         guard = "" if mask is None else f", mask={mask}, other=0"
         name = self.fresh(f"tl.load({self._pointers(x, offset, mask)}{guard})")
         stored = Tile(self, name, common_shape(offset, mask), register_dtype(BOOL) if x.dtype == BOOL else x.dtype)

@@ -98,11 +98,7 @@ def add_overlapping(program: Program, op: OverlapAdd, x: Tensor, y: Tensor) -> N
     def term(at: Place, source: Place, exists: Mask | None) -> list[Tile]:
         return [fold.lift(at.k.load(x, source.offset(x), exists))]
 
-    reaches = [
-        n
-        for index in range(rank)
-        for n in (op.patches.window.axis(index).stride, op.patches.window.axis(index).dilation)
-    ]
+    reaches = [n for axis in map(op.patches.window.axis, range(rank)) for n in (axis.stride, axis.dilation)]
     _add_gather(program, op.name, fold, x, [y], [along(index) for index in range(rank)], term, reaches)
 
 

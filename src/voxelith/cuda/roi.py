@@ -74,10 +74,8 @@ class _Region:
             ends = [self.origins[axis] + self.starts[axis] + (number + n) * self.steps[axis] for n in (0, 1)]
             start, stop = floor(ends[0].at_most(ends[1])).at_most(size) - 1, floor(ends[0].at_least(ends[1])) + 3
         else:
-            start, stop = (
-                self.origins[axis] + floor(self._cut(axis, number)),
-                self.origins[axis] - floor(-self._cut(axis, number + 1)),
-            )
+            start = self.origins[axis] + floor(self._cut(axis, number))
+            stop = self.origins[axis] - floor(-self._cut(axis, number + 1))
         return self.whole(start.at_least(0).at_most(size)), self.whole(stop.at_least(0).at_most(size))
 
     def _cut(self, axis: int, number: Tile) -> Tile:

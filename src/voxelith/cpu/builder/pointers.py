@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from voxelith.backend.expressions import register_dtype
+from voxelith.backend.tensor import ceil_div
 from voxelith.cpu.builder.conversions import element_type, from_memory, memory_dtype, to_memory
 from voxelith.cpu.builder.scalars import Condition, Index, Int, Register
 from voxelith.cpu.builder.vectors import Vector
@@ -108,7 +109,7 @@ class Pointer(Register):
             return []
         starts = range(0, (lanes - 1) * step + 1, lanes)
         last = (lanes - 1) * step + 1 - lanes
-        return [(min(at, last), range(-(-at // step), min(-(-(at + lanes) // step), lanes))) for at in starts]
+        return [(min(at, last), range(ceil_div(at, step), min(ceil_div(at + lanes, step), lanes))) for at in starts]
 
     @property
     def _element(self) -> str:

@@ -41,6 +41,9 @@ class Condition(Register):
     def select(self, then: _V, otherwise: _V) -> _V:
         return then.like(f"select {self}, {then}, {otherwise}, !unpredictable !{{}}")
 
+    def as_int(self) -> Int:
+        return self.select(self.k.index(1), self.k.index(0))
+
     def any(self) -> Condition:
         name = f"vector.reduce.or.v{self.k.lanes}i1"
         return self.k.intrinsic(Condition, "i1", name, self)

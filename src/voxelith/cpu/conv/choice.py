@@ -104,11 +104,9 @@ def _total_cycles(schedule: ConvSchedule, extent: Extent, weight_price: int) -> 
     layer, itemsize = schedule.layer, schedule.dtype.itemsize
     per_window = layer.channels * math.prod(layer.stride) + layer.filters * math.prod(layer.phases)
     traffic = (schedule.packed_weights + extent.voxels * layer.groups * per_window) * itemsize
-    has_kernel = (
-        schedule.vector_axis == CHANNEL_AXIS
-        and layer.groups * layer.channels * layer.filters * layer.products >= LEAST_KERNEL_PACKED
-    )
-    packing = (
-        _REPACKED_BY_KERNEL if weight_price == REPACKED and has_kernel else weight_price
-    ) * schedule.packed_weights
+    weights = layer.groups * layer.channels * layer.filters * layer.products
+    if weight_price == REPACKED and schedule.vector_axis == CHANNEL_AXIS and weights >= LEAST_KERNEL_PACKED:
+        packing = _REPACKED_BY_KERNEL * schedule.packed_weights
+    else:
+        packing = weight_price * schedule.packed_weights
     return schedule.cycles(extent) + traffic / schedule.target.memory_bytes_per_cycle + packing

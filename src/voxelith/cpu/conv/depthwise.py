@@ -68,7 +68,7 @@ class Depthwise(ConvSchedule):
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
         _, rows, _ = block = self._block(extent)
-        arguments = {**extent.arguments(x, y), "block": block, "stream": int(y.can_stream(WIDTH_AXIS, self.lanes))}
+        arguments = {**self.arguments(extent, x, y), "block": block}
         ring = self.layer.kernel[0] * (rows + self.layer.kernel[1] - 1) * self._pitch(_BLOCK_COLUMNS)
         return self.launch_blocks(self._grid(extent), threads, arguments, {"ring": ring})
 

@@ -18,8 +18,8 @@ from voxelith.cpu.builder import Builder, Int, Pointer, Variable
 from voxelith.cpu.conv.costs import step_cycles
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Operands, each_run
 from voxelith.cpu.conv.output import OutputStage, output_stage
-from voxelith.cpu.conv.packing import packing
-from voxelith.cpu.conv.product import LONGEST_CHAIN, Accumulators, pack_for_channels, taps
+from voxelith.cpu.conv.packing import pack_for_channels, packing_launch
+from voxelith.cpu.conv.product import LONGEST_CHAIN, Accumulators, taps
 from voxelith.cpu.kernel import Launch, section
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import INT64
@@ -63,11 +63,14 @@ class DirectChannels(ConvSchedule):
         layer, taps = self.layer, weights.shape[3:]
         shape = [layer.groups, math.prod(layer.phases), self.panels, layer.taps, layer.channels * self.panel_width]
         packed, places = Tensor.dense(shape, self.dtype), [0] * math.prod(taps)
+        # The taps' numbers, from 1 on, go through `by_phase` to show where it puts each.
         numbers = replace(layer, groups=1).by_phase(1 + np.arange(len(places)).reshape(1, 1, 1, *taps))
         for (phase, place), number in np.ndenumerate(numbers.reshape(shape[1], -1)):
             if number:
                 places[number - 1] = phase * packed.strides[1] + place * packed.strides[3]
-        return packing(self.target, weights, packed, self.panel_width, places, (packed.strides[0], packed.strides[2]))
+        return packing_launch(
+            self.target, weights, packed, self.panel_width, places, (packed.strides[0], packed.strides[2])
+        )
 
     @property
     def packed_weights(self) -> int:
@@ -104,13 +107,11 @@ class DirectChannels(ConvSchedule):
         voxels = even_share(tiles, most) * self.tile.scalars
         blocks = ceil_div(extent.voxels, voxels)
         panels = even_share(self.panels, self.panels * blocks * layer.groups // _ENOUGH_BLOCKS)
-        aligned_groups = layer.groups == 1 or layer.filters % self.lanes == 0
         arguments = {
-            **extent.arguments(x, y),
+            **self.arguments(extent, x, y),
             "block": (voxels, panels),
             "voxels": extent.voxels,
             "zeros": Tensor.like(aligned_zeros([layer.channels], x.dtype), constant=True),
-            "stream": int(aligned_groups and y.can_stream(CHANNEL_AXIS, self.lanes)),
         }
         sections = {
             "sums": (voxels if self._parts > 1 else self.tile.scalars) * self.panel_width,
@@ -150,10 +151,10 @@ class DirectChannels(ConvSchedule):
             at = [a * s for a, s in zip(at, layer.phases, strict=True)]
             room = [(o.input[a] - (layer.kernel[a] - 1) * layer.dilation[a]).max(0) for a in range(3)]
             z, y, x = (start.within(size) for start, size in zip(corner, room, strict=True))
-            source, is_inside = o.x.offset(n, 0, *corner), (z & y & x).select(k.index(1), k.index(0))
+            source, is_inside = o.x.offset(n, 0, *corner), (z & y & x).as_int()
             for field, value in enumerate([*corner, *at, source, o.y.offset(n, 0, *at), n, is_inside]):
                 records[i * _FIELDS + field] = value
-            carry = (i + 1 < count).select(k.index(1), k.index(0))
+            carry = (i + 1 < count).as_int()
             for digit, size in zip(position[:0:-1], o.output[::-1], strict=True):
                 wraps = (digit.value + carry).equals(size)
                 digit.value, carry = wraps.select(k.index(0), digit.value + carry), wraps.select(carry, k.index(0))
@@ -162,10 +163,8 @@ class DirectChannels(ConvSchedule):
     def _tile(self, k: Builder, o: Operands, stage: OutputStage, work: _Work) -> None:
         layer, records, shift = self.layer, work.records, work.phase.digits(*self.layer.phases[1:])
         first_filter = work.panel * self.panel_width
-        filters, channel = (
-            (layer.filters - first_filter).min(self.panel_width),
-            work.group * layer.filters + first_filter,
-        )
+        filters = (layer.filters - first_filter).min(self.panel_width)
+        channel = work.group * layer.filters + first_filter
 
         def outputs() -> Iterator[tuple[Int, Pointer, Int]]:
             with k.loop(work.windows) as i:
@@ -180,7 +179,7 @@ class DirectChannels(ConvSchedule):
                 for _, _, offset in outputs():
                     with k.loop(0, filters, k.lanes) as f:
                         stage.note((o.y.pointer + offset + f).load(k.mask(0, filters - f)))
-            records[_IS_DUE] = stage.must_compute().select(k.index(1), k.index(0))
+            records[_IS_DUE] = stage.must_compute().as_int()
         with k.when(records[_IS_DUE] > 0):
             self._multiply(k, o, work, shift)
             with k.when(work.part.equals(self._parts - 1)), k.loop(0, filters, k.lanes) as f:

@@ -17,7 +17,8 @@ from voxelith.cpu.conv.costs import row_step_cycles
 from voxelith.cpu.conv.heads import classify
 from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Operands, Tile, each_run
 from voxelith.cpu.conv.output import OutputStage, output_stage
-from voxelith.cpu.conv.product import LONGEST_CHAIN, blocked_sum, filter_runs, pack_for_rows, taps
+from voxelith.cpu.conv.packing import pack_for_rows
+from voxelith.cpu.conv.product import LONGEST_CHAIN, blocked_sum, filter_runs, taps
 from voxelith.cpu.kernel import Launch, section
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import INT64
@@ -141,10 +142,9 @@ class DirectRows(ConvSchedule):
         layer, (rows, span) = self.layer, self._block(extent)
         packed, tile = self._packed_shape(rows, span), layer.phases[2] * self.tile.vectors * self.lanes
         arguments = {
-            **extent.arguments(x, y),
+            **self.arguments(extent, x, y),
             "block": (rows, span * self.lanes),
             "packed strides": Tensor.dense(packed, self.dtype).strides[:3],
-            "stream": int(self._streams(y)),
         }
         sections = {
             "packed": math.prod(packed),
@@ -153,9 +153,6 @@ class DirectRows(ConvSchedule):
             "places": _FIELDS * rows * span * 8 // self.dtype.itemsize,
         }
         return self.launch_blocks(self._grid(extent, rows, span), threads, arguments, sections)
-
-    def _streams(self, y: Tensor) -> bool:
-        return y.can_stream(WIDTH_AXIS, self.lanes)
 
     @property
     def _gathers_filters(self) -> bool:

@@ -213,6 +213,11 @@ class ConvSchedule(Schedule):
         """Moments are summed task by task, so their tasks cannot depend on the threads."""
         return _TASKS_PER_THREAD * (_NOMINAL_THREADS if self.layer.moments else threads)
 
+    def arguments(self, extent: Extent, x: Tensor, y: Tensor) -> Arguments:
+        """Those of `Operands`, and whether stores bypass the caches. For that each group must begin a vector."""
+        is_aligned = self.result_axis == WIDTH_AXIS or self.layer.groups == 1 or self.layer.filters % self.lanes == 0
+        return {**extent.arguments(x, y), "stream": int(is_aligned and y.can_stream(self.result_axis, self.lanes))}
+
     def new_launch(self, tasks: int, arguments: Arguments, sections: Mapping[str, int]) -> Launch:
         cells = 2 * self.moment_cells * 8 // self.dtype.itemsize if self.layer.moments else 0
         return Launch(self, tasks, arguments, {**sections, "moments": cells})

@@ -26,14 +26,16 @@ _LEAST_MOMENT_VOXELS, _MOST_MOMENT_SAMPLES = 1 << 14, 64  # Each sample is then 
 
 
 class ConvLowering:
-    """Regrets are in cycles, with one entry for each axis of a tensor: the cost of that being the contiguous one."""
+    """A regret is the extra cycles that a tensor's readers take if some axis is its contiguous one. They come in arrays
+    with an entry for each axis.
+    """
 
     def __init__(
         self, program: Program, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor, all_weights: int
     ) -> None:
         """x and y give only their shapes and dtypes. `all_weights` counts those of the whole network."""
         self._program, self._rank, self._y = program, len(x.shape), y
-        self._copy, dtype = program.traffic(x, x), arithmetic(y.dtype)
+        self._copy_cycles, dtype = program.traffic(x, x), arithmetic(y.dtype)
         self._layer, self._extent = as_layer(op, lift(x), w, lift(y))
         rounds = "direct" not in (program.algorithm, op.algorithm) and self._may_round(w, dtype)
         price = REPACKED if not w.is_constant else SCARCE if all_weights > _MANY_WEIGHTS else 0
@@ -47,18 +49,20 @@ class ConvLowering:
             self._program.packed[key] = may_round(self._layer, w.within().astype(dtype, copy=False))
         return self._program.packed[key]
 
-    def regrets(self, after: Array) -> Array:
+    def regrets(self, result_regrets: Array) -> Array:
         """Those of the input, from those of the output."""
-        totals = np.full(self._rank, self._copy + min(self._cycles(choice, after) for choice in self._choices))
+        totals = np.full(
+            self._rank, self._copy_cycles + min(self._cycles(choice, result_regrets) for choice in self._choices)
+        )
         for choice in self._choices:
             axis = self._node_axes[choice.best.source_axis]
-            totals[axis] = min(totals[axis], self._cycles(choice, after))
+            totals[axis] = min(totals[axis], self._cycles(choice, result_regrets))
         if self._layer.groups * self._layer.channels == 1:  # Any kernel reads one channel along its width.
             totals[-1] = totals.min()
         return np.asarray(totals - totals.min())
 
-    def choose(self, x: Tensor, after: Array) -> Choice:
-        return min(self._choices, key=lambda choice: self._cycles(choice, after) + self._conversion(choice, x))
+    def choose(self, x: Tensor, result_regrets: Array) -> Choice:
+        return min(self._choices, key=lambda choice: self._cycles(choice, result_regrets) + self._conversion(choice, x))
 
     def choose_for_head(self, x: Tensor, otherwise: Choice) -> Choice | None:
         """One that can end in a softmax or arg-max, if that beats the other and a pass over the scores."""
@@ -74,7 +78,7 @@ class ConvLowering:
         """Whether an input stage, which may see an element several times, is cheaper than a pass of its own."""
         per_vector = before.stage.formula.operations / self._program.target.fmas_per_cycle
         repeats = choice.best.input_loads(self._extent) - x.size / choice.best.lanes
-        return x.dtype == choice.best.dtype and not before.whole and repeats * per_vector <= self._copy
+        return x.dtype == choice.best.dtype and not before.whole and repeats * per_vector <= self._copy_cycles
 
     @property
     def gives_moments(self) -> bool:
@@ -112,11 +116,11 @@ class ConvLowering:
         description, work = " + ".join(map(str, filter(None, parts))), best.multiply_adds(self._extent)
         program.steps.append(Step(description, step.tensors, step.scratch_bytes, choice.cycles, step.run, work))
 
-    def _cycles(self, choice: Choice, after: Array) -> float:
-        return choice.cycles + float(after[self._node_axes[choice.best.result_axis]])
+    def _cycles(self, choice: Choice, result_regrets: Array) -> float:
+        return choice.cycles + float(result_regrets[self._node_axes[choice.best.result_axis]])
 
     def _conversion(self, choice: Choice, x: Tensor) -> float:
-        return 0 if _suits(x, choice.best.source_axis) else self._copy
+        return 0 if _suits(x, choice.best.source_axis) else self._copy_cycles
 
 
 def lift(x: Tensor) -> Tensor:

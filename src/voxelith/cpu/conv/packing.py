@@ -1,25 +1,71 @@
-"""Packs weights that change from run to run, for the kernels with vectors along the filters.
+"""Puts weights into the form and order in which a kernel reads them.
 
-The result is that of the schedule's `pack`, but for places that its kernel never reads.
+NumPy can do so for every schedule, and has nothing to compile: it packs constants, once, and few weights. For many that
+change from run to run, the schedules with vectors along the filters also have a kernel. It gives the same, but for
+places that are never read.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, reduce
 
-from voxelith.backend.tensor import Tensor, odd_lines
+import numpy as np
+
+from voxelith.backend.tensor import Tensor, aligned_zeros, ceil_div, odd_lines
 from voxelith.cpu.blocks import cut, each_block
 from voxelith.cpu.builder import Builder
 from voxelith.cpu.conv.axis_passes import Rows, along
+from voxelith.cpu.conv.layer import Tile
+from voxelith.cpu.conv.product import filter_runs
 from voxelith.cpu.conv.transforms import Transform
 from voxelith.cpu.kernel import Launch, Schedule, View, section
 from voxelith.cpu.targets import Target
+from voxelith.ir import Array
 from voxelith.shapes.dtypes import FLOAT64, INT64, DType
 
-_ROW, _TASK_CHANNELS = 128, 64  # The first is in elements, which are transformed together.
+_ROW = 128  # elements that the kernel transforms together
+_TASK_CHANNELS = 64
+_TRANSFORMED_COLUMNS = 1024  # at a time in NumPy, so that the float64 copies stay small
 
 
-def packing(
+def pack_for_rows(weights: Array, tile: Tile) -> Array:
+    """(..., filters, steps) to (..., filters * steps), where each tile of filters is laid out step by step."""
+    *outer, filters, steps = weights.shape
+    pieces = [
+        weights[..., start:stop, :].reshape(*outer, (stop - start) // size, size, steps).swapaxes(-1, -2)
+        for start, stop, size in filter_runs(filters, tile)
+    ]
+    return np.concatenate([piece.reshape(*outer, math.prod(piece.shape[-3:])) for piece in pieces], axis=-1)
+
+
+def pack_for_channels(weights: Array, width: int) -> Array:
+    """(..., steps, filters) to (..., panels, steps, width), with zeros for the filters that the last panel lacks."""
+    *outer, steps, filters = weights.shape
+    packed = aligned_zeros((*outer, ceil_div(filters, width), steps, width), weights.dtype)
+    for panel, start in enumerate(range(0, filters, width)):
+        packed[..., panel, :, : filters - start] = weights[..., start : start + width]
+    return packed
+
+
+def transform_weights(weights: Array, transforms: tuple[Transform, ...]) -> Array:
+    """G along the leading axes, whose points become one axis. Computed in float64, and so rounded only once."""
+    g = _weight_matrix(transforms)
+    columns = weights.reshape(g.shape[1], -1)
+    result = aligned_zeros((len(g), columns.shape[1]), weights.dtype)
+    for start in range(0, columns.shape[1], _TRANSFORMED_COLUMNS):
+        some = slice(start, start + _TRANSFORMED_COLUMNS)
+        result[:, some] = g @ columns[:, some]
+    return result.reshape(len(g), *weights.shape[len(transforms) :])
+
+
+@cache
+def _weight_matrix(transforms: tuple[Transform, ...]) -> Array:
+    matrices: list[Array] = [np.array(transform.matrices[1], FLOAT64) for transform in transforms]
+    return reduce(np.kron, matrices)
+
+
+def packing_launch(
     target: Target,
     weights: Tensor,
     packed: Tensor,

@@ -1,16 +1,12 @@
 """The micro-kernel under all four convolutions: a sum of outer products, held in registers."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
-from voxelith.backend.tensor import aligned_zeros, ceil_div, even_share
+from voxelith.backend.tensor import ceil_div, even_share
 from voxelith.cpu.builder import Builder, Index, Int, Pointer, Variable, Vector
 from voxelith.cpu.conv.layer import Tile
 from voxelith.cpu.targets import Target
-from voxelith.ir import Array
 
 # Rounding error grows with the length of a sum, so one chain of additions takes about this many terms at most.
 LONGEST_CHAIN = 2048
@@ -89,16 +85,6 @@ def filter_runs(filters: int, tile: Tile) -> list[tuple[int, int, int]]:
     return [run for run in runs if run[0] < run[1]]
 
 
-def pack_for_rows(weights: Array, tile: Tile) -> Array:
-    """(..., filters, steps) to (..., filters * steps), where each tile of filters is laid out step by step."""
-    *outer, filters, steps = weights.shape
-    pieces = [
-        weights[..., start:stop, :].reshape(*outer, (stop - start) // size, size, steps).swapaxes(-1, -2)
-        for start, stop, size in filter_runs(filters, tile)
-    ]
-    return np.concatenate([piece.reshape(*outer, math.prod(piece.shape[-3:])) for piece in pieces], axis=-1)
-
-
 # Vectors along the filters: the scalars are inputs, a few voxels at a time.
 
 
@@ -108,12 +94,3 @@ def channel_tiles(target: Target, filter_vectors: int, most_scalars: int) -> lis
         most = max(scalars for scalars in range(1, most_scalars + 1) if _fits(target, Tile(scalars, vectors)))
         tiles.append(Tile(most, vectors))
     return tiles
-
-
-def pack_for_channels(weights: Array, width: int) -> Array:
-    """(..., steps, filters) to (..., panels, steps, width), with zeros for the filters that the last panel lacks."""
-    *outer, steps, filters = weights.shape
-    packed = aligned_zeros((*outer, ceil_div(filters, width), steps, width), weights.dtype)
-    for panel, start in enumerate(range(0, filters, width)):
-        packed[..., panel, :, : filters - start] = weights[..., start : start + width]
-    return packed

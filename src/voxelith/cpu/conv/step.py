@@ -72,13 +72,7 @@ class ConvStep:
         winograd = best is not self._direct and (t.weights.is_constant or may_round(layer, weights))
 
         first = best if winograd else self._direct
-        if self._packing and first is best:
-            self._packing.run(frame)
-        packed = (
-            frame.array(self._packing.tensors["packed"])
-            if self._packing and first is best
-            else self._pack(first, weights)
-        )
+        packed = self._pack(frame, first, weights)
 
         for index, (sample, *_) in enumerate(self._samples):
             extra: dict[str, Array | int] = {"bias": bias, "flag": (flag := np.zeros(1, np.int64))}
@@ -90,9 +84,8 @@ class ConvStep:
             self._launch(frame, self._launches[first][index], packed, sample, extra)
             if flag[0] and winograd:
                 extra["repair"] = int(layer.is_repairable)
-                self._launch(
-                    frame, self._launches[self._direct][index], self._pack(self._direct, weights), sample, extra
-                )
+                repacked = self._pack(frame, self._direct, weights)
+                self._launch(frame, self._launches[self._direct][index], repacked, sample, extra)
 
     def _launch(self, frame: Frame, launch: Launch, weights: Array, sample: int, extra: dict[str, Array | int]) -> None:
         if not (moments := self._tensors.moments):
@@ -109,7 +102,10 @@ class ConvStep:
         """Layers that differ only in their stages pack alike."""
         return self._tensors.weights.place, replace(schedule, layer=schedule.layer.plain)
 
-    def _pack(self, schedule: ConvSchedule, weights: Array) -> Array:
+    def _pack(self, frame: Frame, schedule: ConvSchedule, weights: Array) -> Array:
+        if self._packing and schedule is self._best:
+            self._packing.run(frame)
+            return frame.array(self._packing.tensors["packed"])
         layer, key = schedule.layer, self._key(schedule) if self._tensors.weights.is_constant else None
         if (packed := self._packed.get(key)) is None:
             if layer.spread:

@@ -9,15 +9,14 @@ B interpolates. A dilated convolution is an undilated one on each interleaved su
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache, cached_property
+from functools import cached_property
 from math import prod
 from typing import TypeAlias
 
 import numpy as np
 
-from voxelith.backend.tensor import aligned_zeros, ceil_div
+from voxelith.backend.tensor import ceil_div
 from voxelith.cpu.builder import Int, Vector
-from voxelith.ir import Array
 
 Matrix: TypeAlias = list[list[Fraction]]
 
@@ -60,7 +59,7 @@ class Transform:
         scales = [*(prod(p - q for q in finite if q != p) for p in finite), 1]
         g = [[entry / scale for entry in row] for row, scale in zip(evaluate(self.taps), scales, strict=True)]
         b = [*([*_with_roots([q for q in finite if q != p]), Fraction(0)] for p in finite), _with_roots(finite)]
-        return [list(row) for row in zip(*evaluate(self.outputs), strict=True)], g, b
+        return _transposed(evaluate(self.outputs)), g, b
 
     def forward(self, x: Sequence[Vector]) -> list[Vector]:
         """Bᵀ x. The rows of p and -p are even ± odd, with the same two halves."""
@@ -84,13 +83,11 @@ class Transform:
 
     def spread(self, dy: Sequence[Vector]) -> list[Vector]:
         """A dy, the adjoint of `backward`."""
-        return (
-            list(dy) if self.points == 1 else _evaluated([list(row) for row in zip(*self.matrices[0], strict=True)], dy)
-        )
+        return list(dy) if self.points == 1 else _evaluated(_transposed(self.matrices[0]), dy)
 
     def collect(self, m: Sequence[Vector]) -> list[Vector]:
         """Gᵀ m, the adjoint of `weigh`."""
-        return _summed([list(row) for row in zip(*self.matrices[1], strict=True)], m)
+        return _summed(_transposed(self.matrices[1]), m)
 
     def tiling(self, size: int, dilation: int) -> tuple[int, int, int]:
         """For `tile_start`: all tiles, those of the longest sub-grids, and how many sub-grids are that long."""
@@ -115,32 +112,13 @@ IDENTITY = Transform(1, 1)
 TRANSFORMS = {1: (IDENTITY,), 3: (Transform(4, 3), Transform(2, 3)), 4: (Transform(3, 4),), 5: (Transform(2, 5),)}
 
 
-def transform_weights(weights: Array, transforms: tuple[Transform, ...]) -> Array:
-    """G along the leading axes, whose points become one axis. Computed in float64, and so rounded only once."""
-    g = _weight_matrix(transforms)
-    columns = weights.reshape(g.shape[1], -1)
-    result = aligned_zeros((len(g), columns.shape[1]), weights.dtype)
-    for start in range(0, columns.shape[1], 1024):
-        result[:, start : start + 1024] = g @ columns[:, start : start + 1024]
-    return result.reshape(len(g), *weights.shape[len(transforms) :])
-
-
-@cache
-def _weight_matrix(transforms: tuple[Transform, ...]) -> Array:
-    g = np.ones((1, 1))
-    for transform in transforms:
-        g = np.kron(g, np.array(transform.matrices[1], np.float64)).astype(np.float64)
-    return g
-
-
 def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
     """The monic polynomial with these roots, lowest power first."""
-    coefficients = [Fraction(1)]
-    for root in roots:
-        coefficients = [
-            a - root * b for a, b in zip([Fraction(0), *coefficients], [*coefficients, Fraction(0)], strict=True)
-        ]
-    return coefficients
+    return list(map(Fraction, np.poly(np.array(roots))[::-1]))
+
+
+def _transposed(matrix: Matrix) -> Matrix:
+    return [list(column) for column in zip(*matrix, strict=True)]
 
 
 def _evaluated(matrix: Matrix, terms: Sequence[Vector]) -> list[Vector]:

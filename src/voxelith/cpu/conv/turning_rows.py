@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from voxelith.backend.tensor import Tensor, round_up
+from voxelith.backend.tensor import round_up
 from voxelith.cpu.builder import Builder, Int, Pointer
 from voxelith.cpu.conv.direct_rows import Block, DirectRows
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, Extent, Operands
@@ -61,11 +61,6 @@ class RowsToChannels(DirectRows):
     def cycles(self, extent: Extent) -> float:
         filters = self.layer.groups * math.prod(self.layer.phases) * round_up(self.layer.filters, self.lanes)
         return super().cycles(extent) + 5 * extent.voxels * filters / self.lanes
-
-    def _streams(self, y: Tensor) -> bool:
-        return y.can_stream(CHANNEL_AXIS, self.lanes) and (
-            self.layer.groups == 1 or not self.layer.filters % self.lanes
-        )
 
     @property
     def _gathers_filters(self) -> bool:

@@ -14,9 +14,8 @@ from voxelith.cpu.builder import Builder, Index, Int, Pointer
 from voxelith.cpu.conv.costs import spill_cycles, step_cycles
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, Extent, Operands
 from voxelith.cpu.conv.output import OutputStage, output_stage
-from voxelith.cpu.conv.packing import packing
-from voxelith.cpu.conv.product import Accumulators, pack_for_channels
-from voxelith.cpu.conv.transforms import transform_weights
+from voxelith.cpu.conv.packing import pack_for_channels, packing_launch, transform_weights
+from voxelith.cpu.conv.product import Accumulators
 from voxelith.cpu.conv.winograd import Visitor, WinogradSchedule
 from voxelith.cpu.kernel import Launch, section
 from voxelith.ir import Array
@@ -62,7 +61,7 @@ class WinogradChannels(WinogradSchedule):
     def packing(self, weights: Tensor) -> Launch:
         panel, packed = self.layer.channels * self.panel_width, Tensor.dense([self.packed_weights], self.dtype)
         places = range(0, packed.size, packed.size // self.points)
-        return packing(
+        return packing_launch(
             self.target, weights, packed, self.panel_width, places, (self.panels * panel, panel), self.transforms
         )
 
@@ -125,15 +124,7 @@ class WinogradChannels(WinogradSchedule):
         parts, slot = ceil_div(self.panels, blocking.panels), odd_lines(blocking.tiles * self._pitch, self.dtype)
         shares, tiles = self.share_tiles(extent, blocking.tiles, layer.groups * parts, threads)
         grid = (layer.groups, shares, parts)
-        aligned_groups = layer.groups == 1 or layer.filters % self.lanes == 0
-        arguments = {
-            **extent.arguments(x, y),
-            **tiles,
-            "grid": grid,
-            "panels": blocking.panels,
-            "slot": slot,
-            "stream": int(aligned_groups and y.can_stream(CHANNEL_AXIS, self.lanes)),
-        }
+        arguments = {**self.arguments(extent, x, y), **tiles, "grid": grid, "panels": blocking.panels, "slot": slot}
         sections = {
             "slots": (self.points + 1) * slot,
             "halfway": self.points * self.lanes,
@@ -189,10 +180,8 @@ class WinogradChannels(WinogradSchedule):
         plane, z, filter_index = self.output_plane(o, tile), tile.corner[0], task.group * layer.filters + f
         lanes: Index = layer.filters - f if layer.filters % k.lanes else k.lanes
         with k.loop((o.output[0] - z).ceil_div(layer.dilation[0]).min(depth.outputs)) as a:
-            y, bias = (
-                o.y.offset(tile.batch, 0, z + a * layer.dilation[0]) + filter_index,
-                (o.bias + filter_index).load(),
-            )
+            y = o.y.offset(tile.batch, 0, z + a * layer.dilation[0]) + filter_index
+            bias = (o.bias + filter_index).load()
             plane.backward(halfway + a * (self._plane_points * k.lanes), k.lanes, tile, f, y, bias, lanes, task.stage)
 
     def _list_upcoming(self, k: Builder, task: _Task, first_tile: Int, tiles: Int) -> Pointer:

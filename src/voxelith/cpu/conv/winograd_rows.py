@@ -14,8 +14,8 @@ from voxelith.cpu.builder import Builder, Int, Variable
 from voxelith.cpu.conv.costs import row_step_cycles, spill_cycles
 from voxelith.cpu.conv.layer import WIDTH_AXIS, Extent, Operands
 from voxelith.cpu.conv.output import OutputStage, output_stage
-from voxelith.cpu.conv.product import Accumulators, filter_runs, pack_for_rows, taps
-from voxelith.cpu.conv.transforms import transform_weights
+from voxelith.cpu.conv.packing import pack_for_rows, transform_weights
+from voxelith.cpu.conv.product import Accumulators, filter_runs, taps
 from voxelith.cpu.conv.winograd import Visitor, WinogradSchedule
 from voxelith.cpu.kernel import Launch, section
 from voxelith.ir import Array
@@ -127,13 +127,7 @@ class WinogradRows(WinogradSchedule):
         spans = ceil_div(extent.output[2], blocking.span * self.lanes)
         shares, tiles = self.share_tiles(extent, blocking.lines, groups * spans, threads)
         grid = (groups, shares, spans)
-        arguments = {
-            **extent.arguments(x, y),
-            **tiles,
-            "grid": grid,
-            "line": (blocking.span, blocking.pitch),
-            "stream": int(y.can_stream(WIDTH_AXIS, self.lanes)),
-        }
+        arguments = {**self.arguments(extent, x, y), **tiles, "grid": grid, "line": (blocking.span, blocking.pitch)}
         sections = {
             "slots": (self.points + 1) * self._slot,
             "places": 2 * blocking.lines * blocking.span * 8 // self.dtype.itemsize,

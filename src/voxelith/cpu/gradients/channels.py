@@ -135,9 +135,8 @@ class ChannelGradient(Schedule):
         if (step := self._steps[2]) > 1:  # Along the width, sub-grids take turns: their voxels share cache lines.
             corner[2] = indices[2] % step + indices[2] // step * (step * self.transforms[2].outputs)
         origin = [at * s - pad for at, s, pad in zip(corner, layer.stride, k.argument_list("before", 3), strict=True)]
-        x, dy = (
-            View.argument(k, name, 6, kind, self.dtype) for name, kind in (("x", layer.source), ("y", layer.result))
-        )
+        x = View.argument(k, "x", 6, layer.source, self.dtype)
+        dy = View.argument(k, "y", 6, layer.result, self.dtype)
         (across, down), records = self._pitches, section(k, "records")
         self._gather(
             Rows(x.at(batch, group, first_channel), x.strides[3:]),
@@ -188,10 +187,9 @@ class ChannelGradient(Schedule):
         (across, down), vectors, line = self._pitches, self.tile.vectors, CACHE_LINE // self.dtype.itemsize
         records = Rows.dense(section(k, "records"), self._points, self._record)
         with k.loops(*self._points) as point:
-            x, shared = (
-                records.at(*point),
-                [0 if t == IDENTITY else i for t, i in zip(self.transforms, point, strict=True)],
-            )
+            x = records.at(*point)
+            # Along an axis with no transform, all taps share one point of dy.
+            shared = [0 if t == IDENTITY else i for t, i in zip(self.transforms, point, strict=True)]
             dy, sums = records.at(*shared) + _BLOCK_TILES * across, x + _BLOCK_TILES * (across + down)
             passes = ceil_div(self.layer.channels, self.tile.scalars) * down // (vectors * k.lanes)
             stride, fetched = min(ceil_div(self._record, passes * _BLOCK_TILES), line), Variable(x + self._record)

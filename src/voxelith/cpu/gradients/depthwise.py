@@ -53,9 +53,8 @@ class DepthwiseGradient(Schedule):
 
     def generate(self, k: Builder) -> None:
         layer, totals = self.layer, section(k, "totals", FLOAT64)
-        x, dy = (
-            View.argument(k, name, 6, kind, self.dtype) for name, kind in (("x", layer.source), ("y", layer.result))
-        )
+        x = View.argument(k, "x", 6, layer.source, self.dtype)
+        dy = View.argument(k, "y", 6, layer.result, self.dtype)
         inputs, outputs, before = (k.argument_list(name, 3) for name in ("input", "output", "before"))
         depth, height, width = layer.kernel
         with k.denormals_flushed(), each_block(k, 2) as block:

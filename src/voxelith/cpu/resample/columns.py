@@ -8,7 +8,7 @@ import numpy as np
 
 from voxelith.backend.tensor import Tensor, ceil_div, even_share, round_up
 from voxelith.cpu.resample.kernel import Columns, Fetch
-from voxelith.cpu.resample.taps import SlidingTaps, as_windows, describe
+from voxelith.cpu.resample.taps import SlidingTaps, as_windows, taps_of
 from voxelith.cpu.targets import Target
 from voxelith.ir import Array
 from voxelith.ops.axis_maps import AxisMap, Entries, Sliding
@@ -55,7 +55,7 @@ def _plan_windows(
     along: Sliding, block: int, channels: int, dtype: DType, target: Target, lanes: int
 ) -> ColumnPlan | None:
     reach = (block - 1) * along.stride + along.span
-    windows, arguments, divisor = describe("columns", along, dtype)
+    windows, arguments, divisor = taps_of("columns", along, dtype)
     assert isinstance(windows, SlidingTaps)
     slides = channels == 1 or along.stride == 1
     if reach * channels > _LONGEST_ROW or (not slides and block * channels * along.kernel > _MOST_TABLE_ENTRIES):

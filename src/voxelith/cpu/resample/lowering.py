@@ -17,7 +17,7 @@ from voxelith.cpu.program import Program
 from voxelith.cpu.reductions import add_reduction
 from voxelith.cpu.resample.columns import ColumnPlan, plan_columns
 from voxelith.cpu.resample.kernel import Resampling
-from voxelith.cpu.resample.taps import SlidingTaps, describe
+from voxelith.cpu.resample.taps import SlidingTaps, taps_of
 from voxelith.ops.axis_maps import Sliding
 from voxelith.ops.resample import Maps, MaxResample, Resample
 from voxelith.shapes.dtypes import extremes
@@ -90,7 +90,7 @@ def _launch(
     outputs = {name: grid.arrange(t) for name, t in zip(("y", "found"), results, strict=True) if t}
     shape, source = next(iter(outputs.values())).shape, grid.arrange(x)
     terms = math.prod(along.most_terms for along in row_maps if along)
-    rows = [describe(f"axis {index}", along, fold.dtype) for index, along in enumerate(row_maps)]
+    rows = [taps_of(f"axis {index}", along, fold.dtype) for index, along in enumerate(row_maps)]
     divisor = math.prod(divisor for *_, divisor in rows) * plan.divisor
     all_taps = [*(taps for taps, *_ in rows), plan.columns.windows]
     # A long row that needs no table gains nothing from company, and a general power's code is long.

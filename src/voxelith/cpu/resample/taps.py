@@ -96,7 +96,7 @@ def as_windows(along: AxisMap | None) -> Sliding | None:
     return original if isinstance(original, Sliding) else None
 
 
-def describe(name: str, along: AxisMap | None, dtype: DType) -> tuple[Taps, Arguments, int]:
+def taps_of(name: str, along: AxisMap | None, dtype: DType) -> tuple[Taps, Arguments, int]:
     """The taps, their arguments, and a divisor that they leave to the caller."""
     if along is None:
         return Taps(name), {}, 1

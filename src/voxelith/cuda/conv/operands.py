@@ -26,7 +26,7 @@ def rounded_to_tf32(x: Tile) -> Tile:
     return (x.bits() + _TF32_ULP // 2 & -_TF32_ULP).bits(FLOAT32).where(x.equals(x), float("nan"))
 
 
-def _rounded_to_tf32(x: Array) -> Array:
+def _array_in_tf32(x: Array) -> Array:
     return np.where(x == x, (x.view(INT32) + _TF32_ULP // 2 & -_TF32_ULP).view(FLOAT32), np.nan)
 
 
@@ -48,7 +48,7 @@ def weights_as(program: Program, w: Tensor, like: Tensor, is_tf32: bool = False)
         whole = Tensor.of(np.zeros(_span(like.shape, like.strides), like.dtype), like.dtype)
         program.packed[key] = packed = whole.view(like.shape, like.strides)
         with np.errstate(all="ignore"):
-            packed.within()[...] = _rounded_to_tf32(w.within().astype(FLOAT32)) if is_tf32 else w.within()
+            packed.within()[...] = _array_in_tf32(w.within().astype(FLOAT32)) if is_tf32 else w.within()
     return program.packed[key]
 
 
