@@ -305,7 +305,10 @@ where = Where()
 
 
 class Comparison(Elementwise):
-    """Exact for an integer array and any number or float array, up to 2^53."""
+    """Exact for an integer array and any number or float array, up to 2^53.
+
+    But beside bools, or integers of up to 16 bits, a Python float is first rounded to float32, as in PyTorch.
+    """
 
     def operand_dtypes(self, given: Sequence[DType | Number]) -> list[DType]:
         dtype, arrays = promote(given), [x for x in given if isinstance(x, np.dtype)]

@@ -51,9 +51,8 @@ class ConvLowering:
 
     def regrets(self, result_regrets: Array) -> Array:
         """Those of the input, from those of the output."""
-        totals = np.full(
-            self._rank, self._copy_cycles + min(self._cycles(choice, result_regrets) for choice in self._choices)
-        )
+        least = min(self._cycles(choice, result_regrets) for choice in self._choices)
+        totals = np.full(self._rank, self._copy_cycles + least)
         for choice in self._choices:
             axis = self._node_axes[choice.best.source_axis]
             totals[axis] = min(totals[axis], self._cycles(choice, result_regrets))
