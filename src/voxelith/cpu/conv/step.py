@@ -63,7 +63,8 @@ class ConvStep:
 
     def run(self, frame: Frame) -> None:
         t, best, layer = self._tensors, self._best, self._best.layer
-        weights = frame.array(t.weights).astype(best.dtype, copy=False)
+        weights = frame.array(t.weights)
+        weights = weights if t.weights.is_constant else weights.astype(best.dtype, copy=False)
         bias = np.zeros(layer.groups * layer.filters + best.lanes, best.dtype)  # Kernels load whole vectors of it.
         if t.bias:
             bias[: -best.lanes] = frame.array(t.bias)
@@ -113,7 +114,7 @@ class ConvStep:
                 grouped = weights.reshape(layer.groups, layer.channels, layer.filters, *taps).swapaxes(1, 2)
             else:
                 grouped = weights.reshape(layer.groups, layer.filters, layer.channels, *layer.kernel)
-            packed = np.ascontiguousarray(schedule.pack(grouped))
+            packed = np.ascontiguousarray(schedule.pack(grouped.astype(schedule.dtype, copy=False)))
             if key:
                 self._packed[key] = packed
         return packed
