@@ -1,18 +1,18 @@
 """A graph's arrays: giving them their first values, reading and replacing them by name."""
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from threading import Lock
 
 from numpy.typing import ArrayLike
 
 from voxelith import ir, passes
+from voxelith.cpu.forking import freed_by_forks
 from voxelith.errors import ArgumentError, ShapeError
 from voxelith.ir import Array
 from voxelith.runtime import AnyArray, as_array
 from voxelith.runtime.arrays import in_main_memory
 from voxelith.shapes import TensorType
 
-_INITIALISING = Lock()
+_INITIALISING = freed_by_forks()
 
 
 class Parameters(MutableMapping[str, Array]):

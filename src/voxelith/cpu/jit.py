@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,16 +10,16 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from voxelith.cpu.forking import hold_across_forks
 from voxelith.cpu.targets import AMD, TARGETS, Target
 from voxelith.errors import ArgumentError, VoxelithError
 
 # The generators unroll and vectorise by hand, and LLVM's own attempts only cost time and registers.
 _TUNING = {"speed_level": 2, "loop_vectorization": False, "slp_vectorization": False, "loop_unrolling": False}
 
-# A child forked in the middle of an LLVM call would inherit LLVM's lock, held for ever. So a fork waits for this one.
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# llvmlite's own lock, which it also takes when the collector frees one of its objects, and for Numba's calls.
+_lock = llvm.ffi.lib._lock
+hold_across_forks(_lock)
 
 
 def host_target() -> Target:
@@ -62,16 +61,14 @@ def load(code: bytes, target: Target) -> Callable[[int, int, int], None]:
 
 
 def object_code(source: str, target: Target) -> bytes:
-    with _llvm():
-        machine = _machine(target)
-        return bytes(machine.emit_object(_optimised(source, machine)))
+    with _llvm(), _machine(target) as machine, _optimised(source, machine) as module:
+        return bytes(machine.emit_object(module))
 
 
 def assembly(source: str, target: Target) -> str:
     """For reading: any machine can show any target's code."""
-    with _llvm():
-        machine = _machine(target)
-        return str(machine.emit_assembly(_optimised(source, machine)))
+    with _llvm(), _machine(target) as machine, _optimised(source, machine) as module:
+        return str(machine.emit_assembly(module))
 
 
 @contextmanager
@@ -99,17 +96,21 @@ def _machine(target: Target) -> Any:
     return llvm.Target.from_triple(_triple(target)).create_target_machine(cpu=target.cpu, opt=3, jit=True)
 
 
-def _optimised(source: str, machine: Any) -> Any:
-    module = llvm.parse_assembly(source, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    options = llvm.create_pipeline_tuning_options()
-    for name, value in _TUNING.items():
-        setattr(options, name, value)
-    passes = llvm.create_pass_builder(machine, options)
-    manager = passes.getModulePassManager()
-    manager.run(module, passes)
-    # The manager's first base class hides this method, so closing it would leak most of a megabyte.
-    llvm.NewPassManager._dispose(manager)
-    manager.detach()
-    return module
+@contextmanager
+def _optimised(source: str, machine: Any) -> Iterator[Any]:
+    """All is closed here and not left to finalisers, in which Python would drop a Ctrl-C."""
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options()
+        for name, value in _TUNING.items():
+            setattr(options, name, value)
+        with llvm.create_pass_builder(machine, options) as passes:
+            manager = passes.getModulePassManager()
+            try:
+                manager.run(module, passes)
+                # The manager's first base class hides this method, so closing it would leak most of a megabyte.
+                llvm.NewPassManager._dispose(manager)
+            finally:
+                manager.detach()
+        yield module

@@ -25,6 +25,7 @@ from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType
 Arguments: TypeAlias = Mapping[str, int | float | Sequence[int] | Tensor]
 
 _LINE_SLOTS = CACHE_LINE // 8
+_PAST_ALL_TASKS = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class Frame(NamedTuple):
 
     arrays: Mapping[Tensor, Array]
     scratch: Sequence[Array]
+    is_long: bool = False  # The step must give way to a signal.
 
     def array(self, tensor: Tensor) -> Array:
         return tensor.within(self.arrays.get(tensor.owner))
@@ -142,21 +144,24 @@ class Launch:
     def run(self, frame: Frame, **extra: Array | int) -> None:
         """`extra` holds the arguments that were not known when the launch was planned."""
         function, copy, template, places, later, counter = self._call
-        arguments, (arrays, scratch) = copy(template), frame
+        arguments, (arrays, scratch, is_long) = copy(template), frame
         for slot, owner, offset in places:
             arguments[slot] = _pointer_at(id(arrays[owner]) + _DATA_FIELD).value + offset
         for slot, name in later:
             value = extra[name]
             arguments[slot] = value if isinstance(value, int) else address(value)
         first = ctypes.addressof(arguments)
-        if len(scratch) == 1 or self.tasks == 1:
+        if (len(scratch) == 1 or self.tasks == 1) and not is_long:
             return function(first, address(scratch[0]) if self.scratch_bytes else 0, first + counter)
 
         # A second interrupt can leave a helper running, so the closure holds on to all that the kernel touches.
         def work(thread: int, _alive: object = (self, arguments, arrays, extra)) -> None:
             function(first, address(scratch[thread]), first + counter)
 
-        in_parallel(work, min(len(scratch), self.tasks))
+        def stop() -> None:
+            arguments[counter // 8] = _PAST_ALL_TASKS
+
+        in_parallel(work, max(min(len(scratch), self.tasks), 1), stop if is_long else None)
 
 
 class _Call(NamedTuple):

@@ -18,6 +18,7 @@ Timings: TypeAlias = list[tuple[Step, float]]  # in seconds
 
 _SCRATCH = -1  # its region
 _THREAD_CYCLES = 200_000  # A shorter step is over before another thread has woken.
+_LONG_CYCLES = 200_000_000  # for each thread. Beside so many, handing all the work to other threads costs nothing.
 _SMALL_BYTES = 1 << 18
 _FEW_RESULTS = 2  # Many, such as gradients, tend to outlive the next run, and would each hold a grown region.
 
@@ -97,7 +98,8 @@ class Run:
         rows = [scratch.bytes[thread * size :] for thread in range(threads)]
         for step in steps:
             start = time.perf_counter()
-            step.run(Frame(arrays, rows if step.cycles > _THREAD_CYCLES else rows[:1]))
+            is_long = step.cycles > _LONG_CYCLES * threads
+            step.run(Frame(arrays, rows if step.cycles > _THREAD_CYCLES else rows[:1], is_long))
             if timings is not None:
                 timings.append((step, time.perf_counter() - start))
             done += step.cycles

@@ -4,13 +4,13 @@ import multiprocessing
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from threading import Lock
 
 from voxelith.cpu import default_threads
+from voxelith.cpu.forking import freed_by_forks
 from voxelith.storage.boxes import Index
 from voxelith.tiling.stage import Job, Session, Store
 
-_ONE_AT_A_TIME = Lock()
+_ONE_AT_A_TIME = freed_by_forks()
 
 
 def compute_tile(job: Job, number: int, index: Index, stores: Mapping[str, Store], threads: int | None) -> None:
