@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -22,6 +22,7 @@ from voxelith.runtime.devices import AnyPlan, Method, gpu_of, parse_device
 from voxelith.runtime.gpu_plan import on_gpu
 from voxelith.runtime.memory import LARGE_MODEL_BYTES, Pool, check_available, release_heap
 from voxelith.runtime.plan import Progress, Timings
+from voxelith.runtime.plans import Plans
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import UINT64, DType
 
@@ -71,8 +72,7 @@ class Executable:
         self._pool, self._updated = pool, updated
         self._device, self._gpu = device, None if device is None else parse_device("compile", device)
         self._runs = count()
-        self._packed: dict[Hashable, Any] = {}
-        self._plans: dict[Hashable, AnyPlan] = {}
+        self._plans = Plans(_MOST_PLANS)
 
     def plan(self, arguments: Sequence[AnyArray], out: AnyArray | None = None) -> AnyPlan:
         arrays = [*arguments, *([] if out is None else [out])]
@@ -84,17 +84,18 @@ class Executable:
         machine = (cpu.host_target().name, self._thread_count) if gpu is None else gpu
         layouts = [(x.shape, x.strides, x.dtype, x.is_aligned if isinstance(x, DeviceArray) else None) for x in arrays]
         if (plan := self._plans.get(key := (machine, out is None, *layouts))) is None:
-            plan = self._new_plan(arguments, out, Method(self._algorithm, gpu))
-            if not self._plans and sum(constant.nbytes for constant in self._constants) > LARGE_MODEL_BYTES:
+            plan = self._plans.add(key, partial(self._new_plan, arguments, out, Method(self._algorithm, gpu)))
+            if len(self._plans) == 1 and sum(constant.nbytes for constant in self._constants) > LARGE_MODEL_BYTES:
                 release_heap()
-            self._plans = dict([*list(self._plans.items())[1 - _MOST_PLANS :], (key, plan)])
         return plan
 
     @property
     def _thread_count(self) -> int:
         return int(self._threads or cpu.default_threads())
 
-    def _new_plan(self, arguments: Sequence[AnyArray], out: AnyArray | None, method: Method) -> AnyPlan:
+    def _new_plan(
+        self, arguments: Sequence[AnyArray], out: AnyArray | None, method: Method, packed: dict[Hashable, Any]
+    ) -> AnyPlan:
         describe: Callable[[Any], cpu.Tensor] = cpu.Tensor.like if method.gpu is None else on_gpu
         tensors = [*map(describe, arguments), *self._constants]
         graph = passes.specialise(self._graph, [TensorType(tensor.shape, tensor.dtype) for tensor in tensors])
@@ -102,7 +103,7 @@ class Executable:
             check_available(
                 math.prod(y.shape) * y.dtype.itemsize, f"{y.node.op.name if y.node else 'The graph'} gives {y.type}"
             )
-        return self._lower(graph, tensors, None if out is None else describe(out), method, self._packed)
+        return self._lower(graph, tensors, None if out is None else describe(out), method, packed)
 
     def outline(self, constants: Sequence[Array | None]) -> AnyPlan:
         """A plan that compiles nothing, for a specialised graph. Its inputs are constants, or else dense arguments."""

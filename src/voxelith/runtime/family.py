@@ -1,11 +1,12 @@
 """Plans for many graphs over one set of weights, such as the tiles of a network. They share what is packed."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from functools import partial
 
 from voxelith.backend.tensor import Tensor
 from voxelith.ir import Array, Graph
 from voxelith.runtime.devices import AnyPlan, Method
+from voxelith.runtime.plans import Plans
 
 _MOST_PLANS = 64
 _PACKING_COPIES = 2  # of one layer's packed weights, while they are made
@@ -14,9 +15,8 @@ _PACKING_COPIES = 2  # of one layer's packed weights, while they are made
 class Family:
     def __init__(self, threads: int, method: Method) -> None:
         self.threads, self._method = threads, method
-        self._packed: dict[Hashable, Any] = {}
         self._constants: dict[int, Tensor] = {}
-        self._plans: dict[Hashable, AnyPlan] = {}
+        self._plans = Plans(_MOST_PLANS)
 
     def plan(self, graph: Graph, orders: Sequence[Sequence[int] | None], constants: Sequence[Array]) -> AnyPlan:
         """Of a specialised graph. Its inputs are dense arrays with their axes in these orders, and then the constants.
@@ -27,8 +27,7 @@ class Family:
             dense = Tensor.unaligned if self._method.gpu is None else Tensor.dense
             tensors = [dense(x.shape, x.dtype, order) for x, order in zip(graph.inputs, orders, strict=False)]
             tensors += (self._constants.setdefault(id(x), Tensor.like(x, constant=True)) for x in constants)
-            plan = self._method.plan(graph, tensors, None, self.threads, self._packed, compiles=False)
-            self._plans = dict([*list(self._plans.items())[1 - _MOST_PLANS :], (key, plan)])
+            plan = self._plans.add(key, partial(self._method.plan, graph, tensors, None, self.threads, compiles=False))
         return plan
 
 
