@@ -16,6 +16,7 @@ from voxelith.errors import ArgumentError, ShapeError
 from voxelith.formats import read_model, write_model
 from voxelith.formats.common import blaming
 from voxelith.ir import Array
+from voxelith.ir.graph import check_node_count
 from voxelith.operators.values import Value
 from voxelith.ops.arguments import flag, one_of
 from voxelith.ops.dropout import parse_seed
@@ -37,6 +38,7 @@ class Graph:
         self._ir = ir.Graph(_unwrap("outputs", outputs), None if inputs is None else _unwrap("inputs", inputs))
         if not self._ir.outputs:
             raise ArgumentError("A graph needs an output.")
+        check_node_count(len(self._ir.nodes))
         self._seed = int(random_key(parse_seed("Graph", seed)))
         # Each node has been checked alone, but two may ask different things of an input.
         initialise(self._ir, ir.infer_types(self._ir, {}), self._seed)

@@ -15,7 +15,7 @@ from voxelith.ops.views import Constant, Reshape
 from voxelith.shapes import Dim, TensorType
 from voxelith.shapes.dtypes import parse_dtype
 
-MOST_FOLDED = 1 << 26  # elements, of a constant that is computed while a model is read
+MOST_FOLDED = 1 << 26  # elements, of the constants that are computed while a model is read
 
 
 def rank(x: Value) -> int:

@@ -7,6 +7,12 @@ from itertools import count
 from voxelith.errors import ArgumentError, printable
 from voxelith.ir.node import Node, Scope, Value
 from voxelith.shapes import TensorType
+from voxelith.shapes.limits import MOST_NODES
+
+
+def check_node_count(count: int) -> None:
+    if count > MOST_NODES:
+        raise ArgumentError(f"The graph has {count:,} nodes, and the limit is {MOST_NODES:,}.")
 
 
 class Graph:

@@ -8,10 +8,7 @@ from voxelith.ir import Graph, Node, Op, Value, Values, infer_types
 from voxelith.ops.sizes import Sized, settle
 from voxelith.passes.rewriting import copy, rewrite
 from voxelith.shapes import TensorType
-
-# No memory holds more, and below it no offset in bytes overflows.
-_MOST_ELEMENTS = 2**56
-_MOST_AXES = 64
+from voxelith.shapes.limits import MOST_ELEMENTS
 
 
 def specialise(graph: Graph, types: Sequence[TensorType]) -> Graph:
@@ -26,11 +23,7 @@ def specialise(graph: Graph, types: Sequence[TensorType]) -> Graph:
         for y in outputs:
             if not y.type.is_shape_known:
                 raise ShapeError(f"{graph.describe(node)} has sizes that the inputs do not determine: {y.type}.")
-            if len(y.shape) > _MOST_AXES:
-                raise ShapeError(
-                    f"{graph.describe(node)} would give {len(y.shape)} axes, and arrays have {_MOST_AXES}."
-                )
-            if math.prod(filter(None, y.shape)) > _MOST_ELEMENTS:
+            if math.prod(filter(None, y.shape)) > MOST_ELEMENTS:
                 raise OutOfMemoryError(f"{graph.describe(node)} would give the shape {y.shape}: no memory holds that.")
         return outputs
 

@@ -9,6 +9,7 @@ from voxelith.errors import DTypeError
 from voxelith.shapes.dims import Dim, Symbol
 from voxelith.shapes.dtypes import DType, is_float, promote
 from voxelith.shapes.equations import Equations
+from voxelith.shapes.limits import MOST_AXES
 from voxelith.shapes.types import Size, TensorType
 
 
@@ -154,6 +155,8 @@ class Solver(Equations):
             self.fail(f"needs {x} to have rank {rank}, not {len(x.dims)}")
 
     def _give_ranks(self, operands: Iterable[Operand], rank: int) -> None:
+        if rank > MOST_AXES:
+            self.fail(f"would need {rank:,} axes, and the limit is {MOST_AXES}")
         for x in operands:
             x.dims = tuple(Dim.symbol(next(self._numbers)) for _ in range(rank))
             self._wake(x)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from voxelith.shapes.dims import Dim
+from voxelith.shapes.limits import check_rank
 
 # Known, an expression in named sizes, or unknown. Zero is a size like any other.
 Size: TypeAlias = int | Dim | None
@@ -17,6 +18,9 @@ Shape: TypeAlias = tuple[Size, ...] | None
 class TensorType:
     shape: Shape = None
     dtype: np.dtype[Any] | None = None
+
+    def __post_init__(self) -> None:
+        check_rank("A tensor", len(self.shape or ()))
 
     @property
     def is_shape_known(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from voxelith.errors import ArgumentError, VolumeError
 from voxelith.ops.arguments import flag
 from voxelith.shapes.dtypes import is_supported
+from voxelith.shapes.limits import LONGEST_AXIS, MOST_ELEMENTS
 from voxelith.storage.pieces import Sliceable
 from voxelith.storage.views import Stacked, arranged, converted, layers
 from voxelith.volumes.geometry import Geometry, parse_orientation
@@ -20,6 +22,7 @@ from voxelith.volumes.volume import Volume
 _Item = TypeVar("_Item")
 _SPATIAL = "zyxijk"
 _MOST_LISTED = 12
+_MOST_CHANNELS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,8 @@ def as_volume(stored: Stored, reading: Reading, channels: int | None) -> Volume:
     shape, dtype = tuple(stored.array.shape), stored.array.dtype
     if not is_supported(dtype) or 0 in shape:
         raise VolumeError(f"is not a grid of real numbers: it holds {dtype} {shape}")
+    if math.prod(shape) > MOST_ELEMENTS or max(shape, default=0) > LONGEST_AXIS:
+        raise VolumeError(f"has the shape {shape}, and the limits are 2^48 on an axis and 2^56 elements")
     letters = _letters(stored, reading)
     spatial = [axis for axis, letter in enumerate(letters) if letter in _SPATIAL]
     time, channel = _time_and_channel(shape, letters, reading, channels)
@@ -108,6 +113,8 @@ def as_volume(stored: Stored, reading: Reading, channels: int | None) -> Volume:
     fixed = {} if time is None else {time: reading.frame or 0}
     data = arranged(stored.array, [channel, *[None] * (3 - len(spatial)), *spatial], fixed=fixed)
     chosen: Any = reading.channel or range(data.shape[0])
+    if len(chosen) > _MOST_CHANNELS:
+        raise VolumeError(f"has {len(chosen):,} channels, and the limit is {_MOST_CHANNELS:,}. --channel picks some")
     if max(chosen) >= data.shape[0]:
         raise VolumeError(f"has {data.shape[0]} channel(s), so --channel {max(chosen)} is none of them: the first is 0")
     if len(chosen) == 1:

@@ -9,6 +9,7 @@ import numpy as np
 from voxelith.errors import ModelError
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import parse_dtype
+from voxelith.shapes.limits import MOST_AXES
 
 DTYPES = dict(enumerate(["float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"]))
 DTYPES |= {8: "int16", 9: "uint16", 10: "uint32", 11: "uint64", 12: "bfloat16"}
@@ -16,7 +17,6 @@ DTYPES |= {8: "int16", 9: "uint16", 10: "uint32", 11: "uint64", 12: "bfloat16"}
 _LIST = 0x112
 # An array begins with its version: 1 has no storage field, and from 3 on rank 0 is a scalar. Before 1, with its rank.
 _VERSIONS = {0xF993FAC8: 1, 0xF993FAC9: 2, 0xF993FACA: 3}
-_MOST_AXES = 32
 
 
 def parse_params(data: bytes) -> dict[str, Array]:
@@ -65,7 +65,7 @@ def _array(stream: _Stream) -> Array | None:
     rank = stream.numbers("i")[0] if version else first
     if rank == (-1 if version == 3 else 0):
         return None
-    if not 0 <= rank <= _MOST_AXES:
+    if not 0 <= rank <= MOST_AXES:
         raise ModelError(f"it is damaged: an array has {rank} axes.")
     shape = stream.numbers(f"{rank}{'q' if version else 'I'}")
     if version == 3 and -1 in shape:

@@ -16,11 +16,12 @@ from voxelith.ir import Array
 from voxelith.operators.values import Value, input
 
 _FAMILIES = (layers, tensors)  # Importing them registers them.
+_MOST_BYTES = 1 << 26  # of a symbol, which holds no weights
 
 
 def read_checkpoint(path: Path, params: Path | None, any_size: bool) -> ir.Graph:
     try:
-        symbol = json.loads(read_bytes(path))
+        symbol = json.loads(read_bytes(path, _MOST_BYTES))
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{str(path)!r} is not an MXNet symbol, or is truncated: {error}.") from error
     if not isinstance(symbol, dict) or not all(isinstance(symbol.get(key), list) for key in ("nodes", "heads")):
@@ -54,7 +55,7 @@ class _Reader:
         self._names = {node["name"] for node in symbol["nodes"] if node["op"] == "null"}
 
     def graph(self) -> ir.Graph:
-        check_operators((str(node["op"]) for node in self._symbol["nodes"]), ["null", *CONVERTERS])
+        check_operators([str(node["op"]) for node in self._symbol["nodes"]], ["null", *CONVERTERS])
         for node in self._symbol["nodes"]:
             with blaming(f"{node['op']} {node['name']!r}"):
                 self._results.append(self._read(node))

@@ -11,7 +11,7 @@ import onnx
 
 from voxelith import ir
 from voxelith.errors import ModelError
-from voxelith.formats.values import as_sizes, contents
+from voxelith.formats.values import MOST_FOLDED, as_sizes, contents
 from voxelith.ir import Array
 from voxelith.operators.values import Value
 from voxelith.shapes import Shape
@@ -20,6 +20,7 @@ Converter: TypeAlias = Callable[["Node"], Value | Sequence[Value]]
 
 CONVERTERS: dict[str, Converter] = {}
 OLDEST_OPSET = 7  # Before it, operators broadcast by other rules.
+_LONGEST_LIST = 1 << 16  # of sizes or axes. A split has the longest, with a size for each piece.
 
 
 def reads(*op_types: str) -> Callable[[Converter], Converter]:
@@ -34,7 +35,7 @@ class NotConstant(ModelError):
     inputs: frozenset[str] = frozenset()  # those of the graph that it depends on
 
 
-@dataclass(frozen=True)
+@dataclass
 class Source:
     """What holds for a whole model."""
 
@@ -42,6 +43,13 @@ class Source:
     is_own: bool  # Voxelith saved it.
     # With `any_size`, each value's shape at the size that the model declares.
     declared: Mapping[str, Shape] = field(default_factory=dict)
+    computed: int = 0  # elements, of the constants that the file does not hold
+
+    def compute(self, elements: int) -> None:
+        """Before such a constant is made."""
+        self.computed += elements
+        if self.computed > MOST_FOLDED:
+            raise ModelError(f"the model would compute {self.computed:,} constants, and the limit is {MOST_FOLDED:,}.")
 
 
 class Node:
@@ -119,14 +127,20 @@ class Node:
         """A list of numbers and slots, from an input, or from the attribute that older opsets have instead."""
         if attribute in self._given or index >= len(self.inputs) or self.inputs[index] is None:
             return self[attribute]
-        return as_sizes(self.inputs[index]) or np.ravel(self.array(index)).tolist()  # type: ignore[arg-type]
+        return as_sizes(self.inputs[index]) or _as_list(self.array(index))
 
     def axes(self, index: int) -> Any:
         given = self["axes"] if "axes" in self._given else self.array(index)
-        return None if given is None else np.ravel(given).tolist()
+        return None if given is None else _as_list(given)
 
     def declared_shape(self, x: Value) -> Shape:
         return self.source.declared.get(str(x.name), x.shape)
+
+
+def _as_list(numbers: Any) -> Any:
+    if np.size(numbers) > _LONGEST_LIST:
+        raise ModelError(f"it is given {np.size(numbers):,} sizes or axes, and the limit is {_LONGEST_LIST:,}.")
+    return np.ravel(numbers).tolist()
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:

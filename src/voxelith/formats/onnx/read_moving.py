@@ -13,7 +13,7 @@ from voxelith.formats.onnx.node import Node, reads
 from voxelith.formats.onnx.read_norms import as_group_norm
 from voxelith.formats.onnx.read_windows import as_pairs
 from voxelith.formats.onnx.tensors import as_value, to_array
-from voxelith.formats.values import MOST_FOLDED, as_sizes, contents, fixed, flatten, shape_of
+from voxelith.formats.values import as_sizes, contents, fixed, flatten, shape_of
 from voxelith.operators import moving, reductions
 from voxelith.operators.values import Value, build, build_all, elementwise
 from voxelith.ops.arguments import LARGEST, one_of, whole_number
@@ -65,9 +65,10 @@ def _filled(node: Node) -> Any:
 def _range(node: Node) -> Value:
     node.ignore("stash_type")
     start, limit, step = (np.asarray(node.array(index)).item() for index in range(3))
-    if not step or not (count := (limit - start) / step) <= MOST_FOLDED:
+    if not step or not math.isfinite(steps := (limit - start) / step):
         raise ModelError(f"it cannot count from {start} to {limit} in steps of {step}.")
-    return as_value((start + np.arange(max(math.ceil(count), 0)) * step).astype(node.x.dtype), node.outputs[0], True)
+    node.source.compute(count := max(math.ceil(steps), 0))
+    return as_value((start + np.arange(count) * step).astype(node.x.dtype), node.outputs[0], True)
 
 
 @reads("Shape")
@@ -174,14 +175,15 @@ def _slice(node: Node) -> Any:
 
 @reads("Gather")
 def _gather(node: Node) -> Any:
-    x, axis, indices = node.x, node["axis"], node.sizes(1)
-    shape = node.inputs[1].shape
+    x, axis, shape = node.x, node["axis"], node.inputs[1].shape
+    indices: Any = as_sizes(node.inputs[1]) or np.asarray(node.array(1)).ravel()
     if node.inputs[1].dtype.kind != "i":
         raise ModelError("its indices must be integers.")
     if len(indices) <= _MOST_INDICES:
-        return build(Gather(axis, tuple(indices), shape), x=x)
-    if (table := contents(x)) is None or table.size // table.shape[axis] * len(indices) > MOST_FOLDED:
+        return build(Gather(axis, tuple(node.sizes(1)), shape), x=x)
+    if (table := contents(x)) is None:
         raise ModelError(f"Voxelith gathers at most {_MOST_INDICES} indices, except from a constant.")
+    node.source.compute(table.size // table.shape[axis] * len(indices))
     return as_value(table.take(np.reshape(indices, shape), axis), node.outputs[0])
 
 

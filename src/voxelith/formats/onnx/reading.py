@@ -23,17 +23,19 @@ from voxelith.ops.sizes import Slot, arithmetic_behind, is_small
 from voxelith.ops.views import Constant, Expect
 from voxelith.shapes import Dim, Size, TensorType
 from voxelith.shapes.dtypes import parse_dtype
+from voxelith.shapes.limits import check_rank
 
 _FAMILIES = (read_elementwise, read_layers, read_moving, read_norms, read_windows)  # Importing them registers them.
 OPERATORS = tuple(sorted([*CONVERTERS, "If"]))
 
 _STANDARD = ("", "ai.onnx")
+_MOST_BYTES = 2**31  # as in any protobuf. Weights may lie in other files.
 
 
 def read_onnx(path: Path, any_size: bool) -> tuple[ir.Graph, dict[str, str]]:
     model = onnx.ModelProto()
     try:
-        model.ParseFromString(read_bytes(path))
+        model.ParseFromString(read_bytes(path, _MOST_BYTES))
     except DecodeError:
         model.Clear()
     if not model.graph.output or not model.opset_import:
@@ -54,7 +56,7 @@ def check_model(model: onnx.ModelProto) -> None:
     if versions.get(domain.NAME, 0) > domain.VERSION:
         raise ModelError(f"a newer Voxelith saved it, in version {versions[domain.NAME]} of its own operators.")
     check_operators(
-        map(_kind, _all_nodes(model.graph)), [*OPERATORS, *(f"{domain.NAME}.{n}" for n in domain.FUNCTIONS)]
+        list(map(_kind, _all_nodes(model.graph))), [*OPERATORS, *(f"{domain.NAME}.{n}" for n in domain.FUNCTIONS)]
     )
 
 
@@ -75,7 +77,7 @@ def convert(model: onnx.ModelProto, any_size: bool = False, constants: Mapping[s
     reader, inputs = read(source)
     if any_size:  # The weights then say which axis is the channels.
         types = {name: replace(x, shape=x.shape and (None,) * len(x.shape)) for name, x in types.items()}
-        reader, inputs = read(replace(source, declared={name: x.shape for name, x in reader.values.items()}))
+        reader, inputs = read(Source(source.opset, source.is_own, {name: x.shape for name, x in reader.values.items()}))
     return checked_graph(reader.outputs([y.name for y in model.graph.output]), inputs)
 
 
@@ -203,6 +205,7 @@ def _declared_type(value: onnx.ValueInfoProto, source: Source) -> TensorType:
         dtype = parse_dtype(f"input {value.name!r}", onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type))
     if not declared.HasField("shape"):
         return TensorType(None, dtype)
+    check_rank(f"its input {value.name!r}", len(declared.shape.dim))
     # Exporters write one placeholder ("?", "None", "dynamic") for sizes that have nothing to do with each other.
     names = Counter([*(size.dim_param for size in declared.shape.dim), "None"])
 

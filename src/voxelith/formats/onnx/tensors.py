@@ -12,11 +12,13 @@ from voxelith.ir import Array
 from voxelith.operators.values import Value
 from voxelith.ops.sizes import MOST_ENTRIES
 from voxelith.shapes.dtypes import is_float, parse_dtype
+from voxelith.shapes.limits import check_rank
 
 
 def to_array(tensor: onnx.TensorProto) -> Array:
     """A copy, which can be written to."""
     where, shape = f"the tensor {tensor.name!r}", tuple(tensor.dims)
+    check_rank(where, len(shape))
     dtype = parse_dtype(where, onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
     if onnx.external_data_helper.uses_external_data(tensor):
         raise ModelError(f"{where} is in a file that was not loaded with the model.")
