@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-large test-nnunet test-cuda test-gpu lint docs bench bench-nnunet bench-gpu clean
+.PHONY: demo test stress test-large test-nnunet test-cuda test-gpu lint docs bench bench-nnunet bench-gpu clean
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo
@@ -11,6 +11,11 @@ demo: $(VENV)/installed-demo
 
 test: $(VENV)/installed-test $(VENV)/installed-demo
 	$(BIN)/pytest -n auto --maxprocesses 4
+
+# The full counts of what `make test` has a slice of. The tests that take times run last, and alone.
+stress: $(VENV)/installed-test
+	VOXELITH_STRESS=1 $(BIN)/pytest -n auto --dist worksteal tests/stress tests/test_random_ops.py tests/test_fusion.py --ignore tests/stress/test_interrupts.py
+	VOXELITH_STRESS=1 $(BIN)/pytest tests/stress/test_interrupts.py
 
 # Tensors past 2^32 elements: a few minutes, 20 GB of memory and 5 GB in the temporary folder.
 test-large: $(VENV)/installed-test

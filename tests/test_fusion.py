@@ -1,8 +1,12 @@
 """What convolutions take on from their neighbours: that they do, and that the numbers stay."""
 
+import os
+
 import numpy as np
 import pytest
-from helpers import by_reference, normal, relative_error, steps
+from helpers import by_reference, guarded_copy, normal, relative_error, steps
+from random_networks import networks
+from stress.harness import scaled
 
 import voxelith as vx
 from voxelith.backend import tensor
@@ -10,6 +14,8 @@ from voxelith.cpu.conv import choice, lowering
 from voxelith.passes import long_kernels, norms
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
+
+ROUNDS = int(os.environ.get("VOXELITH_ROUNDS", 1))
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +44,7 @@ def batch_norm(rng, x):
 def checked(y, *arrays, tolerance=1e-5):
     """The steps, once the results have been compared."""
     run = vx.compile(graph := vx.Graph(y))
-    got = run(*arrays)
+    got = run(*map(guarded_copy, arrays))
     with np.errstate(all="ignore"):
         for ours, want in zip(got if isinstance(got, tuple) else [got], by_reference(graph, *arrays), strict=True):
             assert np.array_equal(np.isnan(ours), np.isnan(want)), steps(run, *arrays)
@@ -159,18 +165,26 @@ def random_network(rng, x):
     return pick(lambda: y, lambda: vx.softmax(conv(rng, y, 5, 1), 1), lambda: [y, conv(rng, y, 2)])()
 
 
-def test_random_networks(rounds, monkeypatch):
+@pytest.mark.parametrize("seed", range(scaled(30, 300) * ROUNDS))
+def test_random_networks(seed, monkeypatch, request):
     """With a cost model that is off at random, so that every kernel and layout meets every other."""
-    true_cycles = choice._total_cycles
-    for seed in range(rounds(30)):
-        rng = np.random.default_rng(seed)
-        monkeypatch.setattr(choice, "_total_cycles", lambda *a, rng=rng: true_cycles(*a) * rng.lognormal())
-        choice.choose.cache_clear()
-        sizes = [*rng.integers(3, 9, rng.integers(3)).tolist(), int(rng.integers(5, 40))]
-        x, array = volume(rng, int(rng.integers(1, 3)), int(rng.choice([1, 5, 16])), *sizes)
-        y = random_network(rng, x)
-        checked(y, array, tolerance=2e-5)
-        if seed % 3 == 0:
-            array[-1].flat[rng.integers(array[0].size)] = np.nan
-            checked(y, array, tolerance=2e-5)
+    rng, true_cycles = np.random.default_rng(seed), choice._total_cycles
+    monkeypatch.setattr(choice, "_total_cycles", lambda *a: true_cycles(*a) * rng.lognormal())
     choice.choose.cache_clear()
+    request.addfinalizer(choice.choose.cache_clear)
+    sizes = [*rng.integers(3, 9, rng.integers(3)).tolist(), int(rng.integers(5, 40))]
+    x, array = volume(rng, int(rng.integers(1, 3)), int(rng.choice([1, 5, 16])), *sizes)
+    y = random_network(rng, x)
+    checked(y, array, tolerance=2e-5)
+    if seed % 3 == 0:
+        array[-1].flat[rng.integers(array[0].size)] = np.nan
+        checked(y, array, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("seed", range(scaled(3, 700) * ROUNDS))
+def test_random_networks_of_pooling_resizing_and_views(seed):
+    rng = np.random.default_rng(seed)
+    least = int(rng.integers(8, 200))
+    found = ((graph, valid["x"][2].sizes.above(least)) for graph, valid in networks(rng, 100))
+    graph, width = next(pair for pair in found if pair[1])
+    checked(graph.outputs, normal(rng, int(rng.integers(1, 3)), 2, width))

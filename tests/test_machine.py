@@ -1,15 +1,23 @@
-"""The kernel cache, the choice of target, and the number of threads."""
+"""The kernel cache, the choice of target, threads, signals and forks."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
+import time
+import weakref
+from functools import partial
 
 import numpy as np
 import pytest
+from stress.harness import Child
 
 import voxelith as vx
+from voxelith.api import parameters
+from voxelith.cli.terminal import failures_as_messages
 from voxelith.cpu import cache, default_threads, jit, kernel, threads
+from voxelith.runtime.plans import Plans
 
 X = np.array([-1, 2], np.float32)
 
@@ -32,13 +40,13 @@ def compilations(monkeypatch, tmp_path):
 
 def test_a_kernel_is_compiled_once(compilations, tmp_path):
     assert [compilations(), compilations()] == [1, 0]
-    assert len(list((tmp_path / "cache" / "kernels").iterdir())) == 1
+    assert len(list(tmp_path.glob("cache/kernels/*/*"))) == 1
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b"", lambda b: b[:99] + bytes([b[99] ^ 1]) + b[100:]])
 def test_a_damaged_entry_is_replaced(compilations, damage):
     compilations()
-    (entry,) = cache.directory().iterdir()
+    (entry,) = cache.directory().glob("*/*")
     entry.write_bytes(damage(entry.read_bytes()))
     assert [compilations(), compilations()] == [1, 0]
 
@@ -57,7 +65,8 @@ def test_kernels_that_differ_only_in_a_number_are_told_apart(compilations):
 
 def test_an_entry_under_the_wrong_name_is_not_used():
     cache.write("one", b"code")
-    cache._path("one").rename(cache._path("other"))
+    cache.write("other", b"code")
+    cache._path("one").replace(cache._path("other"))
     assert cache.read("other") is None
 
 
@@ -113,6 +122,94 @@ def test_work_really_runs_on_as_many_threads_as_asked():
     meeting, seen = threading.Barrier(3, timeout=60), set()
     threads.in_parallel(lambda index: (meeting.wait(), seen.add((index, threading.get_ident()))), 3)
     assert [len(set(column)) for column in zip(*seen, strict=True)] == [3, 3]
+
+
+def test_an_error_on_any_thread_reaches_the_caller():
+    meeting = threading.Barrier(2, timeout=60)
+    with pytest.raises(ZeroDivisionError):
+        threads.in_parallel(lambda index: (meeting.wait(), 1 / (1 - index)), 2)
+
+
+@pytest.mark.parametrize("stop", [None, lambda: None])
+def test_work_that_found_no_thread_in_time_never_runs(monkeypatch, stop):
+    """A pool queues the work first, and then fails to start a thread."""
+    queued, done = [], []
+
+    def submit(*call):
+        queued.append(call)
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threads._pool(), "submit", submit)
+    threads.in_parallel(done.append, 3, stop)
+    for function, index in queued:
+        (late := threading.Thread(target=function, args=[index])).start()
+        late.join()
+    assert queued and done == [0]
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_long_work_gives_the_same_bits(rng, monkeypatch, count):
+    x = rng.standard_normal((64, 5000), np.float32)
+    run = vx.compile(vx.Graph(vx.relu(vx.input("x"))), threads=count)
+    monkeypatch.setattr("voxelith.runtime.plan._LONG_CYCLES", 0)
+    assert np.array_equal(run(x), np.maximum(x, 0))
+
+
+@pytest.mark.parametrize(("number", "ending"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
+def test_a_signal_that_meets_a_finaliser_still_ends_a_command(number, ending):
+    class Signalling:
+        def __del__(self):
+            signal.raise_signal(number)
+
+    with pytest.raises(ending), failures_as_messages():
+        Signalling()
+        for _ in range(3000):
+            time.sleep(0.01)
+
+
+def first_call():
+    kernel._compile.cache_clear()
+    return vx.Graph(vx.relu(vx.input("x")))(X).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("doing", ["freeing a kernel", "preparing a launch", "drawing weights"])
+def test_a_fork_while_another_thread_holds_a_lock(monkeypatch, doing):
+    inside, forked = threading.Event(), threading.Event()
+
+    def wait():
+        inside.set()
+        forked.wait(0.3)  # A fork may itself wait for the lock.
+
+    def hold():
+        if doing == "preparing a launch":
+            monkeypatch.setattr(kernel, "_compile", lambda _: (monkeypatch.undo(), wait(), (None, ()))[-1])
+            kernel.Launch(None, 1, {}).prepare()
+        else:
+            with parameters._INITIALISING if doing == "drawing weights" else jit.llvm.ffi.lib._lock:
+                wait()
+
+    (thread := threading.Thread(target=hold)).start()
+    assert inside.wait(60)
+    child = Child(first_call, method="fork")
+    forked.set()
+    thread.join()
+    assert child.result(60) == [0, 2]
+
+
+def test_what_a_plan_packs_is_shared_and_goes_with_the_last_plan_that_uses_it():
+    plans = Plans(2)
+
+    def make(size, packed):
+        for key in ("weights", size):
+            if key not in packed:
+                packed[key] = np.empty(1)
+        return packed
+
+    first = {key: weakref.ref(array) for key, array in plans.add(1, partial(make, 1)).items()}
+    for size in (2, 3):
+        assert plans.add(size, partial(make, size))["weights"] is first["weights"]()
+    assert plans.get(1) is None and first[1]() is None
 
 
 def test_importing_loads_nothing_heavy():

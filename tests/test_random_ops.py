@@ -1,12 +1,19 @@
-"""Random geometries, layouts and blockings, against the references. Small samples never cut an axis into blocks."""
+"""Random geometries, layouts and blockings, against the references. Small samples never cut an axis into blocks.
 
+A family draws from `rng` what kernels are specialised on, and from `sizes` what they take as arguments. Compiling takes
+far longer than running, so one draw of the first serves many of the second.
+"""
+
+import itertools
 import os
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from helpers import guarded_copy
 from samples import Fixed, Sample
-from test_ops import graph_of, make, odd_strides, run_both_ways
+from stress.harness import scaled
+from test_ops import assert_close, by_reference, graph_of, make, odd_strides, run_both_ways
 
 import voxelith as vx
 from voxelith.backend import folds
@@ -52,31 +59,31 @@ def numbers(rng, low, high, count):
     return tuple(rng.integers(low, high + 1, count).tolist())
 
 
-def image(rng, channels=None):
+def image(rng, sizes, channels=None):
     """A shape, its number of spatial axes, and its layout."""
     axes = pick(rng, 1, 2, 3)
     shape = [
-        pick(rng, 1, 2),
+        pick(sizes, 1, 2),
         channels or pick(rng, 1, 3, 18),
-        *numbers(rng, 1, 6, axes - 1),
-        int(rng.integers(1, 300 // axes**2)),
+        *numbers(sizes, 1, 6, axes - 1),
+        int(sizes.integers(1, 300 // axes**2)),
     ]
     if rng.integers(2):
         return tuple(shape), axes, {}
     return (shape[0], *shape[2:], shape[1]), axes, {"layout": "channels_last"}
 
 
-def window(rng, axes):
+def window(rng, sizes, axes):
     kernel, dilation = numbers(rng, 1, 4, axes), numbers(rng, 1, pick(rng, 1, 3), axes)
-    pads = [numbers(rng, 0, (k - 1) * d, 2) for k, d in zip(kernel, dilation, strict=True)]
+    pads = [numbers(sizes, 0, (k - 1) * d, 2) for k, d in zip(kernel, dilation, strict=True)]
     stride = numbers(rng, 1, pick(rng, 2, 6), axes)
-    return kernel, {"stride": stride, "dilation": dilation, "padding": pick(rng, pads, pads, "same", "same_lower")}
+    return kernel, {"stride": stride, "dilation": dilation, "padding": pick(sizes, pads, pads, "same", "same_lower")}
 
 
-def pooling(rng):
-    shape, axes, layout = image(rng)
-    kernel, options = window(rng, axes)
-    options |= layout | {"ceil_mode": pick(rng, False, True, "full")}
+def pooling(rng, sizes):
+    shape, axes, layout = image(rng, sizes)
+    kernel, options = window(rng, sizes, axes)
+    options |= layout | {"ceil_mode": pick(sizes, False, True, "full")}
     function, more = pick(
         rng,
         (vx.max_pool, {"return_indices": pick(rng, False, True)}),
@@ -87,87 +94,128 @@ def pooling(rng):
     return lambda x: function(x, kernel_size=kernel, **options, **more), shape
 
 
-def adaptive(rng):
-    shape, axes, layout = image(rng)
+def adaptive(rng, sizes):
+    shape, axes, layout = image(rng, sizes)
     size, function = (
-        (*numbers(rng, 1, 4, axes - 1), pick(rng, 1, 3, 41)),
+        (*numbers(sizes, 1, 4, axes - 1), pick(sizes, 1, 3, 41)),
         pick(rng, vx.adaptive_avg_pool, vx.adaptive_max_pool),
     )
     return lambda x: function(x, size, **layout), shape
 
 
-def resizing(rng):
-    shape, axes, layout = image(rng)
+def resizing(rng, sizes):
+    shape, axes, layout = image(rng, sizes)
     options = pick(
-        rng, {"size": (*numbers(rng, 1, 7, axes - 1), int(rng.integers(1, 99)))}, {"scale_factor": pick(rng, 1, 1.3, 2)}
+        rng,
+        {"size": (*numbers(sizes, 1, 7, axes - 1), int(sizes.integers(1, 99)))},
+        {"scale_factor": pick(rng, 1, 1.3, 2)},
     )
-    options |= {"mode": pick(rng, "nearest", "linear"), "coordinates": pick(rng, *COORDINATES)}
-    options |= {"nearest_mode": pick(rng, *ROUNDINGS)}
+    options |= {"mode": pick(rng, "nearest", "linear"), "coordinates": pick(sizes, *COORDINATES)}
+    options |= {"nearest_mode": pick(sizes, *ROUNDINGS)}
     return lambda x: vx.resize(x, **options, **layout), shape
 
 
-def padding(rng):
-    shape, axes, layout = image(rng)
+def padding(rng, sizes):
+    shape, axes, layout = image(rng, sizes)
     pads, mode = (
-        [numbers(rng, 0, 9, 2) for _ in range(axes)],
+        [numbers(sizes, 0, 9, 2) for _ in range(axes)],
         pick(rng, "constant", "edge", "reflect", "symmetric", "wrap"),
     )
     return lambda x: vx.pad(x, pads, mode, **layout), shape
 
 
-def columns(rng):
-    shape, axes, layout = image(rng, 2)
-    (kernel, options), size = window(rng, axes), shape[1:-1] if layout else shape[2:]
+def columns(rng, sizes):
+    shape, axes, layout = image(rng, sizes, 2)
+    (kernel, options), size = window(rng, sizes, axes), shape[1:-1] if layout else shape[2:]
     return lambda x: (
         y := vx.unfold(x, kernel, **options, **layout),
         vx.fold(y, size, kernel, **options, **layout),
     ), shape
 
 
-def convolution(rng):
+def convolution(rng, sizes):
     groups, channels, filters = pick(rng, 1, 2), pick(rng, 1, 3), pick(rng, 1, 2, 5)
-    shape, axes, layout = image(rng, groups * channels)
-    kernel, options = window(rng, axes)
+    shape, axes, layout = image(rng, sizes, groups * channels)
+    kernel, options = window(rng, sizes, axes)
     function, weight = pick(
         rng, (vx.conv, (groups * filters, channels)), (vx.conv_transpose, (groups * channels, filters))
     )
     return lambda *x: function(*x, groups=groups, **options, **layout), shape, weight + kernel, (groups * filters,)
 
 
-def regions(rng):
-    shape, axes, layout = image(rng, pick(rng, 1, 3))
-    sizes = np.array(shape[1:-1] if layout else shape[2:])[::-1]
-    corners = np.sort(rng.uniform(-0.3, 1.3, (3, 2, axes)), 1) * sizes
-    boxes = Fixed(np.column_stack([rng.integers(shape[0], size=3), corners.reshape(3, -1)]))
+def regions(rng, sizes):
+    shape, axes, layout = image(rng, sizes, pick(rng, 1, 3))
+    lengths = np.array(shape[1:-1] if layout else shape[2:])[::-1]
+    corners = np.sort(sizes.uniform(-0.3, 1.3, (3, 2, axes)), 1) * lengths
+    boxes = Fixed(np.column_stack([sizes.integers(shape[0], size=3), corners.reshape(3, -1)]))
     options = {"aligned": pick(rng, False, True), "sampling_ratio": pick(rng, -1, 2)}
     (function, options), size = pick(rng, (vx.roi_pool, {}), (vx.roi_align, options)), numbers(rng, 1, 3, axes)
     return lambda *x: function(*x, size, **options, **layout), shape, boxes
 
 
-def reduction(rng):
-    shape = tuple(pick(rng, 1, 3, 9, 40) for _ in range(pick(rng, 1, 2, 3)))
+def reduction(rng, sizes):
+    shape = tuple(pick(sizes, 1, 3, 9, 40, *numbers(sizes, 2, 50, 2)) for _ in range(pick(rng, 1, 2, 3)))
     dim = tuple(rng.permutation(len(shape))[: rng.integers(1, len(shape) + 1)].tolist())
     function = pick(rng, vx.sum, vx.mean, vx.amax, vx.argmin)
     return lambda x: (function(x, dim), vx.softmax(x, dim[0])), shape
 
 
-def normalisation(rng):
-    shape = tuple(pick(rng, 3, 9, 40) for _ in range(pick(rng, 2, 3)))
+def normalisation(rng, sizes):
+    shape = tuple(pick(sizes, 3, 9, 40, *numbers(sizes, 3, 50, 2)) for _ in range(pick(rng, 2, 3)))
     dim = tuple(sorted(rng.permutation(len(shape))[: rng.integers(1, len(shape) + 1)].tolist()))
     weight = tuple(shape[axis] for axis in dim)
     return lambda x, w, b: vx.layer_norm(x, None, w, b, dim=dim), shape, weight, weight
 
 
-def products(rng):
-    rows, inner, columns = (pick(rng, 1, 2, 7, 33) for _ in range(3))
+def products(rng, sizes):
+    rows, inner, columns = (pick(sizes, 1, 2, 7, 33, *numbers(sizes, 2, 50, 2)) for _ in range(3))
     inner = pick(rng, inner, 2500)
     return vx.matmul, (2, rows, inner), pick(rng, (inner, columns), (2, inner, columns))
 
 
+def box(rng, sizes):
+    return (*numbers(sizes, 1, 5, rng.integers(4)), int(sizes.integers(1, 70)))
+
+
+def arithmetic(rng, sizes):
+    shape = box(rng, sizes)
+    first, second = (tuple(pick(rng, size, size, 1) for size in shape[pick(rng, 0, 0, 1) :]) for _ in range(2))
+    binary = pick(rng, vx.add, vx.subtract, vx.multiply, vx.maximum, lambda a, b: vx.where(a > b, a, -b))
+    unary = pick(rng, vx.relu, vx.abs, vx.sigmoid, vx.tanh, vx.gelu, vx.softplus, vx.elu)
+    return lambda a, b: binary(unary(a), b), first, second
+
+
+def moving(rng, sizes):
+    shape = box(rng, sizes)
+    axis, order, count = int(rng.integers(len(shape))), rng.permutation(len(shape)).tolist(), pick(rng, 2, 3)
+    cuts = tuple(slice(pick(rng, None, 1, -2), None, pick(rng, 1, 1, 2, 3, -1)) for _ in shape)
+    return pick(
+        rng,
+        lambda x: vx.transpose(x, order),
+        lambda x: vx.reshape(vx.transpose(x, order), -1),
+        lambda x: vx.slice(x, *([getattr(cut, name) for cut in cuts] for name in ("start", "stop", "step"))),
+        lambda x: vx.concat([x] * count, axis),
+        lambda x: vx.repeat(x, count, axis),
+        lambda x: vx.tile(x, count),
+    ), shape
+
+
 FAMILIES = [pooling, adaptive, resizing, padding, columns, convolution, regions, reduction, normalisation, products]
+FAMILIES += [arithmetic, moving]
+SEEDS = int(os.environ.get("VOXELITH_SEEDS", scaled(12, 14)))
+CONFIGURATIONS = scaled(1, 120)  # for each family and seed: 20,160 in all
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("VOXELITH_SEEDS", 12))))
+def configurations(family, seed, dtype):
+    sizes = np.random.default_rng([seed, 1])
+    while True:
+        function, *inputs = family(np.random.default_rng([seed, 2]), sizes)
+        arrays = make(sample := Sample(function, None, tuple(inputs)), dtype, sizes)
+        with suppress(vx.ShapeError):  # The window does not fit.
+            yield sample, arrays, graph_of(sample, arrays)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(family, seed, monkeypatch):
     rng = np.random.default_rng(seed)
@@ -176,13 +224,11 @@ def test_family(family, seed, monkeypatch):
             monkeypatch.setattr(module, name, value)
     monkeypatch.setenv("VOXELITH_TARGET", pick(rng, *runnable_targets()).name)
     monkeypatch.setattr(plan, "_THREAD_CYCLES", 0)
-    while True:
-        function, *inputs = family(rng)
-        sample, dtype = Sample(function, None, tuple(inputs)), pick(rng, np.float32, np.float32, np.float64)
-        arrays = make(sample, dtype, seed)
-        try:
-            graph_of(sample, arrays)
-        except vx.ShapeError:  # The window does not fit.
-            continue
-        run_both_ways(sample, arrays, dtype, pick(rng, guarded_copy, guarded_copy, odd_strides))
-        return
+    dtype, layout = pick(rng, np.float32, np.float32, np.float64), pick(rng, guarded_copy, guarded_copy, odd_strides)
+    drawn = itertools.islice(configurations(family, seed, dtype), CONFIGURATIONS)
+    for number, (sample, arrays, graph) in enumerate(drawn):
+        if number % 60 == 0:  # Gradients have many more kernels.
+            run_both_ways(sample, arrays, dtype, layout)
+        else:
+            given = [guarded_copy(x, at_end=number % 2) if layout is guarded_copy else layout(x) for x in arrays]
+            assert_close(graph(*given), by_reference(graph._ir, arrays), dtype)
