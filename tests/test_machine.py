@@ -1,11 +1,9 @@
 """The kernel cache, the choice of target, threads, signals and forks."""
 
 import os
-import signal
 import subprocess
 import sys
 import threading
-import time
 import weakref
 from functools import partial
 
@@ -15,8 +13,8 @@ from stress.harness import Child
 
 import voxelith as vx
 from voxelith.api import parameters
-from voxelith.cli.terminal import failures_as_messages
 from voxelith.cpu import cache, default_threads, jit, kernel, threads
+from voxelith.runtime.plan import _LONG_CYCLES
 from voxelith.runtime.plans import Plans
 
 X = np.array([-1, 2], np.float32)
@@ -155,16 +153,10 @@ def test_long_work_gives_the_same_bits(rng, monkeypatch, count):
     assert np.array_equal(run(x), np.maximum(x, 0))
 
 
-@pytest.mark.parametrize(("number", "ending"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
-def test_a_signal_that_meets_a_finaliser_still_ends_a_command(number, ending):
-    class Signalling:
-        def __del__(self):
-            signal.raise_signal(number)
-
-    with pytest.raises(ending), failures_as_messages():
-        Signalling()
-        for _ in range(3000):
-            time.sleep(0.01)
+def test_a_step_is_long_if_its_windows_are_large():
+    x = np.empty((1, 1, 128, 128, 128), np.float32)
+    pools = (vx.compile(vx.Graph(vx.max_pool(vx.input("x"), size, stride=1))) for size in (3, 64))
+    assert [run._executable.plan([x]).cycles > _LONG_CYCLES for run in pools] == [False, True]
 
 
 def first_call():

@@ -11,6 +11,20 @@ from typing import Any
 
 from voxelith.errors import OutputError
 
+TEMPORARIES: set[Path] = set()  # the files and folders that this process has yet to remove
+
+
+def remove_temporary(path: Path) -> None:
+    with suppress(OSError):
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+    TEMPORARIES.discard(path)
+
+
+def remove_temporaries() -> None:
+    """For a process that must end without unwinding."""
+    for path in TEMPORARIES.copy():
+        remove_temporary(path)
+
 
 @contextmanager
 def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
@@ -82,10 +96,10 @@ def _temporary_beside(path: Path) -> Iterator[tuple[Path, Path]]:
             raise OSError(errno.EACCES, "The file is read-only")
         if not target.parent.exists():
             raise OSError(errno.ENOENT, f"The folder {str(path.parent)!r} does not exist")
+        TEMPORARIES.add(temporary)
         temporary.touch(exist_ok=False)
         yield target, temporary
     except OSError as error:
         raise OutputError(f"Cannot write {str(path)!r}: {error.strerror or error}.") from error
     finally:
-        with suppress(OSError):
-            temporary.unlink()
+        remove_temporary(temporary)

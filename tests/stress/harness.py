@@ -33,7 +33,7 @@ class Child:
         self._process.start()
         theirs.close()
 
-    def result(self, patience=PATIENCE):
+    def result(self, patience=PATIENCE, ends=True):
         try:
             if not self._pipe.poll(patience):
                 os.kill(self._process.pid, signal.SIGUSR1)
@@ -41,7 +41,7 @@ class Child:
                 raise AssertionError("the process hangs: its standard error shows where")
             failure, value = self._pipe.recv()
             assert not failure, failure
-            self._process.join(patience)
+            self._process.join(patience * ends)
         except EOFError:
             self._process.join(patience)
             raise AssertionError(f"the process died with code {self._process.exitcode}") from None
@@ -49,7 +49,7 @@ class Child:
             code = self._process.exitcode
             self._process.kill()
             self._pipe.close()
-        assert code == 0, f"the process answered, but its exit code is {code}"
+        assert code == 0 or not ends, f"the process answered, but its exit code is {code}"
         return value
 
 

@@ -102,6 +102,36 @@ def test_the_command_while_it_writes(rng, name):
     assert not Path(name).exists()
 
 
+DEAF = """
+import signal, sys, time
+from pathlib import Path
+from voxelith.cli.signals import ending_on_signals
+from voxelith.files import atomic_write
+from voxelith.storage.scratch import Scratch
+
+class Slow:
+    def __del__(self):
+        print(flush=True)
+        time.sleep(999)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.unraisablehook = lambda _: None
+with ending_on_signals(), Scratch("scratch") as scratch, atomic_write(Path("out.nii")):
+    scratch.write([b"voxels"])
+    Slow()
+    time.sleep(999)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, *[signal.SIGTERM] * IS_FULL])
+def test_a_command_that_never_sees_the_exception(number):
+    Path("scratch").mkdir()
+    process = subprocess.Popen([sys.executable, "-c", DEAF], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    assert process.stdout.readline() and any(Path().glob(".partial*")) and any(Path("scratch").iterdir())
+    end(process, number)
+    assert not Path("out.nii").exists()
+
+
 @only_in_full
 @pytest.mark.parametrize("flags", [("--memory", "400MB"), ("--window", "48"), ("--workers", "2")])
 def test_the_command_in_tiles(rng, flags):
@@ -144,7 +174,7 @@ def interrupt(name):
 @only_in_full
 @pytest.mark.parametrize("name", LONG_CALLS)
 def test_a_long_call_from_python(name):
-    seconds = Child(interrupt, name).result(60)
+    seconds = Child(interrupt, name).result(ends=False)  # A task that is under way may outlast the call.
     print(f"ended in {seconds:.2f} s")
     assert seconds < SECONDS
 

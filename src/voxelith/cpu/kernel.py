@@ -154,7 +154,7 @@ class Launch:
         if (len(scratch) == 1 or self.tasks == 1) and not is_long:
             return function(first, address(scratch[0]) if self.scratch_bytes else 0, first + counter)
 
-        # A second interrupt can leave a helper running, so the closure holds on to all that the kernel touches.
+        # An interrupt can leave a helper running, so the closure holds on to all that the kernel touches.
         def work(thread: int, _alive: object = (self, arguments, arrays, extra)) -> None:
             function(first, address(scratch[thread]), first + counter)
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +13,7 @@ from threading import Lock, RLock, current_thread, main_thread
 from voxelith.cpu.forking import after_fork
 
 MOST_THREADS = 1024
+_STOPPING_SECONDS = 1.5
 _WAKING_SECONDS = 0.1  # A signal wakes a waiting thread only on POSIX, and only if it is delivered to that one.
 
 
@@ -52,11 +54,12 @@ def in_parallel(work: Callable[[int], None], threads: int, stop: Callable[[], No
 
     So any one call must be able to finish all the work. None is still running when this returns or raises.
     Long work comes with a way to `stop` it. Python handles signals in the main thread, but not while that is in a
-    kernel, so it then only waits.
+    kernel, so it then only waits. Stopped work that does not end soon is left to end on its own.
     """
     waits = stop is not None and current_thread() is main_thread()
     turns, first_ended, errors = [RLock() for _ in range(threads)], Lock(), list[Exception]()
     first_ended.acquire()
+    deadline = None
 
     def take_turn(index: int) -> None:
         if turns[index].acquire(blocking=False):
@@ -82,10 +85,11 @@ def in_parallel(work: Callable[[int], None], threads: int, stop: Callable[[], No
     except BaseException:
         if stop:
             stop()
+            deadline = time.monotonic() + _STOPPING_SECONDS
         raise
     finally:
         for turn in turns:  # They stay taken, so a thread that comes late does nothing.
-            turn.acquire()
+            turn.acquire(timeout=-1 if deadline is None else max(deadline - time.monotonic(), 0))
     if errors:
         raise errors[0]
 

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from voxelith.errors import ArgumentError, OutputError
+from voxelith.files import TEMPORARIES, remove_temporary
 from voxelith.storage.pieces import Sliceable, View, copy_pieces, reserve_space
 
 PREFIX = "voxelith-"
@@ -38,7 +39,7 @@ class Scratch:
 
     def __exit__(self, *_: object) -> None:
         if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            remove_temporary(self._folder)
 
     @property
     def free_bytes(self) -> int:
@@ -47,6 +48,7 @@ class Scratch:
     def folder(self) -> Path:
         with writing_scratch(self.parent):
             self._folder = self._folder or Path(tempfile.mkdtemp(prefix=PREFIX, dir=self.parent))
+        TEMPORARIES.add(self._folder)
         return self._folder
 
     def new_file(self) -> Path:

@@ -28,6 +28,7 @@ _PLANE_ELEMENTS = 1 << 15  # A few planes of a task stay in the cache, for the w
 _LONG_ROW = 1 << 10
 _BATCH, _MOST_SOURCES = 4, 9
 _PREFETCH_BYTES = 2048
+_TAP_VECTORS_PER_CYCLE = 8  # Windows share much of their work.
 
 
 def add_resample(
@@ -40,7 +41,10 @@ def add_resample(
     grid, columns = next(_arrangements(program, fold, op.maps, x))
     written = [t if t is None or grid.suits(t) else Tensor.dense(t.shape, t.dtype, x.order) for t in (y, found)]
     launch = _launch(program, fold, grid, columns, x, written)
-    program.add(op.name, launch, program.traffic(x, *filter(None, written)))
+    # Only large windows cost more than their traffic.
+    taps = math.prod(along.most_terms for along in op.maps if isinstance(along, Sliding))
+    folding = taps * next(filter(None, written)).size / (_TAP_VECTORS_PER_CYCLE * launch.schedule.lanes)
+    program.add(op.name, launch, max(program.traffic(x, *filter(None, written)), folding))
     for source, result in zip(filter(None, written), filter(None, (y, found)), strict=True):
         add_copy(program, source, result)
 
