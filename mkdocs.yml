@@ -50,12 +50,12 @@ plugins:
         python:
           paths: [src]
           options:
-            filters: ["!^_", "^__(init|call)__$"]
-            inherited_members: false
+            filters: ["!^_", "^__(init|call)__$", "!^operator$"]
+            inherited_members: [lr, state, step]  # of the optimisers
             members_order: alphabetical
             merge_init_into_class: true
             separate_signature: true
-            show_bases: true
+            show_bases: false
             show_if_no_docstring: true
             show_root_heading: true
             show_signature_annotations: true
