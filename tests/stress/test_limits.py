@@ -17,7 +17,7 @@ import pytest
 import zarr
 from helpers import onnx_model
 from onnx.helper import make_node
-from stress.harness import IS_FULL, Child, only_in_full
+from stress.harness import IS_FULL, Child, only_in_full, scaled
 
 import voxelith as vx
 from voxelith import ir
@@ -27,7 +27,7 @@ from voxelith.shapes.limits import MOST_AXES, MOST_NODES
 pytestmark = pytest.mark.usefixtures("here")
 
 SPARE_BYTES, CPU_SECONDS = 1 << 30, 5  # for each case
-X, RELU, MANY = np.ones(1, np.float32), make_node("Relu", ["x"], ["y"]), 10**5
+X, RELU, MANY = np.ones(1, np.float32), make_node("Relu", ["x"], ["y"]), scaled(1000, 10**5)
 
 
 def model(nodes, weights=None, shape=(1,)):
@@ -87,10 +87,10 @@ def store(*shape):
     return partial(vx.read_volume, "in.zarr")
 
 
-def prediction(destination, edge, **options):
-    store(edge, edge, edge)
+def prediction(destination, *shape):
+    store(*shape)
     graph = vx.Graph(vx.conv(vx.input("x"), np.ones((2, 1, 3, 3, 3), np.float32), padding=1))
-    return partial(vx.predict_file, graph, "in.zarr", destination, **options)
+    return partial(vx.predict_file, graph, "in.zarr", destination, memory="2GB")
 
 
 AXES, NODES, SIZES = "axes, and the limit is 64", "nodes, and the limit is 100,000", "2^48 on an axis and 2^56 elements"
@@ -124,11 +124,12 @@ CASES = {
     "a Zarr array's elements": (lambda: store(2**20, 2**20, 2**20), SIZES),
     "a Zarr array's channels": (lambda: store(2**40, 8, 8, 8), "limit is 65,536"),
     "an HDF5 dataset's elements": (lambda: hdf5(2**20, 2**20, 2**20), SIZES),
+    "a run's tiles": (lambda: prediction("out.zarr", *[2**18] * 3), "limit is 16,777,216"),
 }
 if IS_FULL:
     CASES["many computed constants"] = (lambda: ranges(1000, 2**22, axis=0), "limit is 67,108,864")
-    CASES["a result that no disk holds"] = (lambda: prediction("out.nii", 2**16), "")
-    CASES["more tiles than can be listed"] = (lambda: prediction("out.zarr", 2**18), "")
+    CASES["a result that no disk holds"] = (lambda: prediction("out.nii", *[2**16] * 3), "Make room")
+    CASES["the tiles along an axis"] = (lambda: prediction("out.zarr", 8, 8, 2**44), "limit is 16,777,216")
 
 
 def refusals(names):

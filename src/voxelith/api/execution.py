@@ -19,6 +19,7 @@ from voxelith.runtime.devices import Method, parse_device
 from voxelith.runtime.executable import check_threads
 from voxelith.runtime.family import Family
 from voxelith.runtime.memory import LARGE_MODEL_BYTES, release_heap
+from voxelith.storage.boxes import check_box_count
 from voxelith.storage.pieces import Sliceable, axis_order, growth_bytes, piece_bytes
 from voxelith.storage.scratch import Room, Scratch
 from voxelith.tiling.planner import Setting
@@ -136,6 +137,7 @@ class Execution:
                 f"This needs {format_bytes(job.scratch_bytes)} of scratch files, and {str(self.scratch.parent)!r} has "
                 f"{format_bytes(setting.scratch_free)} free. Choose another scratch folder, or allow more memory."
             )
+        check_box_count(max(math.prod(stage.tiles.counts) for stage in job.stages))
         if prediction.padded:
             own, padded = format_sizes(prediction.batch[2:]), format_sizes(prediction.padded)
             slides = prediction.windows and prediction.windows.slides

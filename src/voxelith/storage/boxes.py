@@ -9,8 +9,17 @@ from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import TypeAlias
 
+from voxelith.errors import ShapeError
+
 Box: TypeAlias = tuple[range, ...]
 Index: TypeAlias = tuple[int, ...]
+
+_MOST_BOXES = 1 << 24  # that are ever listed. A teravoxel has 2^22 of 64 cubed.
+
+
+def check_box_count(count: int) -> None:
+    if count > _MOST_BOXES:
+        raise ShapeError(f"The volume would be cut into {count:,} tiles, and the limit is {_MOST_BOXES:,}.")
 
 
 def whole(shape: Sequence[int]) -> Box:
@@ -54,6 +63,7 @@ class Grid:
 
     @staticmethod
     def regular(shape: Sequence[int], block: Sequence[int]) -> Grid:
+        check_box_count(max((size // max(n, 1) for size, n in zip(shape, block, strict=True)), default=0))
         return Grid(tuple((0, *range(n, size, max(n, 1)), size) for size, n in zip(shape, block, strict=True)))
 
     @property
