@@ -7,6 +7,7 @@ far longer than running, so one draw of the first serves many of the second.
 import itertools
 import os
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -157,7 +158,8 @@ def reduction(rng, sizes):
     shape = tuple(pick(sizes, 1, 3, 9, 40, *numbers(sizes, 2, 50, 2)) for _ in range(pick(rng, 1, 2, 3)))
     dim = tuple(rng.permutation(len(shape))[: rng.integers(1, len(shape) + 1)].tolist())
     function = pick(rng, vx.sum, vx.mean, vx.amax, vx.argmin)
-    return lambda x: (function(x, dim), vx.softmax(x, dim[0])), shape
+    # A lone sum that cancels has no relative accuracy, in the reference either.
+    return lambda x: (function(x, dim), vx.softmax(x, dim[0])), lambda values: values.uniform(0.5, 8, shape)
 
 
 def normalisation(rng, sizes):
@@ -232,3 +234,9 @@ def test_family(family, seed, monkeypatch):
         else:
             given = [guarded_copy(x, at_end=number % 2) if layout is guarded_copy else layout(x) for x in arrays]
             assert_close(graph(*given), by_reference(graph._ir, arrays), dtype)
+
+
+def test_samples_far_into_a_long_box_keep_their_precision():
+    box = Fixed(np.array([[0, 1.3, 8887.7]]))
+    sample = Sample(partial(vx.roi_align, output_size=7, sampling_ratio=3), None, ((1, 1, 9000), box))
+    run_both_ways(sample, make(sample, np.float32), np.float32)

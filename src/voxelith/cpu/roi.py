@@ -163,9 +163,10 @@ class _Reading:
     def _neighbours(
         self, k: Builder, axis: int, grid: Pointer, bins: Vector, sample: Int, samples: Int
     ) -> list[_Corner]:
-        start, step = ((grid + field).to(FLOAT64, self.dtype).splat() for field in (1, 2))
-        offset = (bins.astype(self.dtype) + (k.vector(sample, self.dtype) + 0.5) / samples).fma(step, start)
-        below, fraction = floor(offset).astype(INT64) + grid[0], offset - floor(offset)
+        # In float32, a position's error would grow with the length of the box.
+        start, step = ((grid + field).to(FLOAT64, FLOAT64).splat() for field in (1, 2))
+        offset = (bins.astype(FLOAT64) + (k.vector(sample, FLOAT64) + 0.5) / samples).fma(step, start)
+        below, fraction = floor(offset).astype(INT64) + grid[0], (offset - floor(offset)).astype(self.dtype)
         size = k.argument_list("sizes", self.axes)[axis]
         inside = (below >= -1) & ((below < size) | below.equals(size) & fraction.equals(0))
         fraction, below = fraction.where((below >= 0) & (below < size - 1), 0), below.at_least(0).at_most(size - 1)
