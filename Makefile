@@ -3,14 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test stress test-large test-nnunet test-cuda test-gpu lint docs bench bench-nnunet bench-gpu clean
+.PHONY: demo test test-thorough stress test-large test-nnunet test-cuda test-gpu lint docs bench bench-nnunet bench-gpu clean
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo
 	$(BIN)/voxelith demo
 
 test: $(VENV)/installed-test $(VENV)/installed-demo
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not thorough"
+
+# The rest: other CPUs' kernels, and the largest networks.
+test-thorough: $(VENV)/installed-test
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m thorough
 
 # The full counts of what `make test` has a slice of. The tests that take times run last, and alone.
 stress: $(VENV)/installed-test

@@ -7,6 +7,7 @@ from helpers import guarded
 
 from voxelith.api import execution, pipeline
 from voxelith.cpu.jit import runnable_targets
+from voxelith.cpu.targets import TARGETS, Target
 from voxelith.operators import calling
 from voxelith.operators.calling import forget_traces
 from voxelith.runtime import budget, memory, plan
@@ -15,10 +16,23 @@ from voxelith.tiling import costs, planner
 CORPUS = Path(os.environ.get("VOXELITH_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that repeat for each target are quick on this CPU's own, and thorough on the others."""
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        names = {getattr(each, "name", each) for each in parameters if isinstance(each, Target | str)}
+        if names & TARGETS.keys() - {runnable_targets()[0].name}:
+            item.add_marker(pytest.mark.thorough)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_kernel_cache(tmp_path_factory):
+    """It starts empty, and the workers of one run share it."""
+    own = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VOXELITH_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv(
+            "VOXELITH_CACHE_DIR", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels")
+        )
         yield
 
 

@@ -6,6 +6,7 @@ import re
 import sys
 
 import numpy as np
+import pytest
 import onnx
 import pytest
 from onnx import helper, numpy_helper
@@ -105,3 +106,7 @@ def sparse_zeros(shape, dtype):
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     no_reserve = 0x4000 if sys.platform == "linux" else 0
     return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve), dtype).reshape(shape)
+
+
+def thorough(case):
+    return pytest.param(case, marks=pytest.mark.thorough)

@@ -3,12 +3,12 @@
 import nibabel
 import numpy as np
 import pytest
-from helpers import by_reference, relative_error
+from helpers import by_reference, relative_error, thorough
 
 import voxelith as vx
 
 
-@pytest.mark.parametrize("name", ["meshnet5_tissue", "meshnet11_tissue", "meshnet21_atlas104"])
+@pytest.mark.parametrize("name", ["meshnet5_tissue", thorough("meshnet11_tissue"), thorough("meshnet21_atlas104")])
 def test_labels_of_the_whole_scan(corpus, tmp_path, name):
     model, scan = corpus / "models" / f"{name}.onnx", corpus / "volumes" / "t1_head_256.nii.gz"
     vx.predict_file(model, scan, tmp_path / "labels.nii", "labels", scale="minmax")

@@ -70,6 +70,7 @@ def test_conforming(corpus, name):
 
 
 @pytest.mark.usefixtures("here")
+@pytest.mark.thorough
 def test_a_crop_of_the_t1_in_all_48_voxel_orders(corpus):
     crop, found = nibabel.load(corpus / "volumes/t1_head_256.nii.gz").slicer[90:160, 60:140, 80:155], []
     model = corpus / "models/meshnet5_tissue.onnx"

@@ -70,6 +70,7 @@ def test_dasks_threads_do_not_multiply_ours(rng, monkeypatch):
     assert lazy.npartitions > 2 and lazy.compute(scheduler="threads", num_workers=4).shape == (3, 40, 40, 40)
 
 
+@pytest.mark.thorough
 def test_a_lazy_array_on_a_cluster(rng, client):
     graph, data = unet(rng, norm=True), normal(rng, 64, 64, 64)
     lazy = vx.predict(graph, da.from_array(data, 32))
@@ -82,6 +83,7 @@ def save(folder, data):
 
 
 @pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.thorough
 def test_a_worker_is_killed_midway(rng, tmp_path, client, norm):
     graph, data, killed = unet(rng, norm), normal(rng, 128, 128, 192), []
 
@@ -118,6 +120,7 @@ def test_new_workers_leave_this_process_its_threads(rng, tmp_path):
     assert dict(os.environ) == before
 
 
+@pytest.mark.thorough
 def test_a_cluster_that_loses_all_its_workers(rng, tmp_path, client, monkeypatch):
     monkeypatch.setattr("voxelith.tiling.cluster._PATIENCE_SECONDS", 2)
     source = save(tmp_path, normal(rng, 256, 128, 128))

@@ -26,6 +26,7 @@ def check(path, graph, x):
 
 
 @pytest.mark.parametrize("entry", EXPORTED, ids=lambda entry: entry["file"])
+@pytest.mark.thorough
 def test_exported_corpus(corpus, rng, entry):
     graph = vx.load(path := corpus / "exported" / entry["file"])
     for key in ("input_shape", "second_shape") if entry["dynamic"] else ("input_shape",):
@@ -34,6 +35,7 @@ def test_exported_corpus(corpus, rng, entry):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.thorough
 def test_trained_corpus(corpus, t1, name):
     graph = vx.load(path := corpus / "models" / name)
     # deepbet normalises at 1/32 of the size, which for a handful of voxels amplifies any engine's rounding.

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from bridge import assert_all_convolutions_taken, assert_as_pytorch, assert_same_training
+from helpers import thorough
 from monai.data import MetaTensor
 from monai.inferers import sliding_window_inference
 from monai.networks import nets
@@ -29,7 +30,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", ["UNet", "SegResNet", *map(thorough, ["BasicUNet", "DynUNet", "VNet"])])
 def test_outputs_gradients_and_twenty_steps(name):
     make, size = NETWORKS[name]
     x = torch.randn(1, 1, size, size, size)
