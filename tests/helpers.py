@@ -6,7 +6,6 @@ import re
 import sys
 
 import numpy as np
-import pytest
 import onnx
 import pytest
 from onnx import helper, numpy_helper

@@ -39,6 +39,7 @@ def voxelith(python):
 
 
 @pytest.mark.parametrize(("name", "memory"), [("meshnet21_atlas104", "1.5GB"), ("mindgrab", "1GB")])
+@pytest.mark.thorough
 def test_trained_networks_on_the_scan(corpus, tmp_path, voxelith, name, memory):
     model, scan = corpus / "models" / f"{name}.onnx", corpus / "volumes" / "t1_head_256.nii.gz"
     peak, said = voxelith(model, scan, "-o", "out.nii", "--scale", "minmax", "--labels", "--memory", memory)

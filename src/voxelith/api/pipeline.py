@@ -95,6 +95,9 @@ class Pipeline:
         self._is_spread = workers is not None or scheduler is not None
         if self._is_spread:
             _check_spread(workers, scheduler, profile, device)
+            with extra("dask"):
+                from voxelith.tiling.cluster import connect
+            self._connect = connect
         self._workers, self._scheduler, self._scratch, self._on_input = workers, scheduler, scratch, on_input
         self._means = {
             "device": device,
@@ -217,9 +220,9 @@ class Pipeline:
     ) -> Sliceable:
         cluster = None
         if self._is_spread:
-            with extra("dask"):
-                from voxelith.tiling.cluster import connect
-            cluster = stack.enter_context(connect(self._scheduler, self._workers, execution.threads, execution.scratch))
+            cluster = stack.enter_context(
+                self._connect(self._scheduler, self._workers, execution.threads, execution.scratch)
+            )
             for path in case.source.files:
                 cluster.check_shared(path.absolute())
         return run_to_zarr(case.prediction, fed, partial, execution, cluster)
