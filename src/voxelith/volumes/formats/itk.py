@@ -130,8 +130,10 @@ def _nrrd_geometry(reader: Any, fields: dict[str, str]) -> Geometry:
 
 
 def write(path: Path, volume: Volume) -> None:
-    channels = np.asarray(volume, widened(volume.data.dtype)).reshape(-1, *volume.grid)
-    image = itk.GetImageFromArray(channels.T if len(channels) > 1 else channels[0].T, isVector=len(channels) > 1)
+    # ITK would transpose them while it holds the GIL, which keeps a signal waiting.
+    voxels = np.ascontiguousarray(np.asarray(volume, widened(volume.data.dtype)).reshape(-1, *volume.grid).T)
+    is_vector = voxels.shape[-1] > 1
+    image = itk.GetImageFromArray(voxels if is_vector else voxels[..., 0], isVector=is_vector)
     geometry = volume.geometry
     image.SetSpacing(geometry.spacing.tolist())
     image.SetOrigin(geometry.lps[:3, 3].tolist())
@@ -142,7 +144,7 @@ def write(path: Path, volume: Volume) -> None:
     with _quietly():
         itk.WriteImage(image, _name(path), volume.label_names is not None)
     try:  # MetaIO says nothing of a full disk.
-        _check_whole(path, channels.nbytes)
+        _check_whole(path, voxels.nbytes)
     except (VolumeError, EOFError) as error:
         raise OutputError("ITK wrote only a part of it. The disk may be full.") from error
 
