@@ -185,6 +185,11 @@ def test_random_networks(seed, monkeypatch, request):
 def test_random_networks_of_pooling_resizing_and_views(seed):
     rng = np.random.default_rng(seed)
     least = int(rng.integers(8, 200))
-    found = ((graph, valid["x"][2].sizes.above(least)) for graph, valid in networks(rng, 100))
-    graph, width = next(pair for pair in found if pair[1])
-    checked(graph.outputs, normal(rng, int(rng.integers(1, 3)), 2, width))
+    for graph, valid in networks(rng, 100):
+        if width := valid["x"][2].sizes.above(least):
+            array = normal(rng, int(rng.integers(1, 3)), 2, width)
+            # A norm of a softmax's sum is zero throughout, which leaves nothing to compare.
+            if np.abs(by_reference(graph, array)[0]).max(initial=0) > 1e-9:
+                checked(graph.outputs, array)
+                return
+    pytest.fail("no network that was drawn has a result")
