@@ -49,6 +49,7 @@ def test_trained_networks_on_the_scan(corpus, tmp_path, voxelith, name, memory):
 
 
 @pytest.mark.parametrize("flags", [(), ("--window", "64", "--blend", "gaussian")])
+@pytest.mark.thorough
 def test_the_smallest_budget_does_for_files_that_do_not_fit_it(rng, tmp_path, voxelith, flags):
     unet(rng, norm=True).save(tmp_path / "model.onnx")
     nibabel.save(

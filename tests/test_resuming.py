@@ -167,6 +167,7 @@ def test_a_write_that_the_system_refuses_is_one_message():
 
 
 @pytest.mark.parametrize("model", ["plain.onnx", "normed.onnx"])
+@pytest.mark.thorough
 def test_a_process_that_is_killed(rng, model):
     zarr.create_array("large.zarr", data=(data := normal(rng, 128, 128, 192)), chunks=(64, 64, 64))
     script = f"""

@@ -114,6 +114,7 @@ def wide_concat(count):
 
 
 @pytest.mark.parametrize("build", [residual_chain, rounding_chain, wide_concat])
+@pytest.mark.thorough
 def test_the_work_is_linear_and_nothing_recurses(build):
     """It counts Python's calls, which unlike time do not depend on the machine."""
 
