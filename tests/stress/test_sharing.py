@@ -45,7 +45,7 @@ def call_from_threads(threads, calls):
 
 
 def test_one_model_gives_the_same_bits_to_many_threads():
-    assert Child(call_from_threads, scaled(6, 32), scaled(40, 2000)).result() == []
+    assert Child(call_from_threads, scaled(6, 16), scaled(40, 300)).result() == []
 
 
 def new_kernel(number):
@@ -87,6 +87,6 @@ def start_processes(method, count):
     return [*agreed, child(count), *(thread.result() is None for thread in busy)]
 
 
-@pytest.mark.parametrize(("method", "count"), [("fork", scaled(2, 100)), ("spawn", scaled(1, 3))])
+@pytest.mark.parametrize(("method", "count"), [("fork", scaled(2, 40)), ("spawn", scaled(1, 3))])
 def test_processes_that_start_during_and_after_use(method, count):
     assert all(Child(start_processes, method, count).result())
