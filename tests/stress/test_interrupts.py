@@ -69,7 +69,8 @@ def test_the_command_in_one_long_kernel(number, threads):
     assert Path("out.nii").read_bytes() == OLD
 
 
-@pytest.mark.parametrize("seed", range(scaled(1, 8)))
+@only_in_full
+@pytest.mark.parametrize("seed", range(8))
 def test_the_command_while_it_compiles(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     unet(rng, norm=True, width=24).save("model.onnx")

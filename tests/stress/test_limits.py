@@ -107,9 +107,7 @@ CASES = {
     "an ONNX reshape's rank": (lambda: model([make_node("Reshape", ["x", "to"], ["y"])], {"to": [1] * 999}), AXES),
     "a symbol's rank": (lambda: symbol(shape=(1,) * MANY), AXES),
     "an array's rank in a checkpoint": (lambda: params(*[1] * 65), "has 65 axes"),
-    "a graph's nodes": (lambda: chain(MOST_NODES + 1), NODES),
     "an ONNX model's nodes": (lambda: model([RELU] * (MOST_NODES + 1)), NODES),
-    "a symbol's nodes": (lambda: symbol(MOST_NODES), NODES),
     "an ONNX file's bytes": (lambda: sparse("model.onnx", 1 << 35), "limit is 2,147,483,648"),
     "a symbol's bytes": (lambda: sparse("net-symbol.json", 1 << 35), "limit is 67,108,864"),
     "a checkpoint's bytes": (lambda: sparse("net-0000.params", 1 << 35, symbol()), "not enough memory to read"),
@@ -127,6 +125,8 @@ CASES = {
     "a run's tiles": (lambda: prediction("out.zarr", *[2**18] * 3), "limit is 16,777,216"),
 }
 if IS_FULL:
+    CASES["a graph's nodes"] = (lambda: chain(MOST_NODES + 1), NODES)
+    CASES["a symbol's nodes"] = (lambda: symbol(MOST_NODES), NODES)
     CASES["many computed constants"] = (lambda: ranges(1000, 2**22, axis=0), "limit is 67,108,864")
     CASES["a result that no disk holds"] = (lambda: prediction("out.nii", *[2**16] * 3), "Make room")
     CASES["the tiles along an axis"] = (lambda: prediction("out.zarr", 8, 8, 2**44), "limit is 16,777,216")

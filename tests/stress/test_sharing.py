@@ -87,6 +87,6 @@ def start_processes(method, count):
     return [*agreed, child(count), *(thread.result() is None for thread in busy)]
 
 
-@pytest.mark.parametrize(("method", "count"), [("fork", scaled(2, 40)), ("spawn", scaled(1, 3))])
+@pytest.mark.parametrize(("method", "count"), scaled([("fork", 2)], [("fork", 40), ("spawn", 3)]))
 def test_processes_that_start_during_and_after_use(method, count):
     assert all(Child(start_processes, method, count).result())
