@@ -42,7 +42,7 @@ def wait_until(process, condition):
 
 
 def end(process, number):
-    """Everything but an unfinished Zarr array, which says that it is one, must be gone."""
+    """Everything but an unfinished Zarr array, and the scratch files that it will continue from, must be gone."""
     sent = time.monotonic()
     process.send_signal(number)
     try:
@@ -51,7 +51,8 @@ def end(process, number):
         process.kill()
     print(f"ended in {time.monotonic() - sent:.2f} s")
     assert (process.returncode, "Traceback" in said) == (128 + number, False), said
-    assert not [*Path().glob(".partial*"), *Path("scratch").iterdir()]
+    assert not any(Path().glob(".partial*"))
+    assert any(Path().glob("*.zarr.partial")) or not any(Path("scratch").iterdir())
 
 
 @pytest.mark.parametrize(
