@@ -129,7 +129,7 @@ if IS_FULL:
     CASES["a symbol's nodes"] = (lambda: symbol(MOST_NODES), NODES)
     CASES["many computed constants"] = (lambda: ranges(1000, 2**22, axis=0), "limit is 67,108,864")
     CASES["a result that no disk holds"] = (lambda: prediction("out.nii", *[2**16] * 3), "Make room")
-    CASES["the tiles along an axis"] = (lambda: prediction("out.zarr", 8, 8, 2**44), "limit is 16,777,216")
+    CASES["the tiles along an axis"] = (lambda: prediction("out.zarr", 8, 8, 2**44), "limit is 4,194,304")
 
 
 def refusals(names):

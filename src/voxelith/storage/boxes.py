@@ -15,11 +15,12 @@ Box: TypeAlias = tuple[range, ...]
 Index: TypeAlias = tuple[int, ...]
 
 _MOST_BOXES = 1 << 24  # that are ever listed. A teravoxel has 2^22 of 64 cubed.
+_MOST_ALONG_AXIS = 1 << 22  # Planning keeps several numbers for each.
 
 
-def check_box_count(count: int) -> None:
-    if count > _MOST_BOXES:
-        raise ShapeError(f"The volume would be cut into {count:,} tiles, and the limit is {_MOST_BOXES:,}.")
+def check_box_count(count: int, most: int = _MOST_BOXES) -> None:
+    if count > most:
+        raise ShapeError(f"The volume would be cut into {count:,} tiles, and the limit is {most:,}.")
 
 
 def whole(shape: Sequence[int]) -> Box:
@@ -63,7 +64,8 @@ class Grid:
 
     @staticmethod
     def regular(shape: Sequence[int], block: Sequence[int]) -> Grid:
-        check_box_count(max((size // max(n, 1) for size, n in zip(shape, block, strict=True)), default=0))
+        for size, n in zip(shape, block, strict=True):
+            check_box_count(size // max(n, 1), _MOST_ALONG_AXIS)
         return Grid(tuple((0, *range(n, size, max(n, 1)), size) for size, n in zip(shape, block, strict=True)))
 
     @property
