@@ -143,6 +143,7 @@ def test_a_kernel_packs_weights_as_numpy_does(rng, kind):
 
 @each_kernel
 @each_target
+@pytest.mark.thorough
 def test_every_legal_schedule(rng, target, kind):
     layer, before = (
         Layer(1, 7, 4 * target.lanes(F32) + 3, (3, 3, 3), (1, 1, 1), (1, 2, 1), after=activated(Relu())),

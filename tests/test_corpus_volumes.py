@@ -83,6 +83,7 @@ def test_a_crop_of_the_t1_in_all_48_voxel_orders(corpus):
     assert len(np.unique(found[0].get_fdata())) == 3
 
 
+@pytest.mark.thorough
 def test_the_template_gives_what_its_conformed_copy_does(corpus):
     graph, path = vx.load(corpus / "models/meshnet5_tissue.onnx"), corpus / "volumes/mni152_t1.nii.gz"
     graph.settings = vx.Settings(orient="LIA", spacing=1, size=256, scale="minmax", output="labels")

@@ -154,6 +154,7 @@ def test_a_full_disk_loses_nothing(data, monkeypatch):
     assert seen[0] > 0.1 and relative_error(zarr.open("out.zarr")[...], vx.predict(vx.load("plain.onnx"), data)) < 1e-5
 
 
+@pytest.mark.thorough
 def test_a_write_that_the_system_refuses_is_one_message():
     zarr.create_array("large.zarr", data=normal(np.random.default_rng(0), 64, 64, 64))
     command = [Path(sys.executable).with_name("voxelith"), "run", "plain.onnx", "large.zarr", "-o", "out.zarr"]

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import onnxruntime
 import pytest
-from helpers import by_reference, normal
+from helpers import by_reference, normal, thorough
 from random_networks import networks
 
 import voxelith as vx
@@ -44,8 +44,9 @@ def test_inference_never_contradicts_the_truth(rng, rounds):
                     assert size is None or Dim.of(size).evaluate(lambda _, width=width: width) == real, str(graph)
 
 
-def test_sizes_called_valid_run_and_the_others_do_not(rng, rounds):
-    for number, (graph, valid) in enumerate(networks(rng, rounds(60))):
+@pytest.mark.parametrize("count", [12, thorough(60)])
+def test_sizes_called_valid_run_and_the_others_do_not(rng, rounds, count):
+    for number, (graph, valid) in enumerate(networks(rng, rounds(count))):
         sizes = valid["x"][2].sizes
         widths = [*range(1, 26), *rng.integers(26, 1000, 8).tolist()]
         assert [width in sizes for width in widths] == [accepts(graph, width) for width in widths], str(graph)

@@ -73,6 +73,7 @@ def test_the_default_budget_is_a_share_of_the_free_memory(rng, monkeypatch):
 
 
 @pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.thorough
 def test_a_unet_in_the_least_budget_and_in_no_less(rng, norm):
     graph, volume, plans = unet(rng, norm), normal(rng, 24, 32, 40), []
     least = least_budget(vx.predict, graph, volume)

@@ -30,7 +30,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("name", ["UNet", "SegResNet", *map(thorough, ["BasicUNet", "DynUNet", "VNet"])])
+@pytest.mark.parametrize("name", ["UNet", *map(thorough, ["BasicUNet", "DynUNet", "SegResNet", "VNet"])])
 def test_outputs_gradients_and_twenty_steps(name):
     make, size = NETWORKS[name]
     x = torch.randn(1, 1, size, size, size)
@@ -39,6 +39,7 @@ def test_outputs_gradients_and_twenty_steps(name):
     assert_same_training(fast, x)
 
 
+@pytest.mark.thorough
 def test_attention_stays_in_pytorch():
     module, x = (
         nets.SwinUNETR(1, 2, depths=(1, 1, 1, 1), num_heads=(1,) * 4, feature_size=12, spatial_dims=2),
@@ -48,6 +49,7 @@ def test_attention_stays_in_pytorch():
     assert "linear, first in swinViT.layers1.0.blocks.0.attn.qkv: Voxelith has no translation" in str(coverage)
 
 
+@pytest.mark.thorough
 def test_sliding_windows_of_a_meta_tensor():
     module = NETWORKS["UNet"][0]().eval()
     x, fast = MetaTensor(torch.randn(1, 1, 20, 16, 30), affine=2 * torch.eye(4), meta={"who": "x"}), accelerate(module)
@@ -87,6 +89,7 @@ distributed.destroy_process_group()
 """
 
 
+@pytest.mark.thorough
 def test_distributed_data_parallel(tmp_path):
     command = [sys.executable, "-c", TWO_PROCESSES, tmp_path / "meeting"]
     processes = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"]
