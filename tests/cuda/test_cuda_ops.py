@@ -70,7 +70,7 @@ def test_family(family, seed, monkeypatch):
         if rng.integers(2):
             monkeypatch.setattr(module, name, value)
     while True:
-        function, *inputs = family(rng)
+        function, *inputs = family(rng, rng)
         sample, dtype = Sample(function, None, tuple(inputs)), pick(rng, np.float32, np.float32, np.float64)
         arrays = make(sample, dtype, seed)
         try:
