@@ -66,7 +66,10 @@ def test_products_use_the_matrix_instructions(dtype, algorithm, channels, filter
     for code in products:
         ptx = instructions(code, capability)
         assert re.search(rf"mma\S*\.f32\.{kind}\.{kind}", ptx), code.name
-        assert channels == 1 or re.search(r"cp\.async\.cg.*0x10", ptx), "the input must arrive in whole vectors"
+        # For sm_80, Triton does not pipeline the loads of a weight gradient in halves.
+        is_pipelined = capability > 80 or algorithm == "tf32" or code.name.startswith("conv")
+        loads = r"cp\.async\.cg.*0x10" + r"|ld\.global\.v4\.b32" * (not is_pipelined)
+        assert channels == 1 or re.search(loads, ptx), "the input must arrive in whole vectors"
 
 
 @each_gpu
