@@ -7,6 +7,8 @@ import resource
 import signal
 import subprocess
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import nibabel
@@ -78,6 +80,43 @@ def test_files_that_were_lost_meanwhile_are_made_again(data):
         file.unlink() if number % 2 else file.write_bytes(b"")
     vx.predict_file("normed.onnx", "in.zarr", "out.zarr", **SMALL)
     assert relative_error(zarr.open("out.zarr")[...], vx.predict(vx.load("normed.onnx"), data)) < 1e-5
+
+
+@pytest.mark.usefixtures("bare_budgets")
+@pytest.mark.parametrize(
+    ("model", "files"),
+    [
+        ("plain.onnx", "out.zarr.partial/array-*/c/*/*/*/*"),
+        ("plain.onnx", "out.zarr.partial/array-*/zarr.json"),
+        ("normed.onnx", "scratch/*/*/tile*"),
+    ],
+)
+@pytest.mark.parametrize(
+    "damage",
+    [lambda old: b"", lambda old: old[:-3], lambda old: bytes(len(old)), lambda old: old[:40].ljust(len(old), b"\0")],
+    ids=["empty", "short", "zeros", "ends in zeros"],
+)
+def test_a_power_cut_spoils_nothing(data, monkeypatch, model, files, damage):
+    stop_halfway(model)
+    damaged = sorted(Path().glob(files))[::3]
+    assert damaged
+    for file in damaged:
+        file.write_bytes(damage(file.read_bytes()))
+    monkeypatch.setattr("psutil.boot_time", partial(float, time.time()))
+    vx.predict_file(model, "in.zarr", "out.zarr", **SMALL)
+    assert relative_error(zarr.open("out.zarr")[...], vx.predict(vx.load(model), data)) < 1e-5 and not leftovers()
+
+
+@pytest.mark.usefixtures("bare_budgets")
+def test_whole_chunks_outlast_a_restart(monkeypatch):
+    stop_halfway()
+    finished = {file: file.stat().st_mtime_ns for file in Path("out.zarr.partial").glob("array-*/c/*/*/*/*")}
+    monkeypatch.setattr("psutil.boot_time", partial(float, time.time()))
+
+    def still_untouched(_):
+        assert finished and {file: file.stat().st_mtime_ns for file in finished} == finished
+
+    vx.predict_file("plain.onnx", "in.zarr", "out.zarr", progress=still_untouched, **SMALL)
 
 
 def edit_input():

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from voxelith.errors import OutputError
 
 TEMPORARIES: set[Path] = set()  # the files and folders that this process has yet to remove
@@ -47,6 +49,11 @@ def write_whole(path: Path, data: Any) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def predates_boot(path: Path) -> bool:
+    """Such a file may have lost its contents to a power cut, unless it was flushed."""
+    return path.stat().st_mtime < psutil.boot_time()
 
 
 def check_absent(*paths: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxelith.errors import OutputError, VolumeError
-from voxelith.files import write_whole
+from voxelith.files import predates_boot, write_whole
 from voxelith.ir import Array
 from voxelith.ops.window import trailing
 from voxelith.runtime.memory import fresh_array
@@ -166,8 +166,8 @@ class Filed(_Tiled):
 
     def has(self, box: Box) -> bool:
         def is_whole(index: Index) -> bool:
-            size = int(np.prod(shape_of(self.grid.box(index)))) * self._dtype.itemsize
-            return self._path(index).is_file() and self._path(index).stat().st_size == size
+            path, size = self._path(index), int(np.prod(shape_of(self.grid.box(index)))) * self._dtype.itemsize
+            return path.is_file() and path.stat().st_size == size and not predates_boot(path)
 
         return all(map(is_whole, self.grid.touching(box)))
 

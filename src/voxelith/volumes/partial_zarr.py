@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from voxelith.errors import OutputError, extra
-from voxelith.files import atomic_write, is_zarr
+from voxelith.files import atomic_write, is_zarr, predates_boot
 from voxelith.shapes.dtypes import DType
 from voxelith.storage.boxes import Box, cut, whole
 from voxelith.storage.scratch import PREFIX, writing_scratch
@@ -43,6 +43,15 @@ class Chunks:
         )
         files = (self.folder.joinpath("c", *map(str, corner)) for corner in corners)
         return all(file.is_file() and file.stat().st_size > 0 for file in files)
+
+    def drop_damaged(self, array: Any) -> None:
+        """None is flushed as it is written, but each has a checksum."""
+        for file in (self.folder / "c").rglob("*"):
+            if file.is_file() and file.name.isdecimal() and predates_boot(file):
+                try:
+                    array.blocks[tuple(map(int, file.relative_to(self.folder / "c").parts))]
+                except (RuntimeError, ValueError):
+                    file.unlink()
 
 
 @dataclass(frozen=True)
@@ -124,7 +133,7 @@ class PartialZarr:
             reason = "its record is damaged"
         if self._continues and reason and not overwrite:
             raise OutputError(f"Cannot continue the unfinished run in {where}: {reason}. --overwrite starts afresh.")
-        self._continues &= not reason and is_zarr(self._array_path)
+        self._continues &= not reason and _opens(self._array_path)
 
     @property
     def stages(self) -> Stages | None:
@@ -154,7 +163,9 @@ class PartialZarr:
                     shutil.rmtree(earlier)
                 self._format.create(self._array_path, **self._layout)
                 self._write_record()
-            return zarr.open_array(self._array_path, mode="r+").with_config({"write_empty_chunks": True})
+            array = zarr.open_array(self._array_path, mode="r+")
+            self.chunks.drop_damaged(array)
+            return array.with_config({"write_empty_chunks": True})
 
     def scratch_folder(self, plan: str, working_bytes: int, parent: Path) -> Path:
         """It outlives a run that stops, and moves if that continues with another parent."""
@@ -223,6 +234,16 @@ class PartialZarr:
             yield
         except OSError as error:
             raise OutputError(f"Cannot write {str(self.path)!r}: {error.strerror or error}.") from error
+
+
+def _opens(folder: Path) -> bool:
+    import zarr
+
+    try:
+        zarr.open_array(folder, mode="r")
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def _is_empty(folder: Path) -> bool:
