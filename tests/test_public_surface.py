@@ -24,7 +24,7 @@ ONLY_RETURNED = (vx.Compiled, vx.Prepared, vx.Shapes, vx.ValidSizes, vx.Value)  
 
 
 def signature(function, skipped=0):
-    parameters = list(inspect.signature(function).parameters.values())[skipped:]
+    parameters = list((inspect.signature(function) if callable(function) else function).parameters.values())[skipped:]
     return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
 
 
@@ -33,7 +33,7 @@ def class_lines(name, kind):
         yield f"{name}: {', '.join(base.__name__ for base in kind.__bases__)}"
         return
     if hasattr(kind, "operator"):
-        yield name + signature(kind.operator, skipped=1)
+        yield name + signature(kind._signature)
     else:
         yield name + ("" if kind in ONLY_RETURNED else signature(kind))
     fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()

@@ -1,4 +1,4 @@
-"""Layers without weights. Each takes the arguments that its operator takes after x, and a `name`."""
+"""Layers without weights. Each takes the arguments that its operator takes after x, but for `out`, and a `name`."""
 
 import inspect
 from collections.abc import Callable
@@ -11,9 +11,15 @@ from voxelith.operators.values import Value
 
 class _Plain(Layer):
     operator: ClassVar[Callable[..., Any]]
+    _signature: ClassVar[inspect.Signature]
+
+    def __init_subclass__(cls) -> None:
+        if "operator" in vars(cls):
+            _, *taken = (each for each in inspect.signature(cls.operator).parameters.values() if each.name != "out")
+            cls._signature = inspect.Signature([*taken, inspect.signature(_Plain.__init__).parameters["name"]])
 
     def __init__(self, *arguments: Any, name: str | None = None, **options: Any) -> None:
-        inspect.signature(type(self).operator).bind(None, *arguments, **options)
+        self._signature.bind(*arguments, **options)
         super().__init__(type(self).operator.__name__, name)
         self._arguments, self._options = arguments, options
 
