@@ -178,8 +178,8 @@ def _with_gradients(sources: Sequence[int], graph: ir.Graph) -> ir.Graph:
     for x in (loss, *inputs):
         if not is_float(x.dtype):
             raise DTypeError(f"Only floats have gradients, but {x.name or 'the first output'} is {x.dtype}.")
-    gradients = passes.differentiate(graph, [full(loss.shape, 1, loss.dtype)], inputs)
-    return ir.Graph([*graph.outputs, *passes.recompute_cheap(graph, gradients)], graph.inputs)
+    gradients = passes.differentiate_leanly(graph, [full(loss.shape, 1, loss.dtype)], inputs)
+    return ir.Graph([*graph.outputs, *gradients], graph.inputs)
 
 
 @lru_cache(maxsize=64)

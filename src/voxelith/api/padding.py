@@ -14,6 +14,7 @@ from voxelith.ops.slicing import Cut, take
 from voxelith.passes.rewriting import copy, rewrite
 from voxelith.runtime import random_key
 from voxelith.shapes import TensorType, format_shape
+from voxelith.shapes.rounding import ceil_div
 from voxelith.tiling.windows import Model
 
 _MOST_VOXELS = 2**56
@@ -71,5 +72,5 @@ def on_true_size(graph: ir.Graph, batch: tuple[int, ...]) -> ir.Graph:
         elif fields and (field := fields[axis]):
             cuts.append(Cut(field.axis, 0, max(y.shape[field.axis] - added[axis] // field.stride, 1)))
         elif len(y.shape) == len(batch):
-            cuts.append(Cut(axis, 0, -(-y.shape[axis] * batch[axis] // padded.shape[axis])))
+            cuts.append(Cut(axis, 0, ceil_div(y.shape[axis] * batch[axis], padded.shape[axis])))
     return ir.Graph([take(result, *cuts)], [x, *constants])

@@ -1,8 +1,8 @@
 """What follows from constants alone is computed once, by the ops' references."""
 
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, MutableMapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from voxelith.ops.fused import Chain
 from voxelith.ops.slicing import Assemble
 from voxelith.ops.views import Reshape
 
+Packed: TypeAlias = MutableMapping[Hashable, Any]  # what follows from the constants alone, for programs of all shapes
+
 _MOST_COMPUTED = 1 << 12  # elements. Kernels do larger arithmetic, and only they have the product's accuracy.
 
 
-def place_constants(graph: Graph, placed: dict[Value, Tensor], packed: dict[Hashable, Any]) -> None:
-    """`packed` keeps them for other programs."""
+def place_constants(graph: Graph, placed: dict[Value, Tensor], packed: Packed) -> None:
     for node in graph.nodes:
         if all(x in placed and placed[x].is_constant for x in node.inputs) and (
             constant := _as_constant(packed, node, [placed[x] for x in node.inputs])
@@ -25,7 +26,7 @@ def place_constants(graph: Graph, placed: dict[Value, Tensor], packed: dict[Hash
             placed[node.outputs[0]] = constant
 
 
-def _as_constant(packed: dict[Hashable, Any], node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
+def _as_constant(packed: Packed, node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
     """The output of a node whose inputs are constants, unless it is left to a kernel."""
     y, key = node.outputs[0], (node.op, *((x.place, x.dtype) for x in inputs))
     if key not in packed:

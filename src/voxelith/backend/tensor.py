@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from voxelith.ir import Array
 from voxelith.ops.reduce import collapsed
 from voxelith.shapes.dtypes import INT64, DType
+from voxelith.shapes.rounding import ceil_div, round_up
 
 CACHE_LINE = 64
 # A larger tensor is gone from the caches before its reader comes.
@@ -207,19 +208,6 @@ def merge_axes(tensors: Sequence[Tensor], reduced: Collection[int] | None = None
 def positions(shape: Sequence[int], axes: Collection[int]) -> Tensor:
     """Its offsets are the row-major indices along these axes. It has no memory."""
     return Tensor.dense([size if axis in axes else 1 for axis, size in enumerate(shape)], INT64).broadcast(shape)
-
-
-def ceil_div(size: int, divisor: int) -> int:
-    return -(-size // divisor)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return ceil_div(size, multiple) * multiple
-
-
-def even_share(size: int, most: int) -> int:
-    """The piece that cuts `size` into the fewest pieces of at most `most`, as evenly as can be."""
-    return ceil_div(size, ceil_div(size, max(most, 1))) if size else 1
 
 
 def odd_lines(elements: int, dtype: DType) -> int:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from voxelith.backend.tensor import ceil_div, even_share, round_up
 from voxelith.cpu.builder import Builder, Int
 from voxelith.cpu.kernel import Arguments
+from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 WIDEST_VECTOR = 16
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from voxelith.backend.folds import SUM
-from voxelith.backend.tensor import Tensor, ceil_div, even_share, odd_lines, round_up
+from voxelith.backend.tensor import Tensor, odd_lines
 from voxelith.cpu.blocks import cut, each_block
 from voxelith.cpu.builder import Builder, Int, Pointer, Variable, Vector
 from voxelith.cpu.copy import add_copy, contiguous
@@ -23,6 +23,7 @@ from voxelith.cpu.reductions import add_reduction
 from voxelith.ops.conv import WeightGradient
 from voxelith.ops.window import Axis
 from voxelith.shapes.dtypes import FLOAT64, DType, arithmetic
+from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 _RUN = 1024  # voxels: at most 256 terms in a lane
 _MOST_ROWS, _MOST_COLUMNS = 64, 256

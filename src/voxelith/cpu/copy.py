@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from voxelith.backend.tensor import Tensor, merge_axes, round_up
+from voxelith.backend.tensor import Tensor, merge_axes
 from voxelith.cpu.blocks import cut, each_block, fill_block
 from voxelith.cpu.builder import Builder, Vector
 from voxelith.cpu.kernel import Launch, Schedule, View, lane_dtype
 from voxelith.cpu.program import Program
 from voxelith.cpu.sweep import Lines, Sweep
 from voxelith.shapes.dtypes import DType
+from voxelith.shapes.rounding import round_up
 
 _TASK_ELEMENTS = 1 << 16
 _TRANSPOSED_ROWS = 1024

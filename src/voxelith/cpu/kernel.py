@@ -14,13 +14,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from voxelith.backend.tensor import CACHE_LINE, Tensor, round_up
+from voxelith.backend.tensor import CACHE_LINE, Tensor
 from voxelith.cpu import cache, jit
 from voxelith.cpu.builder import Builder, Index, Int, Pointer
 from voxelith.cpu.targets import Target
 from voxelith.cpu.threads import in_parallel
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType
+from voxelith.shapes.rounding import round_up
 
 Arguments: TypeAlias = Mapping[str, int | float | Sequence[int] | Tensor]
 

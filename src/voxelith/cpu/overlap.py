@@ -3,12 +3,13 @@
 from itertools import product
 
 from voxelith.backend.placement import patches
-from voxelith.backend.tensor import Tensor, ceil_div
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.copy import add_copy
 from voxelith.cpu.program import Program
 from voxelith.cpu.sweep import Lines, Sweep
 from voxelith.ops.columns import OverlapAdd
 from voxelith.shapes.dtypes import arithmetic
+from voxelith.shapes.rounding import ceil_div
 
 
 def add_overlapping(program: Program, op: OverlapAdd, x: Tensor, y: Tensor) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
+from voxelith.backend.constants import Packed
 from voxelith.backend.steps import Step
 from voxelith.backend.tensor import Tensor
 from voxelith.cpu.kernel import Launch
@@ -16,7 +16,7 @@ class Program:
     threads: int
     algorithm: str
     # What follows from the constants alone, such as weights in a kernel's order. Programs for all shapes share it.
-    packed: dict[Hashable, Any]
+    packed: Packed
     compiles: bool = True  # at once, and not when a step first runs
     steps: list[Step] = field(default_factory=list)
     packed_bytes: dict[Hashable, int] = field(default_factory=dict)  # what its runs may add to `packed`, by key

@@ -20,7 +20,7 @@ import numpy as np
 from voxelith.backend.folds import SUM, Fold
 from voxelith.backend.functions import floor
 from voxelith.backend.steps import Step
-from voxelith.backend.tensor import Tensor, ceil_div
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.builder import Builder, Condition, Int, Pointer, Vector
 from voxelith.cpu.folds import Totals
 from voxelith.cpu.kernel import Arguments, Frame, Launch, Schedule, View, lane_dtype
@@ -29,6 +29,7 @@ from voxelith.cpu.scatter import Scattering, scatter_arguments
 from voxelith.ir import Array
 from voxelith.ops.roi import Roi, RoiAlign, RoiPool, RoiSpread
 from voxelith.shapes.dtypes import FLOAT64, INT64, DType, arithmetic
+from voxelith.shapes.rounding import ceil_div
 
 _TASK_OUTPUTS = 256
 _BLOCK_ELEMENTS = 1 << 17

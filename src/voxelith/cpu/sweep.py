@@ -16,13 +16,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from voxelith.backend.folds import Fold, choose
-from voxelith.backend.tensor import CACHE_LINE, Tensor, ceil_div, merge_axes, odd_lines
+from voxelith.backend.tensor import CACHE_LINE, Tensor, merge_axes, odd_lines
 from voxelith.cpu.blocks import Block, cut, each_block, fill_block
 from voxelith.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
 from voxelith.cpu.folds import State, across_lanes
 from voxelith.cpu.kernel import Launch, Schedule, dot, lane_dtype, section
 from voxelith.cpu.program import Program
 from voxelith.shapes.dtypes import FLOAT64, DType
+from voxelith.shapes.rounding import ceil_div
 
 # A tensor of this name has no memory: loading it gives each element's offset.
 POSITION = "position"

@@ -1,6 +1,7 @@
 """Layouts for tensors between convolutions."""
 
-from voxelith.backend.tensor import CACHE_LINE, Tensor, odd_lines, round_up
+from voxelith.backend.tensor import CACHE_LINE, Tensor, odd_lines
+from voxelith.shapes.rounding import round_up
 
 
 def working_tensor(like: Tensor, channels_last: bool) -> Tensor:

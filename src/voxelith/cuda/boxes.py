@@ -7,10 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from voxelith.backend.placement import fastest_axis
-from voxelith.backend.tensor import Tensor, ceil_div
+from voxelith.backend.tensor import Tensor
 from voxelith.cuda.kernel import Kernel
 from voxelith.cuda.layouts import VECTOR_BYTES, extent, padded_axis, strides_alignment
 from voxelith.cuda.tiles import Index, Mask, Tile, along, every
+from voxelith.shapes.rounding import ceil_div
 
 _ACROSS = 32  # elements of a box along the fastest axis of a tensor in another layout
 WARP = 32

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from voxelith.backend.expressions import register_dtype
-from voxelith.backend.tensor import Tensor, ceil_div, round_up
+from voxelith.backend.tensor import Tensor
 from voxelith.cuda.layouts import VECTOR_BYTES, alignment, strides_alignment
 from voxelith.cuda.tiles import Index, Mask, Shape, Tile, common_shape, type_name
 from voxelith.shapes.dtypes import BOOL, INT32, INT64, UINT64, DType, Number
+from voxelith.shapes.rounding import ceil_div, round_up
 
 _NARROW_LIMIT = (1 << 31) - (1 << 20)  # The rest is for tiles that overhang.
 _ARGUMENT_BATCH = 16  # Triton may build a launcher in C for each number of arguments.

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from voxelith.backend.tensor import Tensor, round_up
+from voxelith.backend.tensor import Tensor
 from voxelith.shapes.dtypes import DType
+from voxelith.shapes.rounding import round_up
 
 VECTOR_BYTES = 16
 

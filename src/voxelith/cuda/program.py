@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from voxelith.backend.constants import Packed
 from voxelith.backend.steps import Step
 from voxelith.backend.tensor import Tensor
 from voxelith.cuda.kernel import Kernel
@@ -50,7 +51,7 @@ class Launch:
 class Program:
     shared_bytes: int  # that one thread block may have
     algorithm: str
-    packed: dict[Hashable, Any]  # what follows from the constants alone. Programs for all shapes share it.
+    packed: Packed
     steps: list[Step] = field(default_factory=list)
     codes: set[Code] = field(default_factory=set)
     converted: dict[Hashable, Tensor] = field(default_factory=dict)  # copies in another layout, by their original

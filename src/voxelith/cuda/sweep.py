@@ -11,12 +11,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Self
 
 from voxelith.backend.folds import Fold, choose
-from voxelith.backend.tensor import Tensor, ceil_div, merge_axes
+from voxelith.backend.tensor import Tensor, merge_axes
 from voxelith.cuda.boxes import Boxes, Place
 from voxelith.cuda.kernel import Kernel, Variables
 from voxelith.cuda.program import Program
 from voxelith.cuda.tiles import Index, Tile
 from voxelith.shapes.dtypes import INT32, DType
+from voxelith.shapes.rounding import ceil_div
 
 BOX_ELEMENTS = 2048
 ENOUGH_PROGRAMS = 1024  # to fill the largest GPU

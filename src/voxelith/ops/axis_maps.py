@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxelith.ir import Array
+from voxelith.shapes.rounding import ceil_div
 
 
 class Entries(NamedTuple):
@@ -95,7 +96,9 @@ class Transposed(AxisMap):
     @property
     def most_terms(self) -> int:
         if isinstance(windows := self.original, Sliding):
-            return min(-(-windows.kernel * math.gcd(windows.stride, windows.dilation) // windows.stride), self.inputs)
+            return min(
+                ceil_div(windows.kernel * math.gcd(windows.stride, windows.dilation), windows.stride), self.inputs
+            )
         return super().most_terms
 
     def entries(self) -> Entries:

@@ -17,6 +17,7 @@ from voxelith.ops.views import full
 from voxelith.ops.window import Window, along
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import INT64, extremes, lowest_finite
+from voxelith.shapes.rounding import ceil_div
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Adaptive:
 
     def members(self, index: int, size: int) -> list[tuple[list[int], int]]:
         bins = self._bins(index) or size
-        cells = [range(o * size // bins, -(-(o + 1) * size // bins)) for o in range(bins)]
+        cells = [range(o * size // bins, ceil_div((o + 1) * size, bins)) for o in range(bins)]
         return [(list(window), len(window)) for window in cells]
 
     def attributes(self) -> list[str]:

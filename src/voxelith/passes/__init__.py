@@ -6,7 +6,7 @@ from voxelith.passes.fusion import fuse
 from voxelith.passes.mode import running_statistics, set_mode
 from voxelith.passes.ordering import shallowest_first
 from voxelith.passes.receptive_field import Field, receptive_fields
-from voxelith.passes.recomputing import recompute_cheap
+from voxelith.passes.recomputing import differentiate_leanly
 from voxelith.passes.rewriting import snapshot, without_data
 from voxelith.passes.stages import Stages, find_stages
 
@@ -15,12 +15,12 @@ __all__ = [
     "Pullback",
     "Stages",
     "differentiate",
+    "differentiate_leanly",
     "expand",
     "expand_to_differentiate",
     "find_stages",
     "fuse",
     "receptive_fields",
-    "recompute_cheap",
     "running_statistics",
     "set_mode",
     "shallowest_first",

@@ -1,18 +1,21 @@
 """Computes a large activation again for the gradients, where that costs little more than writing it."""
 
 import math
+from collections.abc import Sequence
 
 from voxelith.ir import Graph, Node, Value, Values
 from voxelith.ops.activation import Activation
 from voxelith.ops.conv import Conv
+from voxelith.passes.differentiation import differentiate
 from voxelith.passes.rewriting import copy, rewrite
 
 _MOST_CHANNELS, _MOST_TAPS = 4, 27
 _LEAST_ELEMENTS = 1 << 22
 
 
-def recompute_cheap(forward: Graph, gradients: Values) -> list[Value]:
-    """It takes a convolution that widens a few channels, as a first layer does, with any activation after it."""
+def differentiate_leanly(forward: Graph, cotangents: Sequence[Value | None], sources: Values) -> list[Value]:
+    """As `differentiate`. It repeats a convolution that widens a few channels, with any activation after it."""
+    gradients = differentiate(forward, cotangents, sources)
     again: dict[Value, Value] = {}
     for node in forward.nodes:
         if _widens(node) or (isinstance(node.op, Activation) and node.inputs[0] in again):
@@ -21,7 +24,7 @@ def recompute_cheap(forward: Graph, gradients: Values) -> list[Value]:
     def later(node: Node, inputs: Values) -> Values:
         return node.outputs if node.outputs[0] in forward.names else copy(node, [again.get(x, x) for x in inputs])
 
-    return rewrite(Graph(gradients), later) if again else list(gradients)
+    return rewrite(Graph(gradients), later) if again else gradients
 
 
 def _widens(node: Node) -> bool:

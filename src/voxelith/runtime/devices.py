@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from voxelith import cpu, cuda, passes
+from voxelith.backend.constants import Packed
 from voxelith.backend.tensor import Tensor
 from voxelith.errors import DeviceError
 from voxelith.ir import Graph
@@ -31,7 +32,7 @@ class Method:
         inputs: Sequence[Tensor],
         out: Tensor | None,
         threads: int,
-        packed: dict[Hashable, Any],
+        packed: Packed,
         compiles: bool = True,
         leading: int = 1,
     ) -> AnyPlan:

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import count
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from voxelith import cpu, passes
+from voxelith.backend.constants import Packed
 from voxelith.cuda import DeviceArray
 from voxelith.errors import ArgumentError, DeviceError, OutOfMemoryError
 from voxelith.ir import Array, Graph, Value
@@ -93,9 +94,7 @@ class Executable:
     def _thread_count(self) -> int:
         return int(self._threads or cpu.default_threads())
 
-    def _new_plan(
-        self, arguments: Sequence[AnyArray], out: AnyArray | None, method: Method, packed: dict[Hashable, Any]
-    ) -> AnyPlan:
+    def _new_plan(self, arguments: Sequence[AnyArray], out: AnyArray | None, method: Method, packed: Packed) -> AnyPlan:
         describe: Callable[[Any], cpu.Tensor] = cpu.Tensor.like if method.gpu is None else on_gpu
         tensors = [*map(describe, arguments), *self._constants]
         graph = passes.specialise(self._graph, [TensorType(tensor.shape, tensor.dtype) for tensor in tensors])
@@ -119,7 +118,7 @@ class Executable:
         tensors: Sequence[cpu.Tensor],
         out: cpu.Tensor | None,
         method: Method,
-        packed: dict[Hashable, Any],
+        packed: Packed,
         compiles: bool = True,
     ) -> AnyPlan:
         graph = passes.set_mode(graph, self._training, self._updated)

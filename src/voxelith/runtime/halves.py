@@ -30,8 +30,8 @@ class Halves:
     ) -> None:
         graph = passes.expand_to_differentiate(graph)
         cotangents = [Value(None, y.type) if index in seeded else None for index, y in enumerate(graph.outputs)]
-        gradients = passes.differentiate(graph, cotangents, [graph.inputs[index] for index in sources])
-        gradients, seeds = passes.recompute_cheap(graph, gradients), [seed for seed in cotangents if seed is not None]
+        gradients = passes.differentiate_leanly(graph, cotangents, [graph.inputs[index] for index in sources])
+        seeds = [seed for seed in cotangents if seed is not None]
         # The caller may edit a result, so the second half must read another tensor. If it reads none, this is fused.
         results = [Cast(y.dtype)(y) for y in graph.outputs]
         self._inputs, self._seeds = (

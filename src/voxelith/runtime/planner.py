@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from voxelith.backend.steps import Step
-from voxelith.backend.tensor import CACHE_LINE, Tensor, round_up
+from voxelith.backend.tensor import CACHE_LINE, Tensor
+from voxelith.shapes.rounding import round_up
 
 
 @dataclass(frozen=True)

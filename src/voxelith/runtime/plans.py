@@ -1,10 +1,11 @@
 """The latest plans for one set of weights. What they pack is shared, and lives as long as a plan that uses it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
+from voxelith.backend.constants import Packed
 from voxelith.runtime.devices import AnyPlan
 
 
@@ -22,8 +23,8 @@ class Plans:
     def get(self, key: Hashable) -> AnyPlan | None:
         return self._plans.get(key)
 
-    def add(self, key: Hashable, make: Callable[[dict[Hashable, Any]], AnyPlan]) -> AnyPlan:
-        plan = make(_Packed(self._packed))
+    def add(self, key: Hashable, make: Callable[[Packed], AnyPlan]) -> AnyPlan:
+        plan = make(_Shared(self._packed))
         self._plans = dict([*list(self._plans.items())[1 - self._most :], (key, plan)])
         return plan
 
@@ -33,22 +34,25 @@ class _Entry:
     value: Any  # It may be None or a flag, to which no weak reference can point.
 
 
-class _Packed(dict[Hashable, Any]):
-    """One plan's entries. It takes those that it lacks from the other plans."""
+class _Shared(MutableMapping[Hashable, Any]):
+    """One plan's entries. It takes those that it lacks from the other plans, and the first value for a key stands."""
 
     def __init__(self, shared: WeakValueDictionary[Hashable, _Entry]) -> None:
-        self._shared, self._held = shared, list[_Entry]()
+        self._shared, self._held = shared, dict[Hashable, _Entry]()
 
-    def __contains__(self, key: Hashable) -> bool:
-        return super().__contains__(key) or ((entry := self._shared.get(key)) is not None and self._hold(key, entry))
+    def __getitem__(self, key: Hashable) -> Any:
+        if key not in self._held:
+            self._held[key] = self._shared[key]
+        return self._held[key].value
 
     def __setitem__(self, key: Hashable, value: Any) -> None:
-        self._hold(key, self._shared.setdefault(key, _Entry(value)))
+        self._held[key] = self._shared.setdefault(key, _Entry(value))
 
-    def get(self, key: Hashable, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+    def __delitem__(self, key: Hashable) -> None:
+        del self._held[key]
 
-    def _hold(self, key: Hashable, entry: _Entry) -> bool:
-        self._held.append(entry)
-        super().__setitem__(key, entry.value)
-        return True
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._held)
+
+    def __len__(self) -> int:
+        return len(self._held)

@@ -17,6 +17,7 @@ from voxelith.ops.elementwise import Elementwise
 from voxelith.ops.reduce import ArgMax
 from voxelith.ops.slicing import Assemble, Slice
 from voxelith.ops.views import Broadcast, Constant, Reshape, Transpose
+from voxelith.shapes.rounding import ceil_div, round_up
 from voxelith.tiling.parts import Part, Trace
 from voxelith.tiling.totals import COMBINING_BYTES
 
@@ -38,9 +39,9 @@ def nbytes(x: Value) -> int:
 def tile_lengths(size: int, multiple: int = 1) -> list[int]:
     """From the whole axis down. Round lengths keep strides in phase, so that the inner tiles share one plan."""
     lengths, count = {size}, 2
-    while (even := -(-size // count)) >= SHORTEST_TILE:
+    while (even := ceil_div(size, count)) >= SHORTEST_TILE:
         step = multiple if multiple > 1 else min(1 << max(even.bit_length() - 3, 0), 32)
-        lengths.add(min(-(-even // step) * step, size))
+        lengths.add(min(round_up(even, step), size))
         count = max(count + 1, count * 5 // 4)
     return sorted(lengths, reverse=True)
 

@@ -21,6 +21,7 @@ from voxelith.runtime.family import Family, packed_bytes, working_bytes
 from voxelith.runtime.plan import Plan
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType
+from voxelith.shapes.rounding import round_up
 from voxelith.storage.boxes import Box, Grid, Index, common, cut, shape_of, slices, whole
 from voxelith.tiling.costs import tile_lengths
 from voxelith.tiling.planner import Setting
@@ -143,7 +144,7 @@ class Blending(Stage):
                 self._run(window, stores[INPUT], session, share, partial(blend, window, cells))
 
     def _rounded_out(self, box: Box) -> Box:
-        return tuple(range(r.start // n * n, -(-r.stop // n) * n) for r, n in zip(box, self.cell, strict=True))
+        return tuple(range(r.start // n * n, round_up(r.stop, n)) for r, n in zip(box, self.cell, strict=True))
 
     def _run(
         self, window: Box, volume: Store, session: Session, progress: Progress, blend: Callable[..., None]
@@ -210,7 +211,7 @@ def _options(stage: Blending, axis: int) -> Iterator[tuple[int, int, int, int, i
     """A tile's length; the tiles; the windows that they run; the cells that one spans, and that it hands on."""
     places, cell = stage.places[axis], stage.cell[axis]
     size = stage.shape[2 + axis]
-    ends = [(max(window.start, 0) // cell * cell, -(-window.stop // cell) * cell) for window in places]
+    ends = [(max(window.start, 0) // cell * cell, round_up(window.stop, cell)) for window in places]
     span = max(stop - start for start, stop in ends)
     carried = max((stop - start for (_, stop), (start, _) in pairwise(ends)), default=0)
     for length in tile_lengths(size, cell):

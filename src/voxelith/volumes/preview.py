@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from voxelith.errors import OutputError
 from voxelith.files import atomic_write, check_writable
 from voxelith.ir import Array
+from voxelith.shapes.rounding import ceil_div
 from voxelith.storage.boxes import Box, cut, shape_of, slices, whole
 from voxelith.storage.pieces import Sliceable, pieces, read_box
 from voxelith.volumes.labels import colour
@@ -66,7 +67,7 @@ def write_preview(path: Path, scan: Volume, result: Volume) -> None:
 
     cuts = [plane(labels, axis) for axis in range(3)]
     legend = _legend(np.concatenate([each.ravel() for each in cuts]), names)
-    picture = Image.new("RGB", (3 * _PANEL, _PANEL + _LINE * -(-len(legend) // _COLUMNS)))
+    picture = Image.new("RGB", (3 * _PANEL, _PANEL + _LINE * ceil_div(len(legend), _COLUMNS)))
     for axis, (name, sides) in enumerate(_VIEWS if is_anatomical else _PLAIN_VIEWS):
         width, height = np.delete(pixels, axis).tolist()
         panel = _overlay(values[axis], cuts[axis], window, (width, height))
@@ -103,7 +104,7 @@ def _legible(name: str, label: int) -> tuple[str, Any]:
 
 def _sampled(array: Sliceable, box: Box) -> Array:
     """Of the first channel. A plane may not fit in memory, so no more of it is kept than the picture can show."""
-    taken = [cells[:: -(-len(cells) // (2 * _PANEL))] for cells in box]
+    taken = [cells[:: ceil_div(len(cells), 2 * _PANEL)] for cells in box]
     found, channel = np.empty(shape_of(tuple(taken)), array.dtype), (range(1),) * (len(array.shape) - 3)
     for part in cut(whole(found.shape), [max(_PANEL // cells.step, 1) for cells in taken]):
         own = [cells[at.start : at.stop] for cells, at in zip(taken, part, strict=True)]

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from voxelith.backend.expressions import register_dtype
-from voxelith.backend.tensor import ceil_div
 from voxelith.cpu.builder.conversions import element_type, from_memory, memory_dtype, to_memory
 from voxelith.cpu.builder.scalars import Condition, Index, Int, Register
 from voxelith.cpu.builder.vectors import Vector
 from voxelith.shapes.dtypes import INT64, DType
+from voxelith.shapes.rounding import ceil_div
 
 
 @dataclass(frozen=True, eq=False)

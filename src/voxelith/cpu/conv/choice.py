@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from voxelith.backend.tensor import ceil_div
 from voxelith.cpu.conv.depthwise import Depthwise, depthwise_tiles
 from voxelith.cpu.conv.direct_channels import MOST_VOXELS, DirectChannels
 from voxelith.cpu.conv.direct_rows import DirectRows
@@ -23,6 +22,7 @@ from voxelith.cpu.conv.winograd_channels import MOST_TILES, WinogradChannels
 from voxelith.cpu.conv.winograd_rows import LONGEST_HALO, WinogradRows
 from voxelith.cpu.targets import Target
 from voxelith.ir import Array
+from voxelith.shapes.rounding import ceil_div
 
 # Filters on so few channels are usually exact by design: masks, counts, derivatives. Winograd would blur them.
 _MOST_EXACT_CHANNELS = 4

@@ -7,7 +7,7 @@ walks along the depth, and keeps the padded planes under its window in a ring.
 import math
 from dataclasses import dataclass
 
-from voxelith.backend.tensor import Tensor, ceil_div, even_share, round_up
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.builder import Builder, Int, Pointer, Variable, Vector
 from voxelith.cpu.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Layer, Operands, Tile, each_run
 from voxelith.cpu.conv.output import output_stage
@@ -15,6 +15,7 @@ from voxelith.cpu.conv.product import LONGEST_CHAIN
 from voxelith.cpu.kernel import Launch, section
 from voxelith.cpu.targets import Target
 from voxelith.ir import Array
+from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 _RING_BYTES = 32 << 10  # within the first-level cache
 _BLOCK_PLANES, _BLOCK_COLUMNS = 32, 128

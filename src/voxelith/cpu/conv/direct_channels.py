@@ -13,7 +13,7 @@ from itertools import product
 
 import numpy as np
 
-from voxelith.backend.tensor import CACHE_LINE, Tensor, aligned_zeros, ceil_div, even_share, round_up
+from voxelith.backend.tensor import CACHE_LINE, Tensor, aligned_zeros
 from voxelith.cpu.builder import Builder, Int, Pointer, Variable
 from voxelith.cpu.conv.costs import step_cycles
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Operands, each_run
@@ -23,6 +23,7 @@ from voxelith.cpu.conv.product import LONGEST_CHAIN, Accumulators, taps
 from voxelith.cpu.kernel import Launch, section
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import INT64
+from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 MOST_VOXELS = 8  # in a tile: each holds a general register
 

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from voxelith.backend.tensor import Tensor, ceil_div, even_share, round_up
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.builder import Builder, Index, Int, Pointer, Vector
 from voxelith.cpu.conv.costs import row_step_cycles
 from voxelith.cpu.conv.heads import classify
@@ -22,6 +22,7 @@ from voxelith.cpu.conv.product import LONGEST_CHAIN, blocked_sum, filter_runs, t
 from voxelith.cpu.kernel import Launch, section
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import INT64
+from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 _BLOCK_VECTORS, _ENOUGH_BLOCKS = 64, 128
 _FIELDS = 4  # of a vector's record

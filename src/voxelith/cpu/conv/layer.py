@@ -10,12 +10,13 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-from voxelith.backend.tensor import Tensor, ceil_div, even_share
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.builder import Builder, Condition, Index, Int, Vector
 from voxelith.cpu.conv.stages import Stage
 from voxelith.cpu.kernel import Arguments, Launch, Schedule, View
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import DType
+from voxelith.shapes.rounding import ceil_div, even_share
 
 CHANNEL_AXIS, WIDTH_AXIS = 1, 4
 

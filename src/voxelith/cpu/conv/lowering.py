@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from voxelith.backend.steps import Step
-from voxelith.backend.tensor import Tensor, ceil_div
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.conv.choice import REPACKED, SCARCE, Choice, choose, may_round
 from voxelith.cpu.conv.direct_rows import DirectRows
 from voxelith.cpu.conv.heads import MOST_CLASSES
@@ -20,6 +20,7 @@ from voxelith.ir import Array
 from voxelith.ops.conv import Conv, ConvTranspose
 from voxelith.ops.window import Axis
 from voxelith.shapes.dtypes import FLOAT32, DType, arithmetic
+from voxelith.shapes.rounding import ceil_div
 
 _MANY_WEIGHTS = 1 << 23
 _LEAST_MOMENT_VOXELS, _MOST_MOMENT_SAMPLES = 1 << 14, 64  # Each sample is then a launch.

@@ -12,7 +12,7 @@ from functools import cache, reduce
 
 import numpy as np
 
-from voxelith.backend.tensor import Tensor, aligned_zeros, ceil_div, odd_lines
+from voxelith.backend.tensor import Tensor, aligned_zeros, odd_lines
 from voxelith.cpu.blocks import cut, each_block
 from voxelith.cpu.builder import Builder
 from voxelith.cpu.conv.axis_passes import Rows, along
@@ -23,6 +23,7 @@ from voxelith.cpu.kernel import Launch, Schedule, View, section
 from voxelith.cpu.targets import Target
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import FLOAT64, INT64, DType
+from voxelith.shapes.rounding import ceil_div
 
 _ROW = 128  # elements that the kernel transforms together
 _TASK_CHANNELS = 64

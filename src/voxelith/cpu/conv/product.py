@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from voxelith.backend.tensor import ceil_div, even_share
 from voxelith.cpu.builder import Builder, Index, Int, Pointer, Variable, Vector
 from voxelith.cpu.conv.layer import Tile
 from voxelith.cpu.targets import Target
+from voxelith.shapes.rounding import ceil_div, even_share
 
 # Rounding error grows with the length of a sum, so one chain of additions takes about this many terms at most.
 LONGEST_CHAIN = 2048

@@ -15,8 +15,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from voxelith.backend.tensor import ceil_div
 from voxelith.cpu.builder import Int, Vector
+from voxelith.shapes.rounding import ceil_div
 
 Matrix: TypeAlias = list[list[Fraction]]
 

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from voxelith.backend.tensor import round_up
 from voxelith.cpu.builder import Builder, Int, Pointer
 from voxelith.cpu.conv.direct_rows import Block, DirectRows
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, Extent, Operands
 from voxelith.cpu.conv.output import OutputStage
 from voxelith.cpu.copy import transposed
+from voxelith.shapes.rounding import round_up
 
 
 @dataclass(frozen=True)

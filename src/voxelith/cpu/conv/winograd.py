@@ -17,12 +17,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from voxelith.backend.tensor import ceil_div, even_share
 from voxelith.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
 from voxelith.cpu.conv.layer import ConvSchedule, Extent, InputStage, Operands
 from voxelith.cpu.conv.output import OutputStage
 from voxelith.cpu.conv.transforms import Transform
 from voxelith.cpu.kernel import Arguments
+from voxelith.shapes.rounding import ceil_div, even_share
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
-from voxelith.backend.tensor import CACHE_LINE, Tensor, ceil_div, even_share, odd_lines, round_up
+from voxelith.backend.tensor import CACHE_LINE, Tensor, odd_lines
 from voxelith.cpu.builder import Builder, Index, Int, Pointer
 from voxelith.cpu.conv.costs import spill_cycles, step_cycles
 from voxelith.cpu.conv.layer import CHANNEL_AXIS, Extent, Operands
@@ -19,6 +19,7 @@ from voxelith.cpu.conv.product import Accumulators
 from voxelith.cpu.conv.winograd import Visitor, WinogradSchedule
 from voxelith.cpu.kernel import Launch, section
 from voxelith.ir import Array
+from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 MOST_TILES = 14  # in a micro-kernel
 

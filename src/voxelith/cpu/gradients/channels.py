@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from voxelith.backend.tensor import CACHE_LINE, Tensor, aligned_zeros, ceil_div, odd_lines, round_up
+from voxelith.backend.tensor import CACHE_LINE, Tensor, aligned_zeros, odd_lines
 from voxelith.cpu.blocks import Block, cut, each_block
 from voxelith.cpu.builder import Builder, Condition, Int, Pointer, Variable
 from voxelith.cpu.conv.axis_passes import Linear, Rows, along
@@ -21,6 +21,7 @@ from voxelith.cpu.conv.product import Accumulators, filter_runs
 from voxelith.cpu.conv.transforms import IDENTITY, Transform
 from voxelith.cpu.kernel import Launch, Schedule, View, section
 from voxelith.shapes.dtypes import FLOAT64, DType
+from voxelith.shapes.rounding import ceil_div, round_up
 
 LONGEST_SUM = 256  # tiles
 _BLOCK_TILES = 32

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from voxelith.backend.folds import SUM
-from voxelith.backend.tensor import Tensor, ceil_div, even_share
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.blocks import cut, each_block
 from voxelith.cpu.builder import Builder, Condition, Int, Pointer, Variable
 from voxelith.cpu.conv.layer import Extent, Layer
@@ -16,6 +16,7 @@ from voxelith.cpu.gradients.channels import LONGEST_SUM
 from voxelith.cpu.kernel import Launch, Schedule, View, section
 from voxelith.cpu.targets import Target
 from voxelith.shapes.dtypes import FLOAT64, DType
+from voxelith.shapes.rounding import ceil_div, even_share
 
 
 def suits_depthwise(target: Target, layer: Layer) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from voxelith.backend.folds import SUM
 from voxelith.backend.steps import Step
-from voxelith.backend.tensor import Tensor, ceil_div, even_share, round_up
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.contraction import add_weight_gradient
 from voxelith.cpu.conv.choice import may_round
 from voxelith.cpu.conv.layer import Extent, Layer
@@ -28,6 +28,7 @@ from voxelith.cpu.working import working_tensor
 from voxelith.ir import Array
 from voxelith.ops.conv import Conv, WeightGradient
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType, arithmetic
+from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 Gradient = ChannelGradient | DepthwiseGradient
 

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxelith.backend.tensor import Tensor, ceil_div, even_share, round_up
+from voxelith.backend.tensor import Tensor
 from voxelith.cpu.resample.kernel import Columns, Fetch
 from voxelith.cpu.resample.taps import SlidingTaps, as_windows, taps_of
 from voxelith.cpu.targets import Target
 from voxelith.ir import Array
 from voxelith.ops.axis_maps import AxisMap, Entries, Sliding
 from voxelith.shapes.dtypes import INT32, INT64, DType
+from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 _MOST_UNROLLED = 5
 _ROW_ELEMENTS = 1 << 12  # of a scratch row, where the windows allow

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxelith.backend.folds import Fold, as_reduction, window_fold
-from voxelith.backend.tensor import Tensor, ceil_div, even_share, odd_lines, positions, round_up
+from voxelith.backend.tensor import Tensor, odd_lines, positions
 from voxelith.cpu.blocks import cut, fill_block
 from voxelith.cpu.copy import add_copy
 from voxelith.cpu.kernel import Launch, lane_dtype
@@ -21,6 +21,7 @@ from voxelith.cpu.resample.taps import SlidingTaps, taps_of
 from voxelith.ops.axis_maps import Sliding
 from voxelith.ops.resample import Maps, MaxResample, Resample
 from voxelith.shapes.dtypes import extremes
+from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 _TASK_ELEMENTS = 1 << 16, 1 << 19  # Between these, larger tasks read less of their neighbours' inputs.
 _ENOUGH_TASKS = 64

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from voxelith.backend.tensor import ceil_div, round_up
 from voxelith.cuda.boxes import power_above
 from voxelith.cuda.conv.layer import DEPTH, Layer
 from voxelith.cuda.conv.unfolded import pitch_of, row_count, vector_of
 from voxelith.shapes.dtypes import FLOAT32, DType
+from voxelith.shapes.rounding import ceil_div, round_up
 
 LEAST_SIDE = 16
 _LEAST_PROGRAMS = 128  # about one for each multiprocessor

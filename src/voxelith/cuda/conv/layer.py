@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from voxelith.backend.chains import Formula
-from voxelith.backend.tensor import Tensor, ceil_div
+from voxelith.backend.tensor import Tensor
 from voxelith.cuda.boxes import Place
 from voxelith.cuda.kernel import Kernel
 from voxelith.cuda.tiles import Index, Tile
+from voxelith.shapes.rounding import ceil_div
 
 BATCH, GROUP, CHANNEL, DEPTH, HEIGHT, WIDTH = range(6)
 SPATIAL = (DEPTH, HEIGHT, WIDTH)

@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 
 from voxelith.backend.placement import fastest_axis
-from voxelith.backend.tensor import Tensor, ceil_div
+from voxelith.backend.tensor import Tensor
 from voxelith.cuda.boxes import Place
 from voxelith.cuda.conv import blocks
 from voxelith.cuda.conv.layer import BATCH, CHANNEL, DEPTH, GROUP, SPATIAL, WIDTH, Layer, Output
@@ -19,6 +19,7 @@ from voxelith.cuda.layouts import channels_last, vector_lanes
 from voxelith.cuda.program import Program
 from voxelith.cuda.tiles import Index, Tile, every
 from voxelith.shapes.dtypes import FLOAT32
+from voxelith.shapes.rounding import ceil_div
 
 
 def add_product(program: Program, layer: Layer, output: Output) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from voxelith.backend.folds import SUM
-from voxelith.backend.tensor import Tensor, ceil_div
+from voxelith.backend.tensor import Tensor
 from voxelith.cuda.boxes import Boxes, Place
 from voxelith.cuda.conv import blocks
 from voxelith.cuda.conv.layer import BATCH, CHANNEL, DEPTH, GROUP, SPATIAL, Layer
@@ -17,6 +17,7 @@ from voxelith.cuda.reductions import add_reduction
 from voxelith.cuda.sweep import ENOUGH_PROGRAMS
 from voxelith.cuda.tiles import every
 from voxelith.shapes.dtypes import FLOAT32, arithmetic
+from voxelith.shapes.rounding import ceil_div
 
 LONGEST_SUM = 4096  # terms that are added to one float32 in a row
 _LEAST_STEPS = 8  # of a share

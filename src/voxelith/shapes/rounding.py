@@ -1,0 +1,14 @@
+"""Division of sizes that rounds up."""
+
+
+def ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
+def even_share(size: int, most: int) -> int:
+    """The piece that cuts `size` into the fewest pieces of at most `most`, as evenly as can be."""
+    return ceil_div(size, ceil_div(size, max(most, 1))) if size else 1
