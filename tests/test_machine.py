@@ -13,7 +13,7 @@ from stress.harness import Child
 
 import voxelith as vx
 from voxelith.api import parameters
-from voxelith.cpu import cache, default_threads, jit, kernel, threads
+from voxelith.cpu import cache, default_threads, jit, kernel, parallel, threads
 from voxelith.runtime.plan import _LONG_CYCLES
 from voxelith.runtime.plans import Plans
 
@@ -118,29 +118,28 @@ def test_container_quotas(tmp_path, membership, files, want):
 
 def test_work_really_runs_on_as_many_threads_as_asked():
     meeting, seen = threading.Barrier(3, timeout=60), set()
-    threads.in_parallel(lambda index: (meeting.wait(), seen.add((index, threading.get_ident()))), 3)
+    parallel.in_parallel(lambda index: (meeting.wait(), seen.add((index, threading.get_ident()))), 3)
     assert [len(set(column)) for column in zip(*seen, strict=True)] == [3, 3]
 
 
 def test_an_error_on_any_thread_reaches_the_caller():
     meeting = threading.Barrier(2, timeout=60)
     with pytest.raises(ZeroDivisionError):
-        threads.in_parallel(lambda index: (meeting.wait(), 1 / (1 - index)), 2)
+        parallel.in_parallel(lambda index: (meeting.wait(), 1 / (1 - index)), 2)
 
 
 @pytest.mark.parametrize("stop", [None, lambda: None])
 def test_work_that_found_no_thread_in_time_never_runs(monkeypatch, stop):
-    """A pool queues the work first, and then fails to start a thread."""
     queued, done = [], []
 
-    def submit(*call):
-        queued.append(call)
+    def submit(task):
+        queued.append(task)
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(threads._pool(), "submit", submit)
-    threads.in_parallel(done.append, 3, stop)
-    for function, index in queued:
-        (late := threading.Thread(target=function, args=[index])).start()
+    monkeypatch.setattr(parallel._pool(), "submit", submit)
+    parallel.in_parallel(done.append, 3, stop)
+    for task in queued:
+        (late := threading.Thread(target=task)).start()
         late.join()
     assert queued and done == [0]
 

@@ -1,11 +1,14 @@
 """Ctrl-C and SIGTERM end a run within two seconds, whatever it is doing, and leave nothing that looks whole."""
 
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,9 @@ from small_networks import dilated, unet
 from stress.harness import IS_FULL, PATIENCE, Child, only_in_full, scaled
 
 import voxelith as vx
+from voxelith.cpu import jit
+from voxelith.cpu.builder import Builder
+from voxelith.runtime import plan
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -206,3 +212,32 @@ def interrupt_often(count):
 
 def test_a_session_goes_on_after_interrupts():
     assert Child(interrupt_often, count := scaled(40, 3000)).result() > count / 10
+
+
+def interrupt_everywhere(name):
+    """At each place in turn where Python could raise a signal's exception. Returns how many there were."""
+    x, target = np.arange(40000, dtype=np.float32).reshape(40, -1) - 7, jit.host_target()
+    run, source = vx.compile(vx.Graph(vx.relu(vx.input("x"))), threads=3), Builder(target, x.dtype).module()
+    plan._THREAD_CYCLES, plan._LONG_CYCLES = 0, 0 if name == "long step" else plan._LONG_CYCLES
+    call = partial(run, x) if "step" in name else lambda: jit.load(jit.object_code(source, target), target)
+    sys.unraisablehook = lambda _: None
+    call()
+
+    def count_down(left, frame, event, _):
+        if event in ("call", "c_return") and not next(left):
+            raise KeyboardInterrupt
+
+    for place in itertools.count():
+        left = itertools.count(place, -1)
+        with suppress(KeyboardInterrupt):
+            sys.setprofile(partial(count_down, left))
+            call()
+            sys.setprofile(None)
+        if next(left) >= 0:
+            assert np.array_equal(run(x), np.maximum(x, 0)) and np.array_equal(vx.negative(x), -x)
+            return place
+
+
+@pytest.mark.parametrize("name", ["short step", "long step", "LLVM"])
+def test_an_interrupt_may_come_anywhere(name):
+    assert Child(interrupt_everywhere, name).result() > 20

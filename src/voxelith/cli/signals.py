@@ -19,7 +19,7 @@ _GRACE_SECONDS = 1.0
 def ending_on_signals() -> Iterator[None]:
     """A signal becomes an exception, which lets each step clean up after itself.
 
-    But Python raises none inside a call of LLVM or ITK, and drops one that meets a finaliser. So a thread hears of the
+    But Python raises none inside a call of ITK, and drops one that meets a finaliser. So a thread hears of the
     signal too, and ends the process if the block does not end soon.
     """
     endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]

@@ -2,15 +2,17 @@
 
 import ctypes
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import llvmlite.binding as llvm
 
 from voxelith.cpu.forking import hold_across_forks
+from voxelith.cpu.parallel import sheltered
 from voxelith.cpu.targets import AMD, TARGETS, Target
 from voxelith.errors import ArgumentError, VoxelithError
 
@@ -20,6 +22,26 @@ _TUNING = {"speed_level": 2, "loop_vectorization": False, "slp_vectorization": F
 # llvmlite's own lock, which it also takes when the collector frees one of its objects, and for Numba's calls.
 _lock = llvm.ffi.lib._lock
 hold_across_forks(_lock)
+
+_engines: list[tuple[weakref.ref[Any], Any]] = []  # Each owns the code of a function.
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _in_llvm(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """llvmlite keeps track in Python of who owns what. Interrupted there, it frees an object twice."""
+
+    @wraps(function)
+    def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        def locked() -> _Result:
+            with _lock:
+                _initialise()
+                return function(*arguments, **options)
+
+        return sheltered(locked)
+
+    return call
 
 
 def host_target() -> Target:
@@ -33,9 +55,8 @@ def host_target() -> Target:
 
 @cache
 def runnable_targets() -> list[Target]:
-    with _llvm():
-        architecture = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
-        features = llvm.get_host_cpu_features() if architecture == "x86_64" else {}
+    architecture = _host_triple().split("-")[0].replace("arm64", "aarch64")
+    features = _in_llvm(llvm.get_host_cpu_features)() if architecture == "x86_64" else {}
     found = [t for t in TARGETS.values() if t.architecture == architecture and all(map(features.get, t.requires))]
     if not found:
         raise VoxelithError(f"Voxelith runs on x86-64 and AArch64, and this CPU is {architecture}.")
@@ -47,35 +68,31 @@ def settings(target: Target) -> object:
     return llvm.llvm_version_info, _triple(target), target.cpu, _TUNING
 
 
+@_in_llvm
 def load(code: bytes, target: Target) -> Callable[[int, int, int], None]:
     """The kernel in some object code. Calling it releases the GIL."""
-    with _llvm():
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        address = engine.get_function_address("kernel")
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    address = engine.get_function_address("kernel")
     assert address, "the object file lacks its kernel"
     function: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(address)
-    function.engine = engine  # It owns the code.
+    # Engines are freed here, and not by whichever thread drops a function.
+    _engines[:] = [*(pair for pair in _engines if pair[0]() is not None), (weakref.ref(function), engine)]
     return function
 
 
+@_in_llvm
 def object_code(source: str, target: Target) -> bytes:
-    with _llvm(), _machine(target) as machine, _optimised(source, machine) as module:
+    with _machine(target) as machine, _optimised(source, machine) as module:
         return bytes(machine.emit_object(module))
 
 
+@_in_llvm
 def assembly(source: str, target: Target) -> str:
     """For reading: any machine can show any target's code."""
-    with _llvm(), _machine(target) as machine, _optimised(source, machine) as module:
+    with _machine(target) as machine, _optimised(source, machine) as module:
         return str(machine.emit_assembly(module))
-
-
-@contextmanager
-def _llvm() -> Iterator[None]:
-    with _lock:
-        _initialise()
-        yield
 
 
 @cache
@@ -84,11 +101,15 @@ def _initialise() -> None:
     llvm.initialize_all_asmprinters()
 
 
+@cache
+@_in_llvm
+def _host_triple() -> str:
+    return str(llvm.get_process_triple())
+
+
 def _triple(target: Target) -> str:
-    host = str(llvm.get_process_triple())
-    if not any(target.architecture == runnable.architecture for runnable in runnable_targets()):
-        return f"{target.architecture}-unknown-linux-gnu"
-    return host
+    is_native = any(target.architecture == runnable.architecture for runnable in runnable_targets())
+    return _host_triple() if is_native else f"{target.architecture}-unknown-linux-gnu"
 
 
 def _machine(target: Target) -> Any:
@@ -98,7 +119,6 @@ def _machine(target: Target) -> Any:
 
 @contextmanager
 def _optimised(source: str, machine: Any) -> Iterator[Any]:
-    """All is closed here and not left to finalisers, in which Python would drop a Ctrl-C."""
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()

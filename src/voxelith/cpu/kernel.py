@@ -17,8 +17,8 @@ import numpy as np
 from voxelith.backend.tensor import CACHE_LINE, Tensor
 from voxelith.cpu import cache, jit
 from voxelith.cpu.builder import Builder, Index, Int, Pointer
+from voxelith.cpu.parallel import in_parallel, sheltered
 from voxelith.cpu.targets import Target
-from voxelith.cpu.threads import in_parallel
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType
 from voxelith.shapes.rounding import round_up
@@ -177,10 +177,14 @@ class _Call(NamedTuple):
 @lru_cache(maxsize=1024)
 def _compile(schedule: Schedule) -> tuple[Callable[[int, int, int], None], tuple[str, ...]]:
     key = repr((cache.SOURCE_DIGEST, jit.settings(schedule.target), _spelled(schedule)))
-    if (entry := cache.read(key)) is None:
+
+    def generate() -> bytes:
         k = schedule.build()
         entry = json.dumps(list(k.arguments)).encode() + b"\n" + jit.object_code(k.module(), schedule.target)
         cache.write(key, entry)
+        return entry
+
+    entry = cache.read(key) or sheltered(generate)  # After an interrupt, the cache still gets it.
     names, code = entry.split(b"\n", 1)
     return jit.load(code, schedule.target), tuple(json.loads(names))
 

@@ -12,7 +12,7 @@ from itertools import combinations, pairwise, product
 
 import numpy as np
 
-from voxelith.cpu.threads import in_parallel
+from voxelith.cpu.parallel import in_parallel
 from voxelith.errors import OutOfMemoryError
 from voxelith.ir import Array, Graph, Value
 from voxelith.runtime import Progress
