@@ -17,6 +17,8 @@ from voxelith.formats import onnx as backend
 REFUSED = (
     r"(FLOAT8|FLOAT6|FLOAT4|INT4|INT2|e8m0|_string|identity_(sequence|opt)|test_if_(seq|opt))",
     r"mod_.*float",
+    r"einsum_.*diagonal",
+    r"scatternd_mean",
     r"resize_.*(cubic|antialias|crop_and_resize|not_larger|not_smaller)",
     r"reduce_(max|min)_empty_set",
     r"training_dropout(_default)?_mask",
@@ -82,5 +84,5 @@ def test_the_rest_of_the_interface():
     for shape in [(2, 3), (3, 2), (2, 3)]:
         assert prepared.run({"x": x, "shape": np.array(shape)})[0].shape == shape
     assert backend.is_compatible(model) and backend.supports_device("CPU") and not backend.supports_device("CUDA:0")
-    model.graph.node[0].op_type = "Einsum"
+    model.graph.node[0].op_type = "Det"
     assert not backend.is_compatible(model)

@@ -26,6 +26,13 @@ from voxelith.ops.slicing import Cut, Slice
 from voxelith.ops.views import Broadcast, Expect, Reshape
 
 _MOST_INDICES = 4096  # Each may become a copy of its own.
+_SCATTERS: dict[str, Any] = {
+    "none": operator.setitem,
+    "add": np.add.at,
+    "mul": np.multiply.at,
+    "max": np.maximum.at,
+    "min": np.minimum.at,
+}
 
 reads("Concat")(lambda node: moving.concat(node.inputs, node["axis"]))
 reads("Transpose")(lambda node: moving.transpose(node.x, node["perm"]))
@@ -185,6 +192,22 @@ def _gather(node: Node) -> Any:
         raise ModelError(f"Voxelith gathers at most {_MOST_INDICES} indices, except from a constant.")
     node.source.compute(table.size // table.shape[axis] * len(indices))
     return as_value(table.take(np.reshape(indices, shape), axis), node.outputs[0])
+
+
+@reads("ScatterND")
+def _scatter(node: Node) -> Value:
+    """Of constants only. That is how an exporter writes the filling of a mask, as in a Swin transformer."""
+    data, indices, updates = (np.asarray(node.array(index)) for index in range(3))
+    combine = _SCATTERS[one_of("ScatterND", "reduction", node.get("reduction", "none"), _SCATTERS)]
+    is_index = indices.dtype.kind == "i" and indices.ndim and 0 < indices.shape[-1] <= data.ndim
+    if not is_index or updates.shape != indices.shape[:-1] + data.shape[indices.shape[-1] :]:
+        raise ModelError(f"indices of shape {indices.shape} cannot put {updates.shape} into {data.shape}.")
+    if ((indices < -(sizes := np.array(data.shape[: indices.shape[-1]]))) | (indices >= sizes)).any():
+        raise ModelError(f"it has an index outside the shape {data.shape}.")
+    node.source.compute(data.size)
+    with np.errstate(all="ignore"):
+        combine(result := data.copy(), tuple(np.moveaxis(indices, -1, 0)), updates)
+    return as_value(result, node.outputs[0])
 
 
 @reads("Split")

@@ -13,7 +13,15 @@ from google.protobuf.message import DecodeError
 from voxelith import ir
 from voxelith.errors import ModelError
 from voxelith.formats.common import blaming, check_operators, checked_graph, name_result, read_bytes
-from voxelith.formats.onnx import domain, read_elementwise, read_layers, read_moving, read_norms, read_windows
+from voxelith.formats.onnx import (
+    domain,
+    read_einsum,
+    read_elementwise,
+    read_layers,
+    read_moving,
+    read_norms,
+    read_windows,
+)
 from voxelith.formats.onnx.node import CONVERTERS, Node, Source
 from voxelith.formats.onnx.tensors import as_value, to_array
 from voxelith.formats.values import as_sizes, fixed, op_of
@@ -25,7 +33,8 @@ from voxelith.shapes import Dim, Size, TensorType
 from voxelith.shapes.dtypes import parse_dtype
 from voxelith.shapes.limits import check_rank
 
-_FAMILIES = (read_elementwise, read_layers, read_moving, read_norms, read_windows)  # Importing them registers them.
+# Importing them registers them.
+_FAMILIES = (read_einsum, read_elementwise, read_layers, read_moving, read_norms, read_windows)
 OPERATORS = tuple(sorted([*CONVERTERS, "If"]))
 
 _STANDARD = ("", "ai.onnx")

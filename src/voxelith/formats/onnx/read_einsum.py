@@ -1,0 +1,84 @@
+"""The converter for `Einsum`, which becomes sums, transposes and matrix products, from left to right."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from voxelith.errors import ModelError
+from voxelith.formats.onnx.node import Node, reads
+from voxelith.formats.onnx.read_elementwise import exactly, with_dtype
+from voxelith.formats.values import as_sizes, rank, shape_of
+from voxelith.operators import convolution, moving, reductions
+from voxelith.operators.values import Value, build
+from voxelith.ops.views import Reshape
+
+_Label: TypeAlias = str | int  # a letter, or the place of an axis in an ellipsis, from -1 backwards
+_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+
+
+class _Term(NamedTuple):
+    x: Any
+    labels: Sequence[_Label]
+
+    def only(self, kept: Collection[_Label]) -> "_Term":
+        summed = [axis for axis, label in enumerate(self.labels) if label not in kept]
+        return _Term(reductions.sum(self.x, summed), [n for n in self.labels if n in kept]) if summed else self
+
+    def ordered(self, labels: Sequence[_Label]) -> Any:
+        return self.x if labels == self.labels else moving.transpose(self.x, list(map(self.labels.index, labels)))
+
+    def sizes(self, *groups: Sequence[_Label]) -> list[Any]:
+        """The product of each group's sizes."""
+        parts = ([shape_of(self.x)[self.labels.index(label)] for label in group] for group in groups)
+        return [as_sizes(math.prod(part[1:], start=part[0]))[0] if part else 1 for part in parts]
+
+    def as_matrices(self, batch: Sequence[_Label], rows: Sequence[_Label], columns: Sequence[_Label]) -> Any:
+        x = self.ordered([*batch, *rows, *columns])
+        if len(rows) == len(columns) == 1:
+            return x
+        return build(Reshape((*[None] * len(batch), *self.sizes(rows, columns))), x=x)
+
+
+@reads("Einsum")
+def _einsum(node: Node) -> Value:
+    left, arrow, right = node["equation"].replace(" ", "").partition("->")
+    if len(texts := left.split(",")) != len(node.inputs):
+        raise ModelError(f"its equation has {len(texts)} terms, for {len(node.inputs)} inputs.")
+    terms = [_Term(exactly(x), _labels(text, rank(x))) for x, text in zip(node.inputs, texts, strict=True)]
+    counts = Counter(label for term in terms for label in term.labels)
+    if not arrow:
+        right = "..." + "".join(sorted(n for n, count in counts.items() if isinstance(n, str) and count == 1))
+    result = _labels(right, len(right.replace(".", "")) + sum(isinstance(label, int) for label in counts))
+    if missing := [label for label in result if label not in counts]:
+        raise ModelError(f"its result has the axis {missing[0]!r}, which no input has.")
+
+    total, *rest = terms
+    while rest:
+        term, *rest = rest
+        total = _contract(total, term, {*result, *(label for later in rest for label in later.labels)})
+    return with_dtype(total.only(result).ordered(result), node.x.dtype)
+
+
+def _labels(text: str, axes: int) -> list[_Label]:
+    if not (match := _TERM.fullmatch(text)):
+        raise ModelError(f"its equation has the term {text!r}, which is not letters around an ellipsis.")
+    before, ellipsis, after = match.groups()
+    if (spanned := axes - len(before + after)) < 0 or (spanned and not ellipsis):
+        raise ModelError(f"the term {text!r} of its equation does not fit {axes} axes.")
+    if len(set(before + after)) < len(before + after):
+        raise ModelError(f"the term {text!r} of its equation repeats a letter, and Voxelith takes no diagonals.")
+    return [*before, *range(-spanned, 0), *after]
+
+
+def _contract(a: _Term, b: _Term, kept: Collection[_Label]) -> _Term:
+    a, b = a.only([*kept, *b.labels]), b.only([*kept, *a.labels])
+    shared = [label for label in a.labels if label in b.labels]
+    batch, inner = [n for n in shared if n in kept], [n for n in shared if n not in kept]
+    rows, columns = ([label for label in term.labels if label not in shared] for term in (a, b))
+    y = convolution.matmul(a.as_matrices(batch, rows, inner), b.as_matrices(batch, inner, columns))
+    if not len(rows) == len(columns) == 1:
+        sizes = [*a.sizes(*zip(rows)), *b.sizes(*zip(columns))]
+        y = build(Reshape((*[None] * len(batch), *sizes)), x=y)
+    return _Term(y, [*batch, *rows, *columns])
