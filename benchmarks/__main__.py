@@ -9,7 +9,7 @@ from pathlib import Path
 def main() -> None:
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch then allocates in huge pages, as Voxelith does.
     # Imported here because each worker imports this module, and a peer's memory must not include Voxelith.
-    from benchmarks import chart, convolutions, large, operators, scaling, training
+    from benchmarks import chart, convolutions, large, operators, products, scaling, training
     from benchmarks.cases import CASES
     from voxelith.cpu import default_threads, host_target
     from voxelith.runtime.ceilings import ceilings
@@ -28,8 +28,9 @@ def main() -> None:
     big, tiny = ([c for c in group if is_wanted(c.name, "operator")] for group in (operators.LARGE, operators.TINY))
     reports = {"scaling": scaling.report, "tiles": large.report_tiles, "windows": large.report_windows}
     jobs = [job for job in training.JOBS if is_wanted(job.name, "training")]
-    if not (cases or big or tiny or jobs or is_wanted(*reports)):
-        names = (case.name for case in (*CASES, *operators.LARGE, *operators.TINY, *training.JOBS))
+    matrices = [case for case in products.PRODUCTS if is_wanted(case.name, "products")]
+    if not (cases or big or tiny or jobs or matrices or is_wanted(*reports)):
+        names = (case.name for case in (*CASES, *operators.LARGE, *operators.TINY, *training.JOBS, *products.PRODUCTS))
         parser.error("no case matches. The cases are " + ", ".join([*names, *reports]))
 
     operations, copied = ceilings(arguments.threads, tries=20)
@@ -43,6 +44,8 @@ def main() -> None:
         reports[name](arguments.threads)
     if jobs:
         training.report(jobs, arguments.threads)
+    if matrices:
+        products.report(matrices, arguments.threads, arguments.rounds or 9)
     if big:
         operators.report_large(big, arguments.threads, arguments.rounds or 9)
     if tiny:

@@ -17,7 +17,7 @@ import voxelith as vx
 from benchmarks.tables import heading, line
 from voxelith.runtime.ceilings import Copier
 
-_SETTLE_SECONDS = 0.03  # PyTorch's threads spin for a while after their work.
+SETTLE_SECONDS = 0.03  # PyTorch's threads spin for a while after their work.
 _LAYOUTS = ("channels_first", "channels_last")
 
 
@@ -170,7 +170,7 @@ def report_large(cases: list[Large], threads: int, rounds: int) -> None:
         times, rates = [[] for _ in range(6)], []
         for _ in range(rounds):
             for seconds, call in zip(times, [*theirs, *fresh, *reusing], strict=True):
-                time.sleep(_SETTLE_SECONDS)
+                time.sleep(SETTLE_SECONDS)
                 seconds.append(timeit.timeit(call, number=1))
             rates.append(copier())
         medians = [statistics.median(seconds) for seconds in times]

@@ -12,6 +12,7 @@ from voxelith.ops.views import Reshape, Transpose
 from voxelith.passes.long_kernels import split_long_kernels
 from voxelith.passes.norms import split_norms
 from voxelith.passes.padding import absorb_padding
+from voxelith.passes.products import products_as_convolutions
 from voxelith.passes.rewriting import copy, rewrite
 from voxelith.passes.stages import CONVOLUTIONS
 
@@ -21,7 +22,8 @@ _LONGEST_CHAIN = 32  # Beyond this, a kernel's operands no longer fit in registe
 def fuse(graph: Graph, algorithm: str = "auto", device: str = "cpu") -> Graph:
     """All the passes that an expanded graph goes through on its way to a back end."""
     graph = absorb_padding(graph)
-    if device == "cpu":  # for Winograd's kernels, and for those that take on a norm's parts
+    if device == "cpu":  # for its convolutions' kernels
+        graph = products_as_convolutions(graph)
         graph = split_norms(graph if algorithm == "direct" else split_long_kernels(graph))
     return fuse_chains(fuse_activations(graph))
 
