@@ -33,7 +33,7 @@ refuses("unfold", X, 6, says="unfold|depth|6|5")
 refuses("fold", (..., 1, 9, 10), (4, 4), 2, says="fold|9 rows|4")
 refuses("fold", (..., 1, 8, 10), (4, 4), 2, says="fold|3 × 3 = 9 windows|10 columns")
 refuses("matmul", (..., 2, 3), (..., 4, 5), says="matmul|3|4")
-refuses("matmul", (..., 2, 1, 3), (..., 4, 3, 5), says="matmul|2|4")
+refuses("matmul", (..., 2, 1, 3), (..., 4, 3, 5), says="matmul|axis -3|2|4")
 for name, first in [("max_pool", ()), ("avg_pool", ()), ("sum_pool", ()), ("lp_pool", (2,))]:
     refuses(name, X, *first, 2, stride=0, says=f"{name}|stride|0")
     refuses(name, X, *first, 8, padding=1, says=f"{name}|depth|kernel_size 8|5")

@@ -104,7 +104,7 @@ add("fold", None, (1, 8, 27), output_size=4, kernel_size=(2, 2, 2))
 
 for a, b in [((5, 37), (37, 6)), ((2, 3, 4), (4, 70)), ((2, 1, 3, 4), (3, 4, 2)), ((3, 9), (9,)), ((2, 0), (0, 3))]:
     add("matmul", torch.matmul, a, b)
-add("matmul", torch.matmul, (2, 9, 5), (2, 5, 19))
+add("matmul", torch.matmul, (2, 9, 5), (2, 5, 19), batched=(0, 1))
 add("matmul", torch.matmul, (9000,), (2, 9000, 3), batched=(1,))
 
 add("linear", F.linear, (2, 3, 37), (5, 37), (5,))

@@ -51,7 +51,7 @@ class MatMul(Op):
             if not x.shape:
                 s.fail(f"takes vectors and matrices, but {x} has no axes")
         s.agree("inner sizes", (a, a[-1]), (b, b.shape[-2:][0]))
-        batch = s.broadcast([(a, a.shape[:-2]), (b, b.shape[:-2])])
+        batch = s.broadcast([(a, a.shape[:-2]), (b, b.shape[:-2])], later_axes=2)
         s.gives_shape(y, [*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ())])
 
     def reference(self, *inputs: Array) -> tuple[Array]:

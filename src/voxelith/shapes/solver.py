@@ -131,10 +131,12 @@ class Solver(Equations):
             if size is not None:
                 self.gives(y, axis, Dim.of(size))
 
-    def broadcast(self, shapes: Sequence[tuple[Operand, Sequence[Dim]]]) -> list[Dim | None]:
-        """Shapes are aligned at their ends, and a size of 1 stretches to any other."""
-        axes = range(-max(len(shape) for _, shape in shapes), 0)
-        return [self._stretch(axis, [(x, shape[axis]) for x, shape in shapes if len(shape) >= -axis]) for axis in axes]
+    def broadcast(self, shapes: Sequence[tuple[Operand, Sequence[Dim]]], later_axes: int = 0) -> list[Dim | None]:
+        """Shapes are aligned at their ends, and a size of 1 stretches to any other. The operands may have more axes."""
+        return [
+            self._stretch(axis - later_axes, [(x, shape[axis]) for x, shape in shapes if len(shape) >= -axis])
+            for axis in range(-max(len(shape) for _, shape in shapes), 0)
+        ]
 
     def _stretch(self, axis: int, operands: Sequence[tuple[Operand, Dim]]) -> Dim | None:
         distinct = {self.resolve(size): (x, size) for x, size in operands if self.known(size) != 1}
