@@ -45,10 +45,6 @@ def slices(box: Box, outer: Box | None = None) -> tuple[slice, ...]:
     return tuple(slice(cells.start, cells.stop) for cells in (box if outer is None else within(box, outer)))
 
 
-def as_box(index: Sequence[slice], shape: Sequence[int]) -> Box:
-    return tuple(range(size)[cells] for size, cells in zip(shape, index, strict=True))
-
-
 def cut(box: Box, block: Sequence[int]) -> Iterator[Box]:
     """At every multiple of `block`, in row-major order."""
     axes = (
