@@ -1,6 +1,7 @@
 """Each format, against its own library."""
 
 import gzip
+import itertools
 import pickle
 import re
 import struct
@@ -151,6 +152,17 @@ def test_values_and_geometry_are_written(rng, extension, channels, dtype):
         vx.write_volume(name, data)
     vx.write_volume(name, data[..., ::-1], overwrite=True)
     assert np.array_equal(load(name)[0], data[..., ::-1])
+
+
+@pytest.mark.parametrize("extension", WRITTEN)
+@pytest.mark.parametrize("channels", [(), (3,)])
+def test_short_axes_keep_their_places(rng, extension, channels):
+    """Libraries drop axes of 1, and take a last one of 1, 3 or 4 for colours."""
+    for grid in itertools.product((1, 5), (1, 6), (1, 3, 4)):
+        data = rng.integers(0, 256, (*channels, *grid), np.uint8)
+        vx.write_volume(name := f"a{extension}", vx.Volume(data, SHEARED), overwrite=True)
+        axes = "czyx"[-data.ndim :] if extension == ".npy" else None
+        assert np.array_equal(vx.read_volume(name, input_axes=axes), data)
 
 
 MICROSCOPY = {

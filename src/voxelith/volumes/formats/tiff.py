@@ -59,7 +59,9 @@ def read(path: Path, reading: Reading, room: Room) -> Stored:
         index, series = choose(images, reading.series, "images")
         axes = "".join(_LETTERS.get(letter, "?") for letter in series.axes)
         is_named = series.kind != "shaped" or "?" not in axes or ("c" in axes and series.shape[axes.index("c")] > 1)
-        array, geometry = _voxels(path, series, room), _own_geometry(file, series)
+        array, geometry = _voxels(path, series, room), _own_geometry(file)
+        if geometry and axes == "cyx":  # tifffile drops a depth of 1. In another's file, those may be slices.
+            array, axes = array[:, None], "czyx"
         return Stored(array, axes if is_named else None, geometry, _steps(file, index))
 
 
@@ -102,7 +104,7 @@ def _steps(file: Any, index: int) -> dict[str, float]:
     return {axis.lower(): float(size) * unit for axis, size in sizes.items() if size and (unit := units[axis])}
 
 
-def _own_geometry(file: Any, series: Any) -> Geometry | None:
+def _own_geometry(file: Any) -> Geometry | None:
     text = file.pages.first.tags.valueof(_GEOMETRY_TAG)
     is_own = isinstance(text, str) and text.startswith(f'{{"{_GEOMETRY_KEY}"')
     return Geometry.of_record(json.loads(text)[_GEOMETRY_KEY]) if is_own else None
@@ -126,9 +128,10 @@ def write(path: Path, volume: Volume) -> None:
         )
     else:
         planes = [(channel, k) for k in range(depth) for channel in channels]
-        options = {"imagej": True, "resolution": (1 / x, 1 / y), "shape": (depth, len(channels), height, width)}
+        # Without an axis of samples, a width of 1 would be taken for it.
+        options = {"imagej": True, "resolution": (1 / x, 1 / y), "shape": (depth, len(channels), height, width, 1)}
         unit = {"unit": geometry.unit.replace("µm", "micron")} if geometry.has_spacing else {}
-        notes = {"axes": "ZCYX", "spacing": z, **unit}
+        notes = {"axes": "ZCYXS", "spacing": z, **unit}
     tag = (_GEOMETRY_TAG, "s", 0, json.dumps({_GEOMETRY_KEY: geometry.as_record()}), True)
     pages = (
         read_box(channel, (range(k, k + 1), range(height), range(width)))[0].astype(dtype) for channel, k in planes
