@@ -33,6 +33,10 @@ def load(tmp_path):
         ("bqc,bcdhw->bqdhw", [(2, 3, 4), (2, 4, 5, 6, 7)]),
         ("i,j->ji", [(3,), (4,)]),
         ("ij,ij->ij", [(3, 4), (1, 4)]),
+        ("ij,ij->", [(3, 1), (1, 3)]),
+        ("bchw,bchw->bc", [(1, 2, 4, 1), (1, 2, 1, 4)]),
+        ("ij,jk->ik", [(2, 1), (3, 2)]),
+        ("bc,bcd->bd", [(2, 3), (2, 1, 2)]),
         ("ij,kl->", [(2, 3), (4, 5)]),
         (",ij", [(), (2, 3)]),
         ("b a, B b", [(2, 3), (4, 2)]),
@@ -66,6 +70,12 @@ def test_einsum_is_numpys(rng, load, tmp_path, equation, shapes, declares_sizes)
 def test_a_bad_equation_is_named(load, equation, words):
     with pytest.raises(vx.ModelError, match=words):
         load("Einsum", [(2, 3), (3, 4)], equation=equation)
+
+
+@pytest.mark.parametrize("declared", [[(1, 2, 3, 4), (1, 4, 3, 2)], [[None] * 4] * 2, ["bdhw", "bwhd"]])
+def test_each_summed_axis_must_agree(rng, load, declared):
+    with pytest.raises(vx.ShapeError, match=r"4.*2|2.*4"):
+        load("Einsum", declared, equation="bdhw,bdhw->b")(normal(rng, 1, 2, 3, 4), normal(rng, 1, 4, 3, 2))
 
 
 def test_scatter_fills_a_constant(load):

@@ -12,7 +12,7 @@ from voxelith.formats.onnx.read_elementwise import exactly, with_dtype
 from voxelith.formats.values import as_sizes, rank, shape_of
 from voxelith.operators import convolution, moving, reductions
 from voxelith.operators.values import Value, build
-from voxelith.ops.views import Reshape
+from voxelith.ops.views import Broadcast, Reshape
 
 _Label: TypeAlias = str | int  # a letter, or the place of an axis in an ellipsis, from -1 backwards
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -33,6 +33,18 @@ class _Term(NamedTuple):
         """The product of each group's sizes."""
         parts = ([shape_of(self.x)[self.labels.index(label)] for label in group] for group in groups)
         return [as_sizes(math.prod(part[1:], start=part[0]))[0] if part else 1 for part in parts]
+
+    def stretched(self, other: "_Term", labels: Collection[_Label]) -> "_Term":
+        """To the other's sizes on those axes. Once they are one axis, only the product of their sizes is checked."""
+        shape = [1] * len(self.labels)
+        for label in labels:
+            axis = self.labels.index(label)
+            own, theirs = self.x.shape[axis], other.x.shape[other.labels.index(label)]
+            if own is None or own != theirs:
+                (shape[axis],) = other.sizes([label])
+        return (
+            self if set(shape) <= {1} else _Term(build(Broadcast(tuple(shape), both_ways=True), x=self.x), self.labels)
+        )
 
     def as_matrices(self, batch: Sequence[_Label], rows: Sequence[_Label], columns: Sequence[_Label]) -> Any:
         x = self.ordered([*batch, *rows, *columns])
@@ -77,6 +89,7 @@ def _contract(a: _Term, b: _Term, kept: Collection[_Label]) -> _Term:
     shared = [label for label in a.labels if label in b.labels]
     batch, inner = [n for n in shared if n in kept], [n for n in shared if n not in kept]
     rows, columns = ([label for label in term.labels if label not in shared] for term in (a, b))
+    a, b = a.stretched(b, inner), b.stretched(a, inner)
     y = convolution.matmul(a.as_matrices(batch, rows, inner), b.as_matrices(batch, inner, columns))
     if not len(rows) == len(columns) == 1:
         sizes = [*a.sizes(*zip(rows)), *b.sizes(*zip(columns))]
