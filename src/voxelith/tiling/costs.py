@@ -30,6 +30,7 @@ _WRITE_CYCLES, _LIGHT_CYCLES = 0.5, 0.1  # for a byte
 _NODE_CYCLES = 4e5  # of building and starting a node, for each tile
 _VECTOR, _WINOGRAD_TILE = 16, 4
 _SAMPLES = 5
+_SMALL_MULTIPLES = (0, 1, 1.25, 1.5, 2)  # of the least estimate
 
 
 def nbytes(x: Value) -> int:
@@ -83,6 +84,10 @@ class Estimates:
         chosen = {axis: int(lengths[i]) for (axis, lengths), i in zip(self._lengths.items(), at, strict=True)}
         lengths = tuple(chosen.get(axis, size) for axis, size in enumerate(self._part.root.shape))
         return Option(lengths, float(self._cycles[at]), float(self._bytes[at]))
+
+    def small(self) -> list[Option]:
+        """Any of these may prove the leanest: a tile's shape picks the kernels, and so how their weights are packed."""
+        return list(dict.fromkeys(self.best(times * self._bytes.min()) for times in _SMALL_MULTIPLES))
 
     def _smallest(self) -> Any:
         return np.argmin(np.where(self._bytes <= 1.05 * self._bytes.min(), self._cycles, np.inf))

@@ -96,7 +96,8 @@ class _Planner:
         for item in self._parts(self._storable).items():
             tiles = self._tiles(*item, self._estimate(*item).best(0))
             if 2 * sum(tiles.measure(self._setting.threads, thoroughly=False)) > least:
-                least = max(least, sum(tiles.measure(self._setting.threads, thoroughly=True)))
+                tiles = self._leanest(*item, enough=least)
+                least = max(least, tiles.peak_bytes)
             least = max(least, *_peaks(self._combinations(tiles)))
         return least
 
@@ -174,7 +175,18 @@ class _Planner:
             if tiles.peak_bytes <= working:
                 return tiles
             if option == (option := estimates.best(0.9 * option.bytes * working / tiles.peak_bytes)):
-                return None
+                tiles = self._leanest(key, part, enough=working)
+                return tiles if tiles.peak_bytes <= working else None
+
+    def _leanest(self, key: _Goal, part: Part, enough: int) -> Tiles:
+        """Of a few small shapes, or the first within `enough` bytes."""
+        measured = []
+        for option in self._estimate(key, part).small():
+            measured.append(tiles := self._tiles(key, part, option))
+            tiles.peak_bytes = sum(tiles.measure(self._setting.threads, thoroughly=True))
+            if tiles.peak_bytes <= enough:
+                break
+        return min(measured, key=lambda tiles: tiles.peak_bytes)
 
     def _tiles(self, key: _Goal, part: Part, option: Option) -> Tiles:
         return Tiles(part, option.lengths, key[1], self._setting.input_order, self._setting.method)
