@@ -24,6 +24,7 @@ class Product(NamedTuple):
 PRODUCTS = [
     Product("linear-48to192", (110592, 48), (48, 192), True),
     Product("linear-768to3072", (216, 768), (768, 3072), True),
+    Product("linear-3072to768", (216, 3072), (3072, 768), True),
     Product("linear-batch-of-4", (4, 4096), (4096, 1024), True),
     Product("attention-scores", (96, 343, 16), (96, 16, 343), False),
     Product("attention-values", (12, 216, 216), (12, 216, 64), False),

@@ -78,6 +78,14 @@ def test_long_sums_of_a_weight_gradient_keep_their_accuracy(rng):
     np.testing.assert_allclose(dw.ravel(), want, rtol=2e-7)
 
 
+@pytest.mark.parametrize("terms", [512, 513, 2048, 4096, 50_000])
+def test_a_product_of_like_terms_and_its_gradient_keep_their_accuracy(terms):
+    tenths, ones = np.full((terms, 16), 0.1, np.float32), np.ones((terms, 16), np.float32)
+    _, pullback = vx.vjp(vx.linear, ones, np.eye(16, dtype=np.float32))
+    for sums in (vx.matmul(tenths.T, ones), pullback(tenths)[1]):
+        assert relative_error(sums, np.full((16, 16), terms / 10)) < 1e-5
+
+
 def test_a_transposed_convolution_multiplies_each_tap_once(rng):
     x, w = normal(rng, 1, 2, 5, 6, 7), normal(rng, 2, 3, 3, 4, 2)
     run = vx.compile(vx.Graph(vx.conv_transpose(vx.input("x"), w, stride=2)))

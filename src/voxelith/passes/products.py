@@ -9,7 +9,7 @@ from voxelith.ops.matmul import RowProducts
 from voxelith.ops.views import reshape, transpose
 from voxelith.passes.rewriting import copy, name_parts, rewrite
 
-_LONGEST_INNER = 4096
+_LONGEST_INNER = 512  # Where its terms are alike, a float32 sum's error grows with their number: 4e-6 for these.
 _LONGEST_BATCHED_INNER = 32  # A batch becomes groups, whose copies only a short inner axis repays.
 _LEAST_SIDE = 8  # With fewer rows or columns, packing the weights costs as much as the product.
 
