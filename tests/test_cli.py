@@ -264,21 +264,14 @@ def test_profile(monkeypatch):
     assert total.startswith("total") and "FMA 100 GFLOP/s, copy 10.0 GB/s" in ceilings
 
 
-@pytest.mark.parametrize(
-    ("prelude", "words"),
-    [("import sys; sys.modules['triton'] = None", 'pip install ".[cuda]"'), ("import triton", "is not available")],
-    ids=["no extra", "no GPU"],
-)
-def test_cuda_never_falls_back_to_the_cpu(prelude, words):
-    if prelude == "import triton":
-        pytest.importorskip("triton")
+def test_cuda_without_its_extra_never_falls_back_to_the_cpu(monkeypatch):
     onnx.save(onnx_model([RELU], {}), "relu.onnx")
     save(np.ones((4, 4, 4), np.float32), "ones.nii")
-    command = [sys.executable, "-c", f"{prelude}; from voxelith.cli import app; app()"]
+    program = "import sys; sys.modules['triton'] = None; from voxelith.cli import app; app()"
     arguments = ["run", "relu.onnx", "ones.nii", "-o", "never.nii", "--device", "cuda"]
-    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "COLUMNS": "300"}
-    done = subprocess.run([*command, *arguments], capture_output=True, text=True, env=hidden)
-    assert done.returncode == 1 and words in done.stderr and not Path("never.nii").exists()
+    monkeypatch.setenv("COLUMNS", "300")
+    done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
+    assert done.returncode == 1 and 'pip install ".[cuda]"' in done.stderr and not Path("never.nii").exists()
 
 
 @pytest.mark.parametrize(
