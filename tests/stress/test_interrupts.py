@@ -31,13 +31,15 @@ def ones(*shape):
     return np.full(shape, 0.5, np.float32)
 
 
-def start(*arguments):
+def start(*arguments, hangup=signal.SIG_DFL):
+    def set_signals():
+        """A shell's background job inherits SIGINT ignored, and one under nohup SIGHUP."""
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.signal(signal.SIGHUP, hangup)
+
     Path("scratch").mkdir(exist_ok=True)
     command = [Path(sys.executable).with_name("voxelith"), "run", *arguments, "--scratch", "scratch", "--overwrite"]
-    # A shell's background job inherits SIGINT ignored.
-    return subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    )
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=set_signals)
 
 
 def wait_until(process, condition):
@@ -74,6 +76,20 @@ def test_the_command_in_one_long_kernel(number, threads):
     time.sleep(scaled(1, 3))
     end(process, number)
     assert Path("out.nii").read_bytes() == OLD
+
+
+def test_the_command_under_nohup_outlives_its_terminal():
+    vx.Graph(vx.input("x", (1, 1, None, None, None)) * 2).save("model.onnx")
+    np.save("in.npy", ones(8, 8, 8))
+    process = start("model.onnx", "in.npy", "-o", "out.npy", hangup=signal.SIG_IGN)
+    deadline = time.monotonic() + PATIENCE
+    while process.poll() is None and time.monotonic() < deadline:
+        process.send_signal(signal.SIGHUP)
+        time.sleep(0.005)
+    process.kill()
+    said = process.communicate()[1]
+    assert process.returncode == 0, said
+    assert np.array_equal(np.load("out.npy"), np.ones((1, 8, 8, 8)))
 
 
 @only_in_full
