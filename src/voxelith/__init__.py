@@ -27,6 +27,7 @@ from voxelith.errors import (
     PaddingWarning,
     ShapeError,
     VolumeError,
+    VolumeWarning,
     VoxelithError,
 )
 from voxelith.operators.convolution import conv, conv_transpose, fold, linear, matmul, unfold
@@ -133,6 +134,7 @@ __all__ = [
     "Value",
     "Volume",
     "VolumeError",
+    "VolumeWarning",
     "VoxelithError",
     "abs",
     "adaptive_avg_pool",

@@ -68,6 +68,10 @@ class PaddingWarning(UserWarning):
     """A volume was padded to a size that the network accepts, and the result cropped back."""
 
 
+class VolumeWarning(UserWarning):
+    """A volume was read or prepared, but something about it deserves a look, such as a file that was left out."""
+
+
 class FallbackWarning(UserWarning):
     """A convolution of an accelerated PyTorch model runs in PyTorch."""
 

@@ -9,7 +9,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from voxelith.cli.signals import ending_on_signals
-from voxelith.errors import PaddingWarning, VoxelithError, printable
+from voxelith.errors import PaddingWarning, VolumeWarning, VoxelithError, printable
 from voxelith.runtime import Progress
 
 FAILED = 1
@@ -35,7 +35,8 @@ def failures_as_messages() -> Iterator[None]:
 @contextmanager
 def warnings_as_notes(quiet: bool) -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.simplefilter("always", PaddingWarning)
+        for category in (PaddingWarning, VolumeWarning):
+            warnings.simplefilter("always", category)
         warnings.showwarning = lambda message, *_, **__: None if quiet else say(f"Note: {message}")
         yield
 
