@@ -11,6 +11,7 @@ import numpy as np
 
 from voxelith.errors import extra
 from voxelith.shapes.dtypes import DType
+from voxelith.volumes.formats.pairs import header_of
 
 
 class Format(NamedTuple):
@@ -44,6 +45,14 @@ _WIDENED = {"bool": "uint8", "float16": "float32", "bfloat16": "float32"}
 
 def extension_of(path: Path) -> str | None:
     return max((known for known in FORMATS if path.name.lower().endswith(known)), key=len, default=None)
+
+
+def is_companion(path: Path) -> bool:
+    """Tell whether a file only holds data of a volume that another file stands for, as an .img does for its .hdr.
+
+    A batch passes over such a file. This never raises: a file that cannot be read is no companion.
+    """
+    return header_of(path) is not None
 
 
 def is_zarr_name(path: Path) -> bool:
