@@ -14,7 +14,7 @@ import numpy as np
 
 from voxelith.backend.tensor import Tensor, aligned_zeros, odd_lines
 from voxelith.cpu.blocks import cut, each_block
-from voxelith.cpu.builder import Builder
+from voxelith.cpu.builder import Builder, Variable
 from voxelith.cpu.conv.axis_passes import Rows, along
 from voxelith.cpu.conv.layer import Tile
 from voxelith.cpu.conv.product import filter_runs
@@ -50,7 +50,10 @@ def pack_for_channels(weights: Array, width: int) -> Array:
 
 
 def transform_weights(weights: Array, transforms: tuple[Transform, ...]) -> Array:
-    """G along the leading axes, whose points become one axis. Computed in float64, and so rounded only once."""
+    """Apply G along the leading axes, whose points become one axis; its last entry, for the baseline, sums the taps.
+
+    The arithmetic is in float64, so each weight is rounded only once.
+    """
     g = _weight_matrix(transforms)
     columns = weights.reshape(g.shape[1], -1)
     result = aligned_zeros((len(g), columns.shape[1]), weights.dtype)
@@ -63,7 +66,8 @@ def transform_weights(weights: Array, transforms: tuple[Transform, ...]) -> Arra
 @cache
 def _weight_matrix(transforms: tuple[Transform, ...]) -> Array:
     matrices: list[Array] = [np.array(transform.matrices[1], FLOAT64) for transform in transforms]
-    return reduce(np.kron, matrices)
+    g = reduce(np.kron, matrices)
+    return np.vstack([g, np.ones(g.shape[1])])
 
 
 def packing_launch(
@@ -109,15 +113,19 @@ class Packing(Schedule):
         with each_block(k, 3) as block, k.loop(0, block.counts[2], self._channels) as done:
             group, first_filter, channel = *block.starts[:2], block.starts[2] + done
             count = (block.counts[2] - done).min(self._channels)
-            with k.loop(0, self.width, k.lanes) as f, k.loop(count) as c, k.loops(*self.kernel) as tap:
-                values = w.at(group, first_filter + f, channel + c, *tap).load(
-                    k.mask(0, block.counts[1] - f), w.strides[1]
-                )
-                (rows.at(*tap) + (c * self.width + f)).store(values)
+            with k.loop(0, self.width, k.lanes) as f, k.loop(count) as c:
+                exist, total = k.mask(0, block.counts[1] - f), Variable(k.vector(0, FLOAT64))
+                with k.loops(*self.kernel) as tap:
+                    values = w.at(group, first_filter + f, channel + c, *tap).load(exist, w.strides[1])
+                    (rows.at(*tap) + (c * self.width + f)).store(values)
+                    total.value += values.astype(FLOAT64)
+                if self.transforms:  # The baseline's weights follow those of the points.
+                    (rows.first + (math.prod(points) * self.pitch + c * self.width + f)).store(total.value)
             for axis, transform in enumerate(self.transforms):
                 if transform.points > 1:
                     along(axis, transform.weigh, rows, rows, [*points[:axis], *self.kernel[axis:]], count * self.width)
             panel = k.pointer("packed") + (group * jumps[0] + block.numbers[1] * jumps[1] + channel * self.width)
-            with k.loop(math.prod(points)) as point, k.loop(0, count * self.width, k.lanes) as column:
+            products = math.prod(points) + bool(self.transforms)
+            with k.loop(products) as point, k.loop(0, count * self.width, k.lanes) as column:
                 place = panel + (k.pointer("places")[point] + column)
                 place.store((rows.first + (point * self.pitch + column)).load())

@@ -35,6 +35,10 @@ class Transform:
         return self.outputs + self.taps - 1
 
     @property
+    def middle_tap(self) -> int:
+        return self.taps // 2
+
+    @property
     def forward_operations(self) -> int:
         return {1: 0, 4: 4, 6: 12}[self.points]
 

@@ -1,10 +1,18 @@
 """What the two Winograd kernels share: their tiles, their pipeline, and the transforms of one plane of a tile.
 
-Both keep a block of tiles in scratch memory, with one slot for each point of the transform:
+Winograd's rounding differs from one output of a tile to the next, in proportion to the input. On a blank input that
+noise would be all that varies, and each norm would multiply it by up to 1 / sqrt(eps). So each tile's baseline, the
+value of one of its voxels, is taken off before the transform and goes through one more product:
 
-    slots[point + 1] = Bᵀ x, along each transformed axis
+    w * x = w * (x - baseline) + (Σ w) baseline
+
+The noise is then in proportion to how much the tile varies, and a constant tile gives a constant result to the bit.
+
+Both kernels keep a block of tiles in scratch memory, with a slot for each point of the transform and for the baseline:
+
+    slots[point + 1] = Bᵀ (x - baseline), along each transformed axis; and last, the baseline
     slots[point]     = that point's weights times slots[point + 1]
-    y                = Aᵀ slots, along each transformed axis
+    y                = Aᵀ slots, along each transformed axis; plus the last slot
 
 Each product overwrites the slot that the one before has finished with. And a block's tiles leave the slots as those
 of the next block take their places, so that each cache line is fetched once for both.
@@ -45,8 +53,13 @@ class WinogradSchedule(ConvSchedule):
     def points(self) -> int:
         return math.prod(transform.points for transform in self.transforms)
 
+    @property
+    def products(self) -> int:
+        """A tile takes one product for each point, and a last one for its baseline."""
+        return self.points + 1
+
     def multiply_adds(self, extent: Extent) -> float:
-        return super().multiply_adds(extent) * self.points / math.prod(t.outputs * t.taps for t in self.transforms)
+        return super().multiply_adds(extent) * self.products / math.prod(t.outputs * t.taps for t in self.transforms)
 
     def tile_count(self, extent: Extent) -> int:
         return extent.batch * math.prod(tiling[0] for tiling in self._tilings(extent))
@@ -54,7 +67,7 @@ class WinogradSchedule(ConvSchedule):
     @cached_property
     def transform_cycles(self) -> tuple[float, float]:
         """The arithmetic of one tile's forward and backward transform, for one vector."""
-        forward = backward = 0
+        forward, backward = self.points, 0  # Each point loses the baseline.
         values = self.points
         for t in self.transforms:
             forward += t.forward_operations * self.points // t.points
@@ -96,14 +109,27 @@ class WinogradSchedule(ConvSchedule):
     def input_plane(self, o: Operands, tile: Visitor) -> Plane:
         """Along the last two transformed axes, as is `output_plane`."""
         outer, inner = (
-            _side(t, tile.corner[a] - o.before[a], t.points, self.layer.dilation[a], o.input[a], o.x.strides[2 + a])
+            _side(t, [self.input_position(o, tile, a, i) for i in range(t.points)], o.input[a], o.x.strides[2 + a])
             for a, t in list(enumerate(self.transforms))[-2:]
         )
         return Plane(outer, inner)
 
+    def input_position(self, o: Operands, tile: Visitor, axis: int, index: Index) -> Int:
+        """Return where a tile's input with this index lies along an axis.
+
+        A tile that overhangs the result repeats the last input that any output reads. Zeros there would change no
+        output but for its rounding, and so put noise on a constant input.
+        """
+        step, taps = self.layer.dilation[axis], self.transforms[axis].taps
+        position = tile.corner[axis] + index * step
+        if not isinstance(index, int) or index >= taps:
+            position = position.min(o.output[axis] + ((taps - 1) * step - 1))
+        return position - o.before[axis]
+
     def output_plane(self, o: Operands, tile: Visitor) -> Plane:
+        steps = self.layer.dilation
         outer, inner = (
-            _side(t, tile.corner[a], t.outputs, self.layer.dilation[a], o.output[a], o.y.strides[2 + a])
+            _side(t, [tile.corner[a] + i * steps[a] for i in range(t.outputs)], o.output[a], o.y.strides[2 + a])
             for a, t in list(enumerate(self.transforms))[-2:]
         )
         return Plane(outer, inner)
@@ -121,8 +147,7 @@ class Side:
     offsets: list[Int]
 
 
-def _side(transform: Transform, first: Int, count: int, step: int, size: Int, stride: Int) -> Side:
-    positions = [first + i * step for i in range(count)]
+def _side(transform: Transform, positions: Sequence[Int], size: Int, stride: Int) -> Side:
     exist = [position.within(size) for position in positions]
     offsets = [e.select(position * stride, size.k.index(0)) for e, position in zip(exist, positions, strict=True)]
     return Side(transform, exist, offsets)
@@ -135,12 +160,21 @@ class Plane:
     outer: Side
     inner: Side
 
+    def baseline(self, x: Pointer, mask: Condition | None, exists: Condition, prepare: InputStage) -> Vector:
+        """Return the input under the middle tap of the plane's first output, or zero if that is padding."""
+        i, j = self.outer.transform.middle_tap, self.inner.transform.middle_tap
+        value = Variable(x.k.vector(0))
+        with x.k.when(exists & self.outer.exist[i] & self.inner.exist[j]):
+            value.value = prepare((x + self.outer.offsets[i] + self.inner.offsets[j]).load(mask), mask)
+        return value.value
+
     def forward(
-        self, x: Pointer, mask: Condition | None, exists: Condition, prepare: InputStage
+        self, x: Pointer, mask: Condition | None, exists: Condition, prepare: InputStage, baseline: Vector
     ) -> Iterator[tuple[int, Vector]]:
-        """Each point's index and value. What lies outside the tensor counts as zero."""
+        """Yield each point's index and value, for the input less the baseline. Outside the tensor, the input is 0."""
         k, outer, inner = x.k, self.outer, self.inner
-        halfway = [[Variable(k.vector(0)) for _ in inner.offsets] for _ in outer.offsets]
+        padding_row = inner.transform.forward([-baseline] * len(inner.offsets))
+        halfway = [list(map(Variable, padding_row)) for _ in outer.offsets]
         for row_exists, offset, results in zip(outer.exist, outer.offsets, halfway, strict=True):
             with k.when(exists & row_exists):
                 values = []
@@ -150,7 +184,7 @@ class Plane:
                         values.append(inside.select(prepare(place.load(), None), k.vector(0)))
                     else:
                         values.append(prepare(place.load(mask & inside), mask & inside))
-                for result, value in zip(results, inner.transform.forward(values), strict=True):
+                for result, value in zip(results, inner.transform.forward([v - baseline for v in values]), strict=True):
                     result.value = value
         for j, column in enumerate(zip(*halfway, strict=True)):
             for i, value in enumerate(outer.transform.forward([result.value for result in column])):
@@ -160,7 +194,10 @@ class Plane:
     def backward(
         self, points: Pointer, step: int, tile: Visitor, f: Int, y: Int, bias: Vector, lanes: Index, stage: OutputStage
     ) -> None:
-        """From points that lie `step` apart, through the output stage, into the first `lanes` lanes at offset y."""
+        """From points that lie `step` apart, through the output stage, into the first `lanes` lanes at offset y.
+
+        `bias` includes the baseline's product.
+        """
         outer, inner = self.outer, self.inner
         rows, columns = outer.transform.points, inner.transform.points
         halfway = [

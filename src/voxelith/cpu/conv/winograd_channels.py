@@ -61,14 +61,14 @@ class WinogradChannels(WinogradSchedule):
 
     def packing(self, weights: Tensor) -> Launch:
         panel, packed = self.layer.channels * self.panel_width, Tensor.dense([self.packed_weights], self.dtype)
-        places = range(0, packed.size, packed.size // self.points)
+        places = range(0, packed.size, packed.size // self.products)
         return packing_launch(
             self.target, weights, packed, self.panel_width, places, (self.panels * panel, panel), self.transforms
         )
 
     @property
     def packed_weights(self) -> int:
-        return self.points * self.layer.groups * self.panels * self.layer.channels * self.panel_width
+        return self.products * self.layer.groups * self.panels * self.layer.channels * self.panel_width
 
     @property
     def _pitch(self) -> int:
@@ -78,7 +78,7 @@ class WinogradChannels(WinogradSchedule):
 
     @property
     def _tile_bytes(self) -> int:
-        return self.points * self._pitch * self.dtype.itemsize
+        return self.products * self._pitch * self.dtype.itemsize
 
     @property
     def _plane_points(self) -> int:
@@ -111,8 +111,8 @@ class WinogradChannels(WinogradSchedule):
         transforms = ceil_div(layer.channels, self.lanes) * (forward + read * points)
         transforms += filters / self.lanes * (backward + _WRITE_CYCLES * points) + _TILE_CYCLES
         steps = layer.channels * step_cycles(self.target, self.tile) + self.tile.scalars * self.tile.vectors
-        products = points * blocking.panels * steps / self.tile.scalars
-        weight_bytes = points * layer.channels * filters * self.dtype.itemsize
+        products = self.products * blocking.panels * steps / self.tile.scalars
+        weight_bytes = self.products * layer.channels * filters * self.dtype.itemsize
         spills = spill_cycles(self.target, blocking.tiles * self._tile_bytes, weight_bytes)
         blocks = ceil_div(self.tile_count(extent), blocking.tiles) * ceil_div(self.panels, blocking.panels)
         return ceil_div(layer.groups * blocks, threads) * (blocking.tiles * (transforms + products) + spills)
@@ -127,7 +127,7 @@ class WinogradChannels(WinogradSchedule):
         grid = (layer.groups, shares, parts)
         arguments = {**self.arguments(extent, x, y), **tiles, "grid": grid, "panels": blocking.panels, "slot": slot}
         sections = {
-            "slots": (self.points + 1) * slot,
+            "slots": (self.products + 1) * slot,
             "halfway": self.points * self.lanes,
             "upcoming": 2 * (blocking.tiles + self.tile.scalars),
         }
@@ -157,13 +157,18 @@ class WinogradChannels(WinogradSchedule):
         layer, o, depth, halfway = self.layer, task.o, self.transforms[0], section(k, "halfway")
         plane = self.input_plane(o, tile)
         prepare = o.input_stage(tile.batch, task.group * layer.channels + channel, across=True)
+        source = o.x.at(tile.batch) + (task.group * layer.channels + channel)
+        is_ragged, middle = layer.channels % k.lanes, self.input_position(o, tile, 0, depth.middle_tap)
+        existing = k.mask(0, layer.channels - channel) if is_ragged else None
+        baseline = plane.baseline(source + o.x.offset(0, 0, middle), existing, middle.within(o.input[0]), prepare)
+        (points + self.points * task.slot).store(baseline)
         with k.loop(depth.points) as a:
-            z = tile.corner[0] - o.before[0] + a * layer.dilation[0]
-            x = o.x.at(tile.batch, 0, z) + (task.group * layer.channels + channel)
+            z = self.input_position(o, tile, 0, a)
+            x = source + o.x.offset(0, 0, z)
             for row, column in product(plane.outer.offsets, plane.inner.offsets[-self.transforms[2].outputs :]):
                 (x + o.x.strides[4] * self._tile_width + row + column).prefetch(2)
-            for mask in k.masks(0, layer.channels - channel) if layer.channels % k.lanes else [None]:
-                for point, value in plane.forward(x, mask, z.within(o.input[0]), prepare):
+            for mask in k.masks(0, layer.channels - channel) if is_ragged else [None]:
+                for point, value in plane.forward(x, mask, z.within(o.input[0]), prepare, baseline):
                     (halfway + (a * self._plane_points + point) * k.lanes).store(value)
         with k.loop(self._plane_points) as first:
             indices = [first + a * self._plane_points for a in range(depth.points)]
@@ -182,7 +187,7 @@ class WinogradChannels(WinogradSchedule):
         lanes: Index = layer.filters - f if layer.filters % k.lanes else k.lanes
         with k.loop((o.output[0] - z).ceil_div(layer.dilation[0]).min(depth.outputs)) as a:
             y = o.y.offset(tile.batch, 0, z + a * layer.dilation[0]) + filter_index
-            bias = (o.bias + filter_index).load()
+            bias = (o.bias + filter_index).load() + (points + self.points * task.slot).load()
             plane.backward(halfway + a * (self._plane_points * k.lanes), k.lanes, tile, f, y, bias, lanes, task.stage)
 
     def _list_upcoming(self, k: Builder, task: _Task, first_tile: Int, tiles: Int) -> Pointer:
@@ -202,7 +207,7 @@ class WinogradChannels(WinogradSchedule):
         layer, tile, width, o = self.layer, self.tile, self.panel_width, task.o
         panel_size, line = layer.channels * width, CACHE_LINE // self.dtype.itemsize
         upcoming = self._list_upcoming(k, task, first_tile, tiles)
-        with k.loop(self.points) as point, k.loop(task.first_panel, task.stop_panel) as panel:
+        with k.loop(self.products) as point, k.loop(task.first_panel, task.stop_panel) as panel:
             weights = o.weights + ((point * layer.groups + task.group) * self.panels + panel) * panel_size
             to_next_point = layer.groups * self.panels + task.first_panel - panel
             next_panel = weights + (panel + 1 < task.stop_panel).select(k.index(1), to_next_point) * panel_size

@@ -56,11 +56,11 @@ class WinogradRows(WinogradSchedule):
     def pack(self, weights: Array) -> Array:
         layer = self.layer
         points = transform_weights(weights.transpose(3, 4, 0, 1, 2, 5), self.transforms)
-        return pack_for_rows(points.swapaxes(0, 1).reshape(layer.groups, self.points, layer.filters, -1), self.tile)
+        return pack_for_rows(points.swapaxes(0, 1).reshape(layer.groups, self.products, layer.filters, -1), self.tile)
 
     @property
     def packed_weights(self) -> int:
-        return self.layer.groups * self.points * self.layer.filters * self.layer.channels * self.layer.kernel[2]
+        return self.layer.groups * self.products * self.layer.filters * self.layer.channels * self.layer.kernel[2]
 
     @property
     def _lead(self) -> int:
@@ -79,7 +79,7 @@ class WinogradRows(WinogradSchedule):
     @property
     def _capacity(self) -> int:
         """Vectors in one row of a slot."""
-        halo, column_bytes = self._lead + self._trail, (self.points + 1) * self._rows * self.target.vector_bytes
+        halo, column_bytes = self._lead + self._trail, (self.products + 1) * self._rows * self.target.vector_bytes
         fitting = int(self.target.cache_bytes * _CACHE_SHARE) // column_bytes
         return max(min(fitting, _MOST_BLOCK_VECTORS + halo), 2 * self.tile.vectors + 2 * halo) | 1
 
@@ -113,9 +113,9 @@ class WinogradRows(WinogradSchedule):
         transforms = layer.channels * read * forward + layer.filters * written * backward
 
         step = row_step_cycles(self.target, self.tile, layer.filters, layer.kernel[2])
-        per_vector = self.points * (layer.channels * layer.kernel[2] * step + 2 * layer.filters)
+        per_vector = self.products * (layer.channels * layer.kernel[2] * step + 2 * layer.filters)
         products = round_up(blocking.lines * blocking.span, self.tile.vectors) * per_vector
-        slot_bytes = self.points * self._rows * blocking.lines * blocking.pitch * self.target.vector_bytes
+        slot_bytes = self.products * self._rows * blocking.lines * blocking.pitch * self.target.vector_bytes
         spills = spill_cycles(self.target, slot_bytes, self.packed_weights // layer.groups * self.dtype.itemsize)
         return layer.groups * self.tile_count(extent) * (transforms + spans * (products + spills) / blocking.lines)
 
@@ -130,7 +130,7 @@ class WinogradRows(WinogradSchedule):
         grid = (groups, shares, spans)
         arguments = {**self.arguments(extent, x, y), **tiles, "grid": grid, "line": (blocking.span, blocking.pitch)}
         sections = {
-            "slots": (self.points + 1) * self._slot,
+            "slots": (self.products + 1) * self._slot,
             "places": 2 * blocking.lines * blocking.span * 8 // self.dtype.itemsize,
         }
         return self.new_launch(math.prod(grid), arguments, sections)
@@ -163,12 +163,15 @@ class WinogradRows(WinogradSchedule):
             with k.when(old.exists & (c < layer.filters) & column.within(columns)):
                 f = task.group * layer.filters + c
                 y, bias = o.y.offset(old.batch, f) + x, (o.bias + f).splat()
+                bias += (points + self.points * self._slot).load()
                 outputs.backward(points, self._slot, old, c, y, bias, o.output[2] - x, task.stage)
             with k.when(new.exists & (c < layer.channels)):
                 source = o.x.at(new.batch, task.group * layer.channels + c) + x
                 prepare = o.input_stage(new.batch, task.group * layer.channels + c, across=False)
                 for mask in k.masks(0 - x, o.input[2] - x):
-                    for point, value in inputs.forward(source, mask, new.exists, prepare):
+                    baseline = inputs.baseline(source, mask, new.exists, prepare)
+                    (points + self.products * self._slot).store(baseline)
+                    for point, value in inputs.forward(source, mask, new.exists, prepare, baseline):
                         (points + (point + 1) * self._slot).store(value)
 
     def _list_vectors(self, k: Builder, task: _Task, first_line: Int, lines: Int) -> None:
@@ -190,17 +193,17 @@ class WinogradRows(WinogradSchedule):
         # The passes over a tile's vectors, one for each tile of filters, share the cache lines to fetch.
         passes, per_line = ceil_div(layer.filters, self.tile.scalars), CACHE_LINE // self.target.vector_bytes
         fetches = ceil_div(ceil_div(vectors, per_line), passes)
-        with k.loop(self.points) as point, k.loop(0, count, vectors) as first:
+        with k.loop(self.products) as point, k.loop(0, count, vectors) as first:
             slot = section(k, "slots") + (point * self._slot + self._lead * k.lanes)
             last = (first + vectors).min(count) - 1  # A tile that is not full repeats it.
             targets = [slot + places[2 * (first + j).min(last)] for j in range(vectors)]
-            a, b = point.digits(self.transforms[1].points)
+            a, b = point.min(self.points - 1).digits(self.transforms[1].points)
             upcoming, turn = o.x.at(0, 0, a * layer.dilation[0], b * layer.dilation[1]), Variable(first)
             for start, stop, size in filter_runs(layer.filters, self.tile):
                 with k.loop(start, stop, size) as f:
                     twins = [upcoming + places[2 * (turn.value + i * per_line).min(last) + 1] for i in range(fetches)]
                     turn.value += fetches * per_line
-                    filter_row = (task.group * self.points + point) * layer.filters + f
+                    filter_row = (task.group * self.products + point) * layer.filters + f
                     weights = o.weights + filter_row * (layer.channels * width)
                     accumulators = Accumulators(k, size, vectors)
                     with k.loop(layer.channels) as c:
