@@ -1,6 +1,7 @@
 """One engine on one case, in a process of its own: its peak memory is its own, and so are its thread pools."""
 
 import multiprocessing
+import re
 import resource
 import sys
 import time
@@ -64,6 +65,8 @@ def in_new_process(function: Callable, *arguments: object):
 
 
 def peak_bytes() -> int:
-    if sys.platform == "linux":  # There, ru_maxrss starts from the parent's peak.
-        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    """On Linux, ru_maxrss starts from the parent's peak, so it serves only where there is no VmHWM, as under gVisor."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * (int(peak[1]) if peak else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -4,6 +4,8 @@ import os
 import signal
 import threading
 import time
+from contextlib import contextmanager
+from functools import partialmethod
 from unittest.mock import patch
 
 import dask
@@ -17,8 +19,10 @@ from small_networks import dilated, unet
 from typer.testing import CliRunner
 
 import voxelith as vx
+from voxelith.api.execution import Execution
 from voxelith.cli import app
 from voxelith.runtime.plan import Plan
+from voxelith.tiling import cluster as tiling_cluster
 
 
 @pytest.fixture
@@ -134,6 +138,84 @@ def test_a_cluster_that_loses_all_its_workers(rng, tmp_path, client, monkeypatch
         vx.predict_file(
             unet(rng, norm=True), source, tmp_path / "out.zarr", scheduler=client, progress=dismiss, scratch=tmp_path
         )
+
+
+@contextmanager
+def local_client(workers, threads=1):
+    """Its workers are threads of this process, which start quickly."""
+    options = {"processes": False, "host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(n_workers=workers, threads_per_worker=threads, **options) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        yield client
+
+
+def run_stand_ins(cluster, monkeypatch, tile, count, progress):
+    """Runs `tile` in place of each of a stage's tiles."""
+    monkeypatch.setattr(tiling_cluster, "compute_tile", lambda *_: tile())
+    cluster.runner(None, {})(0, [(index,) for index in range(count)], progress)
+
+
+@pytest.mark.parametrize("threads", [1, 8])
+def test_workers_that_join_later_all_get_tiles_at_once(monkeypatch, threads):
+    """No tile ends until four workers each have one. A worker's spare threads must not draw tiles away from others."""
+    busy, all_busy = set(), threading.Event()
+
+    def tile():
+        busy.add(distributed.get_worker().address)
+        if len(busy) == 4:
+            all_busy.set()
+        assert all_busy.wait(60)
+
+    with local_client(1, threads) as client:
+        cluster = tiling_cluster.Cluster(client, None)
+        run_stand_ins(cluster, monkeypatch, tile, 12, lambda _: client.cluster.scale(4))
+        assert (cluster.size, busy) == (1, set(client.nthreads()))
+
+
+def test_new_workers_take_over_from_those_that_have_all_left(monkeypatch):
+    seen = []
+
+    def replace_workers(share):
+        if share > 0 and first <= set(client.nthreads()):
+            client.cluster.scale(0)
+            while client.nthreads():
+                time.sleep(0.05)
+            client.cluster.scale(2)
+            client.wait_for_workers(2)
+
+    with local_client(2) as client:
+        first, cluster = set(client.nthreads()), tiling_cluster.Cluster(client, None)
+        run_stand_ins(cluster, monkeypatch, lambda: seen.append(distributed.get_worker().address), 20, replace_workers)
+        assert len(seen) >= 20 and set(seen) - first == set(client.nthreads())
+
+
+def test_an_adaptive_cluster_is_asked_for_its_first_worker():
+    with local_client(0) as client:
+        client.cluster.adapt(minimum=0, maximum=1, interval="100ms")
+        assert tiling_cluster.Cluster(client, None).size == 1
+
+
+def test_the_shared_paths_are_checked_again_for_each_tile(tmp_path, monkeypatch):
+    """A worker that joins later may lack a mount, and would read a Zarr array's missing chunks as zeros."""
+    (tmp_path / "input").mkdir()
+    with local_client(1) as client:
+        (cluster := tiling_cluster.Cluster(client, None)).check_shared(tmp_path / "input")
+        (tmp_path / "input").rmdir()
+        with pytest.raises(vx.ClusterError, match=r"cannot see .*input"):
+            run_stand_ins(cluster, monkeypatch, lambda: None, 2, lambda _: None)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 32}])
+def test_a_job_that_fits_one_worker_is_cut_for_those_that_may_join(rng, monkeypatch, options):
+    plans, volume = [], np.broadcast_to(np.float32(0), (384, 384, 384))
+    monkeypatch.setattr(Execution, "run", lambda *_: None)
+    for may_grow in (False, True):
+        with patch.object(Execution, "setting", partialmethod(Execution.setting, may_grow=may_grow)):
+            out = zarr.zeros((3, *volume.shape), dtype="float32")
+            vx.predict(dilated(rng), volume, out=out, memory="64GB", on_plan=plans.append, **options)
+    assert plans[0].stages[0].tiles == 1 and plans[1].stages[0].tiles >= 8 and plans[1].work < 1.3
 
 
 def test_workers_need_zarr_on_both_sides(rng, tmp_path):

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -13,7 +14,10 @@ from small_networks import dilated, unet
 
 from voxelith.runtime.budget import parse_bytes
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or "VmHWM" not in Path("/proc/self/status").read_text(),
+    reason="it reads the peak from /proc",
+)
 
 PEAK = """
 import atexit

@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+from voxelith.cpu.control_groups import control_groups
 
 MOST_THREADS = 1024
 
@@ -31,12 +32,3 @@ def container_quotas(root: Path = Path("/")) -> tuple[int, ...]:
                 if quota > 0:
                     quotas.append(math.ceil(quota / period))
     return tuple(quotas)
-
-
-def control_groups(root: Path, controller: str) -> Iterator[Path]:
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                group = Path(path.lstrip("/"))
-                yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))

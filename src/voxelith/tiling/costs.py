@@ -55,9 +55,14 @@ class Option:
 
 
 class Estimates:
-    """`prices` are the cycles for each byte that is read of a source, or written of the root."""
+    """`prices` are the cycles for each byte that is read of a source, or written of the root.
 
-    def __init__(self, part: Part, prices: Mapping[Value, float], multiples: Mapping[int, int], workers: int) -> None:
+    `slots` gives the time that all workers spend on so many tiles, idle or not, in units of one tile's.
+    """
+
+    def __init__(
+        self, part: Part, prices: Mapping[Value, float], multiples: Mapping[int, int], slots: Callable[[Array], Array]
+    ) -> None:
         self._part, shape = part, part.root.shape
         self._lengths = {axis: np.array(tile_lengths(shape[axis], multiples.get(axis, 1))) for axis in part.axes}
         counts = {axis: -(-shape[axis] // lengths) for axis, lengths in self._lengths.items()}
@@ -70,7 +75,7 @@ class Estimates:
         cycles = sum(node_cycles(node) * self._share(node.outputs[0], np.mean, node) for node in part.nodes)
         cycles += sum(prices[x] * nbytes(x) * self._share(x, np.mean) for x in part.sources)
         cycles += prices[part.root] * nbytes(part.root) / tiles + _NODE_CYCLES * (1 + len(part.nodes))
-        self._cycles = cycles * np.ceil(tiles / workers) * workers
+        self._cycles = cycles * slots(tiles)
         self._bytes = self._peak() + 0 * tiles
         for total in part.network.totals.get(part.root, ()):
             shares = math.prod(np.ix_(*(counts[axis] if axis in total.axes else [1] for axis in part.axes)))

@@ -7,6 +7,9 @@ it. The search starts with every layer stored, which needs the least memory, and
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from voxelith.errors import OutOfMemoryError
 from voxelith.ir import Array, Graph, Value
@@ -26,6 +29,7 @@ _MEMORY_CYCLES, _FILE_CYCLES = 0.5, 1.5  # to move a byte, while the other threa
 _NO_ROOM = 20  # times the price, for what the disk cannot hold. If it still pays, the user should find a larger disk.
 _PROHIBITIVE = 1e6
 _TRIES = 4
+_GROWN_WORKERS = 128  # The size that a cluster which may grow is expected to reach.
 
 _Goal = tuple[Value, str | None]  # a stage's root and the array that it goes to, unless only its totals are wanted
 
@@ -44,8 +48,17 @@ class Setting:
     result_chunks: Mapping[int, int] = field(default_factory=dict)  # by axis: no two tiles may share one
     may_hold: bool = True  # arrays between stages, in memory
     workers: int = 1
+    may_grow: bool = False  # More workers may join while it runs.
     host_bytes: int | None = None  # If the budget is a GPU's: the main memory for all that stays there.
     family: Family | None = None  # that several jobs of one stage share
+
+    def rounds(self, tiles: Any) -> Any:
+        """Return how many tiles the busiest worker can expect to compute, for a number of tiles or an array of them."""
+        rounds = np.ceil(tiles / self.workers)
+        if not self.may_grow:
+            return rounds
+        # A cluster is taken to be as likely to grow as to stay. So a job that is cheap to cut has tiles for latecomers.
+        return (rounds + np.ceil(tiles / max(self.workers, _GROWN_WORKERS))) / 2
 
     def refusal(self, working: int, advice: str = "") -> OutOfMemoryError:
         if 2 * self.result_bytes > working + self.budget.taken:
@@ -63,7 +76,7 @@ def plan_exact(graph: Graph, constants: Sequence[Array], setting: Setting) -> Jo
     )
     whole.work = 1
     in_one_piece = Job([graph], [whole], least_work=1, peak_bytes=whole.peak_bytes)
-    if whole.peak_bytes <= budget.working and setting.workers == 1:
+    if whole.peak_bytes <= budget.working and setting.workers == 1 and not setting.may_grow:
         return in_one_piece
 
     planner = _Planner(tileable(graph, constants), setting)
@@ -134,7 +147,9 @@ class _Planner:
             if name not in (None, RESULT) and 2 * nbytes(root) > max(setting.scratch_free, self._most_held):
                 prices[root] *= _NO_ROOM
             chunks = setting.result_chunks if name == RESULT else {}
-            self._estimates[known] = Estimates(part, prices, chunks, setting.workers)
+            self._estimates[known] = Estimates(
+                part, prices, chunks, lambda tiles: setting.rounds(tiles) * setting.workers
+            )
         return self._estimates[known]
 
     def _price(self, x: Value) -> float:

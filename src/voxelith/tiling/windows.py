@@ -193,7 +193,7 @@ def plan_windows(stage: Blending, graphs: Sequence[Graph], setting: Setting) -> 
         slabs = (math.prod([*spans[:a], carried[a], *lengths[a + 1 :]]) for a in range(len(axes) - 1))
         voxels = min(sum(slabs) + math.prod(spans), math.prod([spans[0], *lengths[1:]]))
         tiles = math.prod(counts)
-        time = math.prod(runs) / tiles * math.ceil(tiles / setting.workers)
+        time = math.prod(runs) / tiles * setting.rounds(tiles)
         sums = voxels * stage.voxel_bytes
         if setting.host_bytes is None or sums <= setting.host_bytes:
             options.append((time, tiles, fixed + sums * (setting.host_bytes is None), math.prod(runs), lengths))
