@@ -12,6 +12,7 @@ from onnx.backend import base
 from voxelith import ir
 from voxelith.errors import ArgumentError, ModelError
 from voxelith.formats.common import blaming
+from voxelith.formats.onnx.functions import inline_functions
 from voxelith.formats.onnx.node import NotConstant
 from voxelith.formats.onnx.reading import check_model, convert
 from voxelith.runtime import Executable, as_array
@@ -24,7 +25,7 @@ class Prepared(base.BackendRep):
 
     def __init__(self, model: onnx.ModelProto) -> None:
         with blaming("Cannot use the model"):
-            check_model(model)
+            check_model(model := inline_functions(model))
         weights = {tensor.name for tensor in model.graph.initializer}
         self._model, self._names = model, [x.name for x in model.graph.input if x.name not in weights]
         self._results = base.namedtupledict("Outputs", [y.name for y in model.graph.output])
@@ -60,7 +61,8 @@ class Backend(base.Backend):
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         try:
-            check_model(model)
+            with blaming("Cannot use the model"):
+                check_model(inline_functions(model))
         except ModelError:
             return False
         return cls.supports_device(device)

@@ -55,10 +55,12 @@ class Source:
 class Node:
     """Attributes have the defaults of the operator's schema. One that no converter reads cannot pass unnoticed."""
 
-    def __init__(self, proto: onnx.NodeProto, inputs: Sequence[Value | None], wanted: int, source: Source) -> None:
-        """`wanted` counts the outputs up to the last that anything reads."""
+    def __init__(
+        self, proto: onnx.NodeProto, inputs: Sequence[Value | None], outputs: Sequence[str], wanted: int, source: Source
+    ) -> None:
+        """`outputs` has the results' names in our graph. `wanted` counts them up to the last that is read."""
         self.op_type, self.source, self.opset = proto.op_type, source, source.opset
-        self.wanted, self.outputs = wanted, list(proto.output)
+        self.wanted, self.outputs = wanted, list(outputs)
         self.inputs: list[Any] = list(inputs)
         self.hints = {entry.key: entry.value for entry in proto.metadata_props}
         self._given = {attribute.name: _attribute(attribute) for attribute in proto.attribute}

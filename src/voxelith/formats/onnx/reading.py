@@ -1,9 +1,9 @@
 """From an ONNX file to a graph."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from graphlib import CycleError, TopologicalSorter
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,10 @@ from voxelith.formats.onnx import (
     read_norms,
     read_windows,
 )
+from voxelith.formats.onnx.external_data import load_external_data
+from voxelith.formats.onnx.functions import inline_functions
 from voxelith.formats.onnx.node import CONVERTERS, Node, Source
+from voxelith.formats.onnx.subgraphs import all_nodes, defined_names, in_order, used_names
 from voxelith.formats.onnx.tensors import as_value, to_array
 from voxelith.formats.values import as_sizes, fixed, op_of
 from voxelith.ir import Array
@@ -50,11 +53,8 @@ def read_onnx(path: Path, any_size: bool) -> tuple[ir.Graph, dict[str, str]]:
     if not model.graph.output or not model.opset_import:
         raise ModelError(f"{str(path)!r} is not an ONNX model, or is truncated.")
     with blaming(f"Cannot use the model {str(path)!r}"):
-        check_model(model)
-        try:  # This refuses files outside the model's folder, and ranges outside a file.
-            onnx.load_external_data_for_model(model, str(path.absolute().parent))
-        except (onnx.checker.ValidationError, OSError, RuntimeError, ValueError) as error:
-            raise ModelError(f"its external data cannot be read: {error}") from error
+        check_model(model := inline_functions(model))
+        load_external_data(model, path)
         return convert(model, any_size), {entry.key: entry.value for entry in model.metadata_props}
 
 
@@ -65,7 +65,7 @@ def check_model(model: onnx.ModelProto) -> None:
     if versions.get(domain.NAME, 0) > domain.VERSION:
         raise ModelError(f"a newer Voxelith saved it, in version {versions[domain.NAME]} of its own operators.")
     check_operators(
-        list(map(_kind, _all_nodes(model.graph))), [*OPERATORS, *(f"{domain.NAME}.{n}" for n in domain.FUNCTIONS)]
+        list(map(_kind, all_nodes(model.graph))), [*OPERATORS, *(f"{domain.NAME}.{n}" for n in domain.FUNCTIONS)]
     )
 
 
@@ -91,22 +91,25 @@ def convert(model: onnx.ModelProto, any_size: bool = False, constants: Mapping[s
 
 
 class _Reader:
+    """`values` are by their names in our graph. Those are the model's own, but for names that subgraphs reuse."""
+
     def __init__(self, graph: onnx.GraphProto, source: Source, values: dict[str, Value]) -> None:
         self._source, self.values = source, values
-        self._used = {name for node in _all_nodes(graph) for name in node.input}
+        # For the subgraph that is being read and then each graph around it: our name for each name of its own.
+        self._scopes = ChainMap({name: name for name in defined_names(graph)})
+        self._taken = set(self._scopes)
 
     def read(self, graph: onnx.GraphProto) -> None:
-        self._used.update(y.name for y in graph.output)
         if graph.sparse_initializer:
             raise ModelError("it has sparse weights, which Voxelith lacks.")
         for tensor in graph.initializer:
-            data = to_array(tensor)
-            parameter = Value(ir.constant(data, tensor.name))
-            self._define(tensor.name, parameter if self._source.is_own else as_value(data, tensor.name))
-        for proto in _in_order(graph.node):
-            if not self._used.isdisjoint(filter(None, proto.output)):
+            data, name = to_array(tensor), self._scopes[tensor.name]
+            self._define(tensor.name, Value(ir.constant(data, name)) if self._source.is_own else as_value(data, name))
+        used = used_names(graph)
+        for proto in in_order(graph.node):
+            if wanted := max((index + 1 for index, name in enumerate(proto.output) if name in used), default=0):
                 with blaming(f"{proto.op_type} {proto.name or proto.output[0]!r}"):
-                    self._read_node(proto)
+                    self._read_node(proto, wanted)
 
     def outputs(self, names: Sequence[str]) -> list[Value]:
         """Each under its own name, though it may only have been passed on."""
@@ -115,21 +118,21 @@ class _Reader:
                 self.values[name] = (y if op_of(y) and y.name not in names else build(Expect(), x=y)).named(name)
         return [self.values[name] for name in names]
 
-    def _read_node(self, proto: onnx.NodeProto) -> None:
+    def _read_node(self, proto: onnx.NodeProto, wanted: int) -> None:
         inputs = [self._look_up(name) if name else None for name in proto.input]
-        wanted = max(index + 1 for index, name in enumerate(proto.output) if name and name in self._used)
         arithmetic = [x is not None and bool(arithmetic_behind(x._value)) for x in inputs]
         if any(arithmetic) and all(
             a or x is None or _is_small_parameter(x) for a, x in zip(arithmetic, inputs, strict=True)
         ):
             inputs = self._as_arithmetic(inputs)
-        node = Node(proto, inputs, wanted, self._source)
+        outputs = [name and self._scopes[name] for name in proto.output]
+        node = Node(proto, inputs, outputs, wanted, self._source)
         convert = domain.read if proto.domain == domain.NAME else CONVERTERS.get(proto.op_type, self._branch)
         results = convert(node)
         node.check_all_read()
         for name, y in zip(proto.output[:wanted], _at_least(wanted, results), strict=False):
             if name:
-                name_result(y := _folded(y), name, proto.name or None)
+                name_result(y := _folded(y), self._scopes[name], proto.name or None)
                 self._define(name, y)
 
     def _as_arithmetic(self, inputs: Sequence[Value | None]) -> list[Value | None]:
@@ -142,18 +145,34 @@ class _Reader:
     def _branch(self, node: Node) -> list[Value]:
         """`If`, whose condition must be known. Exporters write one where an op depends on a size."""
         node.ignore("then_branch", "else_branch")
-        self.read(branch := node["then_branch" if node.array(0) else "else_branch"])
-        return [self._look_up(y.name) for y in branch.output]
+        branch = node["then_branch" if node.array(0) else "else_branch"]
+        # A branch's weights may hide a name of the graphs around it, but the results of its nodes may not.
+        for name in (name for inner in branch.node for name in inner.output if self._is_defined(name)):
+            raise ModelError(f"{name!r} is defined twice.")
+        self._scopes = self._scopes.new_child({name: self._unique(name) for name in defined_names(branch)})
+        self.read(branch)
+        results = [self._look_up(y.name) for y in branch.output]
+        self._scopes = self._scopes.parents
+        return results
+
+    def _unique(self, name: str) -> str:
+        """Take the name for a value of our graph or, if another has it, the name with a number."""
+        numbered = (f"{name}_{number}" for number in count(len(self._taken)))
+        self._taken.add(unique := next(option for option in chain([name], numbered) if option not in self._taken))
+        return unique
+
+    def _is_defined(self, name: str) -> bool:
+        return self._scopes.get(name) in self.values
 
     def _define(self, name: str, value: Value) -> None:
-        if name in self.values:
+        if self._is_defined(name):
             raise ModelError(f"{name!r} is defined twice.")
-        self.values[name] = value
+        self.values[self._scopes[name]] = value
 
     def _look_up(self, name: str) -> Value:
-        if name not in self.values:
+        if not self._is_defined(name):
             raise ModelError(f"nothing computes {name!r}.")
-        return self.values[name]
+        return self.values[self._scopes[name]]
 
 
 def _at_least(count: int, results: Value | Sequence[Value]) -> Sequence[Value]:
@@ -181,29 +200,6 @@ def _versions(model: onnx.ModelProto) -> dict[str, int]:
 
 def _kind(node: onnx.NodeProto) -> str:
     return str(node.op_type) if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
-
-
-def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from _all_nodes(attribute.g)
-
-
-def _in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-
-    def needs(node: onnx.NodeProto) -> list[int]:
-        readers = (node, *(inner for attribute in node.attribute for inner in _all_nodes(attribute.g)))
-        return [producers[name] for reader in readers for name in reader.input if name in producers]
-
-    earlier = dict(enumerate(map(needs, nodes)))
-    if all(other < index for index, others in earlier.items() for other in others):
-        return list(nodes)
-    try:
-        return [nodes[index] for index in TopologicalSorter(earlier).static_order()]
-    except CycleError as error:
-        raise ModelError(f"its nodes form a cycle, through {nodes[error.args[1][0]].output[0]!r}.") from error
 
 
 def _declared_type(value: onnx.ValueInfoProto, source: Source) -> TensorType:
