@@ -94,7 +94,7 @@ def expected(layer, extent, x, w, b):
     return applied(layer.after, y)
 
 
-def check(rng, schedule, extent, layouts=None):
+def check(rng, schedule, extent, layouts=None, is_blank=False):
     layer, dtype, at_end = schedule.layer, schedule.dtype, bool(rng.integers(2))
     multiple = schedule.lanes if rng.integers(2) else 1
     shapes = [(extent.batch, layer.groups * layer.channels, *extent.input)]
@@ -105,7 +105,8 @@ def check(rng, schedule, extent, layouts=None):
     if layouts:
         x, y, memory = layouts(x, y)
     arrays = {t: view(memory[t], t) for t in (x, y)}
-    arrays[x][...] = values = rng.standard_normal(x.shape).astype(dtype)
+    values = rng.standard_normal((*x.shape[:2], 1, 1, 1) if is_blank else x.shape).astype(dtype)
+    arrays[x][...] = values = np.broadcast_to(values, x.shape)
     w = rng.normal(0, (layer.channels * layer.taps) ** -0.5, (y.shape[1], layer.channels, *layer.kernel)).astype(dtype)
     b = rng.standard_normal(y.shape[1]).astype(dtype)
 
@@ -124,6 +125,7 @@ def check(rng, schedule, extent, layouts=None):
     case = f"{schedule}\n{extent}"
     assert relative_error(arrays[y], expected(layer, extent, values, w, b)) < (1e-5 if dtype == F32 else 1e-13), case
     assert not flag[0], case
+    assert not is_blank or not np.ptp(arrays[y], axis=(2, 3, 4)).any(), case
     assert np.array_equal(arrays[x], values), case
     if not layouts:
         written = memory[y].view(f"u{dtype.itemsize}") != int.from_bytes([POISON] * dtype.itemsize)
@@ -188,6 +190,21 @@ def random_layer(rng, kind):
         activated([None, Relu(), Elu(0.7), LeakyRelu(-0.2), Sigmoid()][i]) for i in rng.integers(5, size=2)
     )
     return Layer(int(rng.choice([1, 1, 2, 3])), channels, filters, kernel, stride, dilation, before=before, after=after)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@each_kernel
+@each_target
+def test_a_constant_gives_a_constant_to_the_bit(target, kind, seed):
+    """There is no padding, and the sizes leave tiles that overhang the result."""
+    rng = np.random.default_rng([seed, KERNELS.index(kind), EVERY_TARGET.index(target)])
+    schedules = legal_schedules(kind, target, random_layer(rng, kind), (0, 0, 0))
+    schedule = schedules[rng.integers(len(schedules))]
+    for _ in range(3):
+        layer, outputs = schedule.layer, tuple(map(int, rng.integers(2, (11, 14, 50))))
+        geometry = zip(outputs, layer.kernel, layer.stride, layer.dilation, strict=True)
+        sizes = tuple((out - 1) * s + (k - 1) * d + 1 for out, k, s, d in geometry)
+        check(rng, schedule, Extent(2, sizes, outputs, (0, 0, 0)), is_blank=True)
 
 
 @pytest.mark.parametrize("seed", range(8))

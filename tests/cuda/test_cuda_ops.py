@@ -105,6 +105,12 @@ def test_a_norm_keeps_its_digits_beside_a_large_mean(rng):
     assert_close(fetch(vx.instance_norm(dense(x))), vx.instance_norm(x.astype(float)), np.float32)
 
 
+def test_linear_resizing_keeps_a_constant_to_the_bit(rng):
+    levels = rng.standard_normal((2, 5, 1, 1, 1), np.float32)
+    (y,) = fetch(vx.resize(dense(np.broadcast_to(levels, (2, 5, 3, 4, 5))), (7, 6, 11), mode="linear"))
+    assert (y == levels).all()
+
+
 def test_bad_boxes_are_refused_in_main_memory_and_give_nan_on_the_gpu():
     x, boxes = np.ones((1, 1, 4, 4), np.float32), np.float32([[0, 0, 0, 2, 2], [3, 0, 0, 2, 2], [0, np.inf, 0, 2, 2]])
     with pytest.raises(vx.ArgumentError):

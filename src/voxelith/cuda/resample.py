@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from voxelith.backend.folds import Fold, as_reduction, choose, window_fold
+from voxelith.backend.interpolation import exact_on_constants, is_interpolation
 from voxelith.backend.tensor import Tensor, positions
 from voxelith.cuda.boxes import Boxes, Place
 from voxelith.cuda.kernel import Kernel, Variables
@@ -66,7 +67,8 @@ def _add_fold(
         return [value, at.k.index(source.offset(numbers)).to(fold.positions)] if fold.positions else [value]
 
     numbers = positions(x.shape, maps)
-    _add_gather(program, name, fold, x, results, _along_maps(fold, maps), term, _reaches(maps))
+    interpolates = is_interpolation(fold, maps.values()) and 2 ** len(maps) <= _MOST_UNROLLED
+    _add_gather(program, name, fold, x, results, _along_maps(fold, maps), term, _reaches(maps), interpolates)
 
 
 def add_unpool(program: Program, op: Unpool, values: Tensor, found: Tensor, y: Tensor) -> None:
@@ -164,12 +166,14 @@ def _add_gather(
     axes: Sequence[tuple[int, _Terms]],
     term: Callable[[Place, Place, Mask | None], Sequence[Tile]],
     reaches: Sequence[int],
+    interpolates: bool = False,
 ) -> None:
     """`axes` have the most terms and their generator. `term` takes the output's place, the source's, and its mask."""
     written = [y for y in results if y]
     k, boxes = Kernel(name, [x, *written], reaches), Boxes.over(written[0], _BOX_ELEMENTS)
     at, totals = boxes.own(k), Variables(fold.start(k), boxes.tile)
     inside = at.inside(written[0] if padded_axis(x) == padded_axis(written[0]) else None)
+    interpolated: list[Tile] = []  # An interpolation's terms are unrolled, and the first always exists.
 
     def nest(depth: int, outer: _Term) -> None:
         if depth < len(axes):
@@ -180,8 +184,12 @@ def _add_gather(
         old, new = totals.values, term(at, at.moved(outer.sources), every(outer.exists, inside))
         weight = reduce(mul, outer.weights) if outer.weights else None
         totals.values = choose(outer.exists, fold.combine(old, new, weight), old)
+        if interpolates:
+            interpolated.append(new[0].where(outer.exists, interpolated[0]) if interpolated else new[0])
 
     nest(0, _Term({}, None))
+    if interpolates:
+        totals.values = [exact_on_constants(totals.values[0], interpolated)]
     for y, value in zip(results, fold.finish(totals.values), strict=False):
         if y:
             at.store(y, value)

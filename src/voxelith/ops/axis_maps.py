@@ -42,6 +42,11 @@ class AxisMap(ABC):
         """Each output is a copy of one input."""
         return False
 
+    @property
+    def interpolates(self) -> bool:
+        """Each output is a copy of one input, or lies between two, whose weights add up to 1."""
+        return self.selects
+
     def readers(self, first: Array, last: Array) -> tuple[Array, Array]:
         """Ranges that hold all the outputs which read any input from `first` to `last`."""
         return np.zeros_like(first), np.full_like(last, self.outputs)
@@ -62,7 +67,7 @@ class AxisMap(ABC):
         some = slice(*np.searchsorted(targets, [outputs.start, outputs.stop]))
         lists = targets[some] - outputs.start, sources[some] - inputs.start, None if weights is None else weights[some]
         table: Any = (None if column is None else tuple(column.tolist()) for column in lists)
-        return Listed(len(inputs), len(outputs), self.selects, *table)
+        return Listed(len(inputs), len(outputs), self.selects, self.interpolates, *table)
 
     def transposed(self) -> AxisMap:
         return Transposed(self.outputs, self.inputs, self)
@@ -76,6 +81,7 @@ def _entries(along: AxisMap) -> Entries:
 @dataclass(frozen=True)
 class Listed(AxisMap):
     copies: bool
+    is_interpolation: bool
     targets: tuple[int, ...]
     origins: tuple[int, ...]
     weights: tuple[float, ...] | None
@@ -83,6 +89,10 @@ class Listed(AxisMap):
     @property
     def selects(self) -> bool:
         return self.copies
+
+    @property
+    def interpolates(self) -> bool:
+        return self.is_interpolation
 
     def entries(self) -> Entries:
         weights = None if self.weights is None else np.array(self.weights, float)
@@ -221,6 +231,10 @@ class Interpolation(AxisMap):
     @property
     def selects(self) -> bool:
         return self.rounding is not None
+
+    @property
+    def interpolates(self) -> bool:
+        return True
 
     def positions(self) -> Any:
         # One division of whole numbers, so that a position on a cell or halfway between two is found exactly there.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from voxelith.backend.interpolation import lighter_first
 from voxelith.backend.tensor import Tensor
 from voxelith.cpu.resample.kernel import Columns, Fetch
 from voxelith.cpu.resample.taps import SlidingTaps, as_windows, taps_of
@@ -42,7 +43,7 @@ def plan_columns(along: AxisMap, channels: int, dtype: DType, target: Target, la
     entries = windows.outputs * windows.kernel if windows else 2 * max(along.inputs, along.outputs)
     if (windows or channels > 1) and entries * channels > _MOST_TABLE_ENTRIES:
         return None
-    targets, sources, weights = along.entries()
+    targets, sources, weights = lighter_first(along.entries(), dtype) if along.interpolates else along.entries()
     low, high = _ranges(targets // block, sources, ceil_div(along.outputs, block))
     if (row := int((high - low).max()) * channels) > _LONGEST_ROW:
         return None

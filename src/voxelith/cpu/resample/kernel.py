@@ -16,6 +16,7 @@ from operator import add
 from typing import Literal, TypeAlias
 
 from voxelith.backend.folds import Fold, choose
+from voxelith.backend.interpolation import exact_on_constants
 from voxelith.cpu.blocks import Block, each_block
 from voxelith.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
 from voxelith.cpu.folds import State, Totals, fold_terms
@@ -46,6 +47,7 @@ class Resampling(Schedule):
     sources: tuple[bool, ...]  # input rows at a time: for each, whether the cache is unlikely to hold it
     has_more: bool  # an output row may have more of them
     divides: bool
+    interpolates_rows: bool
     source: DType
     strided: bool  # neighbours in an input row are not adjacent
     results: tuple[DType | None, ...]  # of the fold and of its position, if they are wanted
@@ -134,6 +136,9 @@ class _Task:
                     (place + k.argument("ahead")).prefetch(2)
                 terms.append([s.fold.lift(place.load(mask, step)), *map(add, position, columns)])
             total = fold_terms(s.fold, terms, weights)
+            if s.interpolates_rows:
+                listed_terms = [value.where(count > index, terms[0][0]) for index, (value,) in enumerate(terms)]
+                total = [exact_on_constants(total[0], listed_terms)]
             total = s.fold.combine([(line + column).load() for line in lines], total) if s.has_more else total
             for line, value in zip(lines, choose(mask, total, s.fold.start(k)), strict=True):
                 (line + column).store(value)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxelith.backend.folds import Fold, as_reduction, window_fold
+from voxelith.backend.interpolation import is_interpolation
 from voxelith.backend.tensor import Tensor, odd_lines, positions
 from voxelith.cpu.blocks import cut, fill_block
 from voxelith.cpu.copy import add_copy
@@ -111,6 +112,7 @@ def _launch(
         sources=_sources(row_maps, terms),
         has_more=terms > _MOST_SOURCES,
         divides=divisor != 1 or any(isinstance(taps, SlidingTaps) and taps.divisors_differ for taps in all_taps),
+        interpolates_rows=is_interpolation(fold, row_maps) and terms <= _MOST_SOURCES,
         source=x.dtype,
         strided=not grid.suits(x),
         results=tuple(t.dtype if t else None for t in results),
