@@ -1,6 +1,10 @@
 """Kernels compile for Ampere and Hopper, which takes no GPU. The interpreter must be off."""
 
+import ast
 import re
+import time
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +15,7 @@ from test_ops import gradient_graph, graph_of, make, specialised
 import voxelith as vx
 from voxelith import cuda, passes
 from voxelith.backend.tensor import Tensor
+from voxelith.cuda import gpu
 from voxelith.cuda.compiling import binary, is_interpreted
 
 pytestmark = pytest.mark.skipif(is_interpreted(), reason="Triton cannot compile while its interpreter is on")
@@ -36,6 +41,27 @@ def instructions(code, capability):
     assert compiled.metadata.shared <= SHARED_BYTES[capability], code.name
     assert not re.search(r"\b(atom|red)\.", compiled.asm["ptx"]), "the order of atomic sums would vary"
     return compiled.asm["ptx"]
+
+
+def test_kernels_load_on_threads_of_which_one_parses_at_a_time(monkeypatch, tmp_path):
+    parse, inside, most_inside = ast.parse, [], []
+
+    def slow_parse(*arguments, **options):
+        inside.append(None)
+        time.sleep(0.01)  # Let the other threads in.
+        most_inside.append(len(inside))
+        inside.pop()
+        return parse(*arguments, **options)
+
+    sample = SAMPLES["softmax"][0]
+    codes = codes_of(sample, make(sample, np.float64), 80)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(ast, "parse", slow_parse)
+    monkeypatch.setattr(gpu.torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(gpu, "_launcher", lambda kernel: kernel.name)
+    card = SimpleNamespace(index=0, kernels={}, _capability=80)
+    gpu.Gpu.load(card, codes, threads=4)
+    assert len(codes) > 1 and card.kernels == {code: code.name for code in codes} and max(most_inside) == 1
 
 
 @each_gpu

@@ -11,6 +11,7 @@ from helpers import least_budget, normal, relative_error
 from on_gpu import dense, fetch, needs_hardware
 
 import voxelith as vx
+from voxelith.cuda import arrays
 from voxelith.cuda.gpu import Gpu
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -140,11 +141,42 @@ def test_pytorch_views_and_gradients():
 
 
 @needs_hardware
-def test_cupy_on_its_own_stream():
+def test_a_run_on_cupy_arrays_can_be_captured_in_a_cuda_graph(rng):
+    cupy, run = pytest.importorskip("cupy"), vx.compile(vx.Graph(vx.relu(vx.input("x"))), device="cuda")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        run(x := cupy.zeros(100, "f"))
+        stream.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.ExternalStream(stream.ptr)):
+            y = run(x)
+        x.fill(3)
+        stream.synchronize()
+        graph.replay()
+        torch.cuda.synchronize()
+        assert y.tolist() == [3] * 100
+
+
+def test_a_negative_stride_that_was_exported_without_its_sign():
+    class OldExporter:
+        dtype = np.dtype("f")
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, stream):
+            capsule = np.zeros(4, "f")[::-1].__dlpack__()
+            arrays._Description.from_address(arrays.capsule_pointer(capsule, b"dltensor")).strides[0] = 2**62 - 1
+            return capsule
+
+    assert arrays.as_device_array(OldExporter(), "x", lambda _: 0).strides == (-1,)
+
+
+@needs_hardware
+@pytest.mark.parametrize("kind", ["non_blocking", "ptds"])
+def test_cupy_on_its_own_stream(kind):
     cupy = pytest.importorskip("cupy")
     x = cupy.zeros((4, 50), "f")
     cupy.cuda.Device().synchronize()
-    with cupy.cuda.Stream(non_blocking=True) as stream:
+    with cupy.cuda.Stream(**{kind: True}) as stream:
         for _ in range(2):
             x[...] = 0
             with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):

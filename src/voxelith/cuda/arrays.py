@@ -16,7 +16,7 @@ from voxelith.shapes.dtypes import DType, parse_dtype
 # From dlpack.h.
 _CUDA_DEVICES = (2, 13)  # plain and managed memory
 _TYPE_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
-_DEFAULT_STREAM = 1
+DEFAULT_STREAM, PER_THREAD_STREAM = 1, 2  # CUDA's handles for them
 
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -94,14 +94,17 @@ def as_device_array(value: Any, name: str, streams: Any) -> DeviceArray:
     cupy, device = sys.modules.get("cupy"), int(value.__dlpack_device__()[1])
     own = cupy.cuda.get_current_stream(device).ptr if cupy and isinstance(value, cupy.ndarray) else None
     try:
-        capsule = value.__dlpack__(stream=(streams(device) if own is None else own) or _DEFAULT_STREAM)
+        capsule = value.__dlpack__(stream=(streams(device) if own is None else own) or DEFAULT_STREAM)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise DTypeError(f"{name} cannot be read as an array on one GPU: {error}") from error
     found = _Description.from_address(capsule_pointer(capsule, b"dltensor"))
     dtype = _dtype(name, _TYPE_NAMES.get(found.code, str(value.dtype)).format(found.bits))
     shape = tuple(found.shape[: found.rank])
-    strides = tuple(found.strides[: found.rank]) if found.strides else Tensor.dense(shape, dtype).strides
-    return DeviceArray(found.data + found.offset, shape, strides, dtype, device, capsule, own, is_lent=True)
+    strides = found.strides[: found.rank] if found.strides else Tensor.dense(shape, dtype).strides
+    # Older versions of CuPy divide a negative stride in bytes as if it had no sign.
+    strides = tuple(ctypes.c_int64(stride * dtype.itemsize).value // dtype.itemsize for stride in strides)
+    # A library whose stream is known reuses memory in that stream's order, and so only after the work is done.
+    return DeviceArray(found.data + found.offset, shape, strides, dtype, device, capsule, own, is_lent=own is None)
 
 
 _dtype = cache(parse_dtype)

@@ -1,6 +1,5 @@
 """One GPU: its memory and streams, which are PyTorch's, and the kernels that are loaded on it."""
 
-import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -15,7 +14,7 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 
 from voxelith.backend.tensor import Tensor
-from voxelith.cuda.arrays import DeviceArray
+from voxelith.cuda.arrays import DEFAULT_STREAM, PER_THREAD_STREAM, DeviceArray
 from voxelith.cuda.compiling import binary, function, is_interpreted
 from voxelith.cuda.layouts import VECTOR_BYTES
 from voxelith.cuda.program import Code
@@ -23,6 +22,7 @@ from voxelith.errors import DeviceError, OutOfMemoryError
 from voxelith.ir import Array
 
 _LEAST_CAPABILITY = 80
+_NO_STREAM = -1  # In DLPack, this asks the exporter not to order any streams.
 _BYTE = np.dtype(np.uint8)
 _LOADING, _INTERPRETING = Lock(), Lock()
 _WAITING = ThreadPoolExecutor(1, "voxelith-lent")
@@ -61,10 +61,11 @@ class Gpu:
 
     # Kernels
 
-    def load(self, codes: Collection[Code]) -> None:
-        with _LOADING, torch.cuda.device(self.index), ThreadPoolExecutor(os.cpu_count()) as threads:
+    def load(self, codes: Collection[Code], threads: int) -> None:
+        """Compile the kernels that are new, on so many threads, and put them into `kernels`."""
+        with _LOADING, torch.cuda.device(self.index), ThreadPoolExecutor(threads) as pool:
             new = [code for code in codes if code not in self.kernels and function(code)]
-            for code, kernel in zip(new, threads.map(lambda code: binary(code, self._capability), new), strict=True):
+            for code, kernel in zip(new, pool.map(lambda code: binary(code, self._capability), new), strict=True):
                 self.kernels[code] = _launcher(kernel)
 
     # Streams
@@ -82,8 +83,9 @@ class Gpu:
             if torch.cuda.current_device() != self.index:
                 stack.enter_context(torch.cuda.device(self.index))
             for stream in (stream for stream in streams if stream is not None):
-                own = torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()  # type: ignore[no-untyped-call]
-                if len(streams) == 1:
+                own = _stream_of(stream)
+                # PyTorch reuses memory within a stream, and would take all threads' own streams for one.
+                if len(streams) == 1 and stream != PER_THREAD_STREAM:
                     stack.enter_context(torch.cuda.stream(own))
                 else:
                     torch.cuda.current_stream().wait_stream(own)
@@ -98,7 +100,8 @@ class Gpu:
         """Keeps their memory from being reused before the current stream's work is done."""
         for array in uploaded:
             array.owner.record_stream(torch.cuda.current_stream(self.index))
-        if lent:
+        # A captured graph's arrays are for its owner to keep, and waiting for an event would end the capture.
+        if lent and not torch.cuda.is_current_stream_capturing():
             _WAITING.submit(lambda mark, _: mark.synchronize(), self.mark(), lent)
 
     def _copying(self, after: Any = None) -> AbstractContextManager[Any]:
@@ -149,6 +152,39 @@ class Gpu:
         typed = result.owner.view(getattr(torch, result.dtype.name))
         return typed.as_strided(result.shape, result.strides)
 
+    def export(self, result: DeviceArray) -> "Exported":
+        return Exported(self.as_torch(result), result.stream)
+
+
+class Exported:
+    """A result on its way to another library, by DLPack.
+
+    PyTorch's own export fails unless the tensor is on the current device, refuses a thread's own stream, and makes the
+    reader wait for PyTorch's stream even if the result comes from another.
+    """
+
+    def __init__(self, tensor: torch.Tensor, stream: int | None) -> None:
+        """The work was queued on `stream`, or with None on PyTorch's current one."""
+        self._tensor, self._stream = tensor, stream
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        with torch.cuda.device(self._tensor.device):
+            if stream != _NO_STREAM:
+                reader = _stream_of(stream or 0)
+                writer = torch.cuda.current_stream() if self._stream is None else _stream_of(self._stream)
+                if reader.cuda_stream != writer.cuda_stream:
+                    reader.wait_stream(writer)
+            return self._tensor.__dlpack__(stream=_NO_STREAM, **options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._tensor.__dlpack_device__()
+
+
+def _stream_of(handle: int) -> Any:
+    """Return PyTorch's object for a stream of the current device."""
+    is_default = handle in (0, DEFAULT_STREAM)
+    return torch.cuda.default_stream() if is_default else torch.cuda.ExternalStream(handle)  # type: ignore[no-untyped-call]
+
 
 class Interpreter(Gpu):
     """Under TRITON_INTERPRET=1, Triton runs kernels with NumPy, in main memory. It is for tests."""
@@ -159,7 +195,7 @@ class Interpreter(Gpu):
         builder.options = replace(builder.options, sanitize_overflow=False)  # Nothing reads what that computes.
         self._set_up(-1, torch.device("cpu"), 99 << 10)
 
-    def load(self, codes: Collection[Code]) -> None:
+    def load(self, codes: Collection[Code], threads: int) -> None:
         if any("bfloat16" in code.source for code in codes):
             raise DeviceError("Triton's interpreter gives wrong numbers in bfloat16.")
         self.kernels |= {code: _interpreter(function(code)) for code in codes if code not in self.kernels}

@@ -83,8 +83,8 @@ def result_converter(inputs: Collection[Any]) -> Callable[[Any], Any]:
 def _like_on_gpu(value: Any, y: AnyArray) -> Any:
     if not isinstance(y, DeviceArray):
         y = open_gpu(int(value.__dlpack_device__()[1])).upload(np.asarray(y, order="C"))
-    tensor = open_gpu(y.device).as_torch(y)
-    return take(tensor) if not isinstance(value, type(tensor)) and (take := _importer(value)) else tensor
+    gpu, is_torch = open_gpu(y.device), isinstance(value, sys.modules["torch"].Tensor)
+    return take(gpu.export(y)) if not is_torch and (take := _importer(value)) else gpu.as_torch(y)
 
 
 def _importer(value: Any) -> Callable[[Any], Any] | None:

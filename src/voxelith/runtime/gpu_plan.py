@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from voxelith import cuda
+from voxelith import cpu, cuda
 from voxelith.backend.tensor import Tensor
 from voxelith.cuda import DeviceArray
 from voxelith.ir import Array, Graph
@@ -96,7 +96,7 @@ class GpuPlan:
     def _ready(self, stream: int) -> dict[Tensor, DeviceArray]:
         """The first run compiles the kernels and uploads the constants."""
         if self._constants is None:
-            self._gpu.load(self.program.codes)
+            self._gpu.load(self.program.codes, cpu.default_threads())
             self._constants = {x: self._gpu.constant(x) for x in self.program.constants}
         if stream not in self._streams:
             self._gpu.outlast(list(self._constants.values()))
