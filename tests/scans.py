@@ -9,6 +9,7 @@ import nibabel
 import nrrd
 import numpy as np
 import pydicom
+import pytest
 import SimpleITK
 import tifffile
 import zarr
@@ -17,10 +18,22 @@ from pydicom.encaps import encapsulate
 from typer.testing import CliRunner
 
 from voxelith.cli import app
+from voxelith.runtime.budget import Budget
 
 OBLIQUE = np.array([[0, -1.6, 1.5, 9], [1, 0, 0, -4], [0, 1.2, 2, 7], [0, 0, 0, 1]])
 SHEARED = OBLIQUE @ [[1, 0, 0, 0], [0, 1, 0.25, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
 LPS = np.diag([-1, -1, 1, 1])
+
+
+@pytest.fixture(params=[True, False], ids=["held", "mapped"])
+def held_or_mapped(request, monkeypatch):
+    """A volume's file is read into memory, and then as one that memory does not hold."""
+    monkeypatch.setattr(Budget, "holds", lambda *_: request.param)
+
+
+def distinct(shape, dtype="i2"):
+    """No two voxels are equal, so that any swap or flip shows."""
+    return np.random.default_rng(1).permutation(np.prod(shape)).astype(dtype).reshape(shape)
 
 
 def voxelith(line, code=0):

@@ -148,17 +148,41 @@ def test_the_scale_sees_the_padding_and_axes_come_last(rng):
     np.testing.assert_allclose(vx.prepare(data, size=(5, 4, 5), scale="minmax", axes="jki"), want, rtol=1e-6)
 
 
+@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize("value", [0, -7, 3e38])
+def test_a_constant_channel_gives_zeros_and_a_warning(rng, scale, value):
+    """A window does not depend on the values, so it maps a constant as it does any other."""
+    data = np.stack([normal(rng, 5, 6, 7), np.full((5, 6, 7), value, "f")])
+    with pytest.warns(vx.VolumeWarning, match="Every voxel of channel 1 of the volume is") as caught:
+        got = np.asarray(vx.prepare(data, scale=scale))
+    np.testing.assert_allclose(got[0], SCALES[scale](data[0].astype(float)), atol=1e-6)
+    np.testing.assert_allclose(got[1], SCALES[scale](data[1]) if scale.startswith("window") else 0, rtol=1e-6)
+    assert len(caught) == 1
+
+
+@pytest.mark.usefixtures("here")
+def test_the_command_notes_a_blank_volume():
+    IDENTITY.save("m.onnx")
+    save_nifti("blank.nii", np.full((5, 6, 7), 0.1, "f"))
+    said = voxelith("run m.onnx blank.nii -o o.nii --scale zscore --spacing 0.7 --interpolation cubic")
+    assert "Note: Every voxel of the volume is 0.1" in said and not load("o.nii")[0].any()
+
+
+@pytest.mark.parametrize("scale", [scale for scale in SCALES if not scale.startswith("window")])
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i8"])
+def test_statistics_do_not_overflow(rng, scale, dtype):
+    greatest = float((np.finfo if "f" in dtype else np.iinfo)(dtype).max)
+    data = (rng.choice([-1, 1], (9, 10, 11)) * rng.uniform(0.6, 1, (9, 10, 11)) * greatest).astype(dtype)
+    np.testing.assert_allclose(vx.prepare(data, scale=scale), SCALES[scale](data.astype(float) / greatest), atol=1e-6)
+
+
 @pytest.mark.usefixtures("here")
 def test_values_that_cannot_be_scaled():
     IDENTITY.save("m.onnx")
     data = np.zeros((5, 5, 5), np.float32)
-    save_nifti("constant.nii", data)
     data[0, 0, :3] = 8, np.nan, -np.inf
     save_nifti("nan.nii", data)
     for scale in ("minmax", "zscore", "percentile:1,99"):
-        assert "every voxel of the volume is 0. --scale window:" in voxelith(
-            f"run m.onnx constant.nii -o o.nii --scale {scale}", 1
-        )
         assert "2 voxel(s) that are NaN or infinite. --nan" in voxelith(
             f"run m.onnx nan.nii -o o.nii --scale {scale}", 1
         )

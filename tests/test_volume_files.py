@@ -1,5 +1,6 @@
 """Each format, against its own library."""
 
+import errno
 import gzip
 import itertools
 import pickle
@@ -8,6 +9,7 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import nibabel
 import nrrd
@@ -27,6 +29,7 @@ from scans import (
     save_ome_zarr,
     voxelith,
 )
+from scans import held_or_mapped as held_or_mapped
 from small_networks import dilated
 
 import voxelith as vx
@@ -108,12 +111,7 @@ UNPLACED = {
 SAVERS = PLACED | UNPLACED
 
 
-@pytest.fixture(params=[True, False], ids=["held", "mapped"])
-def _either_way(request, monkeypatch):
-    monkeypatch.setattr(Budget, "holds", lambda *_: request.param)
-
-
-@pytest.mark.usefixtures("_either_way")
+@pytest.mark.usefixtures("held_or_mapped")
 @pytest.mark.parametrize("name", SAVERS)
 def test_one_scan_in_each_format_gives_the_same_labels(rng, scan, name):
     SAVERS[name](name, scan)
@@ -287,7 +285,7 @@ def test_several_files_are_channels(scan):
             vx.read_volume(["a.nii", other])
 
 
-@pytest.mark.usefixtures("_either_way")
+@pytest.mark.usefixtures("held_or_mapped")
 @pytest.mark.parametrize("name", [name for name in SAVERS if re.search(r"\.(?!zarr|nhdr|mhd)\w+$", name, re.I)])
 @pytest.mark.parametrize("kept", [0, 0.03, 0.3, 0.7])
 def test_a_truncated_file_is_refused(scan, capfd, name, kept):
@@ -296,6 +294,26 @@ def test_a_truncated_file_is_refused(scan, capfd, name, kept):
     with pytest.raises(vx.VolumeError, match=re.escape(name)):
         vx.read_volume(name)
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (KeyError("key"), r"'a\.nii' could not be read: 'key' \(KeyError\)"),
+        (OSError(errno.EIO, "Input/output error"), r"Cannot read 'a\.nii': Input/output error"),
+    ],
+)
+def test_an_error_of_a_reader_is_not_called_damage(scan, monkeypatch, error, words):
+    save_nifti("a.nii", scan)
+    monkeypatch.setattr("voxelith.volumes.formats.nifti.read_voxels", Mock(side_effect=error))
+    with pytest.raises(vx.VolumeError, match=words):
+        vx.read_volume("a.nii")
+
+
+def test_a_whole_file_that_holds_no_numbers_is_not_called_damaged():
+    np.save("a.npy", np.full((2, 2, 2), None))
+    with pytest.raises(vx.VolumeError, match="is not a grid of real numbers: it holds object"):
+        vx.read_volume("a.npy")
 
 
 def replaced(name, old, new, packed=False):

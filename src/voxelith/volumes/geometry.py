@@ -10,6 +10,7 @@ import numpy as np
 
 from voxelith.errors import ArgumentError, VolumeError
 from voxelith.ir import Array
+from voxelith.volumes.axis_names import USUAL_NAMES
 
 _VERSION = 1
 _SIDES = ("LR", "PA", "IS")  # towards which each of the world's axes falls and rises
@@ -17,12 +18,14 @@ _LPS = np.diag([-1.0, -1, 1, 1])
 _MILLIMETRES = {
     name: size
     for size, names in {
-        1e-7: "å angstrom",
-        1e-6: "nm nanometer nanometre",
-        1e-3: "um μm micron microns micrometer micrometre",
-        1.0: "mm millimeter millimetre",
-        10.0: "cm centimeter centimetre",
-        25.4: "in inch",
+        1e-9: "pm picometer picometre",
+        1e-7: "å angstrom angstroms",
+        1e-6: "nm nanometer nanometre nanometers nanometres",
+        1e-3: "um μm micron microns micrometer micrometre micrometers micrometres",
+        1.0: "mm millimeter millimetre millimeters millimetres",
+        10.0: "cm centimeter centimetre centimeters centimetres",
+        25.4: "in inch inches",
+        100.0: "dm decimeter decimetre",
         1e3: "m meter metre",
     }.items()
     for name in names.split()
@@ -39,12 +42,14 @@ class Geometry:
     """`affine` takes a voxel's indices to millimetres: towards the right, anterior and superior, if `is_anatomical`.
 
     Unless it `has_spacing`, the lengths are in no known unit. `header` is that of a NIfTI file with this geometry.
+    `axis_names` are what a file that names its axes calls the three, such as x, y and z.
     """
 
     affine: Array = field(default_factory=lambda: np.eye(4))
     has_spacing: bool = False
     is_anatomical: bool = False
     header: Any = None
+    axis_names: tuple[str, ...] | None = None
 
     @staticmethod
     def of_world(affine: Array, unit: float = 1) -> Geometry:
@@ -100,7 +105,12 @@ class Geometry:
         """Of a grid whose voxel v has the index starts[n] + v[n] × steps[n] along `axes[n]` of this one."""
         change = np.diag([0.0, 0, 0, 1])
         change[axes, range(3)], change[axes, 3] = steps, starts
-        return self if np.array_equal(change, np.eye(4)) else replace(self, affine=self.affine @ change, header=None)
+        if np.array_equal(change, np.eye(4)):
+            return self
+        # Names move with their axes, except the usual ones: whoever reorders those wants the new order written.
+        names = self.axis_names and tuple(self.axis_names[axis] for axis in axes)
+        names = None if self.axis_names == USUAL_NAMES and names != USUAL_NAMES else names
+        return replace(self, affine=self.affine @ change, header=None, axis_names=names)
 
     def with_spacing(self, spacing: Sequence[float]) -> Geometry:
         return replace(self.moved([0, 1, 2], [0] * 3, (spacing / self.spacing).tolist()), has_spacing=True)
@@ -109,7 +119,7 @@ class Geometry:
         affine = np.diag([0.0, 0, 0, 1])
         for axis, side in enumerate(orientation):
             affine[_world_axis(side), axis] = self.spacing[axis] * (1 if side in "RAS" else -1)
-        return Geometry(affine, self.has_spacing, True)
+        return replace(self, affine=affine, is_anatomical=True, header=None)
 
     def as_record(self) -> dict[str, Any]:
         """For formats that have no place of their own for an affine."""

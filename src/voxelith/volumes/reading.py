@@ -1,7 +1,9 @@
 """From the files of one case to a volume."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from gzip import BadGzipFile
 from itertools import product
 from pathlib import Path
 
@@ -11,9 +13,9 @@ from voxelith.errors import ArgumentError, VolumeError, VoxelithError
 from voxelith.files import is_zarr
 from voxelith.storage.scratch import Room
 from voxelith.storage.views import Stacked
-from voxelith.volumes.formats import DICOM, FORMATS, ZARR, Format, extension_of, is_zarr_name
+from voxelith.volumes.formats import COMPANIONS, DICOM, FORMATS, ZARR, Format, extension_of, is_zarr_name
 from voxelith.volumes.stored import Reading, as_volume
-from voxelith.volumes.volume import Volume, describe
+from voxelith.volumes.volume import Volume, describe, in_order_of
 
 _SAME_PLACE = 0.05  # voxels
 _DICOM_MARK = slice(128, 132)
@@ -58,16 +60,23 @@ def _format_of(path: Path) -> Format:
             return DICOM
     except OSError as error:
         raise VolumeError(f"Cannot read the volume {str(path)!r}: {error.strerror}.") from error
-    if extension is None:
-        raise VolumeError(
-            f"The volume {str(path)!r} is not NIfTI, MGZ, NRRD, MHA, TIFF, Zarr, .npy, HDF5 or DICOM, by its name."
-        )
-    return FORMATS[extension]
+    if extension:
+        return FORMATS[extension]
+    for ending, format_ in COMPANIONS.items():
+        if path.name.lower().endswith(ending):
+            return format_
+    raise VolumeError(
+        f"The volume {str(path)!r} is not NIfTI, MGZ, NRRD, MHA, TIFF, Zarr, .npy, HDF5 or DICOM, by its name."
+    )
 
 
 @contextmanager
 def _blaming(path: Path) -> Iterator[None]:
-    """A reader's own errors are the end of a sentence about the file."""
+    """Name the file in whatever a reader raises. A reader's own errors are the end of a sentence about the file.
+
+    Only a compressed stream that is cut off or invalid proves damage. Any other exception may as well come from a
+    feature that a library lacks, or from a fault of ours.
+    """
     subject = f"The volume {str(path)!r}"
     try:
         yield
@@ -77,19 +86,28 @@ def _blaming(path: Path) -> Iterator[None]:
         raise
     except MemoryError as error:
         raise VolumeError(f"{subject} declares more voxels than memory can hold.") from error
-    except PermissionError as error:
-        raise VolumeError(f"Cannot read {str(error.filename or path)!r}: {error.strerror}.") from error
+    except (EOFError, zlib.error, BadGzipFile) as error:
+        raise VolumeError(f"{subject} is truncated or damaged: {_one_line(error)}.") from error
     except Exception as error:  # Each library has its own.
-        raise VolumeError(f"{subject} is truncated or damaged: {' '.join(str(error).split()).rstrip('.')}.") from error
+        if isinstance(error, OSError) and error.errno:
+            raise VolumeError(f"Cannot read {str(error.filename or path)!r}: {error.strerror}.") from error
+        raise VolumeError(f"{subject} could not be read: {_one_line(error)} ({type(error).__name__}).") from error
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".")
 
 
 def _on_grid_of(first: Volume, other: Volume, first_path: Path, path: Path) -> Volume:
     """Its voxels may be in another order."""
-    own, wanted = other.geometry, first.geometry
-    turned = other.turned(*own.turn_to(first.orientation)) if first.orientation and other.orientation else other
+    if first.orientation and other.orientation:
+        turned = other.turned(*other.geometry.turn_to(first.orientation))
+    else:
+        turned = in_order_of(other, first.geometry.axis_names)
+    own, wanted = turned.geometry, first.geometry
     corners = np.array([[*corner, 1] for corner in product(*((0, size - 1) for size in first.grid))]).T
     if own.is_anatomical and wanted.is_anatomical:
-        distance = abs(np.linalg.solve(wanted.affine, turned.geometry.affine) @ corners - corners).max()
+        distance = abs(np.linalg.solve(wanted.affine, own.affine) @ corners - corners).max()
     else:
         distance = (abs(own.spacing / wanted.spacing - 1) * first.grid).max() * (own.has_spacing and wanted.has_spacing)
     if turned.grid != first.grid or distance > _SAME_PLACE:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from voxelith.errors import ArgumentError, VolumeError
+from voxelith.errors import ArgumentError, VolumeError, VolumeWarning
 from voxelith.ir import Array
 from voxelith.shapes.dtypes import DType
 from voxelith.storage.boxes import Box
@@ -47,21 +48,24 @@ class Scale:
 
 @dataclass(frozen=True)
 class _Map:
-    """(clip(x) − zero) / unit"""
+    """Takes x to (clip(x × factor) − zero) / unit."""
 
     zero: float
     unit: float
     limits: tuple[float, ...] | None = None
+    factor: float = 1
 
     def __call__(self, piece: Array) -> Array:
         values = piece.astype(float)
+        if self.factor != 1:
+            values *= self.factor
         if self.limits:
             np.clip(values, *self.limits, out=values)
         return np.divide(np.subtract(values, self.zero, out=values), self.unit, out=values)
 
 
 def scaled(data: Sliceable, channels: Sequence[Sliceable], scale: Scale, dtype: DType) -> tuple[Sliceable, list[Range]]:
-    """With each channel's new range."""
+    """Return the scaled data and each channel's new range."""
     maps, ranges = [], []
     for index, channel in enumerate(channels):
         which, known = f"channel {index} of the volume" if len(channels) > 1 else "the volume", value_range(channel)
@@ -73,6 +77,9 @@ def scaled(data: Sliceable, channels: Sequence[Sliceable], scale: Scale, dtype: 
         maps.append(_fitted(scale, channel, known, which))
         low, high = maps[-1](np.array([known.low, known.high])).tolist()
         ranges.append(replace(known, low=low, high=high))
+        if known.low == known.high:
+            message = f"Every voxel of {which} is {known.low:g}, so --scale {scale} makes them all {low:g}."
+            warnings.warn(message, VolumeWarning, stacklevel=2)
     return Mapped(data, partial(_apply, maps, dtype), dtype), ranges
 
 
@@ -81,16 +88,19 @@ def _fitted(scale: Scale, channel: Sliceable, known: Range, which: str) -> _Map:
         low, high, *moments = scale.numbers
         zero, unit = moments or (low, high - low)
         return _Map(zero, unit, (low, high))
-    advice = "--scale window:LOW,HIGH takes a fixed one, and --scale none leaves the values as they are."
     if known.low == known.high:
-        raise VolumeError(f"--scale {scale} needs a range, but every voxel of {which} is {known.low:g}. {advice}")
-    if math.isinf(known.high - known.low):
-        raise VolumeError(f"--scale {scale} needs a finite range, but {which} runs from {known.low} to {known.high}.")
+        return _Map(known.low, 1)
+    if math.isinf(known.high - known.low):  # No difference of halves overflows, and halving is exact.
+        halves = Mapped(channel, lambda piece, _: piece / 2, float)
+        return replace(_fitted(scale, halves, Range(known.low / 2, known.high / 2), which), factor=0.5)
     if scale.kind == "zscore":
         return _Map(*mean_and_deviation(channel, known))
     low, high = percentiles(channel, scale.numbers) if scale.numbers else (known.low, known.high)
     if low == high:
-        raise VolumeError(f"--scale {scale} needs a range, but both percentiles of {which} are {low:g}. {advice}")
+        raise VolumeError(
+            f"--scale {scale} needs a range, but both percentiles of {which} are {low:g}. --scale minmax takes the "
+            "whole range, and --scale window:LOW,HIGH a fixed one."
+        )
     return _Map(low, high - low, (low, high) if scale.clips else None)
 
 

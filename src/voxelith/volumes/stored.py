@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from voxelith.errors import ArgumentError, VolumeError
 from voxelith.ops.arguments import flag
-from voxelith.shapes.dtypes import is_supported
+from voxelith.shapes.dtypes import DType, is_supported
 from voxelith.shapes.limits import LONGEST_AXIS, MOST_ELEMENTS
 from voxelith.storage.pieces import Sliceable
 from voxelith.storage.views import Stacked, arranged, converted, layers
+from voxelith.volumes.axis_names import USUAL_NAMES
 from voxelith.volumes.geometry import Geometry, parse_orientation
 from voxelith.volumes.options import number, numbers, parse_spacing
 from voxelith.volumes.volume import Volume
@@ -77,13 +78,9 @@ class Stored:
     origins: Mapping[str, float] = field(default_factory=dict)
     has_unit: bool = True
     files: Sequence[Path] = ()  # if not only the one that was named
-
-
-def named_axes(names: Any) -> str | None:
-    """A file's own names for its axes, if they are such letters."""
-    letters = [str(name).lower() for name in names or ()]
-    is_known = all(letter in (*"tczyx",) for letter in letters) and len(set(letters)) == len(letters) > 2
-    return "".join(letters) if is_known else None
+    axis_names: Mapping[str, str] = field(default_factory=dict)  # by letter, if the file has other names for z, y and x
+    thickness: float | None = None  # the step along the axis that a 2-D image lacks
+    may_misname_depth: bool = False  # TIFF writers call a third axis channels or time unless they are told otherwise
 
 
 def choose(images: Sequence[tuple[Sequence[str], str, _Item]], series: object, what: str) -> _Item:
@@ -98,13 +95,17 @@ def choose(images: Sequence[tuple[Sequence[str], str, _Item]], series: object, w
     raise VolumeError(f"{cause}. --series picks one of: {listing}")
 
 
-def as_volume(stored: Stored, reading: Reading, channels: int | None) -> Volume:
-    """An axis that may be time is taken for the `channels` that a network wants, if it has as many."""
-    shape, dtype = tuple(stored.array.shape), stored.array.dtype
-    if not is_supported(dtype) or 0 in shape:
+def check_grid(shape: tuple[int, ...], dtype: DType) -> None:
+    if not is_supported(dtype) or min(shape, default=1) < 1:
         raise VolumeError(f"is not a grid of real numbers: it holds {dtype} {shape}")
     if math.prod(shape) > MOST_ELEMENTS or max(shape, default=0) > LONGEST_AXIS:
         raise VolumeError(f"has the shape {shape}, and the limits are 2^48 on an axis and 2^56 elements")
+
+
+def as_volume(stored: Stored, reading: Reading, channels: int | None) -> Volume:
+    """An axis that may be time is taken for the `channels` that a network wants, if it has as many."""
+    shape, dtype = tuple(stored.array.shape), stored.array.dtype
+    check_grid(shape, dtype)
     letters = _letters(stored, reading)
     spatial = [axis for axis, letter in enumerate(letters) if letter in _SPATIAL]
     time, channel = _time_and_channel(shape, letters, reading, channels)
@@ -137,10 +138,12 @@ def _letters(stored: Stored, reading: Reading) -> str:
     if sum(letter in _SPATIAL for letter in letters) == 3:
         return letters
     others = [axis for axis, letter in enumerate(letters) if letter not in _SPATIAL and shape[axis] > 1]
-    depths = [axis for axis in others if letters[axis] == "?"] or [axis for axis in others if letters[axis] == "t"]
-    if len(depths) == 1:  # A video's frames are its depth.
+    depths = [axis for axis in others if letters[axis] == "?"]
+    if not depths and (reading.frame is None or stored.may_misname_depth):  # A video's frames are its depth.
+        depths = [axis for axis in others if letters[axis] == "t"]
+    if len(depths) == 1:
         return letters[: depths[0]] + ("k" if letters[depths[0]] == "t" else "z") + letters[depths[0] + 1 :]
-    if others:
+    if depths or (others and stored.may_misname_depth):
         raise VolumeError(
             f"has the shape {shape} and calls its axes {letters}, so it has no depth. "
             f"--input-axes says what they are, as in {'tczyx'[-len(shape) :]}"
@@ -186,9 +189,14 @@ def _time_and_channel(
 
 
 def _geometry(stored: Stored, letters: str, reading: Reading) -> Geometry:
-    spatial = "".join(letter for letter in letters if letter in _SPATIAL).rjust(3, "z")
-    steps, origins = [stored.steps.get(axis) for axis in spatial], [stored.origins.get(axis, 0) for axis in spatial]
+    present = [letter for letter in letters if letter in _SPATIAL]
+    absent = [letter for letter in USUAL_NAMES if letter not in present][: 3 - len(present)]
+    spatial = absent + present
+    steps = [stored.steps.get(axis, stored.thickness if axis in absent else None) for axis in spatial]
+    origins = [stored.origins.get(axis, 0) for axis in spatial]
     geometry = stored.geometry or Geometry.of_spacing(steps, origins, stored.has_unit)
+    if set(spatial) == set(USUAL_NAMES) and (reading.input_axes or stored.axes) and "i" not in (stored.axes or ""):
+        geometry = replace(geometry, axis_names=tuple(stored.axis_names.get(letter, letter) for letter in spatial))
     if isinstance(reading.input_spacing, tuple):
         geometry = geometry.with_spacing(reading.input_spacing)
     return geometry.with_orientation(reading.input_orient) if reading.input_orient else geometry

@@ -14,6 +14,7 @@ from voxelith.storage.boxes import whole
 from voxelith.storage.pieces import Sliceable, read_box
 from voxelith.storage.sliceables import as_sliceable
 from voxelith.storage.views import arranged, layers
+from voxelith.volumes.axis_names import named_axes
 from voxelith.volumes.geometry import Geometry
 
 
@@ -74,6 +75,14 @@ class Volume:
 
     def __repr__(self) -> str:
         return f"<Volume {self.data.dtype} {describe(self.data.shape, self.geometry)}>"
+
+
+def in_order_of(volume: Volume, axis_names: Sequence[str] | None) -> Volume:
+    """Return the volume with its axes in the order of these names, or as it is unless both say which is x, y and z."""
+    own, wanted = named_axes(volume.geometry.axis_names), named_axes(axis_names)
+    if not own or not wanted or set(own) != set(wanted):
+        return volume
+    return volume.turned([own.index(letter) for letter in wanted])
 
 
 def _as_geometry(affine: Any) -> Geometry:

@@ -3,6 +3,7 @@
 The modules import their libraries, so each is imported only when a file needs it.
 """
 
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,21 +25,26 @@ class Format(NamedTuple):
             return import_module(f"{__name__}.{self.module}")
 
 
+_NIFTI, _MGH, _TIFF = Format("nifti"), Format("mgh"), Format("tiff", "tiff")
 DICOM, ITK, ZARR = Format("dicom", "itk", False), Format("itk", "itk"), Format("zarr_arrays", "zarr")
 FORMATS = {
     extension: format_
     for extensions, format_ in {
-        ".nii .nii.gz": Format("nifti"),
-        ".mgz .mgh": Format("mgh"),
+        ".nii .nii.gz": _NIFTI,
+        ".hdr .hdr.gz": _NIFTI._replace(is_written=False),
+        ".mgz .mgh": _MGH,
+        ".mgh.gz": _MGH._replace(is_written=False),
         ".nrrd .seg.nrrd .mha": ITK,
         ".nhdr .mhd": ITK._replace(is_written=False),
-        ".tif .tiff .ome.tif .ome.tiff .btf .ome.btf": Format("tiff", "tiff"),
+        ".tif .tiff .ome.tif .ome.tiff .btf .ome.btf": _TIFF,
         ".zarr .ome.zarr": ZARR,
         ".npy": Format("npy"),
         ".h5 .hdf5 .hdf": Format("hdf5", "hdf5", False),
     }.items()
     for extension in extensions.split()
 }
+# A user may name a volume by one of these parts of it, but they are no cases of a batch. DICOM slices end in .img too.
+COMPANIONS = {".img": _NIFTI, ".img.gz": _NIFTI, ".companion.ome": _TIFF}
 WRITTEN = ".nii, .nii.gz, .mgz, .nrrd, .seg.nrrd, .mha, .tif, .ome.tif, .zarr, .ome.zarr or .npy"
 _WIDENED = {"bool": "uint8", "float16": "float32", "bfloat16": "float32"}
 
@@ -50,8 +56,11 @@ def extension_of(path: Path) -> str | None:
 def is_companion(path: Path) -> bool:
     """Tell whether a file only holds data of a volume that another file stands for, as an .img does for its .hdr.
 
-    A batch passes over such a file. This never raises: a file that cannot be read is no companion.
+    A batch passes over such a file. This never raises: a file that cannot be read is a case, and fails as one.
     """
+    if FORMATS.get(extension_of(path) or "") == _TIFF:
+        with suppress(Exception):
+            return path.is_file() and _TIFF.load().is_companion(path)
     return header_of(path) is not None
 
 

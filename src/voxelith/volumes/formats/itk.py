@@ -1,33 +1,30 @@
-"""NRRD and MetaImage files, through SimpleITK.
+"""NRRD and MetaImage files. SimpleITK writes both, and interprets a MetaImage's header.
 
-ITK takes the memory that a header asks for before it looks at the voxels, and reads a file whole. So the voxels are
-found and counted here first, and mapped if memory does not hold them.
+It does not read the voxels: it would take the memory that a header asks for before it looks at them, cannot read them
+in pieces, and lacks bzip2. `data_files` does that for both formats.
 """
 
-import math
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import SimpleITK
 
-from voxelith.errors import OutputError, VolumeError
+from voxelith.errors import OutputError, VolumeError, VolumeWarning
 from voxelith.ir import Array
 from voxelith.storage.scratch import Room
-from voxelith.volumes.formats import extension_of, payload, widened
-from voxelith.volumes.formats.itk_headers import meta_header, nrrd_header
+from voxelith.volumes.formats import extension_of, metaimage, nrrd, payload, widened
 from voxelith.volumes.geometry import Geometry, millimetres
 from voxelith.volumes.labels import colour
 from voxelith.volumes.stored import Reading, Stored
 from voxelith.volumes.volume import Volume
 
 itk: Any = SimpleITK
-COPIES = 2  # of the voxels in memory, as they pass to or from ITK
-_NRRD, _META = "NrrdImageIO", "MetaImageIO"
+COPIES = 2  # of the voxels in memory, as they pass to ITK
 
 
 @contextmanager
@@ -73,60 +70,22 @@ def lps_affine(reader: Any) -> Array:
 
 
 def read(path: Path, _: Reading, room: Room) -> Stored:
-    is_nrrd = path.suffix.lower() in (".nrrd", ".nhdr")
-    fields, voxels = nrrd_header(path) if is_nrrd else meta_header(path)
-    if not voxels.file.is_file():
-        raise VolumeError(f"keeps its voxels in {str(voxels.file)!r}, which must be one file that exists")
-    reader = open_header(path, _NRRD if is_nrrd else _META)
+    return nrrd.read(path, room) if path.suffix.lower() in (".nrrd", ".nhdr") else _read_metaimage(path, room)
+
+
+def _read_metaimage(path: Path, room: Room) -> Stored:
+    header, reader = metaimage.read_header(path), open_header(path, "MetaImageIO")
     rank, components = reader.GetDimension(), reader.GetNumberOfComponents()
-    dtype = itk.GetArrayViewFromImage(itk.Image([1, 1], reader.GetPixelID())).dtype.newbyteorder(voxels.byte_order)
-    shape = [*reader.GetSize()[::-1], *[components] * (components > 1)]
-    size = math.prod(shape) * dtype.itemsize
-    offset = voxels.offset if voxels.offset >= 0 else max(voxels.file.stat().st_size - size, 0)
-
-    # Components come first in a MetaImage, and in an NRRD file if its sizes say so.
-    is_in_order = fields.get("sizes", "").split() in ([], list(map(str, shape[::-1])))
-    is_in_order &= components == 1 or fields.get("kinds", "").split()[:1] not in (["domain"], ["space"])
-    is_mapped = is_in_order and voxels.encoding != "text" and not room.holds(COPIES * size)
-    with voxels.file.open("rb") as file:
-        file.seek(offset)
-        if voxels.encoding == "text":
-            payload.check_held(math.prod(shape), voxels.file.stat().st_size - offset)
-        elif voxels.encoding == "plain":
-            payload.check_held(size, voxels.file.stat().st_size - offset)
-            array = payload.plain_voxels(voxels.file, offset, shape, dtype, room) if is_mapped else None
-        elif is_mapped:
-            array = payload.streamed_voxels(payload.inflated(file), shape, dtype, room)
-        else:
-            payload.check_streamed(size, payload.inflated(file))
-    if is_mapped:
-        assert array is not None
-        array = array.transpose(*reversed(range(rank)), *range(rank, len(shape)))
-    else:
-        array = read_voxels(reader)
-
-    kinds = [kind for kind in fields.get("kinds", "").split() if kind not in ("domain", "space")]
-    axes = "ijk??"[:rank] + ("?" if kinds[:1] in (["list"], ["time"]) else "c") * (components > 1)
-    geometry = _nrrd_geometry(reader, fields) if is_nrrd else Geometry.of_lps(lps_affine(reader))
-    if rank < 3:
-        array, axes = np.expand_dims(array, list(range(rank, 3))), "ijk" + axes[rank:]
-    return Stored(array, axes, geometry, files=list(dict.fromkeys([path, voxels.file])))
-
-
-def _nrrd_geometry(reader: Any, fields: dict[str, str]) -> Geometry:
-    """ITK makes up whatever the file leaves out, and knows no units."""
-    units = re.findall('"([^"]+)"', fields.get("spaceunits", fields.get("units", "")))
-    unit = next(filter(None, map(millimetres, units)), 1)
-    space, affine = fields.get("space", "").lower(), lps_affine(reader)
-    if re.match("left|right|[lr][ap]s", space):
-        if space.endswith(("time", "st")):  # ITK turns only the spaces without time to LPS.
-            sides = "".join(word[0] for word in space.split("-")) if "-" in space else space
-            affine = np.diag([1 if sides[0] == "l" else -1, 1 if sides[1] == "p" else -1, 1, 1]) @ affine
-        return Geometry.of_lps(affine, unit)
-    if "spacedirections" in fields:
-        return replace(Geometry.of_world(affine, unit), is_anatomical=False)
-    is_spaced = "spacings" in fields
-    return Geometry.of_spacing([unit * step for step in (*reader.GetSpacing(), 1, 1)[:3]]) if is_spaced else Geometry()
+    dtype = itk.GetArrayViewFromImage(itk.Image([1, 1], reader.GetPixelID())).dtype.newbyteorder(header.byte_order)
+    data = header.data_files(reader.GetSize())
+    array = data.read([*reader.GetSize()[::-1], *[components] * (components > 1)], dtype, room)
+    array = np.expand_dims(array.transpose(*reversed(range(rank)), *range(rank, array.ndim)), list(range(rank, 3)))
+    if header.has_intensity_function:
+        message = f"{str(path)!r} has an ElementToIntensityFunction. As in ITK, it is not applied to the values."
+        warnings.warn(message, VolumeWarning, stacklevel=2)
+    geometry = Geometry.of_lps(lps_affine(reader), millimetres(header.fields.get("DistanceUnits")) or 1)
+    axes = "ijk".ljust(rank, "?") + "c" * (components > 1)
+    return Stored(array, axes, geometry, files=list(dict.fromkeys([path, *data.paths])))
 
 
 def write(path: Path, volume: Volume) -> None:
@@ -144,16 +103,15 @@ def write(path: Path, volume: Volume) -> None:
     with _quietly():
         itk.WriteImage(image, _name(path), volume.label_names is not None)
     try:  # MetaIO says nothing of a full disk.
-        _check_whole(path, voxels.nbytes)
+        _check_whole(path, voxels)
     except (VolumeError, EOFError) as error:
         raise OutputError("ITK wrote only a part of it. The disk may be full.") from error
 
 
-def _check_whole(path: Path, size: int) -> None:
-    _, voxels = nrrd_header(path) if path.suffix == ".nrrd" else meta_header(path)
-    with path.open("rb") as file:
-        file.seek(voxels.offset)
-        payload.check_streamed(size, (payload.rest_of if voxels.encoding == "plain" else payload.inflated)(file))
+def _check_whole(path: Path, voxels: Array) -> None:
+    header = nrrd.read_header(path) if path.suffix == ".nrrd" else metaimage.read_header(path)
+    data = header.data_files(voxels.shape[::-1])
+    payload.check_streamed(voxels.nbytes, data.pieces(voxels.nbytes, voxels.dtype))
 
 
 def _segments(volume: Volume) -> dict[str, str]:

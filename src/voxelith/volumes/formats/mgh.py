@@ -4,27 +4,30 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from nibabel.freesurfer.mghformat import MGHHeader, MGHImage, header_dtype
+from nibabel.freesurfer.mghformat import MGHHeader, MGHImage, data_type_codes, header_dtype
 from nibabel.openers import ImageOpener
 
 from voxelith.errors import OutputError, VolumeError
 from voxelith.storage.pieces import pieces
 from voxelith.storage.scratch import Room
-from voxelith.volumes.formats.nifti import read_voxels, write_voxels
+from voxelith.volumes.formats.nifti import open_unpacked, read_voxels, write_voxels
 from voxelith.volumes.geometry import Geometry
 from voxelith.volumes.stored import Reading, Stored
 from voxelith.volumes.volume import Volume
 
 _INTEGERS = (np.uint8, np.int16, np.int32)
+_VERSION_BITS = 0xFF  # Newer files keep an intent, such as labels or a warp, in the bits above these.
 
 
 def read(path: Path, _: Reading, room: Room) -> Stored:
-    with ImageOpener(str(path)) as stream:
+    with open_unpacked(path) as stream:
         start = stream.read(header_dtype.itemsize)
         header: Any = MGHHeader(start.ljust(header_dtype.itemsize, b"\0"), check=False)
-        if header["version"] != 1:
+        if header["version"] & _VERSION_BITS != 1:
             raise VolumeError("is not an MGH or MGZ file")
-        voxels = read_voxels(path, stream if path.suffix.lower() == ".mgz" else None, header, room)
+        if (code := int(header["type"])) not in data_type_codes.value_set():
+            raise VolumeError(f"has voxels of FreeSurfer's type {code}, which nibabel does not read")
+        voxels = read_voxels(path, stream, header, room)
     is_placed = np.frombuffer(start, header_dtype)["goodRASFlag"][0] > 0
     return Stored(voxels, "ijk?"[: voxels.ndim], Geometry.of_world(header.get_affine()) if is_placed else Geometry())
 

@@ -1,8 +1,11 @@
-"""NIfTI-1 and -2 files, through nibabel. Voxels are indexed (i, j, k), as nibabel indexes them."""
+"""NIfTI-1, NIfTI-2 and Analyze files, through nibabel. Voxels are indexed (i, j, k), as nibabel indexes them."""
 
+import gzip
 import logging
+import warnings
 from dataclasses import replace
 from functools import partial
+from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +14,21 @@ import numpy as np
 from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
-from voxelith.errors import VolumeError
+from voxelith.errors import VolumeError, VolumeWarning
 from voxelith.ir import Array
 from voxelith.storage.boxes import Box
 from voxelith.storage.pieces import Mapped, Sliceable, in_order
 from voxelith.storage.scratch import Room
-from voxelith.volumes.formats import file_order, payload, widened
-from voxelith.volumes.geometry import Geometry
+from voxelith.volumes.formats import file_order, pairs, payload, widened
+from voxelith.volumes.geometry import Geometry, millimetres
 from voxelith.volumes.stored import Reading, Stored
 from voxelith.volumes.volume import Volume
 
 _LONGEST_NIFTI1_AXIS = 32767
 _MILLIMETRES = {1: 1e3, 3: 1e-3}  # by the code of a unit. Files that name none are in millimetres.
 _SPACE_BITS = 0b111
+_QUATERNION = ("quatern_b", "quatern_c", "quatern_d")
+_LONGEST_QUATERNION = 1.01  # Rounding a unit quaternion to two digits makes it no longer than this.
 
 # nibabel mends small faults in a header, and would print each one.
 _SILENT = logging.Logger(__name__, level=logging.CRITICAL + 1)
@@ -31,32 +36,49 @@ _SILENT = logging.Logger(__name__, level=logging.CRITICAL + 1)
 # What places a grid in the world. The rest of a header describes the input's values, and would be wrong for a result.
 _GEOMETRY = (
     *("dim_info", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
-    *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+    *(*_QUATERNION, "qoffset_x", "qoffset_y", "qoffset_z"),
 )
 
 
 def read(path: Path, _: Reading, room: Room) -> Stored:
-    with path.open("rb") as file, ImageOpener(str(path)) as stream:
-        if (is_packed := path.suffix.lower() == ".gz") and file.read(2) != b"\x1f\x8b":
-            raise VolumeError("is not a NIfTI file that gzip has compressed")
-        header = _read_header(stream)
-        voxels: Sliceable = read_voxels(path, stream if is_packed else None, header, room)
-    slope, intercept = header.get_slope_inter()
-    if slope is not None and (slope, intercept) != (1, 0) and voxels.dtype.kind in "uif":
-        voxels = Mapped(voxels, partial(_rescaled, slope, intercept), float)
+    header_file, voxel_file = pairs.files_of(path)
+    is_pair = header_file != voxel_file
+    with open_unpacked(header_file) as stream:
+        header = _read_header(stream, is_pair)
+    # The first voxels of an .img file may happen to be gzip's magic number.
+    with voxel_file.open("rb") if voxel_file.suffix.lower() == ".img" else open_unpacked(voxel_file) as stream:
+        array = read_voxels(voxel_file, stream, header, room)
+    if isinstance(header, nibabel.Nifti1Header):
+        geometry = replace(_geometry(header), header=header)
+    else:
+        geometry = _analyze_geometry(header, header_file)
     # The standard has time fourth and channels fifth, but channels are often fourth.
-    return Stored(voxels, "ijk?c??"[: len(voxels.shape)], replace(_geometry(header), header=header))
+    axes, files = "ijk?c??"[: array.ndim], list(dict.fromkeys([header_file, voxel_file]))
+    if colours := array.dtype.names:  # RGB or RGBA, to which no slope applies
+        return Stored(array.view((np.uint8, len(colours))), axes + "c", geometry, files=files)
+    voxels: Sliceable = array
+    slope, intercept = header.get_slope_inter()
+    if slope is not None and (slope, intercept) != (1, 0) and array.dtype.kind in "uif":
+        voxels = Mapped(array, partial(_rescaled, slope, intercept), float)
+    return Stored(voxels, axes, geometry, files=files)
 
 
-def read_voxels(path: Path, unpacked: ImageOpener | None, header: Any, room: Room) -> Array:
+def open_unpacked(path: Path) -> BufferedIOBase:
+    """Open a file that starts with a header, through gzip if it is compressed, whatever its name says."""
+    with path.open("rb") as file:
+        is_packed = file.read(len(payload.GZIP_MAGIC)) == payload.GZIP_MAGIC
+    return gzip.open(path) if is_packed else path.open("rb")
+
+
+def read_voxels(path: Path, stream: BufferedIOBase, header: Any, room: Room) -> Array:
     dtype, offset, shape = header.get_data_dtype(), header.get_data_offset(), list(map(int, header.get_data_shape()))
     if min(shape, default=0) < 1:
         raise VolumeError(f"is not a grid of real numbers: it has the shape {tuple(shape)}")
     shape = (shape + [1] * (3 - len(shape)))[::-1]
-    if unpacked is None:
+    if not isinstance(stream, gzip.GzipFile):
         return payload.plain_voxels(path, offset, shape, dtype, room).T
-    unpacked.seek(offset)
-    return payload.streamed_voxels(payload.rest_of(unpacked), shape, dtype, room).T
+    stream.seek(offset)
+    return payload.streamed_voxels(payload.rest_of(stream), shape, dtype, room).T
 
 
 def _rescaled(slope: float, intercept: float, piece: Array, _: Box) -> Array:
@@ -64,28 +86,58 @@ def _rescaled(slope: float, intercept: float, piece: Array, _: Box) -> Array:
 
 
 def _geometry(header: Any) -> Geometry:
+    """Take the sform, or else the qform, or else only the spacing."""
     unit = _MILLIMETRES.get(int(header["xyzt_units"]) & _SPACE_BITS, 1)
-    world = Geometry.of_world(header.get_best_affine(), unit)
-    if world.is_anatomical and (header["sform_code"] or header["qform_code"]):
+    if header["sform_code"] and (world := Geometry.of_world(header.get_sform(), unit)).is_anatomical:
         return world
+    if header["qform_code"]:
+        if (length := _quaternion_length(header)) > _LONGEST_QUATERNION:
+            raise VolumeError(f"has a qform that is no rotation: its quaternion has the length {length:.4g}, not 1")
+        if (world := Geometry.of_world(header.get_qform(), unit)).is_anatomical:
+            return world
     return Geometry.of_spacing(header["pixdim"][1:4].astype(float) * unit)
 
 
-def _read_header(stream: ImageOpener) -> Any:
+def _analyze_geometry(header: Any, path: Path) -> Geometry:
+    """Take only the spacing, since programs disagree on which side of an Analyze image is left."""
+    if (matrix_file := path.with_name(path.name.removesuffix(".gz")).with_suffix(".mat")).is_file():
+        message = f"SPM's orientation in {str(matrix_file)!r} is not read. --input-orient gives the volume one."
+        warnings.warn(message, VolumeWarning, stacklevel=2)
+    unit = millimetres(header["vox_units"].item().decode("latin-1").rstrip(". ")) or 1
+    return Geometry.of_spacing(header["pixdim"][1:4].astype(float) * unit)
+
+
+def _read_header(stream: BufferedIOBase, is_pair: bool) -> Any:
     start = stream.read(nibabel.Nifti2Header.sizeof_hdr + 4)
-    kind: Any
-    for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
-        header = kind(start[: kind.sizeof_hdr], check=False) if kind.may_contain_header(start) else None
-        if header is not None and header["magic"] == kind.single_magic:
-            # The standard reads an offset that points into the header as its end. nibabel would read 0 as it is.
-            if header["vox_offset"] < kind.single_vox_offset:
-                if any(start[kind.sizeof_hdr :][:1]):
-                    raise HeaderDataError("extensions follow, but not where the voxels start")
-                header["vox_offset"] = kind.single_vox_offset
-            header.check_fix(logger=_SILENT)
-            header.get_best_affine()  # It raises if the quaternion is no rotation.
-            return header
-    raise VolumeError("is not a NIfTI file")
+    kinds: list[Any] = [nibabel.Nifti1Header, nibabel.Nifti2Header, *[nibabel.Spm2AnalyzeHeader] * is_pair]
+    if (kind := next((kind for kind in kinds if kind.may_contain_header(start)), None)) is None:
+        raise VolumeError("is not a NIfTI or Analyze file" if is_pair else "is not a NIfTI file")
+    header = kind(start[: kind.sizeof_hdr], check=False)
+    # The standard reads an offset that points into the header as its end. nibabel would read 0 as it is.
+    if not is_pair and header["vox_offset"] < kind.single_vox_offset:
+        if any(start[kind.sizeof_hdr :][:1]):
+            raise payload.damaged("extensions follow its header, which does not say where the voxels start")
+        header["vox_offset"] = kind.single_vox_offset
+    try:
+        header.check_fix(logger=_SILENT)
+    except HeaderDataError as error:
+        raise VolumeError(f"has a header that nibabel refuses: {error}") from error
+    if isinstance(header, nibabel.Nifti1Header):
+        _mend(header)
+    return header
+
+
+def _mend(header: Any) -> None:
+    """Read two fields as the standard's own library does, where nibabel would raise."""
+    if not np.isfinite(header["scl_inter"]):
+        header["scl_inter"] = 0
+    if 1 < (length := _quaternion_length(header)) <= _LONGEST_QUATERNION:
+        for field in _QUATERNION:
+            header[field] = float(header[field]) / length
+
+
+def _quaternion_length(header: Any) -> float:
+    return float(np.linalg.norm([float(header[field]) for field in _QUATERNION]))
 
 
 def write(path: Path, volume: Volume) -> None:

@@ -7,8 +7,8 @@ import numpy as np
 from voxelith.errors import VolumeError
 from voxelith.storage.pieces import in_order
 from voxelith.storage.scratch import Room
-from voxelith.volumes.formats import widened
-from voxelith.volumes.stored import Reading, Stored
+from voxelith.volumes.formats import payload, widened
+from voxelith.volumes.stored import Reading, Stored, check_grid
 from voxelith.volumes.volume import Volume
 
 
@@ -16,8 +16,15 @@ def read(path: Path, _: Reading, room: Room) -> Stored:
     with path.open("rb") as file:
         if file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX:
             raise VolumeError("is not a NumPy file")
-    mapped = np.lib.format.open_memmap(path, "r")
-    return Stored(np.array(mapped) if room.holds(mapped.nbytes) else mapped)
+        is_first_version = file.read(2) == bytes([1, 0])
+        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        try:
+            shape, is_fortran, dtype = read_header(file)
+        except ValueError as error:
+            raise VolumeError(f"has a header that NumPy refuses: {str(error).splitlines()[0]}") from error
+        check_grid(shape, dtype)
+        voxels = payload.plain_voxels(path, file.tell(), shape[::-1] if is_fortran else shape, dtype, room)
+    return Stored(voxels.T if is_fortran else voxels)
 
 
 def write(path: Path, volume: Volume) -> None:

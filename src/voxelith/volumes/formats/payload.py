@@ -1,4 +1,4 @@
-"""Voxels that follow a header, plain or deflated. No more memory is taken than the file has voxels for."""
+"""Voxels that follow a header, plain or compressed. No more memory is taken than the file has voxels for."""
 
 import math
 import zlib
@@ -13,14 +13,18 @@ from voxelith.ir import Array
 from voxelith.shapes.dtypes import DType
 from voxelith.storage.scratch import Room
 
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES, _PACKED_BYTES = 4 << 20, 1 << 17
+GZIP_MAGIC = b"\x1f\x8b"
 
 
-def check_held(declared: int, held: int) -> None:
+def damaged(evidence: object) -> VolumeError:
+    """Return the error for a file that provably breaks its format's rules."""
+    return VolumeError(f"is truncated or damaged: {evidence}")
+
+
+def check_held(declared: int, held: int, holder: str = "it") -> None:
     if held < declared:
-        raise VolumeError(
-            f"is truncated or damaged: its header declares {declared:,} bytes of voxels, and it holds {max(held, 0):,}"
-        )
+        raise damaged(f"its header declares {declared:,} bytes of voxels, and {holder} holds {max(held, 0):,}")
 
 
 def check_streamed(declared: int, pieces: Iterator[bytes]) -> None:
@@ -29,7 +33,7 @@ def check_streamed(declared: int, pieces: Iterator[bytes]) -> None:
 
 def plain_voxels(path: Path, offset: int, shape: Sequence[int], dtype: DType, room: Room) -> Array:
     """In C order. They are mapped if memory does not hold them."""
-    check_held(size := math.prod(shape) * dtype.itemsize, path.stat().st_size - offset)
+    check_held(size := math.prod(shape) * dtype.itemsize, path.stat().st_size - offset, repr(path.name))
     if room.holds(size):
         return np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape)
     return np.memmap(path, dtype, "r", offset, tuple(shape))
@@ -38,20 +42,20 @@ def plain_voxels(path: Path, offset: int, shape: Sequence[int], dtype: DType, ro
 def streamed_voxels(pieces: Iterator[bytes], shape: Sequence[int], dtype: DType, room: Room) -> Array:
     """If memory does not hold them, they are mapped from a scratch file."""
     if not room.holds(size := math.prod(shape) * dtype.itemsize):
-        return np.memmap(room.scratch.write(_exactly(size, pieces)), dtype, "r", shape=tuple(shape))
+        return np.memmap(room.scratch.write(exactly(size, pieces)), dtype, "r", shape=tuple(shape))
     voxels, start = np.empty(size, np.uint8), 0  # Its pages are taken only as they are filled.
-    for piece in _exactly(size, pieces):
+    for piece in exactly(size, pieces):
         voxels[start : (start := start + len(piece))] = np.frombuffer(piece, np.uint8)
     return voxels.view(dtype).reshape(shape)
 
 
-def _exactly(size: int, pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """It reads on to the end, since only that verifies a checksum."""
-    held = 0
+def exactly(size: int, pieces: Iterator[bytes], skipped: int = 0, holder: str = "it") -> Iterator[bytes]:
+    """Yield `size` bytes after the `skipped` ones. This reads on to the end, since only that verifies a checksum."""
+    held = -skipped
     for piece in pieces:
-        yield piece[: max(size - held, 0)]
+        yield piece[max(-held, 0) : max(size - held, 0)]
         held += len(piece)
-    check_held(size, held)
+    check_held(size, held, holder)
 
 
 def rest_of(stream: Any) -> Iterator[bytes]:
@@ -59,10 +63,19 @@ def rest_of(stream: Any) -> Iterator[bytes]:
 
 
 def inflated(file: IO[bytes]) -> Iterator[bytes]:
-    """From here on, in zlib's or gzip's wrapping."""
-    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)
-    while not unpacker.eof:
-        packed = unpacker.unconsumed_tail or file.read(_PIECE_BYTES)
-        if not (piece := unpacker.decompress(packed, _PIECE_BYTES)) and not packed:
-            raise EOFError("the compressed voxels end too soon")
-        yield piece
+    """Decompress a zlib stream, or any number of gzip members, from the file's position.
+
+    Unlike the gzip module, this ignores whatever follows the last member, as ITK does.
+    """
+    packed = b""
+    while True:
+        unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        while not unpacker.eof:
+            packed = packed or file.read(_PACKED_BYTES)
+            if not (piece := unpacker.decompress(packed, _PIECE_BYTES)) and not packed:
+                raise EOFError("the compressed voxels end too soon")
+            packed = unpacker.unconsumed_tail
+            yield piece
+        packed = unpacker.unused_data + file.read(len(GZIP_MAGIC))
+        if not packed.startswith(GZIP_MAGIC):
+            return

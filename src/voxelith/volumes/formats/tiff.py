@@ -3,11 +3,12 @@
 import json
 import logging
 import math
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
@@ -16,10 +17,11 @@ from voxelith.errors import VolumeError
 from voxelith.ir import Array
 from voxelith.storage.pieces import read_box, write_box
 from voxelith.storage.scratch import Room
-from voxelith.volumes.formats import payload, widened
-from voxelith.volumes.geometry import Geometry, millimetres
+from voxelith.volumes.axis_names import USUAL_NAMES
+from voxelith.volumes.formats import imagej, ome_tiff, payload, widened
+from voxelith.volumes.geometry import Geometry
 from voxelith.volumes.stored import Reading, Stored, choose
-from voxelith.volumes.volume import Volume
+from voxelith.volumes.volume import Volume, in_order_of
 
 _GEOMETRY_TAG, _GEOMETRY_KEY = 65333, "voxelith"  # from the range that is free for any use
 _LETTERS = {"X": "x", "Y": "y", "Z": "z", "T": "t", "C": "c", "S": "c"}
@@ -41,67 +43,112 @@ def _refusing_damage() -> Iterator[None]:
     logging.getLogger("tifffile").addFilter(note)
     try:
         yield
+    except struct.error as error:  # It unpacks each part of the structure from as many bytes as were left to read.
+        raise payload.damaged("it ends within its table of pages") from error
+    except Exception as error:
+        if not faults:
+            raise
+        raise payload.damaged(faults[0]) from error
     finally:
         logging.getLogger("tifffile").removeFilter(note)
     if faults:
-        raise VolumeError(f"is truncated or damaged: {faults[0]}")
+        raise payload.damaged(faults[0])
 
 
 def read(path: Path, reading: Reading, room: Room) -> Stored:
-    with _refusing_damage(), tifffile.TiffFile(path) as file:
-        # A stack that was written a page at a time calls each page an image.
-        is_paged = len(file.series) > 1 and all(each.kind == "shaped" and each.ndim == 2 for each in file.series)
-    with _refusing_damage(), tifffile.TiffFile(path, **({"is_shaped": False} if is_paged else {})) as file:  # type: ignore[arg-type]
-        volumes = [(n, each) for n, each in enumerate(file.series) if each.ndim > 2] or list(enumerate(file.series))
-        images = [((str(n), each.name), f"{each.dtype} {each.shape}", (n, each)) for n, each in volumes]
-        if not images:
-            raise VolumeError("holds no image")
-        index, series = choose(images, reading.series, "images")
-        axes = "".join(_LETTERS.get(letter, "?") for letter in series.axes)
-        is_named = series.kind != "shaped" or "?" not in axes or ("c" in axes and series.shape[axes.index("c")] > 1)
-        array, geometry = _voxels(path, series, room), _own_geometry(file)
-        if geometry and axes == "cyx":  # tifffile drops a depth of 1. In another's file, those may be slices.
-            array, axes = array[:, None], "czyx"
-        return Stored(array, axes if is_named else None, geometry, _steps(file, index))
+    if (dataset := _find_dataset(path)) and dataset.images:
+        return _read_ome(path, dataset, reading, room)
+    with _refusing_damage():
+        with tifffile.TiffFile(path) as file:
+            # A stack that was written a page at a time calls each page an image.
+            is_paged = len(file.series) > 1 and all(each.kind == "shaped" and each.ndim == 2 for each in file.series)
+        with tifffile.TiffFile(path, **({"is_shaped": False} if is_paged else {})) as file:  # type: ignore[arg-type]
+            stored = _read_series(file, _choose_series(file, reading.series), room)
+    return replace(stored, steps=ome_tiff.steps(dataset.root)) if dataset else stored
 
 
-def _voxels(path: Path, series: Any, room: Room) -> Array:
-    if series.dataoffset is not None:
-        dtype = series.dtype.newbyteorder(series.parent.byteorder)
-        return payload.plain_voxels(path, series.dataoffset, series.shape, dtype, room)
-    pages, first = list(series), series.keyframe
+def is_companion(path: Path) -> bool:
+    return (dataset := _find_dataset(path)) is not None and dataset.is_companion(path)
+
+
+def _find_dataset(path: Path) -> ome_tiff.Dataset | None:
+    with _refusing_damage():
+        return ome_tiff.find_dataset(path)
+
+
+def _read_ome(path: Path, dataset: ome_tiff.Dataset, reading: Reading, room: Room) -> Stored:
+    image = dataset.choose(path, reading.series)
+    for part in sorted(set(image.files) - {path}):
+        _check_part(part)
+    # tifffile would prefer other descriptions to the XML, and by Micro-Manager's it would join all positions.
+    options: dict[str, Any] = {"omexml": dataset.xml_of(image), "is_shaped": False, "is_mmstack": False}
+    with _refusing_damage(), tifffile.TiffFile(image.files[0], **options) as file:
+        # Where the XML does not fit the pages, tifffile goes by those. That can be right only for a file on its own.
+        series = _choose_series(file, None)
+        if series.kind != "ome" and (len(dataset.images) > 1 or len(set(image.files)) > 1):
+            raise VolumeError(f"has OME metadata for {image}, which does not fit its pages of {series.keyframe.shape}")
+        stored = _read_series(file, series, room)
+    return replace(stored, steps=ome_tiff.steps(image.element), files=sorted({dataset.path, *image.files}))
+
+
+def _check_part(path: Path) -> None:
+    """Raise with the name of a bad file of a set. tifffile would only lack its pages."""
+    try:
+        with _refusing_damage(), tifffile.TiffFile(path) as file:
+            len(file.pages)
+    except (VolumeError, tifffile.TiffFileError) as error:
+        fault = error if isinstance(error, VolumeError) else f"could not be read: {error}"
+        raise VolumeError(f"has planes in {str(path)!r}, which {fault}") from error
+
+
+def _choose_series(file: Any, name: object) -> Any:
+    numbered = list(enumerate(file.series))
+    if not (volumes := [(n, each) for n, each in numbered if each.ndim > 2] or numbered):
+        raise VolumeError("holds no image")
+    return choose([((str(n), each.name), f"{each.dtype} {each.shape}", each) for n, each in volumes], name, "images")
+
+
+def _read_series(file: Any, series: Any, room: Room) -> Stored:
+    axes = "".join(_LETTERS.get(letter, "?") for letter in series.axes)
+    is_named = series.kind != "shaped" or "?" not in axes or ("c" in axes and series.shape[axes.index("c")] > 1)
+    array, geometry = _voxels(series, room), _own_geometry(file)
+    if geometry and axes == "cyx":  # tifffile drops a depth of 1. In another's file, those may be slices.
+        array, axes = array[:, None], "czyx"
+    notes = file.imagej_metadata or {}
+    steps = imagej.steps(notes, file.pages.first) if notes else {}  # Other files' resolutions are for printing.
+    values, origins = imagej.calibrated(array, notes, series.keyframe), imagej.origins(notes, steps)
+    return Stored(values, axes if is_named else None, geometry, steps, origins, may_misname_depth=True)
+
+
+def _voxels(series: Any, room: Room) -> Array:
+    first = series.keyframe
+    if series.dataoffset is not None and not series.is_multifile:
+        dtype = series.dtype.newbyteorder(first.parent.byteorder)
+        return payload.plain_voxels(Path(first.parent.filehandle.path), series.dataoffset, series.shape, dtype, room)
+    pages = list(series)
     if None in pages:
         raise VolumeError(f"lacks {pages.count(None)} of its {len(pages)} pages")
     for page in pages:
-        held = sum(page.databytecounts)
-        payload.check_held(
-            first.size * first.bitspersample // 8, held * (_MOST_COMPRESSION if first.compression > 1 else 1)
-        )
-        payload.check_held(
-            max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))), page.parent.filehandle.size
-        )
+        _check_page(page, first)
     payload.check_held(series.nbytes, len(pages) * first.nbytes)
     array = room.array((len(pages), first.size), series.dtype)
+    handles = tifffile.FileCache()  # A set may have more files than can be open at once.
     for index, page in enumerate(pages):
+        handles.open(page.parent.filehandle)
         write_box(array, (range(index, index + 1), range(first.size)), page.asarray().reshape(1, -1))
+        handles.close(page.parent.filehandle)
     return array.reshape(series.shape)
 
 
-def _steps(file: Any, index: int) -> dict[str, float]:
-    """In millimetres. Other files' resolutions are for printing."""
-    sizes: dict[str, Any]
-    if file.is_ome:
-        pixels = ElementTree.fromstring(file.ome_metadata).findall(".//{*}Pixels")[index].attrib
-        sizes = {axis: pixels.get(f"PhysicalSize{axis}") for axis in "XYZ"}
-        units = {axis: millimetres(pixels.get(f"PhysicalSize{axis}Unit", "um")) for axis in "XYZ"}
-    elif notes := file.imagej_metadata:
-        sizes = dict(zip("XY", (1 / (count or math.nan) for count in file.pages.first.resolution), strict=True))
-        sizes["Z"] = abs(notes.get("spacing", 1))
-        names = {axis: str(notes.get(f"{axis.lower()}unit", notes.get("unit"))) for axis in "XYZ"}
-        units = {axis: millimetres(name.replace("\\u00B5", "u")) for axis, name in names.items()}
-    else:
-        return {}
-    return {axis.lower(): float(size) * unit for axis, size in sizes.items() if size and (unit := units[axis])}
+def _check_page(page: Any, first: Any) -> None:
+    """Raise unless the page is like the first and its file holds it, before any memory is taken for it."""
+    name, own = repr(page.parent.filename), page.keyframe
+    if (own.shape, own.dtype) != (first.shape, first.dtype):
+        raise VolumeError(f"has planes of {first.dtype} {first.shape}, but those in {name} are {own.dtype} {own.shape}")
+    most = sum(page.databytecounts) * (_MOST_COMPRESSION if own.compression > 1 else 1)
+    payload.check_held(own.size * own.bitspersample // 8, most, f"a page of {name}")
+    end = max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))
+    payload.check_held(end, page.parent.filehandle.size, name)
 
 
 def _own_geometry(file: Any) -> Geometry | None:
@@ -111,7 +158,8 @@ def _own_geometry(file: Any) -> Geometry | None:
 
 
 def write(path: Path, volume: Volume) -> None:
-    """For ImageJ, unless the name, the dtype or the size calls for OME."""
+    """For ImageJ, unless the name, the dtype or the size calls for OME. Both have the axes z, y and x."""
+    volume = in_order_of(volume, USUAL_NAMES)
     geometry, dtype, channels = volume.geometry, widened(volume.data.dtype), volume.channels
     is_big = ".btf" in path.suffixes or math.prod(volume.data.shape) * dtype.itemsize > _CLASSIC_BYTES
     is_ome = ".ome" in path.suffixes or is_big or dtype.name not in _IMAGEJ_DTYPES

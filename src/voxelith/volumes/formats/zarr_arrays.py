@@ -1,53 +1,62 @@
 """Zarr arrays and OME-Zarr images, in folders. They are read as they are sliced."""
 
+import json
 import math
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import zarr
 from zarr.codecs import ZstdCodec
+from zarr.errors import ZarrUserWarning
 
 from voxelith.errors import VolumeError
+from voxelith.files import is_zarr, write_whole
 from voxelith.shapes.dtypes import DType
 from voxelith.storage.pieces import copy_pieces
 from voxelith.storage.scratch import Room
-from voxelith.volumes.geometry import Geometry, millimetres
-from voxelith.volumes.labels import colour
-from voxelith.volumes.stored import Reading, Stored, choose, named_axes
+from voxelith.volumes.axis_names import USUAL_NAMES, named_axes
+from voxelith.volumes.formats import ome_zarr
+from voxelith.volumes.formats.zarr_store import ReadingStore
+from voxelith.volumes.geometry import Geometry
+from voxelith.volumes.stored import Reading, Stored, choose
 from voxelith.volumes.volume import Volume
 
 OWN_KEY = "voxelith"
 _CHUNK_EDGES, _MANY_VOXELS = (64, 128), 1 << 31  # The larger keeps a teravoxel to half a million files.
+_AXIS_ATTRIBUTES = ("_ARRAY_DIMENSIONS", "axis_names")  # in which version 2 arrays name their axes
 _DEEPEST = 4  # groups within groups
-_ROLES = {"time": "t", "channel": "c"}
 
 
 def read(path: Path, reading: Reading, _: Room) -> Stored:
     if any((folder / "run.json").is_file() and folder.suffix == ".partial" for folder in (path, path.parent)):
         raise VolumeError("is the unfinished output of a run. Start that again to finish it")
-    try:
-        node = zarr.open(path.absolute(), mode="r")
-    except Exception as error:  # Zarr's checks of its metadata raise errors of many kinds.
-        raise VolumeError(f"is a damaged Zarr array: {error}") from error
-    if isinstance(node, zarr.Group) and (reading.series is not None or not _multiscale(node)):
-        if not (found := list(_images(node))):
+    node = _open(path)
+    if isinstance(node, zarr.Group) and (reading.series is not None or not ome_zarr.multiscales(node)):
+        with warnings.catch_warnings(action="ignore", category=ZarrUserWarning):  # of each file that is not Zarr's
+            found = list(_images(node))
+        if not found:
             raise VolumeError("is a Zarr group with no array of three or more axes")
         node = choose([((item.path,), _summary(item), item) for item in found], reading.series, "images")
-    own = Geometry.of_record(node.attrs[OWN_KEY]) if OWN_KEY in node.attrs else None
-    if isinstance(node, zarr.Array):
-        names = getattr(node.metadata, "dimension_names", None) or node.attrs.get("_ARRAY_DIMENSIONS")
-        return Stored(node, named_axes(names), own)
-    return _finest_level(node, own)
+    stored = _read_array(node, path / node.path) if isinstance(node, zarr.Array) else _finest_level(node)
+    return replace(stored, geometry=Geometry.of_record(node.attrs[OWN_KEY])) if OWN_KEY in node.attrs else stored
 
 
-def _multiscale(group: Any) -> Any:
-    return next(iter(group.attrs.get("ome", group.attrs).get("multiscales", ())), None)
+def _open(folder: Path) -> Any:
+    if not is_zarr(folder):
+        raise VolumeError("is not a Zarr array or group: it has no zarr.json, .zarray or .zgroup")
+    try:
+        # Consolidated metadata is a copy, which may be out of date and would bypass the store's corrections.
+        return zarr.open(ReadingStore(folder.absolute(), read_only=True), mode="r", use_consolidated=False)
+    except json.JSONDecodeError as error:
+        raise VolumeError(f"is a damaged Zarr array: its metadata is not JSON ({error})") from error
 
 
 def _images(group: Any, depth: int = 0) -> Iterator[Any]:
     for _, item in sorted(group.members()):
-        if item.ndim >= 3 if isinstance(item, zarr.Array) else _multiscale(item):
+        if item.ndim >= 3 if isinstance(item, zarr.Array) else ome_zarr.multiscales(item):
             yield item
         elif isinstance(item, zarr.Group) and depth < _DEEPEST:
             yield from _images(item, depth + 1)
@@ -57,27 +66,24 @@ def _summary(item: Any) -> str:
     return f"{item.dtype} {item.shape}" if isinstance(item, zarr.Array) else "OME-Zarr"
 
 
-def _finest_level(group: Any, own: Geometry | None) -> Stored:
-    image = _multiscale(group)
+def _finest_level(group: Any) -> Stored:
+    image = ome_zarr.multiscales(group)[0]
     level = image["datasets"][0]
-    array = group[level["path"]]
-    axes: list[Any] = [
-        {"name": axis} if isinstance(axis, str) else axis for axis in image.get("axes", "tczyx"[-array.ndim :])
-    ]
-    letters = named_axes([_ROLES.get(axis.get("type"), axis["name"]) for axis in axes])
-    scale, origin = [1.0] * array.ndim, [0.0] * array.ndim
-    for step in (*level.get("coordinateTransformations", ()), *image.get("coordinateTransformations", ())):
-        factors, shifts = step.get("scale", [1] * array.ndim), step.get("translation", [0] * array.ndim)
-        scale = [size * factor for size, factor in zip(scale, factors, strict=True)]
-        origin = [at * factor + shift for at, factor, shift in zip(origin, factors, shifts, strict=True)]
-    units = [millimetres(axis.get("unit")) for axis in axes]
-    has_unit = sum(map(bool, units)) == 3
+    if not isinstance(array := group.get(level["path"]), zarr.Array):
+        raise VolumeError(f"is an OME-Zarr image whose array {level['path']!r} is missing")
+    return ome_zarr.read_level(array, image, level)
 
-    def by_letter(lengths: list[float]) -> dict[str, float]:
-        named = zip(letters or "?" * (array.ndim - 3) + "zyx", lengths, units, strict=True)
-        return {letter: length * (unit if has_unit and unit else 1) for letter, length, unit in named}
 
-    return Stored(array, letters, own, by_letter(scale), by_letter(origin), has_unit)
+def _read_array(array: Any, folder: Path) -> Stored:
+    """An array that is a level of an OME-Zarr image is described by the group that it is in."""
+    if is_zarr(parent := (folder := folder.resolve()).parent):
+        for image in ome_zarr.multiscales(_open(parent)):
+            for level in image["datasets"]:
+                if level["path"] == folder.name:
+                    return ome_zarr.read_level(array, image, level)
+    candidates = [getattr(array.metadata, "dimension_names", None), *map(array.attrs.get, _AXIS_ATTRIBUTES)]
+    names = next((each for each in candidates if isinstance(each, list | tuple) and len(each) == array.ndim), None)
+    return Stored(array, named_axes(names))
 
 
 def chunks_for(shape: tuple[int, ...], spatial: int) -> tuple[int, ...]:
@@ -97,7 +103,7 @@ def write(folder: Path, volume: Volume, is_ome: bool, finished: Path | None = No
     """Into a new folder. A `finished` array that holds the voxels already is moved there."""
     own: dict[str, Any] = {OWN_KEY: volume.geometry.as_record()}
     if is_ome:
-        zarr.create_group(folder, zarr_format=3, attributes={"ome": _ome(volume), **own})
+        zarr.create_group(folder, zarr_format=3, attributes={"ome": ome_zarr.describe(volume), **own})
     place, shape = folder / "0" if is_ome else folder, tuple(volume.data.shape)
     array = (
         zarr.open_array(finished, mode="r+")
@@ -105,27 +111,15 @@ def write(folder: Path, volume: Volume, is_ome: bool, finished: Path | None = No
         else create(place, shape, volume.data.dtype, chunks_for(shape, 3))
     )
     array.update_attributes(own)
+    _name_axes(finished or place, volume.geometry.axis_names or USUAL_NAMES)
     if finished:
         finished.rename(place)
     else:
         copy_pieces(volume.data, array)
 
 
-def _ome(volume: Volume) -> Mapping[str, Any]:
-    """Version 0.5, with one level. It has no place for a rotation, which is in Voxelith's own attribute."""
-    geometry, lead = volume.geometry, len(volume.data.shape) - 3
-    unit, factor = ("millimeter", 1) if geometry.unit == "mm" else ("micrometer", 1e3)
-    space = [{"name": name, "type": "space", **({"unit": unit} if geometry.has_spacing else {})} for name in "zyx"]
-    steps = [{"type": "scale", "scale": [1.0] * lead + (geometry.spacing * factor).tolist()}]
-    if not geometry.is_anatomical and geometry.affine[:3, 3].any():
-        steps.append({"type": "translation", "translation": [0.0] * lead + (geometry.affine[:3, 3] * factor).tolist()})
-    image = {
-        "name": "image" if volume.label_names is None else "labels",
-        "axes": [{"name": "c", "type": "channel"}] * lead + space,
-        "datasets": [{"path": "0", "coordinateTransformations": steps}],
-    }
-    if not (names := volume.label_names):
-        return {"version": "0.5", "multiscales": [image]}
-    colours = [{"label-value": value, "rgba": [*colour(value), 255 if value else 0]} for value in names]
-    properties = [{"label-value": value, "name": name or f"Label {value}"} for value, name in names.items()]
-    return {"version": "0.5", "multiscales": [image], "image-label": {"colors": colours, "properties": properties}}
+def _name_axes(folder: Path, spatial_names: tuple[str, ...]) -> None:
+    """Rewrite an array's metadata, since the library names axes only as it creates an array."""
+    metadata = json.loads((folder / "zarr.json").read_bytes())
+    metadata["dimension_names"] = ["c", *spatial_names][-len(metadata["shape"]) :]
+    write_whole(folder / "zarr.json", json.dumps(metadata, indent=2).encode())

@@ -1,0 +1,102 @@
+"""The calibration that ImageJ keeps in a TIFF file's description: of lengths, and of values.
+
+ImageJ stores 8-bit and 16-bit values unsigned, and shows each through a function. The key `cf` gives the function's
+number, and `c0`, `c1` and so on its coefficients.
+"""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.polynomial.polynomial import polyval
+
+from voxelith.errors import VolumeError
+from voxelith.ir import Array
+from voxelith.storage.boxes import Box
+from voxelith.storage.pieces import Mapped, Sliceable
+from voxelith.volumes.geometry import millimetres
+
+
+class _Function(NamedTuple):
+    coefficients: int
+    formula: Callable[..., Array]
+
+
+def _polynomial(x: Array, *coefficients: float) -> Array:
+    return polyval(x, coefficients)
+
+
+# By their numbers in ImageJ's class Calibration, and with the values that it gives where a formula has none.
+_FUNCTIONS = {
+    **{degree - 1: _Function(degree + 1, _polynomial) for degree in (1, 2, 3, 4)},
+    4: _Function(2, lambda x, a, b: a * np.exp(b * x)),
+    5: _Function(2, lambda x, a, b: a * x**b),
+    6: _Function(2, lambda x, a, b: a * np.where(x == 0, -1000, np.log(b * x))),
+    7: _Function(4, lambda x, a, b, c, d: d + (a - d) / (1 + (x / c) ** b)),
+    8: _Function(4, lambda x, a, b, c, d: np.where(x > a, b * (x - a) ** c * np.exp((a - x) / d), 0)),
+    9: _Function(3, lambda x, a, b, c: np.where(x > c, a + b * np.log(x - c), np.nan)),
+    10: _Function(4, lambda x, a, b, c, d: np.where((a <= x) & (x < d), c * ((x - a) / (d - x)) ** (1 / b), 0)),
+    11: _Function(3, lambda x, a, b, c: a * np.exp(-b * x) + c),
+    12: _Function(4, lambda x, a, b, c, d: a + (b - a) * np.exp(-((x - c) ** 2) / (2 * d**2))),
+    13: _Function(3, lambda x, a, b, c: a * (1 - np.exp(-b * x)) + c),
+    21: _Function(0, lambda x: np.log10(255 / np.maximum(x, 0.5))),
+}
+_NONE, _OPTICAL_DENSITY = 20, 21
+_WHITE_IS_ZERO, _RGB = 0, 2  # TIFF's photometric interpretations
+
+
+def steps(notes: Mapping[str, Any], page: Any) -> dict[str, float]:
+    """Return the spacing in millimetres, by axis letter, where the file has a unit of length."""
+    sizes = dict(zip("xy", (1 / (count or math.nan) for count in page.resolution), strict=True))
+    sizes["z"] = abs(notes.get("spacing", 1))
+    units = {axis: millimetres(_unescaped(str(notes.get(f"{axis}unit", notes.get("unit"))))) for axis in sizes}
+    return {axis: size * unit for axis, size in sizes.items() if (unit := units[axis])}
+
+
+def origins(notes: Mapping[str, Any], spacing: Mapping[str, float]) -> dict[str, float]:
+    """Return the first voxel's place. ImageJ states the reverse: the voxel at which the coordinates are 0."""
+    return {axis: -notes[key] * step for axis, step in spacing.items() if notes.get(key := f"{axis}origin")}
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\u([0-9a-fA-F]{4})", lambda escape: chr(int(escape[1], 16)), text)
+
+
+def calibrated(voxels: Sliceable, notes: Mapping[str, Any], page: Any) -> Sliceable:
+    """Return the values that ImageJ shows. It calibrates neither floats nor colours."""
+    number, dtype = notes.get("cf", _NONE), voxels.dtype
+    if number == _NONE or dtype.kind not in "ui" or dtype.itemsize > 2 or page.photometric == _RGB:
+        return voxels
+    advice = "In ImageJ, convert it to 32 bits, which applies the calibration"
+    if number not in _FUNCTIONS or (number == _OPTICAL_DENSITY and dtype.itemsize > 1):
+        raise VolumeError(f"has ImageJ's calibration function {number}, which is unknown for {dtype.name}. {advice}")
+    function = _FUNCTIONS[number]
+    coefficients = [notes.get(f"c{n}") for n in range(function.coefficients)]
+    if not all(isinstance(each, int | float) and math.isfinite(each) for each in coefficients):
+        raise VolumeError(f"has ImageJ's calibration function {number} without its {len(coefficients)} coefficients")
+
+    # The table starts at the dtype's lowest value, as ImageJ makes signed values unsigned when it opens a file.
+    unsigned = np.arange(1 << 8 * dtype.itemsize, dtype=float)
+    with np.errstate(all="ignore"):
+        table = function.formula(unsigned, *np.array(coefficients, float))
+    if number == _OPTICAL_DENSITY and _is_inverted(page):
+        table = table[::-1]
+    if notes.get("zeroclip") is True:
+        table = np.maximum(table, 0)
+    if np.array_equal(table, signed := (unsigned - 32768).astype(np.int16)):  # ImageJ's way to store signed values
+        table = signed
+    return Mapped(voxels, partial(_looked_up, np.roll(table, np.iinfo(dtype).min)), table.dtype)
+
+
+def _is_inverted(page: Any) -> bool:
+    """Tell whether the image's lookup table runs from light to dark."""
+    if page.colormap is None:
+        return bool(page.photometric == _WHITE_IS_ZERO)
+    return bool((np.diff(page.colormap[0].astype(int)) <= 0).all())
+
+
+def _looked_up(table: Array, piece: Array, _: Box) -> Array:
+    return table[piece]

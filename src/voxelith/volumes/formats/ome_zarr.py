@@ -1,0 +1,89 @@
+"""OME-Zarr's metadata: versions 0.1 to 0.5 are read, and 0.5 is written."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from voxelith.errors import VolumeError, VolumeWarning
+from voxelith.volumes.axis_names import USUAL_NAMES, named_axes
+from voxelith.volumes.geometry import millimetres
+from voxelith.volumes.labels import colour
+from voxelith.volumes.stored import Stored
+from voxelith.volumes.volume import Volume
+
+_ROLES = {"time": "t", "channel": "c"}
+
+
+def multiscales(group: Any) -> list[Any]:
+    """Return the descriptions of the pyramids in a group. Each lists its levels as `datasets`, the finest first."""
+    return list(group.attrs.get("ome", group.attrs).get("multiscales", ()))
+
+
+def read_level(array: Any, image: Mapping[str, Any], level: Mapping[str, Any]) -> Stored:
+    """Give an array the axes, spacing and origin that it has as this level of this pyramid."""
+    if "coordinateSystems" in image and "axes" not in image:
+        raise VolumeError("is OME-Zarr of a version after 0.5, which Voxelith does not read")
+    listed = image.get("axes") or "tczyx"[-array.ndim :]  # Before version 0.3 the axes were always these.
+    axes: list[Any] = [{"name": axis} if isinstance(axis, str) else axis for axis in listed]
+    if len(axes) != array.ndim:
+        raise VolumeError(f"names {len(axes)} axes, and its array has the shape {array.shape}")
+    letters = _letters(axes)
+    transformations = [step for owner in (level, image) for step in owner.get("coordinateTransformations", ())]
+    scale, origin = _placement(transformations, array.ndim)
+    spatial = {letter: axis for axis, letter in enumerate(letters) if letter in USUAL_NAMES}
+    units = {letter: millimetres(axes[axis].get("unit")) for letter, axis in spatial.items()}
+    has_unit = all(units.values())
+    factors = {letter: unit if unit and has_unit else 1 for letter, unit in units.items()}
+    steps = {letter: scale[axis] * factors[letter] for letter, axis in spatial.items()}
+    origins = {letter: origin[axis] * factors[letter] for letter, axis in spatial.items()}
+    thickness = min(factors.values(), default=1)  # A 2-D image is one unit thick, as in ImageJ and ITK.
+    names = {letter: axes[axis]["name"] for letter, axis in spatial.items()}
+    return Stored(array, letters, None, steps, origins, has_unit, axis_names=names, thickness=thickness)
+
+
+def _letters(axes: Sequence[Mapping[str, Any]]) -> str:
+    """Go by each axis's type, and then by its name. If those say nothing, the spatial axes are the last ones."""
+    names = [_ROLES.get(axis.get("type", ""), axis["name"]) for axis in axes]
+    spatial = [n for n, axis in enumerate(axes) if axis.get("type") == "space"]
+    if len(spatial) in (2, 3):
+        letters = [name if name in _ROLES.values() else "?" for name in names]
+        found = named_axes(names[n] for n in spatial) or "?"
+        for n, letter in zip(spatial, found if set(found) <= set(USUAL_NAMES) else "zyx"[-len(spatial) :], strict=True):
+            letters[n] = letter
+        return "".join(letters)
+    return named_axes(names) or "zyx"[-len(axes) :].rjust(len(axes), "?")
+
+
+def _placement(transformations: Sequence[Mapping[str, Any]], rank: int) -> tuple[list[float], list[float]]:
+    """Compose transformations into a scale and an origin for each axis. A scale of 0 is an unknown one."""
+    scale, origin = [1.0] * rank, [0.0] * rank
+    for step in transformations:
+        if step.get("type") != "identity" and len(step.get("scale", step.get("translation", ()))) != rank:
+            message = f"The OME-Zarr transformation {step} has no number for each axis, so the spacing is unknown."
+            warnings.warn(message, VolumeWarning, stacklevel=2)
+            return [0.0] * rank, origin
+        factors, shifts = step.get("scale", [1] * rank), step.get("translation", [0] * rank)
+        scale = [size * factor for size, factor in zip(scale, factors, strict=True)]
+        origin = [at * factor + shift for at, factor, shift in zip(origin, factors, shifts, strict=True)]
+    return scale, origin
+
+
+def describe(volume: Volume) -> Mapping[str, Any]:
+    """Return the metadata of an image with one level. It has no place for a rotation."""
+    geometry, lead = volume.geometry, len(volume.data.shape) - 3
+    unit, factor = ("millimeter", 1) if geometry.unit == "mm" else ("micrometer", 1e3)
+    kind = {"type": "space", "unit": unit} if geometry.has_spacing else {"type": "space"}
+    space = [{"name": name, **kind} for name in geometry.axis_names or USUAL_NAMES]
+    steps = [{"type": "scale", "scale": [1.0] * lead + (geometry.spacing * factor).tolist()}]
+    if not geometry.is_anatomical and geometry.affine[:3, 3].any():
+        steps.append({"type": "translation", "translation": [0.0] * lead + (geometry.affine[:3, 3] * factor).tolist()})
+    image = {
+        "name": "image" if volume.label_names is None else "labels",
+        "axes": [{"name": "c", "type": "channel"}] * lead + space,
+        "datasets": [{"path": "0", "coordinateTransformations": steps}],
+    }
+    if not (names := volume.label_names):
+        return {"version": "0.5", "multiscales": [image]}
+    colours = [{"label-value": value, "rgba": [*colour(value), 255 if value else 0]} for value in names]
+    properties = [{"label-value": value, "name": name or f"Label {value}"} for value, name in names.items()]
+    return {"version": "0.5", "multiscales": [image], "image-label": {"colors": colours, "properties": properties}}
