@@ -139,6 +139,13 @@ def test_a_file_for_each_slice_and_the_metadata_in_one(holder):
         vx.read_volume("z1.tif")
 
 
+def test_a_file_for_each_channel_of_a_flat_image():
+    content = CHANNELS.replace('SizeZ="3"', 'SizeZ="1"').replace('PlaneCount="3"', 'PlaneCount="1"')
+    for c, data in enumerate(DATA):
+        save_part(f"c{c}.ome.tif", data[0], content)
+    assert np.array_equal(vx.read_volume("c0.ome.tif"), DATA[:, :1])
+
+
 def test_a_file_for_each_image():
     content = "".join(image_xml({f"p{n}.ome.tif": 'PlaneCount="3"'}, step=n + 1) for n in range(2))
     for n, data in enumerate(DATA):

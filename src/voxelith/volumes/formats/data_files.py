@@ -94,7 +94,7 @@ def header_lines(path: Path) -> Iterator[tuple[str, int]]:
     """Yield each line of a file, stripped, with the offset at which it ends."""
     with path.open("rb") as file:
         while line := file.readline(_LONGEST_LINE):
-            yield line.decode(errors="surrogateescape").strip(), file.tell()
+            yield line.decode("utf-8-sig", "surrogateescape").strip(), file.tell()
 
 
 def find_files(header: Path, names: Iterable[str], count: int) -> list[Path]:

@@ -88,7 +88,9 @@ def _read_ome(path: Path, dataset: ome_tiff.Dataset, reading: Reading, room: Roo
         if series.kind != "ome" and (len(dataset.images) > 1 or len(set(image.files)) > 1):
             raise VolumeError(f"has OME metadata for {image}, which does not fit its pages of {series.keyframe.shape}")
         stored = _read_series(file, series, room)
-    return replace(stored, steps=ome_tiff.steps(image.element), files=sorted({dataset.path, *image.files}))
+    steps, files = ome_tiff.steps(image.element), sorted({dataset.path, *image.files})
+    # Whoever spreads an image over files has said what its axes are.
+    return replace(stored, steps=steps, files=files, may_misname_depth=len(files) == 1)
 
 
 def _check_part(path: Path) -> None:
