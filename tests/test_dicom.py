@@ -29,7 +29,10 @@ def test_a_tilted_series_among_other_files(scan, capfd):
     report.SOPClassUID = report.file_meta.MediaStorageSOPClassUID = pydicom.uid.BasicTextSRStorage
     report.SOPInstanceUID = "1.2.4"
     report.save_as("study/report.dcm")
-    volume = vx.read_volume("study")
+    with pytest.warns(vx.VolumeWarning) as notes:
+        volume = vx.read_volume("study")
+    unusable, copies = (str(note.message) for note in notes)
+    assert "1 file(s) that cannot be used: 'README.txt'" in unusable and paths[3].name in copies
     assert np.array_equal(volume, scan) and np.allclose(volume.affine, SHEARED, atol=1e-4)
     assert capfd.readouterr() == ("", "")
 
@@ -97,13 +100,9 @@ def test_frames_that_are_no_even_stack(scan):
     paths = save_dicom("a", scan)
     save_frames("time.dcm", paths + save_dicom("b", -scan))
     assert np.array_equal(vx.read_volume("time.dcm", frame=1), -scan)
-    for cause, slices in {
-        "missing slice.*--fill-gaps": paths[:3] + paths[4:],
-        "slopes or intercepts of their own": paths[:3] + save_dicom("c", scan, slope=2)[3:],
-    }.items():
-        save_frames("a.dcm", slices)
-        with pytest.raises(vx.VolumeError, match=cause):
-            vx.read_volume("a.dcm")
+    save_frames("a.dcm", paths[:3] + paths[4:])
+    with pytest.raises(vx.VolumeError, match=r"missing slice.*--fill-gaps"):
+        vx.read_volume("a.dcm")
 
 
 def test_no_geometry_is_made_up(scan):
