@@ -248,6 +248,12 @@ def test_demo():
     assert result.exit_code == 0 and len(scores) == 2 and min(scores) > 0.9
     assert nibabel.load("new/folder/tissue.nii.gz").shape == (197, 233, 189) and Path("new/folder/tissue.png").exists()
 
+    written = Path("new/folder/tissue.nii.gz").stat().st_mtime_ns
+    assert voxelith("demo", "-o", "new/folder").exit_code == 0
+    assert Path("new/folder/tissue.nii.gz").stat().st_mtime_ns == written
+    Path("tissue.nii.gz").write_bytes(OLD)
+    assert "is not the demo's" in voxelith("demo", "-o", ".").stderr and Path("tissue.nii.gz").read_bytes() == OLD
+
 
 def test_demo_without_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "nilearn", None)

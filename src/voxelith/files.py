@@ -4,7 +4,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -28,15 +28,41 @@ def remove_temporaries() -> None:
         remove_temporary(path)
 
 
+def real_path(path: str | os.PathLike[str]) -> Path:
+    """Return the absolute path without links. Unlike `Path.resolve`, this raises nothing for a link that loops."""
+    return Path(os.path.realpath(path))
+
+
+def exists(path: Path) -> bool:
+    """Unlike `Path.exists`, this raises nothing for a path that is too long or lies in a forbidden folder."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
 @contextmanager
-def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
-    """A path to write to, with its extensions in lower case. It replaces `path` if the block ends without an error."""
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's errors in the block into an `OutputError` that names the path."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(f"Cannot write {str(path)!r}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def atomic_write(path: Path, durable: bool = True, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a path to write to, with its extensions in lower case. It becomes `path` if the block ends without error.
+
+    Without `overwrite`, a file that is at `path` by then is kept, and `OutputError` is raised.
+    """
     with _temporary_beside(path) as (target, temporary):
         yield temporary
         if durable:
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
-        if target.exists():
+        if not overwrite:
+            with suppress(OSError):
+                return target.hardlink_to(temporary)  # Unlike a rename, this fails if the name is taken.
+            check_absent(path)  # It is taken, or else the file system has no hard links.
+        elif target.exists():
             shutil.copymode(target, temporary)
         temporary.replace(target)
 
@@ -56,23 +82,9 @@ def predates_boot(path: Path) -> bool:
     return path.stat().st_mtime < psutil.boot_time()
 
 
-def check_absent(*paths: Path) -> None:
-    for path in filter(Path.exists, paths):
+def check_absent(*paths: Path | None) -> None:
+    for path in filter(exists, filter(None, paths)):
         raise OutputError(f"{str(path)!r} exists already. --overwrite, or overwrite=True, replaces it.")
-
-
-def check_distinct(inputs: Sequence[tuple[str, object]], outputs: Mapping[str, Path | None]) -> None:
-    """Each has the name of its role. Inputs that are no paths do not count."""
-    earlier = [(role, Path(os.path.realpath(path))) for role, path in inputs if isinstance(path, str | os.PathLike)]
-    for second, given in ((role, path) for role, path in outputs.items() if path):
-        other = Path(os.path.realpath(given))
-        for first, path in earlier:
-            if path == other:
-                raise OutputError(f"The {second} would replace the {first}: both are {str(given)!r}.")
-            is_in_zarr = other.is_relative_to(path) and (path.suffix.lower() == ".zarr" or is_zarr(path))
-            if path.is_relative_to(other) or is_in_zarr:
-                raise OutputError(f"The {first} and the {second}, {str(given)!r}, lie one inside the other.")
-        earlier.append((second, other))
 
 
 def is_zarr(path: Path) -> bool:
@@ -94,19 +106,18 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def _temporary_beside(path: Path) -> Iterator[tuple[Path, Path]]:
-    target = Path(os.path.realpath(path))  # Write through a link, not over it.
+    target = real_path(path)  # Write through a link, not over it.
     temporary = target.parent / f".partial-{secrets.token_hex(6)}{''.join(path.suffixes[-2:]).lower()}"
     try:
-        if target.exists() and not target.is_file():
-            raise OSError(errno.EISDIR, "It is a folder" if target.is_dir() else "It is not a regular file")
-        if target.exists() and not os.access(target, os.W_OK):
-            raise OSError(errno.EACCES, "The file is read-only")
-        if not target.parent.exists():
-            raise OSError(errno.ENOENT, f"The folder {str(path.parent)!r} does not exist")
-        TEMPORARIES.add(temporary)
-        temporary.touch(exist_ok=False)
-        yield target, temporary
-    except OSError as error:
-        raise OutputError(f"Cannot write {str(path)!r}: {error.strerror or error}.") from error
+        with writing(path):
+            if target.exists() and not target.is_file():
+                raise OSError(errno.EISDIR, "It is a folder" if target.is_dir() else "It is not a regular file")
+            if target.exists() and not os.access(target, os.W_OK):
+                raise OSError(errno.EACCES, "The file is read-only")
+            if not target.parent.exists():
+                raise OSError(errno.ENOENT, f"The folder {str(path.parent)!r} does not exist")
+            TEMPORARIES.add(temporary)
+            temporary.touch(exist_ok=False)
+            yield target, temporary
     finally:
         remove_temporary(temporary)

@@ -59,7 +59,7 @@ def end(process, number):
         process.kill()
     print(f"ended in {time.monotonic() - sent:.2f} s")
     assert (process.returncode, "Traceback" in said) == (128 + number, False), said
-    assert not any(Path().glob(".partial*"))
+    assert not any(Path().glob(".partial*")) and not any(Path().glob(".*.lock"))
     assert any(Path().glob("*.zarr.partial")) or not any(Path("scratch").iterdir())
 
 

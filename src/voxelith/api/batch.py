@@ -4,10 +4,14 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from voxelith.api.graph import AnyPath, as_path
+from voxelith.api.locks import locked
+from voxelith.api.paths import folded, is_same_path
 from voxelith.api.pipeline import Models, Pipeline
+from voxelith.api.report import Report
+from voxelith.api.skipping import Figures, finish_case, skip_if_finished
 from voxelith.errors import (
     ArgumentError,
     BatchError,
@@ -17,7 +21,7 @@ from voxelith.errors import (
     VolumeError,
     VoxelithError,
 )
-from voxelith.files import is_zarr, make_folder
+from voxelith.files import exists, is_zarr, make_folder, real_path
 from voxelith.ops.arguments import flag
 from voxelith.volumes.folders import Listed, list_cases
 from voxelith.volumes.formats import FORMATS, WRITTEN, extension_of
@@ -32,6 +36,14 @@ class Outcome:
     destination: Path
     status: str
     error: str | None = None
+
+
+class _Planned(NamedTuple):
+    """A case, and where its outputs go."""
+
+    listed: Listed
+    destination: Path
+    preview: Path | None
 
 
 def predict_folder(
@@ -51,7 +63,8 @@ def predict_folder(
 
     A result has its case's name, and the extension `format`: by default the input's, or .nii.gz if that is only read.
     `preview` names a folder. `on_case` is told as each case starts and ends. A case that fails stops no other, and
-    `BatchError` is raised at the end.
+    `BatchError` is raised at the end. `skip_existing` replaces nothing: it continues the report, and makes only the
+    results, previews and figures that are missing.
     """
     inputs, outputs = as_path("predict_folder", source), as_path("predict_folder", destination)
     pictures, record = (None if path is None else as_path("predict_folder", path) for path in (preview, report))
@@ -60,48 +73,55 @@ def predict_folder(
         raise ArgumentError("Choose either to skip existing results or to overwrite them.")
     extension = None if format is None else _extension(format, pipeline.gives_labels)
     ours = [path for path in (outputs, pictures) if path]
-    if outputs.resolve() == inputs.resolve():
+    if is_same_path(real_path(outputs), real_path(inputs)):
         raise OutputError(f"The results need another folder than the cases', {str(inputs)!r}.")
-    cases = list_cases(inputs, pipeline.networks.channels, ignored=ours)
-    planned = [Outcome(case.name, case.paths, outputs / _file_name(case, extension), "started") for case in cases]
-    _check_apart(planned)
-    pipeline.check_distinct([path for case in cases for path in case.paths], {"report": record})
+    cases = [
+        _Planned(case, outputs / _file_name(case, extension), pictures and pictures / f"{case.name}.png")
+        for case in list_cases(inputs, pipeline.networks.channels, ours)
+    ]
+    _check_apart(pipeline, cases, record)
     for folder in ours:
         make_folder(folder)
-    journal, outcomes = record and pipeline.open_report(record, continues=skip_existing), []
     pipeline.keep_plans()
-    pipeline.overwrite |= skip_existing  # A case that stopped may have left its preview, or a part of a Zarr array.
-
-    tell = on_case or (lambda _: None)
-    for case, outcome in zip(cases, planned, strict=True):
-        found: dict[str, Any] = {}
-        if skip_existing and outcome.destination.exists():
-            outcome = replace(outcome, status="skipped")
-        else:
-            tell(outcome)
-            try:
-                if case.fault:
-                    raise VolumeError(case.fault)
-                picture = pictures and pictures / f"{case.name}.png"
-                found = pipeline.run(case.paths, outcome.destination, picture, counts=bool(journal))
-                outcome = replace(outcome, status="done")
-            except (CancelledError, DeviceError):
-                raise
-            except (VoxelithError, MemoryError) as error:
-                outcome = replace(outcome, status="failed", error=str(error) or "There is not enough memory.")
-                found = {"error": outcome.error}
-        outcomes.append(outcome)
-        if journal:
-            journal.add(case.paths, outcome.destination, outcome.status, **found)
-            if outcome.status != "skipped" or len(outcomes) == len(cases):
-                journal.write()
-        tell(outcome)
+    with pipeline.open_report(record, continues=skip_existing) as opened:
+        outcomes = [_run_case(pipeline, case, opened, skip_existing, on_case or (lambda _: None)) for case in cases]
     if failed := [outcome for outcome in outcomes if outcome.error]:
         lines = (f"\n  {outcome.name}: {outcome.error}" for outcome in failed)
         summary = BatchError(f"{len(failed)} of {len(outcomes)} cases failed:{''.join(lines)}")
         summary.outcomes = outcomes
         raise summary
     return outcomes
+
+
+def _run_case(
+    pipeline: Pipeline, case: _Planned, report: Report | None, skip_existing: bool, tell: Callable[[Outcome], object]
+) -> Outcome:
+    """Run a case and record it. Only then is it told as done."""
+    listed, destination, preview = case
+    outcome = Outcome(listed.name, listed.paths, destination, "started")
+    if skip_existing and skip_if_finished(listed.paths, destination, preview, report):
+        tell(outcome := replace(outcome, status="skipped"))
+        return outcome
+    tell(outcome)
+    found: Figures | None
+    try:
+        if listed.fault:
+            raise VolumeError(listed.fault)
+        if skip_existing:
+            found = finish_case(pipeline, listed.paths, destination, preview, report)
+        else:
+            with locked(destination, preview):
+                found = pipeline.run(listed.paths, destination, preview, report)
+        outcome = replace(outcome, status="skipped" if found is None else "done")
+    except (CancelledError, DeviceError):
+        raise
+    except (VoxelithError, MemoryError) as error:
+        outcome = replace(outcome, status="failed", error=str(error) or "There is not enough memory.")
+        found = {"error": outcome.error}
+    if report:
+        report.add(listed.paths, destination, outcome.status, **found or {})
+    tell(outcome)
+    return outcome
 
 
 def is_batch(sources: Sequence[Path], destination: Path) -> bool:
@@ -123,11 +143,16 @@ def _file_name(case: Listed, extension: str | None) -> str:
     return case.name + (extension or (own if own and FORMATS[own].is_written else ".nii.gz"))
 
 
-def _check_apart(outcomes: list[Outcome]) -> None:
-    seen: dict[str, Outcome] = {}
-    for outcome in outcomes:
-        if (first := seen.setdefault(outcome.name.casefold(), outcome)) is not outcome:
+def _check_apart(pipeline: Pipeline, cases: Sequence[_Planned], report: Path | None) -> None:
+    """Refuse a batch in which one file would be written twice, or written over an input. A faulty case writes none."""
+    sound = [case for case in cases if not case.listed.fault]
+    seen: dict[str, Listed] = {}
+    for listed in (case.listed for case in sound):
+        if (first := seen.setdefault(folded(listed.name), listed)) is not listed:
             raise OutputError(
-                f"{str(first.sources[0])!r} and {str(outcome.sources[0])!r} would both be the case {outcome.name!r}. "
+                f"{str(first.paths[0])!r} and {str(listed.paths[0])!r} would both be the case {listed.name!r}. "
                 "Rename one, or move it away."
             )
+    outputs = [output for case in sound for output in (("output", case.destination), ("preview", case.preview))]
+    sources = [path for case in cases for path in case.listed.paths if exists(path)]
+    pipeline.check_distinct(sources, [*outputs, ("report", report)])

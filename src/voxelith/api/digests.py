@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,9 @@ import numpy as np
 
 from voxelith.api.graph import Graph
 from voxelith.errors import VolumeError
+from voxelith.volumes.litter import is_litter
+
+_ZARR_METADATA = {".zarray", ".zattrs", ".zgroup", ".zmetadata"}  # Version 2 hides these, but they are no litter.
 
 
 def digest_model(model: Any, graph: Graph) -> str:
@@ -23,13 +26,13 @@ def digest_model(model: Any, graph: Graph) -> str:
     return digest.hexdigest()
 
 
-def digest_volume(path: Path) -> str:
+def digest_volume(path: Path, with_litter: bool = False) -> str:
     """Of a file; or of a folder's place and its files' names, sizes and times. Reading a teravoxel would take hours."""
     try:
         if not path.is_dir():
             return digest_file(path).hexdigest()
         digest = hashlib.sha256(os.fsencode(path.resolve()))
-        for file in files_in(path):
+        for file in _files_in(path, with_litter):
             status = file.stat()
             digest.update(os.fsencode(f"{file.relative_to(path)} {status.st_size} {status.st_mtime_ns}\n"))
     except OSError as error:
@@ -37,14 +40,24 @@ def digest_volume(path: Path) -> str:
     return digest.hexdigest()
 
 
+def digest_contents(paths: Sequence[Path]) -> str:
+    """Of one file, or else of several files' digests."""
+    try:
+        digests = [digest_file(file).hexdigest() for path in paths for file in _files_in(path)]
+    except OSError as error:
+        raise VolumeError(f"Cannot read {error.filename!r} of the volume: {error.strerror}.") from error
+    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
 def digest_file(path: Path) -> Any:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256")
 
 
-def files_in(path: Path) -> Iterator[Path]:
+def _files_in(path: Path, with_litter: bool = False) -> Iterator[Path]:
     if path.is_dir():
         for entry in sorted(path.iterdir()):
-            yield from files_in(entry)
+            if with_litter or entry.name in _ZARR_METADATA or not is_litter(entry):
+                yield from _files_in(entry, with_litter)
     else:
         yield path

@@ -2,24 +2,27 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from voxelith.api.case import Case
-from voxelith.api.digests import digest_model, digest_volume
+from voxelith.api.digests import digest_contents, digest_model, digest_volume
 from voxelith.api.execution import Execution, Tiling
+from voxelith.api.figures import describe_model, figures
 from voxelith.api.graph import AnyPath, Graph, as_path, check_graph, load
+from voxelith.api.locks import locked
 from voxelith.api.networks import Networks
+from voxelith.api.paths import check_distinct
 from voxelith.api.profile import Profile
-from voxelith.api.report import Report, describe_model, figures
-from voxelith.api.resuming import run_to_zarr
+from voxelith.api.report import Report
+from voxelith.api.resuming import recorded_digests, run_to_zarr
 from voxelith.api.volumes import as_paths, split_reading
 from voxelith.cpu import default_threads
 from voxelith.errors import ArgumentError, OutputError, ShapeError, VolumeError, extra
-from voxelith.files import check_absent, check_distinct, check_writable, is_zarr
+from voxelith.files import atomic_write, check_absent, check_writable, is_zarr
 from voxelith.ops.arguments import flag, listed, whole_number
 from voxelith.runtime.budget import Budget, format_bytes, highest_resident_bytes
 from voxelith.runtime.family import Family
@@ -53,17 +56,17 @@ def predict_file(
     many new `workers`, or to the Dask `scheduler` with this address or client; `memory` and `threads` are then each's.
 
     All that can be checked is checked before the network runs. Each output appears whole or not at all, and replaces
-    an earlier one only under `overwrite`. A run to Zarr continues if it is started again.
+    an earlier one only under `overwrite`. An output that another run is writing is refused. A run to Zarr continues
+    if it is started again.
     """
     sources, result = as_paths("predict_file", source), as_path("predict_file", destination)
     picture, record = (None if path is None else as_path("predict_file", path) for path in (preview, report))
     pipeline = Pipeline(model, output=output, **options)
-    pipeline.check_distinct(sources, {"output": result, "preview": picture, "report": record})
-    journal = record and pipeline.open_report(record)
-    found = pipeline.run(sources, result, picture, counts=bool(journal))
-    if journal:
-        journal.add(sources, result, "done", **found)
-        journal.write()
+    pipeline.check_distinct(sources, [("output", result), ("preview", picture), ("report", record)])
+    with pipeline.open_report(record) as opened, locked(result, picture):
+        found = pipeline.run(sources, result, picture, opened)
+        if opened:
+            opened.add(sources, result, "done", **found)
 
 
 class Pipeline:
@@ -133,7 +136,18 @@ class Pipeline:
         if (execution := self._execution(Scratch(self._scratch))).memory is None:
             self._family = Family(execution.threads or default_threads(), execution.method)
 
-    def check_distinct(self, sources: Sequence[Path], outputs: dict[str, Path | None]) -> None:
+    @contextmanager
+    def scratch_room(self) -> Iterator[Room]:
+        """Yield room in scratch files alone, for volumes that must take nothing of a run's memory."""
+        with Scratch(self._scratch) as scratch:
+            yield Room(scratch, lambda _: False)
+
+    def digest_input(self, sources: Sequence[Path]) -> str:
+        """Return the `sha256` that a report has for this case."""
+        with self.scratch_room() as room:
+            return digest_contents(read_case(sources, self._reading, room, self.networks.channels).files)
+
+    def check_distinct(self, sources: Sequence[Path], outputs: Iterable[tuple[str, Path | None]]) -> None:
         inputs = [*(("model", each) for each in self._models), ("weights", self._params)]
         check_distinct([*inputs, *(("input", source) for source in sources)], outputs)
 
@@ -148,7 +162,12 @@ class Pipeline:
         }
         return {"settings": {"output": "raw"} | self.networks.settings.as_dict(), "reading": reading}
 
-    def open_report(self, path: Path, continues: bool = False) -> Report:
+    @contextmanager
+    def open_report(self, path: Path | None, continues: bool = False) -> Iterator[Report | None]:
+        """Yield the report, if there is a path for one. No other run can have it until the block ends."""
+        if path is None:
+            yield None
+            return
         check_writable(path)
         models = list(map(describe_model, self._models, self._digests))
         execution = self._execution(Scratch(self._scratch))
@@ -156,15 +175,14 @@ class Pipeline:
             "memory": execution.memory or execution.gpu_memory,
             "threads": execution.threads or default_threads(),
         }
-        report = Report(path, {"models": models, **self._deciding, "options": means})
-        if continues and path.exists():
-            report.continue_earlier()
-        elif not self.overwrite:
-            check_absent(path)
-        return report
+        heading = {"models": models, **self._deciding, "options": means}
+        with locked(path), Report(path, heading, continues, self.overwrite) as report:
+            yield report
 
-    def run(self, sources: Sequence[Path], destination: Path, preview: Path | None, counts: bool) -> dict[str, Any]:
-        """If it `counts`, it gives the case's figures for a report."""
+    def run(
+        self, sources: Sequence[Path], destination: Path, preview: Path | None, report: Report | None
+    ) -> dict[str, Any]:
+        """Write a case's result and preview, whose locks the caller holds. Return its figures if there is a report."""
         # nibabel and Pillow are slow to import, and most programs that use Voxelith need neither.
         from voxelith.volumes.preview import check_preview_writable, write_preview
 
@@ -174,7 +192,7 @@ class Pipeline:
         format_ = output_format(destination, self.gives_labels)
         if preview is not None:
             check_preview_writable(preview)
-        check_absent(*(kept := [] if self.overwrite else [path for path in (destination, preview) if path]))
+        check_absent(*(kept := [] if self.overwrite else [destination, preview]))
 
         with ExitStack() as stack:
             execution = self._execution(stack.enter_context(Scratch(self._scratch)))
@@ -182,14 +200,16 @@ class Pipeline:
             partial = stack.enter_context(PartialZarr(destination)) if format_ == ZARR else None
             room = Room(execution.scratch, lambda _: False) if self._is_spread else execution.room
             source = read_case(sources, self._reading, room, self.networks.channels)
-            self.check_distinct(source.files, {"output": destination, "preview": preview})
+            outputs = [("output", destination), ("preview", preview), ("report", report.path if report else None)]
+            self.check_distinct(source.files, outputs)
             case = Case(self.networks, source, keeps_grid=bool(preview) or not is_all_zarr)
             if format_ == ITK:
                 _check_held_whole(case, destination, Budget.now(execution.memory))
             if partial:
                 state = list(map(digest_volume, source.files))
                 options = self._deciding | {name: self._means[name] for name in ("device", "algorithm")}
-                partial.claim({"model": self._digests, "input": state, "options": options}, self.overwrite)
+                digests = recorded_digests(source.files, state, partial)
+                partial.claim({"model": self._digests, "input": digests, "options": options}, self.overwrite)
 
             fed = case.prepare(room)
             if self._on_input:
@@ -203,16 +223,18 @@ class Pipeline:
 
             check_absent(*kept)  # Again, since a run can take days.
             found: dict[str, Any] = {}
-            if preview or counts:
+            if preview or report:
                 labels = case.labels(result)
                 labels = labels.like(room.computed(labels.data), labels.label_names)
-                result, found = labels if case.gives_labels else result, figures(source, fed, labels) if counts else {}
-            if preview:  # First, since a batch that continues goes by the result.
-                write_preview(preview, source, labels)
+                result, found = labels if case.gives_labels else result, figures(source, fed, labels) if report else {}
+            if preview:  # It appears only after the result, so a run that fails in between leaves nothing in the way.
+                write_preview(stack.enter_context(atomic_write(preview, overwrite=self.overwrite)), source, labels)
+            if report:
+                report.withdraw_figures(sources, destination)
             if partial:
-                partial.publish(result, is_own=case.is_direct)
+                partial.publish(result, self.overwrite, is_own=case.is_direct)
             else:
-                write_file(destination, result)
+                write_file(destination, result, self.overwrite)
         return found
 
     def _to_zarr(

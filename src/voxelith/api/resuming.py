@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from voxelith.api.digests import digest_volume
 from voxelith.api.execution import Execution
 from voxelith.api.prediction import Prediction
 from voxelith.errors import OutputError
@@ -26,6 +28,14 @@ _WEIGHT_COPIES = 3  # in a worker: as they arrive, as they are pickled, and as a
 
 def _digest_plan(job: Job) -> str:
     return hashlib.sha256(f"{__version__}{list(map(str, job.graphs))}{job.arrays}".encode()).hexdigest()
+
+
+def recorded_digests(files: Sequence[Path], digests: list[str], partial: PartialZarr) -> list[str]:
+    """Return the input's digests for the run's identity. Version 0.1 counted a folder's litter, and its runs go on."""
+    recorded = partial.recorded("input")
+    if recorded and recorded != digests and recorded == [digest_volume(file, with_litter=True) for file in files]:
+        return recorded
+    return digests
 
 
 def run_to_zarr(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from voxelith.api.graph import AnyPath, as_path
+from voxelith.api.locks import locked
 from voxelith.api.settings import Settings
 from voxelith.errors import ArgumentError
 from voxelith.files import check_absent
@@ -46,7 +47,8 @@ def write_volume(destination: AnyPath, volume: Any, *, overwrite: bool = False) 
     path = as_path("write_volume", destination)
     if not flag("write_volume", "overwrite", overwrite):
         check_absent(path)
-    write_file(path, volume if isinstance(volume, Volume) else Volume(volume))
+    with locked(path):
+        write_file(path, volume if isinstance(volume, Volume) else Volume(volume), overwrite)
 
 
 def as_paths(where: str, given: object) -> list[Path]:

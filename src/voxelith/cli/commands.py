@@ -12,15 +12,18 @@ from typer import Argument, Option
 from voxelith.api import inspection
 from voxelith.api.batch import Outcome, is_batch, predict_folder
 from voxelith.api.graph import load
+from voxelith.api.locks import locked
 from voxelith.api.networks import Networks
+from voxelith.api.paths import check_distinct
 from voxelith.api.pipeline import predict_file
 from voxelith.api.profile import Profile
+from voxelith.api.skipping import continue_file
 from voxelith.cli.options import READING, SETTINGS, as_options, taking
 from voxelith.cli.report import format_profile, format_report
 from voxelith.cli.terminal import failures_as_messages, progress_bar, say, warnings_as_notes
 from voxelith.cpu import MOST_THREADS
 from voxelith.errors import ArgumentError
-from voxelith.files import check_absent, check_distinct
+from voxelith.files import check_absent, exists
 from voxelith.runtime.budget import parse_bytes
 from voxelith.version import __version__
 from voxelith.volumes.formats import WRITTEN
@@ -86,7 +89,9 @@ def run(
     ] = None,
     report: Annotated[Path | None, Option(metavar="JSON", help="Also record the run, and each label's volume.")] = None,
     overwrite: Overwrite = False,
-    skip_existing: Annotated[bool, Option("--skip-existing", help="Leave out cases whose output exists.")] = False,
+    skip_existing: Annotated[
+        bool, Option("--skip-existing", help="Make only what is missing, and continue the report.")
+    ] = False,
     format: Annotated[
         str | None, Option(metavar="EXTENSION", help="Of a batch's results. By default, that of each input.")
     ] = None,
@@ -126,7 +131,14 @@ def run(
         if not quiet:
             say(str(message))
 
+    kept: set[Path] = set()  # what was there before, under --skip-existing
+
+    def note_existing(*paths: Path | None) -> None:
+        kept.update(filter(exists, filter(None, paths)) if skip_existing else ())
+
     def tell_case(case: Outcome) -> None:
+        if case.status == "started":
+            note_existing(case.destination)
         if case.status != "done":
             tell({"started": f"{case.name}:", "skipped": f"{case.name}: skipped."}.get(case.status, "Failed."))
 
@@ -150,16 +162,20 @@ def run(
             "progress": progress,
             "profile": times,
         }
+        check_distinct([("label file", flags["label_file"])], [("report", report)])
         if many:
             options |= {"format": format, "skip_existing": skip_existing, "on_case": tell_case}
-            done = sum(case.status == "done" for case in predict_folder(models, inputs[0], output, **options))
-            written = f"{done} result(s) to {output}"
-        elif skip_existing and output.exists():
-            return tell(f"Skipped, since {output} exists.")
+            done = [case for case in predict_folder(models, inputs[0], output, **options) if case.status == "done"]
+            completed = sum(case.destination in kept for case in done)
+            written = f"{len(done) - completed} result(s) to {output}"
+            written += f", and what {completed} earlier result(s) lacked," if completed else ""
         else:
-            options["overwrite"] |= skip_existing
-            predict_file(models, inputs, output, **options)
-            written = " and ".join(str(path) for path in (output, preview, report) if path)
+            note_existing(output, preview)
+            if not skip_existing:
+                predict_file(models, inputs, output, **options)
+            elif not continue_file(models, inputs, output, **options):
+                return tell(f"Skipped, since {output} exists.")
+            written = " and ".join(str(path) for path in (output, preview, report) if path and path not in kept)
     tell(f"Wrote {written} in {time.perf_counter() - start:.1f} s.")
     if times and times.layers:
         with failures_as_messages():
@@ -211,14 +227,17 @@ def convert(
     """Save a model as ONNX, with the settings that `run` will apply."""
     with failures_as_messages():
         options = as_options(flags)
-        check_distinct([("model", model), ("weights", params)], {"output": output})
-        if not overwrite:
-            check_absent(output)
-        graph = load(model, params, any_size=any_size)
-        graph.settings = graph.settings.overridden(**options)
-        if graph.settings.as_dict():
-            Networks([graph], {}).check_settings()
-        graph.save(output)
+        weights = output.parent / f"{output.name}.data"  # where those of a model past 2 GB go
+        inputs = [("model", model), ("weights", params), ("label file", flags["label_file"])]
+        check_distinct(inputs, [("output", output)])
+        with locked(output):
+            check_absent(*(kept := [] if overwrite else [output, weights]))
+            graph = load(model, params, any_size=any_size)
+            graph.settings = graph.settings.overridden(**options)
+            if graph.settings.as_dict():
+                Networks([graph], {}).check_settings()
+            check_absent(*kept)  # Again, since other programs take no lock.
+            graph.save(output)
     if not quiet:
         say(f"Wrote {output}.")
 
@@ -237,4 +256,4 @@ def demo(
     scores = ", ".join(f"{name} {dice:.3f}" for name, dice in result.dice.items())
     typer.echo(f"Dice on the slab left out of training: {scores}.")
     if not quiet:
-        say(f"Wrote {result.labels} and {result.preview}.")
+        say(f"The labels are in {result.labels}, and their picture is {result.preview}.")

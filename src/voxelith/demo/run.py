@@ -1,19 +1,25 @@
 """Segments the template, and scores the result on the slab that was left out of training."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
 import numpy as np
 
+from voxelith.api.comparing import is_same_result
 from voxelith.api.graph import load
+from voxelith.api.locks import locked
 from voxelith.api.predict import predict
+from voxelith.api.volumes import read_volume
 from voxelith.demo.template import HELD_OUT, load_template
-from voxelith.files import check_writable, make_folder
+from voxelith.errors import OutputError, VolumeError
+from voxelith.files import check_writable, exists, make_folder
 from voxelith.ir import Array
 from voxelith.runtime import Progress
 from voxelith.volumes.preview import check_preview_writable, write_preview
+from voxelith.volumes.volume import Volume
 from voxelith.volumes.writing import write_file
 
 
@@ -39,11 +45,22 @@ def run_demo(folder: Path, progress: Progress | None = None) -> DemoResult:
     labels = predict(network, template.scan, progress=progress)
     seconds = time.perf_counter() - start
 
-    write_file(labels_path, labels)
-    write_preview(preview_path, template.scan, labels)
+    with locked(labels_path, preview_path):
+        if not _holds(labels_path, labels):  # What an earlier demo wrote stays as it is.
+            for path in filter(exists, (labels_path, preview_path)):
+                raise OutputError(f"{str(path)!r} exists, and is not the demo's. Choose another folder with -o.")
+            write_file(labels_path, labels, overwrite=False)
+        if not exists(preview_path):
+            write_preview(preview_path, template.scan, labels)
     found, true = labels.data[:, :, HELD_OUT], template.labels[:, :, HELD_OUT]
     scores = {name: _dice(found == label, true == label) for label, name in labels.label_names.items() if label}
     return DemoResult(labels.grid, seconds, scores, labels_path, preview_path)
+
+
+def _holds(path: Path, labels: Volume) -> bool:
+    with suppress(VolumeError):
+        return is_same_result(read_volume(path), labels, are_labels=True)
+    return False
 
 
 def _dice(found: Array, true: Array) -> float:

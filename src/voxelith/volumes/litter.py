@@ -6,6 +6,8 @@ _NAMES = {
     *("__macosx", "icon\r", "network trash folder", "temporary items"),  # macOS
     *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "recycler", "system volume information"),  # Windows
     *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "~snapshot", "dfsrprivate"),  # servers
+    *("ehthumbs_vista.db", "recycled", "found.000", "found.001", "msocache"),  # Windows, on older disks
+    *("@tmp", "@sharebin", "@sharesnap", "@transcode", "thevolumesettingsfolder"),  # Synology, QNAP and netatalk
     "lost+found",
 }
 _PREFIXES = (".", "~$")  # hidden files, and the locks of office programs

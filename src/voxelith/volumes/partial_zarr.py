@@ -8,26 +8,32 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from voxelith.errors import OutputError, extra
-from voxelith.files import atomic_write, is_zarr, predates_boot
+from voxelith.errors import OutputError
+from voxelith.files import atomic_write, check_absent, is_zarr, predates_boot, real_path, writing
 from voxelith.shapes.dtypes import DType
 from voxelith.storage.boxes import Box, cut, whole
 from voxelith.storage.scratch import PREFIX, writing_scratch
 from voxelith.volumes.formats import ZARR, extension_of
+from voxelith.volumes.litter import is_litter
 from voxelith.volumes.volume import Volume
 
 _RECORD_VERSION = 1
-_OWN_NAMES = re.compile(r"lock|run\.json|array-[0-9a-f]{16}|(replaced|result)-\w{8}|\.partial-.*")
+_OWN_NAMES = re.compile(r"lock|run\.json|array-[0-9a-f]{16}|(replaced|result)-\w{8}")  # Version 0.1 had a lock.
+
+
+def partial_folder(path: Path) -> Path:
+    """Return the folder in which the result for this path grows."""
+    target = real_path(path)
+    return target.with_name(f"{target.name}.partial")
 
 
 @dataclass(frozen=True)
@@ -66,12 +72,11 @@ class Stages:
 class PartialZarr:
     """A run calls `claim`, `outline`, `begin` and `publish` in turn. If it stops before `begin`, it leaves nothing new.
 
-    A volume that is at hand needs only `publish`.
+    A volume that is at hand needs only `publish`. The caller holds the lock on the path throughout.
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._target = path, Path(os.path.realpath(path))
-        self.folder = self._target.with_name(f"{self._target.name}.partial")
+        self.path, self._target, self.folder = path, real_path(path), partial_folder(path)
         self._record_path = self.folder / "run.json"
         self._identity: Mapping[str, Any] = {}
         self._stages: Stages | None = None
@@ -79,21 +84,12 @@ class PartialZarr:
         self._layout: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
-        with extra("zarr"):
-            import filelock
         self._format = ZARR.load()
         self._check_replaceable()
-        self._lock = filelock.FileLock(self.folder / "lock", timeout=0)
-        with self._writing():
-            if not self._target.parent.is_dir():
-                raise OSError(f"The folder {str(self.path.parent)!r} does not exist")
+        with writing(self.path):
             self.folder.mkdir(exist_ok=True)
-            if not all(_OWN_NAMES.fullmatch(entry.name) for entry in self.folder.iterdir()):
+            if not all(_OWN_NAMES.fullmatch(entry.name) or is_litter(entry) for entry in self.folder.iterdir()):
                 raise OSError(f"{str(self.folder)!r} is in the way")
-            try:
-                self._lock.acquire()
-            except filelock.Timeout:
-                raise OSError("Another run is writing it") from None
         return self
 
     def _check_replaceable(self) -> None:
@@ -114,7 +110,13 @@ class PartialZarr:
     def __exit__(self, *_: object) -> None:
         if not self._record_path.exists():
             shutil.rmtree(self.folder, ignore_errors=True)
-        self._lock.release()
+
+    def recorded(self, name: str) -> Any:
+        """Return that part of an unfinished run's identity, or None if there is no such run."""
+        try:
+            return json.loads(self._record_path.read_bytes())[name]
+        except (OSError, ValueError, TypeError, KeyError):
+            return None
 
     def claim(self, identity: Mapping[str, Any], overwrite: bool) -> None:
         """An earlier run's work is kept if it had this identity. Otherwise dropping it takes `overwrite`."""
@@ -155,7 +157,7 @@ class PartialZarr:
         """The array to write."""
         import zarr
 
-        with self._writing():
+        with writing(self.path):
             if not self._continues:
                 self._drop_scratch()
                 self._record_path.unlink(missing_ok=True)
@@ -185,10 +187,10 @@ class PartialZarr:
         if not self.chunks(whole(self._layout["shape"])):
             raise OutputError(f"Chunks are missing from {str(self.folder)!r}. Start the run again to compute them.")
 
-    def publish(self, volume: Volume, is_own: bool = False) -> None:
-        """The volume `is_own` if it is the run's array as that stands."""
+    def publish(self, volume: Volume, overwrite: bool, is_own: bool = False) -> None:
+        """Move the result to its path. The volume `is_own` if it is the run's array as that stands."""
         self._check_replaceable()
-        with self._writing():
+        with writing(self.path):
             self._drop_scratch()
             for earlier in self.folder.glob("result-*"):
                 shutil.rmtree(earlier)
@@ -201,7 +203,9 @@ class PartialZarr:
             staged = self._array_path if is_own and not self._is_ome else staged
             self._format.write(staged, volume, self._is_ome, self._array_path if is_own else None)
             try:
-                if self._target.exists():
+                if not overwrite:
+                    check_absent(self.path)  # If an array appears after this, the rename fails.
+                elif self._target.exists():
                     self._target.rename(replaced)
                 staged.rename(self._target)
             finally:
@@ -227,13 +231,6 @@ class PartialZarr:
         record = {"version": _RECORD_VERSION, **self._identity, "stages": self._stages and asdict(self._stages)}
         with atomic_write(self._record_path) as temporary:
             temporary.write_text(json.dumps(record, indent=2))
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise OutputError(f"Cannot write {str(self.path)!r}: {error.strerror or error}.") from error
 
 
 def _opens(folder: Path) -> bool:

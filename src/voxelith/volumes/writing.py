@@ -21,10 +21,11 @@ def output_format(path: Path, are_labels: bool) -> Format:
     return found
 
 
-def write_file(path: Path, volume: Volume) -> None:
+def write_file(path: Path, volume: Volume, overwrite: bool) -> None:
+    """Write the volume in the format that the name ends in. The caller holds the lock on the path."""
     if (found := output_format(path, volume.label_names is not None)) == ZARR:
         with PartialZarr(path) as partial:
-            partial.publish(volume)
+            partial.publish(volume, overwrite)
     else:
-        with atomic_write(path) as temporary:
+        with atomic_write(path, overwrite=overwrite) as temporary:
             found.load().write(temporary, volume)
