@@ -19,6 +19,7 @@ nav:
   - Reference:
       - Command line: command-line.md
       - Volumes: volumes.md
+      - Batches and reports: batches.md
       - Large volumes: large-volumes.md
       - Models: models.md
       - Python: python.md
