@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
 import zarr
@@ -72,6 +73,12 @@ def test_a_bad_link_among_channels_fails_their_case():
     assert batch("mri", model="two.onnx") == ["done", "failed"] and "y_0001.nii" in entries()[1]["error"]
 
 
+def test_a_pair_is_one_case():
+    nibabel.save(nibabel.Nifti1Pair(np.ones((2, 3, 4), np.int16), np.eye(4)), "in/c.img")
+    assert batch() == ["done"] * 3 and counted() == [10, 20, 24] and Path("out/c.nii.gz").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*not DICOM")  # The previews lie among the slices.
 def test_a_folder_of_results_is_no_case_but_a_series_that_holds_one_is():
     save_dicom("in/d", np.ones((2, 3, 4), np.int16))
     assert batch(destination="in/results/first", preview="in/d") == ["done"] * 3
