@@ -14,8 +14,9 @@ import torch.nn.functional as F
 import voxelith as vx
 from voxelith.operators.values import build, elementwise
 from voxelith.ops.arithmetic import Quotient
-from voxelith.ops.classes import Labels
+from voxelith.ops.classes import Labels, Softmax, TemperedSoftmax
 from voxelith.ops.joining import Gather
+from voxelith.ops.lp_norm import LpNorm
 from voxelith.ops.pad import Pad
 from voxelith.ops.sizes import ShapeOf, Slot
 from voxelith.ops.views import Broadcast, Expect
@@ -38,7 +39,8 @@ class Fixed:
 
 
 SAMPLES = {}
-INTERNAL = {"crop", "expect", "gather", "labels", "quotient", "sized"}  # ops that have no public function
+# The ops that have no public function.
+INTERNAL = {"crop", "expect", "gather", "labels", "lp_norm", "quotient", "sized", "tempered_softmax"}
 
 
 def add(name, theirs, *inputs, call=None, batched=(0,), integers=False, **options):
@@ -132,6 +134,7 @@ add("avg_pool", None, (2, 2, 5, 8), kernel_size=1, stride=3, ceil_mode="full")
 add("sum_pool", by_rank("avg_pool{}d", 2, divisor_override=1), (2, 2, 4, 6, 34), kernel_size=2, integers=True)
 for p in (1, 2, 3, 2.3):
     add("lp_pool", lambda x, p=p: F.lp_pool2d(x.abs(), p, 3, 2), (2, 2, 7, 37), norm_type=p, kernel_size=3, stride=2)
+add("lp_pool", lambda x: F.lp_pool2d(x.abs(), 9, 3, 2), (2, 2, 7, 37), norm_type=9, kernel_size=3, stride=2)
 add("lp_pool", None, (2, 9, 2), norm_type=3, kernel_size=2, absolute=False, **LAST)
 for shape, size in [((2, 3, 50), 21), ((2, 2, 7, 100), (None, 3)), ((1, 2, 5, 6, 4), (3, 2, 7))]:
     add("adaptive_avg_pool", by_rank("adaptive_avg_pool{}d", size), shape, output_size=size)
@@ -141,6 +144,7 @@ add("adaptive_max_pool", last(by_rank("adaptive_max_pool{}d", 3)), (2, 7, 8, 5),
 add("global_max_pool", by_rank("adaptive_max_pool{}d", 1, return_indices=True), (2, 3, 5, 9), return_indices=True)
 add("global_avg_pool", last(by_rank("adaptive_avg_pool{}d", 1)), (2, 3, 4, 5, 20), **LAST)
 add("global_sum_pool", lambda x: x.sum(2, keepdim=True), (2, 3, 50), integers=True)
+add("global_lp_pool", lambda x: x.norm(7.5, (2, 3), keepdim=True), (2, 3, 5, 9), norm_type=7.5)
 add("global_lp_pool", lambda x: x.norm(2, 2, keepdim=True), (2, 3, 50), norm_type=2)
 
 for shape, options in [
@@ -328,6 +332,9 @@ picks = torch.tensor([[4, 3, 2], [0, 0, -1]])
 internal("gather", lambda x: x[:, picks], (2, 5, 19), op=Gather(1, (4, 3, 2, 0, 0, -1), (2, 3)))
 internal("expect", lambda x, _: x.clone(), (2, 3, 4), (3, 4), op=Expect((None, 3, None), leading=1))
 internal("crop", lambda x: F.pad(x, (-2, 3, 1, -1)), (2, 3, 4, 19), op=Pad(((1, -1), (-2, 3))))
+add("lp_norm", lambda x: x.norm(2, (0, 2)), (3, 5, 19), call=lambda x: build(LpNorm((0, -1), p=2), x=x))
+tempered = TemperedSoftmax(Softmax(1), 0.3)
+add("tempered_softmax", lambda x: F.softmax(x / 0.3, 1), (2, 5, 19), call=lambda x: build(tempered, x=x))
 for floors, mode in [(False, "trunc"), (True, "floor")]:
     add(
         "quotient",

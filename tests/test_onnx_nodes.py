@@ -20,7 +20,7 @@ REFUSED = (
     r"einsum_.*diagonal",
     r"scatternd_mean",
     r"resize_.*(cubic|antialias|crop_and_resize|not_larger|not_smaller)",
-    r"reduce_(max|min)_empty_set",
+    r"reduce_(max|min|log_sum_exp)_empty_set",
     r"training_dropout(_default)?_mask",
     r"maxpool_with_argmax_2d_precomputed_strides",
 )

@@ -144,7 +144,31 @@ def fixed_power(x: X, exponent: float) -> X:
         return x.sqrt()
     if exponent in (1, 2, 3, 4):
         return x if exponent == 1 else fixed_power(x, exponent - 1) * x
+    if 4 < exponent <= _MULTIPLIED_POWERS and exponent % 1 == 0:
+        half = fixed_power(x, exponent // 2)
+        return half * half * x if exponent % 2 else half * half
     return power(x.astype(FLOAT64), x.k.vector(exponent, FLOAT64)).astype(x.dtype)
+
+
+def norm_of_two(a: X, b: X, p: float, signed: bool) -> X:
+    """Return (a^p + b^p)^(1/p) of float64 operands, for p above 1, with no overflow or underflow on the way.
+
+    The operands may be negative only if `signed`, and p is then odd.
+    """
+    is_first = a.abs() > b.abs() if signed else a > b
+    large, small = a.where(is_first, b), b.where(is_first, a)
+    if p == 2:  # Powers of two rescale exactly, and spare a division.
+        is_huge, is_tiny = large > 2.0**500, large < 2.0**-500
+        down, up = large.full(2.0**-600), large.full(2.0**600)
+        factor, inverse = down.where(is_huge, up.where(is_tiny, 1)), up.where(is_huge, down.where(is_tiny, 1))
+        return (a * factor).fma(a * factor, (b * factor) * (b * factor)).sqrt() * inverse
+    is_tie = small.abs().equals(large.abs())  # Two zeros or two infinities have no ratio.
+    ratio = large.full(1).where(small.equals(large), -1).where(is_tie, small / large)
+    if p % 1 == 0 and p <= _MULTIPLIED_POWERS:
+        term = fixed_power(ratio, p)
+    else:
+        term = exp_of_negative(log(ratio.abs()) * p).with_sign_of(ratio)
+    return large * exp(log(term + 1) / p)
 
 
 def erfc_of_positive(x: X) -> X:

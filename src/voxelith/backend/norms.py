@@ -13,8 +13,10 @@ from voxelith.backend.tensor import Tensor
 from voxelith.ops.activation import Activation
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType, arithmetic
 
-# y = (x - centre) * scale + shift. The centre is the mean as x's arithmetic holds it, and the shift makes up the rest.
-COEFFICIENTS = ("centre", "scale", "shift")
+# y = (x * factor - centre) * scale + shift. The centre is the mean as x's arithmetic holds it, and the shift makes up
+# the rest. The factor is 1, unless the distances or their scale would leave the range of float32.
+COEFFICIENTS = ("factor", "centre", "scale", "shift")
+_EXTREME_SCALE, _FACTOR = 2.0**100, 2.0**64
 
 
 def norm_dtype(x: Tensor, result: DType) -> DType:
@@ -26,15 +28,22 @@ def statistics(origin: X, sums: Sequence[X], dtype: DType, per_element: X, eps: 
     """The mean and variance, and the coefficients, from the sums of the distances and of their squares."""
     excess, squares = (total * per_element for total in sums)
     origin, variance = origin.astype(FLOAT64), (squares - excess * excess).at_least(0)
-    centre, scale = (origin + excess).astype(dtype), 1 / (variance + eps).sqrt()
-    shift = (centre.astype(FLOAT64) - origin - excess) * scale
-    return [origin + excess, variance], [centre, scale.astype(dtype), shift.astype(dtype)]
+    scale, factor = 1 / (variance + eps).sqrt(), variance.full(1)
+    if dtype != FLOAT64:
+        # A constant line gives zeros at any finite scale. Any other that needs so large a scale is itself tiny.
+        scale = scale.at_most(_EXTREME_SCALE).where(variance.equals(0) & (eps > 0), scale)
+        is_tiny, is_huge = scale > _EXTREME_SCALE, scale < 1 / _EXTREME_SCALE
+        factor = factor.full(_FACTOR).where(is_tiny, factor.full(1 / _FACTOR).where(is_huge, 1))
+        scale = scale * factor.full(1 / _FACTOR).where(is_tiny, factor.full(_FACTOR).where(is_huge, 1))
+    centre = ((origin + excess) * factor).astype(dtype)
+    shift = (centre.astype(FLOAT64) - origin * factor - excess * factor) * scale
+    return [origin + excess, variance], [factor.astype(dtype), centre, scale.astype(dtype), shift.astype(dtype)]
 
 
 def normalized(operands: Mapping[str, X], coefficients: Sequence[X], activation: Activation | None) -> X:
     """Of x, and any weight and bias."""
-    centre, scale, shift = coefficients
-    y = (operands["x"].astype(centre.dtype) - centre).fma(scale, shift)
+    factor, centre, scale, shift = coefficients
+    y = operands["x"].astype(centre.dtype).fma(factor, -centre).fma(scale, shift)
     y = y * operands["weight"].astype(y.dtype) if "weight" in operands else y
     y = y + operands["bias"].astype(y.dtype) if "bias" in operands else y
     return activate(activation, y)

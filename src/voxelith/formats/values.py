@@ -8,12 +8,12 @@ import numpy as np
 from voxelith import ir
 from voxelith.errors import ModelError
 from voxelith.ir import Array
-from voxelith.operators import moving, reductions
+from voxelith.operators import elementwise, moving, reductions
 from voxelith.operators.values import Value, build
 from voxelith.ops.sizes import ShapeOf, Slot, arithmetic_behind, known_entries
 from voxelith.ops.views import Constant, Reshape
 from voxelith.shapes import Dim, TensorType
-from voxelith.shapes.dtypes import parse_dtype
+from voxelith.shapes.dtypes import DType, parse_dtype
 
 MOST_FOLDED = 1 << 26  # elements, of the constants that are computed while a model is read
 
@@ -28,6 +28,10 @@ def fixed(array: Array) -> Value:
     """A constant that is part of the graph's structure, and no parameter."""
     parse_dtype("a constant", array.dtype)
     return Value(ir.Node.typed(Constant.of(array), (), [TensorType(array.shape, array.dtype)]).outputs[0])
+
+
+def with_dtype(x: Value, dtype: DType | None) -> Any:
+    return x if dtype is None or (x.dtype is not None and x.dtype == dtype) else elementwise.cast(x, dtype)
 
 
 def op_of(x: Value | None) -> ir.Op | None:

@@ -9,13 +9,15 @@ from voxelith.errors import ArgumentError
 from voxelith.nn.initialisers import Uniform
 from voxelith.nn.layer import Layer
 from voxelith.operators.values import Value, build
+from voxelith.operators.widening import in_float32
 from voxelith.ops import conv
 from voxelith.ops.arguments import flag, one_of, whole_number, whole_numbers
 from voxelith.ops.arithmetic import Add
 from voxelith.ops.dropout import parse_seed
-from voxelith.ops.matmul import Linear as LinearOp
+from voxelith.ops.linear import Linear as LinearOp
 from voxelith.ops.views import Expect
 from voxelith.ops.window import PaddingArgument, PerAxis
+from voxelith.shapes.dtypes import is_half
 
 
 class _Convolution(Layer):
@@ -46,10 +48,22 @@ class _Convolution(Layer):
         roles = ("weight" + f"_{index}" * bool(index) for index in range(len(inputs)))
         weights = [self.parameter(role, Uniform(self._seed)) for role in roles]
         bias = self.parameter("bias", Uniform(self._seed, weights[0]._value)) if self._bias else None
+        if len(inputs) == 1 and self._bias != "position":
+            y = self._sum(bias, *inputs, *weights)
+        else:
+            if (dtype := inputs[0].dtype) is not None and is_half(dtype):  # Behind a cast, they could not follow it.
+                for parameter in (x._value for x in (*weights, bias) if x is not None and x.dtype is None):
+                    parameter.type = replace(parameter.type, dtype=dtype)
+            y = in_float32(self._sum, [bias, *inputs, *weights])
+        self._inputs = len(inputs)
+        return y
+
+    def _sum(self, bias: Value | None, *operands: Value) -> Any:
+        """Return the layer's result. The operands are its inputs, and then a weight for each."""
+        inputs, weights = operands[: len(operands) // 2], operands[len(operands) // 2 :]
         biases = [None if self._bias == "position" else bias, *[None] * len(inputs[1:])]
         terms = (build(self._op, x=x, weight=w, bias=b) for x, w, b in zip(inputs, weights, biases, strict=True))
         y = reduce(lambda total, term: build(Add(broadcasts=False), a=total, b=term), terms)
-        self._inputs = len(inputs)
         return build(Expect(leading=1), x=y, bias=bias) + bias if self._bias == "position" else y
 
 

@@ -8,7 +8,8 @@ from voxelith.operators.values import build
 from voxelith.ops.arguments import is_channels_last, whole_numbers
 from voxelith.ops.columns import Fold, Unfold
 from voxelith.ops.conv import Conv, ConvTranspose
-from voxelith.ops.matmul import Linear, MatMul
+from voxelith.ops.linear import Linear
+from voxelith.ops.matmul import MatMul
 from voxelith.ops.window import PaddingArgument, PerAxis, Window
 
 

@@ -40,6 +40,28 @@ class Softmax(Op):
 
 
 @register
+class TemperedSoftmax(Op):
+    """The softmax of x / temperature. It is one op so that the quotient of halves is never rounded."""
+
+    name = "tempered_softmax"
+
+    softmax: Softmax
+    temperature: float
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        self.softmax.relate(s, inputs, outputs)
+
+    def reference(self, *inputs: Array) -> tuple[Array]:
+        return self.softmax.reference(inputs[0].astype(float) / self.temperature)
+
+    def expand(self, node: Node) -> Values:
+        return (self.softmax(node.inputs[0] / self.temperature),)
+
+    def footprints(self, node: Node) -> Sequence[Footprint]:
+        return self.softmax.footprints(node)
+
+
+@register
 class Labels(Op):
     """The channel with the highest score, as one channel of the smallest unsigned type that holds every label.
 

@@ -13,7 +13,7 @@ import numpy as np
 from voxelith.errors import DTypeError
 from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Reach, Value, apply, register
 from voxelith.shapes import Dim, Operand, Solver
-from voxelith.shapes.dtypes import BOOL, FLOAT64, DType, Number, arithmetic, extremes, is_float, promote
+from voxelith.shapes.dtypes import BOOL, FLOAT64, DType, Number, arithmetic, extremes, is_float, is_half, promote
 
 Domain: TypeAlias = Literal["all", "numbers", "floats"]
 _Input = TypeVar("_Input")
@@ -35,6 +35,10 @@ class Scalar:
 
 def _is_whole(number: Number | None) -> bool:
     return number is not None and number % 1 == 0
+
+
+def _is_half(operand: Value | Number) -> bool:
+    return isinstance(operand, Value) and is_half(operand.dtype)
 
 
 def check_fits(number: Number, dtype: DType) -> DType:
@@ -137,8 +141,10 @@ class Elementwise(Op):
         return np.asarray(self.function(*(np.asarray(x).astype(dtype) for x, dtype in pairs)))
 
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
-        operands = self.operands(node.inputs)
-        partials = self.partials(widen(dy), node.outputs[0], *operands)
+        operands: list[Any] = self.operands(node.inputs)
+        # Ops for all dtypes only add, multiply by dy or choose. The others' derivatives are formulas of their own.
+        y, *wide = (widen(x) if self.domain != "all" and _is_half(x) else x for x in (node.outputs[0], *operands))
+        partials = self.partials(widen(dy), y, *wide)
         return [partial for partial, x in zip(partials, operands, strict=False) if isinstance(x, Value)]
 
     def footprints(self, node: Node) -> Sequence[Footprint]:

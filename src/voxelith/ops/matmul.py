@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import field
 
 import numpy as np
 
-from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Value, Values, all_but, in_place, register
-from voxelith.ops.elementwise import cast
+from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Value, Values, in_place, register
 from voxelith.ops.views import broadcast, reshape, transpose
 from voxelith.shapes import Solver
 
@@ -73,40 +71,3 @@ class MatMul(Op):
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (reshape(broadcast(x, batch + x.shape[-2:]), (math.prod(batch), *x.shape[-2:])) for x in (a, b))
         return (reshape(RowProducts()(a, _turn(b)), node.outputs[0].shape),)
-
-
-@register
-class Linear(Op):
-    """x @ weight.T, plus a bias if there is one. A layer may declare the number of `features` that it gives."""
-
-    name = "linear"
-
-    features: int | None = field(default=None, repr=False)
-
-    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
-        (x, w, *bias), (y,) = inputs, outputs
-        s.gives_floats(y, *inputs)
-        s.gives_shape(w, [self.features, None])
-        for b in bias:
-            s.has_rank(b, 1)
-            s.agree("numbers of outputs", (w, w[0]), (b, b[0]))
-        if (rank := s.same_rank(x, y)) == 0:
-            s.fail(f"takes vectors, but {x} has no axes")
-        if rank:
-            s.equal(x[-1], w[1], lambda has, takes: f"takes {takes} features, but {x} has {has}")
-            s.gives_shape(y, [*x.shape[:-1], w[0]])
-
-    def reference(self, *inputs: Array) -> tuple[Array]:
-        x, w, *bias = (operand.astype(float) for operand in inputs)
-        return (np.asarray(sum(bias, x @ w.T)),)
-
-    def footprints(self, node: Node) -> Sequence[Footprint]:
-        return [all_but(node, [-1])]
-
-    def multiply_adds(self, node: Node) -> int:
-        return math.prod(node.outputs[0].shape) * node.inputs[0].shape[-1]
-
-    def expand(self, node: Node) -> Values:
-        x, w, *bias = (cast(operand, node.outputs[0].dtype) for operand in node.inputs)
-        y = MatMul()(x, transpose(w, (1, 0)))
-        return (y + bias[0] if bias else y,)

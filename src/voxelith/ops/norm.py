@@ -25,15 +25,18 @@ from voxelith.ir import (
     in_place,
     register,
 )
-from voxelith.ops.arithmetic import Sqrt
+from voxelith.ops.arithmetic import Clip, Equal, Maximum, Sqrt, where
 from voxelith.ops.elementwise import cast, widen
 from voxelith.ops.layout import Spatial
-from voxelith.ops.reduce import Mean, Reduction, Sum, collapsed
-from voxelith.ops.views import reshape
+from voxelith.ops.reduce import Max, Mean, Min, Reduction, Sum, collapsed
+from voxelith.ops.rescaling import rescaling_factor
+from voxelith.ops.views import full, reshape
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import FLOAT64
 
 _Item = TypeVar("_Item")
+
+_HUGE = 2.0**60  # Elements are halved before they are subtracted if their deviation is so near the largest float.
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Norm(Op):
 
     def normalize(self, x: Value, axes: Sequence[int], affine: Values) -> Values:
         op = Normalize(tuple(axes), eps=self.eps, scales=self.scales, shifts=self.shifts)
-        return apply(op, x, *affine).outputs
+        return _normalized(op, x, affine)
 
     def scale(self, x: Array, mean: Array, variance: Array, inputs: Sequence[Array], shape: Sequence[int]) -> Array:
         """For references."""
@@ -70,6 +73,18 @@ def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     count = max(math.prod(x.shape[axis] for axis in axes), 1)
     mean = x.sum(tuple(axes), float, keepdims=True) / count
     return mean, np.square(x - mean).sum(tuple(axes), keepdims=True) / count
+
+
+def _normalized(op: "Normalize", x: Value, affine: Values) -> Values:
+    """Return the op's outputs. Lines of float64 are rescaled around it, so that their squares stay in range."""
+    if x.dtype != FLOAT64 or 0 in x.shape:
+        return apply(op, x, *affine).outputs
+    highest, lowest = Max(op.axes, keep_axes=True)(x), Min(op.axes, keep_axes=True)(x)
+    # In a constant line eps counts however large the elements are, so that line is moved to zero instead.
+    origin = where(Equal()(highest, lowest), highest, 0)
+    factor = rescaling_factor(Maximum()(highest - origin, origin - lowest), op.eps)
+    y, mean, variance = apply(op, (x - origin) * factor, *affine).outputs
+    return y, mean / factor + origin, variance / factor / factor
 
 
 def _one_for_each(s: Solver, what: str, x: Operand, size: Dim, operands: Operands) -> None:
@@ -121,15 +136,24 @@ class Normalize(Norm):
         def averaged(value: Value) -> Value:
             return summed(value if weight is None else value * weight, [a for a in self.axes if a not in inner]) / count
 
-        # The centre is the mean as dy's dtype holds it. Each x - centre is cheaper to compute again than to store.
-        scale, centre = 1 / Sqrt()(variance + self.eps), cast(mean, dy.dtype)
+        # The centre is the mean as dy's dtype holds it. Distances from it are multiplied by about `scale`, so that
+        # neither their products with dy nor their slope leaves that dtype's range.
+        scale, centre, limits = 1 / Sqrt()(variance + self.eps), cast(mean, dy.dtype), np.finfo(dy.dtype)
+        halving = where(scale < _HUGE / float(limits.max), 0.5, full((), 1.0, dy.dtype))
+        stretch = cast(Clip()(scale, float(limits.tiny), 1 / float(limits.tiny)), dy.dtype)
+        halved_centre, per_unit = centre * halving, cast(stretch, FLOAT64) * halving
+
+        def distance() -> Value:
+            """It is cheaper to compute again than to store."""
+            return (x * halving - halved_centre) * stretch
+
         excess, along_one = mean - centre, cast(summed(dy, inner), FLOAT64)
-        along_unit = (summed(dy * (x - centre), inner) - along_one * excess) * scale
-        slope, shift = -averaged(along_unit) * scale * scale, -averaged(along_one) * scale
-        slope = slope if by_variance is None else slope + by_variance * (2 / count)
-        shift = (shift if by_mean is None else shift + by_mean / count) - slope * excess
+        along_unit = summed(dy * distance(), inner) * (scale / per_unit) - along_one * (excess * scale)
+        slope, shift = -averaged(along_unit) * scale * (scale / per_unit), -averaged(along_one) * scale
+        slope = slope if by_variance is None else slope + by_variance * (2 / count) / per_unit
+        shift = (shift if by_mean is None else shift + by_mean / count) - slope * (excess * per_unit)
         gain, slope, shift = (cast(v, dy.dtype) for v in (scale if weight is None else scale * weight, slope, shift))
-        return dy * gain + ((x - centre) * slope + shift), *[along_unit] * self.scales, *[along_one] * self.shifts
+        return dy * gain + (distance() * slope + shift), *[along_unit] * self.scales, *[along_one] * self.shifts
 
 
 @register
@@ -309,5 +333,6 @@ class Variance(Reduction):
 
     def expand(self, node: Node) -> Values:
         (x,), (y,) = node.inputs, node.outputs
-        *_, biased = apply(Normalize(self.reduced(len(x.shape))), x).outputs
-        return (cast(reshape(biased, y.shape) * self.count(x) / max(self.count(x) - self.correction, 0), y.dtype),)
+        count, degrees = self.count(x), self.count(x) - self.correction
+        *_, biased = _normalized(Normalize(self.reduced(len(x.shape))), x, ())
+        return (cast(reshape(biased, y.shape) * (count / degrees if degrees > 0 else math.inf), y.dtype),)

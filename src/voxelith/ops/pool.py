@@ -10,13 +10,14 @@ import numpy as np
 from voxelith.ir import Array, Node, Operands, Reach, Value, apply, register
 from voxelith.ops.axis_maps import AxisMap, Bins, Sliding
 from voxelith.ops.layout import Spatial
+from voxelith.ops.lp_norm import LpNorm
 from voxelith.ops.reduce import relate_total
-from voxelith.ops.resample import MaxResample, Resample, root
+from voxelith.ops.resample import MaxResample, Resample
 from voxelith.ops.slicing import Assemble, Cut, take
 from voxelith.ops.views import full
 from voxelith.ops.window import Window, along
 from voxelith.shapes import Dim, Operand, Solver
-from voxelith.shapes.dtypes import INT64, extremes, lowest_finite
+from voxelith.shapes.dtypes import FLOAT64, INT64, extremes, lowest_finite
 from voxelith.shapes.rounding import ceil_div
 
 
@@ -214,8 +215,10 @@ class LpPool(_Pool):
     signed: bool = False
 
     def pool(self, values: Array, indices: Array, padded: int) -> Sequence[Array]:
-        x = values.astype(float)
-        return (root(((x if self.signed else np.abs(x)) ** self.p).sum(-1), self.p),)
+        return LpNorm((-1,), p=self.p, dtype=FLOAT64, signed=self.signed).reference(values)
 
     def simplify(self, node: Node) -> list[Value]:
-        return [Resample(self.maps(node), node.outputs[0].dtype, self.p, self.signed)(*node.inputs)]
+        (x,), (y,), maps = node.inputs, node.outputs, self.maps(node)
+        if all(isinstance(along, Sliding) and along.takes_all for along in maps[2:]):
+            return [LpNorm(tuple(range(2, len(maps))), keep_axes=True, p=self.p, signed=self.signed)(x)]
+        return [Resample(maps, y.dtype, self.p, self.signed)(x)]

@@ -1,14 +1,16 @@
 """The primitives under pooling and resizing: a map along each axis, with the entries summed or the largest taken."""
 
 import math
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
 from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, register
 from voxelith.ops.arithmetic import Abs, Equal, Power, Sign, where
-from voxelith.ops.axis_maps import AxisMap
+from voxelith.ops.axis_maps import AxisMap, Listed
 from voxelith.ops.elementwise import cast
+from voxelith.ops.lp_norm import holds_powers, is_too_rounded, root, unit_for_powers
 from voxelith.ops.window import trailing
 from voxelith.shapes import Operand, Solver
 from voxelith.shapes.dtypes import FLOAT64, INT64, DType, arithmetic, extremes
@@ -30,9 +32,14 @@ def _relate(s: Solver, maps: Maps, x: Operand, y: Operand) -> None:
     s.gives_shape(y, [along.outputs if along else size for along, size in zip(maps, x.shape, strict=True)])
 
 
-def root(total: Array, power: float) -> Array:
-    """An odd root of a negative number is real."""
-    return np.sign(total) * np.abs(total) ** (1 / power) if power % 2 == 1 else total ** (1 / power)
+def _only(axis: int, along: AxisMap, rank: int) -> Maps:
+    return tuple(along if other == axis else None for other in range(rank))
+
+
+def _picking(inputs: int, places: Array) -> AxisMap:
+    """Return the map whose outputs are copies of the inputs at these places."""
+    table = {"targets": tuple(range(len(places))), "origins": tuple(places.tolist())}
+    return Listed(inputs, len(places), copies=True, is_interpolation=False, weights=None, **table)
 
 
 @register
@@ -52,25 +59,48 @@ class Resample(Op):
 
     def reference(self, *inputs: Array) -> tuple[Array]:
         y = inputs[0].astype(np.promote_types(inputs[0].dtype, arithmetic(self.dtype)))
-        if self.power:
-            y = (y if self.signed else np.abs(y)) ** self.power
         for axis, along in by_axis(self.maps).items():
             targets, sources, weights = along.entries()
             terms = np.moveaxis(y, axis, -1)[..., sources]
             y = np.zeros((*terms.shape[:-1], along.outputs), y.dtype)
+            if self.power:  # The norm of a box is the norm of its rows' norms.
+                np.maximum.at(largest := y.copy(), trailing([targets]), np.abs(terms))
+                unit = unit_for_powers(largest, self.power)
+                terms = ((terms if self.signed else np.abs(terms)) / unit[..., targets]) ** self.power
             np.add.at(y, trailing([targets]), terms if weights is None else terms * weights)
-            y = np.moveaxis(y, -1, axis)
-        return (root(y, self.power) if self.power else y,)
+            y = np.moveaxis(unit * root(y, self.power) if self.power else y, -1, axis)
+        return (y,)
 
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
         if not self.power:
             return (Resample(transposed(self.maps), dy.dtype)(dy),)
         # d/dx (Σ x^p)^(1/p) = x^(p-1) / y^(p-1), taken as 0 where y is 0.
-        p, dtype = self.power, arithmetic(self.dtype) if self.power <= 2 else FLOAT64  # Higher powers overflow sooner.
-        x, y, dy = (cast(value, dtype) for value in (node.inputs[0], node.outputs[0], dy))
+        (x,), (y,), p = node.inputs, node.outputs, self.power
+        y = replace(self, dtype=FLOAT64)(x) if is_too_rounded(y.dtype, p) else y
+        if not holds_powers(FLOAT64, x.dtype, p):
+            return (self._gradient_by_ratios(x, y, dy, p),)
+        x, y, dy = (cast(value, arithmetic(self.dtype) if p == 1 else FLOAT64) for value in (x, y, dy))
         shares = dy if p == 1 else where(Equal()(y, 0), 0, dy / Power()(y, p - 1))
         slope = Power()(x, p - 1) if self.signed else where(Equal()(x, 0), 0, Sign()(x) * Power()(Abs()(x), p - 1))
         return (slope * Resample(transposed(self.maps), dy.dtype)(shares),)
+
+    def _gradient_by_ratios(self, x: Value, y: Value, dy: Value, p: float) -> Value:
+        """Return the gradient where no dtype holds x^(p-1), from each pair of an element and a window that has it.
+
+        The pairs are listed along one axis at a time, which keeps them few: (x / y)^(p-1) is a product of the
+        ratios of x to its row's norm, of that to its plane's norm, and so on.
+        """
+        maps, rank, norms = list(by_axis(self.maps).items()), len(self.maps), [x]
+        for axis, along in maps[:-1]:
+            norms.append(Resample(_only(axis, along, rank), FLOAT64, p)(norms[-1]))
+        for (axis, along), inner, outer in reversed(list(zip(maps, norms, [*norms[1:], y], strict=True))):
+            targets, sources, _ = along.entries()
+            elements = Resample(_only(axis, _picking(along.inputs, sources), rank), FLOAT64)
+            windows = Resample(_only(axis, _picking(along.outputs, targets), rank), FLOAT64)
+            norm = windows(outer)
+            terms = where(Equal()(norm, 0), 0, windows(dy) * Power()(Abs()(elements(inner) / norm), p - 1))
+            dy = Resample(transposed(elements.maps), FLOAT64)(terms)
+        return dy if self.signed and p % 2 else dy * Sign()(x)
 
 
 @register

@@ -10,7 +10,7 @@ from voxelith.ops.elementwise import cast
 from voxelith.ops.reduce import sum_to
 from voxelith.ops.views import broadcast, full
 from voxelith.passes.rewriting import copy, rewrite
-from voxelith.shapes.dtypes import is_float
+from voxelith.shapes.dtypes import arithmetic, is_float
 
 
 def differentiate(graph: Graph, cotangents: Sequence[Value | None], sources: Values) -> list[Value]:
@@ -25,17 +25,21 @@ def differentiate(graph: Graph, cotangents: Sequence[Value | None], sources: Val
     def collect(values: Values, parts: Sequence[Value | None]) -> None:
         for x, part in zip(values, parts, strict=False):
             if part is not None and x in varying:
-                part = cast(sum_to(broadcast(part, np.broadcast_shapes(part.shape, x.shape)), x.shape), x.dtype)
-                gradients[x] = gradients[x] + part if x in gradients else part
+                part = sum_to(broadcast(part, np.broadcast_shapes(part.shape, x.shape)), x.shape)
+                if x in gradients:  # The parts of a half's gradient are added in float32, and rounded once.
+                    part = cast(gradients[x], arithmetic(x.dtype)) + cast(part, arithmetic(x.dtype))
+                gradients[x] = part
 
     def gradient(x: Value) -> Value:
+        if x in gradients:
+            gradients[x] = cast(gradients[x], x.dtype)
         return gradients[x] if x in gradients else full(x.shape, 0, x.dtype)
 
     collect(graph.outputs, cotangents)
     for node in reversed(graph.nodes):
         if any(y in gradients for y in node.outputs):
-            first, *later = node.outputs
-            collect(node.inputs, node.op.gradient(node, gradient(first), *map(gradients.get, later)))
+            later = (gradient(y) if y in gradients else None for y in node.outputs[1:])
+            collect(node.inputs, node.op.gradient(node, gradient(node.outputs[0]), *later))
     return list(map(gradient, sources))
 
 

@@ -1,13 +1,23 @@
-"""From what users build to what back ends run: every type known, and every op primitive."""
+"""From what users build to what back ends run: every type known, and every op primitive.
+
+An op on float16 or bfloat16 rounds once, whatever it expands into. An expansion that would store a half between two
+steps, where it could overflow or lose digits, is made for float32 instead, and only its results are rounded.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 
 from voxelith.errors import OutOfMemoryError, ShapeError
-from voxelith.ir import Graph, Node, Op, Value, Values, infer_types
+from voxelith.ir import Graph, Node, Op, Value, Values, apply, infer_types
+from voxelith.ops.elementwise import cast, widen
+from voxelith.ops.joining import Concat
+from voxelith.ops.pad import Pad
 from voxelith.ops.sizes import Sized, settle
+from voxelith.ops.slicing import Assemble
+from voxelith.ops.views import Broadcast, Constant, Rearrangement
 from voxelith.passes.rewriting import copy, rewrite
 from voxelith.shapes import TensorType
+from voxelith.shapes.dtypes import is_half
 from voxelith.shapes.limits import MOST_ELEMENTS
 
 
@@ -31,10 +41,12 @@ def specialise(graph: Graph, types: Sequence[TensorType]) -> Graph:
 
 
 def expand_to_differentiate(graph: Graph) -> Graph:
-    return expand(graph, keeps=lambda op: op.differentiated_whole)
+    return expand(graph, keeps=lambda op: op.differentiated_whole, for_gradients=True)
 
 
-def expand(graph: Graph, keeps: Callable[[Op], bool] = lambda op: False) -> Graph:
+def expand(graph: Graph, keeps: Callable[[Op], bool] = lambda op: False, for_gradients: bool = False) -> Graph:
+    """Expand all ops but those that it `keeps`. `for_gradients` makes their gradients round only once too."""
+
     def primitive(node: Node, inputs: Values) -> Values:
         if keeps(node.op):
             return copy(node, inputs)
@@ -43,6 +55,9 @@ def expand(graph: Graph, keeps: Callable[[Op], bool] = lambda op: False) -> Grap
         outputs = node.op.expand(Node.typed(node.op, stand_ins, [y.type for y in node.outputs]))
         if outputs is None:
             return copy(node, inputs)
+        if any(is_half(x.dtype) for x in inputs) and _most_roundings(Graph(outputs, stand_ins), for_gradients) > 1:
+            wide = apply(node.op, *(widen(x) if is_half(x.dtype) else x for x in stand_ins)).outputs
+            outputs = [cast(result, y.dtype) for result, y in zip(wide, node.outputs, strict=True)]
         assert [y.type for y in outputs] == [y.type for y in node.outputs], f"{node.op} expands to other types"
         parts = Graph(outputs, stand_ins)
         for part in parts.nodes:
@@ -50,3 +65,19 @@ def expand(graph: Graph, keeps: Callable[[Op], bool] = lambda op: False) -> Grap
         return rewrite(parts, primitive, dict(zip(stand_ins, inputs, strict=True)))
 
     return Graph(rewrite(graph, primitive), graph.inputs)
+
+
+def _most_roundings(graph: Graph, for_gradients: bool) -> int:
+    """Return how often the graph rounds to a half, at most, on a way from an input to an output."""
+    counts: dict[Value, int] = {}
+    for node in graph.nodes:
+        before = max((counts.get(x, 0) for x in node.inputs), default=0)
+        counts |= {y: before + (is_half(y.dtype) and _rounds(node.op, for_gradients)) for y in node.outputs}
+    return max(counts.values(), default=0)
+
+
+def _rounds(op: Op, for_gradients: bool) -> bool:
+    """Moving data is exact. But where an op repeats elements, its gradient is a sum."""
+    if isinstance(op, Broadcast) or (isinstance(op, Pad) and op.mode != "constant"):
+        return for_gradients
+    return not isinstance(op, Rearrangement | Assemble | Concat | Constant)

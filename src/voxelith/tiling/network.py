@@ -6,18 +6,18 @@ from typing import Any
 
 from voxelith import passes
 from voxelith.ir import Array, Graph, Node, Op, Value, Values
-from voxelith.ops.arithmetic import Abs, Power, Sign
 from voxelith.ops.axis_maps import Border, Sliding
 from voxelith.ops.conv import Conv, ConvTranspose
 from voxelith.ops.elementwise import cast
-from voxelith.ops.matmul import Linear, MatMul
+from voxelith.ops.linear import Linear
+from voxelith.ops.lp_norm import LpNorm
+from voxelith.ops.matmul import MatMul
 from voxelith.ops.norm import Normalize
 from voxelith.ops.pad import Pad
 from voxelith.ops.reduce import Max, Mean, Sum
 from voxelith.ops.resample import MaxResample, Resample
 from voxelith.passes.norms import joining_reshapes, norm_in_parts
 from voxelith.passes.rewriting import copy, name_parts, rewrite
-from voxelith.shapes.dtypes import FLOAT64
 from voxelith.tiling.rules import Rule, rule_of
 from voxelith.tiling.totals import TOTALS, Total
 
@@ -87,8 +87,8 @@ def tileable(graph: Graph, constants: Sequence[Array]) -> Network:
 
 
 def _keeps(op: Op) -> bool:
-    """These expand in ways that depend on sizes, or that flatten the volume."""
-    return isinstance(op, Linear | MatMul) or (isinstance(op, ConvTranspose) and not op.channels_last)
+    """These expand in ways that depend on sizes, that flatten the volume, or that would take further stages."""
+    return isinstance(op, Linear | MatMul | LpNorm) or (isinstance(op, ConvTranspose) and not op.channels_last)
 
 
 def _global_pool(op: Resample | MaxResample, x: Value) -> Value | None:
@@ -100,10 +100,7 @@ def _global_pool(op: Resample | MaxResample, x: Value) -> Value | None:
         return Max(tuple(mapped), True)(x)
     if not op.power:
         return cast((Mean if any(map(_counted, mapped.values())) else Sum)(tuple(mapped), True)(x), op.dtype)
-    wide = cast(x, FLOAT64)
-    total = Sum(tuple(mapped), True)(Power()(wide if op.signed else Abs()(wide), op.power))
-    root = Power()(Abs()(total) if op.power % 2 == 1 else total, 1 / op.power)
-    return cast(Sign()(total) * root if op.power % 2 == 1 else root, op.dtype)
+    return LpNorm(tuple(mapped), True, p=op.power, dtype=op.dtype, signed=op.signed)(x)
 
 
 def _counted(along: object) -> tuple[int, int] | None:

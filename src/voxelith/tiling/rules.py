@@ -15,7 +15,8 @@ from voxelith.ir import Array, Footprint, Node, Op, Reach, Value, Values
 from voxelith.ops.classes import Softmax
 from voxelith.ops.conv import Conv, ConvTranspose
 from voxelith.ops.elementwise import Elementwise, broadcast_footprints
-from voxelith.ops.matmul import Linear, MatMul
+from voxelith.ops.linear import Linear
+from voxelith.ops.matmul import MatMul
 from voxelith.ops.norm import Normalize
 from voxelith.ops.pad import Pad
 from voxelith.ops.reduce import Reduction

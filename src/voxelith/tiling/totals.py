@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from voxelith.ir import Array, Node, Value, Values, apply
 from voxelith.ops.elementwise import widen
+from voxelith.ops.lp_norm import LpNorm
 from voxelith.ops.norm import Normalize
 from voxelith.ops.reduce import Extreme, Mean, Product, Sum
 from voxelith.shapes.dtypes import FLOAT64, is_float
 from voxelith.storage.boxes import Grid
 
-TOTALS = (Normalize, Sum, Mean, Product, Extreme)
+TOTALS = (Normalize, Sum, Mean, Product, Extreme, LpNorm)
 COMBINING_BYTES = 48  # for each share: NumPy's temporaries, in float64
 
 
@@ -39,6 +40,8 @@ class Total:
         assert isinstance(op, TOTALS)
         if isinstance(op, Normalize):
             return apply(op, tile, name=self.node.name).outputs[1:]
+        if isinstance(op, LpNorm):  # The whole's norm is the norm of the tiles' norms.
+            return apply(replace(op, keep_axes=True, dtype=FLOAT64), tile, name=self.node.name).outputs
         x = widen(tile) if is_float(self.values[0].dtype) else tile
         return apply(type(op)(self.axes, True), x, name=self.node.name).outputs
 

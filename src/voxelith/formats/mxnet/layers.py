@@ -9,10 +9,12 @@ from voxelith.formats.values import as_sizes, flatten, joint_softmax, shape_of
 from voxelith.operators import convolution, elementwise, moving, norms, pooling, reductions
 from voxelith.operators.values import Value, build
 from voxelith.operators.values import elementwise as apply
+from voxelith.operators.widening import in_float32
 from voxelith.ops.arguments import one_of, whole_number, whole_numbers
 from voxelith.ops.arithmetic import Quotient
+from voxelith.ops.classes import Softmax, TemperedSoftmax
 from voxelith.ops.conv import Conv, ConvTranspose
-from voxelith.ops.matmul import Linear
+from voxelith.ops.linear import Linear
 from voxelith.ops.slicing import Cut, Slice
 from voxelith.ops.views import Expect
 from voxelith.ops.window import along
@@ -28,7 +30,7 @@ ACTIVATIONS: dict[str, Any] = {
     "relu": elementwise.relu,
     "sigmoid": elementwise.sigmoid,
     "softrelu": elementwise.softplus,
-    "softsign": lambda x: x / (abs(x) + 1),
+    "softsign": lambda x: in_float32(lambda wide: wide / (abs(wide) + 1), [x]),
     "tanh": elementwise.tanh,
 }
 
@@ -148,7 +150,9 @@ def _batch_norm(node: Node) -> Any:
     options = {"momentum": node.number("momentum", 0.9), "dim": node.integer("axis", 1), "relu": "ReLU" in node.op}
     training = False if node.flag("use_global_stats") or shows_statistics else None
     y = norms.batch_norm(x, mean, variance, gamma, beta, training=training, eps=eps, convention="mxnet", **options)
-    return (y, build(Expect(), x=mean), 1 / elementwise.sqrt(variance + eps)) if shows_statistics else y
+    if not shows_statistics:
+        return y
+    return y, build(Expect(), x=mean), in_float32(lambda wide: 1 / elementwise.sqrt(wide + eps), [variance])
 
 
 @reads("GroupNorm")
@@ -175,7 +179,7 @@ def _leaky(node: Node) -> Any:
         case "gelu":
             return elementwise.gelu(node.x)
         case "selu":
-            return elementwise.elu(node.x, _SELU_ALPHA) * _SELU_SCALE
+            return in_float32(lambda x: elementwise.elu(x, _SELU_ALPHA) * _SELU_SCALE, [node.x])
     return (elementwise.elu if kind == "elu" else elementwise.leaky_relu)(node.x, slope)
 
 
@@ -189,8 +193,8 @@ def _dropout(node: Node) -> Any:
 
 @reads("softmax", "log_softmax")
 def _softmax(node: Node) -> Any:
-    temperature = node.number("temperature", 1)
-    return getattr(reductions, node.op)(node.x if temperature == 1 else node.x / temperature, node.integer("axis", -1))
+    op, temperature = Softmax(node.integer("axis", -1), log=node.op == "log_softmax"), node.number("temperature", 1)
+    return build(op if temperature == 1 else TemperedSoftmax(op, temperature), x=node.x)
 
 
 @reads("SoftmaxOutput", "Softmax", "SoftmaxActivation")

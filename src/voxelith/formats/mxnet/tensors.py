@@ -12,6 +12,7 @@ from voxelith.formats.values import as_sizes, flatten, rank, shape_of
 from voxelith.operators import elementwise as each
 from voxelith.operators import moving, reductions
 from voxelith.operators.values import Value, build, elementwise
+from voxelith.operators.widening import in_float32
 from voxelith.ops import arithmetic
 from voxelith.ops.arguments import one_of, whole_number
 from voxelith.ops.elementwise import Elementwise
@@ -77,8 +78,11 @@ reads("slice_axis")(
 
 
 @reads("add_n", "ElementWiseSum")
-def _sum(node: Node) -> Value:
-    return reduce(lambda a, b: elementwise(arithmetic.Add(broadcasts=False), a=a, b=b), node.inputs)
+def _sum(node: Node) -> Any:
+    def add(*terms: Value) -> Value:
+        return reduce(lambda a, b: elementwise(arithmetic.Add(broadcasts=False), a=a, b=b), terms)
+
+    return in_float32(add, node.inputs)
 
 
 @reads(*_REDUCTIONS)

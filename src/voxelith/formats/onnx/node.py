@@ -14,6 +14,7 @@ from voxelith.errors import ModelError
 from voxelith.formats.values import MOST_FOLDED, as_sizes, contents
 from voxelith.ir import Array
 from voxelith.operators.values import Value
+from voxelith.operators.widening import in_float32
 from voxelith.shapes import Shape
 
 Converter: TypeAlias = Callable[["Node"], Value | Sequence[Value]]
@@ -29,6 +30,19 @@ def reads(*op_types: str) -> Callable[[Converter], Converter]:
         return converter
 
     return register
+
+
+def rounding_once(converter: Callable[["Node"], Any]) -> Converter:
+    """Make a converter that builds several ops compute halves in float32. The result has its inputs' common dtype."""
+
+    def convert(node: Node) -> Any:
+        def on_inputs(*inputs: Value | None) -> Any:
+            node.inputs = list(inputs)
+            return converter(node)
+
+        return in_float32(on_inputs, node.inputs)
+
+    return convert
 
 
 class NotConstant(ModelError):

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.node import Node, reads
-from voxelith.formats.onnx.read_elementwise import exactly, with_dtype
-from voxelith.formats.values import as_sizes, rank, shape_of
+from voxelith.formats.onnx.read_elementwise import exactly
+from voxelith.formats.values import as_sizes, rank, shape_of, with_dtype
 from voxelith.operators import convolution, moving, reductions
 from voxelith.operators.values import Value, build
+from voxelith.operators.widening import in_float32
 from voxelith.ops.views import Broadcast, Reshape
 
 _Label: TypeAlias = str | int  # a letter, or the place of an axis in an ellipsis, from -1 backwards
@@ -66,11 +67,18 @@ def _einsum(node: Node) -> Value:
     if missing := [label for label in result if label not in counts]:
         raise ModelError(f"its result has the axis {missing[0]!r}, which no input has.")
 
-    total, *rest = terms
-    while rest:
-        term, *rest = rest
-        total = _contract(total, term, {*result, *(label for later in rest for label in later.labels)})
-    return with_dtype(total.only(result).ordered(result), node.x.dtype)
+    def product(*operands: Value) -> Any:
+        total, *rest = (term._replace(x=x) for term, x in zip(terms, operands, strict=True))
+        while rest:
+            term, *rest = rest
+            total = _contract(total, term, {*result, *(label for later in rest for label in later.labels)})
+        return total.only(result).ordered(result)
+
+    # A single sum or matrix product rounds only once as it is, and is quicker on halves.
+    sums_first = any(count == 1 and label not in result for label, count in counts.items())
+    operands = [term.x for term in terms]
+    y = in_float32(product, operands) if len(terms) + sums_first > 2 else product(*operands)
+    return with_dtype(y, node.x.dtype)
 
 
 def _labels(text: str, axes: int) -> list[_Label]:

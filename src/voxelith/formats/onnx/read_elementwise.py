@@ -8,16 +8,19 @@ from typing import Any
 import onnx
 
 from voxelith.errors import ModelError
-from voxelith.formats.onnx.node import Node, reads
+from voxelith.formats.onnx.node import Node, reads, rounding_once
 from voxelith.formats.onnx.read_norms import with_affine
-from voxelith.formats.values import inputs_of, op_of, rank, shape_of
+from voxelith.formats.values import inputs_of, op_of, rank, shape_of, with_dtype
 from voxelith.operators import elementwise as each
 from voxelith.operators import moving, reductions
-from voxelith.operators.values import Value, elementwise
+from voxelith.operators.values import Value, build, elementwise
+from voxelith.operators.widening import in_float32
 from voxelith.ops import activation, arithmetic
+from voxelith.ops.arguments import axis_numbers
 from voxelith.ops.elementwise import Elementwise
+from voxelith.ops.lp_norm import LpNorm
 from voxelith.ops.views import Constant
-from voxelith.shapes.dtypes import BOOL, FLOAT64, DType, is_float
+from voxelith.shapes.dtypes import BOOL, FLOAT64, is_float
 
 _UNARY: dict[str, Callable[[Value], Any]] = {
     "Abs": each.abs,
@@ -25,7 +28,6 @@ _UNARY: dict[str, Callable[[Value], Any]] = {
     "Erf": each.erf,
     "Exp": each.exp,
     "Floor": each.floor,
-    "HardSwish": lambda x: x * each.clip(x / 6 + 0.5, 0, 1),
     "Identity": lambda x: x,
     "Log": each.log,
     "Mish": each.mish,
@@ -37,7 +39,6 @@ _UNARY: dict[str, Callable[[Value], Any]] = {
     "Sigmoid": each.sigmoid,
     "Sign": each.sign,
     "Softplus": each.softplus,
-    "Softsign": lambda x: x / (abs(x) + 1),
     "Sqrt": each.sqrt,
     "Tanh": each.tanh,
 }
@@ -57,25 +58,31 @@ _FOLDS: dict[str, Elementwise] = {
 }
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "ReduceL1": lambda x, *how: reductions.sum(abs(x), *how),
-    "ReduceL2": lambda x, *how: each.sqrt(reductions.sum(x * x, *how)),
+    "ReduceL2": lambda x, *how: _euclidean_norm(x, *how),
+    "ReduceLogSumExp": lambda x, *how: in_float32(lambda wide: _log_sum_exp(exactly(wide), *how), [x]),
     "ReduceMax": reductions.amax,
     "ReduceMean": lambda x, *how: reductions.mean(exactly(x), *how),
     "ReduceMin": reductions.amin,
     "ReduceProd": reductions.prod,
     "ReduceSum": reductions.sum,
-    "ReduceSumSquare": lambda x, *how: reductions.sum(x * x, *how),
+    "ReduceSumSquare": lambda x, *how: in_float32(lambda wide: reductions.sum(wide * wide, *how), [x]),
+}
+# These are read as several ops.
+_FORMULAS: dict[str, Callable[[Node], Any]] = {
+    "Celu": lambda node: each.elu(node.x / node["alpha"]) * node["alpha"],
+    "HardSigmoid": lambda node: each.clip(node.x * node.number("alpha") + node.number("beta"), 0, 1),
+    "HardSwish": lambda node: node.x * each.clip(node.x / 6 + 0.5, 0, 1),
+    "Mean": lambda node: reduce(each.add, node.inputs) / len(node.inputs),
+    "Selu": lambda node: each.elu(node.x, node["alpha"]) * node["gamma"],
+    "Softsign": lambda node: node.x / (abs(node.x) + 1),
+    "Swish": lambda node: node.x * each.sigmoid(node.x * node["alpha"]),
 }
 
 reads(*_UNARY)(lambda node: _UNARY[node.op_type](node.x))
-reads(*_FOLDS)(lambda node: reduce(partial(_apply, _FOLDS[node.op_type]), node.inputs))
-reads("Mean")(lambda node: reduce(each.add, node.inputs) / len(node.inputs))
+reads(*_FORMULAS)(rounding_once(lambda node: _FORMULAS[node.op_type](node)))
 reads("Elu")(lambda node: each.elu(node.x, node.number("alpha")))
 reads("Gelu")(lambda node: each.gelu(node.x, node["approximate"]))
-reads("HardSigmoid")(lambda node: each.clip(node.x * node.number("alpha") + node.number("beta"), 0, 1))
 reads("LeakyRelu")(lambda node: each.leaky_relu(node.x, node.number("alpha")))
-reads("Selu")(lambda node: each.elu(node.x, node["alpha"]) * node["gamma"])
-reads("Celu")(lambda node: each.elu(node.x / node["alpha"]) * node["alpha"])
-reads("Swish")(lambda node: node.x * each.sigmoid(node.x * node["alpha"]))
 reads("Pow")(lambda node: with_dtype(_apply(arithmetic.Power(), _base(*node.inputs), node.inputs[1]), node.x.dtype))
 reads("Where")(lambda node: each.where(*node.inputs))
 
@@ -91,10 +98,6 @@ def _apply(op: Elementwise, *operands: Any) -> Value:
     return elementwise(op, **{role: plain(x) for role, x in zip("abc", operands, strict=False)})
 
 
-def with_dtype(x: Value, dtype: DType | None) -> Any:
-    return x if dtype is None or (x.dtype is not None and x.dtype == dtype) else each.cast(x, dtype)
-
-
 def is_integer(x: Value) -> bool:
     return x.dtype is not None and not is_float(x.dtype)
 
@@ -106,6 +109,14 @@ def exactly(x: Value) -> Any:
 
 def _base(x: Value, exponent: Value) -> Any:
     return x if is_integer(exponent) else exactly(x)
+
+
+@reads(*_FOLDS)
+def _fold(node: Node) -> Any:
+    def fold(*operands: Value) -> Value:
+        return reduce(partial(_apply, _FOLDS[node.op_type]), operands)
+
+    return in_float32(fold, node.inputs) if len(node.inputs) > 2 else fold(*node.inputs)
 
 
 @reads("Add")
@@ -161,6 +172,23 @@ def _prelu(node: Node) -> Any:
         if count == 1 or (rank(x) > 1 and slope.shape[1 - rank(x) :] == (count, *[1] * (rank(x) - 2))):
             return each.prelu(x, flat)
     return each.where(x < 0, x * slope, x)
+
+
+def _euclidean_norm(x: Value, axes: list[int] | None, keeps_axes: bool) -> Any:
+    checked = None if axes is None else axis_numbers("ReduceL2", "axes", axes)
+    return build(LpNorm(checked, keeps_axes, p=2, dtype=FLOAT64 if is_integer(x) else None), x=x)
+
+
+def _log_sum_exp(x: Value, axes: list[int] | None, keeps_axes: bool) -> Any:
+    """Return the largest element plus ln(1 + rest), where rest sums exp(x - largest) over all the other elements."""
+    largest = reductions.amax(x, axes, True)
+    is_largest = x == largest
+    terms = each.exp(each.where(is_largest, -math.inf, x - largest))
+    rest = reductions.sum(terms, axes, True) + (reductions.sum(is_largest, axes, True) - 1)
+    # Added to 1, a small rest would lose its digits. The softplus of its logarithm keeps them.
+    excess = each.where(rest == 0, 0, each.softplus(each.log(each.cast(each.where(rest == 0, 1, rest), FLOAT64))))
+    y = with_dtype(largest + excess, x.dtype)
+    return y if keeps_axes else reductions.sum(y, axes)
 
 
 @reads(*_REDUCTIONS)

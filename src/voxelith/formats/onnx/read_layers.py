@@ -7,9 +7,9 @@ import numpy as np
 
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.domain import FOLLOWS_MODE, SKIPS_BAD_BATCH
-from voxelith.formats.onnx.node import Node, as_written, reads
-from voxelith.formats.onnx.read_elementwise import exactly, is_integer, with_dtype
-from voxelith.formats.values import as_sizes, fixed, joint_softmax, rank, shape_of
+from voxelith.formats.onnx.node import Node, as_written, reads, rounding_once
+from voxelith.formats.onnx.read_elementwise import exactly, is_integer
+from voxelith.formats.values import as_sizes, fixed, joint_softmax, rank, shape_of, with_dtype
 from voxelith.operators import convolution, elementwise, moving, norms, pooling
 from voxelith.operators.values import build
 from voxelith.ops.arguments import one_of
@@ -25,14 +25,24 @@ reads("MatMul")(lambda node: with_dtype(convolution.matmul(*map(exactly, node.in
 
 @reads("Gemm")
 def _gemm(node: Node) -> Any:
-    a, b, c = exactly(node.x), exactly(node.inputs[1]), node.inputs[2]
+    filters = (node.inputs[1].shape or (None,))[0 if node["transB"] else -1]
+    c = node.inputs[2] if node["beta"] else None
+    if node["alpha"] == 1 and (c is None or (node["beta"] == 1 and c.shape == (filters,) != (None,))):
+        return with_dtype(convolution.linear(*_gemm_factors(node), c), node.x.dtype)
+    return _scaled_gemm(node)
+
+
+@rounding_once
+def _scaled_gemm(node: Node) -> Any:
+    y, c = convolution.linear(*_gemm_factors(node)) * node["alpha"], node.inputs[2]
+    return with_dtype(y + c * node["beta"] if c is not None and node["beta"] else y, node.x.dtype)
+
+
+def _gemm_factors(node: Node) -> tuple[Any, Any]:
+    """Return the first two inputs as `linear` takes them."""
+    a, b = exactly(node.x), exactly(node.inputs[1])
     a = moving.transpose(a, -1, -2) if node["transA"] and len(a.shape or ()) != 1 else a
-    b = b if node["transB"] else moving.transpose(b, (1, 0))
-    alpha, beta = node["alpha"], node["beta"]
-    if c is None or not beta or (alpha == beta == 1 and b.shape and c.shape == b.shape[:1] != (None,)):
-        y = convolution.linear(a, b, c if beta else None)
-        return with_dtype(y if alpha == 1 else y * alpha, node.x.dtype)
-    return with_dtype(convolution.linear(a, b) * alpha + c * beta, node.x.dtype)
+    return a, b if node["transB"] else moving.transpose(b, (1, 0))
 
 
 @reads("Softmax", "LogSoftmax")

@@ -7,12 +7,16 @@ from typing import Any
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.domain import FOLLOWS_MODE, UNBIASED
 from voxelith.formats.onnx.node import Node, reads
-from voxelith.formats.values import contents, inputs_of, op_of, rank
+from voxelith.formats.values import contents, inputs_of, op_of, rank, shape_of, with_dtype
 from voxelith.operators import elementwise, moving, norms, reductions
 from voxelith.operators.values import Value, build
+from voxelith.operators.widening import in_float32
+from voxelith.ops.lp_norm import LpNorm
 from voxelith.ops.norm import GroupNorm, InstanceNorm
+from voxelith.ops.rescaling import rescaling_factor
 from voxelith.ops.sizes import Sized, is_shape_of
 from voxelith.ops.views import Broadcast, Constant, Reshape
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64
 
 
 def _plain_op(x: Value | None) -> Any:
@@ -52,37 +56,61 @@ def _group_norm(node: Node) -> Any:
     return norms.group_norm(node.x, node["num_groups"], *_affine(node), **options)
 
 
+def _trailing_axes(node: Node) -> tuple[int, ...]:
+    axes = range(node["axis"] - (rank(node.x) if node["axis"] >= 0 else 0), 0)[: 64 + 1]
+    if not axes:
+        raise ModelError(f"it is given axis {node['axis']}, but its input has {rank(node.x)} axes.")
+    return tuple(axes)
+
+
 @reads("LayerNormalization")
 def _layer_norm(node: Node) -> Any:
     node.ignore("stash_type")
-    x, eps, (weight, bias) = node.x, node.number("epsilon"), _affine(node)
-    axes = range(node["axis"] - (rank(x) if node["axis"] >= 0 else 0), 0)[: 64 + 1]
-    if not axes:
-        raise ModelError(f"it is given axis {node['axis']}, but its input has {rank(x)} axes.")
+    x, eps, (weight, bias), axes = node.x, node.number("epsilon"), _affine(node), _trailing_axes(node)
+
+    def broadcasting(x: Value, weight: Value | None, bias: Value | None) -> Any:
+        y = norms.layer_norm(x, eps=eps, dim=axes)
+        y = y if weight is None else y * weight
+        return y if bias is None else y + bias
+
     if all(
         a is None or (a.shape is not None and len(a.shape) == len(axes) and 1 not in a.shape) for a in (weight, bias)
     ):
         y = norms.layer_norm(x, None, weight, bias, eps=eps, dim=axes)
-    else:  # They broadcast.
-        y = norms.layer_norm(x, eps=eps, dim=axes)
-        y = y if weight is None else y * weight
-        y = y if bias is None else y + bias
+    else:
+        y = in_float32(broadcasting, [x, weight, bias])
     if node.wanted == 1:
         return y
-    wide = elementwise.cast(x, "float32")
-    return (
-        y,
-        reductions.mean(wide, axes, True),
-        1 / elementwise.sqrt(reductions.var(wide, axes, True, correction=0) + eps),
-    )
+    wide = elementwise.cast(x, FLOAT64)  # float32 may hold the deviation, and not its square.
+    variance = reductions.var(wide, axes, True, correction=0)
+    statistics = reductions.mean(wide, axes, True), 1 / elementwise.sqrt(variance + eps)
+    return y, *(elementwise.cast(statistic, FLOAT32) for statistic in statistics)
+
+
+def _with_norm(x: Value, axes: tuple[int, ...], p: int, eps: float = 0) -> tuple[Value, Value]:
+    """Return x, rescaled where it is extreme, and the norm of that in float64, which holds its square too."""
+    if x.dtype is None:
+        return x, build(LpNorm(axes, keep_axes=True, p=p), x=x)
+    if x.dtype == FLOAT64:
+        x = x * Value(rescaling_factor(LpNorm(axes, keep_axes=True, p=1)(x._value), eps))
+    return x, build(LpNorm(axes, keep_axes=True, p=p, dtype=FLOAT64), x=x)
 
 
 @reads("LpNormalization")
 def _unit_length(node: Node) -> Any:
     if node["p"] not in (1, 2):
         raise ModelError(f"p must be 1 or 2, not {node['p']}.")
-    total = reductions.sum(abs(node.x) if node["p"] == 1 else node.x * node.x, node["axis"], True)
-    return elementwise.where(total == 0, 0, node.x / (total if node["p"] == 1 else elementwise.sqrt(total)))
+    x, norm = _with_norm(node.x, (node["axis"],), node["p"])
+    return with_dtype(x / elementwise.where(norm == 0, math.inf, norm), node.x.dtype)
+
+
+@reads("RMSNormalization")
+def _rms_norm(node: Node) -> Any:
+    node.ignore("stash_type")
+    eps, axes, weight = node.number("epsilon"), _trailing_axes(node), node.inputs[1]
+    x, norm = _with_norm(node.x, axes, 2, eps)
+    mean_square = norm * norm / reductions.prod(shape_of(x)[axes[0] :])
+    return with_dtype(x / elementwise.sqrt(mean_square + eps) * weight, weight.dtype)
 
 
 def as_group_norm(node: Node) -> Value | None:

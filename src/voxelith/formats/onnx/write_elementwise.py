@@ -6,9 +6,10 @@ import numpy as np
 
 from voxelith.formats.onnx.emitter import Emitter, NotStandard, Tensor, writes
 from voxelith.ops import activation, arithmetic, reduce
-from voxelith.ops.classes import Softmax
+from voxelith.ops.classes import Softmax, TemperedSoftmax
 from voxelith.ops.elementwise import Cast, Elementwise
-from voxelith.shapes.dtypes import BOOL, INT32, DType, is_float
+from voxelith.ops.lp_norm import LpNorm
+from voxelith.shapes.dtypes import BOOL, FLOAT32, INT32, DType, is_float, is_half
 
 _ELEMENTWISE: dict[type[Elementwise], str] = {
     activation.Elu: "Elu",
@@ -54,7 +55,18 @@ _REDUCTIONS: dict[type[reduce.Reduction], str] = {
 }
 
 writes(Cast)(lambda emit, _, x: emit.cast(x))
-writes(Softmax)(lambda emit, op, x: emit("LogSoftmax" if op.log else "Softmax", emit.cast(x), axis=op.axis))
+writes(Softmax)(lambda emit, op, x: _softmax(emit, op, emit.cast(x)))
+
+
+def _softmax(emit: Emitter, op: Softmax, x: Tensor) -> Tensor:
+    return emit("LogSoftmax" if op.log else "Softmax", x, axis=op.axis)
+
+
+@writes(TemperedSoftmax)
+def _tempered_softmax(emit: Emitter, op: TemperedSoftmax, x: Tensor) -> Tensor:
+    dtype = FLOAT32 if is_half(emit.dtype) else emit.dtype
+    y = _softmax(emit, op.softmax, emit("Div", emit.cast(x, dtype), emit.constant(op.temperature, dtype)))
+    return y if dtype == emit.dtype else emit.cast(y)
 
 
 @writes(*_ELEMENTWISE)
@@ -115,6 +127,15 @@ def _reduce(emit: Emitter, op: reduce.Reduction, x: Tensor) -> Tensor:
         return emit.cast(x)
     axes = None if op.axes is None else emit.constant(op.axes)
     return emit(_REDUCTIONS[type(op)], emit.cast(x), axes, keepdims=int(op.keep_axes))
+
+
+@writes(LpNorm)
+def _lp_norm(emit: Emitter, op: LpNorm, x: Tensor) -> Tensor:
+    """Only a model's own L1 and L2 norms are in a graph before it is expanded."""
+    if op.axes == ():
+        return emit("Abs", emit.cast(x))
+    axes = None if op.axes is None else emit.constant(op.axes)
+    return emit({1: "ReduceL1", 2: "ReduceL2"}[int(op.p)], emit.cast(x), axes, keepdims=int(op.keep_axes))
 
 
 @writes(reduce.ArgMax, reduce.ArgMin)

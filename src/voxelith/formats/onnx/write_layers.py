@@ -7,7 +7,7 @@ from voxelith.formats.onnx import domain
 from voxelith.formats.onnx.emitter import Emitter, NotStandard, Tensor, writes
 from voxelith.formats.onnx.node import as_written
 from voxelith.formats.onnx.write_moving import pad
-from voxelith.ops import conv, matmul, norm, pool, roi
+from voxelith.ops import conv, linear, matmul, norm, pool, roi
 from voxelith.ops.arguments import listed
 from voxelith.ops.columns import Fold
 from voxelith.ops.dropout import Dropout
@@ -20,8 +20,8 @@ from voxelith.shapes.dtypes import FLOAT32, INT64, is_float
 writes(matmul.MatMul)(lambda emit, _, *inputs: emit("MatMul", *map(emit.cast, inputs)))
 
 
-@writes(matmul.Linear)
-def _linear(emit: Emitter, _: matmul.Linear, *inputs: Tensor) -> Tensor:
+@writes(linear.Linear)
+def _linear(emit: Emitter, _: linear.Linear, *inputs: Tensor) -> Tensor:
     x, weight, *bias = map(emit.cast, inputs)
     if len(x.shape or ()) == 2:
         return emit("Gemm", x, weight, *bias, transB=1)
