@@ -292,7 +292,7 @@ def test_an_unfit_network_is_refused_without_naming_a_python_function(build, wor
 
 def test_a_missing_extra_is_an_import_error_with_a_command_that_needs_no_checkout(monkeypatch):
     with (
-        pytest.raises(ImportError, match=r'python\S* -m pip install "filelock>=[\d.]+" "zarr>=[\d.]+"$'),
+        pytest.raises(ImportError, match=r'python\S* -m pip install "zarr>=[\d.]+"$'),
         extra("zarr"),
     ):
         raise ModuleNotFoundError("No module named 'zarr'")

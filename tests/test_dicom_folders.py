@@ -79,6 +79,7 @@ def test_files_with_no_preamble(syntax, keeps_meta):
         path.write_bytes(path.read_bytes()[132 + meta_bytes * (not keeps_meta) :])
     check("a", PIXELS)
     check("a.dcm", PIXELS)
+    check(Path("a.dcm").rename("IM0001"), PIXELS)
 
 
 def test_a_file_without_an_image():

@@ -14,11 +14,11 @@ from voxelith.files import is_zarr
 from voxelith.storage.scratch import Room
 from voxelith.storage.views import Stacked
 from voxelith.volumes.formats import COMPANIONS, DICOM, FORMATS, ZARR, Format, extension_of, is_zarr_name
+from voxelith.volumes.formats.dicom_signature import begins_like_dicom
 from voxelith.volumes.stored import Reading, as_volume
 from voxelith.volumes.volume import Volume, describe, in_order_of
 
 _SAME_PLACE = 0.05  # voxels
-_DICOM_MARK = slice(128, 132)
 
 
 def read_case(paths: Sequence[Path], reading: Reading, room: Room, channels: int | None = None) -> Volume:
@@ -47,8 +47,7 @@ def _read_one(path: Path, reading: Reading, room: Room, channels: int | None) ->
 
 
 def is_dicom(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(_DICOM_MARK.stop)[_DICOM_MARK] == b"DICM" or path.suffix.lower() == ".dcm"
+    return begins_like_dicom(path) or path.suffix.lower() == ".dcm"
 
 
 def _format_of(path: Path) -> Format:

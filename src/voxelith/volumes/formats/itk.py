@@ -55,13 +55,6 @@ def open_header(path: Path, io: str) -> Any:
     return reader
 
 
-def read_voxels(reader: Any) -> Array:
-    """Indexed (i, j, k), with any further axis and then the components after them."""
-    with _quietly():
-        voxels = itk.GetArrayFromImage(reader.Execute())
-    return voxels.transpose(*reversed(range(rank := reader.GetDimension())), *range(rank, voxels.ndim))
-
-
 def lps_affine(reader: Any) -> Array:
     rank, affine = min(reader.GetDimension(), 3), np.eye(4)
     steps = np.reshape(reader.GetDirection(), (reader.GetDimension(), -1)) * reader.GetSpacing()
