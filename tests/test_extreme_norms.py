@@ -178,6 +178,17 @@ def test_a_norm_across_the_whole_range(dtype, shape):
     assert_close(by_weight, np.full(shape[1], float(shape[2])), dtype)
 
 
+@pytest.mark.parametrize("channels", [6, 32])
+@pytest.mark.parametrize(("size", "eps"), [(1e19, 1e-5), (3e38, 1e-5), (1e-34, 0)])
+def test_a_norm_that_is_fused_into_convolutions(rng, channels, size, eps):
+    pattern = rng.choice([1, 1, 1, -1], (1, channels, 26, 26, 26)) * rng.uniform(0.9, 1, (26, 26, 26))
+    first = np.float32(0.99) * np.eye(channels, dtype=np.float32).reshape(channels, channels, 1, 1, 1)
+    second = rng.standard_normal((channels, channels, 3, 3, 3), np.float32)
+    graph = vx.Graph(vx.conv(vx.instance_norm(vx.conv(vx.input("x"), first), eps=eps), second, padding=1))
+    want = F.conv3d(F.instance_norm(torch.tensor(pattern), eps=1e-300), torch.tensor(second).double(), padding=1)
+    assert_close(vx.compile(graph)((pattern * size).astype(np.float32)), want.numpy(), "float32")
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_huge_constant_has_only_eps_for_its_variance(dtype):
     y, pullback = vx.vjp(partial(vx.layer_norm, eps=0.25), np.full(3, np.finfo(dtype).max / 1.1, dtype))

@@ -68,7 +68,7 @@ def test_batch_norm_residual_activation_and_padding_join_one_kernel(rng):
 def test_a_norm_between_convolutions_makes_no_pass_of_its_own(rng, norm):
     x, array = volume(rng, 2, 6, 8, 8, 64)
     found = checked(conv(rng, vx.leaky_relu(norm(conv(rng, x, 6))), 6), array)
-    assert found[0].endswith("+ moments") and found[-1].startswith("subtract, multiply, add, leaky_relu + Winograd")
+    assert found[0].endswith("+ moments") and found[-1].startswith("multiply_add, multiply_add, leaky_relu + Winograd")
     assert not {"statistics", "normalize"} & set(found)
 
 

@@ -13,10 +13,10 @@ from voxelith.ops import dropout
 from voxelith.ops.activation import Activation, LeakyRelu
 from voxelith.ops.arithmetic import Add, Clip, Divide, Maximum, Minimum, Multiply, Power, Subtract
 from voxelith.ops.elementwise import Elementwise
-from voxelith.ops.fused import Chain
+from voxelith.ops.fused import Chain, MultiplyAdd
 from voxelith.shapes.dtypes import BOOL, UINT64, DType, is_float
 
-_KEEP_NAN = (Activation, Add, Subtract, Multiply, Divide, Maximum, Minimum, Clip)
+_KEEP_NAN = (Activation, Add, Subtract, Multiply, MultiplyAdd, Divide, Maximum, Minimum, Clip)
 _OPERATIONS: dict[type, int] = {LeakyRelu: 2, Divide: 10}
 
 

@@ -10,6 +10,7 @@ from voxelith.backend.expressions import X
 from voxelith.ops import activation, arithmetic
 from voxelith.ops.activation import Activation
 from voxelith.ops.elementwise import Cast, Elementwise
+from voxelith.ops.fused import MultiplyAdd
 from voxelith.shapes.dtypes import BOOL
 
 
@@ -27,6 +28,8 @@ def evaluate(op: Elementwise, *operands: X) -> X:
             return x - y
         case arithmetic.Multiply():
             return x * y
+        case MultiplyAdd():
+            return x.fma(y, operands[2])
         case arithmetic.Divide():
             return x / y
         case arithmetic.Quotient():

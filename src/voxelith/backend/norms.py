@@ -11,12 +11,12 @@ from voxelith.backend.expressions import X
 from voxelith.backend.formulas import activate
 from voxelith.backend.tensor import Tensor
 from voxelith.ops.activation import Activation
+from voxelith.ops.norm import EXTREME_SCALE, RANGE_FACTOR
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType, arithmetic
 
 # y = (x * factor - centre) * scale + shift. The centre is the mean as x's arithmetic holds it, and the shift makes up
 # the rest. The factor is 1, unless the distances or their scale would leave the range of float32.
 COEFFICIENTS = ("factor", "centre", "scale", "shift")
-_EXTREME_SCALE, _FACTOR = 2.0**100, 2.0**64
 
 
 def norm_dtype(x: Tensor, result: DType) -> DType:
@@ -31,10 +31,10 @@ def statistics(origin: X, sums: Sequence[X], dtype: DType, per_element: X, eps: 
     scale, factor = 1 / (variance + eps).sqrt(), variance.full(1)
     if dtype != FLOAT64:
         # A constant line gives zeros at any finite scale. Any other that needs so large a scale is itself tiny.
-        scale = scale.at_most(_EXTREME_SCALE).where(variance.equals(0) & (eps > 0), scale)
-        is_tiny, is_huge = scale > _EXTREME_SCALE, scale < 1 / _EXTREME_SCALE
-        factor = factor.full(_FACTOR).where(is_tiny, factor.full(1 / _FACTOR).where(is_huge, 1))
-        scale = scale * factor.full(1 / _FACTOR).where(is_tiny, factor.full(_FACTOR).where(is_huge, 1))
+        scale = scale.at_most(EXTREME_SCALE).where(variance.equals(0) & (eps > 0), scale)
+        is_tiny, is_huge = scale > EXTREME_SCALE, scale < 1 / EXTREME_SCALE
+        factor = factor.full(RANGE_FACTOR).where(is_tiny, factor.full(1 / RANGE_FACTOR).where(is_huge, 1))
+        scale = scale * factor.full(1 / RANGE_FACTOR).where(is_tiny, factor.full(RANGE_FACTOR).where(is_huge, 1))
     centre = ((origin + excess) * factor).astype(dtype)
     shift = (centre.astype(FLOAT64) - origin * factor - excess * factor) * scale
     return [origin + excess, variance], [factor.astype(dtype), centre, scale.astype(dtype), shift.astype(dtype)]

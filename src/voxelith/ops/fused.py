@@ -2,12 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from voxelith.ir import Array, Node, Op, Operands, register
 from voxelith.ops.activation import Activation
 from voxelith.ops.elementwise import Elementwise, relate_broadcast
 from voxelith.shapes import Solver
 from voxelith.shapes.dtypes import DType
+
+
+@dataclass(frozen=True)
+class MultiplyAdd(Elementwise):
+    """a * b + c, in one instruction where the machine has it."""
+
+    name = "multiply_add"
+    domain = "numbers"
+
+    def function(self, a: Array, b: Array, c: Array) -> Any:
+        return a * b + c
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,9 @@ from voxelith.ops.views import full, reshape
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import FLOAT64
 
+# Where 1 / deviation is above this scale or below its inverse, float32 data is first rescaled by the factor.
+EXTREME_SCALE, RANGE_FACTOR = 2.0**100, 2.0**64
+
 _Item = TypeVar("_Item")
 
 _HUGE = 2.0**60  # Elements are halved before they are subtracted if their deviation is so near the largest float.

@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable
 
 from voxelith.ir import Graph, Node, Value, Values, apply
-from voxelith.ops.arithmetic import Sqrt
+from voxelith.ops.arithmetic import Maximum, Sqrt, where
 from voxelith.ops.elementwise import cast
-from voxelith.ops.norm import Normalize
+from voxelith.ops.fused import MultiplyAdd
+from voxelith.ops.norm import EXTREME_SCALE, RANGE_FACTOR, Normalize
 from voxelith.ops.reduce import Mean
 from voxelith.ops.views import Reshape, Transpose, broadcast, reshape
 from voxelith.passes.rewriting import copy, name_parts, rewrite
@@ -85,11 +86,17 @@ def _by_channels(op: Normalize, volume: Value, inputs: Values) -> Values:
         excess = own - mean  # A group's variance is that within its channels plus that between them.
         variance = average(variance + excess * excess)
 
-    # The centre is the mean as float32 holds it, and the shift makes up the rest.
-    centre, scale = cast(mean, FLOAT32), (1 if weight is None else weight) / Sqrt()(variance + op.eps)
-    shift = (cast(centre, FLOAT64) - mean) * scale
-    centre, scale, shift = (
+    # y = (x * factor + offset) * scale + shift. The offset takes off the mean as float32 holds it, and the shift makes
+    # up the rest. The factor is a power of two that keeps the distances and their scale in the range of float32.
+    deviation = Sqrt()(variance + op.eps)
+    if 0 < op.eps < EXTREME_SCALE**-2:  # A constant volume gives zeros at any finite scale.
+        deviation = where(variance > 0, deviation, Maximum()(deviation, 1 / EXTREME_SCALE))
+    is_tiny, is_huge = deviation < 1 / EXTREME_SCALE, deviation > EXTREME_SCALE
+    factor = cast(where(is_tiny, RANGE_FACTOR, where(is_huge, 1 / RANGE_FACTOR, 1.0)), FLOAT64)
+    offset, scale = cast(-mean * factor, FLOAT32), (1 if weight is None else weight) / (deviation * factor)
+    shift = (-mean * factor - cast(offset, FLOAT64)) * scale
+    factor, offset, scale, shift = (
         reshape(broadcast(cast(value, FLOAT32), grouped), moments[0].shape)
-        for value in (centre, scale, shift if bias is None else shift + bias)
+        for value in (factor, offset, scale, shift if bias is None else shift + bias)
     )
-    return reshape((volume - centre) * scale + shift, x.shape), mean, variance
+    return reshape(MultiplyAdd()(MultiplyAdd()(volume, factor, offset), scale, shift), x.shape), mean, variance
