@@ -18,28 +18,28 @@ test-thorough: $(VENV)/installed-test
 
 # The full counts of what `make test` has a slice of. The tests that take times run last, and alone.
 stress: $(VENV)/installed-test
-	VOXELITH_STRESS=1 $(BIN)/pytest -n auto --dist worksteal tests/stress tests/test_random_ops.py tests/test_fusion.py --ignore tests/stress/test_interrupts.py
-	VOXELITH_STRESS=1 $(BIN)/pytest tests/stress/test_interrupts.py
+	VOXELITH_STRESS=1 $(BIN)/pytest -n auto --dist worksteal tests/end_to_end/stress tests/ops/test_random_ops.py tests/passes/test_fusion.py --ignore tests/end_to_end/stress/test_interrupts.py
+	VOXELITH_STRESS=1 $(BIN)/pytest tests/end_to_end/stress/test_interrupts.py
 
 # Tensors past 2^32 elements: a few minutes, 20 GB of memory and 5 GB in the temporary folder.
 test-large: $(VENV)/installed-test
-	$(BIN)/pytest tests/large --durations 0
+	$(BIN)/pytest tests/end_to_end/large --durations 0
 
 # The PyTorch bridge in nnU-Net's own code, which brings many more packages.
 test-nnunet: $(VENV)/installed-test-nnunet
-	$(BIN)/python -m pytest tests/nnunet
+	$(BIN)/python -m pytest tests/end_to_end/nnunet
 
 bench-nnunet: $(VENV)/installed-test-nnunet
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.nnunet
 
 # The CUDA back end without a GPU. Triton cannot interpret and compile in one process.
 test-cuda: $(VENV)/installed-test $(VENV)/installed-cuda
-	TRITON_INTERPRET=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/cuda --ignore tests/cuda/test_compiling.py
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/cuda/test_compiling.py
+	TRITON_INTERPRET=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/backends/cuda --ignore tests/backends/cuda/test_compiling.py
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/backends/cuda/test_compiling.py
 
 # These two install nothing: they use $(PYTHON) as it is, with its own PyTorch and Triton.
 test-gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal tests/cuda --ignore tests/cuda/test_compiling.py
+	PYTHONPATH=src $(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal tests/backends/cuda --ignore tests/backends/cuda/test_compiling.py
 
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(CASE)

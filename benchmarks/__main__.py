@@ -11,7 +11,7 @@ def main() -> None:
     # Imported here because each worker imports this module, and a peer's memory must not include Voxelith.
     from benchmarks import chart, convolutions, large, operators, products, scaling, threads, training
     from benchmarks.cases import CASES
-    from voxelith.cpu import default_threads, host_target
+    from voxelith.backends.cpu import default_threads, host_target
     from voxelith.runtime.ceilings import ceilings
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

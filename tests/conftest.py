@@ -3,15 +3,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import guarded
 
-from voxelith.api import execution, pipeline
-from voxelith.cpu.jit import runnable_targets
-from voxelith.cpu.targets import TARGETS, Target
-from voxelith.operators import calling
-from voxelith.operators.calling import forget_traces
+from tests.support.helpers import guarded
+from voxelith.backends.cpu.jit import runnable_targets
+from voxelith.backends.cpu.targets import TARGETS, Target
+from voxelith.functional import calling
+from voxelith.functional.calling import forget_traces
+from voxelith.inference import execution, pipeline
+from voxelith.inference.tiling import costs, planner
 from voxelith.runtime import budget, memory, plan
-from voxelith.tiling import costs, planner
 
 CORPUS = Path(os.environ.get("VOXELITH_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
 

@@ -1,14 +1,9 @@
 """Convolutional networks on volumes, on generated CPU and GPU kernels."""
 
 from voxelith import nn
-from voxelith.api.batch import Outcome, predict_folder
-from voxelith.api.execution import Tiling
 from voxelith.api.gradients import grad, value_and_grad, vjp
 from voxelith.api.graph import Compiled, Graph, compile, load
 from voxelith.api.inspection import inspect
-from voxelith.api.pipeline import predict_file
-from voxelith.api.predict import predict
-from voxelith.api.profile import Profile
 from voxelith.api.settings import Settings
 from voxelith.api.shapes import Shapes, ValidSizes
 from voxelith.api.volumes import prepare, read_volume, write_volume
@@ -30,8 +25,8 @@ from voxelith.errors import (
     VolumeWarning,
     VoxelithError,
 )
-from voxelith.operators.convolution import conv, conv_transpose, fold, linear, matmul, unfold
-from voxelith.operators.elementwise import (
+from voxelith.functional.convolution import conv, conv_transpose, fold, linear, matmul, unfold
+from voxelith.functional.elementwise import (
     abs,
     add,
     cast,
@@ -69,7 +64,7 @@ from voxelith.operators.elementwise import (
     tanh,
     where,
 )
-from voxelith.operators.moving import (
+from voxelith.functional.moving import (
     broadcast_to,
     concat,
     depth_to_space,
@@ -85,8 +80,8 @@ from voxelith.operators.moving import (
     tile,
     transpose,
 )
-from voxelith.operators.norms import batch_norm, dropout, group_norm, instance_norm, layer_norm
-from voxelith.operators.pooling import (
+from voxelith.functional.norms import batch_norm, dropout, group_norm, instance_norm, layer_norm
+from voxelith.functional.pooling import (
     adaptive_avg_pool,
     adaptive_max_pool,
     avg_pool,
@@ -101,9 +96,14 @@ from voxelith.operators.pooling import (
     roi_pool,
     sum_pool,
 )
-from voxelith.operators.reductions import amax, amin, argmax, argmin, log_softmax, mean, prod, softmax, sum, var
-from voxelith.operators.sizes import conv_output_size, conv_transpose_output_size, pool_output_size
-from voxelith.operators.values import Value, input
+from voxelith.functional.reductions import amax, amin, argmax, argmin, log_softmax, mean, prod, softmax, sum, var
+from voxelith.functional.sizes import conv_output_size, conv_transpose_output_size, pool_output_size
+from voxelith.functional.values import Value, input
+from voxelith.inference.batch import Outcome, predict_folder
+from voxelith.inference.execution import Tiling
+from voxelith.inference.pipeline import predict_file
+from voxelith.inference.predict import predict
+from voxelith.inference.profile import Profile
 from voxelith.version import __version__ as __version__
 from voxelith.volumes.preparation import Prepared
 from voxelith.volumes.volume import Volume

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from voxelith import ir, passes
 from voxelith.api.graph import Graph, bind, one_or_tuple
 from voxelith.api.parameters import Statistics, arrays_of
+from voxelith.arguments import flag, is_sequence, listed, whole_number
 from voxelith.errors import ArgumentError, DTypeError, ShapeError
-from voxelith.operators.values import Value
-from voxelith.ops.arguments import flag, is_sequence, listed, whole_number
+from voxelith.functional.values import Value
 from voxelith.ops.dropout import parse_seed
 from voxelith.ops.views import full
 from voxelith.runtime import AnyArray, Executable, Pool, as_operand, random_key, result_converter

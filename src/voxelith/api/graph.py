@@ -12,16 +12,16 @@ from voxelith.api import shapes as questions
 from voxelith.api.parameters import Parameters, Statistics, arrays_of, initialise, is_initialised
 from voxelith.api.settings import METADATA_KEY, Settings
 from voxelith.api.shapes import Fields, GivenShapes, Shapes, ValidSizes, list_inputs, parse_shapes
+from voxelith.arguments import flag, one_of
 from voxelith.errors import ArgumentError, ShapeError
 from voxelith.formats import read_model, write_model
 from voxelith.formats.common import blaming
-from voxelith.ir import Array
+from voxelith.functional.values import Value
 from voxelith.ir.graph import check_node_count
-from voxelith.operators.values import Value
-from voxelith.ops.arguments import flag, one_of
 from voxelith.ops.dropout import parse_seed
 from voxelith.runtime import AnyArray, Executable, Pool, as_operand, random_key, result_converter
 from voxelith.runtime.devices import DEVICES
+from voxelith.shapes.dtypes import Array
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from numpy.typing import ArrayLike
 
 from voxelith import ir, passes
-from voxelith.cpu.forking import freed_by_forks
 from voxelith.errors import ArgumentError, ShapeError
-from voxelith.ir import Array
 from voxelith.runtime import AnyArray, as_array
 from voxelith.runtime.arrays import in_main_memory
 from voxelith.shapes import TensorType
+from voxelith.shapes.dtypes import Array
+from voxelith.system.forking import freed_by_forks
 
 _INITIALISING = freed_by_forks()
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from voxelith.arguments import is_sequence
 from voxelith.errors import ArgumentError, ModelError
-from voxelith.ops.arguments import is_sequence
-from voxelith.storage.resampling import INTERPOLATIONS
-from voxelith.tiling.windows import BLENDS, Windows
+from voxelith.volumes.arrays.resampling import INTERPOLATIONS
+from voxelith.volumes.arrays.windows import BLENDS, Windows
 from voxelith.volumes.geometry import parse_orientation
 from voxelith.volumes.options import number, numbers, parse_spacing, per_axis
 from voxelith.volumes.preparation import Steps

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 from voxelith import ir, passes
+from voxelith.arguments import whole_number
 from voxelith.errors import ArgumentError, ShapeError, printable
+from voxelith.functional.values import parse_shape
 from voxelith.ir.inference import Types
 from voxelith.ir.valid_sizes import SPATIAL_LABELS, AxisSizes, valid_sizes
-from voxelith.operators.values import parse_shape
-from voxelith.ops.arguments import whole_number
 from voxelith.shapes import Dim, Shape, TensorType
 from voxelith.shapes.dtypes import FLOAT32
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from voxelith.api.graph import AnyPath, as_path
-from voxelith.api.locks import locked
 from voxelith.api.settings import Settings
+from voxelith.arguments import flag, listed
 from voxelith.errors import ArgumentError
-from voxelith.files import check_absent
-from voxelith.ops.arguments import flag, listed
 from voxelith.runtime.budget import Budget
-from voxelith.storage.scratch import Room, Scratch
+from voxelith.system.files import check_absent
+from voxelith.system.locks import locked
+from voxelith.volumes.arrays.scratch import Room, Scratch
 from voxelith.volumes.preparation import Preparation, Prepared
 from voxelith.volumes.reading import read_case
 from voxelith.volumes.stored import Reading

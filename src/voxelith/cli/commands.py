@@ -10,21 +10,21 @@ import typer
 from typer import Argument, Option
 
 from voxelith.api import inspection
-from voxelith.api.batch import Outcome, is_batch, predict_folder
 from voxelith.api.graph import load
-from voxelith.api.locks import locked
-from voxelith.api.networks import Networks
-from voxelith.api.paths import check_distinct
-from voxelith.api.pipeline import predict_file
-from voxelith.api.profile import Profile
-from voxelith.api.skipping import continue_file
+from voxelith.backends.cpu import MOST_THREADS
 from voxelith.cli.options import READING, SETTINGS, as_options, taking
 from voxelith.cli.report import format_profile, format_report
 from voxelith.cli.terminal import failures_as_messages, progress_bar, say, warnings_as_notes
-from voxelith.cpu import MOST_THREADS
 from voxelith.errors import ArgumentError
-from voxelith.files import check_absent, exists
+from voxelith.inference.batch import Outcome, is_batch, predict_folder
+from voxelith.inference.networks import Networks
+from voxelith.inference.paths import check_distinct
+from voxelith.inference.pipeline import predict_file
+from voxelith.inference.profile import Profile
+from voxelith.inference.skipping import continue_file
 from voxelith.runtime.budget import parse_bytes
+from voxelith.system.files import check_absent, exists
+from voxelith.system.locks import locked
 from voxelith.version import __version__
 from voxelith.volumes.formats import WRITTEN
 

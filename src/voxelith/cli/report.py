@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from voxelith.api.profile import Profile
 from voxelith.cli.options import format_settings
 from voxelith.errors import printable
+from voxelith.inference.profile import Profile
 from voxelith.shapes import format_shape
 
 

@@ -8,9 +8,9 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 
-from voxelith.cli.signals import ending_on_signals
 from voxelith.errors import PaddingWarning, VolumeWarning, VoxelithError, printable
 from voxelith.runtime import Progress
+from voxelith.system.signals import ending_on_signals
 
 FAILED = 1
 

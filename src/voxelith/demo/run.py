@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from voxelith.api.comparing import is_same_result
 from voxelith.api.graph import load
-from voxelith.api.locks import locked
-from voxelith.api.predict import predict
 from voxelith.api.volumes import read_volume
 from voxelith.demo.template import HELD_OUT, load_template
 from voxelith.errors import OutputError, VolumeError
-from voxelith.files import check_writable, exists, make_folder
-from voxelith.ir import Array
+from voxelith.inference.comparing import is_same_result
+from voxelith.inference.predict import predict
 from voxelith.runtime import Progress
+from voxelith.shapes.dtypes import Array
+from voxelith.system.files import check_writable, exists, make_folder
+from voxelith.system.locks import locked
 from voxelith.volumes.preview import check_preview_writable, write_preview
 from voxelith.volumes.volume import Volume
 from voxelith.volumes.writing import write_file

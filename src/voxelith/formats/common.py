@@ -7,8 +7,8 @@ from pathlib import Path
 
 from voxelith import ir
 from voxelith.errors import ModelError, ModelShapeError, OutOfMemoryError, ShapeError, VoxelithError
+from voxelith.functional.values import Value
 from voxelith.ir.graph import check_node_count
-from voxelith.operators.values import Value
 from voxelith.shapes import format_shape
 from voxelith.shapes.limits import LONGEST_AXIS, MOST_ELEMENTS
 

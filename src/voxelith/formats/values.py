@@ -7,13 +7,12 @@ import numpy as np
 
 from voxelith import ir
 from voxelith.errors import ModelError
-from voxelith.ir import Array
-from voxelith.operators import elementwise, moving, reductions
-from voxelith.operators.values import Value, build
+from voxelith.functional import elementwise, moving, reductions
+from voxelith.functional.values import Value, build
 from voxelith.ops.sizes import ShapeOf, Slot, arithmetic_behind, known_entries
 from voxelith.ops.views import Constant, Reshape
 from voxelith.shapes import Dim, TensorType
-from voxelith.shapes.dtypes import DType, parse_dtype
+from voxelith.shapes.dtypes import Array, DType, parse_dtype
 
 MOST_FOLDED = 1 << 26  # elements, of the constants that are computed while a model is read
 

@@ -4,12 +4,11 @@ from voxelith.ir.advice import infer_types
 from voxelith.ir.building import LocalSolver, apply
 from voxelith.ir.footprint import Footprint, Reach, all_but, in_place
 from voxelith.ir.graph import Graph
-from voxelith.ir.node import REGISTRY, Array, Node, Scope, Value, constant
+from voxelith.ir.node import REGISTRY, Node, Scope, Value, constant
 from voxelith.ir.op import Gradients, Op, Operands, Values, register
 
 __all__ = [
     "REGISTRY",
-    "Array",
     "Footprint",
     "Gradients",
     "Graph",

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, cast
-
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from voxelith.shapes import TensorType
-from voxelith.shapes.dtypes import DType
+from voxelith.shapes.dtypes import Array, DType
 
 if TYPE_CHECKING:
     from voxelith.ir.op import Op
-
-Array: TypeAlias = NDArray[Any]
 
 REGISTRY: dict[str, type[Op]] = {}
 

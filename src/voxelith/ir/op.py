@@ -8,8 +8,9 @@ from typing import Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 from voxelith.errors import ArgumentError
 from voxelith.ir.building import apply
 from voxelith.ir.footprint import Footprint
-from voxelith.ir.node import REGISTRY, Array, Node, Value
+from voxelith.ir.node import REGISTRY, Node, Value
 from voxelith.shapes import Operand, Solver
+from voxelith.shapes.dtypes import Array
 
 Operands: TypeAlias = Sequence[Operand]
 Values: TypeAlias = Sequence[Value]

@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+from voxelith.arguments import flag, one_of, whole_number, whole_numbers
 from voxelith.errors import ArgumentError
+from voxelith.functional.values import Value, build
+from voxelith.functional.widening import in_float32
 from voxelith.nn.initialisers import Uniform
 from voxelith.nn.layer import Layer
-from voxelith.operators.values import Value, build
-from voxelith.operators.widening import in_float32
 from voxelith.ops import conv
-from voxelith.ops.arguments import flag, one_of, whole_number, whole_numbers
 from voxelith.ops.arithmetic import Add
 from voxelith.ops.dropout import parse_seed
 from voxelith.ops.linear import Linear as LinearOp

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from voxelith.ir import Array, Value
+from voxelith.ir import Value
 from voxelith.shapes import TensorType
-from voxelith.shapes.dtypes import FLOAT32, DType, arithmetic
+from voxelith.shapes.dtypes import FLOAT32, Array, DType, arithmetic
 
 
 def _dtype(known: TensorType) -> DType:

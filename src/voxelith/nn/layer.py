@@ -5,10 +5,10 @@ from typing import Any
 
 from voxelith import ir
 from voxelith.api.graph import Graph
+from voxelith.arguments import as_name
 from voxelith.errors import ArgumentError
+from voxelith.functional.values import Value, input
 from voxelith.ir.node import Initialiser
-from voxelith.operators.values import Value, input
-from voxelith.ops.arguments import as_name
 from voxelith.runtime import as_operand
 from voxelith.shapes import TensorType
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from voxelith.arguments import finite_number, flag, listed, whole_number
 from voxelith.errors import ArgumentError, DTypeError, ShapeError
+from voxelith.functional.calling import Operand, operator
+from voxelith.functional.elementwise import cast, where
+from voxelith.functional.reductions import log_softmax, mean, softmax, sum
+from voxelith.functional.values import Value, elementwise
 from voxelith.ir import constant
-from voxelith.operators.calling import Operand, operator
-from voxelith.operators.elementwise import cast, where
-from voxelith.operators.reductions import log_softmax, mean, softmax, sum
-from voxelith.operators.values import Value, elementwise
-from voxelith.ops.arguments import finite_number, flag, listed, whole_number
 from voxelith.ops.arithmetic import Multiply
 from voxelith.ops.views import Constant
 from voxelith.runtime import as_array

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from voxelith.arguments import flag
+from voxelith.functional import norms
+from voxelith.functional.values import Value
 from voxelith.nn.initialisers import Filled
 from voxelith.nn.layer import Layer
-from voxelith.operators import norms
-from voxelith.operators.values import Value
-from voxelith.ops.arguments import flag
 
 
 class _Norm(Layer):

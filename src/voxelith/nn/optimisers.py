@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from voxelith.arguments import finite_number, flag, listed
 from voxelith.errors import ArgumentError, ShapeError
-from voxelith.ir import Array
-from voxelith.ops.arguments import finite_number, flag, listed
 from voxelith.runtime import as_array
-from voxelith.shapes.dtypes import arithmetic
+from voxelith.shapes.dtypes import Array, arithmetic
 
 
 class Optimiser(ABC):

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from voxelith.functional import moving, norms, pooling
+from voxelith.functional.values import Value
 from voxelith.nn.layer import Layer
-from voxelith.operators import moving, norms, pooling
-from voxelith.operators.values import Value
 
 
 class _Plain(Layer):

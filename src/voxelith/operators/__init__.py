@@ -1,1 +1,1 @@
-"""The operators. Given arrays they compute; given graph values they extend the graph."""
+"""Graphs that were pickled with release 0.1 name this package. The operators are in `functional`."""

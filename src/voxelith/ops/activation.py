@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Value, Values, all_but, register
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Value, Values, all_but, register
 from voxelith.ops.arithmetic import Erf, Exp, Maximum, Minimum, where
 from voxelith.ops.elementwise import Domain, Elementwise, cast
 from voxelith.ops.views import reshape
 from voxelith.shapes import Dim, Solver
+from voxelith.shapes.dtypes import Array
 
 # GELU's approximation is x sigmoid(a x + b x³).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)

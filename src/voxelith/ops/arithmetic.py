@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from voxelith.errors import DTypeError
-from voxelith.ir import Array, Gradients, Value, register
+from voxelith.ir import Gradients, Value, register
 from voxelith.ops.elementwise import Elementwise
 from voxelith.shapes import Dim, Solver
-from voxelith.shapes.dtypes import BOOL, FLOAT64, INT64, DType, Number, arithmetic, is_float, promote
+from voxelith.shapes.dtypes import BOOL, FLOAT64, INT64, Array, DType, Number, arithmetic, is_float, promote
 
 _Choice = TypeVar("_Choice")
 

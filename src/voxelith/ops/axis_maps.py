@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxelith.ir import Array
+from voxelith.shapes.dtypes import Array
 from voxelith.shapes.rounding import ceil_div
 
 

@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from voxelith.ir import Array, Node, Operands, Reach, Value, register
+from voxelith.ir import Node, Operands, Reach, Value, register
 from voxelith.ops.layout import Spatial
 from voxelith.ops.views import inverse, reshape, transpose
 from voxelith.ops.window import trailing
 from voxelith.shapes import Dim, Operand, Solver
+from voxelith.shapes.dtypes import Array
 
 
 @dataclass(frozen=True)

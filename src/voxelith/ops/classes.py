@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Value, Values, all_but, register
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Value, Values, all_but, register
 from voxelith.ops.arithmetic import Exp
 from voxelith.ops.elementwise import cast, widen
 from voxelith.ops.reduce import ArgMax, Sum
 from voxelith.shapes import Solver
+from voxelith.shapes.dtypes import Array
 
 
 @register

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Value, in_place, register
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Value, in_place, register
 from voxelith.ops.layout import Spatial
 from voxelith.ops.pad import pad_spatial
 from voxelith.ops.reduce import relate_total
@@ -17,6 +17,7 @@ from voxelith.ops.slicing import Cut, Slice, take
 from voxelith.ops.views import reshape
 from voxelith.ops.window import Window, along, trailing
 from voxelith.shapes import Dim, Operand, Solver
+from voxelith.shapes.dtypes import Array
 
 
 @register

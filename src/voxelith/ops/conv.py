@@ -14,9 +14,9 @@ from itertools import product
 
 import numpy as np
 
+from voxelith.arguments import is_channels_last, listed, one_of, whole_number, whole_numbers
 from voxelith.errors import ArgumentError
-from voxelith.ir import Array, Gradients, Node, Op, Operands, Reach, Value, register
-from voxelith.ops.arguments import is_channels_last, listed, one_of, whole_number, whole_numbers
+from voxelith.ir import Gradients, Node, Op, Operands, Reach, Value, register
 from voxelith.ops.columns import OverlapAdd, Patches
 from voxelith.ops.elementwise import cast
 from voxelith.ops.layout import Spatial
@@ -28,7 +28,7 @@ from voxelith.ops.slicing import Assemble, Cut, take
 from voxelith.ops.views import broadcast, full, reshape, transpose
 from voxelith.ops.window import Window, along, kernel_size, trailing
 from voxelith.shapes import Dim, Operand, Solver
-from voxelith.shapes.dtypes import arithmetic
+from voxelith.shapes.dtypes import Array, arithmetic
 
 # "direct" rules out the algorithms that round differently. "tf32" also lets a GPU cut float32 factors to 10 bits.
 ALGORITHMS = ("auto", "direct", "tf32")

@@ -7,11 +7,11 @@ from numbers import Integral
 import numpy as np
 
 from voxelith.errors import ArgumentError
-from voxelith.ir import Array, Footprint, Node, Op, Operands, Values, all_but, register
+from voxelith.ir import Footprint, Node, Op, Operands, Values, all_but, register
 from voxelith.ops.arithmetic import where
 from voxelith.ops.elementwise import cast
 from voxelith.shapes import Solver
-from voxelith.shapes.dtypes import BOOL
+from voxelith.shapes.dtypes import BOOL, Array
 
 # SplitMix64's constants: the step of its counter, then the shifts and multipliers that scramble it.
 STEP = 0x9E3779B97F4A7C15

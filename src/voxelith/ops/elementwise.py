@@ -11,9 +11,9 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from voxelith.errors import DTypeError
-from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Reach, Value, apply, register
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Reach, Value, apply, register
 from voxelith.shapes import Dim, Operand, Solver
-from voxelith.shapes.dtypes import BOOL, FLOAT64, DType, Number, arithmetic, extremes, is_float, is_half, promote
+from voxelith.shapes.dtypes import BOOL, FLOAT64, Array, DType, Number, arithmetic, extremes, is_float, is_half, promote
 
 Domain: TypeAlias = Literal["all", "numbers", "floats"]
 _Input = TypeVar("_Input")

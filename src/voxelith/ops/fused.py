@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from voxelith.ir import Array, Node, Op, Operands, register
+from voxelith.ir import Node, Op, Operands, register
 from voxelith.ops.activation import Activation
 from voxelith.ops.elementwise import Elementwise, relate_broadcast
 from voxelith.shapes import Solver
-from voxelith.shapes.dtypes import DType
+from voxelith.shapes.dtypes import Array, DType
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from voxelith.ir import Array, Footprint, Node, Op, Operands, Reach, Values, all_but, in_place, register
+from voxelith.ir import Footprint, Node, Op, Operands, Reach, Values, all_but, in_place, register
 from voxelith.ops.elementwise import broadcast_footprints
 from voxelith.ops.slicing import Assemble, Cut, take
 from voxelith.ops.views import Rearrangement, broadcast, full, reshape
 from voxelith.shapes import Dim, Operand, Solver
-from voxelith.shapes.dtypes import promote
+from voxelith.shapes.dtypes import Array, promote
 
 
 def _relate_parts(s: Solver, whole: Operand, parts: Operands, axis: int) -> int | None:

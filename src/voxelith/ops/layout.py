@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from voxelith.ir import Array, Footprint, Node, Op, Reach, Value, Values, apply
+from voxelith.ir import Footprint, Node, Op, Reach, Value, Values, apply
 from voxelith.ops.views import inverse, transpose
 from voxelith.ops.window import channel_order
 from voxelith.shapes import Dim, Operand, Solver
+from voxelith.shapes.dtypes import Array
 
 
 @dataclass(frozen=True)

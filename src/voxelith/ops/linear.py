@@ -6,13 +6,13 @@ from dataclasses import field
 
 import numpy as np
 
-from voxelith.ir import Array, Footprint, Node, Op, Operands, Value, Values, all_but, register
+from voxelith.ir import Footprint, Node, Op, Operands, Value, Values, all_but, register
 from voxelith.ops.conv import Conv
 from voxelith.ops.elementwise import cast, widen
 from voxelith.ops.matmul import MatMul
 from voxelith.ops.views import reshape, transpose
 from voxelith.shapes import Solver
-from voxelith.shapes.dtypes import is_half
+from voxelith.shapes.dtypes import Array, is_half
 
 # With fewer rows, or more features, a matrix product's own kernel is quicker than a convolution's.
 _LEAST_ROWS, _MOST_FEATURES = 8, 1 << 13

@@ -9,13 +9,13 @@ from dataclasses import field, replace
 
 import numpy as np
 
-from voxelith.ir import Array, Gradients, Node, Operands, Value, Values, register
+from voxelith.ir import Gradients, Node, Operands, Value, Values, register
 from voxelith.ops.arithmetic import Abs, Equal, Maximum, Power, Sign, where
 from voxelith.ops.elementwise import cast
 from voxelith.ops.reduce import Max, Min, Reduction
 from voxelith.ops.views import reshape
 from voxelith.shapes import Solver
-from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType, arithmetic, is_float, is_half
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64, Array, DType, arithmetic, is_float, is_half
 
 _HIGHEST_ROUNDED_POWER = 3
 _SAFE_BINADES = 900  # A sum of float64 terms whose largest is within so many powers of two of 1 loses nothing.

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Value, Values, in_place, register
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Value, Values, in_place, register
 from voxelith.ops.views import broadcast, reshape, transpose
 from voxelith.shapes import Solver
+from voxelith.shapes.dtypes import Array
 
 
 @register

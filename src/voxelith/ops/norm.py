@@ -11,20 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from voxelith.ir import (
-    Array,
-    Footprint,
-    Gradients,
-    Node,
-    Op,
-    Operands,
-    Value,
-    Values,
-    all_but,
-    apply,
-    in_place,
-    register,
-)
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Value, Values, all_but, apply, in_place, register
 from voxelith.ops.arithmetic import Clip, Equal, Maximum, Sqrt, where
 from voxelith.ops.elementwise import cast, widen
 from voxelith.ops.layout import Spatial
@@ -32,7 +19,7 @@ from voxelith.ops.reduce import Max, Mean, Min, Reduction, Sum, collapsed
 from voxelith.ops.rescaling import rescaling_factor
 from voxelith.ops.views import full, reshape
 from voxelith.shapes import Dim, Operand, Solver
-from voxelith.shapes.dtypes import FLOAT64
+from voxelith.shapes.dtypes import FLOAT64, Array
 
 # Where 1 / deviation is above this scale or below its inverse, float32 data is first rescaled by the factor.
 EXTREME_SCALE, RANGE_FACTOR = 2.0**100, 2.0**64

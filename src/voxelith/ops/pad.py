@@ -6,13 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from voxelith.ir import Array, Footprint, Gradients, Node, Reach, Value, Values, register
+from voxelith.ir import Footprint, Gradients, Node, Reach, Value, Values, register
 from voxelith.ops.axis_maps import Border
 from voxelith.ops.elementwise import Scalar, check_fits
 from voxelith.ops.resample import Resample, transposed
 from voxelith.ops.slicing import Cut, Slice, take
 from voxelith.ops.views import Rearrangement
 from voxelith.shapes import Dim, Operand, Solver
+from voxelith.shapes.dtypes import Array
 
 # NumPy's names, by those and by PyTorch's.
 MODES = {

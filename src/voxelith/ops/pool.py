@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from voxelith.ir import Array, Node, Operands, Reach, Value, apply, register
+from voxelith.ir import Node, Operands, Reach, Value, apply, register
 from voxelith.ops.axis_maps import AxisMap, Bins, Sliding
 from voxelith.ops.layout import Spatial
 from voxelith.ops.lp_norm import LpNorm
@@ -17,7 +17,7 @@ from voxelith.ops.slicing import Assemble, Cut, take
 from voxelith.ops.views import full
 from voxelith.ops.window import Window, along
 from voxelith.shapes import Dim, Operand, Solver
-from voxelith.shapes.dtypes import FLOAT64, INT64, extremes, lowest_finite
+from voxelith.shapes.dtypes import FLOAT64, INT64, Array, extremes, lowest_finite
 from voxelith.shapes.rounding import ceil_div
 
 

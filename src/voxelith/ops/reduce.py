@@ -8,12 +8,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Reach, Value, all_but, register
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Reach, Value, all_but, register
 from voxelith.ops.arithmetic import Equal, NotEqual, where
 from voxelith.ops.elementwise import widen
 from voxelith.ops.views import broadcast, relate_unit_axes, reshape
 from voxelith.shapes import Dim, Operand, Solver
-from voxelith.shapes.dtypes import INT64, UINT64, DType, is_float
+from voxelith.shapes.dtypes import INT64, UINT64, Array, DType, is_float
 
 
 def collapsed(shape: Sequence[int], axes: Collection[int]) -> list[int]:

@@ -6,14 +6,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from voxelith.ir import Array, Gradients, Node, Op, Operands, Value, register
+from voxelith.ir import Gradients, Node, Op, Operands, Value, register
 from voxelith.ops.arithmetic import Abs, Equal, Power, Sign, where
 from voxelith.ops.axis_maps import AxisMap, Listed
 from voxelith.ops.elementwise import cast
 from voxelith.ops.lp_norm import holds_powers, is_too_rounded, root, unit_for_powers
 from voxelith.ops.window import trailing
 from voxelith.shapes import Operand, Solver
-from voxelith.shapes.dtypes import FLOAT64, INT64, DType, arithmetic, extremes
+from voxelith.shapes.dtypes import FLOAT64, INT64, Array, DType, arithmetic, extremes
 
 # One for each axis. None leaves an axis as it is.
 Maps: TypeAlias = tuple[AxisMap | None, ...]

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from voxelith.ir import Array, Node, Operands, Reach, Value, register
-from voxelith.ops.arguments import LARGEST
+from voxelith.arguments import LARGEST
+from voxelith.ir import Node, Operands, Reach, Value, register
 from voxelith.ops.axis_maps import ROUNDINGS, Interpolation
 from voxelith.ops.layout import Spatial
 from voxelith.ops.resample import Resample
 from voxelith.ops.window import along
 from voxelith.shapes import Dim, Operand, Solver
+from voxelith.shapes.dtypes import Array
 
 _LARGEST_EXACT_DENOMINATOR = 1024
 

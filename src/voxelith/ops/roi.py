@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from voxelith.arguments import LARGEST
 from voxelith.errors import ArgumentError
-from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Value, register
-from voxelith.ops.arguments import LARGEST
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Value, register
 from voxelith.ops.layout import Spatial
 from voxelith.ops.window import along
 from voxelith.shapes import Solver
-from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT64
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT64, Array
 
 # A bin may have this many samples, or so many for each cell of x. More would run for hours, and come of a mistake.
 _MOST_SAMPLES, _MOST_SAMPLES_PER_CELL = 2**24, 64

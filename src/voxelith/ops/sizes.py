@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from voxelith.ir import Array, Footprint, LocalSolver, Node, Op, Operands, Value, Values, apply, register
+from voxelith.ir import Footprint, LocalSolver, Node, Op, Operands, Value, Values, apply, register
 from voxelith.ops.elementwise import Elementwise, Scalar
 from voxelith.ops.joining import Concat, Split
 from voxelith.ops.pad import Pad
@@ -19,7 +19,7 @@ from voxelith.ops.reduce import Product
 from voxelith.ops.slicing import Cut
 from voxelith.ops.views import Constant, Rearrangement
 from voxelith.shapes import Dim, Operand, Solver
-from voxelith.shapes.dtypes import INT64, Number
+from voxelith.shapes.dtypes import INT64, Array, Number
 
 OperandOf: TypeAlias = Callable[[Value], Operand]
 # An element of such a value: a number, an expression, or None for now.

@@ -9,10 +9,10 @@ from functools import partial
 
 import numpy as np
 
-from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Reach, Value, Values, all_but, register
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Reach, Value, Values, all_but, register
 from voxelith.ops.views import Rearrangement, full
 from voxelith.shapes import Dim, Operand, Solver
-from voxelith.shapes.dtypes import promote
+from voxelith.shapes.dtypes import Array, promote
 
 
 @dataclass(frozen=True)

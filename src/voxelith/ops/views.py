@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from voxelith.ir import Array, Footprint, Gradients, Node, Op, Operands, Reach, Value, Values, all_but, register
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Reach, Value, Values, all_but, register
 from voxelith.ops.elementwise import Scalar, broadcast_footprints
 from voxelith.shapes import Dim, Operand, Solver, format_shape
-from voxelith.shapes.dtypes import DType, Number, is_float
+from voxelith.shapes.dtypes import Array, DType, Number, is_float
 
 
 class Rearrangement(Op):

@@ -8,10 +8,11 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from voxelith.arguments import each, listed, one_of, whole_number, whole_numbers
 from voxelith.errors import ArgumentError
-from voxelith.ir import Array, Reach
-from voxelith.ops.arguments import each, listed, one_of, whole_number, whole_numbers
+from voxelith.ir import Reach
 from voxelith.shapes import Dim, Operand, Solver
+from voxelith.shapes.dtypes import Array
 
 PerAxis: TypeAlias = int | Sequence[int]
 PaddingArgument: TypeAlias = int | str | Sequence[int | Sequence[int]]

@@ -12,8 +12,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from voxelith.ir import Array, Graph, Node, Reach, Value, all_but
+from voxelith.ir import Graph, Node, Reach, Value, all_but
 from voxelith.ops.norm import Norm
+from voxelith.shapes.dtypes import Array
 
 _LONGEST_PERIOD, _LONGEST_STRIDE = 1 << 16, 1 << 24
 

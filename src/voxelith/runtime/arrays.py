@@ -8,11 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from voxelith.cuda import DeviceArray, as_device_array, is_on_gpu, open_gpu
-from voxelith.cuda.arrays import capsule_pointer
+from voxelith.backends.cuda import DeviceArray, as_device_array, is_on_gpu, open_gpu
+from voxelith.backends.cuda.arrays import capsule_pointer
 from voxelith.errors import DeviceError, DTypeError
-from voxelith.ir import Array
-from voxelith.shapes.dtypes import is_supported, parse_dtype
+from voxelith.shapes.dtypes import Array, is_supported, parse_dtype
 
 # From dlpack.h: two type codes, and where the code lies in each kind of capsule.
 _UNSIGNED, _BFLOAT = 1, 4

@@ -13,9 +13,9 @@ from typing import cast
 
 import psutil
 
-from voxelith.cpu.control_groups import control_groups
-from voxelith.cpu.threads import default_threads
 from voxelith.errors import ArgumentError, OutOfMemoryError
+from voxelith.system.control_groups import control_groups
+from voxelith.system.cores import default_threads
 
 _DEFAULT_SHARE = 0.8  # of the free memory
 RESERVED_BYTES = 96 << 20  # for LLVM's work, the kernels, the plans and the allocator's waste

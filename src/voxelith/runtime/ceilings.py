@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from voxelith.cpu import Frame, Tensor, host_target
-from voxelith.cpu.builder import Builder, Variable
-from voxelith.cpu.kernel import Launch, Schedule
+from voxelith.backends.cpu import Frame, Tensor, host_target
+from voxelith.backends.cpu.builder import Builder, Variable
+from voxelith.backends.cpu.schedule import Launch, Schedule
 from voxelith.runtime.memory import Block
 
 _CHAINS = 12  # enough to hide the latency of every FMA unit

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from voxelith import cpu, cuda, passes
-from voxelith.backend.constants import Packed
-from voxelith.backend.tensor import Tensor
+from voxelith import passes
+from voxelith.arguments import one_of
+from voxelith.backends import cpu, cuda
+from voxelith.backends.common.constants import Packed
 from voxelith.errors import DeviceError
 from voxelith.ir import Graph
-from voxelith.ops.arguments import one_of
+from voxelith.plan.tensor import Tensor
 from voxelith.runtime.gpu_plan import GpuPlan
 from voxelith.runtime.plan import Plan
 

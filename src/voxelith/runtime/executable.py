@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from voxelith import cpu, passes
-from voxelith.backend.constants import Packed
-from voxelith.cuda import DeviceArray
+from voxelith import passes
+from voxelith.arguments import flag, one_of, whole_number
+from voxelith.backends import cpu
+from voxelith.backends.common.constants import Packed
+from voxelith.backends.cuda import DeviceArray
 from voxelith.errors import ArgumentError, DeviceError, OutOfMemoryError
-from voxelith.ir import Array, Graph, Value
-from voxelith.ops.arguments import flag, one_of, whole_number
+from voxelith.ir import Graph, Value
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.ops.dropout import parse_seed, scramble
 from voxelith.ops.elementwise import Cast
@@ -25,7 +26,7 @@ from voxelith.runtime.memory import LARGE_MODEL_BYTES, Pool, check_available, re
 from voxelith.runtime.plan import Progress, Timings
 from voxelith.runtime.plans import Plans
 from voxelith.shapes import TensorType
-from voxelith.shapes.dtypes import UINT64, DType
+from voxelith.shapes.dtypes import UINT64, Array, DType
 
 __all__ = ["Executable", "Progress", "check_threads", "copy_as", "random_key"]
 

@@ -3,10 +3,11 @@
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 
-from voxelith.backend.tensor import Tensor
-from voxelith.ir import Array, Graph
+from voxelith.ir import Graph
+from voxelith.plan.tensor import Tensor
 from voxelith.runtime.devices import AnyPlan, Method
 from voxelith.runtime.plans import Plans
+from voxelith.shapes.dtypes import Array
 
 _MOST_PLANS = 64
 _PACKING_COPIES = 2  # of one layer's packed weights, while they are made

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from voxelith import cpu, cuda
-from voxelith.backend.tensor import Tensor
-from voxelith.cuda import DeviceArray
-from voxelith.ir import Array, Graph
+from voxelith.backends import cpu, cuda
+from voxelith.backends.cuda import DeviceArray
+from voxelith.ir import Graph
+from voxelith.plan.allocation import plan_memory
+from voxelith.plan.tensor import Tensor
 from voxelith.runtime.memory import Pool, view
 from voxelith.runtime.plan import Progress, Timings
-from voxelith.runtime.planner import plan_memory
+from voxelith.shapes.dtypes import Array
 
 if TYPE_CHECKING:
-    from voxelith.cuda.gpu import Gpu
+    from voxelith.backends.cuda.gpu import Gpu
 
 
 def on_gpu(x: Array | DeviceArray) -> Tensor:

@@ -6,12 +6,13 @@ So what the first half leaves for the second is laid out and placed like any oth
 from collections.abc import Sequence
 
 from voxelith import passes
-from voxelith.backend.tensor import Tensor
-from voxelith.ir import Array, Graph, Value
+from voxelith.ir import Graph, Value
 from voxelith.ops.elementwise import Cast
+from voxelith.plan.tensor import Tensor
 from voxelith.runtime.devices import Method
 from voxelith.runtime.memory import Pool, release_heap
 from voxelith.runtime.plan import Plan, Run
+from voxelith.shapes.dtypes import Array
 
 
 class Halves:

@@ -11,10 +11,9 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from voxelith.backend.tensor import Tensor, aligned_zeros
 from voxelith.errors import OutOfMemoryError
-from voxelith.ir import Array
-from voxelith.shapes.dtypes import DType
+from voxelith.plan.tensor import Tensor, aligned_zeros
+from voxelith.shapes.dtypes import Array, DType
 from voxelith.shapes.rounding import round_up
 
 LARGE_MODEL_BYTES = 16 << 20  # Loading so many weights leaves enough behind to repay `release_heap`.

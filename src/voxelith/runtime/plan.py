@@ -6,11 +6,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from voxelith.backend.tensor import CACHE_LINE
-from voxelith.cpu import Frame, Program, Step, Tensor, lower
-from voxelith.ir import Array, Graph
+from voxelith.backends.cpu import Frame, Program, Step, Tensor, lower
+from voxelith.ir import Graph
+from voxelith.plan.allocation import plan_memory
+from voxelith.plan.tensor import CACHE_LINE
 from voxelith.runtime.memory import Pool, view
-from voxelith.runtime.planner import plan_memory
+from voxelith.shapes.dtypes import Array
 from voxelith.shapes.rounding import round_up
 
 # Called after each step with the share of the work that is done, from 0 to 1.

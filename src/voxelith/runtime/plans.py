@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from voxelith.backend.constants import Packed
+from voxelith.backends.common.constants import Packed
 from voxelith.runtime.devices import AnyPlan
 
 

@@ -11,9 +11,11 @@ from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from voxelith.errors import DTypeError
 
+Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Number: TypeAlias = bool | int | float
 

@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from voxelith.arguments import one_of
 from voxelith.errors import ArgumentError
-from voxelith.ops.arguments import one_of
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.torch.compiling import backend
 from voxelith.torch.coverage import IS_INSIDE, OBSERVER, Coverage, LeftOut

@@ -10,8 +10,8 @@ from torch import fx
 from torch.autograd import forward_ad
 
 from voxelith import ir
+from voxelith.arguments import one_of
 from voxelith.errors import ArgumentError
-from voxelith.ops.arguments import one_of
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.runtime import Pool
 from voxelith.torch.coverage import IS_INSIDE, OBSERVER, LeftOut

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from voxelith.api.gradients import vjp
-from voxelith.operators import pooling
-from voxelith.ops.arguments import listed
+from voxelith.arguments import listed
+from voxelith.functional import pooling
 
 
 def roi_pool(x: Tensor, boxes: Tensor, output_size: int | Sequence[int], spatial_scale: float = 1.0) -> Tensor:

@@ -15,8 +15,8 @@ from torch import fx
 
 from voxelith import ir
 from voxelith.errors import ArgumentError, VoxelithError
-from voxelith.operators.moving import transpose
-from voxelith.operators.values import Value
+from voxelith.functional.moving import transpose
+from voxelith.functional.values import Value
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import DType
 from voxelith.torch.coverage import CONVOLUTIONS, Coverage, LeftOut

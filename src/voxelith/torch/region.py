@@ -8,9 +8,9 @@ import torch
 
 from voxelith import ir, passes
 from voxelith.errors import ArgumentError
-from voxelith.ir import Array
 from voxelith.runtime import Executable, Pool
 from voxelith.runtime.halves import Halves
+from voxelith.shapes.dtypes import Array
 from voxelith.torch.tensors import array_of, tensor_of
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from voxelith.ir import Array
 from voxelith.runtime import as_array, result_converter
+from voxelith.shapes.dtypes import Array
 
 _like_tensor = result_converter([torch.empty(0, device="cpu")])
 

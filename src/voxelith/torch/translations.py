@@ -15,8 +15,8 @@ import torch
 from torch.nn import functional
 
 from voxelith.errors import ArgumentError
-from voxelith.operators import convolution, elementwise, moving, norms, pooling, reductions
-from voxelith.operators.values import Value
+from voxelith.functional import convolution, elementwise, moving, norms, pooling, reductions
+from voxelith.functional.values import Value
 from voxelith.shapes.dtypes import DType
 
 _RANKS = (1, 2, 3)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from voxelith.errors import VolumeError
-from voxelith.files import real_path
+from voxelith.system.files import real_path
 from voxelith.volumes.formats import extension_of, is_companion
 from voxelith.volumes.litter import is_litter
 from voxelith.volumes.reading import is_dicom

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxelith.errors import ArgumentError, VolumeError
-from voxelith.ir import Array
+from voxelith.shapes.dtypes import Array
 from voxelith.volumes.axis_names import USUAL_NAMES
 
 _VERSION = 1

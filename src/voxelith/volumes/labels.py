@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from voxelith.storage.pieces import Sliceable, pieces
+from voxelith.volumes.arrays.pieces import Sliceable, pieces
 
 
 def colour(label: int) -> tuple[int, ...]:

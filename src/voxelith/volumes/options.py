@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from voxelith.arguments import as_number, listed
 from voxelith.errors import ArgumentError
-from voxelith.ops.arguments import as_number, listed
 from voxelith.volumes.geometry import millimetres
 
 

@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from voxelith.errors import OutputError
-from voxelith.files import atomic_write, check_absent, is_zarr, predates_boot, real_path, writing
 from voxelith.shapes.dtypes import DType
-from voxelith.storage.boxes import Box, cut, whole
-from voxelith.storage.scratch import PREFIX, writing_scratch
+from voxelith.system.files import atomic_write, check_absent, is_zarr, predates_boot, real_path, writing
+from voxelith.volumes.arrays.boxes import Box, cut, whole
+from voxelith.volumes.arrays.scratch import PREFIX, writing_scratch
 from voxelith.volumes.formats import ZARR, extension_of
 from voxelith.volumes.litter import is_litter
 from voxelith.volumes.volume import Volume

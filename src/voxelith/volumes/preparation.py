@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 
 from voxelith.errors import ShapeError, VolumeError
-from voxelith.ir import Array
-from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType, is_float
-from voxelith.storage.boxes import Box
-from voxelith.storage.pieces import Mapped
-from voxelith.storage.resampling import SLACK, Line, Resampled
-from voxelith.storage.scratch import Room
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64, Array, DType, is_float
+from voxelith.volumes.arrays.boxes import Box
+from voxelith.volumes.arrays.pieces import Mapped
+from voxelith.volumes.arrays.resampling import SLACK, Line, Resampled
+from voxelith.volumes.arrays.scratch import Room
 from voxelith.volumes.scaling import Scale, scaled
 from voxelith.volumes.statistics import Range, value_range
 from voxelith.volumes.volume import Volume, describe, format_sizes

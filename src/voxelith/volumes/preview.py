@@ -12,11 +12,11 @@ from nibabel import orientations
 from PIL import Image, ImageDraw, ImageFont
 
 from voxelith.errors import OutputError
-from voxelith.files import atomic_write, check_writable
-from voxelith.ir import Array
+from voxelith.shapes.dtypes import Array
 from voxelith.shapes.rounding import ceil_div
-from voxelith.storage.boxes import Box, cut, shape_of, slices, whole
-from voxelith.storage.pieces import Sliceable, pieces, read_box
+from voxelith.system.files import atomic_write, check_writable
+from voxelith.volumes.arrays.boxes import Box, cut, shape_of, slices, whole
+from voxelith.volumes.arrays.pieces import Sliceable, pieces, read_box
 from voxelith.volumes.labels import colour
 from voxelith.volumes.volume import Volume
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from voxelith.errors import ArgumentError, VolumeError, VoxelithError
-from voxelith.files import is_zarr
-from voxelith.storage.scratch import Room
-from voxelith.storage.views import Stacked
+from voxelith.system.files import is_zarr
+from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.views import Stacked
 from voxelith.volumes.formats import COMPANIONS, DICOM, FORMATS, ZARR, Format, extension_of, is_zarr_name
 from voxelith.volumes.formats.dicom_signature import begins_like_dicom
 from voxelith.volumes.stored import Reading, as_volume

@@ -12,10 +12,9 @@ from functools import partial
 import numpy as np
 
 from voxelith.errors import ArgumentError, VolumeError, VolumeWarning
-from voxelith.ir import Array
-from voxelith.shapes.dtypes import DType
-from voxelith.storage.boxes import Box
-from voxelith.storage.pieces import Mapped, Sliceable
+from voxelith.shapes.dtypes import Array, DType
+from voxelith.volumes.arrays.boxes import Box
+from voxelith.volumes.arrays.pieces import Mapped, Sliceable
 from voxelith.volumes.statistics import Range, mean_and_deviation, percentiles, value_range
 
 SCALES = "minmax, zscore, percentile:LOW,HIGH, percentile:LOW,HIGH,clip, window:LOW,HIGH or window:LOW,HIGH,MEAN,STD"

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from voxelith.ir import Array
-from voxelith.storage.boxes import Grid
-from voxelith.storage.pieces import Sliceable, block_of, pieces, read_piece
+from voxelith.shapes.dtypes import Array
+from voxelith.volumes.arrays.boxes import Grid
+from voxelith.volumes.arrays.pieces import Sliceable, block_of, pieces, read_piece
 
 _DIGIT_BITS = 16
 

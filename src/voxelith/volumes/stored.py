@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from voxelith.arguments import flag
 from voxelith.errors import ArgumentError, VolumeError
-from voxelith.ops.arguments import flag
 from voxelith.shapes.dtypes import DType, is_supported
 from voxelith.shapes.limits import LONGEST_AXIS, MOST_ELEMENTS
-from voxelith.storage.pieces import Sliceable
-from voxelith.storage.views import Stacked, arranged, converted, layers
+from voxelith.volumes.arrays.pieces import Sliceable
+from voxelith.volumes.arrays.views import Stacked, arranged, converted, layers
 from voxelith.volumes.axis_names import USUAL_NAMES
 from voxelith.volumes.geometry import Geometry, parse_orientation
 from voxelith.volumes.options import number, numbers, parse_spacing

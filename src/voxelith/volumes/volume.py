@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from voxelith.errors import ArgumentError, ShapeError
-from voxelith.ir import Array
-from voxelith.storage.boxes import whole
-from voxelith.storage.pieces import Sliceable, read_box
-from voxelith.storage.sliceables import as_sliceable
-from voxelith.storage.views import arranged, layers
+from voxelith.shapes.dtypes import Array
+from voxelith.volumes.arrays.boxes import whole
+from voxelith.volumes.arrays.pieces import Sliceable, read_box
+from voxelith.volumes.arrays.sliceables import as_sliceable
+from voxelith.volumes.arrays.views import arranged, layers
 from voxelith.volumes.axis_names import named_axes
 from voxelith.volumes.geometry import Geometry
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from voxelith.errors import OutputError
-from voxelith.files import atomic_write, check_writable
+from voxelith.system.files import atomic_write, check_writable
 from voxelith.volumes.formats import FORMATS, WRITTEN, ZARR, Format, extension_of
 from voxelith.volumes.partial_zarr import PartialZarr
 from voxelith.volumes.volume import Volume

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+from voxelith.arguments import one_of, whole_number, whole_numbers
 from voxelith.errors import ModelError, ModelShapeError
 from voxelith.formats.mxnet.node import Node, reads
 from voxelith.formats.values import as_sizes, flatten, joint_softmax, shape_of
-from voxelith.operators import convolution, elementwise, moving, norms, pooling, reductions
-from voxelith.operators.values import Value, build
-from voxelith.operators.values import elementwise as apply
-from voxelith.operators.widening import in_float32
-from voxelith.ops.arguments import one_of, whole_number, whole_numbers
+from voxelith.functional import convolution, elementwise, moving, norms, pooling, reductions
+from voxelith.functional.values import Value, build
+from voxelith.functional.values import elementwise as apply
+from voxelith.functional.widening import in_float32
 from voxelith.ops.arithmetic import Quotient
 from voxelith.ops.classes import Softmax, TemperedSoftmax
 from voxelith.ops.conv import Conv, ConvTranspose

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from voxelith.errors import ModelError
-from voxelith.operators.values import Value
+from voxelith.functional.values import Value
 
 Converter: TypeAlias = Callable[["Node"], Value | Sequence[Value]]
 

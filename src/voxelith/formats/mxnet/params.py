@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from voxelith.errors import ModelError
-from voxelith.ir import Array
-from voxelith.shapes.dtypes import parse_dtype
+from voxelith.shapes.dtypes import Array, parse_dtype
 from voxelith.shapes.limits import MOST_AXES
 
 DTYPES = dict(enumerate(["float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"]))

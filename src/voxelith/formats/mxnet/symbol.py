@@ -12,8 +12,8 @@ from voxelith.formats.common import blaming, check_operators, checked_graph, nam
 from voxelith.formats.mxnet import layers, tensors
 from voxelith.formats.mxnet.node import CONVERTERS, Node
 from voxelith.formats.mxnet.params import DTYPES, parse_params
-from voxelith.ir import Array
-from voxelith.operators.values import Value, input
+from voxelith.functional.values import Value, input
+from voxelith.shapes.dtypes import Array
 
 _FAMILIES = (layers, tensors)  # Importing them registers them.
 _MOST_BYTES = 1 << 26  # of a symbol, which holds no weights

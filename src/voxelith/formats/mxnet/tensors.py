@@ -5,16 +5,16 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+from voxelith.arguments import one_of, whole_number
 from voxelith.errors import ModelError
 from voxelith.formats.mxnet.layers import ACTIVATIONS
 from voxelith.formats.mxnet.node import Node, reads
 from voxelith.formats.values import as_sizes, flatten, rank, shape_of
-from voxelith.operators import elementwise as each
-from voxelith.operators import moving, reductions
-from voxelith.operators.values import Value, build, elementwise
-from voxelith.operators.widening import in_float32
+from voxelith.functional import elementwise as each
+from voxelith.functional import moving, reductions
+from voxelith.functional.values import Value, build, elementwise
+from voxelith.functional.widening import in_float32
 from voxelith.ops import arithmetic
-from voxelith.ops.arguments import one_of, whole_number
 from voxelith.ops.elementwise import Elementwise
 from voxelith.ops.slicing import Cut, Slice
 from voxelith.ops.views import Expect, Reshape

@@ -12,7 +12,7 @@ from typing import Any
 from voxelith import ir
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.node import Node
-from voxelith.operators import convolution, moving, norms, pooling, reductions
+from voxelith.functional import convolution, moving, norms, pooling, reductions
 from voxelith.ops import blocks, columns, conv, dropout, norm, pad, pool, reduce, resize, roi
 from voxelith.ops.window import Window
 

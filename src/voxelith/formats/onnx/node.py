@@ -12,10 +12,10 @@ import onnx
 from voxelith import ir
 from voxelith.errors import ModelError
 from voxelith.formats.values import MOST_FOLDED, as_sizes, contents
-from voxelith.ir import Array
-from voxelith.operators.values import Value
-from voxelith.operators.widening import in_float32
+from voxelith.functional.values import Value
+from voxelith.functional.widening import in_float32
 from voxelith.shapes import Shape
+from voxelith.shapes.dtypes import Array
 
 Converter: TypeAlias = Callable[["Node"], Value | Sequence[Value]]
 

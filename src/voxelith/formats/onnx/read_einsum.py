@@ -10,9 +10,9 @@ from voxelith.errors import ModelError
 from voxelith.formats.onnx.node import Node, reads
 from voxelith.formats.onnx.read_elementwise import exactly
 from voxelith.formats.values import as_sizes, rank, shape_of, with_dtype
-from voxelith.operators import convolution, moving, reductions
-from voxelith.operators.values import Value, build
-from voxelith.operators.widening import in_float32
+from voxelith.functional import convolution, moving, reductions
+from voxelith.functional.values import Value, build
+from voxelith.functional.widening import in_float32
 from voxelith.ops.views import Broadcast, Reshape
 
 _Label: TypeAlias = str | int  # a letter, or the place of an axis in an ellipsis, from -1 backwards

@@ -7,16 +7,16 @@ from typing import Any
 
 import onnx
 
+from voxelith.arguments import axis_numbers
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.node import Node, reads, rounding_once
 from voxelith.formats.onnx.read_norms import with_affine
 from voxelith.formats.values import inputs_of, op_of, rank, shape_of, with_dtype
-from voxelith.operators import elementwise as each
-from voxelith.operators import moving, reductions
-from voxelith.operators.values import Value, build, elementwise
-from voxelith.operators.widening import in_float32
+from voxelith.functional import elementwise as each
+from voxelith.functional import moving, reductions
+from voxelith.functional.values import Value, build, elementwise
+from voxelith.functional.widening import in_float32
 from voxelith.ops import activation, arithmetic
-from voxelith.ops.arguments import axis_numbers
 from voxelith.ops.elementwise import Elementwise
 from voxelith.ops.lp_norm import LpNorm
 from voxelith.ops.views import Constant

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from voxelith.arguments import one_of
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.domain import FOLLOWS_MODE, SKIPS_BAD_BATCH
 from voxelith.formats.onnx.node import Node, as_written, reads, rounding_once
 from voxelith.formats.onnx.read_elementwise import exactly, is_integer
 from voxelith.formats.values import as_sizes, fixed, joint_softmax, rank, shape_of, with_dtype
-from voxelith.operators import convolution, elementwise, moving, norms, pooling
-from voxelith.operators.values import build
-from voxelith.ops.arguments import one_of
+from voxelith.functional import convolution, elementwise, moving, norms, pooling
+from voxelith.functional.values import build
 from voxelith.ops.axis_maps import COORDINATES, ROUNDINGS
 from voxelith.ops.classes import Softmax
 from voxelith.ops.resize import Resize

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from voxelith.arguments import LARGEST, one_of, whole_number
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.node import Node, reads
 from voxelith.formats.onnx.read_norms import as_group_norm
 from voxelith.formats.onnx.read_windows import as_pairs
 from voxelith.formats.onnx.tensors import as_value, to_array
 from voxelith.formats.values import as_sizes, contents, fixed, flatten, shape_of
-from voxelith.operators import moving, reductions
-from voxelith.operators.values import Value, build, build_all, elementwise
-from voxelith.ops.arguments import LARGEST, one_of, whole_number
+from voxelith.functional import moving, reductions
+from voxelith.functional.values import Value, build, build_all, elementwise
 from voxelith.ops.arithmetic import Maximum, Quotient
 from voxelith.ops.elementwise import Scalar
 from voxelith.ops.joining import Gather, Split, Tile

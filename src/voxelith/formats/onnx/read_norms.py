@@ -8,9 +8,9 @@ from voxelith.errors import ModelError
 from voxelith.formats.onnx.domain import FOLLOWS_MODE, UNBIASED
 from voxelith.formats.onnx.node import Node, reads
 from voxelith.formats.values import contents, inputs_of, op_of, rank, shape_of, with_dtype
-from voxelith.operators import elementwise, moving, norms, reductions
-from voxelith.operators.values import Value, build
-from voxelith.operators.widening import in_float32
+from voxelith.functional import elementwise, moving, norms, reductions
+from voxelith.functional.values import Value, build
+from voxelith.functional.widening import in_float32
 from voxelith.ops.lp_norm import LpNorm
 from voxelith.ops.norm import GroupNorm, InstanceNorm
 from voxelith.ops.rescaling import rescaling_factor

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from voxelith.arguments import one_of, whole_numbers
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.domain import DIRECT
 from voxelith.formats.onnx.node import Node, reads
 from voxelith.formats.onnx.tensors import as_value
 from voxelith.formats.values import MOST_FOLDED, shape_of
-from voxelith.operators import convolution, pooling, reductions
-from voxelith.operators.values import build
-from voxelith.ops.arguments import one_of, whole_numbers
+from voxelith.functional import convolution, pooling, reductions
+from voxelith.functional.values import build
 from voxelith.ops.conv import Conv, ConvTranspose
 from voxelith.ops.window import Window, along
 

@@ -28,12 +28,11 @@ from voxelith.formats.onnx.node import CONVERTERS, Node, Source
 from voxelith.formats.onnx.subgraphs import all_nodes, defined_names, in_order, used_names
 from voxelith.formats.onnx.tensors import as_value, to_array
 from voxelith.formats.values import as_sizes, fixed, op_of
-from voxelith.ir import Array
-from voxelith.operators.values import Value, build
+from voxelith.functional.values import Value, build
 from voxelith.ops.sizes import Slot, arithmetic_behind, is_small
 from voxelith.ops.views import Constant, Expect
 from voxelith.shapes import Dim, Size, TensorType
-from voxelith.shapes.dtypes import parse_dtype
+from voxelith.shapes.dtypes import Array, parse_dtype
 from voxelith.shapes.limits import check_rank
 
 # Importing them registers them.

@@ -8,10 +8,9 @@ import onnx
 from voxelith import ir
 from voxelith.errors import ModelError
 from voxelith.formats.values import fixed
-from voxelith.ir import Array
-from voxelith.operators.values import Value
+from voxelith.functional.values import Value
 from voxelith.ops.sizes import MOST_ENTRIES
-from voxelith.shapes.dtypes import is_float, parse_dtype
+from voxelith.shapes.dtypes import Array, is_float, parse_dtype
 from voxelith.shapes.limits import check_rank
 
 

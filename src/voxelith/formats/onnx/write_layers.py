@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from voxelith.arguments import listed
 from voxelith.formats.onnx import domain
 from voxelith.formats.onnx.emitter import Emitter, NotStandard, Tensor, writes
 from voxelith.formats.onnx.node import as_written
 from voxelith.formats.onnx.write_moving import pad
 from voxelith.ops import conv, linear, matmul, norm, pool, roi
-from voxelith.ops.arguments import listed
 from voxelith.ops.columns import Fold
 from voxelith.ops.dropout import Dropout
 from voxelith.ops.pad import Pad

@@ -12,7 +12,6 @@ from onnx import helper
 
 from voxelith import ir
 from voxelith.errors import ShapeError
-from voxelith.files import atomic_write
 from voxelith.formats.onnx import domain, write_elementwise, write_layers, write_moving
 from voxelith.formats.onnx.emitter import WRITERS, Emitter, NotStandard, Tensor
 from voxelith.ops.layout import Spatial
@@ -21,6 +20,7 @@ from voxelith.ops.views import inverse
 from voxelith.ops.window import channel_order
 from voxelith.shapes import Dim, TensorType
 from voxelith.shapes.dtypes import FLOAT32
+from voxelith.system.files import atomic_write
 from voxelith.version import __version__
 
 _FAMILIES = (write_elementwise, write_layers, write_moving)  # Importing them registers them.

@@ -14,9 +14,8 @@ from typing import IO, Literal
 import numpy as np
 
 from voxelith.errors import VolumeError
-from voxelith.ir import Array
-from voxelith.shapes.dtypes import DType
-from voxelith.storage.scratch import Room
+from voxelith.shapes.dtypes import Array, DType
+from voxelith.volumes.arrays.scratch import Room
 from voxelith.volumes.formats import payload
 
 Encoding = Literal["raw", "text", "hex", "deflate", "bzip2"]

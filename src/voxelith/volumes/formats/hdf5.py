@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from voxelith.errors import VolumeError
-from voxelith.storage.scratch import Room
+from voxelith.volumes.arrays.scratch import Room
 from voxelith.volumes.axis_names import named_axes
 from voxelith.volumes.geometry import millimetres
 from voxelith.volumes.stored import Reading, Stored, choose

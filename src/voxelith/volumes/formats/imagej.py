@@ -14,9 +14,9 @@ import numpy as np
 from numpy.polynomial.polynomial import polyval
 
 from voxelith.errors import VolumeError
-from voxelith.ir import Array
-from voxelith.storage.boxes import Box
-from voxelith.storage.pieces import Mapped, Sliceable
+from voxelith.shapes.dtypes import Array
+from voxelith.volumes.arrays.boxes import Box
+from voxelith.volumes.arrays.pieces import Mapped, Sliceable
 from voxelith.volumes.geometry import millimetres
 
 

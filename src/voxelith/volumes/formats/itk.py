@@ -15,8 +15,8 @@ import numpy as np
 import SimpleITK
 
 from voxelith.errors import OutputError, VolumeError, VolumeWarning
-from voxelith.ir import Array
-from voxelith.storage.scratch import Room
+from voxelith.shapes.dtypes import Array
+from voxelith.volumes.arrays.scratch import Room
 from voxelith.volumes.formats import extension_of, metaimage, nrrd, payload, widened
 from voxelith.volumes.geometry import Geometry, millimetres
 from voxelith.volumes.labels import colour

@@ -8,8 +8,8 @@ from nibabel.freesurfer.mghformat import MGHHeader, MGHImage, data_type_codes, h
 from nibabel.openers import ImageOpener
 
 from voxelith.errors import OutputError, VolumeError
-from voxelith.storage.pieces import pieces
-from voxelith.storage.scratch import Room
+from voxelith.volumes.arrays.pieces import pieces
+from voxelith.volumes.arrays.scratch import Room
 from voxelith.volumes.formats.nifti import open_unpacked, read_voxels, write_voxels
 from voxelith.volumes.geometry import Geometry
 from voxelith.volumes.stored import Reading, Stored

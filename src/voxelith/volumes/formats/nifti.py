@@ -15,10 +15,10 @@ from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
 from voxelith.errors import VolumeError, VolumeWarning
-from voxelith.ir import Array
-from voxelith.storage.boxes import Box
-from voxelith.storage.pieces import Mapped, Sliceable, in_order
-from voxelith.storage.scratch import Room
+from voxelith.shapes.dtypes import Array
+from voxelith.volumes.arrays.boxes import Box
+from voxelith.volumes.arrays.pieces import Mapped, Sliceable, in_order
+from voxelith.volumes.arrays.scratch import Room
 from voxelith.volumes.formats import file_order, pairs, payload, widened
 from voxelith.volumes.geometry import Geometry, millimetres
 from voxelith.volumes.stored import Reading, Stored

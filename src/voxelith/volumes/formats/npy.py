@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from voxelith.errors import VolumeError
-from voxelith.storage.pieces import in_order
-from voxelith.storage.scratch import Room
+from voxelith.volumes.arrays.pieces import in_order
+from voxelith.volumes.arrays.scratch import Room
 from voxelith.volumes.formats import payload, widened
 from voxelith.volumes.stored import Reading, Stored, check_grid
 from voxelith.volumes.volume import Volume

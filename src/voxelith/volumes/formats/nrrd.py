@@ -14,9 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from voxelith.errors import VolumeError
-from voxelith.ir import Array
-from voxelith.shapes.dtypes import DType
-from voxelith.storage.scratch import Room
+from voxelith.shapes.dtypes import Array, DType
+from voxelith.volumes.arrays.scratch import Room
 from voxelith.volumes.formats import payload
 from voxelith.volumes.formats.data_files import DataFiles, Encoding, find_files, header_lines, numbered_names
 from voxelith.volumes.geometry import Geometry, millimetres

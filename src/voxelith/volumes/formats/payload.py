@@ -9,9 +9,8 @@ from typing import IO, Any
 import numpy as np
 
 from voxelith.errors import VolumeError
-from voxelith.ir import Array
-from voxelith.shapes.dtypes import DType
-from voxelith.storage.scratch import Room
+from voxelith.shapes.dtypes import Array, DType
+from voxelith.volumes.arrays.scratch import Room
 
 _PIECE_BYTES, _PACKED_BYTES = 4 << 20, 1 << 17
 GZIP_MAGIC = b"\x1f\x8b"

@@ -14,9 +14,9 @@ import numpy as np
 import tifffile
 
 from voxelith.errors import VolumeError
-from voxelith.ir import Array
-from voxelith.storage.pieces import read_box, write_box
-from voxelith.storage.scratch import Room
+from voxelith.shapes.dtypes import Array
+from voxelith.volumes.arrays.pieces import read_box, write_box
+from voxelith.volumes.arrays.scratch import Room
 from voxelith.volumes.axis_names import USUAL_NAMES
 from voxelith.volumes.formats import imagej, ome_tiff, payload, widened
 from voxelith.volumes.geometry import Geometry

@@ -13,10 +13,10 @@ from zarr.codecs import ZstdCodec
 from zarr.errors import ZarrUserWarning
 
 from voxelith.errors import VolumeError
-from voxelith.files import is_zarr, write_whole
 from voxelith.shapes.dtypes import DType
-from voxelith.storage.pieces import copy_pieces
-from voxelith.storage.scratch import Room
+from voxelith.system.files import is_zarr, write_whole
+from voxelith.volumes.arrays.pieces import copy_pieces
+from voxelith.volumes.arrays.scratch import Room
 from voxelith.volumes.axis_names import USUAL_NAMES, named_axes
 from voxelith.volumes.formats import ome_zarr
 from voxelith.volumes.formats.zarr_store import ReadingStore

@@ -20,9 +20,9 @@ from pathlib import Path
 import numpy as np
 
 from voxelith.errors import VolumeError, VolumeWarning
-from voxelith.ir import Array
-from voxelith.storage.pieces import copy_pieces, write_box
-from voxelith.storage.scratch import Room
+from voxelith.shapes.dtypes import Array
+from voxelith.volumes.arrays.pieces import copy_pieces, write_box
+from voxelith.volumes.arrays.scratch import Room
 from voxelith.volumes.formats.dicom.copies import without_copies
 from voxelith.volumes.formats.dicom.folder import find_files
 from voxelith.volumes.formats.dicom.frames import Frame, file_names, files_of

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 
-from voxelith.storage.scratch import Scratch
+from voxelith.volumes.arrays.scratch import Scratch
 from voxelith.volumes.formats.dicom.frames import Frame, file_names
 from voxelith.volumes.formats.dicom.order import (
     DISTINGUISHING,

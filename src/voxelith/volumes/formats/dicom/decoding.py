@@ -18,9 +18,8 @@ from pydicom.pixels.decoders.base import get_decoder
 from pydicom.tag import SequenceDelimiterTag
 
 from voxelith.errors import VolumeError, extra
-from voxelith.ir import Array
-from voxelith.shapes.dtypes import DType
-from voxelith.storage.scratch import Scratch
+from voxelith.shapes.dtypes import Array, DType
+from voxelith.volumes.arrays.scratch import Scratch
 from voxelith.volumes.formats.dicom.header import DAMAGED, DicomFile, without_pydicom_warnings
 
 _FLOATS = {"FloatPixelData": np.float32, "DoubleFloatPixelData": np.float64}

@@ -13,7 +13,7 @@ import numpy as np
 from pydicom import uid
 from pydicom.tag import Tag
 
-from voxelith.ir import Array
+from voxelith.shapes.dtypes import Array
 from voxelith.volumes.formats.dicom.folder import quoted
 from voxelith.volumes.formats.dicom.header import DicomFile
 from voxelith.volumes.formats.dicom.tags import VECTORS, Tags

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from voxelith.errors import VolumeError
-from voxelith.ir import Array
-from voxelith.storage.pieces import read_piece, write_box
-from voxelith.storage.scratch import Room
+from voxelith.shapes.dtypes import Array
+from voxelith.volumes.arrays.pieces import read_piece, write_box
+from voxelith.volumes.arrays.scratch import Room
 from voxelith.volumes.formats.dicom.frames import Frame, file_names
 from voxelith.volumes.geometry import Geometry
 from voxelith.volumes.stored import Reading

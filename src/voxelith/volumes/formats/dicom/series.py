@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from voxelith.errors import VolumeError
-from voxelith.ir import Array
+from voxelith.shapes.dtypes import Array
 from voxelith.volumes.formats.dicom.folder import Found, quoted
 from voxelith.volumes.formats.dicom.frames import Frame, file_names, files_of, frames_of
 from voxelith.volumes.formats.dicom.header import DicomFile

@@ -7,7 +7,7 @@ import numpy as np
 from pydicom import Dataset, FileMetaDataset, uid
 from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
 
-from voxelith.ir import Array
+from voxelith.shapes.dtypes import Array
 from voxelith.volumes.formats.dicom.frames import Frame
 from voxelith.volumes.formats.dicom.header import without_pydicom_warnings
 from voxelith.volumes.formats.dicom.tags import PALETTE, Tags

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from voxelith.ir import Array
-from voxelith.shapes.dtypes import DType
-from voxelith.storage.scratch import Scratch
+from voxelith.shapes.dtypes import Array, DType
+from voxelith.volumes.arrays.scratch import Scratch
 from voxelith.volumes.formats.dicom.decoding import decode, layout_of, stored_dtype
 from voxelith.volumes.formats.dicom.frames import Frame
 from voxelith.volumes.formats.dicom.header import DicomFile

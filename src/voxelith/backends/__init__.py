@@ -1,0 +1,1 @@
+"""From a graph to a plan, for the CPU and for CUDA."""

@@ -1,0 +1,209 @@
+"""Elementary functions, to within a few units in the last place, and conversions."""
+
+import math
+from collections.abc import Callable, Sequence
+from decimal import Context, Decimal, localcontext
+from functools import cache
+
+import numpy as np
+
+from voxelith.backends.common.expressions import X
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT32, DType, extremes
+
+# ln 2 in two parts, the first so short that its product with any exponent is exact.
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440054690582767e-4
+_MULTIPLIED_POWERS = 64
+
+
+def polynomial(x: X, coefficients: Sequence[float]) -> X:
+    """The constant term comes first. A long one is split into its even and odd terms, which run side by side."""
+    if len(coefficients) > 5:
+        return polynomial(x * x, coefficients[1::2]).fma(x, polynomial(x * x, coefficients[::2]))
+    total = x.full(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.fma(x, coefficient)
+    return total
+
+
+def rint(x: X) -> X:
+    """Adding 2^mantissa leaves no room for a fraction."""
+    whole = 2.0 ** np.finfo(x.dtype).nmant
+    return (x.abs() + whole - whole).with_sign_of(x).where(x.abs() < whole, x)
+
+
+def floor(x: X) -> X:
+    nearest = rint(x)
+    return (nearest - 1).where(nearest > x, nearest)
+
+
+def saturated(x: X, dtype: DType, truncate: Callable[[X, DType], X]) -> X:
+    """Floats as integers, by a conversion that only sees what fits. NaN becomes 0."""
+    lowest, highest = extremes(dtype)
+    fits = x < float(highest + 1)
+    return truncate(x.where(fits, 0).at_least(lowest), dtype).where(fits | x.is_nan(), highest)
+
+
+def narrowed_for_half(x: X) -> X:
+    """As float32: towards zero, with the last bit set if anything was lost. Rounding this again is rounding once."""
+    if np.can_cast(x.dtype, FLOAT32):
+        return x.astype(FLOAT32)
+    x = x.astype(FLOAT64)
+    nearest = x.astype(FLOAT32)
+    back, bits = nearest.astype(FLOAT64), nearest.bits()
+    truncated = (bits - 1).where(back.abs() > x.abs(), bits)
+    return truncated.where(back.equals(x), truncated | 1).bits(FLOAT32)
+
+
+def _reduce(x: X) -> tuple[X, X]:
+    """n and e^r - 1, where x = n ln 2 + r and |r| <= ln(2) / 2. n is in the low bits of an integer."""
+    rounder = 1.5 * 2.0 ** np.finfo(x.dtype).nmant
+    shifted = x.fma(1 / math.log(2), rounder)
+    n = shifted - rounder
+    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    degree = 7 if x.dtype == FLOAT32 else 13  # The first term left out is below half a unit in the last place.
+    return shifted.bits(), polynomial(r, [1 / math.factorial(order) for order in range(2, degree + 1)]).fma(r * r, r)
+
+
+def _power_of_two(n: X, like: X) -> X:
+    info = np.finfo(like.dtype)
+    return ((n + (info.maxexp - 1)) << info.nmant).bits(like.dtype)
+
+
+def _negative_parts(x: X) -> tuple[X, X]:
+    """2^n and e^r - 1. Below the normal floats, 2^n is 0."""
+    n, rest = _reduce(x.at_least((1 - np.finfo(x.dtype).maxexp) * math.log(2)))
+    return _power_of_two(n, x), rest
+
+
+def exp_of_negative(x: X) -> X:
+    power, rest = _negative_parts(x)
+    return power.fma(rest, power)
+
+
+def expm1_of_negative(x: X) -> X:
+    power, rest = _negative_parts(x)
+    return power.fma(rest, power - 1)
+
+
+def exp(x: X) -> X:
+    """2^n goes in as two factors, so that the result overflows and underflows where it should."""
+    limit = 1.25 * np.finfo(x.dtype).maxexp * math.log(2)
+    n, rest = _reduce(x.at_least(-limit).at_most(limit))
+    half = _power_of_two(n >> 1, x)
+    return half.fma(rest, half) * _power_of_two(n - (n >> 1), x)
+
+
+def _log_ratio(s: X, largest: float) -> X:
+    """ln((1 + s) / (1 - s)) = 2 (s + s³/3 + s⁵/5 + ...), for |s| up to `largest`."""
+    terms = math.ceil(math.log(np.finfo(s.dtype).eps) / math.log(largest**2))
+    return (polynomial(s * s, [2 / (2 * i + 3) for i in range(terms - 1)]) * (s * s)).fma(s, s + s)
+
+
+def log(x: X) -> X:
+    """x = 2^n m, with m within a factor √2 of 1."""
+    info = np.finfo(x.dtype)
+    is_normal = x >= float(info.tiny)
+    bits = x.where(is_normal, x * 2.0**info.nmant).bits()
+    n = (bits - x.full(math.sqrt(0.5)).bits()) >> info.nmant
+    m = (bits - (n << info.nmant)).bits(x.dtype)
+    exponent = n.where(is_normal, n - info.nmant).astype(INT32).astype(x.dtype)
+    result = exponent.fma(_LN2_HIGH, exponent.fma(_LN2_LOW, _log_ratio((m - 1) / (m + 1), 3 - 2 * math.sqrt(2))))
+    return result.where(x < math.inf, x).where(x > 0, x.full(-math.inf).where(x.equals(0), math.nan))
+
+
+def log1p_of_fraction(x: X) -> X:
+    """For x from 0 to 1."""
+    return _log_ratio(x / (x + 2), 1 / 3)
+
+
+def whole_power(base: X, exponent: X, bits: int) -> X:
+    """By squaring, for exponents that are not negative."""
+
+    def step(result: X, square: X, left: X) -> list[X]:
+        return [(result * square).where((left & 1).equals(1), result), square * square, left >> 1]
+
+    return base.k.repeat(bits, step, base.full(1), base, exponent)[0]
+
+
+def power(base: X, exponent: X) -> X:
+    """As C's pow. It works in float64, because the logarithm's error grows by the exponent."""
+    a, b = base.astype(FLOAT64), exponent.astype(FLOAT64)
+    is_whole = rint(b).equals(b)
+    size = exp(b * log(a.abs()))
+    if base.dtype == FLOAT64:  # Small whole powers should be exact where they can be.
+        product = whole_power(a.abs(), b.abs().astype(INT32), _MULTIPLIED_POWERS.bit_length() - 1)
+        exact = is_whole & (b.abs() < _MULTIPLIED_POWERS) & (product < math.inf) & (product > 1e-300)
+        size = product.where(b > 0, 1 / product).where(exact, size)
+    size = size.where(~(a.abs().equals(1) & ~b.is_nan() | a.equals(1) | b.equals(0)), 1)
+    signed = size.with_sign_of(a).where(is_whole & ~rint(b * 0.5).equals(b * 0.5), size)
+    return signed.where(is_whole | ~((a < 0) & (a > -math.inf)), math.nan).astype(base.dtype)
+
+
+def fixed_power(x: X, exponent: float) -> X:
+    if exponent == 0.5:
+        return x.sqrt()
+    if exponent in (1, 2, 3, 4):
+        return x if exponent == 1 else fixed_power(x, exponent - 1) * x
+    if 4 < exponent <= _MULTIPLIED_POWERS and exponent % 1 == 0:
+        half = fixed_power(x, exponent // 2)
+        return half * half * x if exponent % 2 else half * half
+    return power(x.astype(FLOAT64), x.k.vector(exponent, FLOAT64)).astype(x.dtype)
+
+
+def norm_of_two(a: X, b: X, p: float, signed: bool) -> X:
+    """Return (a^p + b^p)^(1/p) of float64 operands, for p above 1, with no overflow or underflow on the way.
+
+    The operands may be negative only if `signed`, and p is then odd.
+    """
+    is_first = a.abs() > b.abs() if signed else a > b
+    large, small = a.where(is_first, b), b.where(is_first, a)
+    if p == 2:  # Powers of two rescale exactly, and spare a division.
+        is_huge, is_tiny = large > 2.0**500, large < 2.0**-500
+        down, up = large.full(2.0**-600), large.full(2.0**600)
+        factor, inverse = down.where(is_huge, up.where(is_tiny, 1)), up.where(is_huge, down.where(is_tiny, 1))
+        return (a * factor).fma(a * factor, (b * factor) * (b * factor)).sqrt() * inverse
+    is_tie = small.abs().equals(large.abs())  # Two zeros or two infinities have no ratio.
+    ratio = large.full(1).where(small.equals(large), -1).where(is_tie, small / large)
+    if p % 1 == 0 and p <= _MULTIPLIED_POWERS:
+        term = fixed_power(ratio, p)
+    else:
+        term = exp_of_negative(log(ratio.abs()) * p).with_sign_of(ratio)
+    return large * exp(log(term + 1) / p)
+
+
+def erfc_of_positive(x: X) -> X:
+    """e^(-x²) times a factor that falls like 1 / x, and is smooth in t = 3 / (3 + x)."""
+    t = 3 / (x + 3)
+    return exp_of_negative(-(x * x)) * t * polynomial(t.fma(2, -1), _erfc_factor(9 if x.dtype == FLOAT32 else 22))
+
+
+@cache
+def _erfc_factor(degree: int) -> list[float]:
+    """The polynomial in u = 2 t - 1 through that factor at Chebyshev's nodes, by Newton's divided differences."""
+    with localcontext(Context(prec=50)):
+        nodes = [Decimal(round(math.cos(math.pi * (i + 0.5) / (degree + 1)), 6)) for i in range(degree + 1)]
+        table = [_scaled_erfc(6 / (u + 1) - 3) * 2 / (u + 1) for u in nodes]
+        for order in range(1, degree + 1):
+            table[order:] = [
+                (table[i] - table[i - 1]) / (nodes[i] - nodes[i - order]) for i in range(order, degree + 1)
+            ]
+        powers: list[Decimal] = []
+        for node, difference in zip(nodes[::-1], table[::-1], strict=True):
+            powers = [a - node * b for a, b in zip([difference, *powers], [*powers, Decimal(0)], strict=True)]
+    return list(map(float, powers))
+
+
+def _scaled_erfc(x: Decimal) -> Decimal:
+    """e^(x²) erfc(x), by its series or by Laplace's continued fraction."""
+    root_pi = (Decimal(math.pi) + Decimal(math.sin(math.pi))).sqrt()  # The sine is what the float lacks.
+    tail = x
+    for n in range(300, 0, -1):
+        tail = x + tail * 2 * x * x / (2 * n + 1) if x < 3 else x + n / (2 * tail)
+    return (x * x).exp() - 2 * tail / root_pi if x < 3 else 1 / (tail * root_pi)
+
+
+def erf(x: X) -> X:
+    """Near 0 by its series, because 1 - erfc cancels there."""
+    orders = range(7 if x.dtype == FLOAT32 else 14)
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in orders]
+    return (polynomial(x * x, series) * x).where(x.abs() < 0.6, (1 - erfc_of_positive(x.abs())).with_sign_of(x))

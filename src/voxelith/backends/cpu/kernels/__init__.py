@@ -1,0 +1,1 @@
+"""The CPU's kernel generators, one family to a module or package."""

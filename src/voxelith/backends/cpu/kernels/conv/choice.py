@@ -1,0 +1,112 @@
+"""The legal schedules of a layer, and the cost model's choice among them. Nothing is timed, so it never varies."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from voxelith.backends.cpu.kernels.conv.depthwise import Depthwise, depthwise_tiles
+from voxelith.backends.cpu.kernels.conv.direct_channels import MOST_VOXELS, DirectChannels
+from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
+from voxelith.backends.cpu.kernels.conv.heads import MOST_CLASSES
+from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Layer
+from voxelith.backends.cpu.kernels.conv.product import channel_tiles, row_tiles
+from voxelith.backends.cpu.kernels.conv.transforms import IDENTITY, TRANSFORMS, Transform
+from voxelith.backends.cpu.kernels.conv.transposing_direct import RowsFromChannels, RowsToChannels
+from voxelith.backends.cpu.kernels.conv.winograd import WinogradSchedule
+from voxelith.backends.cpu.kernels.conv.winograd_channels import MOST_TILES, WinogradChannels
+from voxelith.backends.cpu.kernels.conv.winograd_rows import LONGEST_HALO, WinogradRows
+from voxelith.backends.cpu.targets import Target
+from voxelith.shapes.dtypes import Array
+from voxelith.shapes.rounding import ceil_div
+
+# Filters on so few channels are usually exact by design: masks, counts, derivatives. Winograd would blur them.
+_MOST_EXACT_CHANNELS = 4
+
+# The price of each packed weight, in cycles: if it is packed on every run; and if it is kept, but the network's weights
+# are so many that their transforms would rival its activations in memory, and delay its first run.
+REPACKED, SCARCE = 12, 9
+_REPACKED_BY_KERNEL, LEAST_KERNEL_PACKED = 1.5, 1 << 13  # its price, and the fewest weights that repay compiling it
+_MOST_WINOGRAD_BYTES = 256 << 20  # of one layer's weights, which the transforms make up to eight times larger
+
+
+@dataclass(frozen=True)
+class Choice:
+    best: ConvSchedule
+    direct: ConvSchedule  # the best direct one for the same layouts
+    cycles: float
+    direct_cycles: float
+
+
+@lru_cache(maxsize=1024)
+def choose(
+    target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, rounds: bool, weight_price: int
+) -> tuple[Choice, ...]:
+    """One choice for each pair of layouts that some kernel reads and writes."""
+    schedules = list(direct_schedules(target, dtype, layer))
+    if rounds:
+        winograds = winograd_schedules(target, dtype, layer, extent)
+        schedules += (s for s in winograds if s.packed_weights * dtype.itemsize <= _MOST_WINOGRAD_BYTES)
+    cycles = {schedule: _total_cycles(schedule, extent, weight_price) for schedule in schedules}
+    choices = []
+    for axes in dict.fromkeys((s.source_axis, s.result_axis) for s in schedules):
+        ranked = sorted((s for s in schedules if (s.source_axis, s.result_axis) == axes), key=cycles.__getitem__)
+        direct = next(s for s in ranked if not isinstance(s, WinogradSchedule))
+        choices.append(Choice(ranked[0], direct, cycles[ranked[0]], cycles[direct]))
+    return tuple(choices)
+
+
+def direct_schedules(target: Target, dtype: np.dtype[Any], layer: Layer) -> Iterator[ConvSchedule]:
+    for tile in row_tiles(target, layer.filters):
+        yield DirectRows(target, dtype, layer, tile)
+        if 2 * layer.channels >= target.lanes(dtype):
+            yield RowsFromChannels(target, dtype, layer, tile)
+        if target.lanes(dtype) <= 2 * layer.filters <= 2 * MOST_CLASSES:
+            yield RowsToChannels(target, dtype, layer, tile)
+    for tile in depthwise_tiles(target, layer):
+        yield Depthwise(target, dtype, layer, tile)
+    for tile in channel_tiles(target, ceil_div(layer.filters, target.lanes(dtype)), MOST_VOXELS):
+        yield DirectChannels(target, dtype, layer, tile)
+
+
+def winograd_schedules(target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent) -> Iterator[ConvSchedule]:
+    if dtype != np.float32 or layer.stride != (1, 1, 1) or layer.spread or 0 in extent.input:
+        return
+    if max((layer.kernel[2] - 1) * layer.dilation[2], extent.before[2]) <= LONGEST_HALO:
+        for transforms, tile in product(_transforms(layer.kernel[:2]), row_tiles(target, layer.filters)):
+            yield WinogradRows(target, dtype, layer, tile, transforms, extent.before[2])
+    tiles = channel_tiles(target, ceil_div(layer.filters, target.lanes(dtype)), MOST_TILES)
+    for transforms, tile in product(_transforms(layer.kernel), tiles):
+        yield WinogradChannels(target, dtype, layer, tile, transforms)
+
+
+def _transforms(kernel: tuple[int, ...]) -> list[tuple[Transform, ...]]:
+    options = product(*(TRANSFORMS.get(size, ()) for size in kernel))
+    return [transforms for transforms in options if set(transforms) != {IDENTITY}]
+
+
+def may_round(layer: Layer, weights: Array | None) -> bool:
+    """Whether Winograd's rounding is acceptable. Weights that are not known yet are asked about again later."""
+    if layer.channels <= _MOST_EXACT_CHANNELS:
+        return False
+    if weights is None:
+        return True
+    # Whole numbers promise exact results, and a huge or non-finite weight would spoil every output of a tile.
+    has_fraction = any((each != np.rint(each)).any() for each in (weights[:1], weights))
+    return bool(has_fraction and weights.min() > -1e30 and weights.max() < 1e30)
+
+
+def _total_cycles(schedule: ConvSchedule, extent: Extent, weight_price: int) -> float:
+    layer, itemsize = schedule.layer, schedule.dtype.itemsize
+    per_window = layer.channels * math.prod(layer.stride) + layer.filters * math.prod(layer.phases)
+    traffic = (schedule.packed_weights + extent.voxels * layer.groups * per_window) * itemsize
+    weights = layer.groups * layer.channels * layer.filters * layer.products
+    if weight_price == REPACKED and schedule.vector_axis == CHANNEL_AXIS and weights >= LEAST_KERNEL_PACKED:
+        packing = _REPACKED_BY_KERNEL * schedule.packed_weights
+    else:
+        packing = weight_price * schedule.packed_weights
+    return schedule.cycles(extent) + traffic / schedule.target.memory_bytes_per_cycle + packing

@@ -1,0 +1,44 @@
+"""Estimates of time, in cycles of one core. The constants are a rounded fit to measured 3×3×3 layers."""
+
+from functools import cache
+
+from voxelith.backends.cpu.kernels.conv.layer import Tile
+from voxelith.backends.cpu.kernels.conv.product import filter_runs
+from voxelith.backends.cpu.targets import Target
+from voxelith.plan.tensor import CACHE_LINE
+
+_FMA_LATENCY = 4
+_LOADS_PER_CYCLE = 2
+_VECTOR_LOAD = 1.75  # in loads of a scalar: vectors often come from the second-level cache
+_NOT_OVERLAPPED = 0.75  # of the shorter of the arithmetic and the loads
+_SHARED_CACHE_BYTES = 8 << 20
+
+
+def step_cycles(target: Target, tile: Tile, unaligned: float = 0) -> float:
+    """Of one `Accumulators.add`, when this share of its vectors is not aligned and so may lie across two lines."""
+    loads = tile.scalars + tile.vectors * (_VECTOR_LOAD + unaligned * target.vector_bytes / CACHE_LINE)
+    arithmetic, memory = tile.scalars * tile.vectors / target.fmas_per_cycle, loads / _LOADS_PER_CYCLE
+    return max(arithmetic, memory, _FMA_LATENCY) + _NOT_OVERLAPPED * min(arithmetic, memory)
+
+
+@cache
+def row_step_cycles(target: Target, tile: Tile, filters: int, width_taps: int) -> float:
+    """Of adding one tap of one channel to every filter, for one vector of voxels."""
+    return sum(
+        (stop - start) // size * step_cycles(target, Tile(size, tile.vectors), 1 - 1 / width_taps) / tile.vectors
+        for start, stop, size in filter_runs(filters, tile)
+    )
+
+
+def spill_cycles(target: Target, slot_bytes: int, weight_bytes: int) -> float:
+    """What a Winograd block loses outside the core's own cache.
+
+    Its weights pass through once, and push out the slots that lack room. Their own transfer hides behind the
+    arithmetic, unless they come all the way from memory.
+    """
+    room = 1.1 * target.cache_bytes
+    if slot_bytes + weight_bytes <= room:
+        return 0
+    evicted = min(max(slot_bytes + min(weight_bytes, slot_bytes) - room, 0) / target.cache_bytes, 1)
+    exposed = 1 if weight_bytes > _SHARED_CACHE_BYTES else 0.2
+    return (exposed * weight_bytes + 3 * evicted * slot_bytes) / target.shared_cache_bytes_per_cycle

@@ -1,0 +1,244 @@
+"""Direct convolution with vectors along the filters. With a 1×1×1 kernel it is the matrix product y = x w.
+
+A tile is a few consecutive windows, whichever rows they fall in, so tiny grids waste no lanes. Nothing is packed: for
+each tap, each window points at its input's channels, or at zeros in the padding. A long sum goes in parts, and all of a
+block's tiles take one part while its weights are in the cache.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+
+from voxelith.backends.cpu.builder import Builder, Int, Pointer, Variable
+from voxelith.backends.cpu.kernels.conv.costs import step_cycles
+from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Operands, each_run
+from voxelith.backends.cpu.kernels.conv.output import OutputStage, output_stage
+from voxelith.backends.cpu.kernels.conv.packing import pack_for_channels, packing_launch
+from voxelith.backends.cpu.kernels.conv.product import LONGEST_CHAIN, Accumulators, taps
+from voxelith.backends.cpu.schedule import Launch, section
+from voxelith.plan.tensor import CACHE_LINE, Tensor, aligned_zeros
+from voxelith.shapes.dtypes import INT64, Array
+from voxelith.shapes.rounding import ceil_div, even_share, round_up
+
+MOST_VOXELS = 8  # in a tile: each holds a general register
+
+_BLOCK_TILES = 16
+_ENOUGH_BLOCKS = 256
+_MOST_SHORT_CHANNELS = 32  # For so few, it pays not to check each tap of windows that lie inside the input.
+
+# A window's record begins with its corner (z, y, x), and then its own position.
+_POSITION, _SOURCE, _TARGET, _SAMPLE, _IS_INSIDE, _IS_DUE, _FIELDS = 3, 6, 7, 8, 9, 10, 11
+
+
+@dataclass(frozen=True)
+class _Work:
+    """One part of the sums of one tile, inside the kernel."""
+
+    records: Pointer
+    windows: Int
+    group: Int
+    phase: Int
+    panel: Int
+    part: Int
+    sums: Pointer
+
+
+@dataclass(frozen=True)
+class DirectChannels(ConvSchedule):
+    vector_axis = CHANNEL_AXIS
+
+    def describe(self) -> str:
+        kind = "transposed" if self.layer.spread else "matrix product" if self.layer.taps == 1 else "direct"
+        return f"{kind}, channels last"
+
+    def pack(self, weights: Array) -> Array:
+        by_tap = self.layer.by_phase(weights).transpose(0, 1, 4, 5, 6, 3, 2)
+        return pack_for_channels(by_tap.reshape(*by_tap.shape[:2], -1, self.layer.filters), self.panel_width)
+
+    def packing(self, weights: Tensor) -> Launch:
+        layer, taps = self.layer, weights.shape[3:]
+        shape = [layer.groups, math.prod(layer.phases), self.panels, layer.taps, layer.channels * self.panel_width]
+        packed, places = Tensor.dense(shape, self.dtype), [0] * math.prod(taps)
+        # The taps' numbers, from 1 on, go through `by_phase` to show where it puts each.
+        numbers = replace(layer, groups=1).by_phase(1 + np.arange(len(places)).reshape(1, 1, 1, *taps))
+        for (phase, place), number in np.ndenumerate(numbers.reshape(shape[1], -1)):
+            if number:
+                places[number - 1] = phase * packed.strides[1] + place * packed.strides[3]
+        return packing_launch(
+            self.target, weights, packed, self.panel_width, places, (packed.strides[0], packed.strides[2])
+        )
+
+    @property
+    def packed_weights(self) -> int:
+        return self.layer.groups * self.panels * self.panel_width * self.layer.channels * self.layer.products
+
+    @property
+    def _is_short(self) -> bool:
+        return self.layer.channels <= _MOST_SHORT_CHANNELS and not self.layer.spread and not self.layer.before
+
+    @property
+    def _part_taps(self) -> int:
+        cached = self.target.cache_bytes // (4 * self.panel_width * self.dtype.itemsize)
+        return even_share(self.layer.taps, min(cached, LONGEST_CHAIN) // max(self.layer.channels, 1))
+
+    @property
+    def _parts(self) -> int:
+        return ceil_div(self.layer.taps, self._part_taps)
+
+    def cycles(self, extent: Extent) -> float:
+        layer, tile = self.layer, self.tile
+        per_tap = layer.channels * step_cycles(self.target, tile) + (3 if self._is_short else 5) * tile.scalars
+        per_tile = layer.products * per_tap + 3 * tile.scalars * tile.vectors * math.prod(layer.phases)
+        return layer.groups * (ceil_div(extent.voxels, tile.scalars) * self.panels * per_tile + 10 * extent.voxels)
+
+    def input_loads(self, extent: Extent) -> float:
+        # Each is also stored and loaded again, which costs about as much as the stage.
+        layer = self.layer
+        return 2 * layer.groups * extent.voxels * layer.products * self.panels * ceil_div(layer.channels, self.lanes)
+
+    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
+        layer = self.layer
+        tiles = ceil_div(extent.voxels, self.tile.scalars)
+        most = _BLOCK_TILES if layer.moments else min(tiles * self.panels * layer.groups // (2 * threads), _BLOCK_TILES)
+        voxels = even_share(tiles, most) * self.tile.scalars
+        blocks = ceil_div(extent.voxels, voxels)
+        panels = even_share(self.panels, self.panels * blocks * layer.groups // _ENOUGH_BLOCKS)
+        arguments = {
+            **self.arguments(extent, x, y),
+            "block": (voxels, panels),
+            "voxels": extent.voxels,
+            "zeros": Tensor.like(aligned_zeros([layer.channels], x.dtype), constant=True),
+        }
+        sections = {
+            "sums": (voxels if self._parts > 1 else self.tile.scalars) * self.panel_width,
+            "staged": self.tile.scalars * round_up(layer.channels, self.lanes) if layer.before else 0,
+            "voxels": _FIELDS * round_up(voxels, self.tile.scalars) * 8 // self.dtype.itemsize,
+        }
+        return self.launch_blocks((ceil_div(self.panels, panels), blocks), threads, arguments, sections)
+
+    def generate(self, k: Builder) -> None:
+        o, layer, records = Operands(k, self.layer), self.layer, section(k, "voxels", INT64)
+        most_voxels, most_panels = k.argument_list("block", 2)
+        ahead = o.y.strides[4] * (self.tile.scalars * layer.phases[2])
+        with (
+            each_run(k) as (task, group, *blocks),
+            output_stage(k, self, o, task, group, ahead) as stage,
+            k.loop(*blocks) as index,
+        ):
+            part, block = index.digits(k.argument_list("grid", 2)[1])
+            count = (k.argument("voxels") - block * most_voxels).min(most_voxels)
+            self._list_windows(k, o, records, block * most_voxels, count)
+            with (
+                k.loop(math.prod(layer.phases)) as phase,
+                k.loop(part * most_panels, ((part + 1) * most_panels).min(self.panels)) as panel,
+                k.loop(self._parts) as terms,
+                k.loop(0, count, self.tile.scalars) as first,
+            ):
+                sums = section(k, "sums") + (first * self.panel_width if self._parts > 1 else 0)
+                windows = (count - first).min(self.tile.scalars)
+                self._tile(k, o, stage, _Work(records + first * _FIELDS, windows, group, phase, panel, terms, sums))
+
+    def _list_windows(self, k: Builder, o: Operands, records: Pointer, first: Int, count: Int) -> None:
+        """A last tile that is not full repeats a window."""
+        layer, position = self.layer, [Variable(digit) for digit in first.digits(*o.output)]
+        with k.loop(count.ceil_div(self.tile.scalars) * self.tile.scalars) as i:
+            n, *at = (digit.value for digit in position)
+            corner = [a * s - pad for a, s, pad in zip(at, layer.stride, o.before, strict=True)]
+            at = [a * s for a, s in zip(at, layer.phases, strict=True)]
+            room = [(o.input[a] - (layer.kernel[a] - 1) * layer.dilation[a]).max(0) for a in range(3)]
+            z, y, x = (start.within(size) for start, size in zip(corner, room, strict=True))
+            source, is_inside = o.x.offset(n, 0, *corner), (z & y & x).as_int()
+            for field, value in enumerate([*corner, *at, source, o.y.offset(n, 0, *at), n, is_inside]):
+                records[i * _FIELDS + field] = value
+            carry = (i + 1 < count).as_int()
+            for digit, size in zip(position[:0:-1], o.output[::-1], strict=True):
+                wraps = (digit.value + carry).equals(size)
+                digit.value, carry = wraps.select(k.index(0), digit.value + carry), wraps.select(carry, k.index(0))
+            position[0].value += carry
+
+    def _tile(self, k: Builder, o: Operands, stage: OutputStage, work: _Work) -> None:
+        layer, records, shift = self.layer, work.records, work.phase.digits(*self.layer.phases[1:])
+        first_filter = work.panel * self.panel_width
+        filters = (layer.filters - first_filter).min(self.panel_width)
+        channel = work.group * layer.filters + first_filter
+
+        def outputs() -> Iterator[tuple[Int, Pointer, Int]]:
+            with k.loop(work.windows) as i:
+                record = records + i * _FIELDS
+                z, y, x = (record[_POSITION + a] + shift[a] < o.result[a] for a in range(3))
+                with k.when(z & y & x) if layer.spread else nullcontext():
+                    yield i, record, record[_TARGET] + o.y.offset(0, 0, *shift) + channel
+
+        with k.when(work.part.equals(0)):
+            stage.forget()
+            with k.when(k.argument("repair") > 0):
+                for _, _, offset in outputs():
+                    with k.loop(0, filters, k.lanes) as f:
+                        stage.note((o.y.pointer + offset + f).load(k.mask(0, filters - f)))
+            records[_IS_DUE] = stage.must_compute().as_int()
+        with k.when(records[_IS_DUE] > 0):
+            self._multiply(k, o, work, shift)
+            with k.when(work.part.equals(self._parts - 1)), k.loop(0, filters, k.lanes) as f:
+                bias, lanes = (o.bias + (channel + f)).load(), filters - f if layer.filters % k.lanes else k.lanes
+                for i, record, offset in outputs():
+                    total = (work.sums + (i * self.panel_width + f)).load() + bias
+                    stage.store(record[_SAMPLE], [first_filter + f], [offset + f], [total], lanes)
+
+    def _multiply(self, k: Builder, o: Operands, work: _Work, phase: Sequence[Int]) -> None:
+        layer, tile, width = self.layer, self.tile, self.panel_width
+        windows = [work.records + i * _FIELDS for i in range(tile.scalars)]
+        corners = [o.x.pointer + (work.group * layer.channels + window[_SOURCE]) for window in windows]
+        panel = (work.group * math.prod(layer.phases) + work.phase) * self.panels + work.panel
+        inside = sum((window[_IS_INSIDE] for window in windows), k.index(0)).equals(tile.scalars)
+        for is_inside in k.cases(inside) if self._is_short else [False]:
+            accumulators = Accumulators(k, tile.scalars, tile.vectors)
+            with k.loop(work.part * self._part_taps, ((work.part + 1) * self._part_taps).min(layer.taps)) as tap:
+                place = tap.digits(*layer.kernel[1:])
+                uses = [axis.uses(*pair) for axis, *pair in zip(layer.spread, phase, place, strict=False)]
+                with k.when(uses[0] & uses[1] & uses[2]) if uses else nullcontext():
+                    reach = [t * d for t, d in zip(place, layer.dilation, strict=True)]
+                    self._fetch_next(o, corners, offset := o.x.offset(0, 0, *reach))
+                    sources = [corner + offset for corner in corners]
+                    sources = sources if is_inside else self._padded(k, o, windows, sources, work.group, reach)
+                    for c in taps(k, layer.channels):
+                        row = o.weights + ((panel * layer.taps + tap) * layer.channels + c) * width
+                        accumulators.add([x + c for x in sources], [row + j * k.lanes for j in range(tile.vectors)])
+            for continues in k.cases(work.part > 0) if self._parts > 1 else [False]:
+                for i, j, total in accumulators:
+                    sums = work.sums + (i * width + j * k.lanes)
+                    sums.store(total + sums.load() if continues else total)
+
+    def _fetch_next(self, o: Operands, corners: Sequence[Pointer], offset: Int) -> None:
+        """What the next tile will read at this tap."""
+        offset += o.x.strides[4] * (self.tile.scalars * self.layer.stride[2])
+        for corner, line in product(
+            corners, range(0, min(self.layer.channels, 128), CACHE_LINE // self.dtype.itemsize)
+        ):
+            (corner + offset + line).prefetch(2)
+
+    def _padded(
+        self,
+        k: Builder,
+        o: Operands,
+        windows: Sequence[Pointer],
+        sources: Sequence[Pointer],
+        group: Int,
+        reach: Sequence[Int],
+    ) -> list[Pointer]:
+        """The sources of one tap, with zeros for those in the padding, and after any input stage."""
+        layer = self.layer
+        inside = ([(window[a] + reach[a]).within(o.input[a]) for a in range(3)] for window in windows)
+        exist = [z & y & x for z, y, x in inside]
+        if not layer.before:
+            return [e.select(source, k.pointer("zeros")) for e, source in zip(exist, sources, strict=True)]
+        staged = [section(k, "staged") + i * round_up(layer.channels, k.lanes) for i in range(len(windows))]
+        with k.loop(0, layer.channels, k.lanes) as c:
+            for window, exists, source, row in zip(windows, exist, sources, staged, strict=True):
+                mask = k.mask(0, exists.select(layer.channels - c, k.index(0)))
+                prepare = o.input_stage(window[_SAMPLE], group * layer.channels + c, across=True)
+                (row + c).store(prepare((source + c).load(mask), mask))
+        return staged

@@ -1,0 +1,151 @@
+"""From a convolution node to steps: choose a schedule, the stages that it takes on, and the layouts that it needs."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from voxelith.backends.common.steps import Step
+from voxelith.backends.cpu.kernels.conv.choice import REPACKED, SCARCE, Choice, choose, may_round
+from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
+from voxelith.backends.cpu.kernels.conv.fused_chains import BoundStage
+from voxelith.backends.cpu.kernels.conv.heads import MOST_CLASSES
+from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, Extent, Layer, Spread
+from voxelith.backends.cpu.kernels.conv.step import ConvStep, ConvTensors
+from voxelith.backends.cpu.kernels.copy import add_copy
+from voxelith.backends.cpu.kernels.working_layout import working_tensor
+from voxelith.backends.cpu.program import Program
+from voxelith.ops.conv import Conv, ConvTranspose
+from voxelith.ops.window import Axis
+from voxelith.plan.tensor import Tensor
+from voxelith.shapes.dtypes import FLOAT32, Array, DType, arithmetic
+from voxelith.shapes.rounding import ceil_div
+
+_MANY_WEIGHTS = 1 << 23
+_LEAST_MOMENT_VOXELS, _MOST_MOMENT_SAMPLES = 1 << 14, 64  # Each sample is then a launch.
+
+
+class ConvLowering:
+    """A regret is the extra cycles that a tensor's readers take if some axis is its contiguous one. They come in arrays
+    with an entry for each axis.
+    """
+
+    def __init__(
+        self, program: Program, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor, all_weights: int
+    ) -> None:
+        """x and y give only their shapes and dtypes. `all_weights` counts those of the whole network."""
+        self._program, self._rank, self._y = program, len(x.shape), y
+        self._copy_cycles, dtype = program.traffic(x, x), arithmetic(y.dtype)
+        self._layer, self._extent = as_layer(op, lift(x), w, lift(y))
+        rounds = "direct" not in (program.algorithm, op.algorithm) and self._may_round(w, dtype)
+        price = REPACKED if not w.is_constant else SCARCE if all_weights > _MANY_WEIGHTS else 0
+        self._choices = choose(program.target, dtype, self._layer, self._extent, rounds, price)
+        self._node_axes = {CHANNEL_AXIS: 1, WIDTH_AXIS: self._rank - 1}
+
+    def _may_round(self, w: Tensor, dtype: DType) -> bool:
+        if not w.is_constant or not w.size:
+            return may_round(self._layer, None)
+        if (key := (may_round, w.place, self._layer.channels)) not in self._program.packed:
+            self._program.packed[key] = may_round(self._layer, w.within().astype(dtype, copy=False))
+        return self._program.packed[key]
+
+    def regrets(self, result_regrets: Array) -> Array:
+        """Those of the input, from those of the output."""
+        least = min(self._cycles(choice, result_regrets) for choice in self._choices)
+        totals = np.full(self._rank, self._copy_cycles + least)
+        for choice in self._choices:
+            axis = self._node_axes[choice.best.source_axis]
+            totals[axis] = min(totals[axis], self._cycles(choice, result_regrets))
+        if self._layer.groups * self._layer.channels == 1:  # Any kernel reads one channel along its width.
+            totals[-1] = totals.min()
+        return np.asarray(totals - totals.min())
+
+    def choose(self, x: Tensor, result_regrets: Array) -> Choice:
+        return min(self._choices, key=lambda choice: self._cycles(choice, result_regrets) + self._conversion(choice, x))
+
+    def choose_for_head(self, x: Tensor, otherwise: Choice) -> Choice | None:
+        """One that can end in a softmax or arg-max, if that beats the other and a pass over the scores."""
+        if self._layer.groups > 1 or self._layer.filters > MOST_CLASSES or self._y.dtype != otherwise.best.dtype:
+            return None
+        able = (c for c in self._choices if isinstance(c.direct, DirectRows) and c.direct.result_axis == WIDTH_AXIS)
+        directs = [Choice(c.direct, c.direct, c.direct_cycles, c.direct_cycles) for c in able]
+        costs = {choice: choice.cycles + self._conversion(choice, x) for choice in directs}
+        limit = otherwise.cycles + self._conversion(otherwise, x) + self._program.traffic(self._y, self._y)
+        return min((choice for choice in directs if costs[choice] <= limit), key=costs.__getitem__, default=None)
+
+    def gains_from(self, choice: Choice, before: BoundStage, x: Tensor) -> bool:
+        """Whether an input stage, which may see an element several times, is cheaper than a pass of its own."""
+        per_vector = before.stage.formula.operations / self._program.target.fmas_per_cycle
+        repeats = choice.best.input_loads(self._extent) - x.size / choice.best.lanes
+        return x.dtype == choice.best.dtype and not before.whole and repeats * per_vector <= self._copy_cycles
+
+    @property
+    def gives_moments(self) -> bool:
+        is_large = math.prod(self._y.shape[2:]) >= _LEAST_MOMENT_VOXELS
+        return self._y.dtype == FLOAT32 and is_large and self._extent.batch <= _MOST_MOMENT_SAMPLES
+
+    def place(
+        self, choice: Choice, like: Tensor, wanted: Tensor | None, after: BoundStage | None = None
+    ) -> Tensor | None:
+        """For the result: `wanted`, if its layout suits. None if the stage's whole operands cannot share the layout."""
+        axis, whole = choice.best.result_axis, after.whole if after else ()
+        if whole and axis != choice.best.vector_axis:
+            return None
+        if wanted and _suits(wanted, axis):
+            y = wanted
+        elif whole and whole[0].is_compact and _suits(whole[0], axis):
+            y = Tensor(like.shape, whole[0].strides, like.dtype)
+        else:
+            y = working_tensor(like, axis == CHANNEL_AXIS)
+        return y if all(operand.is_laid_out_as(y) for operand in whole) else None
+
+    def add_steps(self, choice: Choice, tensors: ConvTensors, head: str | None = None) -> None:
+        program, x, axis = self._program, tensors.x, choice.best.source_axis
+        source = x if _suits(x, axis) else working_tensor(x, axis == CHANNEL_AXIS and x.shape[1] > 1)
+        add_copy(program, x, source)
+        before, after = (bound.stage if bound else None for bound in (tensors.before, tensors.after))
+        layer = replace(
+            self._layer, before=before, after=after, moments=bool(tensors.moments), head=head, result=tensors.y.dtype
+        )
+        best = replace(choice.best, layer=layer)
+        direct = best if choice.direct is choice.best else replace(choice.direct, layer=layer)
+        tensors = replace(tensors, x=lift(source), y=lift(tensors.y))
+        step = ConvStep(program, best, direct, self._extent, tensors)
+        parts = [before and before.formula, best.describe(), after and after.formula, layer.moments and "moments", head]
+        description, work = " + ".join(map(str, filter(None, parts))), best.multiply_adds(self._extent)
+        program.steps.append(Step(description, step.tensors, step.scratch_bytes, choice.cycles, step.run, work))
+
+    def _cycles(self, choice: Choice, result_regrets: Array) -> float:
+        return choice.cycles + float(result_regrets[self._node_axes[choice.best.result_axis]])
+
+    def _conversion(self, choice: Choice, x: Tensor) -> float:
+        return 0 if _suits(x, choice.best.source_axis) else self._copy_cycles
+
+
+def lift(x: Tensor) -> Tensor:
+    """As (n, c, z, y, x), with the spatial axes that a 1-D or 2-D tensor lacks."""
+    return x.with_unit_axes(2, 5 - len(x.shape))
+
+
+def as_layer(op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor) -> tuple[Layer, Extent]:
+    """x and y are lifted, and w is not."""
+    missing, ones = 5 - len(w.shape), (1, 1, 1)
+    kernel, channels, filters = (1,) * missing + w.shape[2:], x.shape[1] // op.groups, y.shape[1] // op.groups
+    axes = [Axis()] * missing + [op.window.axis(index) for index in range(3 - missing)]
+    stride = tuple(axis.stride for axis in axes)
+    fine = y if isinstance(op, ConvTranspose) else x
+    pads = tuple(axes[index].pads(fine.shape[2 + index], kernel[index])[0] for index in range(3))
+    if isinstance(op, Conv):
+        dilation = tuple(axis.dilation if size > 1 else 1 for axis, size in zip(axes, kernel, strict=True))
+        layer = Layer(op.groups, channels, filters, kernel, stride, dilation, x.dtype, y.dtype)
+        return layer, Extent(x.shape[0], x.shape[2:], y.shape[2:], pads)
+    # Output o meets input (o + pad - tap) / stride, so window p begins this far before input p.
+    before = tuple((taps - 1 - pad) // s for taps, pad, s in zip(kernel, pads, stride, strict=True))
+    spread = tuple(Spread(s, taps, pad + n * s) for s, taps, pad, n in zip(stride, kernel, pads, before, strict=True))
+    layer = Layer(op.groups, channels, filters, tuple(a.window for a in spread), ones, ones, x.dtype, y.dtype, spread)
+    return layer, Extent(x.shape[0], x.shape[2:], tuple(map(ceil_div, y.shape[2:], stride)), before)
+
+
+def _suits(x: Tensor, vector_axis: int) -> bool:
+    """A single channel is contiguous in any layout, but it is fast to walk only if its width is contiguous too."""
+    return x.is_contiguous_along(1 if vector_axis == CHANNEL_AXIS and x.shape[1] > 1 else -1)

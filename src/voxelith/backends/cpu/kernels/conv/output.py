@@ -1,0 +1,123 @@
+"""The output stage of a convolution: all that happens between a finished sum and memory.
+
+In order: the check for sums that are not finite, the layer's chain of elementwise ops, its moments, and the store.
+
+Winograd spreads a NaN or an infinity over its whole tile. So its kernels store NaN wherever a sum is not finite, and
+raise a flag; the direct kernel then runs in repair mode, and computes again only the blocks that hold a NaN.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import groupby
+
+from voxelith.backends.common.folds import SUM
+from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
+from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, ConvSchedule, Operands
+from voxelith.backends.cpu.kernels.folds import across_lanes
+from voxelith.backends.cpu.schedule import section
+from voxelith.shapes.dtypes import FLOAT64
+
+
+@contextmanager
+def output_stage(
+    k: Builder, schedule: ConvSchedule, o: Operands, task: Int, group: Int, ahead: Index
+) -> Iterator["OutputStage"]:
+    """For one task, which keeps to one group. After a store, a later one goes `ahead` elements further on."""
+    stage, layer = OutputStage(k, schedule, o, group, ahead), schedule.layer
+    if layer.moments:
+        with k.loop(0, 2 * schedule.moment_cells, k.lanes) as index:
+            (section(k, "moments", FLOAT64) + index).store(k.vector(0, FLOAT64))
+    yield stage
+    if layer.moments:
+        with k.loops(2, layer.filters) as (power, f):
+            cell = section(k, "moments", FLOAT64) + power * schedule.moment_cells
+            total = (cell + f).splat() if stage.across else across_lanes(SUM, [(cell + f * k.lanes).load()])[0]
+            (k.pointer("records", FLOAT64) + ((task * 2 + power) * layer.filters + f)).store(total, None, 0)
+
+
+class OutputStage:
+    def __init__(self, k: Builder, schedule: ConvSchedule, o: Operands, group: Int, ahead: Index) -> None:
+        self._k, self._layer, self._y, self._ahead = k, schedule.layer, o.y.pointer, ahead
+        self._first_filter, self._cells = group * schedule.layer.filters, schedule.moment_cells
+        self.across = schedule.vector_axis == CHANNEL_AXIS
+        names = schedule.layer.after.whole if schedule.layer.after else ()
+        self._whole = [k.pointer(f"after {index}", schedule.layer.result) for index in range(len(names))]
+        self._noted = Variable(k.vector(0))  # 0 times everything noted: NaN as soon as anything is not finite
+
+    def note(self, value: Vector) -> None:
+        self._noted.value = value.fma(0, self._noted.value)
+
+    def mark(self, sums: Sequence[Vector]) -> list[Vector]:
+        """Note the sums, and if the layer can be repaired, turn infinities into NaN."""
+        self.note(sum(sums[1:], sums[0]))
+        return [value.fma(0, value) if self._layer.is_repairable else value for value in sums]
+
+    def raise_flag(self) -> None:
+        with self._k.when(self._noted.value.is_nan().any()):
+            self._k.pointer("flag")[0] = 1
+
+    def forget(self) -> None:
+        self._noted.value = self._k.vector(0)
+
+    def must_compute(self) -> Condition:
+        """For a direct kernel that, in repair mode, has noted the present contents of its block."""
+        return self._k.argument("repair").equals(0) | self._noted.value.is_nan().any()
+
+    def finish(self, sample: Int, f: Index, value: Vector, whole: Sequence[Vector] = ()) -> Vector:
+        """The layer's chain, for this filter of the group."""
+        after = self._layer.after
+        return (
+            after.at(self._k, "after", sample, self._first_filter + f, self.across)(value, *whole) if after else value
+        )
+
+    def store(
+        self,
+        sample: Int,
+        filters: Sequence[Index],
+        offsets: Sequence[Int],
+        sums: Sequence[Vector],
+        lanes: Index,
+        exist: Sequence[Condition] = (),
+    ) -> None:
+        """The first `lanes` lanes of each. With `exist`, those from some point on may be missing, at safe offsets."""
+        k, is_full = self._k, self._k.index(lanes) > self._k.lanes - 1
+        values = [] if self._whole else [self.finish(sample, f, total) for f, total in zip(filters, sums, strict=True)]
+        for is_whole in k.cases(is_full & exist[-1] if exist else is_full):
+            for mask in [None] if is_whole else k.masks(0, lanes) if exist else [k.mask(0, lanes)]:
+                if self._whole:
+                    operands = ([self._load(tensor + offset, mask) for tensor in self._whole] for offset in offsets)
+                    values = [self.finish(sample, *each) for each in zip(filters, sums, operands, strict=True)]
+                missing = () if is_whole else exist
+                if self._layer.moments:
+                    counted = [v.where(e.lanes(), 0) for v, e in zip(values, missing, strict=False)] or values
+                    self.count(filters, [value.where(mask, 0) for value in counted])
+                self.write(offsets, values, mask, missing)
+
+    def write(
+        self, offsets: Sequence[Int], values: Sequence[Vector], mask: Condition | None, exist: Sequence[Condition] = ()
+    ) -> None:
+        k = self._k
+        for streams in k.cases(k.argument("stream") > 0) if mask is None and not exist else [False]:
+            for index, (offset, value) in enumerate(zip(offsets, values, strict=True)):
+                with k.when(exist[index]) if exist else nullcontext():
+                    if streams:
+                        (self._y + offset).stream(value)
+                    else:
+                        # Stores wait for their lines one after another, and prefetches do not.
+                        (self._y + offset + self._ahead).prefetch(2)
+                        (self._y + offset).store(value, mask)
+
+    def _load(self, place: Pointer, mask: Condition | None) -> Vector:
+        (place + self._ahead).prefetch(2)
+        return place.load(mask)
+
+    def count(self, filters: Sequence[Index], values: Sequence[Vector]) -> None:
+        """Sums and sums of squares, lane by lane. In float64 those of float32 leave a variance enough digits."""
+        k = self._k
+        for f, pairs in groupby(zip(filters, values, strict=True), lambda pair: pair[0]):
+            cell = section(k, "moments", FLOAT64) + f * (1 if self.across else k.lanes)
+            total, squares = cell.load(), (cell + self._cells).load()
+            for wide in (value.astype(FLOAT64) for _, value in pairs):
+                total, squares = total + wide, wide.fma(wide, squares)
+            cell.store(total)
+            (cell + self._cells).store(squares)

@@ -1,0 +1,96 @@
+"""The micro-kernel under all four convolutions: a sum of outer products, held in registers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from voxelith.backends.cpu.builder import Builder, Index, Int, Pointer, Variable, Vector
+from voxelith.backends.cpu.kernels.conv.layer import Tile
+from voxelith.backends.cpu.targets import Target
+from voxelith.shapes.rounding import ceil_div, even_share
+
+# Rounding error grows with the length of a sum, so one chain of additions takes about this many terms at most.
+LONGEST_CHAIN = 2048
+
+_MOST_UNROLLED_TAPS = 7
+
+
+class Accumulators:
+    """sums[i][j] += scalar i * vector j. The shorter side is held in registers while the other passes through one."""
+
+    def __init__(self, k: Builder, scalars: int, vectors: int) -> None:
+        self._sums = [[Variable(k.vector(0)) for _ in range(vectors)] for _ in range(scalars)]
+        self._columns = [list(column) for column in zip(*self._sums, strict=True)]
+
+    def add(self, scalars: Sequence[Pointer], vectors: Sequence[Pointer]) -> None:
+        held: Sequence[Vector]
+        if len(vectors) <= len(scalars):
+            held, passing, lines = [p.load() for p in vectors], (p.splat() for p in scalars), self._sums
+        else:
+            held, passing, lines = [p.splat() for p in scalars], (p.load() for p in vectors), self._columns
+        for line, value in zip(lines, passing, strict=True):
+            for total, other in zip(line, held, strict=True):
+                total.value = value.fma(other, total.value)
+        held[0].k.keep_order()
+
+    def __iter__(self) -> Iterator[tuple[int, int, Vector]]:
+        return ((i, j, total.value) for i, row in enumerate(self._sums) for j, total in enumerate(row))
+
+
+@contextmanager
+def blocked_sum(k: Builder, sums: Pointer, tile: Tile, blocks: int) -> Iterator[tuple[Int, Accumulators]]:
+    """A loop over the blocks of a long sum. Each starts from zero, and their totals gather in sums[i][j]."""
+    places = [[sums + (i * tile.vectors + j) * k.lanes for j in range(tile.vectors)] for i in range(tile.scalars)]
+    if blocks != 1:
+        with k.loop(tile.scalars * tile.vectors) as index:
+            (sums + index * k.lanes).store(k.vector(0))
+    with k.loop(blocks) as block:
+        accumulators = Accumulators(k, tile.scalars, tile.vectors)
+        yield block, accumulators
+        for i, j, total in accumulators:
+            places[i][j].store(total + places[i][j].load() if blocks != 1 else total)
+
+
+def taps(k: Builder, count: int) -> Iterator[Index]:
+    """Unrolled when there are few."""
+    if count <= _MOST_UNROLLED_TAPS:
+        yield from range(count)
+    else:
+        with k.loop(count) as tap:
+            yield tap
+
+
+def _fits(target: Target, tile: Tile) -> bool:
+    product = 1 if target.fmas_per_cycle < 2 else 0  # With no FMA instruction, the product needs a register too.
+    # Without these, LLVM spills an accumulator.
+    spare = 2 if target.architecture == "aarch64" or (target.registers > 16 and tile.vectors > 2) else 0
+    return tile.scalars * tile.vectors + min(tile.scalars, tile.vectors) + 1 + product + spare <= target.registers
+
+
+# Vectors along the width: the scalars are weights, a few filters at a time.
+
+
+def row_tiles(target: Target, filters: int) -> list[Tile]:
+    tiles = []
+    for vectors in (2, 3, 4, 6):
+        most = max(scalars for scalars in range(1, 13) if _fits(target, Tile(scalars, vectors)))
+        tiles.append(Tile(even_share(filters, most), vectors))
+    return tiles
+
+
+def filter_runs(filters: int, tile: Tile) -> list[tuple[int, int, int]]:
+    """(start, stop, size) of runs of equal tiles that cover the filters exactly. Sizes differ by one at most."""
+    count = ceil_div(filters, tile.scalars)
+    size, larger = divmod(filters, count)
+    runs = [(0, larger * (size + 1), size + 1), (larger * (size + 1), filters, size)]
+    return [run for run in runs if run[0] < run[1]]
+
+
+# Vectors along the filters: the scalars are inputs, a few voxels at a time.
+
+
+def channel_tiles(target: Target, filter_vectors: int, most_scalars: int) -> list[Tile]:
+    tiles = []
+    for vectors in range(1, min(filter_vectors, 4) + 1):
+        most = max(scalars for scalars in range(1, most_scalars + 1) if _fits(target, Tile(scalars, vectors)))
+        tiles.append(Tile(most, vectors))
+    return tiles

@@ -1,0 +1,160 @@
+"""Winograd's F(m, r) along one axis: m outputs of an r-tap filter from n = m + r - 1 products.
+
+    y = Aᵀ ((G w) ⊙ (Bᵀ x))
+
+This is the transpose of multiplying two polynomials by evaluation and interpolation: A and G evaluate at n points, and
+B interpolates. A dilated convolution is an undilated one on each interleaved sub-grid, so a tile reads with a step.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from math import prod
+from typing import TypeAlias
+
+import numpy as np
+
+from voxelith.backends.cpu.builder import Int, Vector
+from voxelith.shapes.rounding import ceil_div
+
+Matrix: TypeAlias = list[list[Fraction]]
+
+# The points are 0, then p and -p for each of these, then infinity. 2/3 and 3/2 cost the same as the usual 1 and 2,
+# and cut the worst error tenfold.
+_PAIRS = {4: (Fraction(1),), 6: (Fraction(2, 3), Fraction(3, 2))}
+
+
+@dataclass(frozen=True)
+class Transform:
+    outputs: int
+    taps: int
+
+    @property
+    def points(self) -> int:
+        return self.outputs + self.taps - 1
+
+    @property
+    def middle_tap(self) -> int:
+        return self.taps // 2
+
+    @property
+    def forward_operations(self) -> int:
+        return {1: 0, 4: 4, 6: 12}[self.points]
+
+    @property
+    def backward_operations(self) -> int:
+        return 0 if self.points == 1 else (self.points - 2) * (2 + self.outputs) // 2
+
+    def __str__(self) -> str:
+        return f"F({self.outputs},{self.taps})"
+
+    @cached_property
+    def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
+        """Aᵀ, G and Bᵀ, exactly. The denominators of interpolation go into G, which is applied only once."""
+        if self.points == 1:
+            return [[Fraction(1)]], [[Fraction(1)]], [[Fraction(1)]]
+        finite = [Fraction(0), *(sign * p for p in _PAIRS[self.points] for sign in (1, -1))]
+
+        def evaluate(terms: int) -> Matrix:
+            at_infinity = [Fraction(power == terms - 1) for power in range(terms)]
+            return [*([p**power for power in range(terms)] for p in finite), at_infinity]
+
+        scales = [*(prod(p - q for q in finite if q != p) for p in finite), 1]
+        g = [[entry / scale for entry in row] for row, scale in zip(evaluate(self.taps), scales, strict=True)]
+        b = [*([*_with_roots([q for q in finite if q != p]), Fraction(0)] for p in finite), _with_roots(finite)]
+        return _transposed(evaluate(self.outputs)), g, b
+
+    def forward(self, x: Sequence[Vector]) -> list[Vector]:
+        """Bᵀ x. The rows of p and -p are even ± odd, with the same two halves."""
+        if self.points == 1:
+            return list(x)
+        first, *middle, last = self.matrices[2]
+        result = [_combine(first, x)]
+        for row in middle[::2]:
+            scale = row[-3]
+            even, odd = _combine(row[::2], x[::2]), _combine([entry / scale for entry in row[1::2]], x[1::2])
+            result += [_add(even, scale, odd), _add(even, -scale, odd)]
+        return [*result, _combine(last, x)]
+
+    def backward(self, m: Sequence[Vector]) -> list[Vector]:
+        """Aᵀ m"""
+        return list(m) if self.points == 1 else _summed(self.matrices[0], m)
+
+    def weigh(self, w: Sequence[Vector]) -> list[Vector]:
+        """G w"""
+        return _evaluated(self.matrices[1], w)
+
+    def spread(self, dy: Sequence[Vector]) -> list[Vector]:
+        """A dy, the adjoint of `backward`."""
+        return list(dy) if self.points == 1 else _evaluated(_transposed(self.matrices[0]), dy)
+
+    def collect(self, m: Sequence[Vector]) -> list[Vector]:
+        """Gᵀ m, the adjoint of `weigh`."""
+        return _summed(_transposed(self.matrices[1]), m)
+
+    def tiling(self, size: int, dilation: int) -> tuple[int, int, int]:
+        """For `tile_start`: all tiles, those of the longest sub-grids, and how many sub-grids are that long."""
+        longest = ceil_div(size, self.outputs * dilation)
+        long_grids = min(dilation, size - (longest - 1) * self.outputs * dilation)
+        return (longest - 1) * dilation + long_grids, longest, long_grids
+
+    def tile_start(self, tile: Int, tiling: Sequence[Int], dilation: int) -> Int:
+        """A tile's first output. Tiles are numbered one sub-grid after another, since neighbours there share input."""
+        if dilation == 1:
+            return tile * self.outputs
+        _, longest, long_grids = tiling
+        is_long = tile < longest * long_grids
+        # The remaining sub-grids are one tile shorter.
+        grid, index = is_long.select(tile, tile - long_grids).digits(is_long.select(longest, longest - 1))
+        return grid + index * (self.outputs * dilation)
+
+
+IDENTITY = Transform(1, 1)
+
+# By kernel size, the larger tile first.
+TRANSFORMS = {1: (IDENTITY,), 3: (Transform(4, 3), Transform(2, 3)), 4: (Transform(3, 4),), 5: (Transform(2, 5),)}
+
+
+def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
+    """The monic polynomial with these roots, lowest power first."""
+    return list(map(Fraction, np.poly(np.array(roots))[::-1]))
+
+
+def _transposed(matrix: Matrix) -> Matrix:
+    return [list(column) for column in zip(*matrix, strict=True)]
+
+
+def _evaluated(matrix: Matrix, terms: Sequence[Vector]) -> list[Vector]:
+    """The rows of p and -p are even ± odd."""
+    first, *middle, last = matrix
+    halves = [(_combine(row[::2], terms[::2]), _combine(row[1::2], terms[1::2])) for row in middle[::2]]
+    return [
+        _combine(first, terms),
+        *(v for even, odd in halves for v in (even + odd, even - odd)),
+        _combine(last, terms),
+    ]
+
+
+def _summed(matrix: Matrix, m: Sequence[Vector]) -> list[Vector]:
+    """Even rows need only the sum at p and -p, and odd rows only the difference."""
+    pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
+    halves = [m[0], *(a + b for a, b in pairs), m[-1]], [m[0], *(a - b for a, b in pairs), m[-1]]
+    return [_combine([row[0], *row[1:-1:2], row[-1]], halves[i % 2]) for i, row in enumerate(matrix)]
+
+
+def _combine(coefficients: Sequence[Fraction], values: Sequence[Vector]) -> Vector:
+    (first, total), *rest = sorted(
+        ((c, v) for c, v in zip(coefficients, values, strict=True) if c), key=lambda t: t[0] != 1
+    )
+    if first != 1:
+        total *= float(first)
+    for coefficient, value in rest:
+        total = _add(total, coefficient, value)
+    return total
+
+
+def _add(total: Vector, coefficient: Fraction, value: Vector) -> Vector:
+    if abs(coefficient) == 1:
+        return total + value if coefficient == 1 else total - value
+    return value.fma(float(coefficient), total)

@@ -1,0 +1,217 @@
+"""Winograd on depth and height, with vectors along the width: the scheme for few channels.
+
+The width's taps stay direct, as unaligned loads, so no channel is padded and no lane is shuffled. A tile here is a
+line: 4 × 4 output rows, over a span of the width. A slot is indexed [channel][line][column], with each line between
+its halos, and keeps the alignment that the columns have in the input.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+from voxelith.backends.cpu.builder import Builder, Int, Variable
+from voxelith.backends.cpu.kernels.conv.costs import row_step_cycles, spill_cycles
+from voxelith.backends.cpu.kernels.conv.layer import WIDTH_AXIS, Extent, Operands
+from voxelith.backends.cpu.kernels.conv.output import OutputStage, output_stage
+from voxelith.backends.cpu.kernels.conv.packing import pack_for_rows, transform_weights
+from voxelith.backends.cpu.kernels.conv.product import Accumulators, filter_runs, taps
+from voxelith.backends.cpu.kernels.conv.winograd import Visitor, WinogradSchedule
+from voxelith.backends.cpu.schedule import Launch, section
+from voxelith.plan.tensor import CACHE_LINE, Tensor, odd_lines
+from voxelith.shapes.dtypes import Array
+from voxelith.shapes.rounding import ceil_div, even_share, round_up
+
+LONGEST_HALO = 128
+
+_CACHE_SHARE = 0.3  # for the slots; the rest is for the input on its way in
+_MOST_BLOCK_VECTORS = 48
+_SPAN_START_VECTORS = 3  # what it costs to start on new rows of memory
+
+
+@dataclass(frozen=True)
+class Blocking:
+    span: int  # vectors of output in a line
+    pitch: int  # vectors from one line to the next in a slot
+    lines: int  # in a block
+
+
+@dataclass(frozen=True)
+class _Task:
+    """Inside the kernel."""
+
+    o: Operands
+    stage: OutputStage
+    group: Int
+    x: Int  # the first output column
+    span: Int
+    pitch: Int  # in elements
+
+
+@dataclass(frozen=True)
+class WinogradRows(WinogradSchedule):
+    padding: int  # before the width
+
+    vector_axis = WIDTH_AXIS
+
+    def pack(self, weights: Array) -> Array:
+        layer = self.layer
+        points = transform_weights(weights.transpose(3, 4, 0, 1, 2, 5), self.transforms)
+        return pack_for_rows(points.swapaxes(0, 1).reshape(layer.groups, self.products, layer.filters, -1), self.tile)
+
+    @property
+    def packed_weights(self) -> int:
+        return self.layer.groups * self.products * self.layer.filters * self.layer.channels * self.layer.kernel[2]
+
+    @property
+    def _lead(self) -> int:
+        """Vectors of halo before a line's span."""
+        return ceil_div(self.padding, self.lanes)
+
+    @property
+    def _trail(self) -> int:
+        return ceil_div(max((self.layer.kernel[2] - 1) * self.layer.dilation[2] - self.padding, 0), self.lanes)
+
+    @property
+    def _rows(self) -> int:
+        """In a slot, which holds first channels and then filters."""
+        return max(self.layer.channels, self.layer.filters)
+
+    @property
+    def _capacity(self) -> int:
+        """Vectors in one row of a slot."""
+        halo, column_bytes = self._lead + self._trail, (self.products + 1) * self._rows * self.target.vector_bytes
+        fitting = int(self.target.cache_bytes * _CACHE_SHARE) // column_bytes
+        return max(min(fitting, _MOST_BLOCK_VECTORS + halo), 2 * self.tile.vectors + 2 * halo) | 1
+
+    @property
+    def _slot(self) -> int:
+        return odd_lines(self._rows * self._capacity * self.lanes, self.dtype)
+
+    def blockings(self, extent: Extent) -> list[Blocking]:
+        halo, width = self._lead + self._trail, ceil_div(extent.output[2], self.lanes)
+        options = []
+        for span in sorted({even_share(width, most) for most in range(1, self._capacity - halo + 1)}):
+            # Where both halos are padding, one line's trail is the next one's lead.
+            shares = span == width and extent.input[2] <= span * self.lanes
+            pitch = span + (max(self._lead, self._trail) if shares else halo)
+            most_lines = min((self._capacity - span - halo) // pitch + 1, self.tile_count(extent))
+            options += [Blocking(span, pitch, lines) for lines in range(1, most_lines + 1)]
+        return options
+
+    def _blocking(self, extent: Extent) -> Blocking:
+        return min(self.blockings(extent), key=partial(self._cycles, extent))
+
+    def cycles(self, extent: Extent) -> float:
+        return self._cycles(extent, self._blocking(extent))
+
+    def _cycles(self, extent: Extent, blocking: Blocking) -> float:
+        layer, width = self.layer, ceil_div(extent.output[2], self.lanes)
+        spans = ceil_div(width, blocking.span)
+        forward, backward = (arithmetic + 2 * self.points for arithmetic in self.transform_cycles)
+        written = width + spans * _SPAN_START_VECTORS
+        read = written + (spans - 1) * (self._lead + self._trail)
+        transforms = layer.channels * read * forward + layer.filters * written * backward
+
+        step = row_step_cycles(self.target, self.tile, layer.filters, layer.kernel[2])
+        per_vector = self.products * (layer.channels * layer.kernel[2] * step + 2 * layer.filters)
+        products = round_up(blocking.lines * blocking.span, self.tile.vectors) * per_vector
+        slot_bytes = self.products * self._rows * blocking.lines * blocking.pitch * self.target.vector_bytes
+        spills = spill_cycles(self.target, slot_bytes, self.packed_weights // layer.groups * self.dtype.itemsize)
+        return layer.groups * self.tile_count(extent) * (transforms + spans * (products + spills) / blocking.lines)
+
+    def input_loads(self, extent: Extent) -> float:
+        vectors = ceil_div(extent.output[2], self.lanes) + self._lead + self._trail
+        return self.layer.groups * self.layer.channels * self.tile_count(extent) * self.points * vectors
+
+    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
+        blocking, groups = self._blocking(extent), self.layer.groups
+        spans = ceil_div(extent.output[2], blocking.span * self.lanes)
+        shares, tiles = self.share_tiles(extent, blocking.lines, groups * spans, threads)
+        grid = (groups, shares, spans)
+        arguments = {**self.arguments(extent, x, y), **tiles, "grid": grid, "line": (blocking.span, blocking.pitch)}
+        sections = {
+            "slots": (self.products + 1) * self._slot,
+            "places": 2 * blocking.lines * blocking.span * 8 // self.dtype.itemsize,
+        }
+        return self.new_launch(math.prod(grid), arguments, sections)
+
+    def generate(self, k: Builder) -> None:
+        o = Operands(k, self.layer)
+        most_span, pitch = k.argument_list("line", 2)
+        with k.denormals_flushed(), k.tasks() as index:
+            group, share, column_block = index.digits(*k.argument_list("grid", 3)[1:])
+            x = column_block * most_span * k.lanes
+            span = (o.output[2] - x).ceil_div(k.lanes).min(most_span)
+            with output_stage(k, self, o, index, group, o.y.strides[1]) as stage:
+                task = _Task(o, stage, group, x, span, pitch * k.lanes)
+                self.pipeline(k, share, partial(self._exchange, k, task), partial(self._multiply, k, task))
+                stage.raise_flag()
+
+    def _exchange(self, k: Builder, task: _Task, old: Visitor, new: Visitor, place: Int) -> None:
+        layer, o = self.layer, task.o
+        outputs, inputs = self.output_plane(o, old), self.input_plane(o, new)
+
+        # Halo vectors that are all padding are written by a task's first block only: products never land on them.
+        columns = task.span * k.lanes
+        start, stop = k.index(-self._lead * k.lanes), columns + self._trail * k.lanes
+        start = old.exists.select(start.max(0 - task.x), start)
+        stop = old.exists.select(stop.min((o.input[2] - task.x).max(columns)), stop)
+
+        slots = section(k, "slots") + (place * task.pitch + self._lead * k.lanes)
+        with k.loop(self._rows) as c, k.loop(start, stop, k.lanes) as column:
+            x, points = task.x + column, slots + (c * (self._capacity * k.lanes) + column)
+            with k.when(old.exists & (c < layer.filters) & column.within(columns)):
+                f = task.group * layer.filters + c
+                y, bias = o.y.offset(old.batch, f) + x, (o.bias + f).splat()
+                bias += (points + self.points * self._slot).load()
+                outputs.backward(points, self._slot, old, c, y, bias, o.output[2] - x, task.stage)
+            with k.when(new.exists & (c < layer.channels)):
+                source = o.x.at(new.batch, task.group * layer.channels + c) + x
+                prepare = o.input_stage(new.batch, task.group * layer.channels + c, across=False)
+                for mask in k.masks(0 - x, o.input[2] - x):
+                    baseline = inputs.baseline(source, mask, new.exists, prepare)
+                    (points + self.products * self._slot).store(baseline)
+                    for point, value in inputs.forward(source, mask, new.exists, prepare, baseline):
+                        (points + (point + 1) * self._slot).store(value)
+
+    def _list_vectors(self, k: Builder, task: _Task, first_line: Int, lines: Int) -> None:
+        """For each vector of the block: its offset in a slot, and the offset in x of its twin in the next block."""
+        o, places = task.o, section(k, "places")
+        with k.loop(lines) as line:
+            later = self.visitor(k, first_line + lines + line, 0, k.argument_list("tiles", 3)[2])
+            z, y = (at - pad for at, pad in zip(later.corner, o.before, strict=False))
+            twin = o.x.offset(later.batch, task.group * self.layer.channels, z, y) + task.x
+            with k.loop(task.span) as vector:
+                places[2 * (line * task.span + vector)] = line * task.pitch + vector * k.lanes
+                places[2 * (line * task.span + vector) + 1] = twin + vector * k.lanes
+
+    def _multiply(self, k: Builder, task: _Task, first_line: Int, lines: Int) -> None:
+        """The products, which also fetch the next block's input: it has one vector for each that they read."""
+        self._list_vectors(k, task, first_line, lines)
+        layer, o, vectors, places = self.layer, task.o, self.tile.vectors, section(k, "places")
+        count, width, row = lines * task.span, layer.kernel[2], self._capacity * k.lanes
+        # The passes over a tile's vectors, one for each tile of filters, share the cache lines to fetch.
+        passes, per_line = ceil_div(layer.filters, self.tile.scalars), CACHE_LINE // self.target.vector_bytes
+        fetches = ceil_div(ceil_div(vectors, per_line), passes)
+        with k.loop(self.products) as point, k.loop(0, count, vectors) as first:
+            slot = section(k, "slots") + (point * self._slot + self._lead * k.lanes)
+            last = (first + vectors).min(count) - 1  # A tile that is not full repeats it.
+            targets = [slot + places[2 * (first + j).min(last)] for j in range(vectors)]
+            a, b = point.min(self.points - 1).digits(self.transforms[1].points)
+            upcoming, turn = o.x.at(0, 0, a * layer.dilation[0], b * layer.dilation[1]), Variable(first)
+            for start, stop, size in filter_runs(layer.filters, self.tile):
+                with k.loop(start, stop, size) as f:
+                    twins = [upcoming + places[2 * (turn.value + i * per_line).min(last) + 1] for i in range(fetches)]
+                    turn.value += fetches * per_line
+                    filter_row = (task.group * self.products + point) * layer.filters + f
+                    weights = o.weights + filter_row * (layer.channels * width)
+                    accumulators = Accumulators(k, size, vectors)
+                    with k.loop(layer.channels) as c:
+                        for twin in twins:
+                            (twin + o.x.offset(0, c)).prefetch(2)
+                        for tap in taps(k, width):
+                            scalars = weights + (c * width + tap) * size
+                            offset = c * row + (tap * layer.dilation[2] + (self._slot - self.padding))
+                            accumulators.add([scalars + i for i in range(size)], [x + offset for x in targets])
+                    for i, j, total in accumulators:
+                        (targets[j] + (f + i) * row).store(total)

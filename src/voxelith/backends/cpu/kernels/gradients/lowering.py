@@ -1,0 +1,147 @@
+"""From a weight gradient's node to steps: the cheapest kernel, its layout, and how its sum is shared among tasks."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+
+import numpy as np
+
+from voxelith.backends.common.folds import SUM
+from voxelith.backends.common.steps import Step
+from voxelith.backends.cpu.kernels.contraction import add_weight_gradient
+from voxelith.backends.cpu.kernels.conv.choice import may_round
+from voxelith.backends.cpu.kernels.conv.layer import Extent, Layer
+from voxelith.backends.cpu.kernels.conv.lowering import as_layer, lift
+from voxelith.backends.cpu.kernels.conv.product import channel_tiles
+from voxelith.backends.cpu.kernels.conv.transforms import IDENTITY, TRANSFORMS
+from voxelith.backends.cpu.kernels.copy import add_copy
+from voxelith.backends.cpu.kernels.gradients.channels import ChannelGradient
+from voxelith.backends.cpu.kernels.gradients.depthwise import DepthwiseGradient, suits_depthwise
+from voxelith.backends.cpu.kernels.gradients.parts import two_parts
+from voxelith.backends.cpu.kernels.reductions import add_reduction
+from voxelith.backends.cpu.kernels.working_layout import working_tensor
+from voxelith.backends.cpu.program import Program
+from voxelith.backends.cpu.schedule import Frame
+from voxelith.backends.cpu.targets import Target
+from voxelith.ops.conv import Conv, WeightGradient
+from voxelith.plan.tensor import Tensor
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64, Array, DType, arithmetic
+from voxelith.shapes.rounding import ceil_div, even_share, round_up
+
+Gradient = ChannelGradient | DepthwiseGradient
+
+_MOST_TAPS, _MOST_SCALARS, _TASK_WIDTHS = 512, 12, (32, 64)
+_ENOUGH_TASKS = 64
+_LEAST_SHARE_CYCLES, _SHARE_CYCLES_PER_WEIGHT = 4e6, 200  # A share also has sums to write and to add.
+_LEAST_MULTIPLY_ADDS = 1 << 20  # For fewer, the contraction's one kernel saves more in compiling.
+_MOST_COPIED_BYTES = 1 << 26  # of the operands, for a change of layout. More are taken in parts.
+
+
+class GradientLowering:
+    """x, dy and dw give only their shapes and dtypes. A contraction can take the place of any schedule."""
+
+    def __init__(self, program: Program, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
+        self._program, self._op, self._schedule, width = program, op, None, len(x.shape) - 1
+        self._layer, self._extent = layer, extent = as_layer(Conv(op.window, op.groups), lift(x), dw, lift(dy))
+        work, dtype = dw.size * extent.voxels, arithmetic(dw.dtype)
+        # A contraction packs each input once for each tap, and few filters do not repay that.
+        share = 1.2 + 4 * layer.stride[2] / min(layer.filters, 64)
+        self._options, self._axis = {width: share * work / program.target.lanes(dtype)}, width  # cycles, by axis
+        if x.size and work >= max(_LEAST_MULTIPLY_ADDS, 1) and layer.taps <= _MOST_TAPS:
+            rounds = "direct" not in (program.algorithm, op.algorithm) and may_round(layer, None)
+            self._schedule, self._cycles = _cheapest(program.target, dtype, layer, extent, rounds)
+            self._axis = 1 if isinstance(self._schedule, ChannelGradient) else width
+            self._options[self._axis] = self._cycles
+
+    def regrets(self, operand: Tensor) -> Array:
+        """As a convolution's."""
+        copy, options = self._program.traffic(operand, operand), self._options.items()
+        costs = [
+            min(cycles + copy * (axis != wanted and operand.shape[wanted] > 1) for wanted, cycles in options)
+            for axis in range(len(operand.shape))
+        ]
+        return np.subtract(costs, min(costs))
+
+    def add_steps(self, x: Tensor, dy: Tensor, dw: Tensor, is_whole: bool = True) -> None:
+        """dw is in C order."""
+        program, layer, extent = self._program, self._layer, self._extent
+
+        def cost(axis: int) -> float:
+            return self._options[axis] + sum(program.traffic(t, t) for t in (x, dy) if not t.is_contiguous_along(axis))
+
+        if self._schedule is None or min(self._options, key=cost) != self._axis:
+            return add_weight_gradient(program, self._op, x, dy, dw)
+        copied = sum(t.size * t.dtype.itemsize for t in (x, dy) if not t.is_contiguous_along(self._axis))
+        if is_whole and copied > _MOST_COPIED_BYTES and (parts := two_parts(self._op, x, dy)):
+            terms = Tensor.dense([len(parts), *dw.shape], arithmetic(dw.dtype))
+            for index, part in enumerate(parts):
+                term = terms.view(dw.shape, terms.strides[1:], index * dw.size)
+                GradientLowering(program, *part, term).add_steps(part.x, part.dy, term, is_whole=False)
+            return add_reduction(program, SUM, terms, [0], dw.with_unit_axes(0))
+        shares = _shares(self._schedule, layer, self._cycles)
+        shape = [shares, layer.groups, layer.filters, layer.channels * layer.taps]
+        whole = dw.view([1, *shape[1:]], Tensor.dense(shape, dw.dtype).strides)
+        sums = whole if shares == 1 else Tensor.dense(shape, FLOAT64)
+        schedule, operands = replace(self._schedule, sums=sums.dtype), (self._by_group(x), self._by_group(dy), sums)
+        launch = schedule.launch(extent, *operands)
+        # Winograd's form spreads what is not finite over all taps, so the direct one then takes its place.
+        direct = schedule.direct.launch(extent, *operands) if isinstance(schedule, ChannelGradient) else launch
+        program.prepare(launch)
+
+        def run(frame: Frame) -> None:
+            launch.run(frame, flag=(flag := np.zeros(1, np.int64)))
+            if flag[0]:
+                direct.run(frame, flag=flag)
+
+        scratch, work = max(launch.scratch_bytes, direct.scratch_bytes), schedule.multiply_adds(extent)
+        program.steps.append(
+            Step(schedule.describe(), operands, scratch, self._cycles, run, work * dw.size / layer.taps)
+        )
+        if sums is not whole:
+            add_reduction(program, SUM, sums, [0], whole)
+
+    def _by_group(self, given: Tensor) -> Tensor:
+        x = given if given.is_contiguous_along(self._axis) else working_tensor(given, channels_last=self._axis == 1)
+        add_copy(self._program, given, x)
+        return lift(x).grouped(1, self._layer.groups)
+
+
+def gradient_schedules(target: Target, dtype: DType, layer: Layer, rounds: bool) -> Iterator[Gradient]:
+    if suits_depthwise(target, layer):
+        yield DepthwiseGradient(target, dtype, layer, FLOAT64)
+        return
+    lanes, rounds = target.lanes(dtype), rounds and dtype == FLOAT32
+    axes = (
+        (TRANSFORMS.get(taps, ()) if rounds and stride == 1 else ()) or (IDENTITY,)
+        for taps, stride in zip(layer.kernel, layer.stride, strict=True)
+    )
+    forms = dict.fromkeys([(IDENTITY,) * 3, *product(*axes)])
+    widths = (
+        [min(round_up(even_share(n, most), lanes), n) for most in _TASK_WIDTHS] for n in (layer.channels, layer.filters)
+    )
+    for channels, filters in dict.fromkeys(product(*widths)):
+        own = replace(layer, groups=1, channels=channels, filters=filters)
+        is_ragged = bool(layer.channels % channels or layer.filters % filters)
+        for tile, transforms in product(channel_tiles(target, ceil_div(filters, lanes), _MOST_SCALARS), forms):
+            yield ChannelGradient(target, dtype, own, tile, transforms, FLOAT64, is_ragged)
+
+
+def _blocks(schedule: Gradient, layer: Layer) -> int:
+    own = schedule.layer
+    return layer.groups * ceil_div(layer.channels, own.channels) * ceil_div(layer.filters, own.filters)
+
+
+def _shares(schedule: Gradient, layer: Layer, cycles: float) -> int:
+    """Of the voxels. They do not depend on the threads, and so neither does the order of any sum."""
+    own, blocks = schedule.layer, _blocks(schedule, layer)
+    least = max(_LEAST_SHARE_CYCLES, _SHARE_CYCLES_PER_WEIGHT * own.channels * own.filters * own.taps)
+    return max(min(ceil_div(_ENOUGH_TASKS, blocks), int(cycles / blocks / least)), 1)
+
+
+@lru_cache(maxsize=1024)
+def _cheapest(target: Target, dtype: DType, layer: Layer, extent: Extent, rounds: bool) -> tuple[Gradient, float]:
+    costs = (
+        (each, _blocks(each, layer) * each.cycles(extent)) for each in gradient_schedules(target, dtype, layer, rounds)
+    )
+    return min(costs, key=lambda pair: pair[1])

@@ -1,0 +1,6 @@
+"""The window generator, under pooling and resizing; and the gradient of max pooling."""
+
+from voxelith.backends.cpu.kernels.resample.lowering import add_resample
+from voxelith.backends.cpu.kernels.resample.unpool import add_unpool
+
+__all__ = ["add_resample", "add_unpool"]

@@ -1,0 +1,97 @@
+"""Chooses layouts over a whole graph. A tensor's layout is, in short, which axis is contiguous.
+
+Most kernels take any, and give their result the same one. Convolutions choose. A pass from the outputs to the inputs
+works out for each value what each layout would cost all that comes after it. So the lowering pays for a change of
+layout where a chain of layers gains from it, and never for a gain that the next layer loses.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from voxelith.backends.cpu.kernels.conv import ConvLowering
+from voxelith.backends.cpu.kernels.gradients import GradientLowering
+from voxelith.backends.cpu.kernels.working_layout import working_tensor
+from voxelith.backends.cpu.program import Program
+from voxelith.ir import Graph, Node, Value
+from voxelith.ops.classes import Softmax
+from voxelith.ops.conv import Conv, ConvTranspose, WeightGradient
+from voxelith.ops.fused import Chain, Fused
+from voxelith.ops.norm import Normalize
+from voxelith.ops.pad import Pad
+from voxelith.ops.resample import MaxResample, Resample
+from voxelith.ops.slicing import Assemble, Slice, ranges
+from voxelith.ops.views import Reshape, Transpose, inverse
+from voxelith.plan.tensor import Tensor
+from voxelith.shapes.dtypes import Array
+
+_KEEP_LAYOUT = (Chain, Fused, Normalize, Softmax, Resample, MaxResample, Pad, Assemble, Slice)
+
+
+class Layouts:
+    """`regrets` has for each value and axis the extra cycles that its readers take if that axis is the contiguous one.
+
+    `wanted` is where a value should be written, to spare a copy: in a result, or in its part of a concatenation.
+    """
+
+    def __init__(
+        self, program: Program, graph: Graph, known: Mapping[Value, Tensor], results: Mapping[Value, Tensor]
+    ) -> None:
+        self._program, self._known = program, known
+        self.regrets: dict[Value, Array] = {y: np.zeros(len(y.shape)) for y in graph.names}
+        self._weights = sum(math.prod(n.inputs[1].shape) for n in graph.nodes if isinstance(n.op, Conv | ConvTranspose))
+        self.wanted = dict(results)
+        self.convolutions: dict[Node, ConvLowering] = {}
+        self.gradients: dict[Node, GradientLowering] = {}
+        for y in set(graph.outputs) & set(results):
+            self._want(y, results[y])
+        for node in reversed(graph.nodes):
+            self._pass_regrets(node)
+
+    def converted(self, x: Value, given: Tensor) -> Tensor:
+        """Where several readers of an input would each copy it into another layout, a tensor for one such copy."""
+        regrets = self.regrets[x]
+        if regrets.size < 3 or given.is_constant or not given.size:
+            return given
+        now = min((regrets[axis] for axis in (1, -1) if given.is_contiguous_along(axis)), default=regrets.max())
+        gains = now - min(regrets[1], regrets[-1]) > 1.5 * self._program.traffic(given, given)
+        return working_tensor(given, channels_last=regrets[1] < regrets[-1]) if gains else given
+
+    def _want(self, y: Value, place: Tensor) -> None:
+        copy = self._program.traffic(place, place)
+        self.regrets[y] += [copy * (not place.is_contiguous_along(axis)) for axis in range(len(y.shape))]
+        if y.node:
+            self.wanted.setdefault(y, place)
+
+    def _pass_regrets(self, node: Node) -> None:
+        op, y = node.op, node.outputs[0]
+        after = self.regrets[y]
+        if isinstance(op, Conv | ConvTranspose) and 0 not in y.shape:
+            x, w, result = (self._known.get(v) or Tensor.dense(v.shape, v.dtype) for v in (*node.inputs[:2], y))
+            self.convolutions[node] = ConvLowering(self._program, op, x, w, result, self._weights)
+            self.regrets[node.inputs[0]] += self.convolutions[node].regrets(after)
+        elif isinstance(op, WeightGradient) and 0 not in y.shape:
+            x, dy, dw = (Tensor.dense(v.shape, v.dtype) for v in (*node.inputs, y))
+            self.gradients[node] = GradientLowering(self._program, op, x, dy, dw)
+            for operand, like in zip(node.inputs, (x, dy), strict=True):
+                self.regrets[operand] += self.gradients[node].regrets(like)
+        elif isinstance(op, Transpose):
+            self.regrets[node.inputs[0]] += after[inverse(op.order(len(y.shape)))]
+        elif isinstance(op, Reshape) and after.size > 2 and abs(len(node.inputs[0].shape) - after.size) == 1:
+            # A group norm splits the channels and joins them again.
+            self.regrets[node.inputs[0]][-1] += after[-1] - after[1]
+        elif isinstance(op, Assemble) and not op.shows_background(node) and (whole := self._home(y)):
+            for place, piece in zip(op.places, node.inputs[1:], strict=True):
+                if piece.dtype == y.dtype:
+                    self._want(piece, whole.slice(ranges(place, y.shape)))
+        elif isinstance(op, _KEEP_LAYOUT):
+            for peer in (x for x in node.inputs if x.shape[:1] == y.shape[:1] and len(x.shape) == len(y.shape)):
+                self.regrets[peer] += after
+
+    def _home(self, y: Value) -> Tensor | None:
+        """Of a concatenation, if its readers care. Otherwise it will take the layout of its pieces."""
+        regrets = self.regrets[y]
+        if y not in self.wanted and 0 not in y.shape and regrets.size > 2 and regrets[1] != regrets[-1]:
+            self.wanted[y] = working_tensor(Tensor.dense(y.shape, y.dtype), channels_last=regrets[1] < regrets[-1])
+        return self.wanted.get(y)

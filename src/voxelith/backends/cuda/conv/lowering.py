@@ -1,0 +1,117 @@
+"""Convolutions, their adjoints and matrix products as layers, and the choice of a kernel for each."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+from voxelith.backends.common.placement import fastest_axis
+from voxelith.backends.cuda.conv import weight_gradient
+from voxelith.backends.cuda.conv.direct import add_direct
+from voxelith.backends.cuda.conv.layer import (
+    DEPTH,
+    SPATIAL,
+    Layer,
+    Output,
+    Walk,
+    lifted_data,
+    lifted_weights,
+    spatial_axes,
+)
+from voxelith.backends.cuda.conv.product import add_product
+from voxelith.backends.cuda.elementwise import add_copy
+from voxelith.backends.cuda.layouts import channels_last
+from voxelith.backends.cuda.program import Program
+from voxelith.ops.conv import Conv, ConvTranspose, WeightGradient
+from voxelith.plan.tensor import Tensor
+from voxelith.shapes.dtypes import FLOAT64, DType
+
+_MOST_DIRECT_WEIGHTS = 4  # of a group, for each tap. The tensor cores would multiply little but zeros.
+
+
+def is_direct(groups: int, channels: int, filters: int, dtype: DType) -> bool:
+    """Channels and filters are those of all groups."""
+    return dtype == FLOAT64 or channels == groups > 1 or channels * filters <= _MOST_DIRECT_WEIGHTS * groups**2
+
+
+def result_tensor(op: Conv | ConvTranspose, x: Tensor, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    if is_direct(op.groups, x.shape[1], shape[1], dtype) and fastest_axis(x) != 1:
+        return Tensor.dense(shape, dtype)
+    return channels_last(shape, dtype, pitch=None if op.groups == 1 else shape[1])
+
+
+def add_convolution(
+    program: Program, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor, output: Output
+) -> None:
+    layer = _layer(program, op, x, w, y)
+    output = output.viewed(lambda operand: lifted_data(operand.broadcast(y.shape), op.groups))
+    if isinstance(op, Conv):
+        return _add_layer(program, layer, output)
+    # The adjoint's input is this one's result.
+    forward = _layer(program, op, y, w, x)
+    for phase in product(*(_phases(forward.walks[axis], op, axis, len(x.shape)) for axis in SPATIAL)):
+        outputs, taps, walks = zip(*phase, strict=True)
+        w = _spatial(taps, forward.w.transpose([0, 2, 1, *SPATIAL]))
+        part = replace(layer, w=w, y=_spatial(outputs, layer.y), walks=dict(zip(SPATIAL, walks, strict=True)))
+        _add_layer(program, part, output.viewed(partial(_spatial, outputs)))
+
+
+def add_weight_gradient(program: Program, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
+    _add_gradient(program, _layer(program, op, x, dw, dy))
+
+
+def add_row_products(program: Program, left: Tensor, right: Tensor, y: Tensor) -> None:
+    """Each matrix is a group. Long sums are a weight's gradient, and others a convolution of one tap."""
+
+    def as_data(x: Tensor) -> Tensor:
+        return x.with_unit_axes(2, 2).with_unit_axes(0)
+
+    def layer(x: Tensor, w: Tensor, y: Tensor) -> Layer:
+        walks = dict(zip(SPATIAL, (Walk(), Walk(), Walk(x.shape[2], x.shape[2])), strict=True))
+        return Layer(as_data(x), w.with_unit_axes(3, 3), as_data(y), walks, program.algorithm == "tf32")
+
+    if left.shape[2] > weight_gradient.LONGEST_SUM:
+        _add_gradient(program, layer(right, y, left))
+    else:
+        _add_layer(program, layer(left.transpose([0, 2, 1]), right, y.transpose([0, 2, 1])), Output())
+
+
+def _is_direct(layer: Layer, dtype: DType) -> bool:
+    return is_direct(layer.groups, layer.groups * layer.channels, layer.groups * layer.filters, dtype)
+
+
+def _add_layer(program: Program, layer: Layer, output: Output) -> None:
+    (add_direct if _is_direct(layer, layer.y.dtype) or not layer.x.size else add_product)(program, layer, output)
+
+
+def _add_gradient(program: Program, layer: Layer) -> None:
+    if not layer.x.size or not layer.y.size:
+        add_copy(program, Tensor.of(0, layer.w.dtype), layer.w)
+    elif _is_direct(layer, layer.w.dtype):
+        weight_gradient.add_direct_gradient(program, layer)
+    else:
+        weight_gradient.add_product_gradient(program, layer)
+
+
+def _layer(program: Program, op: Conv | ConvTranspose | WeightGradient, x: Tensor, w: Tensor, y: Tensor) -> Layer:
+    walks = {axis: Walk() for axis in SPATIAL}
+    for index, axis in enumerate(spatial_axes(len(x.shape))):
+        along, (inputs, outputs, kernel) = op.window.axis(index), (t.shape[2 + index] for t in (x, y, w))
+        walks[axis] = Walk.of(inputs, outputs, kernel, along.stride, along.dilation, along.pads(inputs, kernel)[0])
+    asked = {program.algorithm, op.algorithm}
+    x, w, y = lifted_data(x, op.groups), lifted_weights(w, op.groups), lifted_data(y, op.groups)
+    return Layer(x, w, y, walks, "tf32" in asked and "direct" not in asked)
+
+
+def _phases(walk: Walk, op: ConvTranspose, axis: int, rank: int) -> Iterator[tuple[range, range, Walk]]:
+    """Of a walk's adjoint, with no dilation: outputs a stride apart, the taps that reach them, and their walk."""
+    axes = spatial_axes(rank)
+    stride = op.window.axis(axes.index(axis)).stride if axis in axes else 1
+    for first in range(min(stride, walk.inputs)):
+        outputs, taps = range(first, walk.inputs, stride), range((first + walk.before) % stride, walk.kernel, stride)
+        before = (taps[-1] - first - walk.before) // stride
+        yield outputs, taps[::-1], Walk(walk.outputs, len(outputs), len(taps), before=before)
+
+
+def _spatial(ranges: tuple[range, ...], x: Tensor) -> Tensor:
+    return x.slice([*map(range, x.shape[:DEPTH]), *ranges])

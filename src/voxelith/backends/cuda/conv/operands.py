@@ -1,0 +1,55 @@
+"""Brings the operands of a convolution into the dtype and layout that its kernel wants."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from voxelith.backends.cuda.conv.layer import CHANNEL
+from voxelith.backends.cuda.elementwise import add_copy
+from voxelith.backends.cuda.layouts import channels_last, has_vectors_along
+from voxelith.backends.cuda.program import Program
+from voxelith.backends.cuda.tiles import Tile
+from voxelith.plan.tensor import Tensor
+from voxelith.shapes.dtypes import FLOAT32, INT32, Array, DType, arithmetic, is_half
+
+_TF32_ULP = 1 << 13
+
+
+def factor_dtype(left: Tensor, right: Tensor, result: Tensor) -> DType:
+    is_narrow = left.dtype == right.dtype and is_half(left.dtype) and arithmetic(result.dtype) == FLOAT32
+    return left.dtype if is_narrow else arithmetic(result.dtype)
+
+
+def rounded_to_tf32(x: Tile) -> Tile:
+    """The tensor cores would cut the digits off, which shrinks every layer's result a little."""
+    return (x.bits() + _TF32_ULP // 2 & -_TF32_ULP).bits(FLOAT32).where(x.equals(x), float("nan"))
+
+
+def _array_in_tf32(x: Array) -> Array:
+    return np.where(x == x, (x.view(INT32) + _TF32_ULP // 2 & -_TF32_ULP).view(FLOAT32), np.nan)
+
+
+def in_vectors(program: Program, x: Tensor, dtype: DType) -> Tensor:
+    """With each voxel's channels in whole vectors. Its readers share one copy."""
+    if x.dtype == dtype and has_vectors_along(x, CHANNEL):
+        return x
+    if (key := (x.place, dtype)) not in program.converted:
+        add_copy(program, x, program.converted.setdefault(key, channels_last(x.shape, dtype, CHANNEL)))
+    return program.converted[key]
+
+
+def weights_as(program: Program, w: Tensor, like: Tensor, is_tf32: bool = False) -> Tensor:
+    """In the dtype and strides of a new tensor, with zeros in its gaps. Constants are arranged once, by NumPy."""
+    if not w.is_constant:
+        add_copy(program, w, like, (lambda x: rounded_to_tf32(x.astype(FLOAT32))) if is_tf32 else None)
+        return like
+    if (key := (weights_as, w.place, like.strides, like.dtype, is_tf32)) not in program.packed:
+        whole = Tensor.of(np.zeros(_span(like.shape, like.strides), like.dtype), like.dtype)
+        program.packed[key] = packed = whole.view(like.shape, like.strides)
+        with np.errstate(all="ignore"):
+            packed.within()[...] = _array_in_tf32(w.within().astype(FLOAT32)) if is_tf32 else w.within()
+    return program.packed[key]
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return max(size * stride for size, stride in zip(shape, strides, strict=True))

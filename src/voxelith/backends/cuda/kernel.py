@@ -1,0 +1,214 @@
+"""Writes a kernel in Triton's language, and collects the arguments of one launch as it goes.
+
+Sizes and strides are arguments, so one compiled kernel serves many shapes. Only what vector loads depend on goes into
+the source: strides of 0 and 1, and which powers of two divide the others. Every argument is a 64-bit integer.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from voxelith.backends.common.expressions import register_dtype
+from voxelith.backends.cuda.layouts import VECTOR_BYTES, alignment, strides_alignment
+from voxelith.backends.cuda.tiles import Index, Mask, Shape, Tile, common_shape, type_name
+from voxelith.plan.tensor import Tensor
+from voxelith.shapes.dtypes import BOOL, INT32, INT64, UINT64, DType, Number
+from voxelith.shapes.rounding import ceil_div, round_up
+
+_NARROW_LIMIT = (1 << 31) - (1 << 20)  # The rest is for tiles that overhang.
+_ARGUMENT_BATCH = 16  # Triton may build a launcher in C for each number of arguments.
+
+
+class Kernel:
+    """Indices have 32 bits if these tensors and `reaches`, the other distances that occur, allow it."""
+
+    def __init__(self, name: str, tensors: Iterable[Tensor], reaches: Iterable[int] = ()) -> None:
+        spans = (max(x.size, x.nbytes // x.dtype.itemsize) for x in tensors)
+        self.name, self.index_dtype = name, INT32 if max([0, *spans, *reaches]) < _NARROW_LIMIT else INT64
+        self.arguments: list[int | Tensor] = []  # A tensor stands for its address.
+        self._lines: list[str] = []
+        self._scopes: list[dict[Any, Any]] = [{}]
+
+    def source(self) -> str:
+        names = (f"a{index}" for index in range(round_up(len(self.arguments), _ARGUMENT_BATCH)))
+        return f"def {self.name}({', '.join(names)}):\n" + "".join(self._lines)
+
+    @property
+    def padded_arguments(self) -> list[int | Tensor]:
+        return [*self.arguments, *[0] * (-len(self.arguments) % _ARGUMENT_BATCH)]
+
+    # Text
+
+    def write(self, line: str) -> None:
+        self._lines.append("    " * len(self._scopes) + line + "\n")
+
+    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        """What was made for this key, if that is still in scope."""
+        for scope in self._scopes:
+            if key in scope:
+                return scope[key]
+        made = self._scopes[-1][key] = make()
+        return made
+
+    def fresh(self, expression: str) -> str:
+        self.write(f"{(name := f'v{len(self._lines)}')} = {expression}")
+        return name
+
+    def assign(self, expression: str) -> str:
+        """Of an expression whose value cannot change."""
+        return self.once(expression, lambda: self.fresh(expression))
+
+    def tile(self, expression: str, shape: Shape, dtype: DType) -> Tile:
+        return Tile(self, self.assign(expression), shape, dtype)
+
+    def mask(self, expression: str, *operands: Any) -> Mask:
+        return Mask(self, self.assign(expression), common_shape(*operands))
+
+    # Values
+
+    def vector(self, value: Number, dtype: DType, shape: Shape = ()) -> Tile:
+        """A number that is part of the source."""
+        dtype = register_dtype(dtype)
+        if dtype.kind == "f" and (not math.isfinite(value) or repr(value) == "-0.0"):  # These have no literal.
+            return self.vector(_bits(value, dtype), np.dtype(f"i{dtype.itemsize}"), shape).bits(dtype)
+        literal = float(dtype.type(value)) if dtype.kind == "f" else int(value)
+        return self.tile(f"tl.full({list(shape)}, {literal!r}, {type_name(dtype)})", shape, dtype)
+
+    def _argument(self, value: int | Tensor) -> str:
+        self.arguments.append(value)
+        return f"a{len(self.arguments) - 1}.to(tl.int64)"
+
+    def scalar(self, value: Any, dtype: DType) -> Tile:
+        """A number that is an argument."""
+        dtype = register_dtype(dtype)
+        return self.tile(self._argument(_bits(value, dtype)), (), INT64).to(np.dtype(f"i{dtype.itemsize}")).bits(dtype)
+
+    def number(self, value: int, multiple: int = 1) -> Tile:
+        """An index that is an argument. The compiler learns its common divisor with `multiple`."""
+        divisor = math.gcd(value, multiple)
+        return self.scalar(value // divisor, self.index_dtype) * divisor
+
+    def index(self, value: Index) -> Tile:
+        return value if isinstance(value, Tile) else self.vector(value, self.index_dtype)
+
+    def lanes(self, count: int) -> Tile:
+        return self.tile(f"tl.arange(0, {count})", (count,), INT32).to(self.index_dtype)
+
+    def program(self) -> Tile:
+        return self.tile("tl.program_id(0)", (), INT32).to(self.index_dtype)
+
+    def divmod(self, n: Index, divisor: int, is_fixed: bool = False) -> tuple[Index, Index]:
+        """Of an index that is not negative. A divisor that `is_fixed` goes into the source."""
+        if divisor == 1 or isinstance(n, int):
+            return (n, 0) if divisor == 1 else divmod(n, divisor)  # type: ignore[operator]
+        by = divisor if is_fixed else self.number(divisor)
+        if is_fixed or self.index_dtype == INT64:
+            quotient = n // by
+        else:  # The error of this reciprocal is too small to tell for any n below 2^31.
+            shift = 31 + (divisor - 1).bit_length()
+            reciprocal = self.scalar(ceil_div(1 << shift, divisor), np.dtype(np.uint32)).to(UINT64)
+            quotient = (n.unsigned().to(UINT64) * reciprocal >> self.scalar(shift, UINT64)).to(INT32)
+        return quotient, n - quotient * by
+
+    def unravel(self, n: Index, sizes: Sequence[int], is_fixed: bool = False) -> list[Index]:
+        """In row-major order. The first index takes any excess."""
+        found: list[Index] = []
+        for size in sizes[:0:-1]:
+            n, index = self.divmod(n, size, is_fixed)
+            found.insert(0, index)
+        return [n, *found][: len(sizes)]
+
+    # Memory
+
+    def stride(self, x: Tensor, axis: int) -> Index:
+        if (stride := x.strides[axis] * (x.shape[axis] > 1)) in (0, 1):
+            return stride
+        return self.once((x, axis), lambda: self.number(stride, strides_alignment(x)))
+
+    def offset(self, x: Tensor, indices: Iterable[tuple[int, Index]]) -> Index:
+        """From pairs of an axis and an index. Smaller tiles are summed first."""
+        moving = [(axis, i) for axis, i in indices if i != 0 and x.shape[axis] > 1 and x.strides[axis]]
+        terms = [index * self.stride(x, axis) for axis, index in moving]
+        return sum(sorted(terms, key=lambda term: len(common_shape(term))))
+
+    def _pointers(self, x: Tensor, offset: Index, *peers: Any) -> str:
+        def base() -> str:
+            pointer = f"{self._argument(x)}.to(tl.pointer_type({type_name(x.dtype)}))"
+            return self.fresh(f"tl.multiple_of({pointer}, {min(alignment(x) * x.dtype.itemsize, VECTOR_BYTES)})")
+
+        return f"{self.once(x, base)} + {self.index(offset).broadcast(common_shape(offset, *peers))}"
+
+    def load(self, x: Tensor, offset: Index, mask: Mask | None = None, keeps_halves: bool = False) -> Tile:
+        """Zero where the mask does not hold. A constant of one element travels as an argument."""
+        if x.is_constant and x.nbytes == x.dtype.itemsize:
+            value = self.once((x, "value"), lambda: self.scalar(x.within().view(x.dtype).flat[0], x.dtype))
+            return value.where(mask, 0)
+        guard = "" if mask is None else f", mask={mask}, other=0"
+        name = self.fresh(f"tl.load({self._pointers(x, offset, mask)}{guard})")
+        stored = Tile(self, name, common_shape(offset, mask), register_dtype(BOOL) if x.dtype == BOOL else x.dtype)
+        return stored if keeps_halves else stored.to(register_dtype(x.dtype))
+
+    def store(self, y: Tensor, offset: Index, value: Tile, mask: Mask | None = None) -> None:
+        pointers, stored = self._pointers(y, offset, value, mask), value.stored_as(y.dtype)
+        self.write(f"tl.store({pointers}, {stored}{'' if mask is None else f', mask={mask}'})")
+
+    # Control
+
+    @contextmanager
+    def _block(self, head: str) -> Iterator[None]:
+        self.write(head)
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+
+    @contextmanager
+    def loop(self, start: Index, stop: Index | None = None) -> Iterator[Tile]:
+        start, stop = (0, start) if stop is None else (start, stop)
+        counter = f"i{len(self._lines)}"
+        with self._block(f"for {counter} in range({start}, {stop}):"):
+            yield self.tile(f"{self.index(0)} + {counter}", (), self.index_dtype)
+
+    def each(self, count: int, unrolls: bool = False) -> Iterator[Index]:
+        """The numbers themselves, or else one loop's counter."""
+        if unrolls or count == 1:
+            yield from range(count)
+        else:
+            with self.loop(self.number(count)) as counter:
+                yield counter
+
+    @contextmanager
+    def when(self, condition: Mask) -> Iterator[None]:
+        """For a single truth value."""
+        with self._block(f"if {condition}:"):
+            yield
+
+    def repeat(self, count: int, step: Callable[..., Sequence[Tile]], *state: Tile) -> list[Tile]:
+        variables = Variables(state, common_shape(*state))
+        with self.loop(count):
+            variables.values = step(*variables.values)
+        return list(variables.values)
+
+
+class Variables:
+    """Tiles of one shape that change across iterations and branches."""
+
+    def __init__(self, initial: Sequence[Tile], shape: Shape) -> None:
+        self._slots = [Tile(x.k, x.k.fresh(str(x.broadcast(shape))), shape, x.dtype) for x in initial]
+
+    @property
+    def values(self) -> Sequence[Tile]:
+        return [Tile(x.k, x.k.fresh(x.name), x.shape, x.dtype) for x in self._slots]
+
+    @values.setter
+    def values(self, values: Sequence[Tile]) -> None:
+        for slot, value in zip(self._slots, values, strict=True):
+            slot.k.write(f"{slot} = {slot.full(value).broadcast(slot.shape)}")
+
+
+def _bits(value: Any, dtype: DType) -> int:
+    return int(np.array(value, dtype).view(f"i{dtype.itemsize}"))

@@ -1,0 +1,185 @@
+"""Values in a kernel: blocks of numbers, and of truth values. They broadcast as NumPy's arrays do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import and_
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from voxelith.backends.common.expressions import BYTE, Expression
+from voxelith.backends.common.functions import narrowed_for_half, saturated
+from voxelith.shapes.dtypes import BOOL, FLOAT32, DType, is_half
+
+if TYPE_CHECKING:
+    from voxelith.backends.cuda.kernel import Kernel
+
+Shape: TypeAlias = tuple[int, ...]  # of powers of two
+
+
+def type_name(dtype: DType) -> str:
+    return f"tl.{BYTE if dtype == BOOL else dtype.name}"
+
+
+def common_shape(*values: Any) -> Shape:
+    shapes = [value.shape for value in values if isinstance(value, Tile | Mask) and value.shape]
+    return tuple(map(max, zip(*shapes, strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    k: Kernel
+    name: str
+    shape: Shape
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __and__(self, other: Mask) -> Mask:
+        return self.k.mask(f"{self} & {other}", self, other)
+
+    def __or__(self, other: Mask) -> Mask:
+        return self.k.mask(f"{self} | {other}", self, other)
+
+    def __invert__(self) -> Mask:
+        return self.k.mask(f"~{self}", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's condition is not known while it is generated: use Kernel.when")
+
+
+def every(*masks: Mask | None) -> Mask | None:
+    """None holds everywhere."""
+    given = [mask for mask in masks if mask is not None]
+    return reduce(and_, given) if given else None
+
+
+@dataclass(frozen=True, eq=False)
+class Tile(Expression):
+    k: Kernel
+    name: str
+    shape: Shape
+    dtype: DType
+
+    def __str__(self) -> str:
+        return self.name
+
+    def like(self, expression: str, *others: Any) -> Tile:
+        return self.k.tile(expression, common_shape(self, *others), self.dtype)
+
+    def full(self, value: Any) -> Tile:
+        tile = value if isinstance(value, Tile) else self.k.vector(value, self.dtype)
+        assert tile.dtype == self.dtype, f"{tile.dtype} meets {self.dtype}"
+        return tile
+
+    def binary(self, operator: str, other: Any) -> Tile:
+        if not self.is_float and isinstance(other, int) and other == _NEUTRAL.get(operator):
+            return self
+        other = self.full(other)
+        if operator == "/" and self.dtype == FLOAT32:  # Triton's own is approximate.
+            return self.like(f"tl.div_rn({self}, {other})", other)
+        if operator == "//" and self.dtype.kind == "i":
+            return (self.unsigned() // other.unsigned()).bits()
+        return self.like(f"{self} {operator} {other}", other)
+
+    def __mod__(self, divisor: int) -> Tile:
+        return self.binary("%", divisor)
+
+    def __radd__(self, other: int) -> Tile:
+        return self + other
+
+    def __rmul__(self, other: int) -> Tile:
+        return self * other
+
+    def compare(self, operator: str, other: Any) -> Mask:
+        text = f"{self} {operator} {self.full(other)}"
+        # Triton's interpreter would broadcast a single comparison in the dtype of its operands.
+        return self.k.mask(text if common_shape(self, other) else f"tl.where({text}, True, False)", self, other)
+
+    def is_index_into(self, size: Index) -> Mask:
+        """From 0 up to the size, in one comparison."""
+        return self.unsigned().compare("<", self.full(size).unsigned())
+
+    def where(self, condition: Mask | None, otherwise: Any) -> Tile:
+        if condition is None:
+            return self
+        return self.like(f"tl.where({condition}, {self}, {self.full(otherwise)})", condition, otherwise)
+
+    def fma(self, factor: Any, addend: Any) -> Tile:
+        if not self.is_float:
+            return self * factor + addend
+        return self.like(f"tl.fma({self}, {self.full(factor)}, {self.full(addend)})", factor, addend)
+
+    def __neg__(self) -> Tile:
+        return self * -1 if self.is_float else 0 - self  # 0 - 0 has the wrong sign.
+
+    def abs(self) -> Tile:
+        return self.like(f"tl.abs({self})")
+
+    def sqrt(self) -> Tile:
+        return self.like(f"tl.sqrt{'_rn' * (self.dtype == FLOAT32)}({self})")
+
+    def with_sign_of(self, other: Tile) -> Tile:
+        return (self.abs().bits() | other.bits() & -1 << 8 * self.dtype.itemsize - 1).bits(self.dtype)
+
+    def astype(self, dtype: DType) -> Tile:
+        if dtype == BOOL:
+            return self.k.vector(0, BYTE).where(self.equals(0), 1)
+        if is_half(dtype):
+            return self.stored_as(dtype).to(FLOAT32)
+        return saturated(self, dtype, Tile.to) if self.is_float and dtype.kind in "iu" else self.to(dtype)
+
+    def stored_as(self, dtype: DType) -> Tile:
+        """As `astype`, but halves stay halves."""
+        if not is_half(dtype):
+            return self.astype(dtype)
+        return self if self.dtype == dtype else narrowed_for_half(self).to(dtype)
+
+    def to(self, dtype: DType) -> Tile:
+        """The hardware's conversion."""
+        return self if self.dtype == dtype else self.k.tile(f"{self}.to({type_name(dtype)})", self.shape, dtype)
+
+    def bits(self, dtype: DType | None = None) -> Tile:
+        dtype = np.dtype(f"i{self.dtype.itemsize}") if dtype is None else dtype
+        if self.dtype == dtype:
+            return self
+        return self.k.tile(f"{self}.to({type_name(dtype)}, bitcast=True)", self.shape, dtype)
+
+    def unsigned(self) -> Tile:
+        return self.bits(np.dtype(f"u{self.dtype.itemsize}"))
+
+    def broadcast(self, shape: Shape) -> Tile:
+        if self.shape == shape:
+            return self
+        return self.k.tile(f"tl.broadcast_to({self}, {list(shape)})", shape, self.dtype)
+
+    def transposed(self) -> Tile:
+        return self.k.tile(f"tl.trans({self})", self.shape[::-1], self.dtype)
+
+    def dot(self, right: Tile, total: Tile, is_tf32: bool) -> Tile:
+        """The total plus a matrix product."""
+        precision = "tf32" if is_tf32 else "ieee"
+        return total.like(f"tl.dot({self}, {right}, {total}, input_precision={precision!r})")
+
+    def reduced(self, kind: str, axes: list[int]) -> Tile:
+        """The axes stay, with size 1. "max" and "min" pass over NaN."""
+        result = self
+        for axis in (axis for axis in axes if self.shape and self.shape[axis] > 1):
+            call = f"reduce({result}, {axis}, multiply" if kind == "product" else f"{kind}({result}, {axis}"
+            shape = (*result.shape[:axis], 1, *result.shape[axis + 1 :])
+            result = self.k.tile(f"tl.{call}, keep_dims=True).to({type_name(self.dtype)})", shape, self.dtype)
+        return result
+
+
+Index: TypeAlias = Tile | int
+_NEUTRAL = {"+": 0, "-": 0, "*": 1, "//": 1}
+
+
+def along(line: Tile, axis: int, rank: int = 2) -> Tile:
+    """A tile of one axis, as that axis of a larger one."""
+    if rank == 1:
+        return line
+    text = f"{line}[{', '.join(':' if index == axis else 'None' for index in range(rank))}]"
+    return line.k.tile(text, tuple(line.shape[0] if index == axis else 1 for index in range(rank)), line.dtype)

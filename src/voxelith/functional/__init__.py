@@ -1,0 +1,1 @@
+"""The operators. Given arrays they compute; given graph values they extend the graph."""

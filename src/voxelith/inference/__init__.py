@@ -1,0 +1,1 @@
+"""From a volume or a folder of scans to results and reports."""

@@ -1,0 +1,83 @@
+"""One volume's way through its preparation and the networks, and back to its own grid."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from voxelith.errors import ShapeError
+from voxelith.inference.execution import Execution
+from voxelith.inference.networks import Networks
+from voxelith.inference.prediction import Prediction
+from voxelith.inference.scores import LabelsOf
+from voxelith.shapes.dtypes import Array
+from voxelith.volumes.arrays.boxes import Box
+from voxelith.volumes.arrays.pieces import Mapped, Sliceable, read_box
+from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.formats import file_order
+from voxelith.volumes.preparation import Preparation, Prepared, Steps
+from voxelith.volumes.volume import Volume
+
+
+class Case:
+    """Making one reads no voxel, and checks all that it can. The result has `shape` and `dtype`."""
+
+    def __init__(self, networks: Networks, source: Volume, keeps_grid: bool = True) -> None:
+        """Unless it `keeps_grid` or its voxels are moved, the network may give another grid, which has no geometry."""
+        settings, self.source = networks.settings, source
+        self._preparation = Preparation(source, Steps() if isinstance(source, Prepared) else settings._steps)
+        self.prediction = prediction = Prediction(networks, self._preparation.shape, on_grid=True)
+        self.is_on_grid = prediction.grid == self._preparation.grid
+        if len(prediction.grid) != 3 or (not self.is_on_grid and (keeps_grid or self._preparation.moves_voxels)):
+            raise ShapeError(
+                f"The network turns a grid of {self._preparation.grid} into {prediction.grid}, so its result cannot "
+                "keep the scan's geometry. Use vx.predict on the array instead."
+            )
+        self.label_names = settings._labels(prediction.rule.label_count(prediction.classes))
+        values, dtype = settings.label_values, np.min_scalar_type(max(self.label_names))
+        self._values = None if values is None else np.array(values, dtype)
+        self.gives_labels = prediction.rule.output == "labels"
+        self.shape = (*prediction.shape[:-3], *source.grid) if self.is_on_grid else prediction.shape
+        self.dtype = self._values.dtype if self.gives_labels and self._values is not None else prediction.dtype
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the network's result is the case's as it stands."""
+        return not self._preparation.moves_voxels and not (self.gives_labels and self._values is not None)
+
+    def prepare(self, room: Room) -> Prepared:
+        return self._preparation.run(room, self.prediction.input_dtype)
+
+    def compute(self, fed: Sliceable, execution: Execution) -> Sliceable:
+        """The network's result, in a scratch file if memory does not hold it."""
+        shape, room = self.prediction.shape, execution.room
+        fits = room.holds(self.prediction.nbytes)
+        out = None if fits else room.scratch.array(shape, self.prediction.dtype, file_order(len(shape)))
+        return execution.compute(self.prediction, fed, out)
+
+    def result(self, computed: Sliceable) -> Volume:
+        volume = self._preparation.restore(computed) if self.is_on_grid else Volume(computed)
+        return self._named(volume, volume.data) if self.gives_labels else volume
+
+    def labels(self, result: Volume) -> Volume:
+        """Those of a result of any kind."""
+        if self.gives_labels:
+            return result
+        labels: Sliceable = LabelsOf(result.data, self.prediction.rule)
+        if self._preparation.crops:  # The raw value 0 of what was cropped may be above a threshold.
+            seen = self._preparation.restore(np.broadcast_to(np.uint8(1), self._preparation.grid)).data
+            labels = Mapped(labels, partial(_masked, seen), labels.dtype)
+        return self._named(result, labels)
+
+    def _named(self, like: Volume, labels: Sliceable) -> Volume:
+        if self._values is not None:
+            labels = Mapped(labels, partial(_looked_up, self._values), self._values.dtype)
+        return Volume(labels, like.geometry, self.label_names)
+
+
+def _masked(mask: Sliceable, piece: Array, box: Box) -> Array:
+    return piece * read_box(mask, box)
+
+
+def _looked_up(values: Any, piece: Array, _: Box) -> Array:
+    return values[piece]

@@ -1,0 +1,169 @@
+"""Planning a prediction for the memory at hand, telling the caller, and running it."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from voxelith.arguments import one_of
+from voxelith.backends.cpu import default_threads
+from voxelith.backends.cuda import open_gpu
+from voxelith.errors import ArgumentError, OutputError, PaddingWarning
+from voxelith.inference.prediction import Prediction
+from voxelith.inference.profile import Profile
+from voxelith.inference.tiling.planner import Setting
+from voxelith.inference.tiling.running import between_stages, in_this_process, run_job
+from voxelith.inference.tiling.stage import INPUT, RESULT, Job, Store
+from voxelith.inference.tiling.stores import Held, Input, Output, is_at_hand
+from voxelith.ops.conv import ALGORITHMS
+from voxelith.runtime.budget import Budget, format_bytes, parse_bytes
+from voxelith.runtime.devices import Method, parse_device
+from voxelith.runtime.executable import check_threads
+from voxelith.runtime.family import Family
+from voxelith.runtime.memory import LARGE_MODEL_BYTES, release_heap
+from voxelith.volumes.arrays.boxes import check_box_count
+from voxelith.volumes.arrays.pieces import Sliceable, axis_order, growth_bytes, piece_bytes
+from voxelith.volumes.arrays.scratch import Room, Scratch
+from voxelith.volumes.volume import format_sizes
+
+
+@dataclass(frozen=True)
+class TiledStage:
+    layer: str  # the last that it computes
+    tiles: int
+    tile_shape: tuple[int, ...]  # channels first
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a prediction will run. Sizes are in bytes. `work` is 1 if no tile repeats any of another's work."""
+
+    stages: tuple[TiledStage, ...]
+    windows: int
+    work: float
+    budget: int
+    peak_bytes: int
+    scratch_bytes: int
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.windows and sum(stage.tiles for stage in self.stages) == 1
+
+    def __str__(self) -> str:
+        tiles, size = sum(stage.tiles for stage in self.stages), format_sizes(self.stages[0].tile_shape[1:])
+        if len(self.stages) > 1:
+            parts = [f"{tiles:,} exact tiles in {len(self.stages)} stages"]
+        elif self.windows:
+            parts = [f"{self.windows:,} window{'s' * (self.windows > 1)}" + f" in {tiles:,} tiles" * (tiles > 1)]
+        else:
+            parts = [f"{tiles:,} exact tiles of {size}" if tiles > 1 else "the whole volume at once"]
+        parts += [f"{self.work:.2f} times the work"] * (tiles > 1)
+        parts += [f"{format_bytes(self.peak_bytes)} of memory out of {format_bytes(self.budget)}"]
+        parts += [f"{format_bytes(self.scratch_bytes)} of scratch files"] * (self.scratch_bytes > 0)
+        return f"Plan: {', '.join(parts)}."
+
+
+class Execution:
+    """The caller's means and callbacks."""
+
+    def __init__(
+        self,
+        memory: int | str | None,
+        scratch: Scratch,
+        threads: int | None,
+        device: str,
+        algorithm: str,
+        progress: Callable[[float], object] | None,
+        on_plan: Callable[[Tiling], object] | None,
+        profile: Profile | None,
+    ) -> None:
+        check_threads("predict", threads)
+        for name, callback in {"progress": progress, "on_plan": on_plan}.items():
+            if callback is not None and not callable(callback):
+                raise ArgumentError(f"predict: {name} must be a function, not {type(callback).__name__}.")
+        self.memory, self.scratch = None if memory is None else parse_bytes(memory), scratch
+        self.threads = threads and int(threads)
+        self.method = Method(one_of("predict", "algorithm", algorithm, ALGORITHMS), parse_device("predict", device))
+        self.gpu_memory = None
+        if self.method.gpu is not None:
+            self.gpu_memory, self.memory = self.memory, None
+            if profile:
+                raise ArgumentError("A profile is of the CPU's kernels. For a GPU's, use NVIDIA's Nsight Systems.")
+        self.progress, self._on_plan, self.profile = progress, on_plan, profile
+        self.reached_bytes = 0  # the peak so far, if loading the model made one
+        self.family: Family | None = None  # that a batch's cases share
+
+    @property
+    def room(self) -> Room:
+        return Room(self.scratch, Budget.now(self.memory).holds)
+
+    def budget(self, prediction: Prediction) -> Budget:
+        if self.memory or prediction.weight_bytes > LARGE_MODEL_BYTES:
+            release_heap()
+        return replace(Budget.now(self.memory), reached=self.reached_bytes)
+
+    def setting(
+        self, prediction: Prediction, budget: Budget, volume: Sliceable, out: Sliceable | None, **more: Any
+    ) -> Setting:
+        """Without `out`, the result is gathered in memory."""
+        missing = len(prediction.batch) - len(volume.shape)
+        pieces = max(piece_bytes(volume), 0 if out is None else piece_bytes(out, writing=True))
+        setting = Setting(
+            budget.less(pieces + growth_bytes(volume) + (0 if out is None else growth_bytes(out, writing=True))),
+            self.threads or default_threads(),
+            self.method,
+            (*range(missing), *(missing + axis for axis in axis_order(volume))),
+            self.scratch.free_bytes,
+            is_at_hand(volume, prediction.input_dtype),
+            prediction.nbytes if out is None else 0,
+            family=self.family,
+        )
+        return replace(setting if self.method.gpu is None else self._on_gpu(setting), **more)
+
+    def _on_gpu(self, setting: Setting) -> Setting:
+        """A tile passes through main memory, so by default it must fit there too."""
+        if (host := setting.budget.working - setting.result_bytes) <= 0:
+            raise setting.refusal(setting.result_bytes)
+        budget = Budget.of_gpu(self.gpu_memory, open_gpu(self.method.gpu).free_bytes(), host)
+        return replace(setting, budget=budget, host_bytes=host // 2, result_bytes=0, input_is_at_hand=False)
+
+    def announce(self, prediction: Prediction, job: Job, setting: Setting) -> None:
+        if setting.budget.reached > setting.budget.total:
+            raise setting.budget.refusal(0, "Loading the model takes that much.")
+        if job.scratch_bytes > setting.scratch_free:
+            raise OutputError(
+                f"This needs {format_bytes(job.scratch_bytes)} of scratch files, and {str(self.scratch.parent)!r} has "
+                f"{format_bytes(setting.scratch_free)} free. Choose another scratch folder, or allow more memory."
+            )
+        check_box_count(max(math.prod(stage.tiles.counts) for stage in job.stages))
+        if prediction.padded:
+            own, padded = format_sizes(prediction.batch[2:]), format_sizes(prediction.padded)
+            slides = prediction.windows and prediction.windows.slides
+            reason = "is smaller than the window" if slides else "does not suit the network"
+            message = f"A size of {own} {reason}. It is padded with zeros to {padded}, and the result cropped back."
+            warnings.warn(message, PaddingWarning, stacklevel=4)
+        if self._on_plan:
+            tiled = [stage for stage in job.stages if stage.computes_layers]
+            shapes = (tuple(map(max, stage.tiles.lengths[1:])) for stage in tiled)
+            stages = tuple(TiledStage(s.name, len(s.tiles), shape) for s, shape in zip(tiled, shapes, strict=True))
+            windows, size = prediction.windows, enumerate(prediction.batch[2:])
+            count = math.prod(len(windows.along(axis, length)) for axis, length in size) if windows else 0
+            work, budget = sum(stage.work for stage in job.stages) / (job.least_work or 1), setting.budget
+            self._on_plan(Tiling(stages, count, work, budget.total, budget.taken + job.peak_bytes, job.scratch_bytes))
+
+    def compute(self, prediction: Prediction, volume: Sliceable, out: Any = None, **more: Any) -> Any:
+        """Into `out`, or else into a new array."""
+        setting = self.setting(prediction, self.budget(prediction), volume, out, **more)
+        self.announce(prediction, job := prediction.job(setting), setting)
+        result = Held(job.arrays[RESULT], adopts=job.is_whole) if out is None else Output(out)
+        self.run(job, setting, self.stores(job, volume, result))
+        return result.array.reshape(prediction.shape) if isinstance(result, Held) else out
+
+    def stores(self, job: Job, volume: Sliceable, result: Store, folder: Path | None = None) -> dict[str, Store]:
+        return {**between_stages(job, lambda: folder or self.scratch.folder()), INPUT: Input(volume), RESULT: result}
+
+    def run(self, job: Job, setting: Setting, stores: dict[str, Store]) -> None:
+        timings = self.profile._start(setting.threads) if self.profile else None
+        run_job(job, stores, in_this_process(job, stores, setting.threads, timings), self.progress)

@@ -1,0 +1,80 @@
+"""A run to Zarr, which continues where an earlier one stopped: with its chunks, and with its stages' scratch files."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from voxelith.errors import OutputError
+from voxelith.inference.digests import digest_volume
+from voxelith.inference.execution import Execution
+from voxelith.inference.prediction import Prediction
+from voxelith.inference.tiling.running import run_job
+from voxelith.inference.tiling.stage import Job
+from voxelith.inference.tiling.stores import Output
+from voxelith.version import __version__
+from voxelith.volumes.arrays.pieces import Sliceable
+from voxelith.volumes.arrays.scratch import folder_bytes
+from voxelith.volumes.partial_zarr import PartialZarr
+
+if TYPE_CHECKING:
+    from voxelith.inference.tiling.cluster import Cluster
+
+_WEIGHT_COPIES = 3  # in a worker: as they arrive, as they are pickled, and as arrays
+
+
+def _digest_plan(job: Job) -> str:
+    return hashlib.sha256(f"{__version__}{list(map(str, job.graphs))}{job.arrays}".encode()).hexdigest()
+
+
+def recorded_digests(files: Sequence[Path], digests: list[str], partial: PartialZarr) -> list[str]:
+    """Return the input's digests for the run's identity. Version 0.1 counted a folder's litter, and its runs go on."""
+    recorded = partial.recorded("input")
+    if recorded and recorded != digests and recorded == [digest_volume(file, with_litter=True) for file in files]:
+        return recorded
+    return digests
+
+
+def run_to_zarr(
+    prediction: Prediction, volume: Sliceable, partial: PartialZarr, execution: Execution, cluster: Cluster | None
+) -> Sliceable:
+    """The result, which is yet to be published."""
+    spatial, earlier = len(prediction.grid), partial.stages
+    if earlier and not execution.scratch.is_chosen and Path(earlier.folder).is_dir():
+        execution.scratch.parent = Path(earlier.folder).parent
+    out = partial.outline(prediction.shape, prediction.dtype, spatial)
+    if cluster:
+        budget = cluster.budget(execution.memory).less(_WEIGHT_COPIES * prediction.weight_bytes)
+    else:
+        budget = execution.budget(prediction)
+    chunks = dict(enumerate(out.chunks[len(out.shape) - spatial :], start=2))
+    setting = execution.setting(prediction, budget, volume, out, result_chunks=chunks, may_hold=False)
+    if cluster:
+        setting = replace(setting, workers=cluster.size, threads=cluster.threads)
+
+    # The same memory gives the same plan, which can use the earlier run's scratch files.
+    used = 0
+    if earlier and setting.budget.is_about(earlier.working_bytes):
+        used = folder_bytes(Path(earlier.folder)) if Path(earlier.folder).parent == execution.scratch.parent else 0
+        setting = replace(setting, budget=replace(budget, taken=budget.total - earlier.working_bytes))
+    setting = replace(setting, scratch_free=setting.scratch_free + used)
+    execution.announce(prediction, job := prediction.job(setting), setting)
+
+    out, folder = partial.begin(), None
+    if len(job.stages) > 1:
+        folder = partial.scratch_folder(_digest_plan(job), setting.budget.working, execution.scratch.parent)
+    stores = execution.stores(job, volume, Output(out, repr(str(partial.path)), partial.chunks), folder)
+    try:
+        if cluster:
+            for path in filter(None, (partial.folder, folder)):
+                cluster.check_shared(path)
+            run_job(job, stores, cluster.runner(job, stores), execution.progress)
+        else:
+            execution.run(job, setting, stores)
+    except OutputError as error:
+        raise OutputError(f"{error} What is finished is kept, and the same run will continue from there.") from error
+    partial.check_complete()
+    return out

@@ -1,0 +1,98 @@
+"""From a network's scores to probabilities or labels."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from voxelith import ir
+from voxelith.api.graph import Graph
+from voxelith.errors import ArgumentError
+from voxelith.ops.activation import Sigmoid
+from voxelith.ops.classes import Labels, Softmax
+from voxelith.ops.elementwise import Cast, cast, widen
+from voxelith.ops.reduce import ArgMax, Max
+from voxelith.ops.slicing import Cut, take
+from voxelith.ops.views import Expect, Transpose
+from voxelith.runtime import Executable
+from voxelith.shapes import TensorType
+from voxelith.shapes.dtypes import Array
+from voxelith.volumes.arrays.boxes import Box, cut, shape_of, slices
+from voxelith.volumes.arrays.pieces import PIECE_ELEMENTS, Sliceable, View, fill_block, read_box
+
+
+def final_activation(graph: Graph) -> str | None:
+    """The one that it ends in."""
+    (y,) = graph._ir.outputs
+    axis = 1
+    while y.node and isinstance(op := y.node.op, Cast | Expect | Transpose):  # Exporters put these after a softmax.
+        axis = op.order(len(y.type.shape or range(5)))[axis] if isinstance(op, Transpose) else axis
+        y = y.node.inputs[0]
+    last, rank = y.node.op if y.node else None, len(y.type.shape or range(5))
+    is_softmax = isinstance(last, Softmax) and not last.log and last.axis % rank == axis
+    return "sigmoid" if isinstance(last, Sigmoid) else "softmax" if is_softmax else None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Under a sigmoid each channel is a label of its own, after the background's. Under a softmax the first is that."""
+
+    output: str
+    activation: str
+    threshold: float | None
+    are_probabilities: bool
+
+    @staticmethod
+    def of(output: str, activation: str | None, threshold: float | None, ending: str | None, classes: int) -> "Rule":
+        if activation == "softmax" and classes == 1:
+            raise ArgumentError("A softmax over the network's one channel would be 1 everywhere: choose sigmoid.")
+        is_sigmoid = classes == 1 or (ending == "sigmoid" and threshold is not None)
+        return Rule(output, activation or ("sigmoid" if is_sigmoid else "softmax"), threshold, ending is not None)
+
+    def label_count(self, classes: int) -> int:
+        return classes + (self.activation == "sigmoid")
+
+    def __call__(self, scores: ir.Value) -> ir.Value:
+        if self.output == "labels":
+            return self._labels(scores)
+        return scores if self.output == "raw" else self._probabilities(scores)
+
+    def _probabilities(self, scores: ir.Value) -> ir.Value:
+        return scores if self.are_probabilities else (Sigmoid() if self.activation == "sigmoid" else Softmax(1))(scores)
+
+    def _labels(self, scores: ir.Value) -> ir.Value:
+        count, share = self.label_count(scores.shape[1]), self.threshold or 0.5
+        dtype = np.min_scalar_type(count - 1)
+        if self.activation == "softmax":
+            if self.threshold is None:
+                return Labels()(scores)
+            others = take(self._probabilities(widen(scores)), Cut(1, 1))
+            return (ArgMax((1,), True, dtype=dtype)(others) + 1) * cast(Max((1,), True)(others) > share, dtype)
+        limit = share if self.are_probabilities else math.log(share / (1 - share))
+        if count == 2:
+            return Labels(limit)(scores)
+        # Where regions overlap, the last one wins.
+        backwards = cast(take(scores, Cut(1, step=-1)) > limit, dtype)
+        return (count - 1 - ArgMax((1,), True, dtype=dtype)(backwards)) * Max((1,), True)(backwards)
+
+
+class LabelsOf(View):
+    """Those that go with a rule's raw values or probabilities."""
+
+    def __init__(self, values: Sliceable, rule: Rule) -> None:
+        classes, *grid = values.shape
+        super().__init__([values], grid, np.min_scalar_type(rule.label_count(classes) - 1))
+        self.order = tuple(axis - 1 for axis in self.order if axis)
+        self.chunks, self._runs = self.chunks[1:], dict[tuple[int, ...], Executable]()
+        are_probabilities = rule.are_probabilities or rule.output == "probabilities"
+        self._rule = replace(rule, output="labels", are_probabilities=are_probabilities)
+
+    def read(self, box: Box) -> Array:
+        (values,), labels = self.sources, np.empty(shape_of(box), self.dtype)
+        for part in cut(box, fill_block(self.shape, self.chunks, self.order, PIECE_ELEMENTS // values.shape[0])):
+            scores = read_box(values, (range(values.shape[0]), *part))[None]
+            if scores.shape not in self._runs:
+                x = ir.Value("scores", TensorType(scores.shape, scores.dtype))
+                self._runs[scores.shape] = Executable(ir.Graph([self._rule(x)], [x]))
+            labels[slices(part, box)] = np.asarray(self._runs[scores.shape].run([scores])[0])[0, 0]
+        return labels

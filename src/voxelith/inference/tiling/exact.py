@@ -1,0 +1,140 @@
+"""The stages whose tiles together give exactly what one run on the whole volume would."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
+
+import numpy as np
+
+from voxelith.inference.tiling.costs import node_cycles
+from voxelith.inference.tiling.network import Network
+from voxelith.inference.tiling.parts import Part
+from voxelith.inference.tiling.stage import INPUT, RESULT, Blocks, Session, Stage, Store
+from voxelith.inference.tiling.totals import COMBINING_BYTES, Total
+from voxelith.ir import Graph, Value
+from voxelith.runtime import Progress
+from voxelith.runtime.devices import AnyPlan, Method
+from voxelith.runtime.family import packed_bytes, working_bytes
+from voxelith.shapes import TensorType
+from voxelith.shapes.dtypes import Array
+from voxelith.volumes.arrays.boxes import Box, Grid, Index, shape_of, whole
+
+
+def array_name(network: Network, value: Value) -> str:
+    if value is network.input:
+        return INPUT
+    assert value.node
+    return f"{network.order[value.node]}.{value.node.outputs.index(value)}"
+
+
+class _Compiled(Stage):
+    @abstractmethod
+    def plan(self, index: Index, threads: int) -> AnyPlan: ...
+
+    def compute(self, index: Index, stores: Mapping[str, Store], session: Session, progress: Progress) -> None:
+        plan, pool = self.plan(index, session.threads), session.pool
+        with pool.arguments(plan.arguments) as buffers:
+            sources = zip(self.sources, self.needs(index), buffers, strict=True)
+            arguments = [stores[name].read(box, buffer) for name, box, buffer in sources]
+            results = plan.start(arguments, pool, progress, session.timings)
+
+        def write() -> None:
+            for (name, blocks), result in zip(self.results.items(), results(), strict=True):
+                stores[name].write(blocks.box(index), result)
+
+        session.defer(write)
+
+
+class Whole(_Compiled):
+    """The graph as it is, in one piece."""
+
+    def __init__(self, graph: Graph, constants: Sequence[Array], order: Sequence[int], method: Method) -> None:
+        (y,), self._graph, self._constants, self._order = graph.outputs, graph, constants, order
+        grid = Grid.regular(y.shape, y.shape)
+        super().__init__(graph.names[y], grid, [INPUT], {RESULT: Blocks(grid, y.dtype)}, method)
+
+    def needs(self, index: Index) -> list[Box]:
+        return [whole(self._graph.inputs[0].shape)]
+
+    def plan(self, index: Index, threads: int) -> AnyPlan:
+        return self.family(threads).plan(self._graph, [self._order], self._constants)
+
+
+class Tiles(_Compiled):
+    """A part's root, which goes to the array `name` unless that is None, and each tile's shares of its totals."""
+
+    def __init__(
+        self, part: Part, lengths: Sequence[int], name: str | None, order: Sequence[int], method: Method
+    ) -> None:
+        network, root = part.network, part.root
+        self._part, self._stores_root = part, name is not None
+        tiles = Grid.regular(root.shape, lengths)
+        self.totals = [] if name == RESULT else network.totals.get(root, [])
+        results = {name: Blocks(tiles, root.dtype)} if name else {}
+        for total in self.totals:
+            shares = total.shares(Value(None, TensorType(tuple(lengths), root.dtype)))
+            results |= {
+                _shares_name(network, y): Blocks(total.grid(tiles), share.dtype)
+                for y, share in zip(total.values, shares, strict=True)
+            }
+        super().__init__(network.name(root), tiles, [array_name(network, x) for x in part.sources], results, method)
+        self._orders = [order if x is network.input else None for x in part.sources]
+        edges = {axis: np.array(tiles.edges[axis]) for axis in part.axes}
+        self._traces = {axis: part.trace(axis, ends[:-1], ends[1:]) for axis, ends in edges.items()}
+        self.work = sum(node_cycles(node) * self._repeats(node.outputs[0]) for node in part.nodes)
+
+    def _repeats(self, y: Value) -> float:
+        """How often each of its cells is computed, on average."""
+        shares = {leader: np.ones(self.tiles.counts[leader]) for leader in self._traces}
+        for axis, leader in self._part.follows[y].items():
+            starts, stops = self._traces[leader][y, axis]
+            shares[leader] *= (stops - starts) / y.shape[axis]
+        return float(math.prod(along.sum() for along in shares.values()))
+
+    def needs(self, index: Index) -> list[Box]:
+        return [self._part.box(x, self._traces, index) for x in self._part.sources]
+
+    def graph(self, index: Index) -> Graph:
+        root, inputs = self._part.build(self._traces, index, self.tiles.box(index))
+        return Graph([*[root] * self._stores_root, *(y for total in self.totals for y in total.shares(root))], inputs)
+
+    def plan(self, index: Index, threads: int) -> AnyPlan:
+        constants = [self._part.network.constants[x] for x in self._part.constants]
+        return self.family(threads).plan(self.graph(index), self._orders, constants)
+
+    def measure(self, threads: int, thoroughly: bool) -> tuple[int, int]:
+        """Working and packed bytes: of the largest tile, or `thoroughly` of those at the borders too."""
+        axes: list[Iterable[int]] = [[0]] * len(self.tiles.counts)
+        for axis, trace in self._traces.items():
+            last = self.tiles.counts[axis] - 1
+            largest = int(np.argmax(sum((stops - starts) / x.shape[a] for (x, a), (starts, stops) in trace.items())))
+            axes[axis] = {0, largest, last} if thoroughly else {largest}
+        plans = [self.plan(index, threads) for index in product(*axes)]
+        return working_bytes(plans), packed_bytes(plans)
+
+
+def _shares_name(network: Network, value: Value) -> str:
+    return f"{array_name(network, value)}-shares"
+
+
+class Combination(Stage):
+    """From the tiles' shares of a total to its values."""
+
+    computes_layers = False
+
+    def __init__(self, network: Network, total: Total, tiles: Tiles) -> None:
+        results = {array_name(network, y): Blocks(Grid.regular(y.shape, y.shape), y.dtype) for y in total.values}
+        sources = [_shares_name(network, y) for y in total.values]
+        super().__init__(network.name(total.values[0]), next(iter(results.values())).grid, sources, results)
+        self._total, self._shares, self._tiles = total, [tiles.results[name] for name in sources], tiles.tiles
+        self.peak_bytes = COMBINING_BYTES * math.prod(self._shares[0].grid.shape)
+
+    def needs(self, index: Index) -> list[Box]:
+        return [whole(shares.grid.shape) for shares in self._shares]
+
+    def compute(self, index: Index, stores: Mapping[str, Store], session: Session, progress: Progress) -> None:
+        sources = zip(self.sources, self.needs(index), self._shares, strict=True)
+        shares = [stores[name].read(box, np.empty(shape_of(box), blocks.dtype)) for name, box, blocks in sources]
+        for name, value in zip(self.results, self._total.combine(shares, self._tiles), strict=True):
+            stores[name].write(whole(value.shape), value)

@@ -1,0 +1,143 @@
+"""A job is a list of stages. Each fills named arrays tile by tile, from arrays that earlier ones have filled."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from voxelith.runtime import Pool, Progress
+from voxelith.runtime.devices import Method
+from voxelith.runtime.family import Family
+from voxelith.runtime.plan import Timings
+from voxelith.shapes.dtypes import Array, DType
+from voxelith.volumes.arrays.boxes import Box, Grid, Index
+
+# Both have a batch axis and a channel axis.
+INPUT, RESULT = "input", "result"
+
+
+class Store:
+    """Where one of a job's arrays is. Some can only be read, and some only written."""
+
+    def read(self, box: Box, into: Array) -> Array:
+        """`into`, filled; or memory of its own that has the same layout."""
+        raise NotImplementedError
+
+    def write(self, box: Box, data: Array) -> None:
+        raise NotImplementedError
+
+    def has(self, box: Box) -> bool:
+        """Whether an earlier run has written all of it."""
+        return False
+
+    def drop(self) -> None:
+        """Nothing will read it again."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """An array that a stage fills. Its grid has one box for each tile."""
+
+    grid: Grid
+    dtype: DType
+
+    def index(self, tile: Index) -> Index:
+        """A stage of one tile may fill arrays of several ranks."""
+        return tile if len(self.grid) > 1 else (0,) * len(self.grid.edges)
+
+    def box(self, tile: Index) -> Box:
+        return self.grid.box(self.index(tile))
+
+
+@dataclass
+class Session:
+    """What one process keeps from tile to tile of a stage."""
+
+    threads: int
+    timings: Timings | None = None
+    pool: Pool = field(default_factory=Pool)
+    overlaps: bool = False
+    _waiting: Callable[[], None] | None = None
+
+    def defer(self, finish: Callable[[], None] | None) -> None:
+        """Takes what is left to do once a run has started. If the session `overlaps`, that waits until the next one has
+        started too, or until None is given: a GPU then computes while results leave it and inputs arrive.
+        """
+        if self.overlaps:
+            finish, self._waiting = self._waiting, finish
+        if finish:
+            finish()
+
+
+class Stage(ABC):
+    """`peak_bytes` is what a tile needs, and `work` is in cycles, with what the tiles repeat."""
+
+    computes_layers = True
+
+    def __init__(
+        self,
+        name: str,
+        tiles: Grid,
+        sources: Sequence[str],
+        results: Mapping[str, Blocks],
+        method: Method | None = None,
+    ) -> None:
+        self.name, self.tiles, self.sources, self.results = name, tiles, list(sources), dict(results)
+        self.peak_bytes, self.work = 0, 0.0
+        self.method = method or Method()
+        self._family: Family | None = None
+
+    @abstractmethod
+    def needs(self, index: Index) -> Sequence[Box]:
+        """Of each source."""
+
+    @abstractmethod
+    def compute(self, index: Index, stores: Mapping[str, Store], session: Session, progress: Progress) -> None: ...
+
+    def family(self, threads: int) -> Family:
+        if not self._family or self._family.threads != threads:
+            self._family = Family(threads, self.method)
+        return self._family
+
+    def share(self, family: Family | None) -> None:
+        """Use plans and packed weights that outlive the job."""
+        self._family = family
+
+    def release(self) -> None:
+        """Forget the plans and the packed weights."""
+        self._family = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_family": None}  # Machine code does not travel.
+
+
+@dataclass(frozen=True)
+class Job:
+    """`held` are the arrays between stages that stay in memory. The others go to scratch files."""
+
+    graphs: Sequence[object]  # First, so that pickle meets their nodes in order.
+    stages: Sequence[Stage]
+    held: frozenset[str] = frozenset()
+    least_work: float = 0
+    peak_bytes: int = 0
+    scratch_bytes: int = 0
+
+    @property
+    def arrays(self) -> dict[str, Blocks]:
+        return {name: blocks for stage in self.stages for name, blocks in stage.results.items()}
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.stages) == len(self.stages[0].tiles) == 1
+
+
+def narrowed(progress: Progress, start: float, share: float) -> Progress:
+    """For a piece of the work."""
+    return lambda done: progress(start + share * done)
+
+
+def lifetimes(stages: Sequence[Stage]) -> dict[str, range]:
+    """The stages during which each array between them exists."""
+    first = {name: number for number, stage in enumerate(stages) for name in stage.results if name != RESULT}
+    last = {name: number for number, stage in enumerate(stages) for name in stage.sources}
+    return {name: range(start, last.get(name, start) + 1) for name, start in first.items()}

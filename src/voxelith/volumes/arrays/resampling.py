@@ -1,0 +1,122 @@
+"""A sliceable array on another grid with the same directions, interpolated one axis at a time as it is read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from voxelith.volumes.arrays.boxes import Box, cut, shape_of, slices
+from voxelith.volumes.arrays.pieces import PIECE_ELEMENTS, Sliceable, View, fill_block, read_box
+
+INTERPOLATIONS = ("nearest", "linear", "cubic")
+
+SLACK = 1e-3  # of a cell. Formats round a spacing differently, and that must decide no tie.
+_POLE = math.sqrt(3) - 2
+_CUBIC_REACH = 12  # cells. The pole's power is then below float32's rounding.
+_COPIES = 4  # of a piece: its source, the last axis's result, a term and their sum
+
+
+@dataclass(frozen=True)
+class Line:
+    """Of `size` cells. Cell o lies at start + o × step among the source's, and has the fill if that is more than
+    `margin` beyond their centres.
+    """
+
+    size: int
+    start: float
+    step: float
+    margin: float = math.inf
+
+    @property
+    def is_shift(self) -> bool:
+        return self.step == 1 and self.start == round(self.start)
+
+    def inverse(self, size: int, margin: float) -> Line:
+        return Line(size, -self.start / self.step, 1 / self.step, margin)
+
+    def places(self, cells: range) -> NDArray[np.float64]:
+        return self.start + self.step * np.arange(cells.start, cells.stop, dtype=np.float64)
+
+
+def _taps(places: NDArray[np.float64], size: int, interpolation: str) -> tuple[NDArray[np.intp], NDArray[Any] | None]:
+    """The cells that each place draws on, and their weights, as (taps, places)."""
+    places = np.clip(places, 0, size - 1)
+    if interpolation == "nearest":
+        return np.floor(places + 0.5 + SLACK).astype(np.intp)[None], None
+    below = np.floor(places).astype(np.intp)
+    if interpolation == "linear":
+        return np.stack([below, np.ceil(places).astype(np.intp)]), np.stack([1 - (places - below), places - below])
+    cells, period = below + np.arange(1 - _CUBIC_REACH, _CUBIC_REACH + 1)[:, None], max(2 * size - 2, 1)
+    weights = _cardinal_spline(places - cells)
+    return np.minimum(cells % period, -cells % period), weights / weights.sum(0)  # The ends are mirrors.
+
+
+def _cardinal_spline(x: NDArray[Any]) -> NDArray[Any]:
+    """The cubic spline that is 1 at 0 and 0 at other whole numbers: the sum of √3 pole^|k| B(x − k), B the B-spline."""
+    knots = np.floor(x).astype(np.intp) + np.arange(-1, 3)[:, None, None]
+    b_spline = (np.maximum(2 - abs(x - knots), 0) ** 3 - 4 * np.maximum(1 - abs(x - knots), 0) ** 3) / 6
+    return (math.sqrt(3) * _POLE ** abs(knots) * b_spline).sum(0)
+
+
+class Resampled(View):
+    """`lines` are by axis. Interpolation is in float64, so the result does not depend on how the values are stored."""
+
+    def __init__(
+        self, array: Sliceable, lines: Mapping[int, Line], interpolation: str, fill: float, dtype: Any
+    ) -> None:
+        shape = [lines[axis].size if axis in lines else size for axis, size in enumerate(array.shape)]
+        super().__init__([array], shape, dtype)
+        self._lines, self._interpolation, self._fill = lines, interpolation, fill
+        steps = [lines[axis].step if axis in lines else 1 for axis in range(len(shape))]
+        # A block has about a piece of the source behind it, and is thick, since each face costs a halo.
+        thick = [max(chunk / step, 1) for chunk, step in zip(self.chunks, steps, strict=True)]
+        for axis in (axis for axis, line in lines.items() if not line.is_shift):
+            thick[axis] = max(thick[axis], (4 * _CUBIC_REACH if interpolation == "cubic" else 8) / steps[axis])
+        elements = int(PIECE_ELEMENTS / math.prod(max(step, 1) for step in steps))
+        self.chunks = fill_block(shape, [min(round(n), 128) for n in thick], self.order, elements)
+        self.working_bytes += _COPIES * 8 * min(PIECE_ELEMENTS, max(math.prod(shape), math.prod(array.shape)))
+
+    def read(self, box: Box) -> NDArray[Any]:
+        piece = np.empty([len(box[axis]) for axis in self.order], self.dtype).transpose(np.argsort(self.order))
+        for block in cut(box, self.chunks):
+            piece[slices(block, box)] = self._block(block)
+        return piece
+
+    def _block(self, box: Box) -> NDArray[Any]:
+        (array,), hull, taps, outside = self.sources, list(box), {}, {}
+        for axis, line in self._lines.items():
+            places, size = line.places(box[axis]), array.shape[axis]
+            taps[axis] = _taps(places, size, "nearest" if line.is_shift else self._interpolation)
+            outside[axis] = (places < -line.margin - SLACK) | (places > size - 1 + line.margin + SLACK)
+            hull[axis] = range(taps[axis][0].min(), taps[axis][0].max() + 1)
+        if any(beyond.all() for beyond in outside.values()):
+            return np.full(shape_of(box), self._fill, self.dtype)
+
+        # With the axes in the order of storage, and the one that shrinks most first.
+        piece = np.empty([len(hull[axis]) for axis in self.order], array.dtype)
+        read_box(array, tuple(hull), piece.transpose(back := np.argsort(self.order)))
+        for axis in sorted(taps, key=lambda axis: -self._lines[axis].step):
+            cells, weights = taps[axis]
+            piece = _interpolated(piece, back[axis], cells - hull[axis].start, weights)
+        piece = piece.astype(self.dtype, copy=False).transpose(back)
+        for axis, beyond in outside.items():
+            np.moveaxis(piece, axis, 0)[beyond] = self._fill
+        return piece
+
+
+def _interpolated(piece: NDArray[Any], axis: int, cells: NDArray[np.intp], weights: Any) -> NDArray[Any]:
+    if weights is None:
+        return piece.take(cells[0], axis)
+    weights = weights.reshape(*cells.shape, *[1] * (piece.ndim - 1 - axis))
+    first = piece.take(cells[0], axis).astype(np.float64, copy=False)
+    total = first.copy() if len(cells) > 2 else first
+    with np.errstate(invalid="ignore"):  # By differences, so that a constant stays exactly that.
+        for others, weight in zip(cells[1:], weights[1:], strict=True):
+            term = piece.take(others, axis) - first
+            total += np.multiply(term, weight, out=term)
+    return total

@@ -1,0 +1,105 @@
+"""A private folder for what does not fit in memory."""
+
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from voxelith.errors import ArgumentError, OutputError
+from voxelith.system.files import TEMPORARIES, remove_temporary
+from voxelith.volumes.arrays.pieces import Sliceable, View, copy_pieces, reserve_space
+
+PREFIX = "voxelith-"
+
+
+class Scratch:
+    """It is made inside `parent` when first needed, and removed on leaving the `with` block."""
+
+    def __init__(self, parent: str | os.PathLike[str] | None = None) -> None:
+        if not isinstance(parent, str | os.PathLike | None):
+            raise ArgumentError(f"scratch must be a folder's path, not {type(parent).__name__}.")
+        self.parent = Path(tempfile.gettempdir() if parent is None else parent).absolute()
+        if not self.parent.is_dir():
+            raise OutputError(f"Cannot use {str(parent)!r} for scratch files: there is no such folder.")
+        self.is_chosen = parent is not None
+        self._folder: Path | None = None
+        self._numbers = count()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._folder:
+            remove_temporary(self._folder)
+
+    @property
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.parent).free
+
+    def folder(self) -> Path:
+        with writing_scratch(self.parent):
+            self._folder = self._folder or Path(tempfile.mkdtemp(prefix=PREFIX, dir=self.parent))
+        TEMPORARIES.add(self._folder)
+        return self._folder
+
+    def new_file(self) -> Path:
+        return self.folder() / f"array-{next(self._numbers)}"
+
+    def write(self, pieces: Iterable[bytes]) -> Path:
+        path = self.new_file()
+        for piece in pieces:  # Their own errors are not the scratch folder's.
+            with writing_scratch(self.parent), path.open("ab") as file:
+                file.write(piece)
+        return path
+
+    def array(self, shape: Sequence[int], dtype: np.dtype[Any], order: Sequence[int]) -> NDArray[Any]:
+        """A memory map, whose axes are in `order` from the slowest to the fastest."""
+        with writing_scratch(self.parent):
+            flat = np.memmap(self.new_file(), dtype, "w+", shape=math.prod(shape))
+            reserve_space(flat)
+        return flat.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
+@dataclass(frozen=True)
+class Room:
+    """For an array: memory, if that `holds` its bytes, or else a scratch file."""
+
+    scratch: Scratch
+    holds: Callable[[int], bool]
+
+    def array(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        if self.holds(math.prod(shape) * dtype.itemsize):
+            return np.empty(shape, dtype)
+        return self.scratch.array(shape, dtype, range(len(shape)))
+
+    def computed(self, array: Sliceable) -> Sliceable:
+        """A view that will be read several times is worked out once, if memory holds it."""
+        if not isinstance(array, View) or not self.holds(math.prod(array.shape) * array.dtype.itemsize):
+            return array
+        whole = np.empty([array.shape[axis] for axis in array.order], array.dtype).transpose(np.argsort(array.order))
+        copy_pieces(array, whole)
+        return whole
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.glob("*/*"))
+
+
+@contextmanager
+def writing_scratch(parent: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"Cannot write scratch files in {str(parent)!r}: {error.strerror or error}. "
+            "Make room there, or choose another scratch folder."
+        ) from error

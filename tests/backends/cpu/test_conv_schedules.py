@@ -1,0 +1,306 @@
+"""Every convolution kernel, launched by itself between guard pages, against the float64 reference.
+
+Outputs, scratch memory and the gaps between rows start as NaN, so a stray read or a missing write shows.
+"""
+
+import mmap
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.support.helpers import POISON, guarded, guarded_copy, reference_conv, relative_error
+from voxelith.backends.common.chains import formula_of
+from voxelith.backends.cpu import Frame, Tensor, jit
+from voxelith.backends.cpu.kernels.conv.choice import direct_schedules, winograd_schedules
+from voxelith.backends.cpu.kernels.conv.depthwise import Depthwise
+from voxelith.backends.cpu.kernels.conv.direct_channels import DirectChannels
+from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
+from voxelith.backends.cpu.kernels.conv.fused_chains import Stage
+from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, Extent, Layer
+from voxelith.backends.cpu.kernels.conv.transposing_direct import RowsFromChannels, RowsToChannels
+from voxelith.backends.cpu.kernels.conv.winograd_channels import WinogradChannels
+from voxelith.backends.cpu.kernels.conv.winograd_rows import WinogradRows
+from voxelith.backends.cpu.targets import TARGETS
+from voxelith.ops.activation import Elu, LeakyRelu, Relu, Sigmoid
+from voxelith.ops.fused import Chain, Link
+from voxelith.plan import tensor
+
+F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
+HOST = jit.runnable_targets()[0]
+RUNNABLE = {target.name: target for target in jit.runnable_targets()}
+KERNELS = [DirectRows, DirectChannels, WinogradRows, WinogradChannels, RowsFromChannels, RowsToChannels, Depthwise]
+
+# A target that this CPU cannot run still has its schedules run: LLVM splits or widens the vectors.
+EVERY_TARGET = [
+    RUNNABLE.get(target.name) or replace(target, architecture=HOST.architecture, cpu=HOST.cpu)
+    for target in TARGETS.values()
+]
+each_target = pytest.mark.parametrize("target", EVERY_TARGET, ids=lambda target: target.name)
+each_kernel = pytest.mark.parametrize("kind", KERNELS)
+
+
+def activated(activation):
+    return activation and Stage(formula_of(Chain((Link(activation, (0,)),)), [Tensor.dense((), F32)])[0], "x0")
+
+
+def legal_schedules(kind, target, layer, before, dtype=F32):
+    """Of the layer, or of the nearest one that this kind of kernel takes."""
+    if kind is Depthwise:
+        kernel = (layer.kernel[0], max(layer.kernel[1], 2), layer.kernel[2])
+        layer = replace(layer, groups=3, channels=1, filters=1, kernel=kernel, stride=(1, 1, 1), dilation=(1, 1, 1))
+    if kind in (RowsFromChannels, RowsToChannels):
+        layer = replace(layer, channels=max(layer.channels, 9), filters=max(layer.filters, 9))
+    extent = Extent(1, (1, 1, 1), (1, 1, 1), before)
+    found = [*direct_schedules(target, dtype, layer), *winograd_schedules(target, dtype, layer, extent)]
+    return [schedule for schedule in found if type(schedule) is kind]
+
+
+def random_extent(rng, layer, before, largest=(9, 11, 70)):
+    """Any padding after the end, even more than the window spans."""
+    sizes, outputs = [], []
+    for k, s, d, pad, most in zip(layer.kernel, layer.stride, layer.dilation, before, largest, strict=True):
+        span = (k - 1) * d + 1
+        after = int(rng.integers(span + 2))
+        sizes.append(max(span - pad - after, 1) + int(rng.integers(most)))
+        outputs.append((sizes[-1] + pad + after - span) // s + 1)
+    return Extent(int(rng.integers(1, 3)), tuple(sizes), tuple(outputs), before)
+
+
+def lay_out(rng, shape, dtype, axis, multiple):
+    """Contiguous along `axis`, and otherwise in any order, with gaps."""
+    strides, stride = [0] * 5, 1
+    for index in [axis, *rng.permutation([index for index in range(5) if index != axis])]:
+        strides[index] = stride
+        stride = tensor.round_up(stride * shape[index] + int(rng.integers(3)), multiple)
+    return Tensor(shape, tuple(strides), dtype)
+
+
+def view(memory, t):
+    return np.ndarray(t.shape, t.dtype, memory, strides=t.byte_strides)
+
+
+def applied(stage, x):
+    return stage.formula.instructions[0].op.function(x) if stage else x
+
+
+def expected(layer, extent, x, w, b):
+    geometry = zip(layer.kernel, layer.stride, layer.dilation, extent.input, extent.output, extent.before, strict=True)
+    pads = [(pad, max((out - 1) * s + (k - 1) * d + 1 - size - pad, 0)) for k, s, d, size, out, pad in geometry]
+    y = reference_conv(
+        applied(layer.before, x), w, b, stride=layer.stride, dilation=layer.dilation, padding=pads, groups=layer.groups
+    )
+    return applied(layer.after, y)
+
+
+def check(rng, schedule, extent, layouts=None, is_blank=False):
+    layer, dtype, at_end = schedule.layer, schedule.dtype, bool(rng.integers(2))
+    multiple = schedule.lanes if rng.integers(2) else 1
+    shapes = [(extent.batch, layer.groups * layer.channels, *extent.input)]
+    shapes += [(extent.batch, layer.groups * layer.filters, *extent.output)]
+    axes = schedule.source_axis, schedule.result_axis
+    x, y = (lay_out(rng, shape, dtype, axis, multiple) for shape, axis in zip(shapes, axes, strict=True))
+    memory = {t: guarded(t.nbytes, at_end, multiple * dtype.itemsize) for t in (x, y)}
+    if layouts:
+        x, y, memory = layouts(x, y)
+    arrays = {t: view(memory[t], t) for t in (x, y)}
+    values = rng.standard_normal((*x.shape[:2], 1, 1, 1) if is_blank else x.shape).astype(dtype)
+    arrays[x][...] = values = np.broadcast_to(values, x.shape)
+    w = rng.normal(0, (layer.channels * layer.taps) ** -0.5, (y.shape[1], layer.channels, *layer.kernel)).astype(dtype)
+    b = rng.standard_normal(y.shape[1]).astype(dtype)
+
+    threads, flag = int(rng.integers(1, 4)), np.zeros(1, np.int64)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tensor, "_STREAMED_BYTES", 0 if multiple > 1 else 1 << 60)
+        launch = schedule.launch(extent, x, y, threads)
+    launch.run(
+        Frame(arrays, [guarded(launch.scratch_bytes, at_end) for _ in range(threads)]),
+        weights=guarded_copy(schedule.pack(w.reshape(layer.groups, -1, *w.shape[1:]))),
+        bias=guarded_copy(np.pad(b, (0, schedule.lanes))),
+        flag=flag,
+        repair=0,
+    )
+
+    case = f"{schedule}\n{extent}"
+    assert relative_error(arrays[y], expected(layer, extent, values, w, b)) < (1e-5 if dtype == F32 else 1e-13), case
+    assert not flag[0], case
+    assert not is_blank or not np.ptp(arrays[y], axis=(2, 3, 4)).any(), case
+    assert np.array_equal(arrays[x], values), case
+    if not layouts:
+        written = memory[y].view(f"u{dtype.itemsize}") != int.from_bytes([POISON] * dtype.itemsize)
+        assert written.sum() == y.size, case
+
+
+@pytest.mark.parametrize("kind", [DirectChannels, WinogradChannels])
+def test_a_kernel_packs_weights_as_numpy_does(rng, kind):
+    layer = Layer(2, 70, 21, (3, 1, 5), (1, 1, 1), (1, 1, 1))
+    weights = rng.standard_normal((layer.groups, layer.filters, layer.channels, *layer.kernel), F32)
+    for schedule in legal_schedules(kind, HOST, layer, (0, 0, 0))[:3]:
+        launch, want = schedule.packing(Tensor.like(weights, constant=True)), schedule.pack(weights)
+        packed = guarded(want.nbytes, True, 64).view(F32)
+        launch.run(Frame({launch.tensors["packed"]: packed}, [guarded(launch.scratch_bytes, True)]))
+        np.testing.assert_allclose(packed, want.ravel(), rtol=2e-7, atol=1e-12)
+
+
+@each_kernel
+@each_target
+@pytest.mark.thorough
+def test_every_legal_schedule(rng, target, kind):
+    layer, before = (
+        Layer(1, 7, 4 * target.lanes(F32) + 3, (3, 3, 3), (1, 1, 1), (1, 2, 1), after=activated(Relu())),
+        (1, 2, 1),
+    )
+    schedules = legal_schedules(kind, target, layer, before)
+    assert schedules
+    for schedule in schedules:
+        for _ in range(2):
+            check(rng, schedule, random_extent(rng, schedule.layer, before, (7, 9, 40)))
+
+
+@pytest.mark.parametrize("kind", [WinogradRows, WinogradChannels])
+@each_target
+def test_every_blocking(rng, monkeypatch, target, kind):
+    for dilation, extent in [
+        ((1, 1, 1), Extent(2, (5, 19, 64), (5, 19, 64), (1, 1, 1))),
+        ((2, 3, 5), Extent(1, (11, 14, 83), (9, 15, 100), (0, 4, 19))),
+    ]:
+        layer = Layer(
+            1, 5, 2 * target.lanes(F32) + 1 if kind is WinogradChannels else 6, (3, 3, 3), (1, 1, 1), dilation
+        )
+        schedule = legal_schedules(kind, target, layer, extent.before)[0]
+        for blocking in schedule.blockings(extent):
+            monkeypatch.setattr(kind, "_blocking", lambda *_, blocking=blocking: blocking)
+            check(rng, schedule, extent)
+
+
+def random_layer(rng, kind):
+    def each_axis(choices):
+        return tuple(int(choice) for choice in rng.choice(choices, 3))
+
+    kernel, stride = each_axis([1, 1, 2, 3, 3, 4]), each_axis([1, 1, 1, 2, 3, 5])
+    if kind in (WinogradRows, WinogradChannels):
+        kernel, stride = each_axis([1, 3, 3, 4, 5]), (1, 1, 1)
+        kernel = (kernel[0], max(kernel[1], 3), kernel[2])
+    if kind in (DirectRows, WinogradRows):
+        kernel = (*kernel[:2], int(rng.choice([1, 2, 3, 3, 5, 9])))
+    dilation = (*each_axis([1, 1, 2, 3])[:2], int(rng.choice([1, 1, 2, 4, 6, 16])))
+    channels, filters = (int(rng.choice([1, 2, 5, 8, 13, 16, 19, 33])) for _ in range(2))
+    before, after = (
+        activated([None, Relu(), Elu(0.7), LeakyRelu(-0.2), Sigmoid()][i]) for i in rng.integers(5, size=2)
+    )
+    return Layer(int(rng.choice([1, 1, 2, 3])), channels, filters, kernel, stride, dilation, before=before, after=after)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@each_kernel
+@each_target
+def test_a_constant_gives_a_constant_to_the_bit(target, kind, seed):
+    """There is no padding, and the sizes leave tiles that overhang the result."""
+    rng = np.random.default_rng([seed, KERNELS.index(kind), EVERY_TARGET.index(target)])
+    schedules = legal_schedules(kind, target, random_layer(rng, kind), (0, 0, 0))
+    schedule = schedules[rng.integers(len(schedules))]
+    for _ in range(3):
+        layer, outputs = schedule.layer, tuple(map(int, rng.integers(2, (11, 14, 50))))
+        geometry = zip(outputs, layer.kernel, layer.stride, layer.dilation, strict=True)
+        sizes = tuple((out - 1) * s + (k - 1) * d + 1 for out, k, s, d in geometry)
+        check(rng, schedule, Extent(2, sizes, outputs, (0, 0, 0)), is_blank=True)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@each_kernel
+@each_target
+def test_random_layers(target, kind, seed):
+    rng = np.random.default_rng([seed, KERNELS.index(kind), EVERY_TARGET.index(target)])
+    layer = random_layer(rng, kind)
+    before = tuple(int(rng.integers((k - 1) * d + 3)) for k, d in zip(layer.kernel, layer.dilation, strict=True))
+    before = (*before[:2], min(before[2], 128))
+    dtype = F64 if seed == 0 and kind in (DirectRows, DirectChannels) else F32
+    layer = layer if dtype == F32 else layer.plain
+    schedules = legal_schedules(kind, target, layer, before, dtype)
+    schedule = schedules[rng.integers(len(schedules))]
+    for largest in [(1, 1, 1), (3, 4, 18), (9, 11, 40), (2, 3, 300)]:
+        check(rng, schedule, random_extent(rng, schedule.layer, before, largest))
+
+
+@pytest.mark.parametrize("kind", [DirectRows, DirectChannels])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(1, 250, 3, (3, 3, 3), (1, 1, 1), (1, 1, 1)),
+        Layer(1, 2, 3, (1, 1, 3), (1, 1, 2), (1, 1, 301)),
+        Layer(1, 2, 3, (1, 2, 101), (1, 7, 4), (1, 1, 6)),
+        Layer(5, 1, 1, (7, 7, 7), (1, 1, 1), (1, 1, 1)),
+    ],
+    ids=["long sum", "far taps", "long kernel", "depthwise"],
+)
+def test_unusual_layers(rng, kind, layer):
+    for _ in range(3):
+        check(rng, legal_schedules(kind, HOST, layer, (1, 1, 1))[0], random_extent(rng, layer, (1, 1, 1), (3, 9, 40)))
+
+
+@pytest.mark.parametrize("far_axis", range(5))
+@each_kernel
+def test_offsets_past_32_bits(rng, kind, far_axis):
+    """One stride is over 2^32 elements, in memory of which only the pages in use exist."""
+    layer = Layer(1, 2, 2, (3, 3, 3), (1, 1, 1), (1, 1, 1))
+    schedule = legal_schedules(kind, HOST, layer, (1, 1, 1))[0]
+    if far_axis in (schedule.source_axis, schedule.result_axis):
+        far_axis = CHANNEL_AXIS + 1
+
+    def far_apart(*tensors):
+        x, y = (replace(t, strides=(*t.strides[:far_axis], 2**32 + 2**16, *t.strides[far_axis + 1 :])) for t in tensors)
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+        return x, y, {t: mmap.mmap(-1, t.nbytes, flags) for t in (x, y)}
+
+    check(rng, schedule, Extent(2, (2, 2, 2), (2, 2, 2), (1, 1, 1)), far_apart)
+
+
+@each_kernel
+def test_scratch_memory_does_not_grow_with_the_volume(kind):
+    schedule = legal_schedules(kind, HOST, Layer(1, 32, 32, (3, 3, 3), (1, 1, 1), (1, 1, 1)), (1, 1, 1))[0]
+    for size in [(256,) * 3, (4096,) * 3, (3, 3, 2**33)]:
+        x = Tensor.dense((1, 32, *size), F32)
+        assert schedule.launch(Extent(1, size, size, (1, 1, 1)), x, x, 2).scratch_bytes < 4 << 20
+
+
+@each_kernel
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_each_target_gets_its_own_instructions_and_calls_nothing(target, kind):
+    layer = Layer(1, 20, 20, (3, 3, 3), (1, 1, 1), (1, 1, 1), after=activated(Elu()))
+    code = jit.assembly(legal_schedules(kind, target, layer, (1, 1, 1))[0].build().module(), target)
+    lines = [line.split() for line in code.splitlines() if line.startswith("\t")]
+    name, register = {
+        "avx512": ("vfmadd", "zmm"),
+        "avx2": ("vfmadd", "ymm"),
+        "sse": ("mulps", "xmm"),
+        "neon": ("fmla", ".4s"),
+    }[target.name]
+    assert sum(line[0].startswith(name) and register in "".join(line) for line in lines) >= 8
+    assert not [line for line in lines if line[0].startswith("call") or line[0] in ("bl", "blr")]
+
+
+def innermost_loops(code):
+    """The instructions of each block that branches back to its own start."""
+    for label, body in re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n|\s*[#/].*\n)+)", code, re.MULTILINE):
+        if label + "\n" in body:
+            yield body[: body.index(label + "\n")].splitlines()
+
+
+@each_kernel
+@pytest.mark.parametrize("name", ["avx512", "avx2", "neon"])
+def test_every_tile_has_a_loop_of_full_width_fmas_that_spills_nothing(name, kind):
+    target = TARGETS[name]
+    fma, on_stack = {
+        "avx512": (r"vfmadd\w+ps.*zmm", r"\(%rsp\).*zmm|zmm.*\(%rsp\)"),
+        "avx2": (r"vfmadd\w+ps.*ymm", r"\(%rsp\).*ymm|ymm.*\(%rsp\)"),
+        "neon": (r"fmla.*\.4s", r"\sq\d+,.*\[sp"),
+    }[name]
+    layer = Layer(1, 40, 12 * target.lanes(F32), (3, 3, 3), (1, 1, 1), (1, 1, 1))
+    for tile, schedule in {s.tile: s for s in legal_schedules(kind, target, layer, (1, 1, 1))[::-1]}.items():
+        loops = innermost_loops(jit.assembly(schedule.build().module(), target))
+        # A transform's loop has additions too.
+        loops = [loop for loop in loops if not any(re.search(r"vaddps|vsubps|fadd|fsub", line) for line in loop)]
+        products = [x for x in loops if sum(bool(re.search(fma, line)) for line in x) >= tile.scalars * tile.vectors]
+        assert products, schedule
+        assert not [line for loop in products for line in loop if re.search(on_stack, line)], schedule

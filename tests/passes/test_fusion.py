@@ -1,0 +1,195 @@
+"""What convolutions take on from their neighbours: that they do, and that the numbers stay."""
+
+import os
+
+import numpy as np
+import pytest
+
+import voxelith as vx
+from tests.end_to_end.stress.harness import scaled
+from tests.support.helpers import by_reference, guarded_copy, normal, relative_error, steps
+from tests.support.random_networks import networks
+from voxelith.backends.cpu.kernels.conv import choice, lowering
+from voxelith.passes import long_kernels, norms
+from voxelith.plan import tensor
+
+pytestmark = pytest.mark.usefixtures("guarded_memory")
+
+ROUNDS = int(os.environ.get("VOXELITH_ROUNDS", 1))
+
+
+@pytest.fixture(autouse=True)
+def _small_volumes_count_as_large(monkeypatch):
+    monkeypatch.setattr(norms, "_LEAST_VOXELS", 8)
+    monkeypatch.setattr(lowering, "_LEAST_MOMENT_VOXELS", 8)
+    monkeypatch.setattr(tensor, "_STREAMED_BYTES", 1 << 15)
+
+
+def conv(rng, x, filters, kernel=3, groups=1, **options):
+    shape = (filters, x.shape[1] // groups, *[kernel] * len(x.shape[2:]))
+    weight = normal(rng, *shape) / np.float32(np.prod(shape[1:]) ** 0.5)
+    return vx.conv(x, weight, normal(rng, filters), groups=groups, **{"padding": "same"} | options)
+
+
+def up(rng, x, filters, kernel=2, stride=2):
+    weight = normal(rng, x.shape[1], filters, *[kernel] * len(x.shape[2:])) / np.float32(x.shape[1] ** 0.5)
+    return vx.conv_transpose(x, weight, normal(rng, filters), stride=stride, padding="same")
+
+
+def batch_norm(rng, x):
+    mean, weight, bias = normal(rng, 3, x.shape[1])
+    return vx.batch_norm(x, mean, rng.uniform(0.5, 2, x.shape[1]).astype(np.float32), weight, bias)
+
+
+def checked(y, *arrays, tolerance=1e-5):
+    """The steps, once the results have been compared."""
+    run = vx.compile(graph := vx.Graph(y))
+    got = run(*map(guarded_copy, arrays))
+    with np.errstate(all="ignore"):
+        for ours, want in zip(got if isinstance(got, tuple) else [got], by_reference(graph, *arrays), strict=True):
+            assert np.array_equal(np.isnan(ours), np.isnan(want)), steps(run, *arrays)
+            assert relative_error(np.nan_to_num(ours), np.nan_to_num(want)) < tolerance, steps(run, *arrays)
+    return steps(run, *arrays)
+
+
+def volume(rng, *shape):
+    return vx.input("x", shape), normal(rng, *shape)
+
+
+def test_batch_norm_residual_activation_and_padding_join_one_kernel(rng):
+    x, array = volume(rng, 2, 6, 8, 8, 32)
+    (step,) = checked(vx.relu(batch_norm(rng, conv(rng, vx.pad(x, 1), 6, padding=0)) + x), array)
+    assert step.endswith(" + subtract, multiply, add, add, relu")
+
+
+@pytest.mark.parametrize(
+    "norm", [vx.instance_norm, lambda x: vx.group_norm(x, 2), lambda x: vx.batch_norm(x, training=True)]
+)
+def test_a_norm_between_convolutions_makes_no_pass_of_its_own(rng, norm):
+    x, array = volume(rng, 2, 6, 8, 8, 64)
+    found = checked(conv(rng, vx.leaky_relu(norm(conv(rng, x, 6))), 6), array)
+    assert found[0].endswith("+ moments") and found[-1].startswith("multiply_add, multiply_add, leaky_relu + Winograd")
+    assert not {"statistics", "normalize"} & set(found)
+
+
+def test_moments_survive_a_large_mean(rng):
+    x, array = volume(rng, 1, 1, 8, 8, 32)
+    y = vx.instance_norm(vx.conv(x, np.ones((1, 1, 1, 1, 1), np.float32)))
+    assert checked(y, array + 10000, tolerance=1e-6)[0].endswith("+ moments")
+
+
+@pytest.mark.parametrize("channels", [6, 32])
+def test_moments_are_the_same_bits_for_any_thread_count(rng, channels):
+    x, array = volume(rng, 2, channels, 20, 24, 28)
+    graph = vx.Graph(vx.var(conv(rng, vx.instance_norm(conv(rng, x, channels)), 3, 1), (2, 3, 4)))
+    assert len({vx.compile(graph, threads=count)(array).tobytes() for count in (1, 2, 7)}) == 1
+
+
+def test_a_concatenation_is_written_in_place(rng):
+    x, array = volume(rng, 1, 6, 8, 8, 64)
+    skip = vx.relu(conv(rng, x, 6))
+    assert "copy" not in checked(conv(rng, vx.concat([skip, up(rng, vx.max_pool(skip, 2), 5)], 1), 3), array)
+
+
+@pytest.mark.parametrize(
+    "head", [lambda y: vx.softmax(y, 1), lambda y: vx.argmax(y, 1), lambda y: vx.argmax(y, 1, True)]
+)
+def test_scores_never_reach_memory(rng, every_target, head):
+    x, array = volume(rng, 2, 5, 4, 9, 41)
+    array[1, 2, 3, 4, 5] = np.nan
+    y = head(conv(rng, x, 104, 1))
+    assert len(checked(y, array)) == 1
+    assert vx.compile(vx.Graph(y))._executable.plan([array]).memory.region_bytes[0] == 0
+
+
+def test_labels_break_ties_as_numpy_does():
+    weight = np.array([0, 1, 1, np.inf, -np.inf], np.float32).reshape(5, 1, 1)
+    graph, x = vx.Graph(vx.conv(vx.input("x", (1, 1, None)), weight[:3])), np.array([1, 0, -1], np.float32)
+    assert vx.predict(graph, x, "labels").tolist() == [1, 0, 0]
+    assert vx.predict(vx.Graph(vx.conv(graph.inputs[0], weight)), x, "labels").tolist() == [3, 3, 4]
+
+
+def test_an_input_is_never_overwritten(rng):
+    x, array = volume(rng, 1, 3, 40)
+    y = vx.max_pool(x, 1)
+    checked([vx.exp(y) + y[..., ::-1], vx.tanh(y[:, 1:]), vx.instance_norm(vx.exp(x)), x], array)
+
+
+def test_pieces_of_a_long_kernel_keep_the_precision_of_its_result(rng, monkeypatch):
+    monkeypatch.setattr(long_kernels, "_LEAST_VOXELS", 8)
+    array, weight = normal(rng, 2, 8, 9, 20).astype(np.float16), normal(rng, 8, 8, 7, 7).astype(np.float16)
+    checked(vx.conv(vx.input("x", array.shape, array.dtype), weight, normal(rng, 8), padding=3), array)
+
+
+def test_a_denormal_number_still_guards_a_division(rng):
+    x, array = volume(rng, 1, 3, 40)
+    y = vx.relu(conv(rng, x, 3))
+    checked([y / (y + 1e-40), conv(rng, vx.log(vx.maximum(x, 1e-40)), 3, 1)], array)
+
+
+def random_network(rng, x):
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    def width():
+        return pick(1, 3, 6, 16, 20, 32)
+
+    def pointwise(y):
+        per_channel = normal(rng, y.shape[1])
+        return pick(
+            lambda: y,
+            lambda: pick(vx.relu, vx.gelu, vx.leaky_relu, vx.sigmoid)(y),
+            lambda: vx.relu(batch_norm(rng, y)),
+            lambda: vx.leaky_relu(vx.instance_norm(y, per_channel, per_channel, eps=0.1)),
+            lambda: vx.group_norm(y, pick(1, y.shape[1], y.shape[1] // 2 if y.shape[1] in (6, 20) else 1), eps=0.1),
+            lambda: vx.prelu(y, per_channel),
+            lambda: vx.where(y > 0, y, 0.0),
+            lambda: y * vx.sigmoid(vx.global_avg_pool(y)),
+        )()
+
+    def block(y):
+        channels, stride = y.shape[1], pick(2, 2, 3)
+        return pick(
+            lambda: conv(rng, y, width(), pick(1, 3, 3, 5), dilation=pick(1, 1, 2)),
+            lambda: conv(rng, y, channels, pick(2, 3, 7), groups=channels),
+            lambda: conv(rng, vx.pad(y, 1), width(), padding=0),
+            lambda: y + conv(rng, pointwise(y), channels),
+            lambda: conv(rng, y, channels, 1) + pointwise(conv(rng, y, channels)),
+            lambda: vx.concat([y, pointwise(conv(rng, y, width())), *[y] * pick(0, 0, 1)], 1),
+            lambda: up(rng, pointwise(conv(rng, y, width(), stride=stride)), width(), stride + pick(0, 1, 2), stride),
+        )()
+
+    y = x
+    for _ in range(rng.integers(2, 5)):
+        y = pointwise(block(y))
+    return pick(lambda: y, lambda: vx.softmax(conv(rng, y, 5, 1), 1), lambda: [y, conv(rng, y, 2)])()
+
+
+@pytest.mark.parametrize("seed", range(scaled(30, 300) * ROUNDS))
+def test_random_networks(seed, monkeypatch, request):
+    """With a cost model that is off at random, so that every kernel and layout meets every other."""
+    rng, true_cycles = np.random.default_rng(seed), choice._total_cycles
+    monkeypatch.setattr(choice, "_total_cycles", lambda *a: true_cycles(*a) * rng.lognormal())
+    choice.choose.cache_clear()
+    request.addfinalizer(choice.choose.cache_clear)
+    sizes = [*rng.integers(3, 9, rng.integers(3)).tolist(), int(rng.integers(5, 40))]
+    x, array = volume(rng, int(rng.integers(1, 3)), int(rng.choice([1, 5, 16])), *sizes)
+    y = random_network(rng, x)
+    checked(y, array, tolerance=2e-5)
+    if seed % 3 == 0:
+        array[-1].flat[rng.integers(array[0].size)] = np.nan
+        checked(y, array, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("seed", range(scaled(3, 700) * ROUNDS))
+def test_random_networks_of_pooling_resizing_and_views(seed):
+    rng = np.random.default_rng(seed)
+    least = int(rng.integers(8, 200))
+    for graph, valid in networks(rng, 100):
+        if width := valid["x"][2].sizes.above(least):
+            array = normal(rng, int(rng.integers(1, 3)), 2, width)
+            # A norm of a softmax's sum is zero throughout, which leaves nothing to compare.
+            if np.abs(by_reference(graph, array)[0]).max(initial=0) > 1e-9:
+                checked(graph.outputs, array)
+                return
+    pytest.fail("no network that was drawn has a result")
