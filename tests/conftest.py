@@ -77,7 +77,7 @@ def guarded_memory(monkeypatch):
     def initialise(block, size):
         block._mapping, block.bytes = None, guarded(size, at_end=True, alignment=64)
 
-    monkeypatch.setattr(memory.Block, "__init__", initialise)
+    monkeypatch.setattr(memory.MemoryBlock, "__init__", initialise)
     monkeypatch.setattr(calling, "_POOL", None)
     monkeypatch.setattr(plan, "_SMALL_BYTES", 0)
     forget_traces()

@@ -11,7 +11,7 @@ import voxelith as vx
 from tests.support.helpers import normal, small_network
 from tests.support.scans import load, save_dicom, save_itk, save_nifti, voxelith
 from tests.support.small_networks import dilated
-from voxelith.runtime.devices import Method
+from voxelith.runtime.devices import CompileOptions
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -59,8 +59,8 @@ def test_a_bad_file_stops_no_other_and_the_batch_continues(scans):
 @pytest.mark.parametrize("window", [None, 4])
 def test_the_network_is_planned_once(monkeypatch, window):
     save_nifti("in/a.1.nii.gz", np.ones((6, 7, 8 + bool(window)), "i2"))
-    plans, plan, counts = [], Method.plan, []
-    monkeypatch.setattr(Method, "plan", lambda *a, **k: plans.append(a[1]) or plan(*a, **k))
+    plans, plan, counts = [], CompileOptions.plan, []
+    monkeypatch.setattr(CompileOptions, "plan", lambda *a, **k: plans.append(a[1]) or plan(*a, **k))
 
     def count(case):
         counts.append(sum(any("conv" in node.op.name for node in graph.nodes) for graph in plans))

@@ -12,7 +12,7 @@ from voxelith.inference.tiling.exact import Tiles
 from voxelith.inference.tiling.network import tileable
 from voxelith.inference.tiling.parts import Part
 from voxelith.inference.tiling.stage import RESULT
-from voxelith.runtime.devices import Method
+from voxelith.runtime.devices import CompileOptions
 from voxelith.shapes import TensorType
 from voxelith.volumes.arrays.boxes import slices
 
@@ -40,7 +40,7 @@ def test_any_tile_of_any_value_from_any_stored_ones(seed, rounds):
         for root in (network.output, *rng.choice(computed, 2)):
             part = Part(network, root, {x for x in computed if rng.random() < 0.1})
             lengths = [rng.integers(1, n // 2 + 2) if axis in part.axes else n for axis, n in enumerate(root.shape)]
-            stage = Tiles(part, lengths, RESULT, (), Method())
+            stage = Tiles(part, lengths, RESULT, (), CompileOptions())
             tiles = list(stage.tiles)
             for index in {tiles[0], tiles[-1], *(tiles[i] for i in rng.integers(len(tiles), size=2))}:
                 given = [values[x][slices(box)] for x, box in zip(part.sources, stage.needs(index), strict=True)]

@@ -250,7 +250,7 @@ def test_neon_kernels_call_nothing(name, monkeypatch):
     """Where a CPU lacks an instruction, LLVM calls a library, and a kernel would jump to address 0."""
     schedules, sample = set(), SAMPLES[name][0]
     monkeypatch.setattr(cpu, "host_target", lambda: TARGETS["neon"])
-    monkeypatch.setattr(cpu.kernel.Launch, "prepare", lambda launch: schedules.add(launch.schedule))
+    monkeypatch.setattr(cpu.kernel.KernelCall, "prepare", lambda launch: schedules.add(launch.schedule))
     arrays = make(sample, np.float16)
     graph = graph_of(sample, arrays)
     whole = gradient_graph(sample, graph)
@@ -264,7 +264,7 @@ def test_neon_kernels_call_nothing(name, monkeypatch):
 @pytest.mark.parametrize("name", REFUSALS)
 def test_bad_arguments(name, monkeypatch):
     monkeypatch.undo()  # Guarded memory would be touched, however much was asked for.
-    monkeypatch.setattr(cpu.kernel.Launch, "run", lambda *_, **__: pytest.fail("it reached a kernel"))
+    monkeypatch.setattr(cpu.kernel.KernelCall, "run", lambda *_, **__: pytest.fail("it reached a kernel"))
     for arguments, options, words in REFUSALS[name]:
         with pytest.raises(vx.VoxelithError) as refusal:
             getattr(vx, name)(*arguments, **options)

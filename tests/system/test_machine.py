@@ -179,7 +179,7 @@ def test_a_fork_while_another_thread_holds_a_lock(monkeypatch, doing):
     def hold():
         if doing == "preparing a launch":
             monkeypatch.setattr(kernel, "_compile", lambda _: (monkeypatch.undo(), wait(), (None, ()))[-1])
-            kernel.Launch(None, 1, {}).prepare()
+            kernel.KernelCall(None, 1, {}).prepare()
         else:
             with parameters._INITIALISING if doing == "drawing weights" else jit.llvm.ffi.lib._lock:
                 wait()
@@ -223,5 +223,5 @@ def test_a_kernel_whose_frame_is_larger_than_a_page(every_target):
     schedule = Spilling(jit.host_target(), X.dtype)
     x = np.arange(400 * schedule.lanes, dtype=X.dtype).reshape(400, -1)
     want = x[::-1].copy()
-    kernel.Launch(schedule, 1, {}).run(kernel.Frame({}, [x]), x=x)
+    kernel.KernelCall(schedule, 1, {}).run(kernel.Frame({}, [x]), x=x)
     assert np.array_equal(x, want)

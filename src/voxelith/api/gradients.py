@@ -15,7 +15,7 @@ from voxelith.errors import ArgumentError, DTypeError, ShapeError
 from voxelith.functional.values import Value
 from voxelith.ops.dropout import parse_seed
 from voxelith.ops.views import full
-from voxelith.runtime import AnyArray, Executable, Pool, as_operand, random_key, result_converter
+from voxelith.runtime import AnyArray, Executable, MemoryPool, as_operand, random_key, result_converter
 from voxelith.runtime.executable import copy_as
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import is_float
@@ -69,7 +69,7 @@ def value_and_grad(
     dict by name. Each call reads the parameters as they are then. For a function, `wrt` is the position of an argument,
     by default the first, or several; the gradients come likewise.
     """
-    options = {"threads": threads, "algorithm": algorithm, "training": training, "seed": seed, "pool": Pool()}
+    options = {"threads": threads, "algorithm": algorithm, "training": training, "seed": seed, "pool": MemoryPool()}
 
     @lru_cache(maxsize=8)
     def executable(structure: _Structure, sources: tuple[int, ...], updated: tuple[int, ...]) -> Executable:

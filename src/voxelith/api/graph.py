@@ -19,7 +19,7 @@ from voxelith.formats.common import blaming
 from voxelith.functional.values import Value
 from voxelith.ir.graph import check_node_count
 from voxelith.ops.dropout import parse_seed
-from voxelith.runtime import AnyArray, Executable, Pool, as_operand, random_key, result_converter
+from voxelith.runtime import AnyArray, Executable, MemoryPool, as_operand, random_key, result_converter
 from voxelith.runtime.devices import DEVICES
 from voxelith.shapes.dtypes import Array
 
@@ -133,7 +133,7 @@ class Compiled:
             training=training,
             updated=self._statistics.places,
             seed=seed,
-            pool=Pool(),
+            pool=MemoryPool(),
         )
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:

@@ -12,7 +12,7 @@ from voxelith.errors import ArgumentError
 from voxelith.runtime.budget import Budget
 from voxelith.system.files import check_absent
 from voxelith.system.locks import locked
-from voxelith.volumes.arrays.scratch import Room, Scratch
+from voxelith.volumes.arrays.scratch import MemoryOrScratch, Scratch
 from voxelith.volumes.preparation import Preparation, Prepared
 from voxelith.volumes.reading import read_case
 from voxelith.volumes.stored import Reading
@@ -30,7 +30,7 @@ def read_volume(source: AnyPath | Sequence[AnyPath], **options: Any) -> Volume:
     for name in others:
         raise ArgumentError(f"read_volume has no option {name!r}.")
     with Scratch() as scratch:  # A file that is mapped outlives its name.
-        return read_case(as_paths("read_volume", source), reading, Room(scratch, Budget.now(None).holds))
+        return read_case(as_paths("read_volume", source), reading, MemoryOrScratch(scratch, Budget.now(None).holds))
 
 
 def prepare(volume: Any, settings: Settings | None = None, **overrides: Any) -> Prepared:
@@ -39,7 +39,7 @@ def prepare(volume: Any, settings: Settings | None = None, **overrides: Any) -> 
         raise ArgumentError(f"prepare takes a vx.Settings, such as a graph's, not {type(settings).__name__}.")
     steps = (settings or Settings()).overridden(**overrides)._steps
     preparation = Preparation(volume if isinstance(volume, Volume) else Volume(volume), steps)
-    return preparation.run(Room(Scratch(), Budget.now(None).holds))
+    return preparation.run(MemoryOrScratch(Scratch(), Budget.now(None).holds))
 
 
 def write_volume(destination: AnyPath, volume: Any, *, overwrite: bool = False) -> None:

@@ -14,7 +14,7 @@ from voxelith.arguments import as_number, is_sequence
 from voxelith.backends.cuda import DeviceArray, is_on_gpu
 from voxelith.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from voxelith.functional.values import Value
-from voxelith.runtime import AnyArray, Executable, Pool, as_operand, result_converter
+from voxelith.runtime import AnyArray, Executable, MemoryPool, as_operand, result_converter
 from voxelith.runtime.arrays import view_of
 from voxelith.runtime.devices import gpu_of
 from voxelith.runtime.executable import copy_as
@@ -29,7 +29,7 @@ _Arguments = ParamSpec("_Arguments")
 _MOST_TRACES = 256  # for each operator
 _PLAIN = frozenset({int, float, bool, str, type(None), type, tuple, list})
 # The first touch of fresh memory takes as long as most operators do.
-_POOL = Pool(largest=256 << 20)
+_POOL = MemoryPool(largest=256 << 20)
 _OPERATORS: list["_Operator"] = []
 
 

@@ -13,7 +13,7 @@ from voxelith.inference.scores import LabelsOf
 from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.boxes import Box
 from voxelith.volumes.arrays.pieces import Mapped, Sliceable, read_box
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import file_order
 from voxelith.volumes.preparation import Preparation, Prepared, Steps
 from voxelith.volumes.volume import Volume
@@ -45,7 +45,7 @@ class Case:
         """Whether the network's result is the case's as it stands."""
         return not self._preparation.moves_voxels and not (self.gives_labels and self._values is not None)
 
-    def prepare(self, room: Room) -> Prepared:
+    def prepare(self, room: MemoryOrScratch) -> Prepared:
         return self._preparation.run(room, self.prediction.input_dtype)
 
     def compute(self, fed: Sliceable, execution: Execution) -> Sliceable:

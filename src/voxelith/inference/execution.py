@@ -13,19 +13,19 @@ from voxelith.backends.cuda import open_gpu
 from voxelith.errors import ArgumentError, OutputError, PaddingWarning
 from voxelith.inference.prediction import Prediction
 from voxelith.inference.profile import Profile
-from voxelith.inference.tiling.planner import Setting
+from voxelith.inference.tiling.planner import TilingLimits
 from voxelith.inference.tiling.running import between_stages, in_this_process, run_job
 from voxelith.inference.tiling.stage import INPUT, RESULT, Job, Store
 from voxelith.inference.tiling.stores import Held, Input, Output, is_at_hand
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.runtime.budget import Budget, format_bytes, parse_bytes
-from voxelith.runtime.devices import Method, parse_device
+from voxelith.runtime.devices import CompileOptions, parse_device
 from voxelith.runtime.executable import check_threads
 from voxelith.runtime.family import Family
 from voxelith.runtime.memory import LARGE_MODEL_BYTES, release_heap
 from voxelith.volumes.arrays.boxes import check_box_count
 from voxelith.volumes.arrays.pieces import Sliceable, axis_order, growth_bytes, piece_bytes
-from voxelith.volumes.arrays.scratch import Room, Scratch
+from voxelith.volumes.arrays.scratch import MemoryOrScratch, Scratch
 from voxelith.volumes.volume import format_sizes
 
 
@@ -85,7 +85,9 @@ class Execution:
                 raise ArgumentError(f"predict: {name} must be a function, not {type(callback).__name__}.")
         self.memory, self.scratch = None if memory is None else parse_bytes(memory), scratch
         self.threads = threads and int(threads)
-        self.method = Method(one_of("predict", "algorithm", algorithm, ALGORITHMS), parse_device("predict", device))
+        self.method = CompileOptions(
+            one_of("predict", "algorithm", algorithm, ALGORITHMS), parse_device("predict", device)
+        )
         self.gpu_memory = None
         if self.method.gpu is not None:
             self.gpu_memory, self.memory = self.memory, None
@@ -96,21 +98,21 @@ class Execution:
         self.family: Family | None = None  # that a batch's cases share
 
     @property
-    def room(self) -> Room:
-        return Room(self.scratch, Budget.now(self.memory).holds)
+    def room(self) -> MemoryOrScratch:
+        return MemoryOrScratch(self.scratch, Budget.now(self.memory).holds)
 
     def budget(self, prediction: Prediction) -> Budget:
         if self.memory or prediction.weight_bytes > LARGE_MODEL_BYTES:
             release_heap()
         return replace(Budget.now(self.memory), reached=self.reached_bytes)
 
-    def setting(
+    def limits(
         self, prediction: Prediction, budget: Budget, volume: Sliceable, out: Sliceable | None, **more: Any
-    ) -> Setting:
+    ) -> TilingLimits:
         """Without `out`, the result is gathered in memory."""
         missing = len(prediction.batch) - len(volume.shape)
         pieces = max(piece_bytes(volume), 0 if out is None else piece_bytes(out, writing=True))
-        setting = Setting(
+        limits = TilingLimits(
             budget.less(pieces + growth_bytes(volume) + (0 if out is None else growth_bytes(out, writing=True))),
             self.threads or default_threads(),
             self.method,
@@ -120,22 +122,22 @@ class Execution:
             prediction.nbytes if out is None else 0,
             family=self.family,
         )
-        return replace(setting if self.method.gpu is None else self._on_gpu(setting), **more)
+        return replace(limits if self.method.gpu is None else self._on_gpu(limits), **more)
 
-    def _on_gpu(self, setting: Setting) -> Setting:
+    def _on_gpu(self, limits: TilingLimits) -> TilingLimits:
         """A tile passes through main memory, so by default it must fit there too."""
-        if (host := setting.budget.working - setting.result_bytes) <= 0:
-            raise setting.refusal(setting.result_bytes)
+        if (host := limits.budget.working - limits.result_bytes) <= 0:
+            raise limits.refusal(limits.result_bytes)
         budget = Budget.of_gpu(self.gpu_memory, open_gpu(self.method.gpu).free_bytes(), host)
-        return replace(setting, budget=budget, host_bytes=host // 2, result_bytes=0, input_is_at_hand=False)
+        return replace(limits, budget=budget, host_bytes=host // 2, result_bytes=0, input_is_at_hand=False)
 
-    def announce(self, prediction: Prediction, job: Job, setting: Setting) -> None:
-        if setting.budget.reached > setting.budget.total:
-            raise setting.budget.refusal(0, "Loading the model takes that much.")
-        if job.scratch_bytes > setting.scratch_free:
+    def announce(self, prediction: Prediction, job: Job, limits: TilingLimits) -> None:
+        if limits.budget.reached > limits.budget.total:
+            raise limits.budget.refusal(0, "Loading the model takes that much.")
+        if job.scratch_bytes > limits.scratch_free:
             raise OutputError(
                 f"This needs {format_bytes(job.scratch_bytes)} of scratch files, and {str(self.scratch.parent)!r} has "
-                f"{format_bytes(setting.scratch_free)} free. Choose another scratch folder, or allow more memory."
+                f"{format_bytes(limits.scratch_free)} free. Choose another scratch folder, or allow more memory."
             )
         check_box_count(max(math.prod(stage.tiles.counts) for stage in job.stages))
         if prediction.padded:
@@ -150,20 +152,20 @@ class Execution:
             stages = tuple(TiledStage(s.name, len(s.tiles), shape) for s, shape in zip(tiled, shapes, strict=True))
             windows, size = prediction.windows, enumerate(prediction.batch[2:])
             count = math.prod(len(windows.along(axis, length)) for axis, length in size) if windows else 0
-            work, budget = sum(stage.work for stage in job.stages) / (job.least_work or 1), setting.budget
+            work, budget = sum(stage.work for stage in job.stages) / (job.least_work or 1), limits.budget
             self._on_plan(Tiling(stages, count, work, budget.total, budget.taken + job.peak_bytes, job.scratch_bytes))
 
     def compute(self, prediction: Prediction, volume: Sliceable, out: Any = None, **more: Any) -> Any:
         """Into `out`, or else into a new array."""
-        setting = self.setting(prediction, self.budget(prediction), volume, out, **more)
-        self.announce(prediction, job := prediction.job(setting), setting)
+        limits = self.limits(prediction, self.budget(prediction), volume, out, **more)
+        self.announce(prediction, job := prediction.job(limits), limits)
         result = Held(job.arrays[RESULT], adopts=job.is_whole) if out is None else Output(out)
-        self.run(job, setting, self.stores(job, volume, result))
+        self.run(job, limits, self.stores(job, volume, result))
         return result.array.reshape(prediction.shape) if isinstance(result, Held) else out
 
     def stores(self, job: Job, volume: Sliceable, result: Store, folder: Path | None = None) -> dict[str, Store]:
         return {**between_stages(job, lambda: folder or self.scratch.folder()), INPUT: Input(volume), RESULT: result}
 
-    def run(self, job: Job, setting: Setting, stores: dict[str, Store]) -> None:
-        timings = self.profile._start(setting.threads) if self.profile else None
-        run_job(job, stores, in_this_process(job, stores, setting.threads, timings), self.progress)
+    def run(self, job: Job, limits: TilingLimits, stores: dict[str, Store]) -> None:
+        timings = self.profile._start(limits.threads) if self.profile else None
+        run_job(job, stores, in_this_process(job, stores, limits.threads, timings), self.progress)

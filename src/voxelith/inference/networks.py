@@ -7,7 +7,7 @@ from voxelith import ir
 from voxelith.api.graph import Graph, check_graph
 from voxelith.api.shapes import list_inputs
 from voxelith.errors import ArgumentError
-from voxelith.inference.scores import Rule, final_activation
+from voxelith.inference.scores import LabelRule, final_activation
 from voxelith.shapes import TensorType
 
 
@@ -40,7 +40,7 @@ class Networks:
         if shape := self.input_types[0].shape:
             self.settings._windows([1] * (len(shape) - 2))
         if classes := _channels(_types(self.graphs[0])[1]):
-            rule = Rule.of("labels", self.settings.activation, self.settings.threshold, self.ending, classes)
+            rule = LabelRule.of("labels", self.settings.activation, self.settings.threshold, self.ending, classes)
             self.settings._labels(rule.label_count(classes))
 
 

@@ -28,7 +28,7 @@ from voxelith.shapes import format_shape
 from voxelith.system.files import atomic_write, check_absent, check_writable, is_zarr
 from voxelith.system.locks import locked
 from voxelith.volumes.arrays.pieces import Sliceable
-from voxelith.volumes.arrays.scratch import Room, Scratch
+from voxelith.volumes.arrays.scratch import MemoryOrScratch, Scratch
 from voxelith.volumes.formats import ITK, ZARR, is_zarr_name
 from voxelith.volumes.partial_zarr import PartialZarr
 from voxelith.volumes.preparation import Prepared
@@ -137,10 +137,10 @@ class Pipeline:
             self._family = Family(execution.threads or default_threads(), execution.method)
 
     @contextmanager
-    def scratch_room(self) -> Iterator[Room]:
+    def scratch_room(self) -> Iterator[MemoryOrScratch]:
         """Yield room in scratch files alone, for volumes that must take nothing of a run's memory."""
         with Scratch(self._scratch) as scratch:
-            yield Room(scratch, lambda _: False)
+            yield MemoryOrScratch(scratch, lambda _: False)
 
     def digest_input(self, sources: Sequence[Path]) -> str:
         """Return the `sha256` that a report has for this case."""
@@ -198,7 +198,7 @@ class Pipeline:
             execution = self._execution(stack.enter_context(Scratch(self._scratch)))
             execution.reached_bytes, execution.family = self._reached_bytes, self._family
             partial = stack.enter_context(PartialZarr(destination)) if format_ == ZARR else None
-            room = Room(execution.scratch, lambda _: False) if self._is_spread else execution.room
+            room = MemoryOrScratch(execution.scratch, lambda _: False) if self._is_spread else execution.room
             source = read_case(sources, self._reading, room, self.networks.channels)
             outputs = [("output", destination), ("preview", preview), ("report", report.path if report else None)]
             self.check_distinct(source.files, outputs)

@@ -107,8 +107,8 @@ def _lazily(prediction: Prediction, array: Sliceable, execution: Execution) -> A
     if execution.progress or execution.profile:
         raise ArgumentError("predict computes nothing of a Dask array, so it has no progress and no profile.")
     prediction.take_snapshot()
-    job, setting = _plan_lazily(prediction, array, execution)
-    execution.announce(prediction, job, setting)
+    job, limits = _plan_lazily(prediction, array, execution)
+    execution.announce(prediction, job, limits)
     from voxelith.inference.tiling.lazy import as_dask_array
 
     return as_dask_array(job, array, len(prediction.batch), len(prediction.shape), execution.threads)
@@ -158,8 +158,8 @@ def _plan_lazily(prediction: Prediction, volume: Sliceable, execution: Execution
 
     def plan(budget: Budget) -> Any:
         more = {"workers": workers, "may_hold": False, "scratch_free": float("inf"), "input_is_at_hand": False}
-        setting = execution.setting(prediction, budget, volume, None, result_bytes=0, **more)
-        return replace(prediction.job(setting), scratch_bytes=0), setting
+        limits = execution.limits(prediction, budget, volume, None, result_bytes=0, **more)
+        return replace(prediction.job(limits), scratch_bytes=0), limits
 
     if not budget.is_given and budget.working > _LAZY_WORKING_BYTES:
         with suppress(MemoryError):

@@ -7,8 +7,8 @@ from voxelith import ir
 from voxelith.errors import DTypeError, ShapeError
 from voxelith.inference.networks import Networks
 from voxelith.inference.padding import at_accepted_size, on_true_size, specialised
-from voxelith.inference.scores import Rule
-from voxelith.inference.tiling.planner import Setting, plan_exact
+from voxelith.inference.scores import LabelRule
+from voxelith.inference.tiling.planner import TilingLimits, plan_exact
 from voxelith.inference.tiling.stage import Job
 from voxelith.inference.tiling.windows import Blending, plan_windows, scores_dtype
 from voxelith.shapes import TensorType, format_shape
@@ -47,7 +47,7 @@ class Prediction:
         ran_at = tuple(map(max, size, windows.size if self.windows else first[0].inputs[0].shape[2:]))
         self.padded = None if ran_at == size else ran_at
         output, self.classes = settings.output or "raw", scores.shape[1]
-        self.rule = Rule.of(output, settings.activation, settings.threshold, networks.ending, self.classes)
+        self.rule = LabelRule.of(output, settings.activation, settings.threshold, networks.ending, self.classes)
         self._result = self.rule(scores)
         self.grid, self.dtype = scores.shape[2:], self._result.dtype
         self.shape = self._result.shape[2 if output == "labels" else 1 :]
@@ -63,12 +63,12 @@ class Prediction:
     def take_snapshot(self) -> None:
         self._models = [(graph, [array.copy() for array in constants]) for graph, constants in self._models]
 
-    def job(self, setting: Setting) -> Job:
+    def job(self, limits: TilingLimits) -> Job:
         if self.windows:
-            stage = Blending(self._models, self.windows, self.rule, self.batch, setting)
-            return plan_windows(stage, [graph for graph, _ in self._models], setting)
+            stage = Blending(self._models, self.windows, self.rule, self.batch, limits)
+            return plan_windows(stage, [graph for graph, _ in self._models], limits)
         ((graph, constants),) = self._models
-        return plan_exact(ir.Graph([self._result], graph.inputs), constants, setting)
+        return plan_exact(ir.Graph([self._result], graph.inputs), constants, limits)
 
     def _window_scores(self) -> ir.Value:
         (x, *_), shapes = self._models[0][0].inputs, [graph.outputs[0].shape for graph, _ in self._models]

@@ -51,21 +51,21 @@ def run_to_zarr(
     else:
         budget = execution.budget(prediction)
     chunks = dict(enumerate(out.chunks[len(out.shape) - spatial :], start=2))
-    setting = execution.setting(prediction, budget, volume, out, result_chunks=chunks, may_hold=False)
+    limits = execution.limits(prediction, budget, volume, out, result_chunks=chunks, may_hold=False)
     if cluster:
-        setting = replace(setting, workers=cluster.size, threads=cluster.threads)
+        limits = replace(limits, workers=cluster.size, threads=cluster.threads)
 
     # The same memory gives the same plan, which can use the earlier run's scratch files.
     used = 0
-    if earlier and setting.budget.is_about(earlier.working_bytes):
+    if earlier and limits.budget.is_about(earlier.working_bytes):
         used = folder_bytes(Path(earlier.folder)) if Path(earlier.folder).parent == execution.scratch.parent else 0
-        setting = replace(setting, budget=replace(budget, taken=budget.total - earlier.working_bytes))
-    setting = replace(setting, scratch_free=setting.scratch_free + used)
-    execution.announce(prediction, job := prediction.job(setting), setting)
+        limits = replace(limits, budget=replace(budget, taken=budget.total - earlier.working_bytes))
+    limits = replace(limits, scratch_free=limits.scratch_free + used)
+    execution.announce(prediction, job := prediction.job(limits), limits)
 
     out, folder = partial.begin(), None
     if len(job.stages) > 1:
-        folder = partial.scratch_folder(_digest_plan(job), setting.budget.working, execution.scratch.parent)
+        folder = partial.scratch_folder(_digest_plan(job), limits.budget.working, execution.scratch.parent)
     stores = execution.stores(job, volume, Output(out, repr(str(partial.path)), partial.chunks), folder)
     try:
         if cluster:
@@ -73,7 +73,7 @@ def run_to_zarr(
                 cluster.check_shared(path)
             run_job(job, stores, cluster.runner(job, stores), execution.progress)
         else:
-            execution.run(job, setting, stores)
+            execution.run(job, limits, stores)
     except OutputError as error:
         raise OutputError(f"{error} What is finished is kept, and the same run will continue from there.") from error
     partial.check_complete()

@@ -34,7 +34,7 @@ def final_activation(graph: Graph) -> str | None:
 
 
 @dataclass(frozen=True)
-class Rule:
+class LabelRule:
     """Under a sigmoid each channel is a label of its own, after the background's. Under a softmax the first is that."""
 
     output: str
@@ -43,11 +43,13 @@ class Rule:
     are_probabilities: bool
 
     @staticmethod
-    def of(output: str, activation: str | None, threshold: float | None, ending: str | None, classes: int) -> "Rule":
+    def of(
+        output: str, activation: str | None, threshold: float | None, ending: str | None, classes: int
+    ) -> "LabelRule":
         if activation == "softmax" and classes == 1:
             raise ArgumentError("A softmax over the network's one channel would be 1 everywhere: choose sigmoid.")
         is_sigmoid = classes == 1 or (ending == "sigmoid" and threshold is not None)
-        return Rule(output, activation or ("sigmoid" if is_sigmoid else "softmax"), threshold, ending is not None)
+        return LabelRule(output, activation or ("sigmoid" if is_sigmoid else "softmax"), threshold, ending is not None)
 
     def label_count(self, classes: int) -> int:
         return classes + (self.activation == "sigmoid")
@@ -79,7 +81,7 @@ class Rule:
 class LabelsOf(View):
     """Those that go with a rule's raw values or probabilities."""
 
-    def __init__(self, values: Sliceable, rule: Rule) -> None:
+    def __init__(self, values: Sliceable, rule: LabelRule) -> None:
         classes, *grid = values.shape
         super().__init__([values], grid, np.min_scalar_type(rule.label_count(classes) - 1))
         self.order = tuple(axis - 1 for axis in self.order if axis)

@@ -15,18 +15,18 @@ CONVOLUTIONS = (Conv, ConvTranspose)
 
 @dataclass
 class Stages:
-    """In order. Nothing else reads the results of `before` or of `convolution`, if another stage follows."""
+    """In order. Nothing else reads the results of `prologue` or of `convolution`, if another stage follows."""
 
     convolution: Node
-    before: Node | None = None  # a chain, whose other operands are per channel
-    after: Node | None = None  # a chain, whose other operands are per channel or have the result's shape
-    moments: Node | None = None  # each channel's mean and variance, of `after` or else of the convolution
+    prologue: Node | None = None  # a chain, whose other operands are per channel
+    epilogue: Node | None = None  # a chain, whose other operands are per channel or have the result's shape
+    moments: Node | None = None  # each channel's mean and variance, of `epilogue` or else of the convolution
     head: Node | None = None  # a softmax or arg-max over the channels, which is then the only reader
 
     @property
     def last(self) -> Node:
         """Once the graph has reached it, all operands of the stages are known."""
-        return self.after or self.convolution
+        return self.epilogue or self.convolution
 
 
 def is_per_channel(x: Value, y: Value) -> bool:
@@ -42,14 +42,14 @@ def find_stages(graph: Graph) -> list[Stages]:
     for stages in reversed(found):  # A sum of two convolutions goes to the later one, which keeps the order.
         (y,) = stages.convolution.outputs
         if (chain := _only(readers[y])) and chain not in taken and _can_follow(chain, y):
-            stages.after, (y,) = chain, chain.outputs
+            stages.epilogue, (y,) = chain, chain.outputs
             taken.add(chain)
         stages.moments = next((n for n in readers[y] if n and _gives_moments(n, y) and not readers[n.outputs[0]]), None)
         stages.head = head if (head := _only(readers[y])) and _is_head(head, y) else None
     for stages in found:
         x = stages.convolution.inputs[0]
         if x.node and x.node not in taken and _only(readers[x]) and _can_precede(x.node, x):
-            stages.before = x.node
+            stages.prologue = x.node
     return found
 
 

@@ -21,7 +21,7 @@ AnyPlan: TypeAlias = Plan | GpuPlan
 
 
 @dataclass(frozen=True)
-class Method:
+class CompileOptions:
     """How a graph is computed. `gpu` is a GPU's number, or None for the CPU."""
 
     algorithm: str = "auto"
@@ -41,9 +41,11 @@ class Method:
         graph = passes.fuse(passes.expand(graph), self.algorithm, DEVICES[self.gpu is not None])
         graph = passes.shallowest_first(graph, leading)
         if self.gpu is None:
-            return Plan(graph, inputs, out, cpu.Program(cpu.host_target(), threads, self.algorithm, packed, compiles))
+            return Plan(
+                graph, inputs, out, cpu.PlanBuilder(cpu.host_target(), threads, self.algorithm, packed, compiles)
+            )
         gpu = cuda.open_gpu(self.gpu)
-        return GpuPlan(graph, inputs, out, cuda.Program(gpu.shared_bytes, self.algorithm, packed), gpu)
+        return GpuPlan(graph, inputs, out, cuda.PlanBuilder(gpu.shared_bytes, self.algorithm, packed), gpu)
 
 
 def parse_device(where: str, device: object) -> int | None:

@@ -20,9 +20,9 @@ from voxelith.ops.conv import ALGORITHMS
 from voxelith.ops.dropout import parse_seed, scramble
 from voxelith.ops.elementwise import Cast
 from voxelith.runtime.arrays import AnyArray
-from voxelith.runtime.devices import AnyPlan, Method, gpu_of, parse_device
+from voxelith.runtime.devices import AnyPlan, CompileOptions, gpu_of, parse_device
 from voxelith.runtime.gpu_plan import on_gpu
-from voxelith.runtime.memory import LARGE_MODEL_BYTES, Pool, check_available, release_heap
+from voxelith.runtime.memory import LARGE_MODEL_BYTES, MemoryPool, check_available, release_heap
 from voxelith.runtime.plan import Progress, Timings
 from voxelith.runtime.plans import Plans
 from voxelith.shapes import TensorType
@@ -63,7 +63,7 @@ class Executable:
         training: bool = False,
         updated: Sequence[int] = (),
         seed: int | None = None,
-        pool: Pool | None = None,
+        pool: MemoryPool | None = None,
         transform: Callable[[Graph], Graph] | None = None,
     ) -> None:
         check_threads("compile", threads)
@@ -86,7 +86,7 @@ class Executable:
         machine = (cpu.host_target().name, self._thread_count) if gpu is None else gpu
         layouts = [(x.shape, x.strides, x.dtype, x.is_aligned if isinstance(x, DeviceArray) else None) for x in arrays]
         if (plan := self._plans.get(key := (machine, out is None, *layouts))) is None:
-            plan = self._plans.add(key, partial(self._new_plan, arguments, out, Method(self._algorithm, gpu)))
+            plan = self._plans.add(key, partial(self._new_plan, arguments, out, CompileOptions(self._algorithm, gpu)))
             if len(self._plans) == 1 and sum(constant.nbytes for constant in self._constants) > LARGE_MODEL_BYTES:
                 release_heap()
         return plan
@@ -95,7 +95,9 @@ class Executable:
     def _thread_count(self) -> int:
         return int(self._threads or cpu.default_threads())
 
-    def _new_plan(self, arguments: Sequence[AnyArray], out: AnyArray | None, method: Method, packed: Packed) -> AnyPlan:
+    def _new_plan(
+        self, arguments: Sequence[AnyArray], out: AnyArray | None, method: CompileOptions, packed: Packed
+    ) -> AnyPlan:
         describe: Callable[[Any], cpu.Tensor] = cpu.Tensor.like if method.gpu is None else on_gpu
         tensors = [*map(describe, arguments), *self._constants]
         graph = passes.specialise(self._graph, [TensorType(tensor.shape, tensor.dtype) for tensor in tensors])
@@ -111,14 +113,14 @@ class Executable:
             cpu.Tensor.dense(x.shape, x.dtype) if data is None else cpu.Tensor.like(data, constant=True)
             for x, data in zip(self._graph.inputs, constants, strict=True)
         ]
-        return self._lower(self._graph, tensors, None, Method(self._algorithm, self._gpu), {}, compiles=False)
+        return self._lower(self._graph, tensors, None, CompileOptions(self._algorithm, self._gpu), {}, compiles=False)
 
     def _lower(
         self,
         graph: Graph,
         tensors: Sequence[cpu.Tensor],
         out: cpu.Tensor | None,
-        method: Method,
+        method: CompileOptions,
         packed: Packed,
         compiles: bool = True,
     ) -> AnyPlan:
@@ -143,7 +145,7 @@ class Executable:
         plan, given = self.plan(arguments, out), [] if out is None else [out]
         keys = [random_key(self._seed, next(self._runs)) for _ in plan.arguments[len(arguments) + len(given) :]]
         arrays: list[Any] = [*arguments, *keys, *given]
-        return plan.run(arrays, self._pool or Pool(), progress, timings)
+        return plan.run(arrays, self._pool or MemoryPool(), progress, timings)
 
 
 @cache

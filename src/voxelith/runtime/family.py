@@ -5,7 +5,7 @@ from functools import partial
 
 from voxelith.ir import Graph
 from voxelith.plan.tensor import Tensor
-from voxelith.runtime.devices import AnyPlan, Method
+from voxelith.runtime.devices import AnyPlan, CompileOptions
 from voxelith.runtime.plans import Plans
 from voxelith.shapes.dtypes import Array
 
@@ -14,7 +14,7 @@ _PACKING_COPIES = 2  # of one layer's packed weights, while they are made
 
 
 class Family:
-    def __init__(self, threads: int, method: Method) -> None:
+    def __init__(self, threads: int, method: CompileOptions) -> None:
         self.threads, self._method = threads, method
         self._constants: dict[int, Tensor] = {}
         self._plans = Plans(_MOST_PLANS)

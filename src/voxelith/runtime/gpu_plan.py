@@ -12,7 +12,7 @@ from voxelith.backends.cuda import DeviceArray
 from voxelith.ir import Graph
 from voxelith.plan.allocation import plan_memory
 from voxelith.plan.tensor import Tensor
-from voxelith.runtime.memory import Pool, view
+from voxelith.runtime.memory import MemoryPool, view
 from voxelith.runtime.plan import Progress, Timings
 from voxelith.shapes.dtypes import Array
 
@@ -29,7 +29,7 @@ class GpuPlan:
     """As `Plan`. The results stay on the GPU if any argument is there."""
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[Tensor], out: Tensor | None, program: cuda.Program, gpu: Gpu
+        self, graph: Graph, inputs: Sequence[Tensor], out: Tensor | None, program: cuda.PlanBuilder, gpu: Gpu
     ) -> None:
         given = [out] if out else []
         self._results = [Tensor.dense(y.shape, y.dtype) for y in graph.outputs[len(given) :]]
@@ -50,12 +50,20 @@ class GpuPlan:
         return sum(x.nbytes for x in self.arguments) + sum(self.memory.region_bytes[1:])
 
     def run(
-        self, arguments: Sequence[Any], pool: Pool, progress: Progress | None = None, timings: Timings | None = None
+        self,
+        arguments: Sequence[Any],
+        pool: MemoryPool,
+        progress: Progress | None = None,
+        timings: Timings | None = None,
     ) -> list[Any]:
         return self.start(arguments, pool, progress)()
 
     def start(
-        self, arguments: Sequence[Any], pool: Pool, progress: Progress | None = None, timings: Timings | None = None
+        self,
+        arguments: Sequence[Any],
+        pool: MemoryPool,
+        progress: Progress | None = None,
+        timings: Timings | None = None,
     ) -> Callable[[], list[Any]]:
         """Queues the work. What it returns gives the results, and waits only if they must leave the GPU."""
         gpu, given = self._gpu, dict(zip(self.arguments, arguments, strict=True))

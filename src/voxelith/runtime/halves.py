@@ -9,8 +9,8 @@ from voxelith import passes
 from voxelith.ir import Graph, Value
 from voxelith.ops.elementwise import Cast
 from voxelith.plan.tensor import Tensor
-from voxelith.runtime.devices import Method
-from voxelith.runtime.memory import Pool, release_heap
+from voxelith.runtime.devices import CompileOptions
+from voxelith.runtime.memory import MemoryPool, release_heap
 from voxelith.runtime.plan import Plan, Run
 from voxelith.shapes.dtypes import Array
 
@@ -40,7 +40,9 @@ class Halves:
             [Tensor.unaligned(y.shape, y.dtype) for y in seeds],
         )
         whole = Graph([*results, *gradients], [*graph.inputs, *seeds])
-        plan = Method(algorithm).plan(whole, [*self._inputs, *self._seeds], None, threads, {}, leading=len(results))
+        plan = CompileOptions(algorithm).plan(
+            whole, [*self._inputs, *self._seeds], None, threads, {}, leading=len(results)
+        )
         assert isinstance(plan, Plan)
         self.plan, steps = plan, plan.program.steps
         self._results, self._gradients = plan.results[: len(results)], plan.results[len(results) :]
@@ -52,7 +54,7 @@ class Halves:
         self.kept = [index for index, x in enumerate(self._inputs) if x in later]
         release_heap(collects=False)  # of what compiling left
 
-    def forward(self, arguments: Sequence[Array], pool: Pool) -> tuple[list[Array], Run]:
+    def forward(self, arguments: Sequence[Array], pool: MemoryPool) -> tuple[list[Array], Run]:
         run = Run(self.plan, pool)
         run.advance(self._first, dict(zip(self._inputs, arguments, strict=True)))
         return run.hand_over(self._results), run

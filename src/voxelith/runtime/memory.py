@@ -22,7 +22,7 @@ _DOUBTFUL_BYTES = 1 << 30
 _MAPPED_BYTES = 1 << 18  # Smaller blocks come from the heap, which reuses them by itself.
 
 
-class Block:
+class MemoryBlock:
     def __init__(self, size: int) -> None:
         self._mapping: mmap.mmap | None = None
         try:
@@ -45,21 +45,21 @@ class Block:
                 self._mapping.madvise(getattr(mmap, advice), start)
 
 
-class Pool:
+class MemoryPool:
     """Keeps one spare block for each region, of up to `largest` bytes. It needs no lock: a block leaves in one step."""
 
     def __init__(self, largest: float = math.inf) -> None:
         self.largest = largest
-        self._spares: dict[int, Block] = {}
+        self._spares: dict[int, MemoryBlock] = {}
         self._loans: dict[int, _Loan] = {}
 
-    def take(self, region: int, size: int) -> Block:
+    def take(self, region: int, size: int) -> MemoryBlock:
         self._loans.pop(region, None)
         block = self._spares.pop(region, None)
         # One that is much too large is dropped, or a result would hold on to the memory of an earlier, larger scan.
         if block is None or not size <= block.bytes.size <= 2 * size:
             del block
-            return Block(size)
+            return MemoryBlock(size)
         return block
 
     @contextmanager
@@ -70,11 +70,11 @@ class Pool:
         for region, block in blocks.items():
             self.give_back(region, block)
 
-    def give_back(self, region: int, block: Block) -> None:
+    def give_back(self, region: int, block: MemoryBlock) -> None:
         if block.bytes.size <= self.largest:
             self._spares[region] = block
 
-    def lend(self, region: int, block: Block, size: int) -> Array:
+    def lend(self, region: int, block: MemoryBlock, size: int) -> Array:
         """The first `size` bytes, for a caller to keep. The block returns once the last view of them is gone."""
         owner = np.asarray(block.bytes[:size].data)  # Through a memoryview, later views refer to this array.
         weakref.finalize(owner, _give_back, weakref.ref(self), region, block).atexit = False
@@ -85,16 +85,16 @@ class Pool:
 class _Loan:
     """While this lives, the unlent rest of a block stays resident, in the hope that it returns before the next run."""
 
-    def __init__(self, owner: Array, block: Block) -> None:
+    def __init__(self, owner: Array, block: MemoryBlock) -> None:
         weakref.finalize(self, _trim, weakref.ref(owner), block).atexit = False
 
 
-def _give_back(pool: weakref.ref[Pool], region: int, block: Block) -> None:
+def _give_back(pool: weakref.ref[MemoryPool], region: int, block: MemoryBlock) -> None:
     if alive := pool():
         alive.give_back(region, block)
 
 
-def _trim(owner: weakref.ref[Array], block: Block) -> None:
+def _trim(owner: weakref.ref[Array], block: MemoryBlock) -> None:
     if (alive := owner()) is not None:
         block.release_after(alive.size)
 
@@ -106,7 +106,7 @@ def view(memory: Array, tensor: Tensor) -> Array:
 def fresh_array(shape: Sequence[int], dtype: DType) -> Array:
     """A large one goes back to the system when it is dropped."""
     tensor = Tensor.dense(shape, dtype)
-    return view(Block(tensor.nbytes).bytes, tensor)
+    return view(MemoryBlock(tensor.nbytes).bytes, tensor)
 
 
 def release_heap(collects: bool = True) -> None:
@@ -121,7 +121,7 @@ def check_available(size: int, what: str) -> None:
     """Before any work is spent on a result. Memory that is never touched costs nothing to ask for."""
     if size >= _DOUBTFUL_BYTES:
         try:
-            Block(size)
+            MemoryBlock(size)
         except OutOfMemoryError as error:
             raise OutOfMemoryError(
                 f"{what}. {error} For a result that must go to disk, pass a memory map as out."

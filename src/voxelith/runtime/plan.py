@@ -6,11 +6,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from voxelith.backends.cpu import Frame, Program, Step, Tensor, lower
+from voxelith.backends.cpu import Frame, PlanBuilder, Step, Tensor, lower
 from voxelith.ir import Graph
 from voxelith.plan.allocation import plan_memory
 from voxelith.plan.tensor import CACHE_LINE
-from voxelith.runtime.memory import Pool, view
+from voxelith.runtime.memory import MemoryPool, view
 from voxelith.shapes.dtypes import Array
 from voxelith.shapes.rounding import round_up
 
@@ -26,7 +26,7 @@ _FEW_RESULTS = 2  # Many, such as gradients, tend to outlive the next run, and w
 
 
 class Plan:
-    def __init__(self, graph: Graph, inputs: Sequence[Tensor], out: Tensor | None, program: Program) -> None:
+    def __init__(self, graph: Graph, inputs: Sequence[Tensor], out: Tensor | None, program: PlanBuilder) -> None:
         """The inputs that are not constants, and then any `out` for the first result, are the `arguments` of a run."""
         given = [out] if out else []
         self.results = [Tensor.dense(y.shape, y.dtype) for y in graph.outputs[len(given) :]]
@@ -47,14 +47,22 @@ class Plan:
     waiting_bytes = 0
 
     def start(
-        self, arguments: Sequence[Array], pool: Pool, progress: Progress | None = None, timings: Timings | None = None
+        self,
+        arguments: Sequence[Array],
+        pool: MemoryPool,
+        progress: Progress | None = None,
+        timings: Timings | None = None,
     ) -> Callable[[], list[Array]]:
         """As a GPU's plan has it, but the work is done on return."""
         results = self.run(arguments, pool, progress, timings)
         return lambda: results
 
     def run(
-        self, arguments: Sequence[Array], pool: Pool, progress: Progress | None = None, timings: Timings | None = None
+        self,
+        arguments: Sequence[Array],
+        pool: MemoryPool,
+        progress: Progress | None = None,
+        timings: Timings | None = None,
     ) -> list[Array]:
         given = [arguments[-1]] if self._has_out else []
         if self.is_small and not progress and timings is None:
@@ -80,7 +88,7 @@ class Plan:
 class Run:
     """The memory of one run of a plan, which may pause between steps."""
 
-    def __init__(self, plan: Plan, pool: Pool) -> None:
+    def __init__(self, plan: Plan, pool: MemoryPool) -> None:
         self._plan, self._pool = plan, pool
         self._blocks = {region: pool.take(region, size) for region, size in enumerate(plan.memory.region_bytes)}
         places = plan.memory.places.items()

@@ -64,7 +64,7 @@ def in_parallel(work: Callable[[int], None], threads: int, stop: Callable[[], No
         raise errors[0]
 
 
-def sheltered(function: Callable[[], _Result]) -> _Result:
+def run_uninterrupted(function: Callable[[], _Result]) -> _Result:
     """Calls it where no signal's exception reaches it. The caller still gets that, and soon."""
     results: list[_Result] = []
     in_parallel(lambda _: results.append(function()), 1, stop=lambda: None)

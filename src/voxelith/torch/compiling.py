@@ -13,7 +13,7 @@ from voxelith import ir
 from voxelith.arguments import one_of
 from voxelith.errors import ArgumentError
 from voxelith.ops.conv import ALGORITHMS
-from voxelith.runtime import Pool
+from voxelith.runtime import MemoryPool
 from voxelith.torch.coverage import IS_INSIDE, OBSERVER, LeftOut
 from voxelith.torch.examples import Examples, symbols
 from voxelith.torch.partition import Partition
@@ -32,7 +32,7 @@ def backend(
         raise ArgumentError(f"The back end voxelith has no option {name!r}.")
     places = {symbol: (index, axis) for symbol, index, axis in symbols(module.graph)}
     # With gradients, all regions' memory is in use at once. Without, they can take turns.
-    shared, pools = Pool(), defaultdict[int, Pool](Pool)
+    shared, pools = MemoryPool(), defaultdict[int, MemoryPool](MemoryPool)
 
     def make_region(number: int, graph: ir.Graph, orders: Sequence[Sequence[int]], updated: Sequence[int]) -> Region:
         return Region(graph, orders, updated, algorithm, {False: shared, True: pools[number]})

@@ -8,7 +8,7 @@ import torch
 
 from voxelith import ir, passes
 from voxelith.errors import ArgumentError
-from voxelith.runtime import Executable, Pool
+from voxelith.runtime import Executable, MemoryPool
 from voxelith.runtime.halves import Halves
 from voxelith.shapes.dtypes import Array
 from voxelith.torch.tensors import array_of, tensor_of
@@ -27,7 +27,7 @@ class Region:
         orders: Sequence[Sequence[int]],
         updated: Sequence[int],
         algorithm: str,
-        pools: Mapping[bool, Pool],
+        pools: Mapping[bool, MemoryPool],
     ) -> None:
         self.__name__ = "region"  # for the code that torch.fx writes
         self._graph = passes.specialise(graph, [x.type for x in graph.inputs])

@@ -19,7 +19,7 @@ from voxelith.shapes.dtypes import FLOAT32, FLOAT64, Array, DType, is_float
 from voxelith.volumes.arrays.boxes import Box
 from voxelith.volumes.arrays.pieces import Mapped
 from voxelith.volumes.arrays.resampling import SLACK, Line, Resampled
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.scaling import Scale, scaled
 from voxelith.volumes.statistics import Range, value_range
 from voxelith.volumes.volume import Volume, describe, format_sizes
@@ -88,7 +88,7 @@ class Preparation:
         """Each one's new cells, and its size before."""
         return zip(self._lines, self._turned.grid, strict=True)
 
-    def run(self, room: Room, dtype: DType = FLOAT32) -> Prepared:
+    def run(self, room: MemoryOrScratch, dtype: DType = FLOAT32) -> Prepared:
         """Values that it computes have this dtype, or float32 if it is narrower."""
         steps, volume, ranges = self._steps, self._turned, None
         dtype = FLOAT64 if dtype == FLOAT64 else FLOAT32

@@ -11,7 +11,7 @@ import numpy as np
 
 from voxelith.errors import ArgumentError, VolumeError, VoxelithError
 from voxelith.system.files import is_zarr
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.arrays.views import Stacked
 from voxelith.volumes.formats import COMPANIONS, DICOM, FORMATS, ZARR, Format, extension_of, is_zarr_name
 from voxelith.volumes.formats.dicom_signature import begins_like_dicom
@@ -21,7 +21,7 @@ from voxelith.volumes.volume import Volume, describe, in_order_of
 _SAME_PLACE = 0.05  # voxels
 
 
-def read_case(paths: Sequence[Path], reading: Reading, room: Room, channels: int | None = None) -> Volume:
+def read_case(paths: Sequence[Path], reading: Reading, room: MemoryOrScratch, channels: int | None = None) -> Volume:
     """Several files are channels. `channels` is how many the network takes, if that is known."""
     if not paths:
         raise ArgumentError("A volume needs a file, and none is named.")
@@ -37,7 +37,7 @@ def read_case(paths: Sequence[Path], reading: Reading, room: Room, channels: int
     return case
 
 
-def _read_one(path: Path, reading: Reading, room: Room, channels: int | None) -> Volume:
+def _read_one(path: Path, reading: Reading, room: MemoryOrScratch, channels: int | None) -> Volume:
     module = _format_of(path).load()
     with _blaming(path):
         stored = module.read(path, reading, room)

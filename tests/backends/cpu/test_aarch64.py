@@ -80,8 +80,8 @@ def launched(monkeypatch, tmp_path):
             array[...] = mirror(array)
 
     monkeypatch.setattr(cpu, "host_target", lambda: TARGETS["neon"])
-    monkeypatch.setattr(kernel.Launch, "prepare", lambda _: None)
-    monkeypatch.setattr(kernel.Launch, "run", run)
+    monkeypatch.setattr(kernel.KernelCall, "prepare", lambda _: None)
+    monkeypatch.setattr(kernel.KernelCall, "run", run)
     monkeypatch.setattr(norms, "_LEAST_VOXELS", 8)
     monkeypatch.setattr(lowering, "_LEAST_MOMENT_VOXELS", 8)
     return kinds

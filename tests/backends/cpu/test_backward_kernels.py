@@ -46,8 +46,10 @@ def weight_gradient(op, x, dy, **options):
 def test_random_weight_gradients(monkeypatch, rounds, kind):
     rng = np.random.default_rng(list(f"{kind}{cpu.host_target().name}".encode()))
 
-    def any_schedule(target, dtype, layer, _, may_round):
-        schedules = [s for s in lowering.gradient_schedules(target, dtype, layer, may_round) if kind in s.describe()]
+    def any_schedule(target, dtype, layer, _, allows_winograd):
+        schedules = [
+            s for s in lowering.gradient_schedules(target, dtype, layer, allows_winograd) if kind in s.describe()
+        ]
         return schedules[rng.integers(len(schedules))], -1e9  # It beats the contraction.
 
     monkeypatch.setattr(lowering, "_cheapest", any_schedule)

@@ -17,7 +17,7 @@ from voxelith.backends.cpu.kernels.conv.choice import direct_schedules, winograd
 from voxelith.backends.cpu.kernels.conv.depthwise import Depthwise
 from voxelith.backends.cpu.kernels.conv.direct_channels import DirectChannels
 from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
-from voxelith.backends.cpu.kernels.conv.fused_chains import Stage
+from voxelith.backends.cpu.kernels.conv.fused_chains import FusedChain
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, Extent, Layer
 from voxelith.backends.cpu.kernels.conv.transposing_direct import RowsFromChannels, RowsToChannels
 from voxelith.backends.cpu.kernels.conv.winograd_channels import WinogradChannels
@@ -42,7 +42,7 @@ each_kernel = pytest.mark.parametrize("kind", KERNELS)
 
 
 def activated(activation):
-    return activation and Stage(formula_of(Chain((Link(activation, (0,)),)), [Tensor.dense((), F32)])[0], "x0")
+    return activation and FusedChain(formula_of(Chain((Link(activation, (0,)),)), [Tensor.dense((), F32)])[0], "x0")
 
 
 def legal_schedules(kind, target, layer, before, dtype=F32):
@@ -86,12 +86,20 @@ def applied(stage, x):
 
 
 def expected(layer, extent, x, w, b):
-    geometry = zip(layer.kernel, layer.stride, layer.dilation, extent.input, extent.output, extent.before, strict=True)
+    geometry = zip(
+        layer.kernel, layer.stride, layer.dilation, extent.input, extent.output, extent.pad_before, strict=True
+    )
     pads = [(pad, max((out - 1) * s + (k - 1) * d + 1 - size - pad, 0)) for k, s, d, size, out, pad in geometry]
     y = reference_conv(
-        applied(layer.before, x), w, b, stride=layer.stride, dilation=layer.dilation, padding=pads, groups=layer.groups
+        applied(layer.prologue, x),
+        w,
+        b,
+        stride=layer.stride,
+        dilation=layer.dilation,
+        padding=pads,
+        groups=layer.groups,
     )
-    return applied(layer.after, y)
+    return applied(layer.epilogue, y)
 
 
 def check(rng, schedule, extent, layouts=None, is_blank=False):
@@ -148,7 +156,7 @@ def test_a_kernel_packs_weights_as_numpy_does(rng, kind):
 @pytest.mark.thorough
 def test_every_legal_schedule(rng, target, kind):
     layer, before = (
-        Layer(1, 7, 4 * target.lanes(F32) + 3, (3, 3, 3), (1, 1, 1), (1, 2, 1), after=activated(Relu())),
+        Layer(1, 7, 4 * target.lanes(F32) + 3, (3, 3, 3), (1, 1, 1), (1, 2, 1), epilogue=activated(Relu())),
         (1, 2, 1),
     )
     schedules = legal_schedules(kind, target, layer, before)
@@ -168,7 +176,7 @@ def test_every_blocking(rng, monkeypatch, target, kind):
         layer = Layer(
             1, 5, 2 * target.lanes(F32) + 1 if kind is WinogradChannels else 6, (3, 3, 3), (1, 1, 1), dilation
         )
-        schedule = legal_schedules(kind, target, layer, extent.before)[0]
+        schedule = legal_schedules(kind, target, layer, extent.pad_before)[0]
         for blocking in schedule.blockings(extent):
             monkeypatch.setattr(kind, "_blocking", lambda *_, blocking=blocking: blocking)
             check(rng, schedule, extent)
@@ -189,7 +197,9 @@ def random_layer(rng, kind):
     before, after = (
         activated([None, Relu(), Elu(0.7), LeakyRelu(-0.2), Sigmoid()][i]) for i in rng.integers(5, size=2)
     )
-    return Layer(int(rng.choice([1, 1, 2, 3])), channels, filters, kernel, stride, dilation, before=before, after=after)
+    return Layer(
+        int(rng.choice([1, 1, 2, 3])), channels, filters, kernel, stride, dilation, prologue=before, epilogue=after
+    )
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -267,7 +277,7 @@ def test_scratch_memory_does_not_grow_with_the_volume(kind):
 @each_kernel
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_each_target_gets_its_own_instructions_and_calls_nothing(target, kind):
-    layer = Layer(1, 20, 20, (3, 3, 3), (1, 1, 1), (1, 1, 1), after=activated(Elu()))
+    layer = Layer(1, 20, 20, (3, 3, 3), (1, 1, 1), (1, 1, 1), epilogue=activated(Elu()))
     code = jit.assembly(legal_schedules(kind, target, layer, (1, 1, 1))[0].build().module(), target)
     lines = [line.split() for line in code.splitlines() if line.startswith("\t")]
     name, register = {

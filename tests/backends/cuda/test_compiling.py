@@ -32,7 +32,7 @@ def codes_of(sample, arrays, capability, algorithm="auto"):
     for part in (specialised(graph._ir), gradient_graph(sample, graph)):
         part = passes.fuse(passes.expand(part), algorithm, "cuda")
         inputs, results = ([Tensor.dense(x.shape, x.dtype) for x in side] for side in (part.inputs, part.outputs))
-        cuda.lower(program := cuda.Program(SHARED_BYTES[capability], algorithm, {}), part, inputs, results)
+        cuda.lower(program := cuda.PlanBuilder(SHARED_BYTES[capability], algorithm, {}), part, inputs, results)
         codes |= program.codes
     return codes
 

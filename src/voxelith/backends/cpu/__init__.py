@@ -3,7 +3,7 @@
 from voxelith.backends.common.steps import Step
 from voxelith.backends.cpu.jit import host_target
 from voxelith.backends.cpu.lowering import lower
-from voxelith.backends.cpu.program import Program
+from voxelith.backends.cpu.program import PlanBuilder
 from voxelith.backends.cpu.schedule import Frame
 from voxelith.plan.tensor import Tensor
 from voxelith.system.cores import MOST_THREADS, default_threads
@@ -11,7 +11,7 @@ from voxelith.system.cores import MOST_THREADS, default_threads
 __all__ = [
     "MOST_THREADS",
     "Frame",
-    "Program",
+    "PlanBuilder",
     "Step",
     "Tensor",
     "default_threads",

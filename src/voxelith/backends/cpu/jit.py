@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 from voxelith.backends.cpu.targets import AMD, TARGETS, Target
 from voxelith.errors import ArgumentError, VoxelithError
 from voxelith.system.forking import hold_across_forks
-from voxelith.system.thread_pool import sheltered
+from voxelith.system.thread_pool import run_uninterrupted
 
 # The generators unroll and vectorise by hand, and LLVM's own attempts only cost time and registers.
 _TUNING = {"speed_level": 2, "loop_vectorization": False, "slp_vectorization": False, "loop_unrolling": False}
@@ -39,7 +39,7 @@ def _in_llvm(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
                 _initialise()
                 return function(*arguments, **options)
 
-        return sheltered(locked)
+        return run_uninterrupted(locked)
 
     return call
 

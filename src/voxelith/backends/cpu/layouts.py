@@ -13,7 +13,7 @@ import numpy as np
 from voxelith.backends.cpu.kernels.conv import ConvLowering
 from voxelith.backends.cpu.kernels.gradients import GradientLowering
 from voxelith.backends.cpu.kernels.working_layout import working_tensor
-from voxelith.backends.cpu.program import Program
+from voxelith.backends.cpu.program import PlanBuilder
 from voxelith.ir import Graph, Node, Value
 from voxelith.ops.classes import Softmax
 from voxelith.ops.conv import Conv, ConvTranspose, WeightGradient
@@ -36,7 +36,7 @@ class Layouts:
     """
 
     def __init__(
-        self, program: Program, graph: Graph, known: Mapping[Value, Tensor], results: Mapping[Value, Tensor]
+        self, program: PlanBuilder, graph: Graph, known: Mapping[Value, Tensor], results: Mapping[Value, Tensor]
     ) -> None:
         self._program, self._known = program, known
         self.regrets: dict[Value, Array] = {y: np.zeros(len(y.shape)) for y in graph.names}

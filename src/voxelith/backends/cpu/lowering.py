@@ -11,7 +11,7 @@ from voxelith.backends.common.placement import destinations, fastest_axis, layou
 from voxelith.backends.common.steps import of_layer
 from voxelith.backends.cpu.kernels import reductions
 from voxelith.backends.cpu.kernels.contraction import add_row_products
-from voxelith.backends.cpu.kernels.conv import BoundStage, ConvLowering, ConvTensors
+from voxelith.backends.cpu.kernels.conv import BoundChain, ConvLowering, ConvTensors
 from voxelith.backends.cpu.kernels.conv.choice import Choice
 from voxelith.backends.cpu.kernels.copy import add_copy, contiguous, in_c_order
 from voxelith.backends.cpu.kernels.elementwise import add_chain, add_random_mask
@@ -20,7 +20,7 @@ from voxelith.backends.cpu.kernels.overlap import add_overlapping
 from voxelith.backends.cpu.kernels.resample import add_resample, add_unpool
 from voxelith.backends.cpu.kernels.roi import add_roi, add_roi_spread
 from voxelith.backends.cpu.layouts import Layouts
-from voxelith.backends.cpu.program import Program
+from voxelith.backends.cpu.program import PlanBuilder
 from voxelith.ir import Graph, Node, Value
 from voxelith.ops import reduce
 from voxelith.ops.classes import Softmax
@@ -42,14 +42,14 @@ from voxelith.shapes.dtypes import FLOAT32
 _LEAST_TERMS = 1 << 14  # Fewer stay in the cache, and would not repay a kernel of their own.
 
 
-def lower(program: Program, graph: Graph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+def lower(program: PlanBuilder, graph: Graph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     """Add the steps that take the graph's inputs to its outputs.
 
     No step touches an input before its first reader's turn, and each result is whole once its node has had its own.
     """
     lowering = _Lowering(program, graph, dict(zip(graph.inputs, inputs, strict=True)), destinations(graph, results))
     groups = {stages.last: stages for stages in find_stages(graph)}
-    waiting = {node for stages in groups.values() for node in (stages.before, stages.convolution)}
+    waiting = {node for stages in groups.values() for node in (stages.prologue, stages.convolution)}
     waiting |= lowering.defer_terms(graph, {*waiting, *groups})
     copies_due = list(zip(graph.outputs, results, strict=True))
     for node in graph.nodes:
@@ -66,7 +66,7 @@ def lower(program: Program, graph: Graph, inputs: Sequence[Tensor], results: Seq
 
 class _Lowering:
     def __init__(
-        self, program: Program, graph: Graph, placed: dict[Value, Tensor], results: Mapping[Value, Tensor]
+        self, program: PlanBuilder, graph: Graph, placed: dict[Value, Tensor], results: Mapping[Value, Tensor]
     ) -> None:
         self.program, self.placed, self._uses = program, placed, graph.uses()
         self._readers = graph.readers()
@@ -114,53 +114,53 @@ class _Lowering:
         """Its kernel takes on the stages that it can, and the others get steps of their own."""
         node, conv = stages.convolution, self._layouts.convolutions[stages.convolution]
         (x, *parameters), (y,) = node.inputs, node.outputs
-        before, source = None, x
-        if stages.before and x not in self.placed:
-            source = next(operand for operand in stages.before.inputs if operand.shape == x.shape)
-            before = self._bind(stages.before, source)
+        prologue, source = None, x
+        if stages.prologue and x not in self.placed:
+            source = next(operand for operand in stages.prologue.inputs if operand.shape == x.shape)
+            prologue = self._bind(stages.prologue, source)
         choice = conv.choose(self.placed[source], self._layouts.regrets[y])
-        after = self._bind(stages.after, y) if stages.after else None
-        head = stages.head if not stages.after or (after and not after.whole) else None
+        epilogue = self._bind(stages.epilogue, y) if stages.epilogue else None
+        head = stages.head if not stages.epilogue or (epilogue and not epilogue.whole) else None
         if head and (able := conv.choose_for_head(self.placed[source], choice)):
             choice = able
         else:
             head = None
-        if stages.before and not (before and conv.gains_from(choice, before, self.placed[source])):
-            self.add(stages.before)
-            before, source = None, x
+        if stages.prologue and not (prologue and conv.gains_from(choice, prologue, self.placed[source])):
+            self.add(stages.prologue)
+            prologue, source = None, x
 
-        result = (head or (stages.after if after else None) or node).outputs[0]
-        if not (tensor := self._place_result(conv, choice, result, len(y.shape), after)):
-            result, after = y, None
+        result = (head or (stages.epilogue if epilogue else None) or node).outputs[0]
+        if not (tensor := self._place_result(conv, choice, result, len(y.shape), epilogue)):
+            result, epilogue = y, None
             tensor = self._place_result(conv, choice, y, len(y.shape), None)
         assert tensor
         moments = stages.moments if conv.gives_moments and stages.moments and result in stages.moments.inputs else None
         statistics = (self._in_c_order(moments.outputs[1]), self._in_c_order(moments.outputs[2])) if moments else None
         weights, *bias = (self.placed[parameter] for parameter in parameters)
         tensors = ConvTensors(
-            self.placed[source], tensor, weights, bias[0] if bias else None, before, after, statistics
+            self.placed[source], tensor, weights, bias[0] if bias else None, prologue, epilogue, statistics
         )
         with of_layer(self.program.steps, node.name):
             conv.add_steps(choice, tensors, head.op.name if head else None)
-        self._fused |= {fused for fused in (moments, head, after and stages.after) if fused}
-        if stages.after:
-            self.add(stages.after)
+        self._fused |= {fused for fused in (moments, head, epilogue and stages.epilogue) if fused}
+        if stages.epilogue:
+            self.add(stages.epilogue)
 
     def _place_result(
-        self, conv: ConvLowering, choice: Choice, y: Value, rank: int, after: BoundStage | None
+        self, conv: ConvLowering, choice: Choice, y: Value, rank: int, epilogue: BoundChain | None
     ) -> Tensor | None:
         """With all the axes of the convolution, of which an arg-max may have dropped the channels."""
         like, wanted = Tensor.dense(y.shape, y.dtype), self._wanted.get(y)
         if drops := len(y.shape) < rank:
             like, wanted = like.with_unit_axes(1), wanted and wanted.with_unit_axes(1)
-        if tensor := conv.place(choice, like, wanted, after):
+        if tensor := conv.place(choice, like, wanted, epilogue):
             self.placed[y] = tensor.transpose([0, *range(2, rank)]) if drops else tensor
         return tensor
 
-    def _bind(self, node: Node, data: Value) -> BoundStage | None:
+    def _bind(self, node: Node, data: Value) -> BoundChain | None:
         assert isinstance(node.op, Chain)
         inputs = [Tensor.dense(x.shape, x.dtype) if x is data else self.placed[x] for x in node.inputs]
-        return BoundStage.of(node.op, inputs, node.inputs.index(data))
+        return BoundChain.of(node.op, inputs, node.inputs.index(data))
 
     def _add_steps(self, node: Node, inputs: list[Tensor]) -> None:
         program, (op, activation), (y, *later) = self.program, unfuse(node), node.outputs

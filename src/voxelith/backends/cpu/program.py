@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from voxelith.backends.common.constants import Packed
 from voxelith.backends.common.steps import Step
-from voxelith.backends.cpu.schedule import Launch
+from voxelith.backends.cpu.schedule import KernelCall
 from voxelith.backends.cpu.targets import Target
 from voxelith.plan.tensor import Tensor
 
 
 @dataclass
-class Program:
+class PlanBuilder:
     target: Target
     threads: int
     algorithm: str
@@ -21,14 +21,14 @@ class Program:
     steps: list[Step] = field(default_factory=list)
     packed_bytes: dict[Hashable, int] = field(default_factory=dict)  # what its runs may add to `packed`, by key
 
-    def add(self, description: str, launch: Launch, cycles: float) -> None:
+    def add(self, description: str, launch: KernelCall, cycles: float) -> None:
         if launch.tasks:
             self.prepare(launch)
             self.steps.append(
                 Step(description, list(launch.tensors.values()), launch.scratch_bytes, cycles, launch.run)
             )
 
-    def prepare(self, launch: Launch) -> None:
+    def prepare(self, launch: KernelCall) -> None:
         if self.compiles:
             launch.prepare()
 

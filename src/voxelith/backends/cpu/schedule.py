@@ -21,7 +21,7 @@ from voxelith.plan.tensor import CACHE_LINE, Tensor
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, Array, DType
 from voxelith.shapes.rounding import round_up
 from voxelith.system import disk_cache as cache
-from voxelith.system.thread_pool import in_parallel, sheltered
+from voxelith.system.thread_pool import in_parallel, run_uninterrupted
 
 Arguments: TypeAlias = Mapping[str, int | float | Sequence[int] | Tensor]
 
@@ -55,15 +55,17 @@ def lane_dtype(*dtypes: DType) -> DType:
 
 
 @dataclass(frozen=True)
-class View:
+class TensorArgument:
     """A tensor argument, inside a kernel."""
 
     pointer: Pointer
     strides: Sequence[Int]
 
     @staticmethod
-    def argument(k: Builder, name: str, rank: int, stored: DType | None = None, loaded: DType | None = None) -> View:
-        return View(k.pointer(name, stored, loaded), k.argument_list(f"{name}.strides", rank))
+    def argument(
+        k: Builder, name: str, rank: int, stored: DType | None = None, loaded: DType | None = None
+    ) -> TensorArgument:
+        return TensorArgument(k.pointer(name, stored, loaded), k.argument_list(f"{name}.strides", rank))
 
     def offset(self, *indices: Index) -> Int:
         """Indices left off the end are zero."""
@@ -101,7 +103,7 @@ def address(array: Array) -> int:
     return _pointer_at(id(array) + _DATA_FIELD).value
 
 
-class Launch:
+class KernelCall:
     """`sections` reserves scratch memory by name, in elements. The kernel is compiled by `prepare` or on first use."""
 
     def __init__(self, schedule: Schedule, tasks: int, arguments: Arguments, sections: Mapping[str, int] = {}) -> None:
@@ -184,7 +186,7 @@ def _compile(schedule: Schedule) -> tuple[Callable[[int, int, int], None], tuple
         cache.write(key, entry)
         return entry
 
-    entry = cache.read(key) or sheltered(generate)  # After an interrupt, the cache still gets it.
+    entry = cache.read(key) or run_uninterrupted(generate)  # After an interrupt, the cache still gets it.
     names, code = entry.split(b"\n", 1)
     return jit.load(code, schedule.target), tuple(json.loads(names))
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from voxelith.backends.cuda.arrays import DeviceArray, as_device_array, is_on_gpu
 from voxelith.backends.cuda.lowering import lower
-from voxelith.backends.cuda.program import Frame, Program
+from voxelith.backends.cuda.program import Frame, PlanBuilder
 from voxelith.errors import extra
 
 if TYPE_CHECKING:
     from voxelith.backends.cuda.gpu import Gpu
 
-__all__ = ["DeviceArray", "Frame", "Program", "as_device_array", "is_on_gpu", "lower", "open_gpu"]
+__all__ = ["DeviceArray", "Frame", "PlanBuilder", "as_device_array", "is_on_gpu", "lower", "open_gpu"]
 
 
 def open_gpu(index: int | None = None) -> Gpu:

@@ -12,11 +12,11 @@ from voxelith.backends.common.folds import as_reduction, reduction_folding, wind
 from voxelith.backends.common.placement import destinations, layout_model, without_steps
 from voxelith.backends.common.steps import of_layer
 from voxelith.backends.cuda.conv import lowering as conv
-from voxelith.backends.cuda.conv.layer import Output
+from voxelith.backends.cuda.conv.layer import Epilogue
 from voxelith.backends.cuda.elementwise import add_chain, add_copy, add_random_mask
 from voxelith.backends.cuda.layouts import channels_last, padded_axis
 from voxelith.backends.cuda.norm import add_normalize
-from voxelith.backends.cuda.program import Program
+from voxelith.backends.cuda.program import PlanBuilder
 from voxelith.backends.cuda.reductions import add_reduction, add_softmax
 from voxelith.backends.cuda.resample import add_overlapping, add_resample, add_unpool
 from voxelith.backends.cuda.roi import add_roi, add_roi_spread
@@ -38,7 +38,7 @@ from voxelith.passes import Stages, find_stages
 from voxelith.plan.tensor import Tensor
 
 
-def lower(program: Program, graph: Graph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+def lower(program: PlanBuilder, graph: Graph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     """Add the steps that take the graph's inputs to its outputs."""
     lowering = _Lowering(program, graph, dict(zip(graph.inputs, inputs, strict=True)), _wanted(graph, results))
     groups = {stages.last: stages for stages in find_stages(graph)}
@@ -68,7 +68,7 @@ def _wanted(graph: Graph, results: Sequence[Tensor]) -> dict[Value, Tensor]:
 
 class _Lowering:
     def __init__(
-        self, program: Program, graph: Graph, placed: dict[Value, Tensor], wanted: Mapping[Value, Tensor]
+        self, program: PlanBuilder, graph: Graph, placed: dict[Value, Tensor], wanted: Mapping[Value, Tensor]
     ) -> None:
         self._program, self.placed, self._wanted, self._uses = program, placed, wanted, graph.uses()
         place_constants(graph, placed, program.packed)
@@ -89,11 +89,11 @@ class _Lowering:
         x, w, *biases = (self.placed[operand] for operand in node.inputs)
         own = conv.result_tensor(node.op, x, y.shape, y.dtype)
         bias = biases[0].with_unit_axes(1, len(y.shape) - 2) if biases else None
-        output = Output(bias)
-        if stages.after and isinstance(chain := stages.after.op, Chain):
-            formula, operands = formula_of(chain, [self.placed.get(operand, own) for operand in stages.after.inputs])
-            data = list(operands)[stages.after.inputs.index(node.outputs[0])]
-            output = Output(bias, formula, data, {name: t for name, t in operands.items() if name != data})
+        output = Epilogue(bias)
+        if stages.epilogue and isinstance(chain := stages.epilogue.op, Chain):
+            formula, operands = formula_of(chain, [self.placed.get(operand, own) for operand in stages.epilogue.inputs])
+            data = list(operands)[stages.epilogue.inputs.index(node.outputs[0])]
+            output = Epilogue(bias, formula, data, {name: t for name, t in operands.items() if name != data})
         self.placed[y] = self._wanted.get(y) or own
         with of_layer(self._program.steps, node.name):
             conv.add_convolution(self._program, node.op, x, w, self.placed[y], output)

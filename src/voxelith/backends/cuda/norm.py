@@ -7,7 +7,7 @@ from voxelith.backends.common.folds import SUM
 from voxelith.backends.common.norms import COEFFICIENTS, norm_dtype, normalized, statistics
 from voxelith.backends.cuda.boxes import Place
 from voxelith.backends.cuda.elementwise import add_copy
-from voxelith.backends.cuda.program import Program
+from voxelith.backends.cuda.program import PlanBuilder
 from voxelith.backends.cuda.reductions import add_reduction
 from voxelith.backends.cuda.sweep import Sweep
 from voxelith.backends.cuda.tiles import Tile
@@ -21,7 +21,7 @@ _MOMENTS = ("mean", "variance")
 
 
 def add_normalize(
-    program: Program,
+    program: PlanBuilder,
     op: Normalize,
     activation: Activation | None,
     inputs: Sequence[Tensor],

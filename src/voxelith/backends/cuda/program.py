@@ -48,7 +48,7 @@ class Launch:
 
 
 @dataclass
-class Program:
+class PlanBuilder:
     shared_bytes: int  # that one thread block may have
     algorithm: str
     packed: Packed

@@ -6,7 +6,7 @@ from voxelith.backends.common.folds import Fold
 from voxelith.backends.common.functions import exp_of_negative
 from voxelith.backends.common.softmax import largest_term, log_of_total, other_term, total_fold
 from voxelith.backends.cuda.boxes import Place
-from voxelith.backends.cuda.program import Program
+from voxelith.backends.cuda.program import PlanBuilder
 from voxelith.backends.cuda.sweep import Sweep
 from voxelith.backends.cuda.tiles import Tile
 from voxelith.ops.classes import Softmax
@@ -15,7 +15,7 @@ from voxelith.shapes.dtypes import arithmetic
 
 
 def add_reduction(
-    program: Program,
+    program: PlanBuilder,
     fold: Fold,
     x: Tensor,
     axes: Collection[int],
@@ -44,7 +44,7 @@ def add_reduction(
         finish(second, second.fold(fold, lambda at: list(second.loads(at, *shares).values())))
 
 
-def add_softmax(program: Program, op: Softmax, x: Tensor, y: Tensor) -> None:
+def add_softmax(program: PlanBuilder, op: Softmax, x: Tensor, y: Tensor) -> None:
     dtype, axis = arithmetic(y.dtype), op.axis % len(x.shape)
     total = total_fold(dtype, x.shape[axis])
     with Sweep(program, op.name, {"x": x, "y": y}, [axis]) as sweep:

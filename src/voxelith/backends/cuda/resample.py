@@ -14,7 +14,7 @@ from voxelith.backends.common.interpolation import exact_on_constants, is_interp
 from voxelith.backends.cuda.boxes import Boxes, Place
 from voxelith.backends.cuda.kernel import Kernel, Variables
 from voxelith.backends.cuda.layouts import padded_axis
-from voxelith.backends.cuda.program import Program
+from voxelith.backends.cuda.program import PlanBuilder
 from voxelith.backends.cuda.reductions import add_reduction
 from voxelith.backends.cuda.tiles import Index, Mask, Tile, every
 from voxelith.ops.axis_maps import AxisMap, Sliding
@@ -38,7 +38,7 @@ _Terms = Callable[[Place, bool], Iterator[_Term]]  # along one axis; unrolled or
 
 
 def add_resample(
-    program: Program, op: Resample | MaxResample, x: Tensor, y: Tensor | None, found: Tensor | None = None
+    program: PlanBuilder, op: Resample | MaxResample, x: Tensor, y: Tensor | None, found: Tensor | None = None
 ) -> None:
     fold, result = window_fold(op, x, locates=found is not None), y or found
     if whole := as_reduction(fold, op.maps):
@@ -54,7 +54,7 @@ def add_resample(
 
 
 def _add_fold(
-    program: Program,
+    program: PlanBuilder,
     name: str,
     fold: Fold,
     lift: Callable[[Tile], Tile],
@@ -71,7 +71,7 @@ def _add_fold(
     _add_gather(program, name, fold, x, results, _along_maps(fold, maps), term, _reaches(maps), interpolates)
 
 
-def add_unpool(program: Program, op: Unpool, values: Tensor, found: Tensor, y: Tensor) -> None:
+def add_unpool(program: PlanBuilder, op: Unpool, values: Tensor, found: Tensor, y: Tensor) -> None:
     def term(at: Place, source: Place, exists: Mask | None) -> list[Tile]:
         winner = at.k.load(found, source.offset(found), exists).to(at.k.index_dtype)
         return [at.k.load(values, source.offset(values), exists).where(winner.equals(at.offset(numbers)), 0)]
@@ -81,7 +81,7 @@ def add_unpool(program: Program, op: Unpool, values: Tensor, found: Tensor, y: T
     _add_gather(program, op.name, fold, values, [y], _along_maps(fold, maps), term, [found.nbytes // 8])
 
 
-def add_overlapping(program: Program, op: OverlapAdd, x: Tensor, y: Tensor) -> None:
+def add_overlapping(program: PlanBuilder, op: OverlapAdd, x: Tensor, y: Tensor) -> None:
     """Cell i has a term from each tap t for which (i - t × dilation) / stride is a window's number."""
     rank, fold = len(op.size), Fold("sum", arithmetic(y.dtype))
 
@@ -158,7 +158,7 @@ def _listed(fold: Fold, axis: int, along: AxisMap) -> _Terms:
 
 
 def _add_gather(
-    program: Program,
+    program: PlanBuilder,
     name: str,
     fold: Fold,
     x: Tensor,

@@ -18,7 +18,7 @@ from voxelith.backends.common.folds import SUM, Fold, choose
 from voxelith.backends.common.functions import floor
 from voxelith.backends.cuda.boxes import Boxes
 from voxelith.backends.cuda.kernel import Kernel, Variables
-from voxelith.backends.cuda.program import Program
+from voxelith.backends.cuda.program import PlanBuilder
 from voxelith.backends.cuda.tiles import Index, Mask, Tile, every
 from voxelith.ops.roi import Roi, RoiAlign, RoiSpread, most_samples
 from voxelith.plan.tensor import Tensor, positions
@@ -110,7 +110,9 @@ def _row_major(indices: Sequence[Index], later_sizes: Sequence[Index]) -> Index:
     return reduce(lambda total, pair: total * pair[1] + pair[0], zip(indices[1:], later_sizes, strict=True), indices[0])
 
 
-def _kernel(program: Program, name: str, op: Roi, boxes: Tensor, shape: tuple[int, ...], *tensors: Tensor) -> Kernel:
+def _kernel(
+    program: PlanBuilder, name: str, op: Roi, boxes: Tensor, shape: tuple[int, ...], *tensors: Tensor
+) -> Kernel:
     def check(array: Array) -> None:
         scaled = op.boxes(array, shape[0])
         if isinstance(op, RoiAlign):
@@ -120,7 +122,7 @@ def _kernel(program: Program, name: str, op: Roi, boxes: Tensor, shape: tuple[in
     return Kernel(name, [boxes, *tensors], [8 * most_samples(shape[2:])] if isinstance(op, RoiAlign) else [])
 
 
-def add_roi(program: Program, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winners: Tensor | None) -> None:
+def add_roi(program: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winners: Tensor | None) -> None:
     """A box that would be refused, had it been in main memory, gives NaN, or 0 in integers."""
     k = _kernel(program, op.name, op, boxes, x.shape, x, y)
     if not y.size:
@@ -173,7 +175,7 @@ def _corners(samples: Sequence[_Sample]) -> Iterator[tuple[list[Tile], Tile]]:
 
 
 def add_roi_spread(
-    program: Program, op: RoiSpread, dy: Tensor, boxes: Tensor, winners: Tensor | None, dx: Tensor
+    program: PlanBuilder, op: RoiSpread, dy: Tensor, boxes: Tensor, winners: Tensor | None, dx: Tensor
 ) -> None:
     forward, rank, dtype = op.forward, len(dx.shape) - 2, arithmetic(dx.dtype)
     k = _kernel(program, op.name, forward, boxes, dx.shape, dx, dy, *filter(None, [winners]))

@@ -13,7 +13,7 @@ from typing import Self
 from voxelith.backends.common.folds import Fold, choose
 from voxelith.backends.cuda.boxes import Boxes, Place
 from voxelith.backends.cuda.kernel import Kernel, Variables
-from voxelith.backends.cuda.program import Program
+from voxelith.backends.cuda.program import PlanBuilder
 from voxelith.backends.cuda.tiles import Index, Tile
 from voxelith.plan.tensor import Tensor, merge_axes
 from voxelith.shapes.dtypes import INT32, DType
@@ -33,7 +33,7 @@ class Sweep:
 
     def __init__(
         self,
-        program: Program,
+        program: PlanBuilder,
         name: str,
         tensors: Mapping[str, Tensor],
         reduced: Collection[int] | None = None,

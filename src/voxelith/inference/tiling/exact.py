@@ -10,11 +10,11 @@ import numpy as np
 from voxelith.inference.tiling.costs import node_cycles
 from voxelith.inference.tiling.network import Network
 from voxelith.inference.tiling.parts import Part
-from voxelith.inference.tiling.stage import INPUT, RESULT, Blocks, Session, Stage, Store
+from voxelith.inference.tiling.stage import INPUT, RESULT, Store, TiledArray, TilingStage, WorkerState
 from voxelith.inference.tiling.totals import COMBINING_BYTES, Total
 from voxelith.ir import Graph, Value
 from voxelith.runtime import Progress
-from voxelith.runtime.devices import AnyPlan, Method
+from voxelith.runtime.devices import AnyPlan, CompileOptions
 from voxelith.runtime.family import packed_bytes, working_bytes
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import Array
@@ -28,31 +28,31 @@ def array_name(network: Network, value: Value) -> str:
     return f"{network.order[value.node]}.{value.node.outputs.index(value)}"
 
 
-class _Compiled(Stage):
+class _Compiled(TilingStage):
     @abstractmethod
     def plan(self, index: Index, threads: int) -> AnyPlan: ...
 
-    def compute(self, index: Index, stores: Mapping[str, Store], session: Session, progress: Progress) -> None:
-        plan, pool = self.plan(index, session.threads), session.pool
+    def compute(self, index: Index, stores: Mapping[str, Store], worker: WorkerState, progress: Progress) -> None:
+        plan, pool = self.plan(index, worker.threads), worker.pool
         with pool.arguments(plan.arguments) as buffers:
             sources = zip(self.sources, self.needs(index), buffers, strict=True)
             arguments = [stores[name].read(box, buffer) for name, box, buffer in sources]
-            results = plan.start(arguments, pool, progress, session.timings)
+            results = plan.start(arguments, pool, progress, worker.timings)
 
         def write() -> None:
             for (name, blocks), result in zip(self.results.items(), results(), strict=True):
                 stores[name].write(blocks.box(index), result)
 
-        session.defer(write)
+        worker.defer(write)
 
 
 class Whole(_Compiled):
     """The graph as it is, in one piece."""
 
-    def __init__(self, graph: Graph, constants: Sequence[Array], order: Sequence[int], method: Method) -> None:
+    def __init__(self, graph: Graph, constants: Sequence[Array], order: Sequence[int], method: CompileOptions) -> None:
         (y,), self._graph, self._constants, self._order = graph.outputs, graph, constants, order
         grid = Grid.regular(y.shape, y.shape)
-        super().__init__(graph.names[y], grid, [INPUT], {RESULT: Blocks(grid, y.dtype)}, method)
+        super().__init__(graph.names[y], grid, [INPUT], {RESULT: TiledArray(grid, y.dtype)}, method)
 
     def needs(self, index: Index) -> list[Box]:
         return [whole(self._graph.inputs[0].shape)]
@@ -65,17 +65,17 @@ class Tiles(_Compiled):
     """A part's root, which goes to the array `name` unless that is None, and each tile's shares of its totals."""
 
     def __init__(
-        self, part: Part, lengths: Sequence[int], name: str | None, order: Sequence[int], method: Method
+        self, part: Part, lengths: Sequence[int], name: str | None, order: Sequence[int], method: CompileOptions
     ) -> None:
         network, root = part.network, part.root
         self._part, self._stores_root = part, name is not None
         tiles = Grid.regular(root.shape, lengths)
         self.totals = [] if name == RESULT else network.totals.get(root, [])
-        results = {name: Blocks(tiles, root.dtype)} if name else {}
+        results = {name: TiledArray(tiles, root.dtype)} if name else {}
         for total in self.totals:
             shares = total.shares(Value(None, TensorType(tuple(lengths), root.dtype)))
             results |= {
-                _shares_name(network, y): Blocks(total.grid(tiles), share.dtype)
+                _shares_name(network, y): TiledArray(total.grid(tiles), share.dtype)
                 for y, share in zip(total.values, shares, strict=True)
             }
         super().__init__(network.name(root), tiles, [array_name(network, x) for x in part.sources], results, method)
@@ -118,13 +118,13 @@ def _shares_name(network: Network, value: Value) -> str:
     return f"{array_name(network, value)}-shares"
 
 
-class Combination(Stage):
+class Combination(TilingStage):
     """From the tiles' shares of a total to its values."""
 
     computes_layers = False
 
     def __init__(self, network: Network, total: Total, tiles: Tiles) -> None:
-        results = {array_name(network, y): Blocks(Grid.regular(y.shape, y.shape), y.dtype) for y in total.values}
+        results = {array_name(network, y): TiledArray(Grid.regular(y.shape, y.shape), y.dtype) for y in total.values}
         sources = [_shares_name(network, y) for y in total.values]
         super().__init__(network.name(total.values[0]), next(iter(results.values())).grid, sources, results)
         self._total, self._shares, self._tiles = total, [tiles.results[name] for name in sources], tiles.tiles
@@ -133,7 +133,7 @@ class Combination(Stage):
     def needs(self, index: Index) -> list[Box]:
         return [whole(shares.grid.shape) for shares in self._shares]
 
-    def compute(self, index: Index, stores: Mapping[str, Store], session: Session, progress: Progress) -> None:
+    def compute(self, index: Index, stores: Mapping[str, Store], worker: WorkerState, progress: Progress) -> None:
         sources = zip(self.sources, self.needs(index), self._shares, strict=True)
         shares = [stores[name].read(box, np.empty(shape_of(box), blocks.dtype)) for name, box, blocks in sources]
         for name, value in zip(self.results, self._total.combine(shares, self._tiles), strict=True):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from voxelith import passes
-from voxelith.inference.tiling.rules import Rule, rule_of
+from voxelith.inference.tiling.rules import HaloRule, rule_of
 from voxelith.inference.tiling.totals import TOTALS, Total
 from voxelith.ir import Graph, Node, Op, Value, Values
 from voxelith.ops.axis_maps import Border, Sliding
@@ -35,7 +35,7 @@ class Network:
         self.input, (self.output,) = graph.inputs[0], graph.outputs
         self.constants = dict(zip(graph.inputs[1:], constants, strict=True))
         self.readers, self.order = graph.readers(), {node: index for index, node in enumerate(graph.nodes)}
-        self.rules: dict[Node, Rule[Any]] = {n: rule_of(n, lambda y: bool(self.readers[y])) for n in graph.nodes}
+        self.rules: dict[Node, HaloRule[Any]] = {n: rule_of(n, lambda y: bool(self.readers[y])) for n in graph.nodes}
         self.spatial: dict[Value, set[int]] = {x: set() for x in graph.inputs}
         self.spatial[self.input] = set(range(2, len(self.input.shape)))
         self.totals: dict[Value, list[Total]] = defaultdict(list)

@@ -16,11 +16,11 @@ from voxelith.inference.tiling.costs import LIGHT, Estimates, Option, nbytes, no
 from voxelith.inference.tiling.exact import Combination, Tiles, Whole, array_name
 from voxelith.inference.tiling.network import Network, tileable
 from voxelith.inference.tiling.parts import Part
-from voxelith.inference.tiling.stage import RESULT, Blocks, Job, Stage, lifetimes
+from voxelith.inference.tiling.stage import RESULT, Job, TiledArray, TilingStage, lifetimes
 from voxelith.ir import Graph, Value
 from voxelith.ops.elementwise import Elementwise
 from voxelith.runtime.budget import Budget
-from voxelith.runtime.devices import Method
+from voxelith.runtime.devices import CompileOptions
 from voxelith.runtime.family import Family, packed_bytes, working_bytes
 from voxelith.shapes.dtypes import Array
 
@@ -36,12 +36,12 @@ _Goal = tuple[Value, str | None]  # a stage's root and the array that it goes to
 
 
 @dataclass(frozen=True)
-class Setting:
+class TilingLimits:
     """Where and how a job will run."""
 
     budget: Budget
     threads: int
-    method: Method
+    method: CompileOptions
     input_order: tuple[int, ...]  # of its axes in storage
     scratch_free: float = math.inf
     input_is_at_hand: bool = False  # A run on all of it needs no copy.
@@ -67,34 +67,34 @@ class Setting:
         return self.budget.refusal(working, advice)
 
 
-def plan_exact(graph: Graph, constants: Sequence[Array], setting: Setting) -> Job:
+def plan_exact(graph: Graph, constants: Sequence[Array], limits: TilingLimits) -> Job:
     """The graph is specialised. Its inputs are the volume, and then the constants."""
-    budget, whole = setting.budget, Whole(graph, constants, setting.input_order, setting.method)
-    whole.share(setting.family)
-    plans = [whole.plan((), setting.threads)]
+    budget, whole = limits.budget, Whole(graph, constants, limits.input_order, limits.method)
+    whole.share(limits.family)
+    plans = [whole.plan((), limits.threads)]
     whole.peak_bytes = (
-        working_bytes(plans, overlaps=False) + packed_bytes(plans) - setting.input_is_at_hand * nbytes(graph.inputs[0])
+        working_bytes(plans, overlaps=False) + packed_bytes(plans) - limits.input_is_at_hand * nbytes(graph.inputs[0])
     )
     whole.work = 1
     in_one_piece = Job([graph], [whole], least_work=1, peak_bytes=whole.peak_bytes)
-    if whole.peak_bytes <= budget.working and setting.workers == 1 and not setting.may_grow:
+    if whole.peak_bytes <= budget.working and limits.workers == 1 and not limits.may_grow:
         return in_one_piece
 
-    planner = _Planner(tileable(graph, constants), setting)
+    planner = _Planner(tileable(graph, constants), limits)
     if planner.working >= LEAST_WORKING_BYTES and (job := planner.job()):
         return job
     if whole.peak_bytes <= budget.working:
         return in_one_piece
-    tiled = planner.least_bytes() + setting.result_bytes
-    raise setting.refusal(min(whole.peak_bytes, tiled))
+    tiled = planner.least_bytes() + limits.result_bytes
+    raise limits.refusal(min(whole.peak_bytes, tiled))
 
 
 class _Planner:
-    def __init__(self, network: Network, setting: Setting) -> None:
-        self._network, self._setting = network, setting
-        self.working = setting.budget.working - setting.result_bytes
-        main = self.working if setting.host_bytes is None else setting.host_bytes
-        self._most_held, self._counts_held = main * _HELD_SHARE * setting.may_hold, setting.host_bytes is None
+    def __init__(self, network: Network, limits: TilingLimits) -> None:
+        self._network, self._setting = network, limits
+        self.working = limits.budget.working - limits.result_bytes
+        main = self.working if limits.host_bytes is None else limits.host_bytes
+        self._most_held, self._counts_held = main * _HELD_SHARE * limits.may_hold, limits.host_bytes is None
         self._storable = _storable(network)
         self._estimates: dict[object, Estimates] = {}
 
@@ -143,13 +143,13 @@ class _Planner:
 
     def _estimate(self, key: _Goal, part: Part) -> Estimates:
         if (known := (key, frozenset(part.sources))) not in self._estimates:
-            (root, name), setting = key, self._setting
+            (root, name), limits = key, self._setting
             prices = {x: self._price(x) for x in part.sources} | {root: self._price(root) if name else 0}
-            if name not in (None, RESULT) and 2 * nbytes(root) > max(setting.scratch_free, self._most_held):
+            if name not in (None, RESULT) and 2 * nbytes(root) > max(limits.scratch_free, self._most_held):
                 prices[root] *= _NO_ROOM
-            chunks = setting.result_chunks if name == RESULT else {}
+            chunks = limits.result_chunks if name == RESULT else {}
             self._estimates[known] = Estimates(
-                part, prices, chunks, lambda tiles: setting.rounds(tiles) * setting.workers
+                part, prices, chunks, lambda tiles: limits.rounds(tiles) * limits.workers
             )
         return self._estimates[known]
 
@@ -161,7 +161,7 @@ class _Planner:
         drafts = [self._tiles(*item, self._estimate(*item).best(self.working)) for item in parts.items()]
         held, held_bytes = _held([s for tiles in drafts for s in (tiles, *self._combinations(tiles))], most_held)
         held_bytes = [size * self._counts_held for size in held_bytes]
-        stages: list[Stage] = []
+        stages: list[TilingStage] = []
         for key, part in parts.items():
             if not (tiles := self._fit(key, part, self.working - held_bytes[len(stages)])):
                 return None
@@ -211,15 +211,15 @@ class _Planner:
         return [Combination(self._network, total, tiles) for total in tiles.totals]
 
 
-def _peaks(stages: Sequence[Stage]) -> list[int]:
+def _peaks(stages: Sequence[TilingStage]) -> list[int]:
     return [stage.peak_bytes for stage in stages] or [0]
 
 
-def _bytes(blocks: Blocks) -> int:
+def _bytes(blocks: TiledArray) -> int:
     return math.prod(blocks.grid.shape) * blocks.dtype.itemsize
 
 
-def _held(stages: Sequence[Stage], most: float) -> tuple[frozenset[str], list[int]]:
+def _held(stages: Sequence[TilingStage], most: float) -> tuple[frozenset[str], list[int]]:
     """The arrays that stay in memory, taken from the smallest up, and their bytes during each stage."""
     sizes = {name: _bytes(blocks) for stage in stages for name, blocks in stage.results.items()}
     held, totals = set(), [0] * len(stages)

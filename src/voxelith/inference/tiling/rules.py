@@ -49,7 +49,7 @@ class Link:
         return starts, np.minimum(np.maximum(stops, starts + 1), self.size)
 
 
-class Rule(Generic[_OpT]):
+class HaloRule(Generic[_OpT]):
     """The output can be cut along its `free` axes. An input is read whole along any axis without a link.
 
     This base class frees none, which is right for any op.
@@ -96,14 +96,14 @@ def _by_footprints(footprints: Sequence[Footprint | None]) -> Readers:
     return [{a: (reach.axis, partial(_reached, reach)) for a, reach in (found or {}).items()} for found in footprints]
 
 
-class _Local(Rule[_OpT]):
+class _Local(HaloRule[_OpT]):
     """An op that reads in place along its free axes is the same on any box."""
 
     def readers(self) -> Readers:
         return _by_footprints(self.op.footprints(self.node))
 
 
-class _Normalize(Rule[Normalize]):
+class _Normalize(HaloRule[Normalize]):
     def readers(self) -> Readers:
         footprints = broadcast_footprints(self.node)
         return _by_footprints([{a: r for a, r in f.items() if r.axis not in self.op.axes} for f in footprints])
@@ -145,7 +145,7 @@ class _ConvTranspose(_Local[ConvTranspose]):
         return self.as_op(replace(self.op, window=window, output_padding=tuple(extra), output_size=None), inputs, box)
 
 
-class _Resample(Rule[Resample | MaxResample]):
+class _Resample(HaloRule[Resample | MaxResample]):
     def readers(self) -> Readers:
         maps = enumerate(self.op.maps)
         return [{axis: (axis, along.sources if along else partial(_reached, Reach(axis))) for axis, along in maps}]
@@ -176,7 +176,7 @@ def _cut(axis: int, cells: range, origin: int) -> Cut:
     return Cut(axis, cells.start - origin, stop if stop >= 0 else None, cells.step)
 
 
-class _Slice(Rule[Slice]):
+class _Slice(HaloRule[Slice]):
     def readers(self) -> Readers:
         taken = ranges(self.op.cuts, self.node.inputs[0].shape)
         return [{axis: (axis, partial(_taken, cells)) for axis, cells in enumerate(taken)}]
@@ -193,7 +193,7 @@ def _placed(place: range, starts: Any, stops: Any) -> Cells:
     return -((place.start - low) // place.step), (high - place.start) // place.step + 1
 
 
-class _Assemble(Rule[Assemble]):
+class _Assemble(HaloRule[Assemble]):
     def _places(self) -> list[Box]:
         shape = self.node.outputs[0].shape
         return [whole(shape), *(tuple(ranges(place, shape)) for place in self.op.places)]
@@ -213,7 +213,7 @@ class _Assemble(Rule[Assemble]):
         return self.as_op(Assemble(tuple(places)), [inputs[0], *pieces], box)
 
 
-class _Reshape(Rule[Reshape]):
+class _Reshape(HaloRule[Reshape]):
     """Two axes go together if as many elements lie before both, and one's size is a multiple of the other's."""
 
     def _reaches(self) -> dict[int, Reach]:
@@ -239,7 +239,7 @@ class _Reshape(Rule[Reshape]):
         return [crop(y, tuple(made), box)]
 
 
-_RULES: tuple[tuple[Any, type[Rule[Any]]], ...] = (
+_RULES: tuple[tuple[Any, type[HaloRule[Any]]], ...] = (
     (Elementwise | Transpose | Reduction | Softmax | Linear | MatMul, _Local),
     (Normalize, _Normalize),
     (Broadcast, _Broadcast),
@@ -253,8 +253,8 @@ _RULES: tuple[tuple[Any, type[Rule[Any]]], ...] = (
 )
 
 
-def rule_of(node: Node, is_read: Callable[[Value], bool]) -> Rule[Any]:
+def rule_of(node: Node, is_read: Callable[[Value], bool]) -> HaloRule[Any]:
     gives_positions = isinstance(node.op, MaxResample) and is_read(node.outputs[1])  # They count in the whole volume.
     if gives_positions or any(0 in y.shape for y in node.outputs):
-        return Rule(node)
-    return next((rule for kind, rule in _RULES if isinstance(node.op, kind)), Rule)(node)
+        return HaloRule(node)
+    return next((rule for kind, rule in _RULES if isinstance(node.op, kind)), HaloRule)(node)

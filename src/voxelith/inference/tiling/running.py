@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from voxelith.errors import CancelledError
-from voxelith.inference.tiling.stage import RESULT, Job, Session, Store, lifetimes, narrowed
+from voxelith.inference.tiling.stage import RESULT, Job, Store, WorkerState, lifetimes, narrowed
 from voxelith.inference.tiling.stores import Filed, Held
 from voxelith.runtime import Progress
 from voxelith.runtime.memory import release_heap
@@ -26,10 +26,10 @@ def between_stages(job: Job, folder: Callable[[], Path]) -> dict[str, Store]:
 def in_this_process(job: Job, stores: Mapping[str, Store], threads: int, timings: Timings | None) -> Runner:
     def run(number: int, tiles: Sequence[Index], progress: Progress) -> None:
         stage = job.stages[number]
-        session = Session(threads, timings, overlaps=stage.method.gpu is not None)
+        worker = WorkerState(threads, timings, overlaps=stage.method.gpu is not None)
         for done, index in enumerate(tiles):
-            stage.compute(index, stores, session, narrowed(progress, done / len(tiles), 1 / len(tiles)))
-        session.defer(None)
+            stage.compute(index, stores, worker, narrowed(progress, done / len(tiles), 1 / len(tiles)))
+        worker.defer(None)
         stage.release()
         if number + 1 < len(job.stages) and stage.work:
             release_heap(collects=False)

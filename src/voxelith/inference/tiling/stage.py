@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from voxelith.runtime import Pool, Progress
-from voxelith.runtime.devices import Method
+from voxelith.runtime import MemoryPool, Progress
+from voxelith.runtime.devices import CompileOptions
 from voxelith.runtime.family import Family
 from voxelith.runtime.plan import Timings
 from voxelith.shapes.dtypes import Array, DType
@@ -35,7 +35,7 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Blocks:
+class TiledArray:
     """An array that a stage fills. Its grid has one box for each tile."""
 
     grid: Grid
@@ -50,12 +50,12 @@ class Blocks:
 
 
 @dataclass
-class Session:
+class WorkerState:
     """What one process keeps from tile to tile of a stage."""
 
     threads: int
     timings: Timings | None = None
-    pool: Pool = field(default_factory=Pool)
+    pool: MemoryPool = field(default_factory=MemoryPool)
     overlaps: bool = False
     _waiting: Callable[[], None] | None = None
 
@@ -69,7 +69,7 @@ class Session:
             finish()
 
 
-class Stage(ABC):
+class TilingStage(ABC):
     """`peak_bytes` is what a tile needs, and `work` is in cycles, with what the tiles repeat."""
 
     computes_layers = True
@@ -79,12 +79,12 @@ class Stage(ABC):
         name: str,
         tiles: Grid,
         sources: Sequence[str],
-        results: Mapping[str, Blocks],
-        method: Method | None = None,
+        results: Mapping[str, TiledArray],
+        method: CompileOptions | None = None,
     ) -> None:
         self.name, self.tiles, self.sources, self.results = name, tiles, list(sources), dict(results)
         self.peak_bytes, self.work = 0, 0.0
-        self.method = method or Method()
+        self.method = method or CompileOptions()
         self._family: Family | None = None
 
     @abstractmethod
@@ -92,7 +92,7 @@ class Stage(ABC):
         """Of each source."""
 
     @abstractmethod
-    def compute(self, index: Index, stores: Mapping[str, Store], session: Session, progress: Progress) -> None: ...
+    def compute(self, index: Index, stores: Mapping[str, Store], worker: WorkerState, progress: Progress) -> None: ...
 
     def family(self, threads: int) -> Family:
         if not self._family or self._family.threads != threads:
@@ -116,14 +116,14 @@ class Job:
     """`held` are the arrays between stages that stay in memory. The others go to scratch files."""
 
     graphs: Sequence[object]  # First, so that pickle meets their nodes in order.
-    stages: Sequence[Stage]
+    stages: Sequence[TilingStage]
     held: frozenset[str] = frozenset()
     least_work: float = 0
     peak_bytes: int = 0
     scratch_bytes: int = 0
 
     @property
-    def arrays(self) -> dict[str, Blocks]:
+    def arrays(self) -> dict[str, TiledArray]:
         return {name: blocks for stage in self.stages for name, blocks in stage.results.items()}
 
     @property
@@ -136,7 +136,7 @@ def narrowed(progress: Progress, start: float, share: float) -> Progress:
     return lambda done: progress(start + share * done)
 
 
-def lifetimes(stages: Sequence[Stage]) -> dict[str, range]:
+def lifetimes(stages: Sequence[TilingStage]) -> dict[str, range]:
     """The stages during which each array between them exists."""
     first = {name: number for number, stage in enumerate(stages) for name in stage.results if name != RESULT}
     last = {name: number for number, stage in enumerate(stages) for name in stage.sources}

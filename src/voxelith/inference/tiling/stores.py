@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxelith.errors import OutputError, VolumeError
-from voxelith.inference.tiling.stage import Blocks, Store
+from voxelith.inference.tiling.stage import Store, TiledArray
 from voxelith.ops.window import trailing
 from voxelith.runtime.memory import fresh_array
 from voxelith.shapes.dtypes import Array, DType, is_float
@@ -84,7 +84,7 @@ class Output(Store):
 class Held(Store):
     """One box of an array, by default all. If it `adopts`, data that covers it is kept instead of copied."""
 
-    def __init__(self, blocks: Blocks, adopts: bool = False, box: Box | None = None) -> None:
+    def __init__(self, blocks: TiledArray, adopts: bool = False, box: Box | None = None) -> None:
         self._box, self._dtype, self._adopts = whole(blocks.grid.shape) if box is None else box, blocks.dtype, adopts
         self._array: Array | None = None
 
@@ -139,7 +139,7 @@ class Given(_Tiled):
 class Filed(_Tiled):
     """A file for each tile, which appears whole or not at all. So any process may write one, and even twice."""
 
-    def __init__(self, blocks: Blocks, folder: Path) -> None:
+    def __init__(self, blocks: TiledArray, folder: Path) -> None:
         super().__init__(blocks.grid)
         self._dtype, self._folder = blocks.dtype, folder
 

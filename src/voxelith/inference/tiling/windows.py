@@ -13,11 +13,11 @@ import numpy as np
 
 from voxelith.errors import OutOfMemoryError
 from voxelith.inference.tiling.costs import tile_lengths
-from voxelith.inference.tiling.planner import Setting
-from voxelith.inference.tiling.stage import INPUT, RESULT, Blocks, Job, Session, Stage, Store, narrowed
+from voxelith.inference.tiling.planner import TilingLimits
+from voxelith.inference.tiling.stage import INPUT, RESULT, Job, Store, TiledArray, TilingStage, WorkerState, narrowed
 from voxelith.ir import Graph, Value
 from voxelith.runtime import Progress
-from voxelith.runtime.devices import AnyPlan, Method
+from voxelith.runtime.devices import AnyPlan, CompileOptions
 from voxelith.runtime.family import Family, packed_bytes, working_bytes
 from voxelith.runtime.plan import Plan
 from voxelith.shapes import TensorType
@@ -38,7 +38,7 @@ def scores_dtype(models: Sequence[Model]) -> DType:
     return FLOAT64 if any(graph.outputs[0].dtype == FLOAT64 for graph, _ in models) else FLOAT32
 
 
-class Blending(Stage):
+class Blending(TilingStage):
     """A tile runs every window that touches it. `finish` turns the mean scores into the result."""
 
     def __init__(
@@ -47,23 +47,23 @@ class Blending(Stage):
         windows: Windows,
         finish: Callable[[Value], Value],
         shape: Sequence[int],
-        setting: Setting,
+        limits: TilingLimits,
     ) -> None:
         self._models, self._windows, self._finish, self.shape = models, windows, finish, tuple(shape)
         self.slides = windows.slides
         self._classes = models[0][0].outputs[0].shape[1]
         self._dtype = scores_dtype(models)
         edge = 2 ** (CELL_VOXELS.bit_length() // len(windows.size))
-        chunks = (setting.result_chunks.get(axis, 1) for axis in range(2, len(shape)))
+        chunks = (limits.result_chunks.get(axis, 1) for axis in range(2, len(shape)))
         self.cell = tuple(min(n * max(edge // n, 1), size) for n, size in zip(chunks, shape[2:], strict=True))
         self.places = [windows.along(axis, size) for axis, size in enumerate(shape[2:])]
-        super().__init__("windows", Grid(()), [INPUT], {}, setting.method)
-        self.share(setting.family)
+        super().__init__("windows", Grid(()), [INPUT], {}, limits.method)
+        self.share(limits.family)
 
     def cut_into(self, lengths: Sequence[int]) -> None:
         (y,) = self._finishing(self.cell).outputs
         self.tiles = Grid.regular((*y.shape[:2], *self.shape[2:]), (*y.shape[:2], *lengths))
-        self.results = {RESULT: Blocks(self.tiles, y.dtype)}
+        self.results = {RESULT: TiledArray(self.tiles, y.dtype)}
 
     def _finishing(self, cell: Sequence[int]) -> Graph:
         scores = Value(None, TensorType((1, self._classes, *cell), self._dtype))
@@ -92,15 +92,15 @@ class Blending(Stage):
         hull = tuple(range(windows[0].start, windows[-1].stop) for windows in spans)
         return [common((*whole(self.shape[:2]), *hull), whole(self.shape))]
 
-    def compute(self, index: Index, stores: Mapping[str, Store], session: Session, progress: Progress) -> None:
+    def compute(self, index: Index, stores: Mapping[str, Store], worker: WorkerState, progress: Progress) -> None:
         leading, tile = self.tiles.box(index)[:2], self.tiles.box(index)[2:]
         axes = [self.touching(axis, cells) for axis, cells in enumerate(tile)]
         count, weights, result = math.prod(map(len, axes)), self._windows.weights(), stores[RESULT]
         sums: dict[Box, Array] = {}  # the classes' weighted scores, and then the weight
-        finishing = Family(session.threads, Method())  # The sums are in main memory.
+        finishing = Family(worker.threads, CompileOptions())  # The sums are in main memory.
 
         def blend(window: Box, cells: Sequence[Box], scores: Callable[[], Array], is_last: bool) -> None:
-            in_parallel(partial(_add, sums, iter(cells), window, scores(), weights), session.threads)
+            in_parallel(partial(_add, sums, iter(cells), window, scores(), weights), worker.threads)
             for cell in cells if is_last else ():
                 if window == tuple(self.touching(axis, at)[-1] for axis, at in enumerate(cell)):
                     result.write((*leading, *cell), self._reduce(sums.pop(cell), finishing))
@@ -110,26 +110,26 @@ class Blending(Stage):
             if cells := [cell for cell in touched if cell in sums or not result.has((*leading, *cell))]:
                 sums |= {c: np.zeros((self._classes + 1, *shape_of(c)), self._dtype) for c in cells if c not in sums}
                 share = narrowed(progress, number / count, 1 / count)
-                self._run(window, stores[INPUT], session, share, partial(blend, window, cells))
+                self._run(window, stores[INPUT], worker, share, partial(blend, window, cells))
 
     def _rounded_out(self, box: Box) -> Box:
         return tuple(range(r.start // n * n, round_up(r.stop, n)) for r, n in zip(box, self.cell, strict=True))
 
     def _run(
-        self, window: Box, volume: Store, session: Session, progress: Progress, blend: Callable[..., None]
+        self, window: Box, volume: Store, worker: WorkerState, progress: Progress, blend: Callable[..., None]
     ) -> None:
         """Each model on each mirror image. `blend` gets a function for the scores, and whether they are the last."""
-        plans, box = self.plans(session.threads), (*whole(self.shape[:2]), *window)
+        plans, box = self.plans(worker.threads), (*whole(self.shape[:2]), *window)
         dtype = np.result_type(*(plan.arguments[0].dtype for plan in plans))
         x, inside = np.zeros(shape_of(box), dtype), common(box, whole(self.shape))
         x[slices(inside, box)] = volume.read(inside, x[slices(inside, box)])
         runs = list(product(plans, self._windows.flips()))
         for number, (plan, axes) in enumerate(runs):
-            with session.pool.arguments(plan.arguments) as (buffer,):
+            with worker.pool.arguments(plan.arguments) as (buffer,):
                 buffer[...] = np.flip(x, axes)
                 share = narrowed(progress, number / len(runs), 1 / len(runs))
-                scores = partial(_turned_back, plan.start([buffer], session.pool, share, session.timings), axes)
-            session.defer(partial(blend, scores, number + 1 == len(runs)))
+                scores = partial(_turned_back, plan.start([buffer], worker.pool, share, worker.timings), axes)
+            worker.defer(partial(blend, scores, number + 1 == len(runs)))
             del scores  # Its memory serves the next run.
 
     def _reduce(self, sums: Array, finishing: Family) -> Array:
@@ -153,24 +153,24 @@ def _add(sums: Mapping[Box, Array], cells: Iterator[Box], window: Box, scores: A
         total[-1] += weight
 
 
-def plan_windows(stage: Blending, graphs: Sequence[Graph], setting: Setting) -> Job:
+def plan_windows(stage: Blending, graphs: Sequence[Graph], limits: TilingLimits) -> Job:
     """With the tiles that repeat the fewest windows."""
-    fixed, options = stage.fixed_bytes(setting.threads) + setting.result_bytes, []
+    fixed, options = stage.fixed_bytes(limits.threads) + limits.result_bytes, []
     for axes in product(*(list(_options(stage, axis)) for axis in range(len(stage.cell)))):
         lengths, counts, runs, spans, carried = zip(*axes, strict=True)
         # Open cells: a slab that waits for the next layer of windows, a row that waits for the next row, and a window.
         slabs = (math.prod([*spans[:a], carried[a], *lengths[a + 1 :]]) for a in range(len(axes) - 1))
         voxels = min(sum(slabs) + math.prod(spans), math.prod([spans[0], *lengths[1:]]))
         tiles = math.prod(counts)
-        time = math.prod(runs) / tiles * setting.rounds(tiles)
+        time = math.prod(runs) / tiles * limits.rounds(tiles)
         sums = voxels * stage.voxel_bytes
-        if setting.host_bytes is None or sums <= setting.host_bytes:
-            options.append((time, tiles, fixed + sums * (setting.host_bytes is None), math.prod(runs), lengths))
+        if limits.host_bytes is None or sums <= limits.host_bytes:
+            options.append((time, tiles, fixed + sums * (limits.host_bytes is None), math.prod(runs), lengths))
     if not options:
         raise OutOfMemoryError("The main memory cannot hold the sums of these windows. A smaller window needs less.")
-    if not (fitting := [option for option in options if option[2] <= setting.budget.working]):
+    if not (fitting := [option for option in options if option[2] <= limits.budget.working]):
         advice = "A smaller window needs less." if stage.slides else "In sliding windows it needs less."
-        raise setting.refusal(min(option[2] for option in options), advice)
+        raise limits.refusal(min(option[2] for option in options), advice)
     *_, stage.peak_bytes, stage.work, lengths = min(fitting)
     stage.cut_into(lengths)
     return Job(graphs, [stage], least_work=math.prod(map(len, stage.places)), peak_bytes=stage.peak_bytes)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from voxelith.backends.cpu import default_threads
-from voxelith.inference.tiling.stage import Job, Session, Store
+from voxelith.inference.tiling.stage import Job, Store, WorkerState
 from voxelith.system.forking import freed_by_forks
 from voxelith.volumes.arrays.boxes import Index
 
@@ -18,7 +18,7 @@ def compute_tile(job: Job, number: int, index: Index, stores: Mapping[str, Store
     with _ONE_AT_A_TIME:
         for other in (stage for at, stage in enumerate(job.stages) if at != number):
             other.release()
-        job.stages[number].compute(index, stores, Session(threads or _own_threads()), lambda _: None)
+        job.stages[number].compute(index, stores, WorkerState(threads or _own_threads()), lambda _: None)
 
 
 def _own_threads() -> int:

@@ -70,7 +70,7 @@ class Scratch:
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryOrScratch:
     """For an array: memory, if that `holds` its bytes, or else a scratch file."""
 
     scratch: Scratch

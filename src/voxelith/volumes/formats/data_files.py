@@ -15,7 +15,7 @@ import numpy as np
 
 from voxelith.errors import VolumeError
 from voxelith.shapes.dtypes import Array, DType
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import payload
 
 Encoding = Literal["raw", "text", "hex", "deflate", "bzip2"]
@@ -38,7 +38,7 @@ class DataFiles:
     skipped_lines: int = 0
     skipped_bytes: int = 0
 
-    def read(self, shape: Sequence[int], dtype: DType, room: Room) -> Array:
+    def read(self, shape: Sequence[int], dtype: DType, room: MemoryOrScratch) -> Array:
         """Return the voxels in C order. They are mapped if memory does not hold them."""
         size = math.prod(shape) * dtype.itemsize
         if self.encoding != "raw" or len(self.paths) > 1:

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from voxelith.errors import VolumeError
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.axis_names import named_axes
 from voxelith.volumes.geometry import millimetres
 from voxelith.volumes.stored import Reading, Stored, choose
@@ -21,7 +21,7 @@ _AXIS_ATTRIBUTES = (
 )
 
 
-def read(path: Path, reading: Reading, _: Room) -> Stored:
+def read(path: Path, reading: Reading, _: MemoryOrScratch) -> Stored:
     found: list[Any] = []
     h5py.File(path, "r").visititems(lambda _, item: found.append(item))
     datasets = [item for item in found if isinstance(item, h5py.Dataset)]

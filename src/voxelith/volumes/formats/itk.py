@@ -16,7 +16,7 @@ import SimpleITK
 
 from voxelith.errors import OutputError, VolumeError, VolumeWarning
 from voxelith.shapes.dtypes import Array
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import extension_of, metaimage, nrrd, payload, widened
 from voxelith.volumes.geometry import Geometry, millimetres
 from voxelith.volumes.labels import colour
@@ -62,11 +62,11 @@ def lps_affine(reader: Any) -> Array:
     return affine
 
 
-def read(path: Path, _: Reading, room: Room) -> Stored:
+def read(path: Path, _: Reading, room: MemoryOrScratch) -> Stored:
     return nrrd.read(path, room) if path.suffix.lower() in (".nrrd", ".nhdr") else _read_metaimage(path, room)
 
 
-def _read_metaimage(path: Path, room: Room) -> Stored:
+def _read_metaimage(path: Path, room: MemoryOrScratch) -> Stored:
     header, reader = metaimage.read_header(path), open_header(path, "MetaImageIO")
     rank, components = reader.GetDimension(), reader.GetNumberOfComponents()
     dtype = itk.GetArrayViewFromImage(itk.Image([1, 1], reader.GetPixelID())).dtype.newbyteorder(header.byte_order)

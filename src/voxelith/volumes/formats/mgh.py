@@ -9,7 +9,7 @@ from nibabel.openers import ImageOpener
 
 from voxelith.errors import OutputError, VolumeError
 from voxelith.volumes.arrays.pieces import pieces
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats.nifti import open_unpacked, read_voxels, write_voxels
 from voxelith.volumes.geometry import Geometry
 from voxelith.volumes.stored import Reading, Stored
@@ -19,7 +19,7 @@ _INTEGERS = (np.uint8, np.int16, np.int32)
 _VERSION_BITS = 0xFF  # Newer files keep an intent, such as labels or a warp, in the bits above these.
 
 
-def read(path: Path, _: Reading, room: Room) -> Stored:
+def read(path: Path, _: Reading, room: MemoryOrScratch) -> Stored:
     with open_unpacked(path) as stream:
         start = stream.read(header_dtype.itemsize)
         header: Any = MGHHeader(start.ljust(header_dtype.itemsize, b"\0"), check=False)

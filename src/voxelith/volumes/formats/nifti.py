@@ -18,7 +18,7 @@ from voxelith.errors import VolumeError, VolumeWarning
 from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.boxes import Box
 from voxelith.volumes.arrays.pieces import Mapped, Sliceable, in_order
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import file_order, pairs, payload, widened
 from voxelith.volumes.geometry import Geometry, millimetres
 from voxelith.volumes.stored import Reading, Stored
@@ -40,7 +40,7 @@ _GEOMETRY = (
 )
 
 
-def read(path: Path, _: Reading, room: Room) -> Stored:
+def read(path: Path, _: Reading, room: MemoryOrScratch) -> Stored:
     header_file, voxel_file = pairs.files_of(path)
     is_pair = header_file != voxel_file
     with open_unpacked(header_file) as stream:
@@ -70,7 +70,7 @@ def open_unpacked(path: Path) -> BufferedIOBase:
     return gzip.open(path) if is_packed else path.open("rb")
 
 
-def read_voxels(path: Path, stream: BufferedIOBase, header: Any, room: Room) -> Array:
+def read_voxels(path: Path, stream: BufferedIOBase, header: Any, room: MemoryOrScratch) -> Array:
     dtype, offset, shape = header.get_data_dtype(), header.get_data_offset(), list(map(int, header.get_data_shape()))
     if min(shape, default=0) < 1:
         raise VolumeError(f"is not a grid of real numbers: it has the shape {tuple(shape)}")

@@ -6,13 +6,13 @@ import numpy as np
 
 from voxelith.errors import VolumeError
 from voxelith.volumes.arrays.pieces import in_order
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import payload, widened
 from voxelith.volumes.stored import Reading, Stored, check_grid
 from voxelith.volumes.volume import Volume
 
 
-def read(path: Path, _: Reading, room: Room) -> Stored:
+def read(path: Path, _: Reading, room: MemoryOrScratch) -> Stored:
     with path.open("rb") as file:
         if file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX:
             raise VolumeError("is not a NumPy file")

@@ -15,7 +15,7 @@ import numpy as np
 
 from voxelith.errors import VolumeError
 from voxelith.shapes.dtypes import Array, DType
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import payload
 from voxelith.volumes.formats.data_files import DataFiles, Encoding, find_files, header_lines, numbered_names
 from voxelith.volumes.geometry import Geometry, millimetres
@@ -130,7 +130,7 @@ def read_header(path: Path) -> Header:
     return Header(path, fields, end, listed)
 
 
-def read(path: Path, room: Room) -> Stored:
+def read(path: Path, room: MemoryOrScratch) -> Stored:
     header = read_header(path)
     sizes, dtype = header.sizes, header.dtype
     check_grid(tuple(sizes), dtype)

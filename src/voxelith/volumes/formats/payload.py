@@ -10,7 +10,7 @@ import numpy as np
 
 from voxelith.errors import VolumeError
 from voxelith.shapes.dtypes import Array, DType
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 
 _PIECE_BYTES, _PACKED_BYTES = 4 << 20, 1 << 17
 GZIP_MAGIC = b"\x1f\x8b"
@@ -30,7 +30,7 @@ def check_streamed(declared: int, pieces: Iterator[bytes]) -> None:
     check_held(declared, sum(map(len, pieces)))
 
 
-def plain_voxels(path: Path, offset: int, shape: Sequence[int], dtype: DType, room: Room) -> Array:
+def plain_voxels(path: Path, offset: int, shape: Sequence[int], dtype: DType, room: MemoryOrScratch) -> Array:
     """In C order. They are mapped if memory does not hold them."""
     check_held(size := math.prod(shape) * dtype.itemsize, path.stat().st_size - offset, repr(path.name))
     if room.holds(size):
@@ -38,7 +38,7 @@ def plain_voxels(path: Path, offset: int, shape: Sequence[int], dtype: DType, ro
     return np.memmap(path, dtype, "r", offset, tuple(shape))
 
 
-def streamed_voxels(pieces: Iterator[bytes], shape: Sequence[int], dtype: DType, room: Room) -> Array:
+def streamed_voxels(pieces: Iterator[bytes], shape: Sequence[int], dtype: DType, room: MemoryOrScratch) -> Array:
     """If memory does not hold them, they are mapped from a scratch file."""
     if not room.holds(size := math.prod(shape) * dtype.itemsize):
         return np.memmap(room.scratch.write(exactly(size, pieces)), dtype, "r", shape=tuple(shape))

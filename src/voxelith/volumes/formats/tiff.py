@@ -16,7 +16,7 @@ import tifffile
 from voxelith.errors import VolumeError
 from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.pieces import read_box, write_box
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.axis_names import USUAL_NAMES
 from voxelith.volumes.formats import imagej, ome_tiff, payload, widened
 from voxelith.volumes.geometry import Geometry
@@ -55,7 +55,7 @@ def _refusing_damage() -> Iterator[None]:
         raise payload.damaged(faults[0])
 
 
-def read(path: Path, reading: Reading, room: Room) -> Stored:
+def read(path: Path, reading: Reading, room: MemoryOrScratch) -> Stored:
     if (dataset := _find_dataset(path)) and dataset.images:
         return _read_ome(path, dataset, reading, room)
     with _refusing_damage():
@@ -76,7 +76,7 @@ def _find_dataset(path: Path) -> ome_tiff.Dataset | None:
         return ome_tiff.find_dataset(path)
 
 
-def _read_ome(path: Path, dataset: ome_tiff.Dataset, reading: Reading, room: Room) -> Stored:
+def _read_ome(path: Path, dataset: ome_tiff.Dataset, reading: Reading, room: MemoryOrScratch) -> Stored:
     image = dataset.choose(path, reading.series)
     for part in sorted(set(image.files) - {path}):
         _check_part(part)
@@ -110,7 +110,7 @@ def _choose_series(file: Any, name: object) -> Any:
     return choose([((str(n), each.name), f"{each.dtype} {each.shape}", each) for n, each in volumes], name, "images")
 
 
-def _read_series(file: Any, series: Any, room: Room) -> Stored:
+def _read_series(file: Any, series: Any, room: MemoryOrScratch) -> Stored:
     axes = "".join(_LETTERS.get(letter, "?") for letter in series.axes)
     is_named = series.kind != "shaped" or "?" not in axes or ("c" in axes and series.shape[axes.index("c")] > 1)
     array, geometry = _voxels(series, room), _own_geometry(file)
@@ -122,7 +122,7 @@ def _read_series(file: Any, series: Any, room: Room) -> Stored:
     return Stored(values, axes if is_named else None, geometry, steps, origins, may_misname_depth=True)
 
 
-def _voxels(series: Any, room: Room) -> Array:
+def _voxels(series: Any, room: MemoryOrScratch) -> Array:
     first = series.keyframe
     if series.dataoffset is not None and not series.is_multifile:
         dtype = series.dtype.newbyteorder(first.parent.byteorder)

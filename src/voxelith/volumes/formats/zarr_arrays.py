@@ -16,7 +16,7 @@ from voxelith.errors import VolumeError
 from voxelith.shapes.dtypes import DType
 from voxelith.system.files import is_zarr, write_whole
 from voxelith.volumes.arrays.pieces import copy_pieces
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.axis_names import USUAL_NAMES, named_axes
 from voxelith.volumes.formats import ome_zarr
 from voxelith.volumes.formats.zarr_store import ReadingStore
@@ -30,7 +30,7 @@ _AXIS_ATTRIBUTES = ("_ARRAY_DIMENSIONS", "axis_names")  # in which version 2 arr
 _DEEPEST = 4  # groups within groups
 
 
-def read(path: Path, reading: Reading, _: Room) -> Stored:
+def read(path: Path, reading: Reading, _: MemoryOrScratch) -> Stored:
     if any((folder / "run.json").is_file() and folder.suffix == ".partial" for folder in (path, path.parent)):
         raise VolumeError("is the unfinished output of a run. Start that again to finish it")
     node = _open(path)

@@ -80,6 +80,15 @@ class Builder:
             yield index
             counter.value = index + step
 
+    @contextmanager
+    def loop_while(self, condition: Callable[[], Condition]) -> Iterator[None]:
+        """Emit a loop that evaluates the condition anew before each round."""
+        top = self._label()
+        self._jump(top)
+        self._place(top)
+        with self.when(condition(), then=top):
+            yield
+
     def repeat(self, count: int, step: Callable[..., Sequence[Vector]], *state: Vector) -> list[Vector]:
         variables = list(map(Variable, state))
         with self.loop(count):

@@ -17,8 +17,8 @@ from voxelith.backends.cpu.builder import Builder, Int, Pointer, Variable, Vecto
 from voxelith.backends.cpu.kernels.blocks import cut, each_block
 from voxelith.backends.cpu.kernels.copy import add_copy, contiguous
 from voxelith.backends.cpu.kernels.reductions import add_reduction
-from voxelith.backends.cpu.program import Program
-from voxelith.backends.cpu.schedule import Arguments, Launch, Schedule, View, section
+from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.schedule import Arguments, KernelCall, Schedule, TensorArgument, section
 from voxelith.ops.conv import WeightGradient
 from voxelith.ops.window import Axis
 from voxelith.plan.tensor import Tensor, odd_lines
@@ -42,7 +42,7 @@ class _Window(NamedTuple):
     before: Sequence[int] = (0, 0, 0)
 
 
-def add_weight_gradient(program: Program, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
+def add_weight_gradient(program: PlanBuilder, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
     """dw is in C order."""
     missing = 3 - len(op.kernel)
     axes = [Axis()] * missing + [op.window.axis(index) for index in range(len(op.kernel))]
@@ -53,14 +53,14 @@ def add_weight_gradient(program: Program, op: WeightGradient, x: Tensor, dy: Ten
     _add(program, "weight gradient", left, right, dw, window)
 
 
-def add_row_products(program: Program, left: Tensor, right: Tensor, y: Tensor) -> None:
+def add_row_products(program: PlanBuilder, left: Tensor, right: Tensor, y: Tensor) -> None:
     """y is in C order."""
     rows = (contiguous(program, t) for t in (left, right))
     left, right = (t.view([1, *t.shape[:2], 1, 1, t.shape[2]], [0, *t.strides[:2], 0, 0, 1]) for t in rows)
     _add(program, "matrix product", left, right, y, _Window())
 
 
-def _add(program: Program, description: str, left: Tensor, right: Tensor, y: Tensor, window: _Window) -> None:
+def _add(program: PlanBuilder, description: str, left: Tensor, right: Tensor, y: Tensor, window: _Window) -> None:
     """Both are (n, groups, channels, z, y, x), and contiguous along x."""
     dtype, (batch, groups, rows, *outputs) = arithmetic(y.dtype), left.shape
     columns, voxels = right.shape[2] * math.prod(window.kernel), batch * math.prod(outputs)
@@ -96,7 +96,7 @@ def _add(program: Program, description: str, left: Tensor, right: Tensor, y: Ten
         "totals": (block[1] * block[2] + schedule.lanes) * wide,
         "pieces": _FIELDS * (min(voxels, _RUN) // outputs[2] + 2) * wide,
     }
-    launch = Launch(schedule, tasks, {**arguments, **blocks, **window._asdict()}, sections)
+    launch = KernelCall(schedule, tasks, {**arguments, **blocks, **window._asdict()}, sections)
     program.add(description, launch, y.size * voxels / schedule.lanes)
     if sums is not whole:
         add_reduction(program, SUM, sums, [0], whole)
@@ -128,7 +128,7 @@ class Contracting(Schedule):
                         self._pack_column(k, j, column, pieces, length)
                     with k.loop(row_tiles) as down:
                         self._multiply(k, down, length, totals + (down * column_tiles + across) * tile)
-            y = View.argument(k, "y", 4, self.result).at(block.numbers[0], group, first_row, first_column)
+            y = TensorArgument.argument(k, "y", 4, self.result).at(block.numbers[0], group, first_row, first_column)
             with k.loop(rows) as row:
                 down, i = row.digits(self.tile_rows)
                 for column, mask in k.vectors(columns):
@@ -138,7 +138,7 @@ class Contracting(Schedule):
                     (y + (row * k.argument_list("y.strides", 4)[2] + column)).store(total, mask)
 
     def _list_pieces(self, k: Builder, group: Int, first: Int, length: Int) -> Int:
-        left, right = (View.argument(k, name, 6) for name in ("left", "right"))
+        left, right = (TensorArgument.argument(k, name, 6) for name in ("left", "right"))
         outputs, stride, before = (k.argument_list(name, 3) for name in ("outputs", "stride", "before"))
         first_line, records = first // outputs[2], section(k, "pieces")
         count = (first + length - 1) // outputs[2] - first_line + 1
@@ -156,7 +156,7 @@ class Contracting(Schedule):
         return count
 
     def _pack_row(self, k: Builder, slot: Int, row: Int, pieces: Int, length: Int) -> None:
-        left = View.argument(k, "left", 6, self.left, self.dtype)
+        left = TensorArgument.argument(k, "left", 6, self.left, self.dtype)
         packed = section(k, "rows") + slot * k.argument("pitch")
         with k.loop(pieces) as piece:
             place, count, offset = (section(k, "pieces")[piece * _FIELDS + field] for field in range(3))
@@ -166,7 +166,7 @@ class Contracting(Schedule):
 
     def _pack_column(self, k: Builder, slot: Int, column: Int, pieces: Int, length: Int) -> None:
         """Each piece is written in whole vectors, and the next overwrites the surplus."""
-        right = View.argument(k, "right", 6, self.right, self.dtype)
+        right = TensorArgument.argument(k, "right", 6, self.right, self.dtype)
         packed = section(k, "columns") + slot * k.argument("pitch")
         kernel, dilation, inputs = (k.argument_list(name, 3) for name in ("kernel", "dilation", "inputs"))
         channel, *tap = column.digits(*kernel)

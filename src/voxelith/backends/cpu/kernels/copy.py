@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from voxelith.backends.cpu.builder import Builder, Vector
 from voxelith.backends.cpu.kernels.blocks import cut, each_block, fill_block
 from voxelith.backends.cpu.kernels.sweep import Lines, Sweep
-from voxelith.backends.cpu.program import Program
-from voxelith.backends.cpu.schedule import Launch, Schedule, View, lane_dtype
+from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.schedule import KernelCall, Schedule, TensorArgument, lane_dtype
 from voxelith.plan.tensor import Tensor, merge_axes
 from voxelith.shapes.dtypes import DType
 from voxelith.shapes.rounding import round_up
@@ -16,7 +16,7 @@ _TRANSPOSED_ROWS = 1024
 _LEAST_TILE_SIDE = 4
 
 
-def add_copy(program: Program, x: Tensor, y: Tensor) -> None:
+def add_copy(program: PlanBuilder, x: Tensor, y: Tensor) -> None:
     """x broadcasts to y."""
     if not y.size or x.place == y.place:
         return
@@ -40,15 +40,15 @@ def add_copy(program: Program, x: Tensor, y: Tensor) -> None:
     block = fill_block(y.shape[:-1], _TASK_ELEMENTS // columns)
     tasks, blocks = cut(y.shape, [*block[:-1], round_up(block[-1], lanes), columns])
     schedule = Transposing(program.target, dtype, len(order), x.dtype, y.dtype, y.can_stream(last, lanes))
-    program.add("copy", Launch(schedule, tasks, {"x": x, "y": y, **blocks}), program.traffic(x, y))
+    program.add("copy", KernelCall(schedule, tasks, {"x": x, "y": y, **blocks}), program.traffic(x, y))
 
 
-def contiguous(program: Program, x: Tensor) -> Tensor:
+def contiguous(program: PlanBuilder, x: Tensor) -> Tensor:
     """x, or if its last axis is not contiguous, a copy in C order."""
     return x if x.is_contiguous_along(-1) else in_c_order(program, x)
 
 
-def in_c_order(program: Program, x: Tensor) -> Tensor:
+def in_c_order(program: PlanBuilder, x: Tensor) -> Tensor:
     if x.is_in_c_order:
         return x
     add_copy(program, x, y := Tensor.dense(x.shape, x.dtype))
@@ -70,7 +70,9 @@ class Transposing(Schedule):
     streams: bool
 
     def generate(self, k: Builder) -> None:
-        whole_x, whole_y = (View.argument(k, n, self.rank, d) for n, d in (("x", self.source), ("y", self.result)))
+        whole_x, whole_y = (
+            TensorArgument.argument(k, n, self.rank, d) for n, d in (("x", self.source), ("y", self.result))
+        )
         with (
             each_block(k, self.rank) as block,
             k.loops(*block.counts[:-2], *(count.ceil_div(k.lanes) for count in block.counts[:-3:-1])) as indices,

@@ -11,7 +11,7 @@ from voxelith.backends.cpu.kernels.copy import add_copy
 from voxelith.backends.cpu.kernels.folds import State
 from voxelith.backends.cpu.kernels.reductions import add_reduction
 from voxelith.backends.cpu.kernels.sweep import Cell, Lines, Place, Sweep
-from voxelith.backends.cpu.program import Program
+from voxelith.backends.cpu.program import PlanBuilder
 from voxelith.ops.activation import Activation
 from voxelith.ops.norm import Normalize
 from voxelith.ops.reduce import collapsed
@@ -23,7 +23,7 @@ _SUMS = ("sum", "sum of squares")
 
 
 def add_normalize(
-    program: Program,
+    program: PlanBuilder,
     op: Normalize,
     activation: Activation | None,
     inputs: Sequence[Tensor],
@@ -64,7 +64,7 @@ def add_normalize(
 
 
 def _add_by_parts(
-    program: Program, op: Normalize, apply: "_Apply", tensors: dict[str, Tensor], x: Tensor, inner: Sequence[int]
+    program: PlanBuilder, op: Normalize, apply: "_Apply", tensors: dict[str, Tensor], x: Tensor, inner: Sequence[int]
 ) -> None:
     """For lines that interleave in short runs, as groups do with the channels last.
 
@@ -82,7 +82,9 @@ def _add_by_parts(
     _add_apply(program, apply, {"x": x} | tensors, coefficients)
 
 
-def _add_apply(program: Program, apply: "_Apply", tensors: dict[str, Tensor], coefficients: dict[str, Tensor]) -> None:
+def _add_apply(
+    program: PlanBuilder, apply: "_Apply", tensors: dict[str, Tensor], coefficients: dict[str, Tensor]
+) -> None:
     if "y" in tensors:
         operands = {name: tensors[name] for name in ("y", "x", "weight", "bias") if name in tensors}
         Sweep(program, operands | coefficients, dtype=apply.dtype).add(Normalize.name, apply)

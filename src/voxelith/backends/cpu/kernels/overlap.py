@@ -5,14 +5,14 @@ from itertools import product
 from voxelith.backends.common.placement import patches
 from voxelith.backends.cpu.kernels.copy import add_copy
 from voxelith.backends.cpu.kernels.sweep import Lines, Sweep
-from voxelith.backends.cpu.program import Program
+from voxelith.backends.cpu.program import PlanBuilder
 from voxelith.ops.columns import OverlapAdd
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import arithmetic
 from voxelith.shapes.rounding import ceil_div
 
 
-def add_overlapping(program: Program, op: OverlapAdd, x: Tensor, y: Tensor) -> None:
+def add_overlapping(program: PlanBuilder, op: OverlapAdd, x: Tensor, y: Tensor) -> None:
     """One step for each run of taps that is shorter than the stride: no two of its elements meet."""
     runs = []
     for index, kernel in enumerate(op.patches.kernel):

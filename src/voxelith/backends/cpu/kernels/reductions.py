@@ -10,14 +10,14 @@ from voxelith.backends.common.softmax import largest_term, log_of_total, other_t
 from voxelith.backends.cpu.builder import Vector
 from voxelith.backends.cpu.kernels.folds import State
 from voxelith.backends.cpu.kernels.sweep import POSITION, Cell, Lines, Place, Sweep
-from voxelith.backends.cpu.program import Program
+from voxelith.backends.cpu.program import PlanBuilder
 from voxelith.ops.classes import Softmax
 from voxelith.plan.tensor import Tensor, positions
 from voxelith.shapes.dtypes import DType, arithmetic
 
 
 def add_reduction(
-    program: Program,
+    program: PlanBuilder,
     fold: Fold,
     x: Tensor,
     axes: Collection[int],
@@ -77,7 +77,7 @@ class _Reduce:
                     at.store(name, value)
 
 
-def add_softmax(program: Program, op: Softmax, x: Tensor, y: Tensor) -> None:
+def add_softmax(program: PlanBuilder, op: Softmax, x: Tensor, y: Tensor) -> None:
     dtype, axis = arithmetic(y.dtype), op.axis % len(x.shape)
     body = _Softmax(dtype, total_fold(dtype, x.shape[axis]), op.log, dtype == y.dtype)
     Sweep(program, {"x": x, "y": y}, [axis], dtype=dtype, is_deep=True).add(op.name, body)

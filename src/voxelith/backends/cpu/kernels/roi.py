@@ -23,8 +23,8 @@ from voxelith.backends.common.steps import Step
 from voxelith.backends.cpu.builder import Builder, Condition, Int, Pointer, Vector
 from voxelith.backends.cpu.kernels.folds import Totals
 from voxelith.backends.cpu.kernels.scatter import Scattering, scatter_arguments
-from voxelith.backends.cpu.program import Program
-from voxelith.backends.cpu.schedule import Arguments, Frame, Launch, Schedule, View, lane_dtype
+from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.schedule import Arguments, Frame, KernelCall, Schedule, TensorArgument, lane_dtype
 from voxelith.ops.roi import Roi, RoiAlign, RoiPool, RoiSpread
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT64, INT64, Array, DType, arithmetic
@@ -39,7 +39,7 @@ _CYCLES_PER_OUTPUT = 30
 _BATCH, _LEAST, _GREATEST, _TERMS = range(4)
 
 
-def add_roi(program: Program, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winners: Tensor | None) -> None:
+def add_roi(program: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winners: Tensor | None) -> None:
     """The results are in C order."""
     reading = _Reading.of(op, len(x.shape) - 2, arithmetic(y.dtype))
     outputs = math.prod(y.shape[1:])
@@ -47,11 +47,11 @@ def add_roi(program: Program, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winn
     arguments: dict[str, Any] = {"x": x, "y": y, "outputs": outputs, "shares": shares}
     schedule = Gathering(program.target, lane_dtype(reading.dtype), reading, x.dtype, y.dtype, winners is not None)
     arguments |= {**_geometry(op, x.shape), **({"winners": winners} if winners else {})}
-    _add(program, op, Launch(schedule, y.shape[0] * shares, arguments), boxes, x.shape, y.size)
+    _add(program, op, KernelCall(schedule, y.shape[0] * shares, arguments), boxes, x.shape, y.size)
 
 
 def add_roi_spread(
-    program: Program, op: RoiSpread, dy: Tensor, boxes: Tensor, winners: Tensor | None, dx: Tensor
+    program: PlanBuilder, op: RoiSpread, dy: Tensor, boxes: Tensor, winners: Tensor | None, dx: Tensor
 ) -> None:
     """All but the boxes are in C order."""
     reading = _Reading.of(op.forward, len(dx.shape) - 2, arithmetic(dx.dtype))
@@ -64,7 +64,7 @@ def add_roi_spread(
         "outputs": math.prod(dy.shape[1:]),
     }
     schedule = Spreading(program.target, reading.dtype, reading.axes, dx.dtype, reading)
-    launch = Launch(schedule, tasks, {**arguments, **({"winners": winners} if winners else {})}, sections)
+    launch = KernelCall(schedule, tasks, {**arguments, **({"winners": winners} if winners else {})}, sections)
     _add(program, op.forward, launch, boxes, dx.shape, dy.size + dx.size // _CYCLES_PER_OUTPUT)
 
 
@@ -72,7 +72,9 @@ def _geometry(op: Roi, shape: tuple[int, ...]) -> Arguments:
     return {"sizes": shape[2:], "cell strides": Tensor.dense(shape[2:], INT64).strides, "bins": op.bins(len(shape) - 2)}
 
 
-def _add(program: Program, op: Roi, launch: Launch, boxes: Tensor, shape: tuple[int, ...], outputs: int) -> None:
+def _add(
+    program: PlanBuilder, op: Roi, launch: KernelCall, boxes: Tensor, shape: tuple[int, ...], outputs: int
+) -> None:
     def run(frame: Frame) -> None:
         records = _records(op, frame.array(boxes), shape)
         launch.run(frame, records=records, pitch=records.shape[1])
@@ -203,7 +205,7 @@ class Gathering(Schedule):
 
     def generate(self, k: Builder) -> None:
         reading, outputs = self.reading, k.argument("outputs")
-        x = View.argument(k, "x", 2 + reading.axes, self.source, reading.dtype)
+        x = TensorArgument.argument(k, "x", 2 + reading.axes, self.source, reading.dtype)
         fold = SUM if reading.mode == "avg" else Fold("max", reading.dtype, INT64)
         with k.tasks() as task:
             box, share = task.digits(k.argument("shares"))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from voxelith.backends.cpu.builder import Builder, Condition, Int, Pointer, Vector
 from voxelith.backends.cpu.kernels.blocks import WIDEST_VECTOR, cut, each_block, fill_block
-from voxelith.backends.cpu.schedule import Arguments, Schedule, View, dot, section
+from voxelith.backends.cpu.schedule import Arguments, Schedule, TensorArgument, dot, section
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import UINT64, DType
 
@@ -59,6 +59,6 @@ class Scattering(Schedule):
             with k.loop(-k.lanes, count, k.lanes) as cell:
                 (sums + cell).store(k.vector(0))
             yield Sums(block.starts[0], block.starts[1], block.numbers[2:], first, count, sums)
-            y = View.argument(k, "y", 2, self.stored).at(*block.starts[:2]) + first
+            y = TensorArgument.argument(k, "y", 2, self.stored).at(*block.starts[:2]) + first
             for cell, mask in k.vectors(count):
                 (y + cell).store((sums + cell).load(), mask)

@@ -19,8 +19,8 @@ from voxelith.backends.common.folds import Fold, choose
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
 from voxelith.backends.cpu.kernels.blocks import Block, cut, each_block, fill_block
 from voxelith.backends.cpu.kernels.folds import State, across_lanes
-from voxelith.backends.cpu.program import Program
-from voxelith.backends.cpu.schedule import Launch, Schedule, dot, lane_dtype, section
+from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.schedule import KernelCall, Schedule, dot, lane_dtype, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, merge_axes, odd_lines
 from voxelith.shapes.dtypes import FLOAT64, DType
 from voxelith.shapes.rounding import ceil_div
@@ -52,7 +52,7 @@ class Sweep:
 
     def __init__(
         self,
-        program: Program,
+        program: PlanBuilder,
         tensors: Mapping[str, Tensor],
         reduced: Collection[int] | None = None,
         *,
@@ -119,7 +119,7 @@ class Sweep:
         pitch = odd_lines(self._block[order[-1]], FLOAT64) + CACHE_LINE if self.reduced and not flags[-1] else 0
         schedule = _Sweeping(self._target, self._dtype, body, flags, tuple(operands))
         sections = {"cells": _MOST_CELLS * pitch * 8 // self._dtype.itemsize}
-        launch = Launch(schedule, tasks, {**arguments, **blocks, "cell pitch": pitch}, sections)
+        launch = KernelCall(schedule, tasks, {**arguments, **blocks, "cell pitch": pitch}, sections)
         self._program.add(description, launch, self._cycles)
 
     def _ahead(self, x: Tensor, strides: Sequence[int]) -> int:

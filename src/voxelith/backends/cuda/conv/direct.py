@@ -10,10 +10,10 @@ from itertools import product
 
 from voxelith.backends.common.placement import fastest_axis
 from voxelith.backends.cuda.boxes import WARP, Boxes
-from voxelith.backends.cuda.conv.layer import BATCH, CHANNEL, DEPTH, GROUP, HEIGHT, WIDTH, Layer, Output
+from voxelith.backends.cuda.conv.layer import BATCH, CHANNEL, DEPTH, GROUP, HEIGHT, WIDTH, Epilogue, Layer
 from voxelith.backends.cuda.conv.operands import weights_as
 from voxelith.backends.cuda.kernel import Kernel, Variables
-from voxelith.backends.cuda.program import Program
+from voxelith.backends.cuda.program import PlanBuilder
 from voxelith.backends.cuda.tiles import Index, Tile, every
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import arithmetic
@@ -26,7 +26,7 @@ _RUN_AXES = (DEPTH, HEIGHT)
 _WORK_ACROSS_CHANNELS, _WORK_ALONG_WIDTH = (4, 2, 2), (1, 4, 4)
 
 
-def add_direct(program: Program, layer: Layer, output: Output) -> None:
+def add_direct(program: PlanBuilder, layer: Layer, output: Epilogue) -> None:
     y, walks, dtype = layer.y, layer.walks, arithmetic(layer.y.dtype)
     across_channels = fastest_axis(y) in (GROUP, CHANNEL)
     if across_channels and layer.w.size:

@@ -127,7 +127,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Output:
+class Epilogue:
     """What happens to a sum on its way to memory. All tensors have the result's shape."""
 
     bias: Tensor | None = None
@@ -139,7 +139,7 @@ class Output:
     def tensors(self) -> list[Tensor]:
         return [*filter(None, [self.bias]), *self.operands.values()]
 
-    def viewed(self, view: Callable[[Tensor], Tensor]) -> Output:
+    def viewed(self, view: Callable[[Tensor], Tensor]) -> Epilogue:
         operands = {name: view(x) for name, x in self.operands.items()}
         return replace(self, bias=self.bias and view(self.bias), operands=operands)
 

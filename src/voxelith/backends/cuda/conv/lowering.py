@@ -11,8 +11,8 @@ from voxelith.backends.cuda.conv.direct import add_direct
 from voxelith.backends.cuda.conv.layer import (
     DEPTH,
     SPATIAL,
+    Epilogue,
     Layer,
-    Output,
     Walk,
     lifted_data,
     lifted_weights,
@@ -21,7 +21,7 @@ from voxelith.backends.cuda.conv.layer import (
 from voxelith.backends.cuda.conv.product import add_product
 from voxelith.backends.cuda.elementwise import add_copy
 from voxelith.backends.cuda.layouts import channels_last
-from voxelith.backends.cuda.program import Program
+from voxelith.backends.cuda.program import PlanBuilder
 from voxelith.ops.conv import Conv, ConvTranspose, WeightGradient
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT64, DType
@@ -41,7 +41,7 @@ def result_tensor(op: Conv | ConvTranspose, x: Tensor, shape: tuple[int, ...], d
 
 
 def add_convolution(
-    program: Program, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor, output: Output
+    program: PlanBuilder, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor, output: Epilogue
 ) -> None:
     layer = _layer(program, op, x, w, y)
     output = output.viewed(lambda operand: lifted_data(operand.broadcast(y.shape), op.groups))
@@ -56,11 +56,11 @@ def add_convolution(
         _add_layer(program, part, output.viewed(partial(_spatial, outputs)))
 
 
-def add_weight_gradient(program: Program, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
+def add_weight_gradient(program: PlanBuilder, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
     _add_gradient(program, _layer(program, op, x, dw, dy))
 
 
-def add_row_products(program: Program, left: Tensor, right: Tensor, y: Tensor) -> None:
+def add_row_products(program: PlanBuilder, left: Tensor, right: Tensor, y: Tensor) -> None:
     """Each matrix is a group. Long sums are a weight's gradient, and others a convolution of one tap."""
 
     def as_data(x: Tensor) -> Tensor:
@@ -73,18 +73,18 @@ def add_row_products(program: Program, left: Tensor, right: Tensor, y: Tensor) -
     if left.shape[2] > weight_gradient.LONGEST_SUM:
         _add_gradient(program, layer(right, y, left))
     else:
-        _add_layer(program, layer(left.transpose([0, 2, 1]), right, y.transpose([0, 2, 1])), Output())
+        _add_layer(program, layer(left.transpose([0, 2, 1]), right, y.transpose([0, 2, 1])), Epilogue())
 
 
 def _is_direct(layer: Layer, dtype: DType) -> bool:
     return is_direct(layer.groups, layer.groups * layer.channels, layer.groups * layer.filters, dtype)
 
 
-def _add_layer(program: Program, layer: Layer, output: Output) -> None:
+def _add_layer(program: PlanBuilder, layer: Layer, output: Epilogue) -> None:
     (add_direct if _is_direct(layer, layer.y.dtype) or not layer.x.size else add_product)(program, layer, output)
 
 
-def _add_gradient(program: Program, layer: Layer) -> None:
+def _add_gradient(program: PlanBuilder, layer: Layer) -> None:
     if not layer.x.size or not layer.y.size:
         add_copy(program, Tensor.of(0, layer.w.dtype), layer.w)
     elif _is_direct(layer, layer.w.dtype):
@@ -93,7 +93,7 @@ def _add_gradient(program: Program, layer: Layer) -> None:
         weight_gradient.add_product_gradient(program, layer)
 
 
-def _layer(program: Program, op: Conv | ConvTranspose | WeightGradient, x: Tensor, w: Tensor, y: Tensor) -> Layer:
+def _layer(program: PlanBuilder, op: Conv | ConvTranspose | WeightGradient, x: Tensor, w: Tensor, y: Tensor) -> Layer:
     walks = {axis: Walk() for axis in SPATIAL}
     for index, axis in enumerate(spatial_axes(len(x.shape))):
         along, (inputs, outputs, kernel) = op.window.axis(index), (t.shape[2 + index] for t in (x, y, w))

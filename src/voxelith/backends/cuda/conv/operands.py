@@ -7,7 +7,7 @@ import numpy as np
 from voxelith.backends.cuda.conv.layer import CHANNEL
 from voxelith.backends.cuda.elementwise import add_copy
 from voxelith.backends.cuda.layouts import channels_last, has_vectors_along
-from voxelith.backends.cuda.program import Program
+from voxelith.backends.cuda.program import PlanBuilder
 from voxelith.backends.cuda.tiles import Tile
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT32, INT32, Array, DType, arithmetic, is_half
@@ -29,7 +29,7 @@ def _array_in_tf32(x: Array) -> Array:
     return np.where(x == x, (x.view(INT32) + _TF32_ULP // 2 & -_TF32_ULP).view(FLOAT32), np.nan)
 
 
-def in_vectors(program: Program, x: Tensor, dtype: DType) -> Tensor:
+def in_vectors(program: PlanBuilder, x: Tensor, dtype: DType) -> Tensor:
     """With each voxel's channels in whole vectors. Its readers share one copy."""
     if x.dtype == dtype and has_vectors_along(x, CHANNEL):
         return x
@@ -38,7 +38,7 @@ def in_vectors(program: Program, x: Tensor, dtype: DType) -> Tensor:
     return program.converted[key]
 
 
-def weights_as(program: Program, w: Tensor, like: Tensor, is_tf32: bool = False) -> Tensor:
+def weights_as(program: PlanBuilder, w: Tensor, like: Tensor, is_tf32: bool = False) -> Tensor:
     """In the dtype and strides of a new tensor, with zeros in its gaps. Constants are arranged once, by NumPy."""
     if not w.is_constant:
         add_copy(program, w, like, (lambda x: rounded_to_tf32(x.astype(FLOAT32))) if is_tf32 else None)

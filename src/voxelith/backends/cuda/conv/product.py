@@ -10,19 +10,19 @@ from dataclasses import replace
 from voxelith.backends.common.placement import fastest_axis
 from voxelith.backends.cuda.boxes import Place
 from voxelith.backends.cuda.conv import blocks
-from voxelith.backends.cuda.conv.layer import BATCH, CHANNEL, DEPTH, GROUP, SPATIAL, WIDTH, Layer, Output
+from voxelith.backends.cuda.conv.layer import BATCH, CHANNEL, DEPTH, GROUP, SPATIAL, WIDTH, Epilogue, Layer
 from voxelith.backends.cuda.conv.operands import factor_dtype, rounded_to_tf32, weights_as
 from voxelith.backends.cuda.conv.unfolded import Unfolded, numbered, pitch_of, row_count, source_of, voxels
 from voxelith.backends.cuda.kernel import Kernel, Variables
 from voxelith.backends.cuda.layouts import channels_last, vector_lanes
-from voxelith.backends.cuda.program import Program
+from voxelith.backends.cuda.program import PlanBuilder
 from voxelith.backends.cuda.tiles import Index, Tile, every
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT32
 from voxelith.shapes.rounding import ceil_div
 
 
-def add_product(program: Program, layer: Layer, output: Output) -> None:
+def add_product(program: PlanBuilder, layer: Layer, output: Epilogue) -> None:
     dtype = factor_dtype(layer.x, layer.w, layer.y)
     is_tf32, x = layer.allows_tf32 and dtype == FLOAT32, source_of(program, layer, dtype)
     w = weights_as(program, layer.w, channels_last(layer.w.shape, dtype, CHANNEL, pitch_of(x, dtype)), is_tf32)
@@ -61,7 +61,7 @@ def add_product(program: Program, layer: Layer, output: Output) -> None:
 def _store(
     k: Kernel,
     layer: Layer,
-    output: Output,
+    output: Epilogue,
     size: blocks.Blocks,
     block: Index,
     group: Index,

@@ -11,7 +11,7 @@ from voxelith.backends.cuda.conv.layer import BATCH, CHANNEL, DEPTH, GROUP, SPAT
 from voxelith.backends.cuda.conv.operands import factor_dtype, rounded_to_tf32
 from voxelith.backends.cuda.conv.unfolded import Unfolded, numbered, pitch_of, source_of, vector_of, voxels
 from voxelith.backends.cuda.kernel import Variables
-from voxelith.backends.cuda.program import Program
+from voxelith.backends.cuda.program import PlanBuilder
 from voxelith.backends.cuda.reductions import add_reduction
 from voxelith.backends.cuda.sweep import ENOUGH_PROGRAMS
 from voxelith.backends.cuda.tiles import every
@@ -29,7 +29,7 @@ def _share_steps(steps: int, programs: int) -> int:
     return min(max(ceil_div(steps, ceil_div(ENOUGH_PROGRAMS, programs)), _LEAST_STEPS), steps)
 
 
-def add_product_gradient(program: Program, layer: Layer) -> None:
+def add_product_gradient(program: PlanBuilder, layer: Layer) -> None:
     """The transposed unfolded input, times the result's gradient."""
     dtype, dy = factor_dtype(layer.x, layer.y, layer.w), layer.y
     layer, is_tf32 = replace(layer, x=source_of(program, layer, dtype)), layer.allows_tf32 and dtype == FLOAT32
@@ -66,7 +66,7 @@ def add_product_gradient(program: Program, layer: Layer) -> None:
     add_reduction(program, SUM, by_weight, [0], layer.w.with_unit_axes(0))
 
 
-def add_direct_gradient(program: Program, layer: Layer) -> None:
+def add_direct_gradient(program: PlanBuilder, layer: Layer) -> None:
     """A program takes a box of weights and of voxels, and all taps along the last axes, if those are few."""
     dw, walks, dtype = layer.w, layer.walks, arithmetic(layer.w.dtype)
     x, y = layer.x, layer.y

@@ -22,7 +22,7 @@ import numpy as np
 from voxelith.errors import VolumeError, VolumeWarning
 from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.pieces import copy_pieces, write_box
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats.dicom.copies import without_copies
 from voxelith.volumes.formats.dicom.folder import find_files
 from voxelith.volumes.formats.dicom.frames import Frame, file_names, files_of
@@ -33,7 +33,7 @@ from voxelith.volumes.formats.dicom.values import ValueMap, read_values
 from voxelith.volumes.stored import Reading, Stored
 
 
-def read(path: Path, reading: Reading, room: Room) -> Stored:
+def read(path: Path, reading: Reading, room: MemoryOrScratch) -> Stored:
     """Read a folder or a multi-frame file as an array of (column, row, slice, time, colour)."""
     found = find_files(path)
     notes: list[str] = []  # what the user should know, each as the end of a sentence about the volume
@@ -67,7 +67,7 @@ def _check_is_volume(stack: Sequence[Frame], path: Path, notes: list[str]) -> No
         notes.append("is one slice. If its series has more, name their folder")  # An enhanced file may be all there is.
 
 
-def _read_voxels(planes: Sequence[Sequence[Frame]], grid: Grid, room: Room, notes: list[str]) -> Array:
+def _read_voxels(planes: Sequence[Sequence[Frame]], grid: Grid, room: MemoryOrScratch, notes: list[str]) -> Array:
     """Return an array of (time, slice, row, column, colour). One frame at a time is in memory beside it."""
     cells = {frame: (time, k) for k, plane in enumerate(planes) for time, frame in enumerate(plane)}
     maps = {frame: ValueMap.of(frame, notes) for frame in cells}

@@ -8,7 +8,7 @@ import numpy as np
 from voxelith.errors import VolumeError
 from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.pieces import read_piece, write_box
-from voxelith.volumes.arrays.scratch import Room
+from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats.dicom.frames import Frame, file_names
 from voxelith.volumes.geometry import Geometry
 from voxelith.volumes.stored import Reading
@@ -80,7 +80,7 @@ def _places(slices: Sequence[Frame], corners: Array, fills_gaps: bool) -> Array:
     return np.where(abs(places - places.round()) < _EVEN, places.round(), places)
 
 
-def interpolated(slices: Array, places: Array, room: Room) -> Array:
+def interpolated(slices: Array, places: Array, room: MemoryOrScratch) -> Array:
     """Resample an array of (time, slice, ...) linearly, from slices at these places to one at each whole number."""
     times, _, *plane_shape = slices.shape
     even = room.array((times, round(places[-1]) + 1, *plane_shape), np.result_type(slices.dtype, np.float32))

@@ -7,8 +7,8 @@
 `Depthwise` is for one channel a group, and `turning_rows` has direct kernels that change the layout.
 """
 
-from voxelith.backends.cpu.kernels.conv.fused_chains import BoundStage
+from voxelith.backends.cpu.kernels.conv.fused_chains import BoundChain
 from voxelith.backends.cpu.kernels.conv.lowering import ConvLowering
 from voxelith.backends.cpu.kernels.conv.step import ConvTensors
 
-__all__ = ["BoundStage", "ConvLowering", "ConvTensors"]
+__all__ = ["BoundChain", "ConvLowering", "ConvTensors"]

@@ -44,11 +44,11 @@ class Choice:
 
 @lru_cache(maxsize=1024)
 def choose(
-    target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, rounds: bool, weight_price: int
+    target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, may_use_winograd: bool, weight_price: int
 ) -> tuple[Choice, ...]:
     """One choice for each pair of layouts that some kernel reads and writes."""
     schedules = list(direct_schedules(target, dtype, layer))
-    if rounds:
+    if may_use_winograd:
         winograds = winograd_schedules(target, dtype, layer, extent)
         schedules += (s for s in winograds if s.packed_weights * dtype.itemsize <= _MOST_WINOGRAD_BYTES)
     cycles = {schedule: _total_cycles(schedule, extent, weight_price) for schedule in schedules}
@@ -74,11 +74,11 @@ def direct_schedules(target: Target, dtype: np.dtype[Any], layer: Layer) -> Iter
 
 
 def winograd_schedules(target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent) -> Iterator[ConvSchedule]:
-    if dtype != np.float32 or layer.stride != (1, 1, 1) or layer.spread or 0 in extent.input:
+    if dtype != np.float32 or layer.stride != (1, 1, 1) or layer.transposed or 0 in extent.input:
         return
-    if max((layer.kernel[2] - 1) * layer.dilation[2], extent.before[2]) <= LONGEST_HALO:
+    if max((layer.kernel[2] - 1) * layer.dilation[2], extent.pad_before[2]) <= LONGEST_HALO:
         for transforms, tile in product(_transforms(layer.kernel[:2]), row_tiles(target, layer.filters)):
-            yield WinogradRows(target, dtype, layer, tile, transforms, extent.before[2])
+            yield WinogradRows(target, dtype, layer, tile, transforms, extent.pad_before[2])
     tiles = channel_tiles(target, ceil_div(layer.filters, target.lanes(dtype)), MOST_TILES)
     for transforms, tile in product(_transforms(layer.kernel), tiles):
         yield WinogradChannels(target, dtype, layer, tile, transforms)
@@ -89,7 +89,7 @@ def _transforms(kernel: tuple[int, ...]) -> list[tuple[Transform, ...]]:
     return [transforms for transforms in options if set(transforms) != {IDENTITY}]
 
 
-def may_round(layer: Layer, weights: Array | None) -> bool:
+def allows_winograd(layer: Layer, weights: Array | None) -> bool:
     """Whether Winograd's rounding is acceptable. Weights that are not known yet are asked about again later."""
     if layer.channels <= _MOST_EXACT_CHANNELS:
         return False

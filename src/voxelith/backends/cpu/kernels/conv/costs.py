@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from voxelith.backends.cpu.kernels.conv.layer import Tile
+from voxelith.backends.cpu.kernels.conv.layer import RegisterTile
 from voxelith.backends.cpu.kernels.conv.product import filter_runs
 from voxelith.backends.cpu.targets import Target
 from voxelith.plan.tensor import CACHE_LINE
@@ -14,7 +14,7 @@ _NOT_OVERLAPPED = 0.75  # of the shorter of the arithmetic and the loads
 _SHARED_CACHE_BYTES = 8 << 20
 
 
-def step_cycles(target: Target, tile: Tile, unaligned: float = 0) -> float:
+def step_cycles(target: Target, tile: RegisterTile, unaligned: float = 0) -> float:
     """Of one `Accumulators.add`, when this share of its vectors is not aligned and so may lie across two lines."""
     loads = tile.scalars + tile.vectors * (_VECTOR_LOAD + unaligned * target.vector_bytes / CACHE_LINE)
     arithmetic, memory = tile.scalars * tile.vectors / target.fmas_per_cycle, loads / _LOADS_PER_CYCLE
@@ -22,10 +22,13 @@ def step_cycles(target: Target, tile: Tile, unaligned: float = 0) -> float:
 
 
 @cache
-def row_step_cycles(target: Target, tile: Tile, filters: int, width_taps: int) -> float:
+def row_step_cycles(target: Target, tile: RegisterTile, filters: int, width_taps: int) -> float:
     """Of adding one tap of one channel to every filter, for one vector of voxels."""
     return sum(
-        (stop - start) // size * step_cycles(target, Tile(size, tile.vectors), 1 - 1 / width_taps) / tile.vectors
+        (stop - start)
+        // size
+        * step_cycles(target, RegisterTile(size, tile.vectors), 1 - 1 / width_taps)
+        / tile.vectors
         for start, stop, size in filter_runs(filters, tile)
     )
 

@@ -8,10 +8,18 @@ import math
 from dataclasses import dataclass
 
 from voxelith.backends.cpu.builder import Builder, Int, Pointer, Variable, Vector
-from voxelith.backends.cpu.kernels.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Layer, Operands, Tile, each_run
+from voxelith.backends.cpu.kernels.conv.layer import (
+    WIDTH_AXIS,
+    ConvSchedule,
+    Extent,
+    Layer,
+    Operands,
+    RegisterTile,
+    each_run,
+)
 from voxelith.backends.cpu.kernels.conv.output import output_stage
 from voxelith.backends.cpu.kernels.conv.product import LONGEST_CHAIN
-from voxelith.backends.cpu.schedule import Launch, section
+from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.backends.cpu.targets import Target
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import Array
@@ -21,12 +29,12 @@ _RING_BYTES = 32 << 10  # within the first-level cache
 _BLOCK_PLANES, _BLOCK_COLUMNS = 32, 128
 
 
-def depthwise_tiles(target: Target, layer: Layer) -> list[Tile]:
+def depthwise_tiles(target: Target, layer: Layer) -> list[RegisterTile]:
     """Their scalars are rows."""
-    is_plain = layer.stride == layer.dilation == (1, 1, 1) and not layer.spread
+    is_plain = layer.stride == layer.dilation == (1, 1, 1) and not layer.transposed
     if not (is_plain and layer.channels == layer.filters == 1 and layer.kernel[1] > 1 and layer.taps <= LONGEST_CHAIN):
         return []
-    return [Tile(rows, 1) for rows in (4, 8, 12, 16) if rows + layer.kernel[1] + 2 <= target.registers]
+    return [RegisterTile(rows, 1) for rows in (4, 8, 12, 16) if rows + layer.kernel[1] + 2 <= target.registers]
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,7 @@ class Depthwise(ConvSchedule):
         vectors = math.prod(self._grid(extent)) * math.prod(self._block(extent)) / self.lanes
         return 3 * self.input_loads(extent) + self.layer.groups * vectors * (1.3 * depth * width * step / rows + 3)
 
-    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
+    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> KernelCall:
         _, rows, _ = block = self._block(extent)
         arguments = {**self.arguments(extent, x, y), "block": block}
         ring = self.layer.kernel[0] * (rows + self.layer.kernel[1] - 1) * self._pitch(_BLOCK_COLUMNS)
@@ -85,7 +93,7 @@ class Depthwise(ConvSchedule):
             n, *numbers = index.digits(*k.argument_list("grid", 4)[1:])
             corner = [number * size for number, size in zip(numbers, most, strict=True)]
             planes, rows, columns = ((o.output[a] - corner[a]).min(most[a]) for a in range(3))
-            z, y, x = (at - pad for at, pad in zip(corner, o.before, strict=True))
+            z, y, x = (at - pad for at, pad in zip(corner, o.pad_before, strict=True))
             with k.loop(planes + (depth - 1)) as newest:
                 place = section(k, "ring") + newest % depth * plane_size
                 self._pack_plane(k, o, place, (n, channel, z + newest, y, x), rows + (height - 1), columns)

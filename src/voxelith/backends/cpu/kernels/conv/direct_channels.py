@@ -19,7 +19,7 @@ from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, ConvSchedule,
 from voxelith.backends.cpu.kernels.conv.output import OutputStage, output_stage
 from voxelith.backends.cpu.kernels.conv.packing import pack_for_channels, packing_launch
 from voxelith.backends.cpu.kernels.conv.product import LONGEST_CHAIN, Accumulators, taps
-from voxelith.backends.cpu.schedule import Launch, section
+from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, aligned_zeros
 from voxelith.shapes.dtypes import INT64, Array
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
@@ -52,14 +52,14 @@ class DirectChannels(ConvSchedule):
     vector_axis = CHANNEL_AXIS
 
     def describe(self) -> str:
-        kind = "transposed" if self.layer.spread else "matrix product" if self.layer.taps == 1 else "direct"
+        kind = "transposed" if self.layer.transposed else "matrix product" if self.layer.taps == 1 else "direct"
         return f"{kind}, channels last"
 
     def pack(self, weights: Array) -> Array:
         by_tap = self.layer.by_phase(weights).transpose(0, 1, 4, 5, 6, 3, 2)
         return pack_for_channels(by_tap.reshape(*by_tap.shape[:2], -1, self.layer.filters), self.panel_width)
 
-    def packing(self, weights: Tensor) -> Launch:
+    def packing(self, weights: Tensor) -> KernelCall:
         layer, taps = self.layer, weights.shape[3:]
         shape = [layer.groups, math.prod(layer.phases), self.panels, layer.taps, layer.channels * self.panel_width]
         packed, places = Tensor.dense(shape, self.dtype), [0] * math.prod(taps)
@@ -78,7 +78,7 @@ class DirectChannels(ConvSchedule):
 
     @property
     def _is_short(self) -> bool:
-        return self.layer.channels <= _MOST_SHORT_CHANNELS and not self.layer.spread and not self.layer.before
+        return self.layer.channels <= _MOST_SHORT_CHANNELS and not self.layer.transposed and not self.layer.prologue
 
     @property
     def _part_taps(self) -> int:
@@ -100,7 +100,7 @@ class DirectChannels(ConvSchedule):
         layer = self.layer
         return 2 * layer.groups * extent.voxels * layer.products * self.panels * ceil_div(layer.channels, self.lanes)
 
-    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
+    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> KernelCall:
         layer = self.layer
         tiles = ceil_div(extent.voxels, self.tile.scalars)
         most = _BLOCK_TILES if layer.moments else min(tiles * self.panels * layer.groups // (2 * threads), _BLOCK_TILES)
@@ -115,7 +115,7 @@ class DirectChannels(ConvSchedule):
         }
         sections = {
             "sums": (voxels if self._parts > 1 else self.tile.scalars) * self.panel_width,
-            "staged": self.tile.scalars * round_up(layer.channels, self.lanes) if layer.before else 0,
+            "staged": self.tile.scalars * round_up(layer.channels, self.lanes) if layer.prologue else 0,
             "voxels": _FIELDS * round_up(voxels, self.tile.scalars) * 8 // self.dtype.itemsize,
         }
         return self.launch_blocks((ceil_div(self.panels, panels), blocks), threads, arguments, sections)
@@ -147,7 +147,7 @@ class DirectChannels(ConvSchedule):
         layer, position = self.layer, [Variable(digit) for digit in first.digits(*o.output)]
         with k.loop(count.ceil_div(self.tile.scalars) * self.tile.scalars) as i:
             n, *at = (digit.value for digit in position)
-            corner = [a * s - pad for a, s, pad in zip(at, layer.stride, o.before, strict=True)]
+            corner = [a * s - pad for a, s, pad in zip(at, layer.stride, o.pad_before, strict=True)]
             at = [a * s for a, s in zip(at, layer.phases, strict=True)]
             room = [(o.input[a] - (layer.kernel[a] - 1) * layer.dilation[a]).max(0) for a in range(3)]
             z, y, x = (start.within(size) for start, size in zip(corner, room, strict=True))
@@ -170,7 +170,7 @@ class DirectChannels(ConvSchedule):
             with k.loop(work.windows) as i:
                 record = records + i * _FIELDS
                 z, y, x = (record[_POSITION + a] + shift[a] < o.result[a] for a in range(3))
-                with k.when(z & y & x) if layer.spread else nullcontext():
+                with k.when(z & y & x) if layer.transposed else nullcontext():
                     yield i, record, record[_TARGET] + o.y.offset(0, 0, *shift) + channel
 
         with k.when(work.part.equals(0)):
@@ -198,7 +198,7 @@ class DirectChannels(ConvSchedule):
             accumulators = Accumulators(k, tile.scalars, tile.vectors)
             with k.loop(work.part * self._part_taps, ((work.part + 1) * self._part_taps).min(layer.taps)) as tap:
                 place = tap.digits(*layer.kernel[1:])
-                uses = [axis.uses(*pair) for axis, *pair in zip(layer.spread, phase, place, strict=False)]
+                uses = [axis.uses(*pair) for axis, *pair in zip(layer.transposed, phase, place, strict=False)]
                 with k.when(uses[0] & uses[1] & uses[2]) if uses else nullcontext():
                     reach = [t * d for t, d in zip(place, layer.dilation, strict=True)]
                     self._fetch_next(o, corners, offset := o.x.offset(0, 0, *reach))
@@ -233,7 +233,7 @@ class DirectChannels(ConvSchedule):
         layer = self.layer
         inside = ([(window[a] + reach[a]).within(o.input[a]) for a in range(3)] for window in windows)
         exist = [z & y & x for z, y, x in inside]
-        if not layer.before:
+        if not layer.prologue:
             return [e.select(source, k.pointer("zeros")) for e, source in zip(exist, sources, strict=True)]
         staged = [section(k, "staged") + i * round_up(layer.channels, k.lanes) for i in range(len(windows))]
         with k.loop(0, layer.channels, k.lanes) as c:

@@ -14,11 +14,11 @@ from typing import Any
 from voxelith.backends.cpu.builder import Builder, Index, Int, Pointer, Vector
 from voxelith.backends.cpu.kernels.conv.costs import row_step_cycles
 from voxelith.backends.cpu.kernels.conv.heads import classify
-from voxelith.backends.cpu.kernels.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Operands, Tile, each_run
+from voxelith.backends.cpu.kernels.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Operands, RegisterTile, each_run
 from voxelith.backends.cpu.kernels.conv.output import OutputStage, output_stage
 from voxelith.backends.cpu.kernels.conv.packing import pack_for_rows
 from voxelith.backends.cpu.kernels.conv.product import LONGEST_CHAIN, blocked_sum, filter_runs, taps
-from voxelith.backends.cpu.schedule import Launch, section
+from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import INT64, Array
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
@@ -29,7 +29,7 @@ _LONGEST_SHARED_STEP = 128  # Taps further apart than this read too little in co
 
 
 @dataclass(frozen=True)
-class Block:
+class RowBlock:
     """A task's outputs, inside the kernel: `rows` rows of `columns` voxels from (n, group, z, y, x)."""
 
     n: Int
@@ -46,7 +46,7 @@ class DirectRows(ConvSchedule):
     vector_axis = WIDTH_AXIS
 
     def describe(self) -> str:
-        return "transposed" if self.layer.spread else "matrix product" if self.layer.taps == 1 else "direct"
+        return "transposed" if self.layer.transposed else "matrix product" if self.layer.taps == 1 else "direct"
 
     def pack(self, weights: Array) -> Array:
         by_phase = self.layer.by_phase(weights)
@@ -138,7 +138,7 @@ class DirectRows(ConvSchedule):
         vectors = layer.groups * math.prod(self._grid(extent, rows, span)) * round_up(rows * span, self.tile.vectors)
         return self.input_loads(extent) * self._packing_cycles + vectors * per_vector
 
-    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
+    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> KernelCall:
         layer, (rows, span) = self.layer, self._block(extent)
         packed, tile = self._packed_shape(rows, span), layer.phases[2] * self.tile.vectors * self.lanes
         arguments = {
@@ -177,7 +177,7 @@ class DirectRows(ConvSchedule):
             n, z, row_set, row_block, column_block = index.digits(*k.argument_list("grid", 5)[1:])
             y, x = row_set + row_block * most_rows * self._row_spacing, column_block * most_columns
             rows = (o.output[1] - y).max(0).ceil_div(self._row_spacing).min(most_rows)
-            block = Block(n, group, z, y, x, rows, (o.output[2] - x).min(most_columns))
+            block = RowBlock(n, group, z, y, x, rows, (o.output[2] - x).min(most_columns))
             places, count = self._list_vectors(k, o, block)
             stage.forget()
             with k.when(k.argument("repair") > 0), k.loops(layer.filters, count) as (f, i):
@@ -191,7 +191,7 @@ class DirectRows(ConvSchedule):
                 ):
                     self._tile(k, o, block, stage, phase, places + first * _FIELDS, count - first)
 
-    def _list_vectors(self, k: Builder, o: Operands, block: Block) -> tuple[Pointer, Int]:
+    def _list_vectors(self, k: Builder, o: Operands, block: RowBlock) -> tuple[Pointer, Int]:
         """For each vector of windows: its offset in the packed input and in y, the columns of y left, and its row."""
         places, span, phases = section(k, "places", INT64), block.columns.ceil_div(k.lanes), self.layer.phases
         row_stride = k.argument_list("packed strides", 3)[1]
@@ -203,11 +203,11 @@ class DirectRows(ConvSchedule):
                 places[_FIELDS * (row * span + vector) + field] = value
         return places, block.rows * span
 
-    def _packed_rows(self, k: Builder, o: Operands, block: Block) -> Iterator[tuple[Pointer, Int, Int, Int, Int]]:
+    def _packed_rows(self, k: Builder, o: Operands, block: RowBlock) -> Iterator[tuple[Pointer, Int, Int, Int, Int]]:
         """For each run of each row: the first channel's place, its first voxel's z, y and x, and its columns."""
         layer, (plane_stride, row_stride, run_stride) = self.layer, k.argument_list("packed strides", 3)
         corner = (block.z, block.y, block.x)
-        z0, y0, x0 = (at * s - pad for at, s, pad in zip(corner, layer.stride, o.before, strict=True))
+        z0, y0, x0 = (at * s - pad for at, s, pad in zip(corner, layer.stride, o.pad_before, strict=True))
         packed_rows = (block.rows - 1) * self._packed_advance + layer.kernel[1]
         columns = block.columns.ceil_div(k.lanes) * k.lanes + round_up(self._halo, k.lanes)
         with k.loops(layer.kernel[0], packed_rows, self._runs[0]) as (depth_tap, row, run):
@@ -215,7 +215,7 @@ class DirectRows(ConvSchedule):
             place = section(k, "packed") + (depth_tap * plane_stride + row * row_stride + run * run_stride)
             yield place, z0 + depth_tap * layer.dilation[0], y, x0 + run * layer.dilation[2], columns
 
-    def _pack_input(self, k: Builder, o: Operands, block: Block) -> None:
+    def _pack_input(self, k: Builder, o: Operands, block: RowBlock) -> None:
         layer, step = self.layer, self.layer.stride[2]
         channel_stride = k.argument_list("packed strides", 3)[0] * layer.kernel[0]
         for row, z, y, x, columns in self._packed_rows(k, o, block):
@@ -239,7 +239,7 @@ class DirectRows(ConvSchedule):
                             values = (source + column * step).load_lanes(first - column, stop - column, step)
                             (place + column).store(prepare(values, mask))
 
-    def _ahead(self, o: Operands, block: Block) -> Int:
+    def _ahead(self, o: Operands, block: RowBlock) -> Int:
         """From this block's input to the next one's, usually."""
         along_row = o.x.strides[4] * (block.columns * self.layer.stride[2])
         down = o.x.strides[3] * (block.rows * (self._row_spacing * self.layer.stride[1]))
@@ -249,7 +249,7 @@ class DirectRows(ConvSchedule):
         self,
         k: Builder,
         o: Operands,
-        block: Block,
+        block: RowBlock,
         stage: OutputStage,
         phase: Sequence[Int],
         places: Pointer,
@@ -266,7 +266,7 @@ class DirectRows(ConvSchedule):
                 for part in range(across):
                     with (
                         k.when((y + phase[1] < o.result[1]) & (columns > part * k.lanes))
-                        if layer.spread
+                        if layer.transposed
                         else nullcontext()
                     ):
                         scores = section(k, "scores") + (j * across + part) * (layer.filters * k.lanes)
@@ -319,17 +319,17 @@ class DirectRows(ConvSchedule):
         weights = o.weights + (matrix * layer.filters + f) * (layer.channels * layer.taps)
 
         def used(axis: int, place: Int) -> AbstractContextManager[None]:
-            is_shared = layer.spread and layer.kernel[axis] > 1
-            return k.when(layer.spread[axis].uses(phase[axis], place)) if is_shared else nullcontext()
+            is_shared = layer.transposed and layer.kernel[axis] > 1
+            return k.when(layer.transposed[axis].uses(phase[axis], place)) if is_shared else nullcontext()
 
         with (
-            blocked_sum(k, sums, Tile(size, len(sources)), ceil_div(planes, chain)) as (part, accumulators),
+            blocked_sum(k, sums, RegisterTile(size, len(sources)), ceil_div(planes, chain)) as (part, accumulators),
             k.loop(part * chain, ((part + 1) * chain).min(planes)) as plane,
             used(0, plane % depth),
             k.loop(height) as row,
             used(1, row),
         ):
-            for tap in layer.spread[2].places(phase[2]) if layer.spread else taps(k, width):
+            for tap in layer.transposed[2].places(phase[2]) if layer.transposed else taps(k, width):
                 offset: Index = plane * plane_stride + row * row_stride + run_stride * (tap % runs)
                 scalars = weights + ((plane * height + row) * width + tap) * size
                 accumulators.add([scalars + i for i in range(size)], [x + offset + tap // runs * step for x in sources])

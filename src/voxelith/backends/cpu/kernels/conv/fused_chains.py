@@ -18,7 +18,7 @@ _MOST_LINKS = 10
 
 
 @dataclass(frozen=True)
-class Stage:
+class FusedChain:
     """The formula's operands, by name: the data, those in a table, and whole tensors in the data's own layout."""
 
     formula: Formula
@@ -38,15 +38,15 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class BoundStage:
+class BoundChain:
     """With its operands. Each of `tabled` is (samples or 1, channels)."""
 
-    stage: Stage
+    stage: FusedChain
     tabled: Sequence[Tensor]
     whole: Sequence[Tensor]
 
     @staticmethod
-    def of(chain: Chain, inputs: Sequence[Tensor], data: int) -> BoundStage | None:
+    def of(chain: Chain, inputs: Sequence[Tensor], data: int) -> BoundChain | None:
         """None if the chain is too long, or needs other arithmetic than the data's."""
         x, dtypes = inputs[data], [operand.dtype for operand in inputs]
         floats = {x.dtype, arithmetic(x.dtype)}
@@ -66,8 +66,8 @@ class BoundStage:
         }
         if any(t.dtype != x.dtype for t in whole.values()):
             return None
-        stage = Stage(formula, list(operands)[data], tuple(tabled), tuple(whole))
-        return BoundStage(stage, list(tabled.values()), list(whole.values()))
+        stage = FusedChain(formula, list(operands)[data], tuple(tabled), tuple(whole))
+        return BoundChain(stage, list(tabled.values()), list(whole.values()))
 
     def table(self, frame: Frame, dtype: DType, lanes: int) -> Array:
         """(samples or 1, operands, channels), with room for a whole vector at the last channel."""

@@ -11,8 +11,8 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Vector
-from voxelith.backends.cpu.kernels.conv.fused_chains import Stage
-from voxelith.backends.cpu.schedule import Arguments, Launch, Schedule, View
+from voxelith.backends.cpu.kernels.conv.fused_chains import FusedChain
+from voxelith.backends.cpu.schedule import Arguments, KernelCall, Schedule, TensorArgument
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import Array, DType
 from voxelith.shapes.rounding import ceil_div, even_share
@@ -26,7 +26,7 @@ _NOMINAL_THREADS = 16
 
 
 @dataclass(frozen=True)
-class Spread:
+class TransposedAxis:
     """One axis of a transposed convolution, as `stride` plain ones that share a window.
 
     Output p × stride + phase reads place j of window p, with tap phase + lead - j × stride if there is one.
@@ -60,9 +60,9 @@ class Layer:
     # What x and y are stored as, if not as the floats of the arithmetic.
     source: DType | None = None
     result: DType | None = None
-    spread: tuple[Spread, ...] = ()  # If it is transposed. Its kernel is then the window.
-    before: Stage | None = None  # Padding is zero after it.
-    after: Stage | None = None
+    transposed: tuple[TransposedAxis, ...] = ()  # If it is transposed. Its kernel is then the window.
+    prologue: FusedChain | None = None  # Padding is zero after it.
+    epilogue: FusedChain | None = None
     moments: bool = False  # Each task writes each filter's sum and sum of squares to its row of "records".
     head: str | None = None  # "softmax" or "argmax"
 
@@ -72,29 +72,29 @@ class Layer:
 
     @property
     def phases(self) -> tuple[int, ...]:
-        return tuple(axis.stride for axis in self.spread) or (1, 1, 1)
+        return tuple(axis.stride for axis in self.transposed) or (1, 1, 1)
 
     @property
     def products(self) -> int:
         """For each window, channel and filter."""
-        return math.prod(axis.taps for axis in self.spread) if self.spread else self.taps
+        return math.prod(axis.taps for axis in self.transposed) if self.transposed else self.taps
 
     @property
     def plain(self) -> "Layer":
-        return replace(self, result=None, before=None, after=None, moments=False, head=None)
+        return replace(self, result=None, prologue=None, epilogue=None, moments=False, head=None)
 
     @property
     def is_repairable(self) -> bool:
         """A NaN among its sums reaches y and nothing else."""
-        return not self.moments and not self.head and (self.after is None or self.after.formula.keeps_nan)
+        return not self.moments and not self.head and (self.epilogue is None or self.epilogue.formula.keeps_nan)
 
     def by_phase(self, weights: Array) -> Array:
         """(groups, filters, channels, *taps) as (groups, phases, filters, channels, *kernel)."""
-        if not self.spread:
+        if not self.transposed:
             return weights[:, None]
         result = np.zeros((self.groups, math.prod(self.phases), *weights.shape[1:3], *self.kernel), weights.dtype)
         for index, phases in enumerate(product(*map(range, self.phases))):
-            pairs = list(zip(self.spread, phases, strict=True))
+            pairs = list(zip(self.transposed, phases, strict=True))
             taps = (slice((phase + axis.lead) % axis.stride, None, axis.stride) for axis, phase in pairs)
             z, y, x = (slice(axis.places(phase).start, axis.places(phase).stop) for axis, phase in pairs)
             result[:, index, :, :, z, y, x] = weights[:, :, :, *taps][..., ::-1, ::-1, ::-1]
@@ -108,14 +108,14 @@ class Extent:
     batch: int
     input: tuple[int, ...]
     output: tuple[int, ...]  # windows, of which a transposed layer makes several outputs each
-    before: tuple[int, ...]  # padding; that after the end follows from the sizes
+    pad_before: tuple[int, ...]  # The padding after the end follows from the sizes
 
     @property
     def voxels(self) -> int:
         return self.batch * math.prod(self.output)
 
     def arguments(self, x: Tensor, y: Tensor) -> Arguments:
-        sizes = {"input": self.input, "output": self.output, "result": y.shape[2:], "before": self.before}
+        sizes = {"input": self.input, "output": self.output, "result": y.shape[2:], "pad_before": self.pad_before}
         return {"x": x, "y": y, **sizes}
 
 
@@ -124,21 +124,26 @@ class Operands:
 
     def __init__(self, k: Builder, layer: Layer) -> None:
         self._k, self._layer = k, layer
-        self.x, self.y = View.argument(k, "x", 5, layer.source, k.dtype), View.argument(k, "y", 5, layer.result)
-        self.input, self.output, self.before = (k.argument_list(name, 3) for name in ("input", "output", "before"))
-        self.result = k.argument_list("result", 3) if layer.spread else self.output
+        self.x, self.y = (
+            TensorArgument.argument(k, "x", 5, layer.source, k.dtype),
+            TensorArgument.argument(k, "y", 5, layer.result),
+        )
+        self.input, self.output, self.pad_before = (
+            k.argument_list(name, 3) for name in ("input", "output", "pad_before")
+        )
+        self.result = k.argument_list("result", 3) if layer.transposed else self.output
         self.weights, self.bias = k.pointer("weights"), k.pointer("bias")
 
     def input_stage(self, sample: Int, channel: Index, across: bool) -> InputStage:
         """For what was loaded from this channel under a mask, which it applies again."""
-        if not self._layer.before:
+        if not self._layer.prologue:
             return lambda value, _: value
-        function = self._layer.before.at(self._k, "before", sample, channel, across)
+        function = self._layer.prologue.at(self._k, "prologue", sample, channel, across)
         return lambda value, mask: function(value).where(mask, 0)
 
 
 @dataclass(frozen=True)
-class Tile:
+class RegisterTile:
     """A micro-kernel's accumulators: `scalars` broadcast values, each times `vectors` vectors."""
 
     scalars: int
@@ -150,7 +155,7 @@ class ConvSchedule(Schedule):
     """One way to compute a layer. Schedules differ in speed and rounding only."""
 
     layer: Layer
-    tile: Tile
+    tile: RegisterTile
 
     vector_axis: ClassVar[int]
 
@@ -184,12 +189,12 @@ class ConvSchedule(Schedule):
     def pack(self, weights: Array) -> Array:
         """(groups, filters, channels, *kernel) weights, in the form and order that the kernel reads them."""
 
-    def packing(self, weights: Tensor) -> Launch | None:
+    def packing(self, weights: Tensor) -> KernelCall | None:
         """A kernel that does as `pack`, into a tensor of its own, "packed"."""
         return None
 
     @abstractmethod
-    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
+    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> KernelCall:
         """`threads` may change how the work is cut, but never a bit of the result. Tasks go group by group."""
 
     @abstractmethod
@@ -218,13 +223,13 @@ class ConvSchedule(Schedule):
         is_aligned = self.result_axis == WIDTH_AXIS or self.layer.groups == 1 or self.layer.filters % self.lanes == 0
         return {**extent.arguments(x, y), "stream": int(is_aligned and y.can_stream(self.result_axis, self.lanes))}
 
-    def new_launch(self, tasks: int, arguments: Arguments, sections: Mapping[str, int]) -> Launch:
+    def new_launch(self, tasks: int, arguments: Arguments, sections: Mapping[str, int]) -> KernelCall:
         cells = 2 * self.moment_cells * 8 // self.dtype.itemsize if self.layer.moments else 0
-        return Launch(self, tasks, arguments, {**sections, "moments": cells})
+        return KernelCall(self, tasks, arguments, {**sections, "moments": cells})
 
     def launch_blocks(
         self, grid: Sequence[int], threads: int, arguments: Arguments, sections: Mapping[str, int]
-    ) -> Launch:
+    ) -> KernelCall:
         """Each group has this grid of blocks, and a task takes a run of them. See `each_run`."""
         blocks, groups = math.prod(grid), self.layer.groups
         run = even_share(blocks, groups * blocks // self.enough_tasks(2 * threads))

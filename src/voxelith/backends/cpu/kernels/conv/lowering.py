@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from voxelith.backends.common.steps import Step
-from voxelith.backends.cpu.kernels.conv.choice import REPACKED, SCARCE, Choice, choose, may_round
+from voxelith.backends.cpu.kernels.conv.choice import REPACKED, SCARCE, Choice, allows_winograd, choose
 from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
-from voxelith.backends.cpu.kernels.conv.fused_chains import BoundStage
+from voxelith.backends.cpu.kernels.conv.fused_chains import BoundChain
 from voxelith.backends.cpu.kernels.conv.heads import MOST_CLASSES
-from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, Extent, Layer, Spread
+from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, Extent, Layer, TransposedAxis
 from voxelith.backends.cpu.kernels.conv.step import ConvStep, ConvTensors
 from voxelith.backends.cpu.kernels.copy import add_copy
 from voxelith.backends.cpu.kernels.working_layout import working_tensor
-from voxelith.backends.cpu.program import Program
+from voxelith.backends.cpu.program import PlanBuilder
 from voxelith.ops.conv import Conv, ConvTranspose
 from voxelith.ops.window import Axis
 from voxelith.plan.tensor import Tensor
@@ -31,22 +31,22 @@ class ConvLowering:
     """
 
     def __init__(
-        self, program: Program, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor, all_weights: int
+        self, program: PlanBuilder, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor, all_weights: int
     ) -> None:
         """x and y give only their shapes and dtypes. `all_weights` counts those of the whole network."""
         self._program, self._rank, self._y = program, len(x.shape), y
         self._copy_cycles, dtype = program.traffic(x, x), arithmetic(y.dtype)
         self._layer, self._extent = as_layer(op, lift(x), w, lift(y))
-        rounds = "direct" not in (program.algorithm, op.algorithm) and self._may_round(w, dtype)
+        may_use_winograd = "direct" not in (program.algorithm, op.algorithm) and self._allows_winograd(w, dtype)
         price = REPACKED if not w.is_constant else SCARCE if all_weights > _MANY_WEIGHTS else 0
-        self._choices = choose(program.target, dtype, self._layer, self._extent, rounds, price)
+        self._choices = choose(program.target, dtype, self._layer, self._extent, may_use_winograd, price)
         self._node_axes = {CHANNEL_AXIS: 1, WIDTH_AXIS: self._rank - 1}
 
-    def _may_round(self, w: Tensor, dtype: DType) -> bool:
+    def _allows_winograd(self, w: Tensor, dtype: DType) -> bool:
         if not w.is_constant or not w.size:
-            return may_round(self._layer, None)
-        if (key := (may_round, w.place, self._layer.channels)) not in self._program.packed:
-            self._program.packed[key] = may_round(self._layer, w.within().astype(dtype, copy=False))
+            return allows_winograd(self._layer, None)
+        if (key := (allows_winograd, w.place, self._layer.channels)) not in self._program.packed:
+            self._program.packed[key] = allows_winograd(self._layer, w.within().astype(dtype, copy=False))
         return self._program.packed[key]
 
     def regrets(self, result_regrets: Array) -> Array:
@@ -73,11 +73,11 @@ class ConvLowering:
         limit = otherwise.cycles + self._conversion(otherwise, x) + self._program.traffic(self._y, self._y)
         return min((choice for choice in directs if costs[choice] <= limit), key=costs.__getitem__, default=None)
 
-    def gains_from(self, choice: Choice, before: BoundStage, x: Tensor) -> bool:
+    def gains_from(self, choice: Choice, prologue: BoundChain, x: Tensor) -> bool:
         """Whether an input stage, which may see an element several times, is cheaper than a pass of its own."""
-        per_vector = before.stage.formula.operations / self._program.target.fmas_per_cycle
+        per_vector = prologue.stage.formula.operations / self._program.target.fmas_per_cycle
         repeats = choice.best.input_loads(self._extent) - x.size / choice.best.lanes
-        return x.dtype == choice.best.dtype and not before.whole and repeats * per_vector <= self._copy_cycles
+        return x.dtype == choice.best.dtype and not prologue.whole and repeats * per_vector <= self._copy_cycles
 
     @property
     def gives_moments(self) -> bool:
@@ -85,10 +85,10 @@ class ConvLowering:
         return self._y.dtype == FLOAT32 and is_large and self._extent.batch <= _MOST_MOMENT_SAMPLES
 
     def place(
-        self, choice: Choice, like: Tensor, wanted: Tensor | None, after: BoundStage | None = None
+        self, choice: Choice, like: Tensor, wanted: Tensor | None, epilogue: BoundChain | None = None
     ) -> Tensor | None:
         """For the result: `wanted`, if its layout suits. None if the stage's whole operands cannot share the layout."""
-        axis, whole = choice.best.result_axis, after.whole if after else ()
+        axis, whole = choice.best.result_axis, epilogue.whole if epilogue else ()
         if whole and axis != choice.best.vector_axis:
             return None
         if wanted and _suits(wanted, axis):
@@ -103,15 +103,26 @@ class ConvLowering:
         program, x, axis = self._program, tensors.x, choice.best.source_axis
         source = x if _suits(x, axis) else working_tensor(x, axis == CHANNEL_AXIS and x.shape[1] > 1)
         add_copy(program, x, source)
-        before, after = (bound.stage if bound else None for bound in (tensors.before, tensors.after))
+        prologue, epilogue = (bound.stage if bound else None for bound in (tensors.prologue, tensors.epilogue))
         layer = replace(
-            self._layer, before=before, after=after, moments=bool(tensors.moments), head=head, result=tensors.y.dtype
+            self._layer,
+            prologue=prologue,
+            epilogue=epilogue,
+            moments=bool(tensors.moments),
+            head=head,
+            result=tensors.y.dtype,
         )
         best = replace(choice.best, layer=layer)
         direct = best if choice.direct is choice.best else replace(choice.direct, layer=layer)
         tensors = replace(tensors, x=lift(source), y=lift(tensors.y))
         step = ConvStep(program, best, direct, self._extent, tensors)
-        parts = [before and before.formula, best.describe(), after and after.formula, layer.moments and "moments", head]
+        parts = [
+            prologue and prologue.formula,
+            best.describe(),
+            epilogue and epilogue.formula,
+            layer.moments and "moments",
+            head,
+        ]
         description, work = " + ".join(map(str, filter(None, parts))), best.multiply_adds(self._extent)
         program.steps.append(Step(description, step.tensors, step.scratch_bytes, choice.cycles, step.run, work))
 
@@ -140,10 +151,14 @@ def as_layer(op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor) -> tuple
         layer = Layer(op.groups, channels, filters, kernel, stride, dilation, x.dtype, y.dtype)
         return layer, Extent(x.shape[0], x.shape[2:], y.shape[2:], pads)
     # Output o meets input (o + pad - tap) / stride, so window p begins this far before input p.
-    before = tuple((taps - 1 - pad) // s for taps, pad, s in zip(kernel, pads, stride, strict=True))
-    spread = tuple(Spread(s, taps, pad + n * s) for s, taps, pad, n in zip(stride, kernel, pads, before, strict=True))
-    layer = Layer(op.groups, channels, filters, tuple(a.window for a in spread), ones, ones, x.dtype, y.dtype, spread)
-    return layer, Extent(x.shape[0], x.shape[2:], tuple(map(ceil_div, y.shape[2:], stride)), before)
+    pad_before = tuple((taps - 1 - pad) // s for taps, pad, s in zip(kernel, pads, stride, strict=True))
+    transposed = tuple(
+        TransposedAxis(s, taps, pad + n * s) for s, taps, pad, n in zip(stride, kernel, pads, pad_before, strict=True)
+    )
+    layer = Layer(
+        op.groups, channels, filters, tuple(a.window for a in transposed), ones, ones, x.dtype, y.dtype, transposed
+    )
+    return layer, Extent(x.shape[0], x.shape[2:], tuple(map(ceil_div, y.shape[2:], stride)), pad_before)
 
 
 def _suits(x: Tensor, vector_axis: int) -> bool:

@@ -40,8 +40,8 @@ class OutputStage:
         self._k, self._layer, self._y, self._ahead = k, schedule.layer, o.y.pointer, ahead
         self._first_filter, self._cells = group * schedule.layer.filters, schedule.moment_cells
         self.across = schedule.vector_axis == CHANNEL_AXIS
-        names = schedule.layer.after.whole if schedule.layer.after else ()
-        self._whole = [k.pointer(f"after {index}", schedule.layer.result) for index in range(len(names))]
+        names = schedule.layer.epilogue.whole if schedule.layer.epilogue else ()
+        self._whole = [k.pointer(f"epilogue {index}", schedule.layer.result) for index in range(len(names))]
         self._noted = Variable(k.vector(0))  # 0 times everything noted: NaN as soon as anything is not finite
 
     def note(self, value: Vector) -> None:
@@ -65,9 +65,11 @@ class OutputStage:
 
     def finish(self, sample: Int, f: Index, value: Vector, whole: Sequence[Vector] = ()) -> Vector:
         """The layer's chain, for this filter of the group."""
-        after = self._layer.after
+        epilogue = self._layer.epilogue
         return (
-            after.at(self._k, "after", sample, self._first_filter + f, self.across)(value, *whole) if after else value
+            epilogue.at(self._k, "epilogue", sample, self._first_filter + f, self.across)(value, *whole)
+            if epilogue
+            else value
         )
 
     def store(

@@ -15,10 +15,10 @@ import numpy as np
 from voxelith.backends.cpu.builder import Builder, Variable
 from voxelith.backends.cpu.kernels.blocks import cut, each_block
 from voxelith.backends.cpu.kernels.conv.axis_passes import Rows, along
-from voxelith.backends.cpu.kernels.conv.layer import Tile
+from voxelith.backends.cpu.kernels.conv.layer import RegisterTile
 from voxelith.backends.cpu.kernels.conv.product import filter_runs
 from voxelith.backends.cpu.kernels.conv.transforms import Transform
-from voxelith.backends.cpu.schedule import Launch, Schedule, View, section
+from voxelith.backends.cpu.schedule import KernelCall, Schedule, TensorArgument, section
 from voxelith.backends.cpu.targets import Target
 from voxelith.plan.tensor import Tensor, aligned_zeros, odd_lines
 from voxelith.shapes.dtypes import FLOAT64, INT64, Array, DType
@@ -29,7 +29,7 @@ _TASK_CHANNELS = 64
 _TRANSFORMED_COLUMNS = 1024  # at a time in NumPy, so that the float64 copies stay small
 
 
-def pack_for_rows(weights: Array, tile: Tile) -> Array:
+def pack_for_rows(weights: Array, tile: RegisterTile) -> Array:
     """(..., filters, steps) to (..., filters * steps), where each tile of filters is laid out step by step."""
     *outer, filters, steps = weights.shape
     pieces = [
@@ -77,7 +77,7 @@ def packing_launch(
     places: Sequence[int],
     strides: tuple[int, int],
     transforms: tuple[Transform, ...] = (),
-) -> Launch:
+) -> KernelCall:
     """From (groups, filters, channels, z, y, x).
 
     Each point's [channel][filter of a panel] begins at its place, plus the `strides` of groups and panels.
@@ -86,7 +86,7 @@ def packing_launch(
     schedule = Packing(target, packed.dtype, weights.dtype, width, tuple(kernel), transforms)
     tasks, blocks = cut([groups, filters, channels], [1, width, _TASK_CHANNELS])
     arguments = {"weights": weights, "packed": packed, "places": Tensor.of(places, INT64), "jumps": strides, **blocks}
-    return Launch(schedule, tasks, arguments, {"rows": len(places) * schedule.pitch * 8 // packed.dtype.itemsize})
+    return KernelCall(schedule, tasks, arguments, {"rows": len(places) * schedule.pitch * 8 // packed.dtype.itemsize})
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Packing(Schedule):
         return odd_lines(self._channels * self.width, FLOAT64)
 
     def generate(self, k: Builder) -> None:
-        w, jumps = View.argument(k, "weights", 6, self.source, self.dtype), k.argument_list("jumps", 2)
+        w, jumps = TensorArgument.argument(k, "weights", 6, self.source, self.dtype), k.argument_list("jumps", 2)
         points = [t.points for t in self.transforms] or self.kernel
         # Transforms are in float64, so that each weight is rounded only once.
         rows = Rows.dense(section(k, "rows", FLOAT64 if self.transforms else self.dtype), points, self.pitch)

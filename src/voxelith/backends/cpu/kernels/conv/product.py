@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from voxelith.backends.cpu.builder import Builder, Index, Int, Pointer, Variable, Vector
-from voxelith.backends.cpu.kernels.conv.layer import Tile
+from voxelith.backends.cpu.kernels.conv.layer import RegisterTile
 from voxelith.backends.cpu.targets import Target
 from voxelith.shapes.rounding import ceil_div, even_share
 
@@ -37,7 +37,7 @@ class Accumulators:
 
 
 @contextmanager
-def blocked_sum(k: Builder, sums: Pointer, tile: Tile, blocks: int) -> Iterator[tuple[Int, Accumulators]]:
+def blocked_sum(k: Builder, sums: Pointer, tile: RegisterTile, blocks: int) -> Iterator[tuple[Int, Accumulators]]:
     """A loop over the blocks of a long sum. Each starts from zero, and their totals gather in sums[i][j]."""
     places = [[sums + (i * tile.vectors + j) * k.lanes for j in range(tile.vectors)] for i in range(tile.scalars)]
     if blocks != 1:
@@ -59,7 +59,7 @@ def taps(k: Builder, count: int) -> Iterator[Index]:
             yield tap
 
 
-def _fits(target: Target, tile: Tile) -> bool:
+def _fits(target: Target, tile: RegisterTile) -> bool:
     product = 1 if target.fmas_per_cycle < 2 else 0  # With no FMA instruction, the product needs a register too.
     # Without these, LLVM spills an accumulator.
     spare = 2 if target.architecture == "aarch64" or (target.registers > 16 and tile.vectors > 2) else 0
@@ -69,15 +69,15 @@ def _fits(target: Target, tile: Tile) -> bool:
 # Vectors along the width: the scalars are weights, a few filters at a time.
 
 
-def row_tiles(target: Target, filters: int) -> list[Tile]:
+def row_tiles(target: Target, filters: int) -> list[RegisterTile]:
     tiles = []
     for vectors in (2, 3, 4, 6):
-        most = max(scalars for scalars in range(1, 13) if _fits(target, Tile(scalars, vectors)))
-        tiles.append(Tile(even_share(filters, most), vectors))
+        most = max(scalars for scalars in range(1, 13) if _fits(target, RegisterTile(scalars, vectors)))
+        tiles.append(RegisterTile(even_share(filters, most), vectors))
     return tiles
 
 
-def filter_runs(filters: int, tile: Tile) -> list[tuple[int, int, int]]:
+def filter_runs(filters: int, tile: RegisterTile) -> list[tuple[int, int, int]]:
     """(start, stop, size) of runs of equal tiles that cover the filters exactly. Sizes differ by one at most."""
     count = ceil_div(filters, tile.scalars)
     size, larger = divmod(filters, count)
@@ -88,9 +88,9 @@ def filter_runs(filters: int, tile: Tile) -> list[tuple[int, int, int]]:
 # Vectors along the filters: the scalars are inputs, a few voxels at a time.
 
 
-def channel_tiles(target: Target, filter_vectors: int, most_scalars: int) -> list[Tile]:
+def channel_tiles(target: Target, filter_vectors: int, most_scalars: int) -> list[RegisterTile]:
     tiles = []
     for vectors in range(1, min(filter_vectors, 4) + 1):
-        most = max(scalars for scalars in range(1, most_scalars + 1) if _fits(target, Tile(scalars, vectors)))
-        tiles.append(Tile(most, vectors))
+        most = max(scalars for scalars in range(1, most_scalars + 1) if _fits(target, RegisterTile(scalars, vectors)))
+        tiles.append(RegisterTile(most, vectors))
     return tiles

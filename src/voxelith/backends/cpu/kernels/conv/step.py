@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from voxelith.backends.cpu.kernels.conv.choice import LEAST_KERNEL_PACKED, may_round
-from voxelith.backends.cpu.kernels.conv.fused_chains import BoundStage, table_arguments
+from voxelith.backends.cpu.kernels.conv.choice import LEAST_KERNEL_PACKED, allows_winograd
+from voxelith.backends.cpu.kernels.conv.fused_chains import BoundChain, table_arguments
 from voxelith.backends.cpu.kernels.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Layer
-from voxelith.backends.cpu.program import Program
-from voxelith.backends.cpu.schedule import Frame, Launch
+from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.schedule import Frame, KernelCall
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import Array
 
@@ -23,13 +23,13 @@ class ConvTensors:
     y: Tensor
     weights: Tensor
     bias: Tensor | None = None
-    before: BoundStage | None = None
-    after: BoundStage | None = None
+    prologue: BoundChain | None = None
+    epilogue: BoundChain | None = None
     moments: tuple[Tensor, Tensor] | None = None  # mean and variance
 
     @property
     def all(self) -> list[Tensor]:
-        operands = (t for stage in (self.before, self.after) if stage for t in (*stage.tabled, *stage.whole))
+        operands = (t for stage in (self.prologue, self.epilogue) if stage for t in (*stage.tabled, *stage.whole))
         return list(filter(None, [self.x, self.y, self.weights, self.bias, *operands, *(self.moments or ())]))
 
 
@@ -37,7 +37,7 @@ class ConvStep:
     """The direct kernel behind a Winograd kernel is compiled only if some input calls for it."""
 
     def __init__(
-        self, program: Program, best: ConvSchedule, direct: ConvSchedule, extent: Extent, tensors: ConvTensors
+        self, program: PlanBuilder, best: ConvSchedule, direct: ConvSchedule, extent: Extent, tensors: ConvTensors
     ) -> None:
         self._best, self._direct, self._packed, self._tensors = best, direct, program.packed, tensors
         layer, x, y = best.layer, tensors.x, tensors.y
@@ -68,9 +68,9 @@ class ConvStep:
         bias = np.zeros(layer.groups * layer.filters + best.lanes, best.dtype)  # Kernels load whole vectors of it.
         if t.bias:
             bias[: -best.lanes] = frame.array(t.bias)
-        stages = {"before": t.before, "after": t.after}
+        stages = {"prologue": t.prologue, "epilogue": t.epilogue}
         tables = {side: s.table(frame, best.dtype, best.lanes) for side, s in stages.items() if s and s.tabled}
-        winograd = best is not self._direct and (t.weights.is_constant or may_round(layer, weights))
+        winograd = best is not self._direct and (t.weights.is_constant or allows_winograd(layer, weights))
 
         first = best if winograd else self._direct
         packed = self._pack(frame, first, weights)
@@ -79,8 +79,8 @@ class ConvStep:
             extra: dict[str, Array | int] = {"bias": bias, "flag": (flag := np.zeros(1, np.int64))}
             for side, table in tables.items():
                 extra |= table_arguments(side, table, sample)
-            for number, whole in enumerate(t.after.whole if t.after else ()):
-                extra[f"after {number}"] = frame.array(whole)[sample:]
+            for number, whole in enumerate(t.epilogue.whole if t.epilogue else ()):
+                extra[f"epilogue {number}"] = frame.array(whole)[sample:]
             extra["repair"] = 0
             self._launch(frame, self._launches[first][index], packed, sample, extra)
             if flag[0] and winograd:
@@ -88,7 +88,9 @@ class ConvStep:
                 repacked = self._pack(frame, self._direct, weights)
                 self._launch(frame, self._launches[self._direct][index], repacked, sample, extra)
 
-    def _launch(self, frame: Frame, launch: Launch, weights: Array, sample: int, extra: dict[str, Array | int]) -> None:
+    def _launch(
+        self, frame: Frame, launch: KernelCall, weights: Array, sample: int, extra: dict[str, Array | int]
+    ) -> None:
         if not (moments := self._tensors.moments):
             return launch.run(frame, weights=weights, **extra)
         layer = self._best.layer
@@ -109,8 +111,8 @@ class ConvStep:
             return frame.array(self._packing.tensors["packed"])
         layer, key = schedule.layer, self._key(schedule) if self._tensors.weights.is_constant else None
         if (packed := self._packed.get(key)) is None:
-            if layer.spread:
-                taps = (axis.taps for axis in layer.spread)
+            if layer.transposed:
+                taps = (axis.taps for axis in layer.transposed)
                 grouped = weights.reshape(layer.groups, layer.channels, layer.filters, *taps).swapaxes(1, 2)
             else:
                 grouped = weights.reshape(layer.groups, layer.filters, layer.channels, *layer.kernel)
@@ -123,7 +125,7 @@ class ConvStep:
 def _by_filter(layer: Layer, w: Tensor) -> Tensor:
     """As (groups, filters, channels, z, y, x)."""
     grouped = w.with_unit_axes(2, 5 - len(w.shape)).grouped(0, layer.groups)
-    return grouped.transpose([0, 2, 1, 3, 4, 5]) if layer.spread else grouped
+    return grouped.transpose([0, 2, 1, 3, 4, 5]) if layer.transposed else grouped
 
 
 def _as_matrices(extent: Extent, x: Tensor, y: Tensor) -> tuple[Extent, Tensor, Tensor]:

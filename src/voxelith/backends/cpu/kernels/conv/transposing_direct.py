@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from voxelith.backends.cpu.builder import Builder, Int, Pointer
-from voxelith.backends.cpu.kernels.conv.direct_rows import Block, DirectRows
+from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows, RowBlock
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, Extent, Operands
 from voxelith.backends.cpu.kernels.conv.output import OutputStage
 from voxelith.backends.cpu.kernels.copy import transposed
@@ -24,7 +24,7 @@ class RowsFromChannels(DirectRows):
     def _packing_cycles(self) -> float:
         return 7 * round_up(self.layer.channels, self.lanes) / self.layer.channels
 
-    def _pack_input(self, k: Builder, o: Operands, block: Block) -> None:
+    def _pack_input(self, k: Builder, o: Operands, block: RowBlock) -> None:
         layer, step = self.layer, self.layer.stride[2]
         channel_stride = k.argument_list("packed strides", 3)[0] * layer.kernel[0]
         for row, z, y, x, columns in self._packed_rows(k, o, block):

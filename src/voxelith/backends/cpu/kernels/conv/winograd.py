@@ -34,7 +34,7 @@ from voxelith.shapes.rounding import ceil_div, even_share
 
 
 @dataclass(frozen=True)
-class Visitor:
+class TileCursor:
     """A tile that enters or leaves the slots, if there is one."""
 
     exists: Condition
@@ -87,7 +87,7 @@ class WinogradSchedule(ConvSchedule):
         self,
         k: Builder,
         share: Int,
-        exchange: Callable[[Visitor, Visitor, Int], None],
+        exchange: Callable[[TileCursor, TileCursor, Int], None],
         multiply: Callable[[Int, Int], None],
     ) -> None:
         """Takes a share through the slots: exchange(old, new, place) for each tile, multiply(first, count) a block."""
@@ -95,18 +95,18 @@ class WinogradSchedule(ConvSchedule):
         start, stop = share * share_tiles, ((share + 1) * share_tiles).min(all_tiles)
         with k.loop(start, stop + block, block) as first:
             with k.loop(block) as place:
-                old, new = (self.visitor(k, tile, start, stop) for tile in (first + place - block, first + place))
+                old, new = (self.cursor(k, tile, start, stop) for tile in (first + place - block, first + place))
                 exchange(old, new, place)
             with k.when(first < stop):
                 multiply(first, (stop - first).min(block))
 
-    def visitor(self, k: Builder, tile: Int, start: Index, stop: Int) -> Visitor:
+    def cursor(self, k: Builder, tile: Int, start: Index, stop: Int) -> TileCursor:
         tilings = [k.argument_list(f"tiling {axis}", 3) for axis in range(len(self.transforms))]
         batch, *indices = tile.max(start).min(stop - 1).digits(*(tiling[0] for tiling in tilings))
         corner = [t.tile_start(indices[a], tilings[a], self.layer.dilation[a]) for a, t in enumerate(self.transforms)]
-        return Visitor((tile - start).within(stop - start), batch, corner)
+        return TileCursor((tile - start).within(stop - start), batch, corner)
 
-    def input_plane(self, o: Operands, tile: Visitor) -> Plane:
+    def input_plane(self, o: Operands, tile: TileCursor) -> Plane:
         """Along the last two transformed axes, as is `output_plane`."""
         outer, inner = (
             _side(t, [self.input_position(o, tile, a, i) for i in range(t.points)], o.input[a], o.x.strides[2 + a])
@@ -114,7 +114,7 @@ class WinogradSchedule(ConvSchedule):
         )
         return Plane(outer, inner)
 
-    def input_position(self, o: Operands, tile: Visitor, axis: int, index: Index) -> Int:
+    def input_position(self, o: Operands, tile: TileCursor, axis: int, index: Index) -> Int:
         """Return where a tile's input with this index lies along an axis.
 
         A tile that overhangs the result repeats the last input that any output reads. Zeros there would change no
@@ -124,9 +124,9 @@ class WinogradSchedule(ConvSchedule):
         position = tile.corner[axis] + index * step
         if not isinstance(index, int) or index >= taps:
             position = position.min(o.output[axis] + ((taps - 1) * step - 1))
-        return position - o.before[axis]
+        return position - o.pad_before[axis]
 
-    def output_plane(self, o: Operands, tile: Visitor) -> Plane:
+    def output_plane(self, o: Operands, tile: TileCursor) -> Plane:
         steps = self.layer.dilation
         outer, inner = (
             _side(t, [tile.corner[a] + i * steps[a] for i in range(t.outputs)], o.output[a], o.y.strides[2 + a])
@@ -192,7 +192,15 @@ class Plane:
             k.keep_order()
 
     def backward(
-        self, points: Pointer, step: int, tile: Visitor, f: Int, y: Int, bias: Vector, lanes: Index, stage: OutputStage
+        self,
+        points: Pointer,
+        step: int,
+        tile: TileCursor,
+        f: Int,
+        y: Int,
+        bias: Vector,
+        lanes: Index,
+        stage: OutputStage,
     ) -> None:
         """From points that lie `step` apart, through the output stage, into the first `lanes` lanes at offset y.
 

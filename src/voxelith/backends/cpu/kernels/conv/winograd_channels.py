@@ -15,8 +15,8 @@ from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, Extent, Opera
 from voxelith.backends.cpu.kernels.conv.output import OutputStage, output_stage
 from voxelith.backends.cpu.kernels.conv.packing import pack_for_channels, packing_launch, transform_weights
 from voxelith.backends.cpu.kernels.conv.product import Accumulators
-from voxelith.backends.cpu.kernels.conv.winograd import Visitor, WinogradSchedule
-from voxelith.backends.cpu.schedule import Launch, section
+from voxelith.backends.cpu.kernels.conv.winograd import TileCursor, WinogradSchedule
+from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, odd_lines
 from voxelith.shapes.dtypes import Array
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
@@ -59,7 +59,7 @@ class WinogradChannels(WinogradSchedule):
         by_panel = pack_for_channels(weights.transpose(3, 4, 5, 0, 2, 1), self.panel_width)
         return transform_weights(by_panel, self.transforms)
 
-    def packing(self, weights: Tensor) -> Launch:
+    def packing(self, weights: Tensor) -> KernelCall:
         panel, packed = self.layer.channels * self.panel_width, Tensor.dense([self.packed_weights], self.dtype)
         places = range(0, packed.size, packed.size // self.products)
         return packing_launch(
@@ -120,7 +120,7 @@ class WinogradChannels(WinogradSchedule):
     def input_loads(self, extent: Extent) -> float:
         return self.layer.groups * ceil_div(self.layer.channels, self.lanes) * self.tile_count(extent) * self.points
 
-    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
+    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> KernelCall:
         layer, blocking = self.layer, self._blocking(extent, 1 if self.layer.moments else threads)
         parts, slot = ceil_div(self.panels, blocking.panels), odd_lines(blocking.tiles * self._pitch, self.dtype)
         shares, tiles = self.share_tiles(extent, blocking.tiles, layer.groups * parts, threads)
@@ -142,7 +142,7 @@ class WinogradChannels(WinogradSchedule):
                 self.pipeline(k, share, partial(self._exchange, k, task), partial(self._multiply, k, task))
                 stage.raise_flag()
 
-    def _exchange(self, k: Builder, task: _Task, old: Visitor, new: Visitor, place: Int) -> None:
+    def _exchange(self, k: Builder, task: _Task, old: TileCursor, new: TileCursor, place: Int) -> None:
         layer, first_filter = self.layer, task.first_panel * self.panel_width
         filters = old.exists.select((task.stop_panel * self.panel_width).min(layer.filters) - first_filter, k.index(0))
         channels = new.exists.select(k.index(layer.channels), k.index(0))
@@ -153,7 +153,7 @@ class WinogradChannels(WinogradSchedule):
             with k.when(c < channels):
                 self._transform_input(k, task, new, points + task.slot, c)
 
-    def _transform_input(self, k: Builder, task: _Task, tile: Visitor, points: Pointer, channel: Int) -> None:
+    def _transform_input(self, k: Builder, task: _Task, tile: TileCursor, points: Pointer, channel: Int) -> None:
         layer, o, depth, halfway = self.layer, task.o, self.transforms[0], section(k, "halfway")
         plane = self.input_plane(o, tile)
         prepare = o.input_stage(tile.batch, task.group * layer.channels + channel, across=True)
@@ -176,7 +176,7 @@ class WinogradChannels(WinogradSchedule):
             for index, value in zip(indices, values, strict=True):
                 (points + index * task.slot).store(value)
 
-    def _transform_output(self, k: Builder, task: _Task, tile: Visitor, points: Pointer, f: Int) -> None:
+    def _transform_output(self, k: Builder, task: _Task, tile: TileCursor, points: Pointer, f: Int) -> None:
         layer, o, depth, halfway = self.layer, task.o, self.transforms[0], section(k, "halfway")
         with k.loop(self._plane_points) as first:
             indices = [first + a * self._plane_points for a in range(depth.points)]
@@ -194,8 +194,8 @@ class WinogradChannels(WinogradSchedule):
         """The offsets in x of the next block's tiles."""
         o, offsets = task.o, section(k, "upcoming")
         with k.loop(tiles + self.tile.scalars) as i:
-            later = self.visitor(k, first_tile + tiles + i, 0, k.argument_list("tiles", 3)[2])
-            corner = (at - pad for at, pad in zip(later.corner, o.before, strict=True))
+            later = self.cursor(k, first_tile + tiles + i, 0, k.argument_list("tiles", 3)[2])
+            corner = (at - pad for at, pad in zip(later.corner, o.pad_before, strict=True))
             offsets[i] = o.x.offset(later.batch, 0, *corner) + task.group * self.layer.channels
         return offsets
 

@@ -15,8 +15,8 @@ from voxelith.backends.cpu.kernels.conv.layer import WIDTH_AXIS, Extent, Operand
 from voxelith.backends.cpu.kernels.conv.output import OutputStage, output_stage
 from voxelith.backends.cpu.kernels.conv.packing import pack_for_rows, transform_weights
 from voxelith.backends.cpu.kernels.conv.product import Accumulators, filter_runs, taps
-from voxelith.backends.cpu.kernels.conv.winograd import Visitor, WinogradSchedule
-from voxelith.backends.cpu.schedule import Launch, section
+from voxelith.backends.cpu.kernels.conv.winograd import TileCursor, WinogradSchedule
+from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, odd_lines
 from voxelith.shapes.dtypes import Array
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
@@ -123,7 +123,7 @@ class WinogradRows(WinogradSchedule):
         vectors = ceil_div(extent.output[2], self.lanes) + self._lead + self._trail
         return self.layer.groups * self.layer.channels * self.tile_count(extent) * self.points * vectors
 
-    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> Launch:
+    def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> KernelCall:
         blocking, groups = self._blocking(extent), self.layer.groups
         spans = ceil_div(extent.output[2], blocking.span * self.lanes)
         shares, tiles = self.share_tiles(extent, blocking.lines, groups * spans, threads)
@@ -147,7 +147,7 @@ class WinogradRows(WinogradSchedule):
                 self.pipeline(k, share, partial(self._exchange, k, task), partial(self._multiply, k, task))
                 stage.raise_flag()
 
-    def _exchange(self, k: Builder, task: _Task, old: Visitor, new: Visitor, place: Int) -> None:
+    def _exchange(self, k: Builder, task: _Task, old: TileCursor, new: TileCursor, place: Int) -> None:
         layer, o = self.layer, task.o
         outputs, inputs = self.output_plane(o, old), self.input_plane(o, new)
 
@@ -178,8 +178,8 @@ class WinogradRows(WinogradSchedule):
         """For each vector of the block: its offset in a slot, and the offset in x of its twin in the next block."""
         o, places = task.o, section(k, "places")
         with k.loop(lines) as line:
-            later = self.visitor(k, first_line + lines + line, 0, k.argument_list("tiles", 3)[2])
-            z, y = (at - pad for at, pad in zip(later.corner, o.before, strict=False))
+            later = self.cursor(k, first_line + lines + line, 0, k.argument_list("tiles", 3)[2])
+            z, y = (at - pad for at, pad in zip(later.corner, o.pad_before, strict=False))
             twin = o.x.offset(later.batch, task.group * self.layer.channels, z, y) + task.x
             with k.loop(task.span) as vector:
                 places[2 * (line * task.span + vector)] = line * task.pitch + vector * k.lanes

@@ -15,10 +15,10 @@ from voxelith.backends.cpu.builder import Builder, Condition, Int, Pointer, Vari
 from voxelith.backends.cpu.kernels.blocks import Block, cut, each_block
 from voxelith.backends.cpu.kernels.conv.axis_passes import Linear, Rows, along
 from voxelith.backends.cpu.kernels.conv.costs import step_cycles
-from voxelith.backends.cpu.kernels.conv.layer import Extent, Layer, Tile
+from voxelith.backends.cpu.kernels.conv.layer import Extent, Layer, RegisterTile
 from voxelith.backends.cpu.kernels.conv.product import Accumulators, filter_runs
 from voxelith.backends.cpu.kernels.conv.transforms import IDENTITY, Transform
-from voxelith.backends.cpu.schedule import Launch, Schedule, View, section
+from voxelith.backends.cpu.schedule import KernelCall, Schedule, TensorArgument, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, aligned_zeros, odd_lines
 from voxelith.shapes.dtypes import FLOAT64, DType
 from voxelith.shapes.rounding import ceil_div, round_up
@@ -34,17 +34,17 @@ class ChannelGradient(Schedule):
     """`layer` has the channels and filters of one task, and its `source` and `result` are the dtypes of x and dy."""
 
     layer: Layer
-    tile: Tile
+    tile: RegisterTile
     transforms: tuple[Transform, ...]  # The identity marks an axis that has none.
     sums: DType
     is_ragged: bool  # Some task has fewer channels or filters.
 
     def describe(self) -> str:
-        winograd = f"Winograd {' × '.join(map(str, self.transforms))}" if self.rounds else "direct"
+        winograd = f"Winograd {' × '.join(map(str, self.transforms))}" if self.may_use_winograd else "direct"
         return f"weight gradient, {winograd}, channels last"
 
     @property
-    def rounds(self) -> bool:
+    def may_use_winograd(self) -> bool:
         return set(self.transforms) != {IDENTITY}
 
     @property
@@ -85,18 +85,20 @@ class ChannelGradient(Schedule):
         channels, (across, down) = self.layer.channels, (pitch // self.lanes for pitch in self._pitches)
         points, tiles, target = math.prod(self._points), self.tile_count(extent), self.target
         runs = (
-            (stop - start) // size * step_cycles(target, Tile(size, self.tile.vectors))
+            (stop - start) // size * step_cycles(target, RegisterTile(size, self.tile.vectors))
             for start, stop, size in filter_runs(channels, self.tile)
         )
         products = points * down // self.tile.vectors * sum(runs)
         moved = points * across + math.prod(t.points for t in self.transforms) * down
-        per_tile = products + moved * (_POINT_CYCLES if self.rounds else _TAP_CYCLES) + _TILE_CYCLES + 2 * points
+        per_tile = (
+            products + moved * (_POINT_CYCLES if self.may_use_winograd else _TAP_CYCLES) + _TILE_CYCLES + 2 * points
+        )
         is_cached = points * self._record * self.dtype.itemsize <= target.cache_bytes
         per_block = points * channels * down * (1 if is_cached else 3)
-        per_sum = (_POINT_CYCLES * points * self.rounds + 4 * self.layer.taps) * channels * down
+        per_sum = (_POINT_CYCLES * points * self.may_use_winograd + 4 * self.layer.taps) * channels * down
         return tiles * per_tile + ceil_div(tiles, _BLOCK_TILES) * per_block + ceil_div(tiles, LONGEST_SUM) * per_sum
 
-    def launch(self, extent: Extent, x: Tensor, dy: Tensor, sums: Tensor) -> Launch:
+    def launch(self, extent: Extent, x: Tensor, dy: Tensor, sums: Tensor) -> KernelCall:
         """x and dy are (n, groups, channels, z, y, x), and sums is (shares, groups, filters, channels × taps)."""
         layer, tiles, shares = self.layer, self.tile_count(extent), sums.shape[0]
         sizes, share = [dy.shape[1], dy.shape[2], x.shape[2]], ceil_div(tiles, shares)
@@ -109,7 +111,7 @@ class ChannelGradient(Schedule):
             "halfway": math.prod(self._points) * max(self._pitches),
             "totals": layer.channels * layer.taps * self._total_pitch * 8 // self.dtype.itemsize,
         }
-        return Launch(self, tasks, arguments, sections)
+        return KernelCall(self, tasks, arguments, sections)
 
     @property
     def _total_pitch(self) -> int:
@@ -135,9 +137,11 @@ class ChannelGradient(Schedule):
         corner = list(map(Transform.tile_start, self.transforms, indices, tilings, self._steps))
         if (step := self._steps[2]) > 1:  # Along the width, sub-grids take turns: their voxels share cache lines.
             corner[2] = indices[2] % step + indices[2] // step * (step * self.transforms[2].outputs)
-        origin = [at * s - pad for at, s, pad in zip(corner, layer.stride, k.argument_list("before", 3), strict=True)]
-        x = View.argument(k, "x", 6, layer.source, self.dtype)
-        dy = View.argument(k, "y", 6, layer.result, self.dtype)
+        origin = [
+            at * s - pad for at, s, pad in zip(corner, layer.stride, k.argument_list("pad_before", 3), strict=True)
+        ]
+        x = TensorArgument.argument(k, "x", 6, layer.source, self.dtype)
+        dy = TensorArgument.argument(k, "y", 6, layer.result, self.dtype)
         (across, down), records = self._pitches, section(k, "records")
         self._gather(
             Rows(x.at(batch, group, first_channel), x.strides[3:]),
@@ -229,13 +233,13 @@ class ChannelGradient(Schedule):
     def _store(self, k: Builder, block: Block) -> None:
         """It raises the flag if a sum is not finite."""
         (_, group, first_filter, first_channel), taps = block.starts, self.layer.taps
-        sums, probe = View.argument(k, "sums", 4, self.sums), Variable(k.vector(0, FLOAT64))
+        sums, probe = TensorArgument.argument(k, "sums", 4, self.sums), Variable(k.vector(0, FLOAT64))
         with k.loop(block.counts[2]) as f:
             row = sums.at(block.numbers[0], group, first_filter + f) + first_channel * taps
             for column, mask in k.vectors(block.counts[3] * taps):
                 place = section(k, "totals", FLOAT64) + (column * self._total_pitch + f)
                 (row + column).store(total := place.load(mask, self._total_pitch), mask)
-                if self.rounds:
+                if self.may_use_winograd:
                     probe.value = total.fma(0, probe.value)
         with k.when(probe.value.is_nan().any()):
             k.pointer("flag")[0] = 1

@@ -12,7 +12,7 @@ from voxelith.backends.cpu.kernels.blocks import cut, each_block
 from voxelith.backends.cpu.kernels.conv.layer import Extent, Layer
 from voxelith.backends.cpu.kernels.folds import across_lanes
 from voxelith.backends.cpu.kernels.gradients.channels import LONGEST_SUM
-from voxelith.backends.cpu.schedule import Launch, Schedule, View, section
+from voxelith.backends.cpu.schedule import KernelCall, Schedule, TensorArgument, section
 from voxelith.backends.cpu.targets import Target
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT64, DType
@@ -29,7 +29,7 @@ class DepthwiseGradient(Schedule):
     layer: Layer
     sums: DType
 
-    rounds = False
+    may_use_winograd = False
 
     def describe(self) -> str:
         return "weight gradient, depthwise"
@@ -46,17 +46,17 @@ class DepthwiseGradient(Schedule):
     def cycles(self, extent: Extent) -> float:
         return self.multiply_adds(extent) / self.lanes
 
-    def launch(self, extent: Extent, x: Tensor, dy: Tensor, sums: Tensor) -> Launch:
+    def launch(self, extent: Extent, x: Tensor, dy: Tensor, sums: Tensor) -> KernelCall:
         planes, shares = extent.batch * extent.output[0], sums.shape[0]
         tasks, blocks = cut([shares * (share := ceil_div(planes, shares)), x.shape[1]], [share, 1])
         arguments = {**extent.arguments(x, dy), **blocks, "sums": sums, "planes": planes}
-        return Launch(self, tasks, arguments, {"totals": self.layer.taps * self.lanes * 8 // self.dtype.itemsize})
+        return KernelCall(self, tasks, arguments, {"totals": self.layer.taps * self.lanes * 8 // self.dtype.itemsize})
 
     def generate(self, k: Builder) -> None:
         layer, totals = self.layer, section(k, "totals", FLOAT64)
-        x = View.argument(k, "x", 6, layer.source, self.dtype)
-        dy = View.argument(k, "y", 6, layer.result, self.dtype)
-        inputs, outputs, before = (k.argument_list(name, 3) for name in ("input", "output", "before"))
+        x = TensorArgument.argument(k, "x", 6, layer.source, self.dtype)
+        dy = TensorArgument.argument(k, "y", 6, layer.result, self.dtype)
+        inputs, outputs, before = (k.argument_list(name, 3) for name in ("input", "output", "pad_before"))
         depth, height, width = layer.kernel
         with k.denormals_flushed(), each_block(k, 2) as block:
             first, channel = block.starts
@@ -82,7 +82,7 @@ class DepthwiseGradient(Schedule):
                                 range(start, min(start + self._together, width)),
                                 totals + tap * (height * width * k.lanes),
                             )
-            sums = View.argument(k, "sums", 4, self.sums).at(block.numbers[0], channel)
+            sums = TensorArgument.argument(k, "sums", 4, self.sums).at(block.numbers[0], channel)
             with k.loop(layer.taps) as tap:
                 (sums + tap).store(across_lanes(SUM, [(totals + tap * k.lanes).load()])[0], step=0)
 

@@ -10,7 +10,7 @@ import numpy as np
 from voxelith.backends.common.folds import SUM
 from voxelith.backends.common.steps import Step
 from voxelith.backends.cpu.kernels.contraction import add_weight_gradient
-from voxelith.backends.cpu.kernels.conv.choice import may_round
+from voxelith.backends.cpu.kernels.conv.choice import allows_winograd
 from voxelith.backends.cpu.kernels.conv.layer import Extent, Layer
 from voxelith.backends.cpu.kernels.conv.lowering import as_layer, lift
 from voxelith.backends.cpu.kernels.conv.product import channel_tiles
@@ -21,7 +21,7 @@ from voxelith.backends.cpu.kernels.gradients.depthwise import DepthwiseGradient,
 from voxelith.backends.cpu.kernels.gradients.parts import two_parts
 from voxelith.backends.cpu.kernels.reductions import add_reduction
 from voxelith.backends.cpu.kernels.working_layout import working_tensor
-from voxelith.backends.cpu.program import Program
+from voxelith.backends.cpu.program import PlanBuilder
 from voxelith.backends.cpu.schedule import Frame
 from voxelith.backends.cpu.targets import Target
 from voxelith.ops.conv import Conv, WeightGradient
@@ -41,7 +41,7 @@ _MOST_COPIED_BYTES = 1 << 26  # of the operands, for a change of layout. More ar
 class GradientLowering:
     """x, dy and dw give only their shapes and dtypes. A contraction can take the place of any schedule."""
 
-    def __init__(self, program: Program, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
+    def __init__(self, program: PlanBuilder, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
         self._program, self._op, self._schedule, width = program, op, None, len(x.shape) - 1
         self._layer, self._extent = layer, extent = as_layer(Conv(op.window, op.groups), lift(x), dw, lift(dy))
         work, dtype = dw.size * extent.voxels, arithmetic(dw.dtype)
@@ -49,8 +49,8 @@ class GradientLowering:
         share = 1.2 + 4 * layer.stride[2] / min(layer.filters, 64)
         self._options, self._axis = {width: share * work / program.target.lanes(dtype)}, width  # cycles, by axis
         if x.size and work >= max(_LEAST_MULTIPLY_ADDS, 1) and layer.taps <= _MOST_TAPS:
-            rounds = "direct" not in (program.algorithm, op.algorithm) and may_round(layer, None)
-            self._schedule, self._cycles = _cheapest(program.target, dtype, layer, extent, rounds)
+            may_use_winograd = "direct" not in (program.algorithm, op.algorithm) and allows_winograd(layer, None)
+            self._schedule, self._cycles = _cheapest(program.target, dtype, layer, extent, may_use_winograd)
             self._axis = 1 if isinstance(self._schedule, ChannelGradient) else width
             self._options[self._axis] = self._cycles
 
@@ -107,13 +107,13 @@ class GradientLowering:
         return lift(x).grouped(1, self._layer.groups)
 
 
-def gradient_schedules(target: Target, dtype: DType, layer: Layer, rounds: bool) -> Iterator[Gradient]:
+def gradient_schedules(target: Target, dtype: DType, layer: Layer, may_use_winograd: bool) -> Iterator[Gradient]:
     if suits_depthwise(target, layer):
         yield DepthwiseGradient(target, dtype, layer, FLOAT64)
         return
-    lanes, rounds = target.lanes(dtype), rounds and dtype == FLOAT32
+    lanes, may_use_winograd = target.lanes(dtype), may_use_winograd and dtype == FLOAT32
     axes = (
-        (TRANSFORMS.get(taps, ()) if rounds and stride == 1 else ()) or (IDENTITY,)
+        (TRANSFORMS.get(taps, ()) if may_use_winograd and stride == 1 else ()) or (IDENTITY,)
         for taps, stride in zip(layer.kernel, layer.stride, strict=True)
     )
     forms = dict.fromkeys([(IDENTITY,) * 3, *product(*axes)])
@@ -140,8 +140,11 @@ def _shares(schedule: Gradient, layer: Layer, cycles: float) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _cheapest(target: Target, dtype: DType, layer: Layer, extent: Extent, rounds: bool) -> tuple[Gradient, float]:
+def _cheapest(
+    target: Target, dtype: DType, layer: Layer, extent: Extent, may_use_winograd: bool
+) -> tuple[Gradient, float]:
     costs = (
-        (each, _blocks(each, layer) * each.cycles(extent)) for each in gradient_schedules(target, dtype, layer, rounds)
+        (each, _blocks(each, layer) * each.cycles(extent))
+        for each in gradient_schedules(target, dtype, layer, may_use_winograd)
     )
     return min(costs, key=lambda pair: pair[1])

@@ -7,13 +7,13 @@ from voxelith.ops.conv import WeightGradient
 from voxelith.plan.tensor import Tensor
 
 
-class Part(NamedTuple):
+class GradientTerm(NamedTuple):
     op: WeightGradient
     x: Tensor
     dy: Tensor
 
 
-def two_parts(op: WeightGradient, x: Tensor, dy: Tensor) -> list[Part]:
+def two_parts(op: WeightGradient, x: Tensor, dy: Tensor) -> list[GradientTerm]:
     """With an even dilation, even and odd planes never meet. Otherwise the parts are slabs that share a halo.
 
     There are none if one would be empty.
@@ -32,5 +32,5 @@ def two_parts(op: WeightGradient, x: Tensor, dy: Tensor) -> list[Part]:
         pads = (reach.index(inputs[0]), len(reach) - 1 - reach.index(inputs[-1]))
         dilations = (depth.dilation // step, *(axis.dilation for axis in axes[1:]))
         window = replace(op.window, dilation=dilations, padding=(pads, *other_pads))
-        parts.append(Part(replace(op, window=window), x.along(2, inputs), dy.along(2, outputs)))
+        parts.append(GradientTerm(replace(op, window=window), x.along(2, inputs), dy.along(2, outputs)))
     return parts

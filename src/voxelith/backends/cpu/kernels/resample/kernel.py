@@ -21,7 +21,7 @@ from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointe
 from voxelith.backends.cpu.kernels.blocks import Block, each_block
 from voxelith.backends.cpu.kernels.folds import State, Totals, fold_terms
 from voxelith.backends.cpu.kernels.resample.taps import SlidingTaps, Taps
-from voxelith.backends.cpu.schedule import Schedule, View, dot, section
+from voxelith.backends.cpu.schedule import Schedule, TensorArgument, dot, section
 from voxelith.shapes.dtypes import INT32, INT64, DType
 
 # How the second step gets a tap's vector. "slide" loads it at a fixed stride. The others follow a table, whose entry
@@ -69,7 +69,7 @@ class _Task:
     def __init__(self, k: Builder, s: Resampling, block: Block) -> None:
         self.k, self.s, self.rank, self.number = k, s, len(s.rows) + 1, block.numbers[-1]
         self.first, self.count, windows = block.starts[-1], block.counts[-1], s.columns.windows
-        self.x = View.argument(k, "x", self.rank, s.source)
+        self.x = TensorArgument.argument(k, "x", self.rank, s.source)
         self.position_strides = k.argument_list("position strides", self.rank)
         if windows:
             self.origin = windows.start(k, self.first)
@@ -198,7 +198,7 @@ class _Task:
     def _store(self, row: Sequence[Int], column: Int, mask: Condition | None, state: State) -> None:
         for name, dtype, value in zip(("y", "found"), self.s.results, self.s.fold.finish(state), strict=False):
             if dtype is not None:
-                place = View.argument(self.k, name, self.rank, dtype).at(*row, self.first) + column
+                place = TensorArgument.argument(self.k, name, self.rank, dtype).at(*row, self.first) + column
                 (place + self.k.argument(f"{name} ahead")).prefetch(2)
                 place.store(value, mask)
 

@@ -16,8 +16,8 @@ from voxelith.backends.cpu.kernels.reductions import add_reduction
 from voxelith.backends.cpu.kernels.resample.columns import ColumnPlan, plan_columns
 from voxelith.backends.cpu.kernels.resample.kernel import Resampling
 from voxelith.backends.cpu.kernels.resample.taps import SlidingTaps, taps_of
-from voxelith.backends.cpu.program import Program
-from voxelith.backends.cpu.schedule import Launch, lane_dtype
+from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.schedule import KernelCall, lane_dtype
 from voxelith.ops.axis_maps import Sliding
 from voxelith.ops.resample import Maps, MaxResample, Resample
 from voxelith.plan.tensor import Tensor, odd_lines, positions
@@ -34,7 +34,7 @@ _TAP_VECTORS_PER_CYCLE = 8  # Windows share much of their work.
 
 
 def add_resample(
-    program: Program, op: Resample | MaxResample, x: Tensor, y: Tensor | None, found: Tensor | None = None
+    program: PlanBuilder, op: Resample | MaxResample, x: Tensor, y: Tensor | None, found: Tensor | None = None
 ) -> None:
     fold = window_fold(op, x, locates=found is not None)
     if whole := as_reduction(fold, op.maps):
@@ -69,7 +69,7 @@ class _Grid:
         return t.transpose(row).is_in_c_order
 
 
-def _arrangements(program: Program, fold: Fold, maps: Maps, x: Tensor) -> Iterator[tuple[_Grid, ColumnPlan]]:
+def _arrangements(program: PlanBuilder, fold: Fold, maps: Maps, x: Tensor) -> Iterator[tuple[_Grid, ColumnPlan]]:
     """Those that work, the best first. In the last, every axis numbers the rows, and a row is one element."""
     axes = [axis for axis in x.order if x.shape[axis] > 1 or maps[axis]]
 
@@ -90,8 +90,8 @@ def _arrangements(program: Program, fold: Fold, maps: Maps, x: Tensor) -> Iterat
 
 
 def _launch(
-    program: Program, fold: Fold, grid: _Grid, plan: ColumnPlan, x: Tensor, results: Sequence[Tensor | None]
-) -> Launch:
+    program: PlanBuilder, fold: Fold, grid: _Grid, plan: ColumnPlan, x: Tensor, results: Sequence[Tensor | None]
+) -> KernelCall:
     channels, row_maps = plan.columns.channels, grid.maps[:-1]
     outputs = {name: grid.arrange(t) for name, t in zip(("y", "found"), results, strict=True) if t}
     shape, source = next(iter(outputs.values())).shape, grid.arrange(x)
@@ -144,7 +144,7 @@ def _launch(
         "listed": 4 * _MOST_SOURCES,
         "weights": _MOST_SOURCES,
     }
-    return Launch(schedule, tasks, arguments, sections)
+    return KernelCall(schedule, tasks, arguments, sections)
 
 
 def _sources(maps: Maps, terms: int) -> tuple[bool, ...]:

@@ -6,8 +6,8 @@ import numpy as np
 
 from voxelith.backends.cpu.builder import Builder
 from voxelith.backends.cpu.kernels.scatter import Scattering, scatter_arguments
-from voxelith.backends.cpu.program import Program
-from voxelith.backends.cpu.schedule import Launch, View
+from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.schedule import KernelCall, TensorArgument
 from voxelith.ops.resample import Unpool
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import INT64, arithmetic
@@ -15,14 +15,14 @@ from voxelith.shapes.dtypes import INT64, arithmetic
 _BLOCK_ELEMENTS = 1 << 16
 
 
-def add_unpool(program: Program, op: Unpool, values: Tensor, indices: Tensor, y: Tensor) -> None:
+def add_unpool(program: PlanBuilder, op: Unpool, values: Tensor, indices: Tensor, y: Tensor) -> None:
     tasks, block, arguments, sections = scatter_arguments(y, _BLOCK_ELEMENTS)
     readers = {}
     for axis, along in enumerate(filter(None, op.maps)):
         first = np.arange(0, along.inputs, block[axis])
         readers[f"readers {axis}"] = Tensor.of(np.stack(along.readers(first, first + block[axis] - 1), 1), INT64)
     schedule = Unpooling(program.target, arithmetic(y.dtype), len(block), y.dtype)
-    launch = Launch(schedule, tasks, {**arguments, **readers, "values": values, "indices": indices}, sections)
+    launch = KernelCall(schedule, tasks, {**arguments, **readers, "values": values, "indices": indices}, sections)
     program.add(op.name, launch, program.traffic(values, indices, y))
 
 
@@ -30,7 +30,7 @@ def add_unpool(program: Program, op: Unpool, values: Tensor, indices: Tensor, y:
 class Unpooling(Scattering):
     def generate(self, k: Builder) -> None:
         values, indices = (
-            View.argument(k, n, 2 + self.axes, d) for n, d in (("values", self.stored), ("indices", INT64))
+            TensorArgument.argument(k, n, 2 + self.axes, d) for n, d in (("values", self.stored), ("indices", INT64))
         )
         with self.each_block(k) as block:
             tables = [(k.pointer(f"readers {axis}"), 2 * number) for axis, number in enumerate(block.numbers)]
