@@ -1,4 +1,4 @@
-"""What the readers share: naming values, and wording what goes wrong."""
+"""Helpers that the ONNX and MXNet readers share, for naming values, checking limits and wording errors."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator
@@ -15,7 +15,10 @@ from voxelith.shapes.limits import LONGEST_AXIS, MOST_ELEMENTS
 
 @contextmanager
 def blaming(culprit: str) -> Iterator[None]:
-    """Whatever goes wrong is a ModelError that begins with `culprit`. A well-formed file can hold anything."""
+    """Turn an error in the block into a ModelError whose message begins with `culprit`.
+
+    That includes Python's own errors, such as a KeyError, since a well-formed file can hold anything.
+    """
     try:
         yield
     except ModelError as error:
@@ -30,6 +33,7 @@ def blaming(culprit: str) -> Iterator[None]:
 
 
 def read_bytes(path: Path, most: float = math.inf) -> bytes:
+    """Return the contents of a model file, which may have at most `most` bytes."""
     try:
         if path.exists() and not (path.is_file() or path.is_dir()):  # A device or a pipe may never end.
             raise OSError(0, "It is not a regular file")
@@ -45,20 +49,21 @@ def read_bytes(path: Path, most: float = math.inf) -> bytes:
 
 
 def check_operators(used: Collection[str], known: Collection[str]) -> None:
-    """`used` has that of each node."""
+    """Refuse a model with too many nodes or with unknown operators. `used` has the operator of each node."""
     check_node_count(len(used))
     if lacking := sorted(set(used).difference(known)):
         raise ModelError(f"it uses operators that Voxelith lacks: {', '.join(lacking)}.")
 
 
 def name_result(y: Value, name: str, layer: str | None = None) -> None:
-    """A value that only passed through keeps the name that it has."""
+    """Name a converter's result, and its node after `layer`. A value that was only passed on keeps its name."""
     if y.name is None and (node := y._value.node):
         y.named(name)
         node.name = node.name or layer
 
 
 def checked_graph(outputs: Iterable[Value], inputs: Iterable[Value]) -> ir.Graph:
+    """Build the graph, and refuse it if it has too many nodes or a tensor beyond the limits on size."""
     graph = ir.Graph([y._value for y in outputs], [x._value for x in inputs])
     check_node_count(len(graph.nodes))
     for value, known in ir.infer_types(graph, {}).items():

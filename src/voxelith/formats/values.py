@@ -1,4 +1,8 @@
-"""What a reader asks of the values that it has built: their ops, their contents, and their sizes as slots."""
+"""Helpers with which converters inspect and extend the graph that is being read.
+
+Models often compute sizes from shapes. A size that is not known yet is passed to an op as a `Slot`, which refers to the
+element of the value that will hold it.
+"""
 
 import math
 from typing import Any
@@ -14,7 +18,7 @@ from voxelith.ops.views import Constant, Reshape
 from voxelith.shapes import Dim, TensorType
 from voxelith.shapes.dtypes import Array, DType, parse_dtype
 
-MOST_FOLDED = 1 << 26  # elements, of the constants that are computed while a model is read
+MOST_FOLDED = 1 << 26  # the most elements of constants that may be computed while a model is read
 
 
 def rank(x: Value) -> int:
@@ -24,7 +28,7 @@ def rank(x: Value) -> int:
 
 
 def fixed(array: Array) -> Value:
-    """A constant that is part of the graph's structure, and no parameter."""
+    """Return a constant that is part of the graph's structure, and so is not one of its parameters."""
     parse_dtype("a constant", array.dtype)
     return Value(ir.Node.typed(Constant.of(array), (), [TensorType(array.shape, array.dtype)]).outputs[0])
 
@@ -41,8 +45,8 @@ def inputs_of(x: Value) -> list[Value]:
     return list(map(Value, x._value.node.inputs if x._value.node else ()))
 
 
-def contents(x: Value) -> Array | None:
-    """If it is computed from constants and parameters alone, and nothing on the way is huge."""
+def constant_value(x: Value) -> Array | None:
+    """Compute x from constants and parameters. Return None if it needs an input, or too much work."""
     if x._value.node is None:
         return x._value.data
     graph = ir.Graph([x._value])
@@ -63,7 +67,7 @@ def contents(x: Value) -> Array | None:
 
 
 def as_sizes(x: Value) -> list[Any]:
-    """Its elements, with a slot for each that is not known yet. None of them, unless it is arithmetic on shapes."""
+    """Return x's elements, with a slot for each that is not known yet, or [] unless x is arithmetic on shapes."""
     if not arithmetic_behind(x._value):
         return []
     entries = known_entries(x._value).flat
@@ -76,7 +80,7 @@ def shape_of(x: Value) -> Any:
 
 
 def flatten(x: Value, axis: int) -> Any:
-    """To a matrix, whose columns begin at `axis`."""
+    """Reshape x to a matrix. The axes before `axis` become its rows, and the others its columns."""
     if axis in (0, 1):
         return moving.reshape(x, (None if axis else 1, -1))
     if not -rank(x) <= axis <= rank(x):
@@ -86,7 +90,7 @@ def flatten(x: Value, axis: int) -> Any:
 
 
 def joint_softmax(x: Value, axis: int, log: bool = False) -> Any:
-    """Over all the axes from `axis` on."""
+    """Return one softmax over all the axes from `axis` on."""
     softmax = reductions.log_softmax if log else reductions.softmax
     if axis == -1 or axis == rank(x) - 1:
         return softmax(x, axis)

@@ -1,1 +1,1 @@
-"""MXNet checkpoints: a symbol in JSON, and its arrays in a .params file."""
+"""The reader for MXNet checkpoints: a graph, which MXNet calls a symbol, in JSON, and weights in a .params file."""

@@ -1,11 +1,11 @@
-"""Converters for MXNet's layers, with its defaults."""
+"""Converters for MXNet's layers. An attribute that a node leaves out takes MXNet's default."""
 
 from dataclasses import replace
 from typing import Any
 
 from voxelith.arguments import one_of, whole_number, whole_numbers
 from voxelith.errors import ModelError, ModelShapeError
-from voxelith.formats.mxnet.node import Node, reads
+from voxelith.formats.mxnet.node import MxnetNode, reads
 from voxelith.formats.values import as_sizes, flatten, joint_softmax, shape_of
 from voxelith.functional import convolution, elementwise, moving, norms, pooling, reductions
 from voxelith.functional.values import Value, build
@@ -40,7 +40,7 @@ reads("col2im")(lambda node: convolution.fold(node.x, *map(node.integers, ("outp
 reads("InstanceNorm")(lambda node: norms.instance_norm(*node.operands(3), eps=node.number("eps", 1e-3)))
 
 
-def _window(node: Node) -> dict[str, Any]:
+def _window(node: MxnetNode) -> dict[str, Any]:
     return {
         "stride": node.integers("stride", 1),
         "dilation": node.integers("dilate", 1),
@@ -48,29 +48,29 @@ def _window(node: Node) -> dict[str, Any]:
     }
 
 
-def _layout(node: Node) -> str:
+def _layout(node: MxnetNode) -> str:
     return _LAYOUTS[one_of(node.op, "layout", node.text("layout", "NCHW"), _LAYOUTS)]
 
 
-def _convolve(node: Node, op: Conv | ConvTranspose, no_bias: bool) -> Any:
+def _convolve(node: MxnetNode, op: Conv | ConvTranspose, no_bias: bool) -> Any:
     x, weight, *bias = node.operands(2 if node.flag("no_bias", no_bias) else 3)
     kernel: Any = whole_numbers(node.op, "kernel", node.integers("kernel"), 1)
-    if op.channels_last:  # So are the weight's.
+    if op.channels_last:  # The weight then has its channels last too.
         weight = moving.transpose(weight, (0, -1, *range(1, len(kernel) + 1)))
     op = replace(op, kernel=kernel, filters=whole_number(node.op, "num_filter", node.integer("num_filter"), 1))
     return build(op, x=x, weight=weight, bias=bias[0] if bias else None)
 
 
-def _options(node: Node) -> dict[str, Any]:
+def _conv_options(node: MxnetNode) -> dict[str, Any]:
     return _window(node) | {"groups": node.integer("num_group", 1), "layout": _layout(node), "algorithm": "auto"}
 
 
-reads("Convolution", "Convolution_v1")(lambda node: _convolve(node, Conv.parse(**_options(node)), no_bias=False))
+reads("Convolution", "Convolution_v1")(lambda node: _convolve(node, Conv.parse(**_conv_options(node)), no_bias=False))
 
 
 @reads("Deconvolution")
-def _deconvolution(node: Node) -> Any:
-    op = ConvTranspose.parse(**_options(node), output_padding=node.integers("adj", 0), output_size=None)
+def _deconvolution(node: MxnetNode) -> Any:
+    op = ConvTranspose.parse(**_conv_options(node), output_padding=node.integers("adj", 0), output_size=None)
     if not any(target := node.integers("target_shape", ())):
         y = _convolve(node, op, no_bias=True)
         if any(along(op.output_padding, i) >= along(op.window.stride, i) for i in range(len(y.shape) - 2)):
@@ -86,7 +86,7 @@ def _deconvolution(node: Node) -> Any:
 
 
 @reads("FullyConnected")
-def _fully_connected(node: Node) -> Any:
+def _fully_connected(node: MxnetNode) -> Any:
     x, weight, *bias = node.operands(2 if node.flag("no_bias") else 3)
     x = flatten(x, 1) if node.flag("flatten", True) and len(x.shape or ()) != 2 else x
     op = Linear(whole_number(node.op, "num_hidden", node.integer("num_hidden"), 1))
@@ -94,7 +94,7 @@ def _fully_connected(node: Node) -> Any:
 
 
 @reads("Pooling", "Pooling_v1")
-def _pooling(node: Node) -> Any:
+def _pooling(node: MxnetNode) -> Any:
     kind = one_of(node.op, "pool_type", node.text("pool_type", "max"), ("max", "avg", "sum", "lp"))
     rule = one_of(node.op, "pooling_convention", node.text("pooling_convention", "valid"), ("valid", "full", "same"))
     options: dict[str, Any] = {"layout": _layout(node)}
@@ -113,13 +113,13 @@ def _pooling(node: Node) -> Any:
 
 
 @reads("_contrib_AdaptiveAvgPooling2D")
-def _adaptive_pooling(node: Node) -> Any:
+def _adaptive_pooling(node: MxnetNode) -> Any:
     size = node.integers("output_size", (1,))
     return pooling.adaptive_avg_pool(node.x, size * 2 if len(size) == 1 else size)
 
 
 @reads("ROIPooling", "_contrib_ROIAlign")
-def _regions(node: Node) -> Any:
+def _regions(node: MxnetNode) -> Any:
     arguments = *node.operands(2), node.integers("pooled_size")
     options: dict[str, Any] = {"spatial_scale": node.number("spatial_scale"), "bad_batch": "zeros"}
     if node.op == "ROIPooling":
@@ -129,7 +129,7 @@ def _regions(node: Node) -> Any:
 
 
 @reads("UpSampling")
-def _upsampling(node: Node) -> Any:
+def _upsampling(node: MxnetNode) -> Any:
     scale, channels = node.integer("scale"), node.integer("num_filter", 0)
     node.ignore("multi_input_mode")  # Several inputs are refused.
     if one_of(node.op, "sample_type", node.text("sample_type"), ("nearest", "bilinear")) == "nearest":
@@ -140,7 +140,7 @@ def _upsampling(node: Node) -> Any:
 
 
 @reads("BatchNorm", "BatchNorm_v1", "_contrib_BatchNormWithReLU", "_contrib_SyncBatchNorm")
-def _batch_norm(node: Node) -> Any:
+def _batch_norm(node: MxnetNode) -> Any:
     x, gamma, beta, mean, variance = node.operands(5)
     node.ignore("key", "ndev")
     if node.flag("fix_gamma", True):  # Gamma counts as 1. Where it is an input, it stays one, and has a shape.
@@ -156,20 +156,20 @@ def _batch_norm(node: Node) -> Any:
 
 
 @reads("GroupNorm")
-def _group_norm(node: Node) -> Any:
+def _group_norm(node: MxnetNode) -> Any:
     x, *affine = node.operands(3)
     options = {"eps": node.number("eps", 1e-5), "per_group": node.version < 20000}
     return norms.group_norm(x, node.integer("num_groups", 1), *affine, **options)
 
 
 @reads("LayerNorm")
-def _layer_norm(node: Node) -> Any:
+def _layer_norm(node: MxnetNode) -> Any:
     x, *affine = node.operands(3)
     return norms.layer_norm(x, None, *affine, eps=node.number("eps", 1e-5), dim=node.integer("axis", -1))
 
 
 @reads("LeakyReLU")
-def _leaky(node: Node) -> Any:
+def _leaky(node: MxnetNode) -> Any:
     kind = one_of(node.op, "act_type", node.text("act_type", "leaky"), ("leaky", "elu", "selu", "gelu", "prelu"))
     slope = node.number("slope", 0.25)
     node.ignore("lower_bound", "upper_bound")
@@ -184,7 +184,7 @@ def _leaky(node: Node) -> Any:
 
 
 @reads("Dropout")
-def _dropout(node: Node) -> Any:
+def _dropout(node: MxnetNode) -> Any:
     always, p = node.text("mode", "training") == "always", node.number("p", 0.5)
     if (is_shared := bool(node.integers("axes", ()))) and always:
         raise ModelError("Voxelith lacks dropout that shares its mask along axes.")
@@ -192,14 +192,14 @@ def _dropout(node: Node) -> Any:
 
 
 @reads("softmax", "log_softmax")
-def _softmax(node: Node) -> Any:
+def _softmax(node: MxnetNode) -> Any:
     op, temperature = Softmax(node.integer("axis", -1), log=node.op == "log_softmax"), node.number("temperature", 1)
     return build(op if temperature == 1 else TemperedSoftmax(op, temperature), x=node.x)
 
 
 @reads("SoftmaxOutput", "Softmax", "SoftmaxActivation")
-def _softmax_layer(node: Node) -> Any:
-    """Its label and most of its attributes are for the loss."""
+def _softmax_layer(node: MxnetNode) -> Any:
+    """Convert an output layer to its softmax. Its label and most of its attributes matter only to the loss."""
     node.ignore("grad_scale", "ignore_label", "use_ignore", "normalization", "out_grad", "smooth_alpha")
     x, by_channel, along_last = node.inputs[0], node.flag("multi_output"), node.flag("preserve_shape")
     if by_channel or node.text("mode", "instance") == "channel":
@@ -208,7 +208,7 @@ def _softmax_layer(node: Node) -> Any:
 
 
 @reads("LinearRegressionOutput", "MAERegressionOutput", "LogisticRegressionOutput")
-def _regression(node: Node) -> Any:
+def _regression(node: MxnetNode) -> Any:
     node.ignore("grad_scale")
     x: Value = node.inputs[0]
     return elementwise.sigmoid(x) if node.op.startswith("Logistic") else build(Expect(), x=x)

@@ -1,4 +1,7 @@
-"""A node of a symbol as its converter sees it. Attributes are strings, which are matched and never evaluated."""
+"""The interface between the MXNet reader and its converters, which register themselves with `reads`.
+
+A node's attributes are strings. They are parsed, and never evaluated.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -7,18 +10,22 @@ from typing import Any, TypeAlias
 from voxelith.errors import ModelError
 from voxelith.functional.values import Value
 
-Converter: TypeAlias = Callable[["Node"], Value | Sequence[Value]]
+Converter: TypeAlias = Callable[["MxnetNode"], Value | Sequence[Value]]
 
 CONVERTERS: dict[str, Converter] = {}
 
 _REQUIRED: Any = object()
-_NOTHING = ("None", "()", "[]", "")
+_UNSET_TEXTS = ("None", "()", "[]", "")
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 # These steer MXNet's optimiser, devices or kernels, and change no result.
-_HARMLESS = re.compile(r"__.*__|.*(lr_mult|wd_mult|ctx_group|mirror_stage|force_mirroring)|cudnn_.*|workspace|num_args")
+_IRRELEVANT_ATTRIBUTES = re.compile(
+    r"__.*__|.*(lr_mult|wd_mult|ctx_group|mirror_stage|force_mirroring)|cudnn_.*|workspace|num_args"
+)
 
 
 def reads(*ops: str) -> Callable[[Converter], Converter]:
+    """Register a function as the converter of these MXNet ops."""
+
     def register(converter: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(ops, converter))
         return converter
@@ -26,9 +33,11 @@ def reads(*ops: str) -> Callable[[Converter], Converter]:
     return register
 
 
-class Node:
+class MxnetNode:
+    """A node's inputs and attributes. It tracks which attributes were read, so that none is ignored silently."""
+
     def __init__(self, op: str, attributes: Mapping[str, str], inputs: Sequence[Value] = (), version: int = 0) -> None:
-        """`version` is MXNet's, as in 10901 for 1.9.1."""
+        """`version` is that of the MXNet that saved the file, as in 10901 for 1.9.1."""
         self.op, self.inputs, self.version = op, list(inputs), version
         self._attributes, self._unread = attributes, set(attributes)
 
@@ -54,7 +63,7 @@ class Node:
         return self._parse(name, default, _integer)
 
     def integers(self, name: str, default: Any = _REQUIRED) -> Any:
-        """A tuple, in which None may stand."""
+        """Parse a tuple of integers, any of which may be None."""
 
         def parse(text: str) -> tuple[int | None, ...]:
             items = [item.strip() for item in text.strip("()[] ").removesuffix(",").split(",")]
@@ -67,12 +76,15 @@ class Node:
 
     def check_all_read(self) -> None:
         for name in sorted(self._unread):
-            if not _HARMLESS.fullmatch(name) and (text := self._attributes[name]) not in (*_NOTHING, "False"):
+            if not _IRRELEVANT_ATTRIBUTES.fullmatch(name) and (text := self._attributes[name]) not in (
+                *_UNSET_TEXTS,
+                "False",
+            ):
                 raise ModelError(f"Voxelith lacks its {name}={text[:80]}.")
 
     def _parse(self, name: str, default: Any, parse: Callable[[str], Any]) -> Any:
         self.ignore(name)
-        if (text := self._attributes.get(name, "").strip()) in _NOTHING:
+        if (text := self._attributes.get(name, "").strip()) in _UNSET_TEXTS:
             if default is _REQUIRED:
                 raise ModelError(f"it lacks the attribute {name!r}.")
             return default
@@ -83,4 +95,4 @@ class Node:
 
 
 def _integer(text: str) -> int:
-    return int(text.removesuffix("L"))  # Python 2 wrote that after some.
+    return int(text.removesuffix("L"))  # Python 2 wrote an L after a long integer.

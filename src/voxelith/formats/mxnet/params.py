@@ -1,4 +1,7 @@
-"""A .params file: little-endian, with no padding. Every count is checked against the bytes that are left."""
+"""The parser for MXNet's .params files, which hold a list of arrays and then their names.
+
+The format is little-endian, with no padding. Every count is checked against the bytes that are left.
+"""
 
 import math
 import struct
@@ -13,17 +16,18 @@ from voxelith.shapes.limits import MOST_AXES
 DTYPES = dict(enumerate(["float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"]))
 DTYPES |= {8: "int16", 9: "uint16", 10: "uint32", 11: "uint64", 12: "bfloat16"}
 
-_LIST = 0x112
-# An array begins with its version: 1 has no storage field, and from 3 on rank 0 is a scalar. Before 1, with its rank.
+_LIST_MAGIC = 0x112
+# An array begins with the magic number of its version, or in the oldest files with its rank.
+# Version 1 has no storage field, and from version 3 on rank 0 is a scalar.
 _VERSIONS = {0xF993FAC8: 1, 0xF993FAC9: 2, 0xF993FACA: 3}
 
 
 def parse_params(data: bytes) -> dict[str, Array]:
-    """By name, without 'arg:' or 'aux:'. An array that holds nothing is left out."""
-    stream = _Stream(data)
-    if len(data) < 24 or stream.numbers("QQ")[0] != _LIST:
+    """Return the arrays by name, without the prefix 'arg:' or 'aux:'. Uninitialised arrays are left out."""
+    stream = _ByteReader(data)
+    if len(data) < 24 or stream.numbers("QQ")[0] != _LIST_MAGIC:
         raise ModelError("it is not an MXNet .params file.")
-    arrays = [_array(stream) for _ in range(stream.count())]
+    arrays = [_read_array(stream) for _ in range(stream.count())]
     names = [bytes(stream.take(stream.count())).decode() for _ in range(stream.count())]
     if len(names) != len(arrays):
         raise ModelError(f"it has {len(arrays)} arrays and {len(names)} names.")
@@ -35,7 +39,7 @@ def parse_params(data: bytes) -> dict[str, Array]:
     return {name: array for name, array in named.items() if array is not None}
 
 
-class _Stream:
+class _ByteReader:
     def __init__(self, data: bytes) -> None:
         self._rest = memoryview(data)
 
@@ -56,7 +60,8 @@ class _Stream:
         return int(self.numbers("Q")[0])
 
 
-def _array(stream: _Stream) -> Array | None:
+def _read_array(stream: _ByteReader) -> Array | None:
+    """Read the next array, or return None if it was saved uninitialised."""
     (first,) = stream.numbers("I")
     version = _VERSIONS.get(first, 0)
     if version >= 2 and stream.numbers("i") != (0,):
@@ -69,7 +74,7 @@ def _array(stream: _Stream) -> Array | None:
     shape = stream.numbers(f"{rank}{'q' if version else 'I'}")
     if version == 3 and -1 in shape:
         return None
-    *_, code = stream.numbers("3i")  # after the device, which plays no part
+    *_, code = stream.numbers("3i")  # The dtype's code follows the device, which is ignored.
     if code not in DTYPES or min(shape, default=0) < 0:
         raise ModelError(f"it is damaged: an array has the shape {shape} and the dtype code {code}.")
     dtype = parse_dtype("an array", DTYPES[code])

@@ -1,4 +1,7 @@
-"""From a checkpoint to a graph."""
+"""Reads an MXNet checkpoint into a graph, by calling the converter of each node in the file's order.
+
+A variable becomes a parameter if the .params file has an array of its name, and otherwise an input.
+"""
 
 import json
 import re
@@ -10,13 +13,13 @@ from voxelith import ir
 from voxelith.errors import ModelError, ModelShapeError
 from voxelith.formats.common import blaming, check_operators, checked_graph, name_result, read_bytes
 from voxelith.formats.mxnet import layers, tensors
-from voxelith.formats.mxnet.node import CONVERTERS, Node
+from voxelith.formats.mxnet.node import CONVERTERS, MxnetNode
 from voxelith.formats.mxnet.params import DTYPES, parse_params
 from voxelith.functional.values import Value, input
 from voxelith.shapes.dtypes import Array
 
-_FAMILIES = (layers, tensors)  # Importing them registers them.
-_MOST_BYTES = 1 << 26  # of a symbol, which holds no weights
+_CONVERTER_MODULES = (layers, tensors)  # Importing them registers their converters.
+_MOST_BYTES = 1 << 26  # in the JSON file, which holds no weights
 
 
 def read_checkpoint(path: Path, params: Path | None, any_size: bool) -> ir.Graph:
@@ -37,16 +40,17 @@ def read_checkpoint(path: Path, params: Path | None, any_size: bool) -> ir.Graph
     with blaming(f"Cannot use the model {str(path)!r}"):
         if arrays and not any(node["name"] in arrays for node in symbol["nodes"]):
             raise ModelError(f"none of the arrays in {str(params)!r}, such as {next(iter(arrays))!r}, is for it.")
-        return _Reader(symbol, arrays, any_size).graph()
+        return _SymbolReader(symbol, arrays, any_size).graph()
 
 
 def _latest_params(path: Path) -> Path | None:
+    """Return the .params file of the latest epoch beside the symbol, if there is one."""
     pattern = re.compile(re.escape(path.stem.removesuffix("-symbol")) + r"(?:-(\d+))?\.params")
     epochs = {int(match[1] or -1): file for file in path.parent.iterdir() if (match := pattern.fullmatch(file.name))}
     return epochs[max(epochs)] if epochs else None
 
 
-class _Reader:
+class _SymbolReader:
     def __init__(self, symbol: dict[str, Any], arrays: Mapping[str, Array], any_size: bool) -> None:
         self._symbol, self._arrays, self._any_size = symbol, arrays, any_size
         self._version = int(symbol.get("attrs", {}).get("mxnet_version", ["int", 0])[1])
@@ -67,30 +71,31 @@ class _Reader:
 
     def _read(self, entry: dict[str, Any]) -> list[Value]:
         name, op = entry["name"], entry["op"]
-        attributes = {**entry.get("param", {}), **entry.get("attr", {}), **entry.get("attrs", {})}  # by MXNet's age
+        # Different versions of MXNet use different keys.
+        attributes = {**entry.get("param", {}), **entry.get("attr", {}), **entry.get("attrs", {})}
         if not name or not all(isinstance(text, str) for text in (name, *attributes.values())):
             raise ModelError("its name and attributes must be strings.")
         if op == "null":
-            return [self._variable(name, Node(op, attributes))]
+            return [self._variable(name, MxnetNode(op, attributes))]
         inputs = list(map(self._look_up, entry["inputs"]))
         if op.startswith("BatchNorm") and len(inputs) == 3:  # The oldest files leave the statistics implicit.
-            inputs += [self._variable(f"{name}_moving_{role}", Node("null", {})) for role in ("mean", "var")]
-        results = CONVERTERS[op](node := Node(op, attributes, inputs, self._version))
+            inputs += [self._variable(f"{name}_moving_{role}", MxnetNode("null", {})) for role in ("mean", "var")]
+        results = CONVERTERS[op](node := MxnetNode(op, attributes, inputs, self._version))
         node.check_all_read()
         results = [results] if isinstance(results, Value) else list(results)
         roles = ["output", "mean", "var"] if len(results) == 1 or "Norm" in op else []
         for index, y in enumerate(results):
-            name_result(y, self._unused(f"{name}_{roles[index] if roles else f'output{index}'}"), name)
+            name_result(y, self._unique_name(f"{name}_{roles[index] if roles else f'output{index}'}"), name)
         return results
 
-    def _unused(self, name: str) -> str:
-        """Gluon gives several nodes one name."""
+    def _unique_name(self, name: str) -> str:
+        """Reserve the name, with a suffix if it is taken: Gluon gives several nodes one name."""
         while name in self._names:
             name += f"_{len(self._names)}"
         self._names.add(name)
         return name
 
-    def _variable(self, name: str, node: Node) -> Value:
+    def _variable(self, name: str, node: MxnetNode) -> Value:
         if name not in self._variables:
             sizes = node.integers("__shape__", None)
             shape = sizes and tuple(size if size and size > 0 else None for size in sizes)

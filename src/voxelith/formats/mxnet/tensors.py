@@ -8,7 +8,7 @@ from typing import Any
 from voxelith.arguments import one_of, whole_number
 from voxelith.errors import ModelError
 from voxelith.formats.mxnet.layers import ACTIVATIONS
-from voxelith.formats.mxnet.node import Node, reads
+from voxelith.formats.mxnet.node import MxnetNode, reads
 from voxelith.formats.values import as_sizes, flatten, rank, shape_of
 from voxelith.functional import elementwise as each
 from voxelith.functional import moving, reductions
@@ -37,11 +37,11 @@ _BINARY: list[tuple[Elementwise, str, str, str]] = [
 ]
 
 
-def _register(op: Elementwise, equal: str, broadcasting: str, stem: str) -> None:
+def _register_binary(op: Elementwise, equal: str, broadcasting: str, stem: str) -> None:
     def binary(op: Elementwise, a: Any, b: Any) -> Value:
         return elementwise(op, a=a, b=b)
 
-    def number(node: Node) -> float:
+    def number(node: MxnetNode) -> float:
         node.ignore("is_int")
         return float(node.number("scalar"))
 
@@ -53,7 +53,7 @@ def _register(op: Elementwise, equal: str, broadcasting: str, stem: str) -> None
 
 
 for _forms in _BINARY:
-    _register(*_forms)
+    _register_binary(*_forms)
 
 reads(*_UNARY)(lambda node: _UNARY[node.op](node.x))
 reads("Cast", "cast", "amp_cast")(lambda node: each.cast(node.x, node.text("dtype")))
@@ -78,7 +78,7 @@ reads("slice_axis")(
 
 
 @reads("add_n", "ElementWiseSum")
-def _sum(node: Node) -> Any:
+def _sum(node: MxnetNode) -> Any:
     def add(*terms: Value) -> Value:
         return reduce(lambda a, b: elementwise(arithmetic.Add(broadcasts=False), a=a, b=b), terms)
 
@@ -86,7 +86,7 @@ def _sum(node: Node) -> Any:
 
 
 @reads(*_REDUCTIONS)
-def _reduce(node: Node) -> Any:
+def _reduce(node: MxnetNode) -> Any:
     axes = node.integers("axis", None)
     if node.flag("exclude") and axes:
         if not all(-rank(node.x) <= axis < rank(node.x) for axis in axes):
@@ -97,14 +97,14 @@ def _reduce(node: Node) -> Any:
 
 
 @reads("SliceChannel", "split")
-def _split(node: Node) -> Any:
+def _split(node: MxnetNode) -> Any:
     axis = node.integer("axis", 1)
     parts = moving.split(node.x, dim=axis, parts=node.integer("num_outputs"))
     return [moving.squeeze(part, axis) for part in parts] if node.flag("squeeze_axis") else parts
 
 
 @reads("Pad", "pad")
-def _pad(node: Node) -> Any:
+def _pad(node: MxnetNode) -> Any:
     mode, widths = (
         one_of(node.op, "mode", node.text("mode"), ("constant", "edge", "reflect")),
         node.integers("pad_width"),
@@ -114,8 +114,8 @@ def _pad(node: Node) -> Any:
 
 
 @reads("Crop")
-def _crop(node: Node) -> Any:
-    """Of the height and width: to those of a second input, or to `h_w`."""
+def _crop(node: MxnetNode) -> Any:
+    """Crop the height and width to those of a second input, or else to `h_w`."""
     x, *like = node.operands(2 if len(node.inputs) == 2 else 1)
     x, *like = (build(Expect((None,) * 4), x=y) if y.shape is None else y for y in (x, *like))
     sizes, offsets, centred = node.integers("h_w", (0, 0)), node.integers("offset", (0, 0)), node.flag("center_crop")
@@ -131,17 +131,20 @@ def _crop(node: Node) -> Any:
 
 
 @reads("Reshape", "reshape")
-def _reshape(node: Node) -> Any:
+def _reshape(node: MxnetNode) -> Any:
     x, codes = node.x, [whole_number(node.op, "a size", code, -4) for code in node.integers("shape")]
     order = -1 if node.flag("reverse") else 1
     if order == 1 and min(codes) >= -1:
         return moving.reshape(x, [code or None for code in codes])
     sizes = [shape_of(x)[axis] for axis in range(rank(x))]
-    return build(Reshape(tuple(_reshaped(iter(codes[::order]), iter(sizes[::order])))[::order]), x=x)
+    return build(Reshape(tuple(_decode_sizes(iter(codes[::order]), iter(sizes[::order])))[::order]), x=x)
 
 
-def _reshaped(codes: Iterator[int], sizes: Iterator[Any]) -> Iterator[Any]:
-    """0 keeps a size, -1 takes what is left, -2 keeps all the rest, -3 joins two, and -4 splits one in two."""
+def _decode_sizes(codes: Iterator[int], sizes: Iterator[Any]) -> Iterator[Any]:
+    """Yield the sizes that MXNet's reshape codes give an input of these sizes.
+
+    0 keeps a size, -1 takes what is left, -2 keeps all the rest, -3 joins two, and -4 splits one in two.
+    """
 
     def following(items: Iterator[Any]) -> Any:
         if (item := next(items, None)) is None:

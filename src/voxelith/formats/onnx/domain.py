@@ -1,4 +1,4 @@
-"""What ONNX cannot say: Voxelith's own operators, and hints on standard ones.
+"""Voxelith's own ONNX domain, for ops that the standard cannot express, and its hints on standard nodes.
 
 A node of this domain is a call of the public function of its name. Its attribute "operands" names the parameters that
 its inputs go to, and "options" holds the other arguments, in JSON. The signatures never change, so neither does this.
@@ -7,7 +7,7 @@ its inputs go to, and "options" holds the other arguments, in JSON. The signatur
 import inspect
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from voxelith import ir
 from voxelith.errors import ModelError
@@ -38,7 +38,16 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+class FunctionCall(NamedTuple):
+    """A call of one of `FUNCTIONS`, as a node of this domain stores it."""
+
+    name: str
+    operands: list[str]  # the parameters that the node's inputs go to
+    options: dict[str, Any]  # the other arguments
+
+
 def read(node: Node) -> Any:
+    """Convert a node of this domain, by calling the public function that it names."""
     function, roles = FUNCTIONS[node.op_type], node["operands"].split()
     arguments = json.loads(node["options"]) | dict(zip(roles, node.inputs, strict=True))
     if unknown := set(arguments) - (set(inspect.signature(function).parameters) - {"out"}):
@@ -48,54 +57,58 @@ def read(node: Node) -> Any:
     return function(**arguments)
 
 
-def as_call(op: ir.Op) -> tuple[str, list[str], dict[str, Any]] | None:
-    """The function's name, its operands' names, and its other arguments."""
+def as_call(op: ir.Op) -> FunctionCall | None:
+    """Return the call of a public function that builds this op, or None if the domain has none."""
     layout = {"layout": "channels_last"} if getattr(op, "channels_last", False) else {}
+    options: dict[str, Any]
     match op:
         case conv.Conv() | conv.ConvTranspose():
             own = ["padding_mode"] if isinstance(op, conv.Conv) else ["output_padding", "output_size"]
-            return (
+            return FunctionCall(
                 op.name,
                 ["x", "weight", "bias"],
                 layout | _window(op.window) | _fields(op, "groups", "algorithm", *own),
             )
         case columns.Unfold() | columns.Fold():
             size = {"output_size": op.size} if isinstance(op, columns.Fold) else {}
-            return op.name, ["x"], layout | _window(op.window) | {"kernel_size": op.kernel} | size
+            return FunctionCall(op.name, ["x"], layout | _window(op.window) | {"kernel_size": op.kernel} | size)
         case blocks.DepthToSpace() | blocks.SpaceToDepth():
-            return op.name, ["x"], layout | {"block_size": op.block, "mode": "DCR" if op.blocks_first else "CRD"}
+            options = {"block_size": op.block, "mode": "DCR" if op.blocks_first else "CRD"}
+            return FunctionCall(op.name, ["x"], layout | options)
         case pad.Pad():
-            return (
+            return FunctionCall(
                 op.name,
                 ["x"],
                 layout | {"padding": op.pads, "mode": op.mode, "value": op.value.value, "dim": op.axes},
             )
         case dropout.Dropout():
-            return op.name, ["x"], _fields(op, "p", "training", "seed")
+            return FunctionCall(op.name, ["x"], _fields(op, "p", "training", "seed"))
         case norm.BatchNorm():
             rule = {"momentum": op.rate} if op.unbiased else {"momentum": 1 - op.rate, "convention": "onnx"}
-            return (
+            return FunctionCall(
                 op.name,
-                [*_normed(op), "running_mean", "running_var"],
+                [*_norm_operands(op), "running_mean", "running_var"],
                 _fields(op, "training", "eps") | rule | {"dim": op.axis},
             )
         case norm.GroupNorm():
-            return op.name, _normed(op), layout | _fields(op, "eps", "per_group") | {"num_groups": op.groups}
+            options = _fields(op, "eps", "per_group") | {"num_groups": op.groups}
+            return FunctionCall(op.name, _norm_operands(op), layout | options)
         case pool.MaxPool() | pool.AvgPool() | pool.SumPool() | pool.LpPool():
-            name, options = _pool(op)
-            return name, ["x"], layout | options
+            name, options = _pool_call(op)
+            return FunctionCall(name, ["x"], layout | options)
         case resize.Resize():
             mode = {"nearest_mode": op.rounding} if op.rounding else {"mode": "linear"}
-            return op.name, ["x"], layout | mode | _fields(op, "size", "coordinates") | {"scale_factor": op.scale}
+            options = mode | _fields(op, "size", "coordinates") | {"scale_factor": op.scale}
+            return FunctionCall(op.name, ["x"], layout | options)
         case roi.Roi():
             options = {"output_size": op.size, "spatial_scale": op.scale}
             options["bad_batch"] = "zeros" if op.skips_bad_batch else "error"
             if isinstance(op, roi.RoiAlign):
                 options |= _fields(op, "aligned", "mode", "position_sensitive") | {"sampling_ratio": op.samples}
-            return op.name, ["x", "boxes"], layout | options
+            return FunctionCall(op.name, ["x", "boxes"], layout | options)
         case reduce.ArgExtreme() | norm.Variance():
             correction = _fields(op, "correction") if isinstance(op, norm.Variance) else {}
-            return op.name, ["x"], {"dim": op.axes, "keepdim": op.keep_axes} | correction
+            return FunctionCall(op.name, ["x"], {"dim": op.axes, "keepdim": op.keep_axes} | correction)
     return None
 
 
@@ -107,11 +120,11 @@ def _window(window: Window) -> dict[str, Any]:
     return dict(vars(window))
 
 
-def _normed(op: norm.Norm) -> list[str]:
+def _norm_operands(op: norm.Norm) -> list[str]:
     return ["x", *["weight"] * op.scales, *["bias"] * op.shifts]
 
 
-def _pool(op: pool.MaxPool | pool.AvgPool | pool.SumPool | pool.LpPool) -> tuple[str, dict[str, Any]]:
+def _pool_call(op: pool.MaxPool | pool.AvgPool | pool.SumPool | pool.LpPool) -> tuple[str, dict[str, Any]]:
     options: dict[str, Any] = {"return_indices": op.indices} if isinstance(op, pool.MaxPool) else {}
     if isinstance(op, pool.LpPool):
         options = {"norm_type": op.p, "absolute": not op.signed}

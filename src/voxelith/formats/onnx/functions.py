@@ -15,7 +15,7 @@ from voxelith.ir.graph import check_node_count
 def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return the model without calls, or the same one if it has none."""
     bodies = {(f.domain, f.name, f.overload): list(all_nodes(f)) for f in model.functions}
-    if not any(_callee(node) in bodies for node in all_nodes(model.graph)):
+    if not any(_callee_key(node) in bodies for node in all_nodes(model.graph)):
         return model
     _check_size(model, bodies)
     model = copy.deepcopy(model)
@@ -27,7 +27,7 @@ def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
         raise ModelError(f"its local functions cannot be inlined: {error}") from error
 
 
-def _callee(node: onnx.NodeProto) -> tuple[str, str, str]:
+def _callee_key(node: onnx.NodeProto) -> tuple[str, str, str]:
     return node.domain, node.op_type, node.overload
 
 
@@ -38,7 +38,7 @@ def _spell_out_defaults(model: onnx.ModelProto) -> None:
     """
     defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
     for node in [*all_nodes(model.graph), *(node for f in model.functions for node in all_nodes(f))]:
-        for default in defaults.get(_callee(node), ()):
+        for default in defaults.get(_callee_key(node), ()):
             node.attribute.insert(0, default)
 
 
@@ -67,12 +67,12 @@ def _check_size(model: onnx.ModelProto, bodies: dict[tuple[str, str, str], list[
     sizes: dict[tuple[str, str, str], int] = {}
 
     def size(nodes: Iterable[onnx.NodeProto]) -> int:
-        return sum(1 + sizes.get(_callee(node), 0) for node in nodes)
+        return sum(1 + sizes.get(_callee_key(node), 0) for node in nodes)
 
     attributes = (attribute for body in bodies.values() for node in body for attribute in node.attribute)
     if any(attribute.ref_attr_name and attribute.type == attribute.GRAPH for attribute in attributes):
         raise ModelError("one of its functions takes a graph as an attribute, which Voxelith lacks.")
-    calls = {name: bodies.keys() & map(_callee, body) for name, body in bodies.items()}
+    calls = {name: bodies.keys() & map(_callee_key, body) for name, body in bodies.items()}
     try:
         for name in TopologicalSorter(calls).static_order():
             sizes[name] = size(bodies[name])

@@ -1,4 +1,7 @@
-"""An ONNX node as its converter sees it."""
+"""The interface between the ONNX reader and its converters, which register themselves with `reads`.
+
+A converter takes a `Node`, whose inputs are graph values already, and returns the values of its outputs.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +14,7 @@ import onnx
 
 from voxelith import ir
 from voxelith.errors import ModelError
-from voxelith.formats.values import MOST_FOLDED, as_sizes, contents
+from voxelith.formats.values import MOST_FOLDED, as_sizes, constant_value
 from voxelith.functional.values import Value
 from voxelith.functional.widening import in_float32
 from voxelith.shapes import Shape
@@ -25,6 +28,8 @@ _LONGEST_LIST = 1 << 16  # of sizes or axes. A split has the longest, with a siz
 
 
 def reads(*op_types: str) -> Callable[[Converter], Converter]:
+    """Register a function as the converter of these ONNX operators."""
+
     def register(converter: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(op_types, converter))
         return converter
@@ -46,28 +51,33 @@ def rounding_once(converter: Callable[["Node"], Any]) -> Converter:
 
 
 class NotConstant(ModelError):
-    inputs: frozenset[str] = frozenset()  # those of the graph that it depends on
+    """An operator needs the contents of an input, and they cannot be computed while the model is read."""
+
+    inputs: frozenset[str] = frozenset()  # the inputs of the graph that those contents depend on
 
 
 @dataclass
 class Source:
-    """What holds for a whole model."""
+    """The facts about a whole model that its converters need."""
 
     opset: int
-    is_own: bool  # Voxelith saved it.
-    # With `any_size`, each value's shape at the size that the model declares.
+    is_own: bool  # whether Voxelith saved it
+    # Under `any_size`, this has each value's shape at the input size that the model declares.
     declared: Mapping[str, Shape] = field(default_factory=dict)
-    computed: int = 0  # elements, of the constants that the file does not hold
+    computed: int = 0  # the elements of the constants that have been computed so far
 
-    def compute(self, elements: int) -> None:
-        """Before such a constant is made."""
+    def count_computed(self, elements: int) -> None:
+        """Count a constant that is about to be computed, and raise if that would pass the limit."""
         self.computed += elements
         if self.computed > MOST_FOLDED:
             raise ModelError(f"the model would compute {self.computed:,} constants, and the limit is {MOST_FOLDED:,}.")
 
 
 class Node:
-    """Attributes have the defaults of the operator's schema. One that no converter reads cannot pass unnoticed."""
+    """An ONNX node's inputs and attributes, checked against the operator's schema.
+
+    Attributes have the schema's defaults. The node tracks which were read, so that none is ignored silently.
+    """
 
     def __init__(
         self, proto: onnx.NodeProto, inputs: Sequence[Value | None], outputs: Sequence[str], wanted: int, source: Source
@@ -129,10 +139,10 @@ class Node:
                 raise ModelError(f"Voxelith lacks its {name}={str(value)[:80]}.")
 
     def array(self, index: int) -> Array | None:
-        """The contents of an input that must not depend on the model's inputs. None if it is left out."""
+        """Return the contents of an input that must be a constant, or None if the input is left out."""
         if index >= len(self.inputs) or self.inputs[index] is None:
             return None
-        if (data := contents(self.inputs[index])) is None:
+        if (data := constant_value(self.inputs[index])) is None:
             behind = ir.Graph([self.inputs[index]._value]).inputs
             error = NotConstant(f"its input {self.inputs[index].name!r} must be a constant, or follow from shapes.")
             error.inputs = frozenset(str(x.name) for x in behind)
@@ -140,7 +150,7 @@ class Node:
         return data
 
     def sizes(self, index: int, attribute: str = "") -> Any:
-        """A list of numbers and slots, from an input, or from the attribute that older opsets have instead."""
+        """Return a list of numbers and slots from an input, or from the attribute that older opsets have instead."""
         if attribute in self._given or index >= len(self.inputs) or self.inputs[index] is None:
             return self[attribute]
         return as_sizes(self.inputs[index]) or _as_list(self.array(index))
@@ -150,6 +160,7 @@ class Node:
         return None if given is None else _as_list(given)
 
     def declared_shape(self, x: Value) -> Shape:
+        """Return x's shape at the input size that the model declares, even under `any_size`."""
         return self.source.declared.get(str(x.name), x.shape)
 
 
@@ -165,7 +176,7 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
 
 
 def as_written(number: float) -> float:
-    """The number that was most likely rounded to this float32: 1e-5, or a third."""
+    """Return the number that was most likely rounded to this float32, such as 1e-5 or a third."""
     if not math.isfinite(number):
         return number
     simple = float(Fraction(number).limit_denominator(1000))

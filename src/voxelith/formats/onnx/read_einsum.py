@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.node import Node, reads
-from voxelith.formats.onnx.read_elementwise import exactly
+from voxelith.formats.onnx.read_elementwise import widen_integers
 from voxelith.formats.values import as_sizes, rank, shape_of, with_dtype
 from voxelith.functional import convolution, moving, reductions
 from voxelith.functional.values import Value, build
@@ -19,24 +19,27 @@ _Label: TypeAlias = str | int  # a letter, or the place of an axis in an ellipsi
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
-class _Term(NamedTuple):
+class _Labelled(NamedTuple):
+    """An operand or a partial result, with a label for each axis."""
+
     x: Any
     labels: Sequence[_Label]
 
-    def only(self, kept: Collection[_Label]) -> "_Term":
+    def summed_to(self, kept: Collection[_Label]) -> "_Labelled":
+        """Sum over every axis whose label is not kept."""
         summed = [axis for axis, label in enumerate(self.labels) if label not in kept]
-        return _Term(reductions.sum(self.x, summed), [n for n in self.labels if n in kept]) if summed else self
+        return _Labelled(reductions.sum(self.x, summed), [n for n in self.labels if n in kept]) if summed else self
 
     def ordered(self, labels: Sequence[_Label]) -> Any:
         return self.x if labels == self.labels else moving.transpose(self.x, list(map(self.labels.index, labels)))
 
     def sizes(self, *groups: Sequence[_Label]) -> list[Any]:
-        """The product of each group's sizes."""
+        """Return the product of the sizes in each group of labels."""
         parts = ([shape_of(self.x)[self.labels.index(label)] for label in group] for group in groups)
         return [as_sizes(math.prod(part[1:], start=part[0]))[0] if part else 1 for part in parts]
 
-    def stretched(self, other: "_Term", labels: Collection[_Label]) -> "_Term":
-        """To the other's sizes on those axes. Once they are one axis, only the product of their sizes is checked."""
+    def broadcast_with(self, other: "_Labelled", labels: Collection[_Label]) -> "_Labelled":
+        """Broadcast these axes to the other's sizes. Once they are merged, only their product could be checked."""
         shape = [1] * len(self.labels)
         for label in labels:
             axis = self.labels.index(label)
@@ -44,7 +47,9 @@ class _Term(NamedTuple):
             if own is None or own != theirs:
                 (shape[axis],) = other.sizes([label])
         return (
-            self if set(shape) <= {1} else _Term(build(Broadcast(tuple(shape), both_ways=True), x=self.x), self.labels)
+            self
+            if set(shape) <= {1}
+            else _Labelled(build(Broadcast(tuple(shape), both_ways=True), x=self.x), self.labels)
         )
 
     def as_matrices(self, batch: Sequence[_Label], rows: Sequence[_Label], columns: Sequence[_Label]) -> Any:
@@ -59,7 +64,7 @@ def _einsum(node: Node) -> Value:
     left, arrow, right = node["equation"].replace(" ", "").partition("->")
     if len(texts := left.split(",")) != len(node.inputs):
         raise ModelError(f"its equation has {len(texts)} terms, for {len(node.inputs)} inputs.")
-    terms = [_Term(exactly(x), _labels(text, rank(x))) for x, text in zip(node.inputs, texts, strict=True)]
+    terms = [_Labelled(widen_integers(x), _labels(text, rank(x))) for x, text in zip(node.inputs, texts, strict=True)]
     counts = Counter(label for term in terms for label in term.labels)
     if not arrow:
         right = "..." + "".join(sorted(n for n, count in counts.items() if isinstance(n, str) and count == 1))
@@ -72,7 +77,7 @@ def _einsum(node: Node) -> Value:
         while rest:
             term, *rest = rest
             total = _contract(total, term, {*result, *(label for later in rest for label in later.labels)})
-        return total.only(result).ordered(result)
+        return total.summed_to(result).ordered(result)
 
     # A single sum or matrix product rounds only once as it is, and is quicker on halves.
     sums_first = any(count == 1 and label not in result for label, count in counts.items())
@@ -92,14 +97,15 @@ def _labels(text: str, axes: int) -> list[_Label]:
     return [*before, *range(-spanned, 0), *after]
 
 
-def _contract(a: _Term, b: _Term, kept: Collection[_Label]) -> _Term:
-    a, b = a.only([*kept, *b.labels]), b.only([*kept, *a.labels])
+def _contract(a: _Labelled, b: _Labelled, kept: Collection[_Label]) -> _Labelled:
+    """Multiply two operands by one batched matrix product, and sum over the labels that are not kept."""
+    a, b = a.summed_to([*kept, *b.labels]), b.summed_to([*kept, *a.labels])
     shared = [label for label in a.labels if label in b.labels]
     batch, inner = [n for n in shared if n in kept], [n for n in shared if n not in kept]
     rows, columns = ([label for label in term.labels if label not in shared] for term in (a, b))
-    a, b = a.stretched(b, inner), b.stretched(a, inner)
+    a, b = a.broadcast_with(b, inner), b.broadcast_with(a, inner)
     y = convolution.matmul(a.as_matrices(batch, rows, inner), b.as_matrices(batch, inner, columns))
     if not len(rows) == len(columns) == 1:
         sizes = [*a.sizes(*zip(rows)), *b.sizes(*zip(columns))]
         y = build(Reshape((*[None] * len(batch), *sizes)), x=y)
-    return _Term(y, [*batch, *rows, *columns])
+    return _Labelled(y, [*batch, *rows, *columns])

@@ -10,7 +10,7 @@ import onnx
 from voxelith.arguments import axis_numbers
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.node import Node, reads, rounding_once
-from voxelith.formats.onnx.read_norms import with_affine
+from voxelith.formats.onnx.read_norms import fold_into_group_norm
 from voxelith.formats.values import inputs_of, op_of, rank, shape_of, with_dtype
 from voxelith.functional import elementwise as each
 from voxelith.functional import moving, reductions
@@ -42,7 +42,7 @@ _UNARY: dict[str, Callable[[Value], Any]] = {
     "Sqrt": each.sqrt,
     "Tanh": each.tanh,
 }
-_FOLDS: dict[str, Elementwise] = {
+_PAIRWISE: dict[str, Elementwise] = {
     "And": arithmetic.Multiply(),
     "Equal": arithmetic.Equal(),
     "Greater": arithmetic.Greater(),
@@ -59,15 +59,15 @@ _FOLDS: dict[str, Elementwise] = {
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "ReduceL1": lambda x, *how: reductions.sum(abs(x), *how),
     "ReduceL2": lambda x, *how: _euclidean_norm(x, *how),
-    "ReduceLogSumExp": lambda x, *how: in_float32(lambda wide: _log_sum_exp(exactly(wide), *how), [x]),
+    "ReduceLogSumExp": lambda x, *how: in_float32(lambda wide: _log_sum_exp(widen_integers(wide), *how), [x]),
     "ReduceMax": reductions.amax,
-    "ReduceMean": lambda x, *how: reductions.mean(exactly(x), *how),
+    "ReduceMean": lambda x, *how: reductions.mean(widen_integers(x), *how),
     "ReduceMin": reductions.amin,
     "ReduceProd": reductions.prod,
     "ReduceSum": reductions.sum,
     "ReduceSumSquare": lambda x, *how: in_float32(lambda wide: reductions.sum(wide * wide, *how), [x]),
 }
-# These are read as several ops.
+# Each of these operators is built from several ops.
 _FORMULAS: dict[str, Callable[[Node], Any]] = {
     "Celu": lambda node: each.elu(node.x / node["alpha"]) * node["alpha"],
     "HardSigmoid": lambda node: each.clip(node.x * node.number("alpha") + node.number("beta"), 0, 1),
@@ -83,12 +83,14 @@ reads(*_FORMULAS)(rounding_once(lambda node: _FORMULAS[node.op_type](node)))
 reads("Elu")(lambda node: each.elu(node.x, node.number("alpha")))
 reads("Gelu")(lambda node: each.gelu(node.x, node["approximate"]))
 reads("LeakyRelu")(lambda node: each.leaky_relu(node.x, node.number("alpha")))
-reads("Pow")(lambda node: with_dtype(_apply(arithmetic.Power(), _base(*node.inputs), node.inputs[1]), node.x.dtype))
+reads("Pow")(
+    lambda node: with_dtype(_apply(arithmetic.Power(), _power_base(*node.inputs), node.inputs[1]), node.x.dtype)
+)
 reads("Where")(lambda node: each.where(*node.inputs))
 
 
 def _apply(op: Elementwise, *operands: Any) -> Value:
-    """A lone constant beside a tensor of its dtype becomes a number in the op."""
+    """Apply an elementwise op. A scalar constant beside a tensor of its dtype becomes a number in the op."""
     tensors = [x for x in operands if isinstance(x, Value) and not (isinstance(op_of(x), Constant) and x.shape == ())]
 
     def plain(x: Any) -> Any:
@@ -102,26 +104,26 @@ def is_integer(x: Value) -> bool:
     return x.dtype is not None and not is_float(x.dtype)
 
 
-def exactly(x: Value) -> Any:
-    """Integers would be computed in float32."""
+def widen_integers(x: Value) -> Any:
+    """Cast integers to float64. An op that works on floats would compute them in float32, and lose digits."""
     return each.cast(x, FLOAT64) if is_integer(x) else x
 
 
-def _base(x: Value, exponent: Value) -> Any:
-    return x if is_integer(exponent) else exactly(x)
+def _power_base(x: Value, exponent: Value) -> Any:
+    return x if is_integer(exponent) else widen_integers(x)
 
 
-@reads(*_FOLDS)
-def _fold(node: Node) -> Any:
-    def fold(*operands: Value) -> Value:
-        return reduce(partial(_apply, _FOLDS[node.op_type]), operands)
+@reads(*_PAIRWISE)
+def _pairwise(node: Node) -> Any:
+    def combine(*operands: Value) -> Value:
+        return reduce(partial(_apply, _PAIRWISE[node.op_type]), operands)
 
-    return in_float32(fold, node.inputs) if len(node.inputs) > 2 else fold(*node.inputs)
+    return in_float32(combine, node.inputs) if len(node.inputs) > 2 else combine(*node.inputs)
 
 
 @reads("Add")
 def _add(node: Node) -> Value:
-    norm = with_affine(node, "shifts")
+    norm = fold_into_group_norm(node, "shifts")
     return _apply(arithmetic.Add(), *node.inputs) if norm is None else norm
 
 
@@ -130,7 +132,7 @@ def _multiply(node: Node) -> Any:
     for x, gate in (node.inputs, node.inputs[::-1]):
         if op_of(gate) == activation.Sigmoid() and inputs_of(gate)[0]._value is x._value:
             return each.silu(x)
-    norm = with_affine(node, "scales")
+    norm = fold_into_group_norm(node, "scales")
     return _apply(arithmetic.Multiply(), *node.inputs) if norm is None else norm
 
 
@@ -199,7 +201,7 @@ def _reduce(node: Node) -> Any:
 
 
 @reads("ArgMax", "ArgMin")
-def _position(node: Node) -> Any:
+def _arg_extreme(node: Node) -> Any:
     find, axis = reductions.argmax if node.op_type == "ArgMax" else reductions.argmin, node["axis"]
     if not node["select_last_index"]:
         return find(node.x, axis, bool(node["keepdims"]))

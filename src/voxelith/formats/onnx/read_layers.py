@@ -9,7 +9,7 @@ from voxelith.arguments import one_of
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.domain import FOLLOWS_MODE, SKIPS_BAD_BATCH
 from voxelith.formats.onnx.node import Node, as_written, reads, rounding_once
-from voxelith.formats.onnx.read_elementwise import exactly, is_integer
+from voxelith.formats.onnx.read_elementwise import is_integer, widen_integers
 from voxelith.formats.values import as_sizes, fixed, joint_softmax, rank, shape_of, with_dtype
 from voxelith.functional import convolution, elementwise, moving, norms, pooling
 from voxelith.functional.values import build
@@ -20,7 +20,7 @@ from voxelith.ops.sizes import Slot, is_shape_of
 from voxelith.ops.views import Broadcast, Expect
 from voxelith.ops.window import channel_order
 
-reads("MatMul")(lambda node: with_dtype(convolution.matmul(*map(exactly, node.inputs)), node.x.dtype))
+reads("MatMul")(lambda node: with_dtype(convolution.matmul(*map(widen_integers, node.inputs)), node.x.dtype))
 
 
 @reads("Gemm")
@@ -40,7 +40,7 @@ def _scaled_gemm(node: Node) -> Any:
 
 def _gemm_factors(node: Node) -> tuple[Any, Any]:
     """Return the first two inputs as `linear` takes them."""
-    a, b = exactly(node.x), exactly(node.inputs[1])
+    a, b = widen_integers(node.x), widen_integers(node.inputs[1])
     a = moving.transpose(a, -1, -2) if node["transA"] and len(a.shape or ()) != 1 else a
     return a, b if node["transB"] else moving.transpose(b, (1, 0))
 
@@ -102,9 +102,9 @@ def _resize(node: Node) -> Any:
     coordinates = one_of("Resize", "its coordinates", node["coordinate_transformation_mode"], COORDINATES)
     rounding = one_of("Resize", "nearest_mode", node["nearest_mode"], ROUNDINGS)
     by_size = node.inputs[3] is not None and node.inputs[3].shape != (0,)
-    targets = _targets(node, by_size)
+    targets = _resize_targets(node, by_size)
     added: tuple[int, ...]
-    # Ours keeps a batch and a channel axis, which an array of few axes can be given.
+    # Voxelith's resize leaves a batch and a channel axis alone. An array of up to three axes can be given both.
     if channels := [
         axis for axis in (1, rank(x) - 1) if rank(x) >= 3 and not any(targets[a].changes for a in (0, axis))
     ]:
@@ -118,30 +118,32 @@ def _resize(node: Node) -> Any:
     op = Resize(values if by_size else None, None if by_size else values, coordinates, rounding if is_nearest else None)
     y = build(replace(op, channels_last=axis != 1), x=moving.expand_dims(x, added) if added else x)
     y = moving.squeeze(y, added) if added else y
-    if doubtful := {a: targets[a].value for a in range(rank(x)) if a not in spatial and targets[a].changes is None}:
+    if unverified := {a: targets[a].value for a in range(rank(x)) if a not in spatial and targets[a].changes is None}:
         if not by_size:
             raise ModelError("Voxelith needs to know that the scales of its batch and channels are 1.")
-        y = build(Expect(tuple(map(doubtful.get, range(rank(x))))), x=y)
+        y = build(Expect(tuple(map(unverified.get, range(rank(x))))), x=y)
     return y
 
 
-class _Target(NamedTuple):
+class _ResizeTarget(NamedTuple):
+    """What a Resize node asks of one axis."""
+
     value: Any  # a size or a scale
-    changes: bool | None  # None while that is not known
+    changes: bool | None  # whether the axis changes its size, or None while that is not known
 
 
-def _targets(node: Node, by_size: bool) -> list[_Target]:
+def _resize_targets(node: Node, by_size: bool) -> list[_ResizeTarget]:
     x, given = node.x, node.sizes(2 + by_size) or []
     axes = [range(rank(x))[axis] for axis in node["axes"] or range(rank(x))]
     if len(given) != len(axes):
         raise ModelError(f"it has {len(given)} sizes or scales, for {len(axes)} axes.")
     if not by_size:
         scales = dict(zip(axes, (n if isinstance(n, Slot) else as_written(n) for n in given), strict=True))
-        return [_Target(n := scales.get(a, 1.0), None if isinstance(n, Slot) else n != 1) for a in range(rank(x))]
-    targets = [_Target(size, False) for size in as_sizes(shape_of(x))]
+        return [_ResizeTarget(n := scales.get(a, 1.0), None if isinstance(n, Slot) else n != 1) for a in range(rank(x))]
+    targets = [_ResizeTarget(size, False) for size in as_sizes(shape_of(x))]
     for axis, size, same in zip(axes, given, is_shape_of(node.inputs[3]._value, x._value, axes), strict=True):
         declared = node.declared_shape(x)[axis]  # type: ignore[index]
         if same is None and isinstance(size, int) and isinstance(declared, int):  # A fixed batch does not stay fixed.
             same = size == declared
-        targets[axis] = _Target(size, None if same is None else not same)
+        targets[axis] = _ResizeTarget(size, None if same is None else not same)
     return targets

@@ -14,7 +14,7 @@ from voxelith.formats.onnx.node import Node, reads
 from voxelith.formats.onnx.read_norms import as_group_norm
 from voxelith.formats.onnx.read_windows import as_pairs
 from voxelith.formats.onnx.tensors import as_value, to_array
-from voxelith.formats.values import as_sizes, contents, fixed, flatten, shape_of
+from voxelith.formats.values import as_sizes, constant_value, fixed, flatten, shape_of
 from voxelith.functional import moving, reductions
 from voxelith.functional.values import Value, build, build_all, elementwise
 from voxelith.ops.arithmetic import Maximum, Quotient
@@ -74,7 +74,7 @@ def _range(node: Node) -> Value:
     start, limit, step = (np.asarray(node.array(index)).item() for index in range(3))
     if not step or not math.isfinite(steps := (limit - start) / step):
         raise ModelError(f"it cannot count from {start} to {limit} in steps of {step}.")
-    node.source.compute(count := max(math.ceil(steps), 0))
+    node.source.count_computed(count := max(math.ceil(steps), 0))
     return as_value((start + np.arange(count) * step).astype(node.x.dtype), node.outputs[0], True)
 
 
@@ -86,7 +86,7 @@ def _shape(node: Node) -> Any:
 
 @reads("Squeeze")
 def _squeeze(node: Node) -> Any:
-    """ONNX Runtime takes an empty list of axes for all."""
+    """Convert Squeeze. Like ONNX Runtime, take an empty list for all axes, unless Voxelith saved the model."""
     axes = node.axes(1)
     return moving.squeeze(node.x, axes if node.source.is_own else axes or None)
 
@@ -99,12 +99,12 @@ def _reshape(node: Node) -> Any:
     sizes = tuple(None if size == 0 and not keeps_zeros else size for size in _sizes(node, 1, -1))
     if not node.source.declared:
         return build(Reshape(sizes), x=node.x)
-    sizes = _at_any_size(node, sizes)
-    return build(Reshape(sizes), x=_pinned(node, sizes))
+    sizes = _generalise_sizes(node, sizes)
+    return build(Reshape(sizes), x=_with_pinned_sizes(node, sizes))
 
 
-def _pinned(node: Node, sizes: tuple[Any, ...]) -> Any:
-    """The input, held to its declared size on each axis from which a number that stays fixed was cut.
+def _with_pinned_sizes(node: Node, sizes: tuple[Any, ...]) -> Any:
+    """Return the input, required to keep its declared size on each axis that overlaps a fixed size of the target.
 
     At another size, a -1 or a second axis could make up the difference, and the voxels would be scrambled.
     """
@@ -116,7 +116,7 @@ def _pinned(node: Node, sizes: tuple[Any, ...]) -> Any:
         return x
 
     def spans(shape: tuple[int, ...]) -> list[tuple[int, int]]:
-        """Each axis's stride, and that of the axis before. They do not depend on the batch."""
+        """Return the stride of each axis after the batch, with the stride of the axis before it."""
         return list(pairwise(accumulate(shape[:0:-1], operator.mul, initial=1)))[::-1]
 
     kept = [span for span, size in zip(spans(new), sizes[1:], strict=True) if isinstance(size, int) and size > 1]
@@ -127,8 +127,8 @@ def _pinned(node: Node, sizes: tuple[Any, ...]) -> Any:
     return build(Expect((None, *held)), x=x) if any(held) else x
 
 
-def _at_any_size(node: Node, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A fixed target in terms of the input's sizes, where the declared shapes leave no doubt how.
+def _generalise_sizes(node: Node, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Restate a fixed target shape in terms of the input's sizes, where the declared shapes leave no doubt how.
 
     That is for the batch, and for an axis that takes in one or more whole axes. The parts of a split stay fixed.
     """
@@ -157,7 +157,7 @@ def _slice(node: Node) -> Any:
         raise ModelError("it needs a start, an end and a step that is not 0 for each of its axes.")
 
     def bound(at: Any, beyond: int) -> Any:
-        """Exporters write the largest integer of 32 or 64 bits for the end of an axis."""
+        """Return None for an open bound. Exporters write it as the largest integer of 32 or 64 bits."""
         return (
             None if not isinstance(at, Slot) and (at * beyond >= LARGEST or at * beyond in (2**31 - 1, 2**31)) else at
         )
@@ -188,15 +188,15 @@ def _gather(node: Node) -> Any:
         raise ModelError("its indices must be integers.")
     if len(indices) <= _MOST_INDICES:
         return build(Gather(axis, tuple(node.sizes(1)), shape), x=x)
-    if (table := contents(x)) is None:
+    if (table := constant_value(x)) is None:
         raise ModelError(f"Voxelith gathers at most {_MOST_INDICES} indices, except from a constant.")
-    node.source.compute(table.size // table.shape[axis] * len(indices))
+    node.source.count_computed(table.size // table.shape[axis] * len(indices))
     return as_value(table.take(np.reshape(indices, shape), axis), node.outputs[0])
 
 
 @reads("ScatterND")
 def _scatter(node: Node) -> Value:
-    """Of constants only. That is how an exporter writes the filling of a mask, as in a Swin transformer."""
+    """Evaluate ScatterND on constants, which is how exporters write a mask, as in a Swin transformer."""
     data, indices, updates = (np.asarray(node.array(index)) for index in range(3))
     combine = _SCATTERS[one_of("ScatterND", "reduction", node.get("reduction", "none"), _SCATTERS)]
     is_index = indices.dtype.kind == "i" and indices.ndim and 0 < indices.shape[-1] <= data.ndim
@@ -204,7 +204,7 @@ def _scatter(node: Node) -> Value:
         raise ModelError(f"indices of shape {indices.shape} cannot put {updates.shape} into {data.shape}.")
     if ((indices < -(sizes := np.array(data.shape[: indices.shape[-1]]))) | (indices >= sizes)).any():
         raise ModelError(f"it has an index outside the shape {data.shape}.")
-    node.source.compute(data.size)
+    node.source.count_computed(data.size)
     with np.errstate(all="ignore"):
         combine(result := data.copy(), tuple(np.moveaxis(indices, -1, 0)), updates)
     return as_value(result, node.outputs[0])

@@ -7,7 +7,7 @@ from typing import Any
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.domain import FOLLOWS_MODE, UNBIASED
 from voxelith.formats.onnx.node import Node, reads
-from voxelith.formats.values import contents, inputs_of, op_of, rank, shape_of, with_dtype
+from voxelith.formats.values import constant_value, inputs_of, op_of, rank, shape_of, with_dtype
 from voxelith.functional import elementwise, moving, norms, reductions
 from voxelith.functional.values import Value, build
 from voxelith.functional.widening import in_float32
@@ -19,15 +19,15 @@ from voxelith.ops.views import Broadcast, Constant, Reshape
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64
 
 
-def _plain_op(x: Value | None) -> Any:
+def _unwrapped_op(x: Value | None) -> Any:
     return op.op if isinstance(op := op_of(x), Sized) else op
 
 
 def _affine(node: Node) -> list[Value | None]:
-    """ONNX demands a scale and a bias, so one that does nothing stands for none."""
+    """Return a norm's scale and bias. ONNX demands both, so a constant of all ones or all zeros becomes None."""
 
     def is_all(x: Value, number: int) -> bool:
-        op = op_of(inputs_of(x)[0] if isinstance(_plain_op(x), Broadcast) else x)
+        op = op_of(inputs_of(x)[0] if isinstance(_unwrapped_op(x), Broadcast) else x)
         return isinstance(op, Constant) and all(scalar.value == number for scalar in op.values)
 
     return [None if x is None or is_all(x, number) else x for x, number in zip(node.inputs[1:3], (1, 0), strict=True)]
@@ -114,11 +114,14 @@ def _rms_norm(node: Node) -> Any:
 
 
 def as_group_norm(node: Node) -> Value | None:
-    """The last of: reshape to (batch, groups, -1), instance norm, reshape back."""
+    """Return a group norm if this Reshape ends the pattern that exporters write for one, or else None.
+
+    The pattern is a reshape to (batch, groups, -1), an instance norm, and a reshape back.
+    """
     if not isinstance(norm := op_of(node.x), InstanceNorm):
         return None
     grouped, *affine = inputs_of(node.x)
-    if not isinstance(reshape := _plain_op(grouped), Reshape) or len(reshape.shape) != 3:
+    if not isinstance(reshape := _unwrapped_op(grouped), Reshape) or len(reshape.shape) != 3:
         return None
     x = inputs_of(grouped)[0]
     shape, grouped_shape = node.declared_shape(x) or (), node.declared_shape(grouped) or ()
@@ -126,21 +129,25 @@ def as_group_norm(node: Node) -> Value | None:
         return None
     keeps_batch = reshape.shape[0] is None or (shape[0] is not None and shape[0] == grouped_shape[0])
     returns = None not in shape and node.source.declared.get(node.outputs[0]) == shape
-    if not (groups and shape[1] % groups == 0 and keeps_batch and (returns or _is_its_shape(node, x))):
+    if not (groups and shape[1] % groups == 0 and keeps_batch and (returns or _targets_shape_of(node, x))):
         return None
     neutral = [1] * norm.scales + [0] * norm.shifts
-    if all((data := contents(a)) is not None and (data == n).all() for a, n in zip(affine, neutral, strict=True)):
+    if all((data := constant_value(a)) is not None and (data == n).all() for a, n in zip(affine, neutral, strict=True)):
         return norms.group_norm(x, groups, eps=norm.eps)
     return norms.group_norm(x, groups, *norm.affine([x, *affine]), eps=norm.eps, per_group=True)
 
 
-def _is_its_shape(node: Node, x: Value) -> bool:
+def _targets_shape_of(node: Node, x: Value) -> bool:
+    """Tell whether the target of a Reshape is x's shape."""
     target = node.inputs[1]._value
     return target.type.shape == (rank(x),) and all(is_shape_of(target, x._value))
 
 
-def with_affine(node: Node, step: str) -> Value | None:
-    """A group norm that `scales` or `shifts` by the other input, if that is a weight for each channel."""
+def fold_into_group_norm(node: Node, step: str) -> Value | None:
+    """Fold a Mul or an Add into the group norm before it, or return None if that is not possible.
+
+    `step` is "scales" for a Mul and "shifts" for an Add. The other input must have one value for each channel.
+    """
     y, weight = node.inputs
     if node.source.is_own or type(op := op_of(y)) is not GroupNorm or op.per_group or op.shifts or getattr(op, step):
         return None

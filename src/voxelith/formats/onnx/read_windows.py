@@ -22,11 +22,11 @@ _PADDINGS = {"NOTSET": None, "VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER
 reads("GlobalAveragePool")(lambda node: pooling.global_avg_pool(node.x))
 reads("GlobalMaxPool")(lambda node: pooling.global_max_pool(node.x))
 reads("GlobalLpPool")(lambda node: pooling.global_lp_pool(node.x, node["p"]))
-reads("LpPool")(lambda node: pooling.lp_pool(node.x, node["p"], **_pooling(node)))
+reads("LpPool")(lambda node: pooling.lp_pool(node.x, node["p"], **_pool_options(node)))
 
 
 def as_pairs(pads: list[Any]) -> list[tuple[Any, Any]]:
-    """ONNX lists every beginning, then every end."""
+    """Return a (before, after) pair for each axis. ONNX lists every beginning, and then every end."""
     if len(pads) % 2:
         raise ModelError(f"it needs two pads for each axis, and has {len(pads)}.")
     return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
@@ -38,12 +38,12 @@ def _window(node: Node) -> dict[str, Any]:
     return {"stride": node["strides"] or 1, "padding": named or pairs or 0, "dilation": node["dilations"] or 1}
 
 
-def _pooling(node: Node) -> dict[str, Any]:
+def _pool_options(node: Node) -> dict[str, Any]:
     ceil_mode = bool(node["ceil_mode"]) and node["auto_pad"] != "VALID"
     return _window(node) | {"kernel_size": node["kernel_shape"], "ceil_mode": ceil_mode}
 
 
-def _convolution(node: Node) -> dict[str, Any]:
+def _conv_options(node: Node) -> dict[str, Any]:
     algorithm = "direct" if DIRECT in node.hints else "auto"
     return _window(node) | {"groups": node["group"], "layout": "channels_first", "algorithm": algorithm}
 
@@ -55,12 +55,12 @@ def _convolve(node: Node, op: Conv | ConvTranspose) -> Any:
     return build(replace(op, kernel=kernel) if says_more else op, x=x, weight=weight, bias=bias)
 
 
-reads("Conv")(lambda node: _convolve(node, Conv.parse(**_convolution(node))))
+reads("Conv")(lambda node: _convolve(node, Conv.parse(**_conv_options(node))))
 
 
 @reads("ConvTranspose")
 def _conv_transpose(node: Node) -> Any:
-    op = ConvTranspose.parse(**_convolution(node), output_padding=node["output_padding"] or 0, output_size=None)
+    op = ConvTranspose.parse(**_conv_options(node), output_padding=node["output_padding"] or 0, output_size=None)
     wanted, is_upper = node["output_shape"], op.window.padding == "same"
     if not wanted and not isinstance(op.window.padding, str):
         return _convolve(node, op)
@@ -83,15 +83,15 @@ def _conv_transpose(node: Node) -> Any:
 
 @reads("AveragePool")
 def _average_pool(node: Node) -> Any:
-    return pooling.avg_pool(node.x, count_include_pad=bool(node["count_include_pad"]), **_pooling(node))
+    return pooling.avg_pool(node.x, count_include_pad=bool(node["count_include_pad"]), **_pool_options(node))
 
 
 @reads("MaxPool")
 def _max_pool(node: Node) -> Any:
     if node.wanted == 1:
         node.ignore("storage_order")
-        return pooling.max_pool(node.x, **_pooling(node))
-    y, indices = pooling.max_pool(node.x, return_indices=True, **_pooling(node))
+        return pooling.max_pool(node.x, **_pool_options(node))
+    y, indices = pooling.max_pool(node.x, return_indices=True, **_pool_options(node))
     # ONNX counts through the batch and the channels too.
     if not all(isinstance(size, int) for size in y.shape[:2]) or math.prod(y.shape[:2]) > MOST_FOLDED:
         raise ModelError("Voxelith gives its indices only where the model fixes the batch and the channels.")

@@ -1,4 +1,4 @@
-"""ONNX's stored tensors."""
+"""Converts the tensors that an ONNX file stores to arrays, and arrays to graph values."""
 
 import math
 
@@ -15,7 +15,7 @@ from voxelith.shapes.limits import check_rank
 
 
 def to_array(tensor: onnx.TensorProto) -> Array:
-    """A copy, which can be written to."""
+    """Check a tensor against its declared shape, and return a writable copy of it."""
     where, shape = f"the tensor {tensor.name!r}", tuple(tensor.dims)
     check_rank(where, len(shape))
     dtype = parse_dtype(where, onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
@@ -29,7 +29,10 @@ def to_array(tensor: onnx.TensorProto) -> Array:
 
 
 def as_value(data: Array, name: str | None, is_fixed: bool = False) -> Value:
-    """Small arrays of integers and lone numbers are part of a model's structure. Other arrays are its parameters."""
+    """Return the array as a parameter, or as a fixed constant if it is part of the model's structure.
+
+    That is so for a small array that holds integers, is a scalar, or `is_fixed`.
+    """
     if data.size <= MOST_ENTRIES and (is_fixed or not is_float(data.dtype) or not data.ndim):
         return fixed(data).named(name) if name else fixed(data)
     return Value(ir.constant(data, name))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from voxelith.formats.onnx.emitter import Emitter, NotStandard, Tensor, writes
+from voxelith.formats.onnx.emitter import Emitter, NotStandard, OnnxTensor, writes
 from voxelith.ops import activation, arithmetic, reduce
 from voxelith.ops.classes import Softmax, TemperedSoftmax
 from voxelith.ops.elementwise import Cast, Elementwise
@@ -58,19 +58,19 @@ writes(Cast)(lambda emit, _, x: emit.cast(x))
 writes(Softmax)(lambda emit, op, x: _softmax(emit, op, emit.cast(x)))
 
 
-def _softmax(emit: Emitter, op: Softmax, x: Tensor) -> Tensor:
+def _softmax(emit: Emitter, op: Softmax, x: OnnxTensor) -> OnnxTensor:
     return emit("LogSoftmax" if op.log else "Softmax", x, axis=op.axis)
 
 
 @writes(TemperedSoftmax)
-def _tempered_softmax(emit: Emitter, op: TemperedSoftmax, x: Tensor) -> Tensor:
+def _tempered_softmax(emit: Emitter, op: TemperedSoftmax, x: OnnxTensor) -> OnnxTensor:
     dtype = FLOAT32 if is_half(emit.dtype) else emit.dtype
     y = _softmax(emit, op.softmax, emit("Div", emit.cast(x, dtype), emit.constant(op.temperature, dtype)))
     return y if dtype == emit.dtype else emit.cast(y)
 
 
 @writes(*_ELEMENTWISE)
-def _elementwise(emit: Emitter, op: Elementwise, *inputs: Tensor) -> Tensor:
+def _elementwise(emit: Emitter, op: Elementwise, *inputs: OnnxTensor) -> OnnxTensor:
     dtypes = op.operand_dtypes(op.operands([np.dtype(x.type.dtype) for x in inputs]))
     compares = isinstance(op, arithmetic.Comparison)
     common = dtypes[-1] if compares else emit.dtype
@@ -78,12 +78,12 @@ def _elementwise(emit: Emitter, op: Elementwise, *inputs: Tensor) -> Tensor:
     dtypes = [BOOL if isinstance(op, arithmetic.Where) and not index else common for index in range(len(dtypes))]
     pairs = zip(op.operands(inputs), dtypes, strict=True)
     y = _formula(
-        emit, op, common, [emit.cast(x, t) if isinstance(x, Tensor) else emit.constant(x, t) for x, t in pairs]
+        emit, op, common, [emit.cast(x, t) if isinstance(x, OnnxTensor) else emit.constant(x, t) for x, t in pairs]
     )
     return y if compares or common == emit.dtype else emit.cast(y)
 
 
-def _formula(emit: Emitter, op: Elementwise, dtype: DType, operands: list[Tensor]) -> Tensor:
+def _formula(emit: Emitter, op: Elementwise, dtype: DType, operands: list[OnnxTensor]) -> OnnxTensor:
     name, x = _ELEMENTWISE[type(op)], operands[0]
     attributes: dict[str, Any] = {}
     match op:
@@ -97,7 +97,7 @@ def _formula(emit: Emitter, op: Elementwise, dtype: DType, operands: list[Tensor
             return emit("Mul", x, emit(name, x))
         case arithmetic.Clip() if all(scalar for scalar in op.scalars[1:] or [None]):
             return emit(name, x, operands[1] if op.has_min else None, operands[-1] if op.has_max else None)
-        case arithmetic.Clip():  # ONNX's bounds are lone numbers.
+        case arithmetic.Clip():  # ONNX's Clip takes only scalars as bounds.
             x = emit("Max", x, operands[1]) if op.has_min else x
             return emit("Min", x, operands[-1]) if op.has_max else x
         case arithmetic.Negative() if dtype.kind == "u":
@@ -112,7 +112,7 @@ def _formula(emit: Emitter, op: Elementwise, dtype: DType, operands: list[Tensor
 
 
 @writes(activation.Prelu)
-def _prelu(emit: Emitter, op: activation.Prelu, x: Tensor, slope: Tensor) -> Tensor:
+def _prelu(emit: Emitter, op: activation.Prelu, x: OnnxTensor, slope: OnnxTensor) -> OnnxTensor:
     slope = emit.cast(slope)
     if slope.rank and not x.rank:
         slope = emit("Squeeze", slope)
@@ -122,7 +122,7 @@ def _prelu(emit: Emitter, op: activation.Prelu, x: Tensor, slope: Tensor) -> Ten
 
 
 @writes(*_REDUCTIONS)
-def _reduce(emit: Emitter, op: reduce.Reduction, x: Tensor) -> Tensor:
+def _reduce(emit: Emitter, op: reduce.Reduction, x: OnnxTensor) -> OnnxTensor:
     if op.axes == ():
         return emit.cast(x)
     axes = None if op.axes is None else emit.constant(op.axes)
@@ -130,8 +130,8 @@ def _reduce(emit: Emitter, op: reduce.Reduction, x: Tensor) -> Tensor:
 
 
 @writes(LpNorm)
-def _lp_norm(emit: Emitter, op: LpNorm, x: Tensor) -> Tensor:
-    """Only a model's own L1 and L2 norms are in a graph before it is expanded."""
+def _lp_norm(emit: Emitter, op: LpNorm, x: OnnxTensor) -> OnnxTensor:
+    """Write an L1 or L2 norm. Other orders appear only once a graph is expanded, so they are never saved."""
     if op.axes == ():
         return emit("Abs", emit.cast(x))
     axes = None if op.axes is None else emit.constant(op.axes)
@@ -139,7 +139,7 @@ def _lp_norm(emit: Emitter, op: LpNorm, x: Tensor) -> Tensor:
 
 
 @writes(reduce.ArgMax, reduce.ArgMin)
-def _position(emit: Emitter, op: reduce.ArgExtreme, x: Tensor) -> Tensor:
+def _arg_extreme(emit: Emitter, op: reduce.ArgExtreme, x: OnnxTensor) -> OnnxTensor:
     name, x = "ArgMax" if op.largest else "ArgMin", emit.cast(x, INT32) if x.type.dtype == BOOL else x
     if op.axes is None and not op.keep_axes:
         return emit(name, emit("Reshape", x, emit.constant([-1])), keepdims=0)

@@ -1,11 +1,14 @@
-"""Writers for convolution, pooling, norms and the other layers. They see the channels first."""
+"""Writers for convolution, pooling, norms and the other layers.
+
+An op that has the channels last is put between two transposes before it gets here.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 from voxelith.arguments import listed
 from voxelith.formats.onnx import domain
-from voxelith.formats.onnx.emitter import Emitter, NotStandard, Tensor, writes
+from voxelith.formats.onnx.emitter import Emitter, NotStandard, OnnxTensor, writes
 from voxelith.formats.onnx.node import as_written
 from voxelith.formats.onnx.write_moving import pad
 from voxelith.ops import conv, linear, matmul, norm, pool, roi
@@ -21,7 +24,7 @@ writes(matmul.MatMul)(lambda emit, _, *inputs: emit("MatMul", *map(emit.cast, in
 
 
 @writes(linear.Linear)
-def _linear(emit: Emitter, _: linear.Linear, *inputs: Tensor) -> Tensor:
+def _linear(emit: Emitter, _: linear.Linear, *inputs: OnnxTensor) -> OnnxTensor:
     x, weight, *bias = map(emit.cast, inputs)
     if len(x.shape or ()) == 2:
         return emit("Gemm", x, weight, *bias, transB=1)
@@ -29,12 +32,12 @@ def _linear(emit: Emitter, _: linear.Linear, *inputs: Tensor) -> Tensor:
     return emit("Add", y, *bias) if bias else y
 
 
-def _per_axis(argument: Any, x: Tensor) -> list[Any]:
+def _per_axis(argument: Any, x: OnnxTensor) -> list[Any]:
     return [along(argument, index) for index in range(x.rank - 2)]
 
 
 def _pads(window: Window, sizes: Sequence[Any], kernel: Sequence[Any]) -> list[tuple[int, int]] | None:
-    """None if they depend on a size that is not known."""
+    """Return the (before, after) padding of each axis, or None if it depends on a size that is not known."""
     if isinstance(window.padding, str):
         sizes = [1 if along(window.stride, index) == 1 else size for index, size in enumerate(sizes)]
         if not all(isinstance(size, int) for size in (*sizes, *kernel)):
@@ -43,7 +46,7 @@ def _pads(window: Window, sizes: Sequence[Any], kernel: Sequence[Any]) -> list[t
 
 
 def _window(window: Window, sizes: Sequence[Any], kernel: Sequence[Any]) -> dict[str, Any]:
-    """Pads are spelled out where they can be, since runtimes disagree on auto_pad."""
+    """Return a window's attributes. Pads are spelled out where they can be, since runtimes disagree on auto_pad."""
     axes = [window.axis(index) for index in range(len(kernel))]
     attributes = {"strides": [axis.stride for axis in axes], "dilations": [axis.dilation for axis in axes]}
     if (pads := _pads(window, sizes, kernel)) is not None:
@@ -54,14 +57,14 @@ def _window(window: Window, sizes: Sequence[Any], kernel: Sequence[Any]) -> dict
 
 
 @writes(conv.Conv, conv.ConvTranspose)
-def _conv(emit: Emitter, op: conv.Conv | conv.ConvTranspose, *inputs: Tensor) -> Tensor:
+def _conv(emit: Emitter, op: conv.Conv | conv.ConvTranspose, *inputs: OnnxTensor) -> OnnxTensor:
     x, weight, *bias = map(emit.cast, inputs)
     kernel, sizes, window = _spatial_shape(weight), _spatial_shape(x), op.window
     attributes: dict[str, Any] = {"group": op.groups, "hints": [domain.DIRECT] * (op.algorithm == "direct")}
     attributes["kernel_shape"] = kernel if all(isinstance(size, int) for size in kernel) else None
     if isinstance(op, conv.ConvTranspose):
         if op.output_size or isinstance(window.padding, str):
-            window, extra = _explicit(op, sizes, kernel)
+            window, extra = _explicit_padding(op, sizes, kernel)
         else:
             extra = _per_axis(op.output_padding, x)
         if any(added >= along(window.stride, index) for index, added in enumerate(extra)):
@@ -76,12 +79,15 @@ def _conv(emit: Emitter, op: conv.Conv | conv.ConvTranspose, *inputs: Tensor) ->
     return emit("Conv", x, weight, *bias, **_window(window, sizes, kernel), **attributes)
 
 
-def _spatial_shape(x: Tensor) -> list[Any]:
+def _spatial_shape(x: OnnxTensor) -> list[Any]:
     return list((x.shape or ())[2 : x.rank])
 
 
-def _explicit(op: conv.ConvTranspose, sizes: Sequence[Any], kernel: Sequence[Any]) -> tuple[Window, list[int]]:
-    """The padding and output padding that come to the same. Without an output size, they do so at any size."""
+def _explicit_padding(op: conv.ConvTranspose, sizes: Sequence[Any], kernel: Sequence[Any]) -> tuple[Window, list[int]]:
+    """Return a window with numeric padding, and the output padding, that together give the same result.
+
+    Unless the op has an output size, they do so at any input size.
+    """
     sizes = sizes if op.output_size else [1] * len(kernel)
     if not all(isinstance(size, int) for size in (*sizes, *kernel)):
         raise NotStandard
@@ -91,7 +97,7 @@ def _explicit(op: conv.ConvTranspose, sizes: Sequence[Any], kernel: Sequence[Any
 
 
 @writes(Fold)
-def _fold(emit: Emitter, op: Fold, x: Tensor) -> Tensor:
+def _fold(emit: Emitter, op: Fold, x: OnnxTensor) -> OnnxTensor:
     kernel = [along(op.kernel, index) for index in range(len(op.size))]
     if len(kernel) < 2:
         raise NotStandard
@@ -101,7 +107,7 @@ def _fold(emit: Emitter, op: Fold, x: Tensor) -> Tensor:
 
 
 @writes(pool.MaxPool, pool.AvgPool, pool.LpPool, pool.SumPool)
-def _pool(emit: Emitter, op: Any, x: Tensor) -> Tensor:
+def _pool(emit: Emitter, op: Any, x: OnnxTensor) -> OnnxTensor:
     attributes: dict[str, Any] = {}
     match op:
         case pool.MaxPool(indices=False) if is_float(emit.dtype) or emit.dtype.name in ("int8", "uint8"):
@@ -128,17 +134,19 @@ def _pool(emit: Emitter, op: Any, x: Tensor) -> Tensor:
     return emit(name, emit.cast(x), kernel_shape=kernel, **attributes)
 
 
-def _affine(emit: Emitter, op: norm.Norm, inputs: Sequence[Tensor], x: Tensor, axes: Sequence[int]) -> list[Tensor]:
-    """ONNX demands a scale and a bias. They lie along `axes` of x."""
+def _affine(
+    emit: Emitter, op: norm.Norm, inputs: Sequence[OnnxTensor], x: OnnxTensor, axes: Sequence[int]
+) -> list[OnnxTensor]:
+    """Return the scale and bias that ONNX demands, with ones or zeros along x's `axes` for a missing one."""
 
-    def filled(number: int) -> Tensor:
+    def filled(number: int) -> OnnxTensor:
         return emit("Expand", emit.constant(number, emit.dtype), emit.vector([emit.size(x, axis) for axis in axes]))
 
     return [emit.cast(given) if given else filled(n) for given, n in zip(op.affine(inputs), (1, 0), strict=True)]
 
 
 @writes(norm.BatchNorm)
-def _batch_norm(emit: Emitter, op: norm.BatchNorm, *inputs: Tensor) -> Sequence[Tensor]:
+def _batch_norm(emit: Emitter, op: norm.BatchNorm, *inputs: OnnxTensor) -> Sequence[OnnxTensor]:
     rank = 2 if inputs[0].shape is None and op.axis == 1 else inputs[0].rank
     if not op.tracks or (op.training and op.unbiased) or rank < 2:
         raise NotStandard
@@ -146,7 +154,7 @@ def _batch_norm(emit: Emitter, op: norm.BatchNorm, *inputs: Tensor) -> Sequence[
     order.insert(1, op.axis % rank)
     x = emit.transposed(emit.cast(inputs[0]), order)
     running = [emit.cast(old, new.type.dtype) for old, new in zip(inputs[-2:], [*emit.results[1:], x, x], strict=False)]
-    y, *moved = emit.several(
+    y, *moved = emit.add_node(
         "BatchNormalization",
         [x, *_affine(emit, op, inputs, x, [1]), *running],
         len(emit.results),
@@ -159,20 +167,20 @@ def _batch_norm(emit: Emitter, op: norm.BatchNorm, *inputs: Tensor) -> Sequence[
 
 
 @writes(norm.GroupNorm, norm.InstanceNorm)
-def _group_norm(emit: Emitter, op: norm.GroupNorm, *inputs: Tensor) -> Tensor:
+def _group_norm(emit: Emitter, op: norm.GroupNorm, *inputs: OnnxTensor) -> OnnxTensor:
     if op.per_group and inputs[1:]:
         x, groups = inputs[0], emit.constant([op.groups])
         width = emit("Concat", emit.constant([1]), emit("Div", emit.size(x, 1), groups), axis=0)
         columns = (emit("Unsqueeze", emit.cast(given), emit.constant([1])) for given in inputs[1:])
         flat = [emit("Reshape", emit("Expand", column, width), emit.constant([-1])) for column in columns]
-        inputs = (x, *(Tensor(given.name, emit.results[0].type) for given in flat))
+        inputs = (x, *(OnnxTensor(given.name, emit.results[0].type) for given in flat))
     operands = emit.cast(inputs[0]), *_affine(emit, op, inputs, inputs[0], [1])
     name = "GroupNormalization" if op.groups else "InstanceNormalization"
     return emit(name, *operands, epsilon=op.eps, num_groups=op.groups)
 
 
 @writes(norm.LayerNorm)
-def _layer_norm(emit: Emitter, op: norm.LayerNorm, *inputs: Tensor) -> Tensor:
+def _layer_norm(emit: Emitter, op: norm.LayerNorm, *inputs: OnnxTensor) -> OnnxTensor:
     x, count, order = emit.cast(inputs[0]), len(op.axes), []
     if sorted(op.axes) != list(range(-count, 0)):
         axes = {axis % x.rank for axis in op.axes}
@@ -183,7 +191,7 @@ def _layer_norm(emit: Emitter, op: norm.LayerNorm, *inputs: Tensor) -> Tensor:
 
 
 @writes(Dropout)
-def _dropout(emit: Emitter, op: Dropout, x: Tensor) -> Tensor:
+def _dropout(emit: Emitter, op: Dropout, x: OnnxTensor) -> OnnxTensor:
     if op.training or op.seed is not None:
         raise NotStandard
     return emit(
@@ -192,7 +200,7 @@ def _dropout(emit: Emitter, op: Dropout, x: Tensor) -> Tensor:
 
 
 @writes(Resize)
-def _resize(emit: Emitter, op: Resize, x: Tensor) -> Tensor:
+def _resize(emit: Emitter, op: Resize, x: OnnxTensor) -> OnnxTensor:
     coordinates, rounding = op.coordinates, op.rounding
     if (coordinates, rounding) == ("tf_half_pixel_for_nn", "floor"):  # ONNX dropped the name.
         coordinates, rounding = "half_pixel", "round_prefer_ceil"
@@ -208,7 +216,7 @@ def _resize(emit: Emitter, op: Resize, x: Tensor) -> Tensor:
 
 
 @writes(roi.RoiPool, roi.RoiAlign)
-def _roi(emit: Emitter, op: roi.Roi, x: Tensor, boxes: Tensor) -> Tensor:
+def _roi(emit: Emitter, op: roi.Roi, x: OnnxTensor, boxes: OnnxTensor) -> OnnxTensor:
     # ONNX's boxes have the data's dtype, and which way a corner rounds depends on that.
     if x.rank != 4 or not x.type.dtype == boxes.type.dtype == FLOAT32:
         raise NotStandard

@@ -1,10 +1,10 @@
 """Writers for constants, shapes and the ops that move data."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxelith.formats.onnx.emitter import Emitter, NotStandard, Tensor, writes
+from voxelith.formats.onnx.emitter import Emitter, NotStandard, OnnxTensor, writes
 from voxelith.ops import blocks, joining, slicing, views
 from voxelith.ops.pad import Pad
 from voxelith.ops.sizes import ShapeOf
@@ -23,7 +23,7 @@ writes(ShapeOf)(lambda emit, op, x: emit("Shape", x))
 
 
 @writes(views.Reshape)
-def _reshape(emit: Emitter, op: views.Reshape, x: Tensor) -> Tensor:
+def _reshape(emit: Emitter, op: views.Reshape, x: OnnxTensor) -> OnnxTensor:
     if 0 not in op.shape:  # To ONNX, 0 keeps a size.
         return emit("Reshape", x, emit.vector([size or 0 for size in op.shape]))
     sizes = [emit.size(x, axis) if size is None else size for axis, size in enumerate(op.shape)]
@@ -31,55 +31,65 @@ def _reshape(emit: Emitter, op: views.Reshape, x: Tensor) -> Tensor:
 
 
 @writes(views.Transpose)
-def _transpose(emit: Emitter, op: views.Transpose, x: Tensor) -> Tensor:
+def _transpose(emit: Emitter, op: views.Transpose, x: OnnxTensor) -> OnnxTensor:
     return emit("Transpose", x) if op.axes is None else emit.transposed(x, op.order(x.rank))
 
 
-def _cut(emit: Emitter, x: Tensor, cuts: list[tuple[int, Any, Any, int]]) -> Tensor:
-    return emit("Slice", x, *(emit.vector([cut[column] for cut in cuts]) for column in (1, 2, 0, 3))) if cuts else x
+class _AxisSlice(NamedTuple):
+    """The slice of one axis. The fields are in the order of the inputs of ONNX's Slice."""
+
+    start: Any
+    stop: Any
+    axis: int
+    step: int
+
+
+def _emit_slice(emit: Emitter, x: OnnxTensor, slices: list[_AxisSlice]) -> OnnxTensor:
+    return emit("Slice", x, *map(emit.vector, zip(*slices, strict=True))) if slices else x
 
 
 @writes(slicing.Slice)
-def _slice(emit: Emitter, op: slicing.Slice, x: Tensor) -> Tensor:
+def _slice(emit: Emitter, op: slicing.Slice, x: OnnxTensor) -> OnnxTensor:
     def bound(at: Any, default: int) -> Any:
         return default if at is None else max(-_END, min(at, _END)) if isinstance(at, int) else at
 
     ends = ((0, _END) if cut.step > 0 else (_END, -_END) for cut in op.cuts)
-    pairs = zip(op.cuts, ends, strict=True)
-    return _cut(
-        emit, x, [(c.axis, bound(c.start, first), bound(c.stop, end), bound(c.step, 1)) for c, (first, end) in pairs]
-    )
+    slices = [
+        _AxisSlice(bound(cut.start, first), bound(cut.stop, end), cut.axis, bound(cut.step, 1))
+        for cut, (first, end) in zip(op.cuts, ends, strict=True)
+    ]
+    return _emit_slice(emit, x, slices)
 
 
 @writes(slicing.SliceLike)
-def _slice_like(emit: Emitter, op: slicing.SliceLike, x: Tensor, like: Tensor) -> Tensor:
+def _slice_like(emit: Emitter, op: slicing.SliceLike, x: OnnxTensor, like: OnnxTensor) -> OnnxTensor:
     axes = range(x.rank) if op.axes is None else [axis % x.rank for axis in op.axes]
-    return _cut(emit, x, [(axis, 0, emit.size(like, axis), 1) for axis in axes])
+    return _emit_slice(emit, x, [_AxisSlice(0, emit.size(like, axis), axis, 1) for axis in axes])
 
 
 @writes(joining.Gather)
-def _gather(emit: Emitter, op: joining.Gather, x: Tensor) -> Tensor:
+def _gather(emit: Emitter, op: joining.Gather, x: OnnxTensor) -> OnnxTensor:
     if all(isinstance(index, int) for index in op.indices):
         return emit("Gather", x, emit.constant(np.reshape(op.indices, op.shape)), axis=op.axis)
     return emit("Gather", x, emit("Reshape", emit.vector(op.indices), emit.constant(op.shape)), axis=op.axis)
 
 
 @writes(joining.Split)
-def _split(emit: Emitter, op: joining.Split, x: Tensor) -> list[Tensor]:
+def _split(emit: Emitter, op: joining.Split, x: OnnxTensor) -> list[OnnxTensor]:
     if isinstance(op.parts, int):
-        return emit.several("Split", [x], op.parts, axis=op.axis, num_outputs=op.parts)
-    return emit.several("Split", [x, emit.vector(op.parts)], len(op.parts), axis=op.axis)
+        return emit.add_node("Split", [x], op.parts, axis=op.axis, num_outputs=op.parts)
+    return emit.add_node("Split", [x, emit.vector(op.parts)], len(op.parts), axis=op.axis)
 
 
 @writes(joining.Tile)
-def _tile(emit: Emitter, op: joining.Tile, x: Tensor) -> Tensor:
+def _tile(emit: Emitter, op: joining.Tile, x: OnnxTensor) -> OnnxTensor:
     added = len(op.counts) - x.rank
     x = emit("Unsqueeze", x, emit.constant(range(added))) if added > 0 else x
     return emit("Tile", x, emit.vector((1,) * -added + op.counts))
 
 
 @writes(joining.Repeat)
-def _repeat(emit: Emitter, op: joining.Repeat, x: Tensor) -> Tensor:
+def _repeat(emit: Emitter, op: joining.Repeat, x: OnnxTensor) -> OnnxTensor:
     rank = 1 if op.axis is None else x.rank
     x, axis = (emit("Reshape", x, emit.constant([-1])), 0) if op.axis is None else (x, op.axis % rank)
     factors = [op.repeats if index == axis else 1 for index in range(rank)]
@@ -88,7 +98,7 @@ def _repeat(emit: Emitter, op: joining.Repeat, x: Tensor) -> Tensor:
 
 
 @writes(Pad)
-def pad(emit: Emitter, op: Pad, x: Tensor) -> Tensor:
+def pad(emit: Emitter, op: Pad, x: OnnxTensor) -> OnnxTensor:
     if op.mode == "symmetric":
         raise NotStandard
     if not x.rank:
@@ -102,7 +112,7 @@ def pad(emit: Emitter, op: Pad, x: Tensor) -> Tensor:
 
 
 @writes(blocks.DepthToSpace, blocks.SpaceToDepth)
-def _blocks(emit: Emitter, op: blocks.DepthToSpace | blocks.SpaceToDepth, x: Tensor) -> Tensor:
+def _blocks(emit: Emitter, op: blocks.DepthToSpace | blocks.SpaceToDepth, x: OnnxTensor) -> OnnxTensor:
     if x.rank == 4 and isinstance(op, blocks.DepthToSpace):
         return emit("DepthToSpace", x, blocksize=op.block, mode="DCR" if op.blocks_first else "CRD")
     if x.rank == 4 and op.blocks_first:

@@ -1,4 +1,8 @@
-"""From a graph to an ONNX file."""
+"""Saves a graph as an ONNX file.
+
+Each op is written in standard operators where they can express it, and otherwise as a node of Voxelith's own domain.
+Weights that a protobuf cannot hold go into a .data file beside the model.
+"""
 
 import json
 from collections.abc import Sequence
@@ -13,7 +17,7 @@ from onnx import helper
 from voxelith import ir
 from voxelith.errors import ShapeError
 from voxelith.formats.onnx import domain, write_elementwise, write_layers, write_moving
-from voxelith.formats.onnx.emitter import WRITERS, Emitter, NotStandard, Tensor
+from voxelith.formats.onnx.emitter import WRITERS, Emitter, NotStandard, OnnxTensor
 from voxelith.ops.layout import Spatial
 from voxelith.ops.sizes import Sized
 from voxelith.ops.views import inverse
@@ -23,7 +27,7 @@ from voxelith.shapes.dtypes import FLOAT32
 from voxelith.system.files import atomic_write
 from voxelith.version import __version__
 
-_FAMILIES = (write_elementwise, write_layers, write_moving)  # Importing them registers them.
+_WRITER_MODULES = (write_elementwise, write_layers, write_moving)  # Importing them registers their writers.
 
 OPSET, IR_VERSION = 22, 10
 _RUN_IN_OPSET_21 = {"GlobalLpPool", "MaxRoiPool", "RoiAlign"}  # ONNX Runtime 1.32 has no later kernels for them.
@@ -78,23 +82,22 @@ def _without_weights(graph: ir.Graph) -> onnx.ModelProto:
     )
 
 
-def _write(emit: Emitter, graph: ir.Graph, node: ir.Node) -> Sequence[Tensor]:
+def _write(emit: Emitter, graph: ir.Graph, node: ir.Node) -> Sequence[OnnxTensor]:
     op, inputs, first = node.op, [emit.tensors[x] for x in node.inputs], len(emit.nodes)
-    emit.results, emit.sources = [emit.tensors[y] for y in node.outputs], ()
+    emit.results, emit.slot_sources = [emit.tensors[y] for y in node.outputs], ()
     if isinstance(op, Sized):
-        inputs, emit.sources, op = inputs[: -op.sources], inputs[-op.sources :], op.op
+        inputs, emit.slot_sources, op = inputs[: -op.sources], inputs[-op.sources :], op.op
     with suppress(NotStandard):
         return _write_standard(emit, op, inputs)
     del emit.nodes[first:]
     with suppress(TypeError):  # JSON holds no size that is still unknown.
         if call := domain.as_call(op):
-            name, roles, options = call
-            attributes = {"operands": " ".join(roles[: len(inputs)]), "options": json.dumps(options)}
-            return emit.several(name, inputs, len(node.outputs), domain=domain.NAME, **attributes)
+            attributes = {"operands": " ".join(call.operands[: len(inputs)]), "options": json.dumps(call.options)}
+            return emit.add_node(call.name, inputs, len(node.outputs), domain=domain.NAME, **attributes)
     raise ShapeError(f"{graph.describe(node)} cannot be saved while so little is known: give the inputs a rank.")
 
 
-def _write_standard(emit: Emitter, op: ir.Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def _write_standard(emit: Emitter, op: ir.Op, inputs: Sequence[OnnxTensor]) -> Sequence[OnnxTensor]:
     if type(op) not in WRITERS:
         raise NotStandard
     if isinstance(op, Spatial) and op.channels_last:
@@ -103,10 +106,11 @@ def _write_standard(emit: Emitter, op: ir.Op, inputs: Sequence[Tensor]) -> Seque
         orders = (inverse(channel_order(y.rank, channels_last=True)) for y in emit.results)
         return list(map(emit.transposed, results, orders))
     written = WRITERS[type(op)](emit, op, *inputs)
-    return [written] if isinstance(written, Tensor) else written
+    return [written] if isinstance(written, OnnxTensor) else written
 
 
-def _name_outputs(emit: Emitter, first: int, written: Sequence[Tensor]) -> None:
+def _name_outputs(emit: Emitter, first: int, written: Sequence[OnnxTensor]) -> None:
+    """Give the written tensors the names of the node's results. One that was only passed on gets an Identity."""
     fresh = {name for node in emit.nodes[first:] for name in node.output}
     new = {
         (y if y.name in fresh else emit("Identity", y)).name: to.name
