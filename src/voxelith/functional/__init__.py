@@ -1,1 +1,1 @@
-"""The operators. Given arrays they compute; given graph values they extend the graph."""
+"""The operators' public functions. Given arrays they compute a result, and given graph values they extend the graph."""

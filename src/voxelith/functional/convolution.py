@@ -1,4 +1,4 @@
-"""Convolution, its transpose, columns and the matrix product."""
+"""Convolution and its transpose, unfolding windows into columns and back, and matrix products."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ def conv(
     algorithm: str = "auto",
     out: Out = None,
 ) -> Any:
-    """Convolution along 1, 2 or 3 spatial axes, as in PyTorch: the kernel is not flipped.
+    """Convolve x along 1, 2 or 3 spatial axes. As in PyTorch, the kernel is not flipped.
 
     x is (batch, channels, *spatial), or (batch, *spatial, channels) with `layout="channels_last"`. weight is
     (filters, channels / groups, *kernel) either way, and bias is (filters,).
@@ -60,7 +60,9 @@ def conv_transpose(
     algorithm: str = "auto",
     out: Out = None,
 ) -> Any:
-    """The gradient of `conv` by its input, plus a bias. weight is (channels, filters / groups, *kernel).
+    """Apply a transposed convolution: the gradient of `conv` with respect to its input, plus a bias.
+
+    weight is (channels, filters / groups, *kernel).
 
     `padding` is cut from the result, and "same" gives size × stride. `output_padding` makes the result longer at the
     end of each axis, with computed values; `output_size` gives its spatial size instead.
@@ -80,9 +82,10 @@ def unfold(
     layout: str = "channels_first",
     out: Out = None,
 ) -> Any:
-    """Every window as a column: (batch, channels × taps, windows), the channel varying slowest (im2col, vol2col).
+    """Return every window of x as a column (im2col, vol2col).
 
-    With the channels last, it is (batch, windows, channels × taps).
+    The result is (batch, channels × taps, windows), with the channel varying slowest. With the channels last, it is
+    (batch, windows, channels × taps).
     """
     kernel, window = (
         whole_numbers("unfold", "kernel_size", kernel_size, 1),
@@ -103,7 +106,7 @@ def fold(
     layout: str = "channels_first",
     out: Out = None,
 ) -> Any:
-    """The adjoint of `unfold`: sums the columns into an image of spatial size `output_size` (col2im, col2vol).
+    """Sum columns into an image of spatial size `output_size` (col2im, col2vol). This is the adjoint of `unfold`.
 
     One number for `output_size` stands for as many axes as `kernel_size` has, or else for two, as in PyTorch.
     """
@@ -118,11 +121,11 @@ def fold(
 
 @operator
 def matmul(a: Operand, b: Operand, *, out: Out = None) -> Any:
-    """The matrix product, with NumPy's rules for vectors and for broadcasting batches."""
+    """Return the matrix product, with NumPy's rules for vectors and for broadcasting batches."""
     return build(MatMul(), a=a, b=b)
 
 
 @operator
 def linear(x: Operand, weight: Operand, bias: Operand | None = None, *, out: Out = None) -> Any:
-    """x @ weight.T + bias, where weight is (outputs, inputs)."""
+    """Return x @ weight.T + bias, where weight is (outputs, inputs)."""
     return build(Linear(), x=x, weight=weight, bias=bias)

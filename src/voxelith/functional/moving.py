@@ -37,7 +37,10 @@ def transpose(x: Operand, dims: int | Sequence[int] | None = None, other: int | 
 
 @operator
 def reshape(x: Operand, shape: int | Sequence[int | Dim | None], *, out: Out = None) -> Any:
-    """In row-major order. None keeps the size of the same axis, one -1 takes what is left, and 0 is a size of 0."""
+    """Give x a new shape, with its elements in row-major order.
+
+    In `shape`, None keeps the size of the same axis, one -1 takes what is left, and 0 is a size of 0.
+    """
     sizes = [None if n is None else size_or_name("reshape", -1, n) for n in listed(shape)]
     if sizes.count(-1) > 1:
         raise ArgumentError(f"reshape: shape can have only one -1, not {tuple(sizes)}.")
@@ -46,19 +49,19 @@ def reshape(x: Operand, shape: int | Sequence[int | Dim | None], *, out: Out = N
 
 @operator
 def expand_dims(x: Operand, dim: int | Sequence[int], *, out: Out = None) -> Any:
-    """With new axes of size 1, at these places in the result."""
+    """Insert axes of size 1. `dim` gives their places in the result."""
     return build(views.ExpandDims(axis_numbers("expand_dims", "dim", dim)), x=x)
 
 
 @operator
 def squeeze(x: Operand, dim: int | Sequence[int] | None = None, *, out: Out = None) -> Any:
-    """Without these axes, which must be of size 1; by default without all such axes."""
+    """Remove the axes `dim`, which must be of size 1. By default, remove all axes of size 1."""
     return build(views.Squeeze(_optional_axes("squeeze", "dim", dim)), x=x)
 
 
 @operator
 def broadcast_to(x: Operand, shape: Sequence[int | Dim], *, out: Out = None) -> Any:
-    """With its axes of size 1, and new leading ones, stretched to `shape`."""
+    """Broadcast x to `shape`, by stretching its axes of size 1 and adding leading axes."""
     return build(views.Broadcast(tuple(size_or_name("broadcast_to", 0, n) for n in listed(shape))), x=x)
 
 
@@ -72,7 +75,7 @@ def slice(
     dim: int | Sequence[int] | None = None,
     out: Out = None,
 ) -> Any:
-    """Python's start:stop:step, along the axes `dim` or else the leading ones. Each may be given per axis."""
+    """Take Python's start:stop:step along the axes `dim`, or else the leading ones. Each may be given per axis."""
     given = [start, stop, step, dim]
     count = max((len(listed(entries)) for entries in given if is_sequence(entries)), default=1)
     if any(is_sequence(entries) and len(listed(entries)) != count for entries in given):
@@ -86,26 +89,26 @@ def slice(
 
 @operator
 def slice_like(x: Operand, like: Operand, dim: int | Sequence[int] | None = None, *, out: Out = None) -> Any:
-    """The beginning of x, as large as `like` along the axes `dim`, or along all."""
+    """Return the beginning of x that is as large as `like` along the axes `dim`, by default along all."""
     return build(slicing.SliceLike(_optional_axes("slice_like", "dim", dim)), x=x, like=like)
 
 
 @operator
 def repeat(x: Operand, repeats: int, dim: int | None = None, *, out: Out = None) -> Any:
-    """Each element `repeats` times in a row, as NumPy's repeat. Without `dim`, of the flattened array."""
+    """Repeat each element `repeats` times in a row, as NumPy's repeat does. Without `dim`, x is flattened first."""
     axis = None if dim is None else axis_number("repeat", "dim", dim)
     return build(joining.Repeat(whole_number("repeat", "repeats", repeats, 0), axis), x=x)
 
 
 @operator
 def tile(x: Operand, dims: int | Sequence[int], *, out: Out = None) -> Any:
-    """The whole array so many times along each of its last axes."""
+    """Repeat the whole array along its last axes, as many times along each as `dims` says."""
     return build(joining.Tile(tuple(whole_number("tile", "dims", count, 0) for count in listed(dims))), x=x)
 
 
 @operator
 def concat(tensors: Sequence[Operand], dim: int = 0, *, out: Out = None) -> Any:
-    """Joined along an axis. All their other sizes must agree."""
+    """Join tensors along the axis `dim`. All their other sizes must agree."""
     named = {f"tensors[{index}]": x for index, x in enumerate(tensors)}
     return build(joining.Concat(axis_number("concat", "dim", dim)), **named)
 
@@ -114,18 +117,21 @@ def concat(tensors: Sequence[Operand], dim: int = 0, *, out: Out = None) -> Any:
 def split(
     x: Operand, split_size_or_sections: int | Sequence[int] | None = None, dim: int = 0, *, parts: int | None = None
 ) -> Any:
-    """A tuple of pieces along an axis: of the given sizes, or of one size and a rest, or `parts` equal ones."""
+    """Split x along the axis `dim`, and return a tuple of the pieces.
+
+    Give the size of each piece, or one size for all but a shorter last piece, or the number of equal `parts`.
+    """
     given, axis = split_size_or_sections, axis_number("split", "dim", dim)
     if (given is None) == (parts is None):
         raise ArgumentError(f"split takes either sizes or parts, but got {given} and {parts}.")
     if parts is not None:
-        return build_all(joining.Split(_few(whole_number("split", "parts", parts, 1)), axis), x=x)
+        return build_all(joining.Split(_checked_count(whole_number("split", "parts", parts, 1)), axis), x=x)
     sizes = whole_numbers("split", "a size", given, 0 if is_sequence(given) else 1)
     if isinstance(sizes, int):
         shape = build(slicing.Slice((slicing.Cut(axis),)), x=x).shape
         if shape is None or not isinstance(length := shape[axis], int):
             raise ArgumentError(f"split: the length of axis {axis} is not known, so give every size, or parts.")
-        sizes = (sizes,) * _few(length // sizes) + (length % sizes,) * bool(length % sizes or not length)
+        sizes = (sizes,) * _checked_count(length // sizes) + (length % sizes,) * bool(length % sizes or not length)
     return build_all(joining.Split(sizes, axis), x=x)
 
 
@@ -167,28 +173,28 @@ def depth_to_space(
     Under "CRD", which is PyTorch's pixel shuffle, a block's cells are neighbouring channels. Under "DCR", the default
     of ONNX and MXNet, the place in the block varies slowest.
     """
-    return build(blocks.DepthToSpace(**_blocks("depth_to_space", block_size, mode, layout)), x=x)
+    return build(blocks.DepthToSpace(**_block_options("depth_to_space", block_size, mode, layout)), x=x)
 
 
 @operator
 def space_to_depth(
     x: Operand, block_size: int, *, mode: str = "CRD", layout: str = "channels_first", out: Out = None
 ) -> Any:
-    """The inverse of `depth_to_space`."""
-    return build(blocks.SpaceToDepth(**_blocks("space_to_depth", block_size, mode, layout)), x=x)
+    """Move blocks of `block_size` cells along every spatial axis into channels. This undoes `depth_to_space`."""
+    return build(blocks.SpaceToDepth(**_block_options("space_to_depth", block_size, mode, layout)), x=x)
 
 
 def _optional_axes(where: str, name: str, axes: object) -> tuple[int, ...] | None:
     return None if axes is None else axis_numbers(where, name, axes)
 
 
-def _few(parts: int) -> int:
+def _checked_count(parts: int) -> int:
     if parts > _MOST_PARTS:
         raise ArgumentError(f"split gives at most {_MOST_PARTS} pieces, not {parts}.")
     return parts
 
 
-def _blocks(where: str, block_size: object, mode: object, layout: object) -> dict[str, Any]:
+def _block_options(where: str, block_size: object, mode: object, layout: object) -> dict[str, Any]:
     return {
         "block": whole_number(where, "block_size", block_size, 1),
         "blocks_first": one_of(where, "mode", mode, ("CRD", "DCR")) == "DCR",

@@ -1,4 +1,4 @@
-"""Norms and dropout."""
+"""Batch, group, instance and layer normalisation, and dropout."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -42,10 +42,12 @@ def batch_norm(
 
     In training with running statistics it returns (y, new mean, new variance), and leaves the old ones as they are.
     In a graph, `training=None` follows the mode in which that is run, and training then updates `graph.state`.
-    Under the "pytorch" `convention`, `momentum` (0.1) is the weight of the batch, whose variance is unbiased. Under
-    "onnx", "mxnet" or "paddle" it (0.9) is the weight of the old value, and the variance is biased.
 
-    `dim` is the channels' axis, if it is not the layout's. `relu` applies one in the same pass.
+    Under the "pytorch" `convention`, `momentum` is the weight of the batch, by default 0.1, and the batch's variance
+    is unbiased. Under "onnx", "mxnet" or "paddle" it is the weight of the old value, by default 0.9, and the variance
+    is biased.
+
+    `dim` names the channel axis, in place of the one that `layout` implies. `relu` applies a ReLU in the same pass.
     """
     name = "batch_norm"
     if (running_mean is None) != (running_var is None):
@@ -59,7 +61,7 @@ def batch_norm(
         tracks=running_mean is not None,
         rate=0.1 if given is None else given if is_pytorch else 1 - given,
         unbiased=is_pytorch,
-        **_common(name, weight, bias, eps),
+        **_norm_options(name, weight, bias, eps),
     )
     results = build(op, x=x, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
     if not flag(name, "relu", relu):
@@ -88,7 +90,7 @@ def group_norm(
         whole_number("group_norm", "num_groups", num_groups, 1),
         flag("group_norm", "per_group", per_group),
         channels_last=is_channels_last("group_norm", layout),
-        **_common("group_norm", weight, bias, eps),
+        **_norm_options("group_norm", weight, bias, eps),
     )
     return build(op, x=x, weight=weight, bias=bias)
 
@@ -105,7 +107,7 @@ def instance_norm(
 ) -> Any:
     """Normalise each channel of each sample."""
     op = InstanceNorm(
-        channels_last=is_channels_last("instance_norm", layout), **_common("instance_norm", weight, bias, eps)
+        channels_last=is_channels_last("instance_norm", layout), **_norm_options("instance_norm", weight, bias, eps)
     )
     return build(op, x=x, weight=weight, bias=bias)
 
@@ -121,14 +123,19 @@ def layer_norm(
     dim: int | Sequence[int] | None = None,
     out: Out = None,
 ) -> Any:
-    """Normalise along the last axes, which have `normalized_shape`, or along the axes `dim`; else along the last."""
+    """Normalise along the axes `dim`, or else along the last axes, whose sizes are `normalized_shape`.
+
+    If neither is given, it normalises along the last axis.
+    """
     shape = None
     if normalized_shape is not None:
         shape = tuple(whole_number("layer_norm", "normalized_shape", size, 0) for size in listed(normalized_shape))
     axes = tuple(range(-len(shape or [0]), 0)) if dim is None else axis_numbers("layer_norm", "dim", dim)
     if shape is not None and len(shape) != len(axes):
         raise ArgumentError(f"layer_norm: normalized_shape {shape} needs one size for each of the axes {axes}.")
-    return build(LayerNorm(axes, shape, **_common("layer_norm", weight, bias, eps)), x=x, weight=weight, bias=bias)
+    return build(
+        LayerNorm(axes, shape, **_norm_options("layer_norm", weight, bias, eps)), x=x, weight=weight, bias=bias
+    )
 
 
 @operator
@@ -143,5 +150,5 @@ def dropout(
     return build(Dropout(finite_number("dropout", "p", p, 0, 1), mode, parse_seed("dropout", seed)), x=x)
 
 
-def _common(where: str, weight: object, bias: object, eps: object) -> dict[str, Any]:
+def _norm_options(where: str, weight: object, bias: object, eps: object) -> dict[str, Any]:
     return {"eps": finite_number(where, "eps", eps, 0), "scales": weight is not None, "shifts": bias is not None}

@@ -44,11 +44,11 @@ def max_pool(
     layout: str = "channels_first",
     out: Out = None,
 ) -> Any:
-    """The largest element of each window. NaN beats any number, and the first wins a tie.
+    """Return the largest element of each window. NaN beats any number, and the first element wins a tie.
 
     `stride` is `kernel_size` by default. `padding` is as for `conv`, or "same_end" to put it all at the end.
     `ceil_mode=True` keeps a last window that overhangs, if it begins inside the input; "full" keeps it in any case.
-    `return_indices` adds where each came from, as a row-major index along x's spatial axes.
+    `return_indices` also returns where each maximum came from, as a row-major index along x's spatial axes.
     """
     cells = _windows("max_pool", kernel_size, stride, padding, dilation, ceil_mode)
     return _max_pool("max_pool", x, cells, return_indices, layout)
@@ -67,7 +67,10 @@ def avg_pool(
     layout: str = "channels_first",
     out: Out = None,
 ) -> Any:
-    """The mean of each window: see `max_pool`. The divisor may count the padding, but never what overhangs that."""
+    """Return the mean of each window. The windows are as for `max_pool`.
+
+    With `count_include_pad`, the divisor counts the padding, but never the part of a window that overhangs the padding.
+    """
     cells = _windows("avg_pool", kernel_size, stride, padding, dilation, ceil_mode)
     counts_padding = flag("avg_pool", "count_include_pad", count_include_pad)
     return build(AvgPool(cells, counts_padding, channels_last=is_channels_last("avg_pool", layout)), x=x)
@@ -85,7 +88,7 @@ def sum_pool(
     layout: str = "channels_first",
     out: Out = None,
 ) -> Any:
-    """The sum of each window: see `max_pool`."""
+    """Return the sum of each window. The windows are as for `max_pool`."""
     cells = _windows("sum_pool", kernel_size, stride, padding, dilation, ceil_mode)
     return build(SumPool(cells, channels_last=is_channels_last("sum_pool", layout)), x=x)
 
@@ -104,7 +107,7 @@ def lp_pool(
     layout: str = "channels_first",
     out: Out = None,
 ) -> Any:
-    """(Σ |x|^p)^(1/p) over each window, where p is `norm_type`: see `max_pool`.
+    """Return (Σ |x|^p)^(1/p) over each window, where p is `norm_type`. The windows are as for `max_pool`.
 
     `absolute=False` leaves out the absolute value, as MXNet, Paddle and PyTorch do. An odd root is then real.
     """
@@ -121,7 +124,10 @@ def adaptive_max_pool(
     layout: str = "channels_first",
     out: Out = None,
 ) -> Any:
-    """The largest element in each of `output_size` bins, which overlap if they must. None keeps an axis's size."""
+    """Cut the spatial axes into `output_size` bins, and return the largest element of each.
+
+    Bins overlap where they do not divide an axis evenly. None in `output_size` keeps an axis's size.
+    """
     return _max_pool("adaptive_max_pool", x, _bins("adaptive_max_pool", output_size), return_indices, layout)
 
 
@@ -129,7 +135,7 @@ def adaptive_max_pool(
 def adaptive_avg_pool(
     x: Operand, output_size: int | Sequence[int | None], *, layout: str = "channels_first", out: Out = None
 ) -> Any:
-    """The mean of each bin: see `adaptive_max_pool`."""
+    """Return the mean of each bin. The bins are as for `adaptive_max_pool`."""
     cells = _bins("adaptive_avg_pool", output_size)
     return build(AvgPool(cells, channels_last=is_channels_last("adaptive_avg_pool", layout)), x=x)
 
@@ -138,19 +144,19 @@ def adaptive_avg_pool(
 def global_max_pool(
     x: Operand, *, return_indices: bool = False, layout: str = "channels_first", out: Out = None
 ) -> Any:
-    """`max_pool` over all of each channel. The spatial axes remain, with size 1."""
+    """Return the largest element of each channel. The spatial axes remain, with size 1."""
     return _max_pool("global_max_pool", x, Adaptive(1), return_indices, layout)
 
 
 @operator
 def global_avg_pool(x: Operand, *, layout: str = "channels_first", out: Out = None) -> Any:
-    """`avg_pool` over all of each channel."""
+    """Return the mean of each channel. The spatial axes remain, with size 1."""
     return build(AvgPool(Adaptive(1), channels_last=is_channels_last("global_avg_pool", layout)), x=x)
 
 
 @operator
 def global_sum_pool(x: Operand, *, layout: str = "channels_first", out: Out = None) -> Any:
-    """`sum_pool` over all of each channel."""
+    """Return the sum of each channel. The spatial axes remain, with size 1."""
     return build(SumPool(Adaptive(1), channels_last=is_channels_last("global_sum_pool", layout)), x=x)
 
 
@@ -158,7 +164,7 @@ def global_sum_pool(x: Operand, *, layout: str = "channels_first", out: Out = No
 def global_lp_pool(
     x: Operand, norm_type: float, *, absolute: bool = True, layout: str = "channels_first", out: Out = None
 ) -> Any:
-    """`lp_pool` over all of each channel."""
+    """Apply `lp_pool` to the whole of each channel. The spatial axes remain, with size 1."""
     return _lp_pool("global_lp_pool", x, Adaptive(1), norm_type, absolute, layout)
 
 
@@ -173,12 +179,12 @@ def roi_pool(
     layout: str = "channels_first",
     out: Out = None,
 ) -> Any:
-    """The largest element in each bin of each box, as (boxes, channels, *output_size). An empty bin gives 0.
+    """Return the largest element in each bin of each box, as (boxes, channels, *output_size). An empty bin gives 0.
 
     A box is [batch, x1, y1, x2, y2] or [batch, x1, y1, z1, x2, y2, z2], x being the last axis. Its corners are scaled
     and rounded, and both belong to it. A batch index that x lacks is an error, or with `bad_batch="zeros"` gives zeros.
     """
-    return build(RoiPool(**_roi("roi_pool", output_size, spatial_scale, bad_batch, layout)), x=x, boxes=boxes)
+    return build(RoiPool(**_roi_options("roi_pool", output_size, spatial_scale, bad_batch, layout)), x=x, boxes=boxes)
 
 
 @operator
@@ -196,7 +202,7 @@ def roi_align(
     layout: str = "channels_first",
     out: Out = None,
 ) -> Any:
-    """The mean of a grid of linear interpolations in each bin of each box: see `roi_pool`.
+    """Return the mean of linearly interpolated samples in each bin of each box. Boxes are given as for `roi_pool`.
 
     A bin has `sampling_ratio` samples along each axis, or by default enough to be at most a cell apart. `aligned`
     shifts the box by half a cell, so that cell i spans i to i + 1; without it, a side is at least one cell long.
@@ -204,7 +210,7 @@ def roi_align(
     With `position_sensitive`, bin b of output channel c reads input channel c × bins + b.
     """
     op = RoiAlign(
-        **_roi("roi_align", output_size, spatial_scale, bad_batch, layout),
+        **_roi_options("roi_align", output_size, spatial_scale, bad_batch, layout),
         samples=max(whole_number("roi_align", "sampling_ratio", sampling_ratio, -1), 0),
         aligned=flag("roi_align", "aligned", aligned),
         mode=one_of("roi_align", "mode", mode, ("avg", "max", "max_corner")),
@@ -226,7 +232,7 @@ def resize(
     layout: str = "channels_first",
     out: Out = None,
 ) -> Any:
-    """To a spatial `size`, or to floor(size × `scale_factor`), with no antialiasing.
+    """Resize x to a spatial `size`, or to floor(its size × `scale_factor`), with no antialiasing.
 
     `mode` is "nearest", "nearest-exact" or "linear" (or "bilinear" or "trilinear"), which by default place their
     samples as in PyTorch. `coordinates` and `nearest_mode` take ONNX's coordinate and rounding modes instead.
@@ -281,7 +287,7 @@ def _lp_pool(where: str, x: Operand, cells: Windows | Adaptive, p: object, absol
     return build(op, x=x)
 
 
-def _roi(where: str, output_size: object, scale: object, bad_batch: object, layout: object) -> dict[str, Any]:
+def _roi_options(where: str, output_size: object, scale: object, bad_batch: object, layout: object) -> dict[str, Any]:
     return {
         "size": whole_numbers(where, "output_size", output_size, 1),
         "scale": positive_number(where, "spatial_scale", scale),

@@ -13,43 +13,46 @@ from voxelith.ops.norm import Variance
 
 @operator
 def sum(x: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Out = None) -> Any:
-    """The sum. Floats are added in float64, and integers and bools give int64."""
+    """Return the sum along `dim`. Floats are added in float64, and integers and bools give int64."""
     return build(reduce.Sum(*_axes("sum", dim, keepdim)), x=x)
 
 
 @operator
 def mean(x: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Out = None) -> Any:
-    """The mean, whose sum is in float64."""
+    """Return the mean along `dim`. The sum is taken in float64."""
     return build(reduce.Mean(*_axes("mean", dim, keepdim)), x=x)
 
 
 @operator
 def prod(x: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Out = None) -> Any:
-    """The product. Integers and bools give int64."""
+    """Return the product along `dim`. Integers and bools give int64."""
     return build(reduce.Product(*_axes("prod", dim, keepdim)), x=x)
 
 
 @operator
 def amax(x: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Out = None) -> Any:
-    """The largest element, or NaN if there is one."""
+    """Return the largest element along `dim`, or NaN if any element is NaN."""
     return build(reduce.Max(*_axes("amax", dim, keepdim)), x=x)
 
 
 @operator
 def amin(x: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Out = None) -> Any:
-    """The smallest element, or NaN if there is one."""
+    """Return the smallest element along `dim`, or NaN if any element is NaN."""
     return build(reduce.Min(*_axes("amin", dim, keepdim)), x=x)
 
 
 @operator
 def argmax(x: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Out = None) -> Any:
-    """The index of the largest element, in row-major order over `dim`. NaN wins, and so does the first of a tie."""
+    """Return the index of the largest element, counted in row-major order over the axes `dim`.
+
+    NaN beats any number, and the first element wins a tie.
+    """
     return build(reduce.ArgMax(*_axes("argmax", dim, keepdim)), x=x)
 
 
 @operator
 def argmin(x: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Out = None) -> Any:
-    """The index of the smallest element: see `argmax`."""
+    """Return the index of the smallest element, by the rules of `argmax`."""
     return build(reduce.ArgMin(*_axes("argmin", dim, keepdim)), x=x)
 
 
@@ -57,20 +60,20 @@ def argmin(x: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = F
 def var(
     x: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, correction: int = 1, out: Out = None
 ) -> Any:
-    """The sum of squared distances from the mean, over their number less `correction`."""
+    """Return the variance along `dim`: Σ (x - mean)² / (n - `correction`), where n is the number of elements."""
     op = Variance(*_axes("var", dim, keepdim), whole_number("var", "correction", correction, 0))
     return build(op, x=x)
 
 
 @operator
 def softmax(x: Operand, dim: int, *, out: Out = None) -> Any:
-    """exp(x), scaled so that it sums to one along axis `dim`."""
+    """Return exp(x), scaled so that it sums to one along axis `dim`."""
     return build(Softmax(axis_number("softmax", "dim", dim)), x=x)
 
 
 @operator
 def log_softmax(x: Operand, dim: int, *, out: Out = None) -> Any:
-    """The logarithm of `softmax`, which stays finite where that would underflow."""
+    """Return the logarithm of `softmax`. It stays finite where the softmax would underflow."""
     return build(Softmax(axis_number("log_softmax", "dim", dim), log=True), x=x)
 
 

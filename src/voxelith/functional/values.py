@@ -1,4 +1,4 @@
-"""Graph values as users hold them."""
+"""The public `Value`, a thin wrapper around `ir.Value`, and the functions with which operators add graph nodes."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +33,7 @@ class Value:
     It has Python's arithmetic, its comparisons, and indexing by numbers, slices, `...` and None.
     """
 
-    __array_ufunc__ = None  # So `array + value` comes here.
+    __array_ufunc__ = None  # This makes NumPy leave `array + value` to `__radd__`.
 
     def __init__(self, value: ir.Value, name: str | None = None) -> None:
         self._value, self._name = value, name
@@ -43,13 +43,16 @@ class Value:
         return self._name or self._value.name
 
     def named(self, name: str) -> "Value":
-        """Itself, under a name for listings, messages and saved files."""
+        """Name this value for listings, messages and saved files, and return it."""
         self._value.name = as_name("named", name)
         return self
 
     @property
     def shape(self) -> Shape:
-        """What is known so far: None for an unknown rank or size, and an expression for one in named sizes."""
+        """The shape as far as it is known.
+
+        An unknown rank or size is None, and a size may be an expression in named sizes.
+        """
         return self._value.type.shape
 
     @property
@@ -103,7 +106,7 @@ class Value:
 
 
 def build_all(op: ir.Op, **operands: Any) -> tuple[Value, ...]:
-    """The outputs of a new node. An array becomes a parameter, and None is an input left out."""
+    """Add a node for the op, and return its outputs. An array becomes a parameter, and None is an input left out."""
     given = {role: x for role, x in operands.items() if x is not None}
     inputs = (
         x._value if isinstance(x, Value) else ir.constant(as_array(x, f"{op.name}: {role}"))
@@ -113,13 +116,13 @@ def build_all(op: ir.Op, **operands: Any) -> tuple[Value, ...]:
 
 
 def build(op: ir.Op, **operands: Any) -> Any:
-    """As `build_all`, with a single output on its own."""
+    """Add a node as `build_all` does, but return a single output by itself and not in a tuple."""
     outputs = build_all(op, **operands)
     return outputs[0] if len(outputs) == 1 else outputs
 
 
 def elementwise(op: Elementwise, **operands: Any) -> Value:
-    """As `build`, but a number stays a number, which adapts to the dtype of the tensors."""
+    """Add a node for an elementwise op. A number is kept in the op, and adapts to the dtype of the tensors."""
     numbers = {role: as_number(x) for role, x in operands.items()}
     tensors = {
         role: x if isinstance(x, Value) else as_array(x, f"{op.name}: {role}")
@@ -142,6 +145,8 @@ def parse_cut(axis: int, start: object, stop: object, step: object) -> Cut:
 
 
 def _index(x: Value, entries: Sequence[Any], from_end: bool) -> Value:
+    """Apply index entries to x's first axes or, with `from_end`, to its last."""
+
     def numbered(items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         return enumerate(items, -len(items) if from_end else 0)
 
@@ -154,7 +159,7 @@ def _index(x: Value, entries: Sequence[Any], from_end: bool) -> Value:
         else:
             raise ArgumentError(f"A graph value is indexed by numbers, slices, one ... and None, not {entry!r}.")
     added = [axis for axis, entry in numbered([e for e in entries if not isinstance(e, Integral)]) if entry is None]
-    # An axis that goes renumbers those beyond it, so they go first.
+    # Removing an axis renumbers those beyond it, so the farthest is removed first.
     ops = [
         *[Slice(tuple(cuts))] * bool(cuts),
         *picks[:: 1 if from_end else -1],
@@ -168,7 +173,7 @@ def _index(x: Value, entries: Sequence[Any], from_end: bool) -> Value:
 def input(
     name: str, shape: Sequence[int | str | Dim | None] | None = None, dtype: DTypeLike | None = "float32"
 ) -> Value:
-    """An input of a graph. None stands for an unknown size, rank or dtype. Sizes of the same name are equal."""
+    """Create an input of a graph. None stands for an unknown size, rank or dtype. Sizes of the same name are equal."""
     as_name("input", name)
     element = None if dtype is None else parse_dtype(f"input {name!r}", dtype)
     return Value(ir.Value(name, TensorType(parse_shape(f"input {name!r}", shape), element)))
