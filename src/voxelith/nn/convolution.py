@@ -1,4 +1,4 @@
-"""Layers that multiply by weights."""
+"""The convolution, transposed convolution and linear layers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,8 +20,11 @@ from voxelith.ops.window import PaddingArgument, PerAxis
 from voxelith.shapes.dtypes import is_half
 
 
-class _Convolution(Layer):
-    """Given several inputs it sums their convolutions, whose weights are 'weight', 'weight_1' and so on."""
+class _ConvolutionLayer(Layer):
+    """The base of both convolution layers.
+
+    Given several inputs, it sums their convolutions, whose weights are 'weight', 'weight_1' and so on.
+    """
 
     def __init__(
         self,
@@ -51,7 +54,8 @@ class _Convolution(Layer):
         if len(inputs) == 1 and self._bias != "position":
             y = self._sum(bias, *inputs, *weights)
         else:
-            if (dtype := inputs[0].dtype) is not None and is_half(dtype):  # Behind a cast, they could not follow it.
+            # The parameters are about to be cast to float32, which would hide the input's dtype from them.
+            if (dtype := inputs[0].dtype) is not None and is_half(dtype):
                 for parameter in (x._value for x in (*weights, bias) if x is not None and x.dtype is None):
                     parameter.type = replace(parameter.type, dtype=dtype)
             y = in_float32(self._sum, [bias, *inputs, *weights])
@@ -67,8 +71,12 @@ class _Convolution(Layer):
         return build(Expect(leading=1), x=y, bias=bias) + bias if self._bias == "position" else y
 
 
-class Conv(_Convolution):
-    """`vx.conv`. `bias` is True or "channel" for a value a channel, "position" for a whole volume, or False."""
+class Conv(_ConvolutionLayer):
+    """A layer that applies `vx.conv` with weights of its own.
+
+    `bias` is True or "channel" for one value a channel, "position" for one at every voxel of every channel, or False
+    for none. Given several inputs, the layer sums their convolutions.
+    """
 
     def __init__(
         self,
@@ -90,8 +98,8 @@ class Conv(_Convolution):
         super().__init__(op, out_channels, kernel_size, bias, name, seed)
 
 
-class ConvTranspose(_Convolution):
-    """`vx.conv_transpose`. See `Conv`."""
+class ConvTranspose(_ConvolutionLayer):
+    """A layer that applies `vx.conv_transpose` with weights of its own. `bias` is as for `Conv`."""
 
     def __init__(
         self,
@@ -115,7 +123,7 @@ class ConvTranspose(_Convolution):
 
 
 class Linear(Layer):
-    """`vx.linear`, along the last axis."""
+    """A fully connected layer, which applies `vx.linear` along the last axis."""
 
     def __init__(
         self, out_features: int, *, bias: bool = True, name: str | None = None, seed: int | None = None
@@ -127,4 +135,4 @@ class Linear(Layer):
     def forward(self, *inputs: Value) -> Any:
         weight = self.parameter("weight", Uniform(self._seed))
         bias = self.parameter("bias", Uniform(self._seed, weight._value)) if self._bias else None
-        return build(self._op, x=self._only(inputs), weight=weight, bias=bias)
+        return build(self._op, x=self._single_input(inputs), weight=weight, bias=bias)

@@ -1,4 +1,4 @@
-"""First values for parameters, as in PyTorch. They are made once a graph knows the shape."""
+"""Initial values for parameters, as in PyTorch. An initialiser returns None until the graph knows the shape."""
 
 import math
 from collections.abc import Mapping
@@ -27,7 +27,11 @@ class Filled:
 
 @dataclass(frozen=True)
 class Uniform:
-    """Within ±1 / sqrt(fan-in), of `weight` or else its own. A `seed` replaces the graph's, and the layer's name."""
+    """Draws uniformly within ±1 / sqrt(fan-in). The fan-in is that of `weight`, or else of the parameter itself.
+
+    The values depend on the graph's seed and the parameter's name or, if `seed` is given, on that and the parameter's
+    role.
+    """
 
     seed: int | None = None
     weight: Value | None = None

@@ -1,4 +1,4 @@
-"""The base of layers, and a chain of them."""
+"""The base class of layers, and `Sequential`, which chains them."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,24 +14,31 @@ from voxelith.shapes import TensorType
 
 
 class Layer:
-    """Its result is called `name`, and a parameter `name.role`. Without a name, a graph numbers it by its kind."""
+    """The base class of layers. A subclass defines `forward`, and gets its weights from `parameter`.
+
+    The layer's result is called `name`, and a parameter `name.role`. A graph numbers unnamed layers by their `kind`.
+    """
 
     def __init__(self, kind: str = "layer", name: str | None = None) -> None:
         self._scope = ir.Scope(kind, None if name is None else as_name(type(self).__name__, name))
         self._parameters: dict[str, Value] = {}
 
     def forward(self, *inputs: Value) -> Any:
+        """Build the layer's result from graph values."""
         raise NotImplementedError
 
     def parameter(self, role: str, initialiser: Initialiser) -> Value:
-        """The same one in every call. Its shape and dtype are whatever the ops that read it imply."""
+        """Return the layer's parameter for this role, which is the same one in every call.
+
+        Its shape and dtype are whatever the ops that read it imply.
+        """
         if role not in self._parameters:
             value = ir.Value(None, TensorType(), initialiser=initialiser, scope=self._scope, role=role)
             self._parameters[role] = Value(value)
         return self._parameters[role]
 
     def __call__(self, *inputs: Any) -> Any:
-        """On graph values it extends the graph. On arrays it computes, as a graph does outside training."""
+        """Extend the graph if given graph values. Given arrays, compute the result as a graph does outside training."""
         inputs = tuple(inputs[0]) if len(inputs) == 1 and _is_list_of_tensors(inputs[0]) else inputs
         if not inputs:
             raise ArgumentError(f"{type(self).__name__} needs an input.")
@@ -49,7 +56,7 @@ class Layer:
             y.scope = self._scope
         return result
 
-    def _only(self, inputs: tuple[Value, ...]) -> Value:
+    def _single_input(self, inputs: tuple[Value, ...]) -> Value:
         if len(inputs) != 1:
             raise ArgumentError(f"{type(self).__name__} takes one input, not {len(inputs)}.")
         return inputs[0]
@@ -64,7 +71,7 @@ def _is_among(y: ir.Value, inputs: tuple[Any, ...]) -> bool:
 
 
 class Sequential(Layer):
-    """Layers, or functions such as `vx.relu`, one after another. The first takes all the inputs."""
+    """Applies layers, or functions such as `vx.relu`, one after another. The first takes all the inputs."""
 
     def __init__(self, *layers: Callable[..., Any], name: str | None = None) -> None:
         super().__init__("sequential", name)
@@ -74,13 +81,13 @@ class Sequential(Layer):
         self._layers = layers
 
     def forward(self, *inputs: Value) -> Any:
-        result = self._layers[0](*inputs) if self._layers else self._only(inputs)
+        result = self._layers[0](*inputs) if self._layers else self._single_input(inputs)
         for layer in self._layers[1:]:
             result = layer(result)
         return result
 
     def __getitem__(self, index: int | slice) -> Callable[..., Any]:
-        """A slice shares its layers' weights."""
+        """Return one layer, or for a slice a Sequential that shares those layers and their weights."""
         return Sequential(*self._layers[index]) if isinstance(index, slice) else self._layers[index]
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:

@@ -23,22 +23,22 @@ from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT64, DType, is_float
 def cross_entropy(
     logits: Operand, labels: Operand, *, weight: Sequence[float] | None = None, ignore_index: int = -100
 ) -> Any:
-    """The mean of −log softmax at each voxel's label, each class counting by its `weight`.
+    """Return the mean of −log softmax at each voxel's label, with each class counting by its `weight`.
 
     `logits` are (batch, classes, *spatial), and `labels` are whole numbers of (batch, *spatial). A label that is no
     class and not `ignore_index` makes the loss NaN.
     """
     targets = _Targets("cross_entropy", logits, labels, ignore_index)
-    shares = targets.truth
+    voxel_weights = targets.one_hot
     if weight is not None:
         if len(weights := [finite_number("cross_entropy", "weight", w, 0) for w in listed(weight)]) != targets.classes:
             raise ArgumentError(
                 f"cross_entropy takes a weight for each of {targets.classes} classes, not {len(weights)}."
             )
-        shares = shares * targets.per_class(weights, targets.dtype)
-    # A choice and not a product, since the logarithm of another class may be infinite.
-    terms = _product(where(shares > 0, log_softmax(targets.scores, 1), 0), shares)
-    return targets.checked(-sum(terms) / sum(shares))
+        voxel_weights = voxel_weights * targets.per_class(weights, targets.dtype)
+    # The other classes are masked first: their logarithm may be infinite, and 0 × ∞ is NaN.
+    terms = _product(where(voxel_weights > 0, log_softmax(targets.scores, 1), 0), voxel_weights)
+    return targets.checked(-sum(terms) / sum(voxel_weights))
 
 
 @operator
@@ -51,7 +51,9 @@ def dice_loss(
     smooth: float = 1e-5,
     ignore_index: int = -100,
 ) -> Any:
-    """One less the mean over samples and classes of (2 Σ p t + smooth) / (Σ p + Σ t + smooth), where p is the softmax.
+    """Return the soft Dice loss: 1 minus the mean over samples and classes of the Dice score.
+
+    The score is (2 Σ p t + smooth) / (Σ p + Σ t + smooth), where p is the softmax and t the one-hot labels.
 
     With `batch`, the sums run over the samples too. The operands are those of `cross_entropy`.
     """
@@ -62,8 +64,9 @@ def dice_loss(
     axes = [*[0] * flag("dice_loss", "batch", batch), *range(2, targets.rank)]
     if not axes:
         raise ShapeError("dice_loss sums over spatial axes, and the logits have none: pass batch=True.")
-    chances, truth = where(targets.is_ignored, 0, softmax(targets.scores, 1)), targets.truth
-    overlap, total = sum(_product(chances, truth), axes, True), sum(chances, axes, True) + sum(truth, axes, True)
+    probabilities, one_hot = where(targets.is_ignored, 0, softmax(targets.scores, 1)), targets.one_hot
+    overlap = sum(_product(probabilities, one_hot), axes, True)
+    total = sum(probabilities, axes, True) + sum(one_hot, axes, True)
     dice = (2 * overlap + smooth) / (total + smooth)
     return targets.checked(
         1 - mean(dice if flag("dice_loss", "include_background", include_background) else dice[:, 1:])
@@ -71,7 +74,7 @@ def dice_loss(
 
 
 class _Targets:
-    """`truth` is 1 at each voxel's class and 0 elsewhere, and `is_ignored` has one channel."""
+    """A loss's checked operands. `one_hot` is 1 at each voxel's class, and `is_ignored` has one channel."""
 
     def __init__(self, name: str, logits: Any, labels: Any, ignore_index: object) -> None:
         shape: Any = getattr(logits, "shape", None) or ()
@@ -92,7 +95,7 @@ class _Targets:
             raise ShapeError(f"{name} takes labels of the logits' shape, {shape}, less its classes, not {given.shape}.")
         self._labels = cast(given, INT64)[:, None]
         self.is_ignored = self._labels == whole_number(name, "ignore_index", ignore_index, -(2**31))
-        self.truth = cast(
+        self.one_hot = cast(
             where(self.is_ignored, False, self._labels == self.per_class(range(self.classes), INT64)), self.dtype
         )
 
@@ -100,10 +103,11 @@ class _Targets:
         return Value(Constant.of(np.array(values, dtype).reshape(-1, *[1] * (self.rank - 2)))())
 
     def checked(self, loss: Value) -> Value:
+        """Return the loss, or NaN if any label is neither a class nor ignored."""
         is_stray = where(self.is_ignored, False, where(self._labels < 0, True, self._labels >= self.classes))
         return loss * cast(where(sum(is_stray) > 0, math.nan, 1.0), self.dtype)
 
 
 def _product(scores: Value, labels: Value) -> Value:
-    """Broadcasting would accept labels of the wrong shape."""
+    """Multiply without broadcasting, which would accept labels of the wrong shape."""
     return elementwise(Multiply(broadcasts=False), logits=scores, labels=labels)

@@ -1,4 +1,8 @@
-"""Norms. With `affine`, each has a 'weight' of ones and a 'bias' of zeros. Other options are the operator's."""
+"""Normalisation layers.
+
+With `affine`, each has a 'weight' that starts as ones and a 'bias' that starts as zeros. Other options are the
+operator's.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,11 +22,14 @@ class _Norm(Layer):
             self._options |= {"weight": self.parameter("weight", Filled(1)), "bias": self.parameter("bias", Filled(0))}
 
     def forward(self, *inputs: Value) -> Any:
-        return self._operator(self._only(inputs), **self._options)
+        return self._operator(self._single_input(inputs), **self._options)
 
 
 class BatchNorm(_Norm):
-    """Its 'running_mean' and 'running_var' are in `graph.state`. Training updates them, and other runs use them."""
+    """A layer that applies `vx.batch_norm`.
+
+    Its 'running_mean' and 'running_var' are in `graph.state`. Training updates them, and other runs use them.
+    """
 
     def __init__(
         self,
@@ -43,7 +50,7 @@ class BatchNorm(_Norm):
 
 
 class InstanceNorm(_Norm):
-    """`vx.instance_norm`. If `affine`, it learns a weight and a bias for each channel."""
+    """A layer that applies `vx.instance_norm`. If `affine`, it learns a weight and a bias for each channel."""
 
     def __init__(
         self, *, eps: float = 1e-5, affine: bool = False, layout: str = "channels_first", name: str | None = None
@@ -52,7 +59,7 @@ class InstanceNorm(_Norm):
 
 
 class GroupNorm(_Norm):
-    """`vx.group_norm`. If `affine`, it learns a weight and a bias for each channel."""
+    """A layer that applies `vx.group_norm`. If `affine`, it learns a weight and a bias for each channel."""
 
     def __init__(
         self,
@@ -67,7 +74,10 @@ class GroupNorm(_Norm):
 
 
 class LayerNorm(_Norm):
-    """`vx.layer_norm`. If `elementwise_affine`, it learns a weight and a bias of the normalised shape."""
+    """A layer that applies `vx.layer_norm`.
+
+    If `elementwise_affine`, it learns a weight and a bias of the normalised shape.
+    """
 
     def __init__(
         self,

@@ -13,7 +13,10 @@ from voxelith.shapes.dtypes import Array, arithmetic
 
 
 class Optimiser(ABC):
-    """`parameters` is a graph's. `lr` may change between steps, and `state` has all that it remembers, by name."""
+    """The base class of optimisers, which update a graph's `parameters`.
+
+    `lr` may be changed between steps. `state` holds all that is kept from step to step, by parameter name.
+    """
 
     def __init__(self, parameters: MutableMapping[str, Array], lr: float, weight_decay: float) -> None:
         self._name = type(self).__name__
@@ -24,7 +27,7 @@ class Optimiser(ABC):
         self.state: dict[str, dict[str, Any]] = {}
 
     def step(self, gradients: Mapping[str, Any]) -> None:
-        """Replaces each parameter that has a gradient. If one is refused, none changes."""
+        """Replace each parameter that has a gradient by its updated value. If a gradient is refused, none changes."""
         if not isinstance(gradients, Mapping):
             raise ArgumentError(f"{self._name}.step takes gradients by name, not {type(gradients).__name__}.")
         lr = finite_number(self._name, "lr", self.lr, 0)
@@ -37,10 +40,10 @@ class Optimiser(ABC):
         for name, gradient in arrays.items():
             old = self.parameters[name]
             operands = (x.astype(arithmetic(old.dtype), copy=False) for x in (old, gradient))
-            self.parameters[name] = np.asarray(self._moved(self.state.setdefault(name, {}), lr, *operands), old.dtype)
+            self.parameters[name] = np.asarray(self._updated(self.state.setdefault(name, {}), lr, *operands), old.dtype)
 
     @abstractmethod
-    def _moved(self, state: dict[str, Any], lr: float, parameter: Array, gradient: Array) -> Array: ...
+    def _updated(self, state: dict[str, Any], lr: float, parameter: Array, gradient: Array) -> Array: ...
 
 
 class SGD(Optimiser):
@@ -58,7 +61,7 @@ class SGD(Optimiser):
         super().__init__(parameters, lr, weight_decay)
         self.momentum, self.nesterov = finite_number("SGD", "momentum", momentum, 0), flag("SGD", "nesterov", nesterov)
 
-    def _moved(self, state: dict[str, Any], lr: float, parameter: Array, gradient: Array) -> Array:
+    def _updated(self, state: dict[str, Any], lr: float, parameter: Array, gradient: Array) -> Array:
         direction = gradient + self.weight_decay * parameter if self.weight_decay else gradient
         if self.momentum:
             state["velocity"] = velocity = self.momentum * state.get("velocity", 0) + direction
@@ -84,7 +87,7 @@ class AdamW(Optimiser):
             raise ArgumentError(f"AdamW: betas must be two numbers from 0 to below 1, not {betas!r}.")
         self.eps = finite_number("AdamW", "eps", eps, 0)
 
-    def _moved(self, state: dict[str, Any], lr: float, parameter: Array, gradient: Array) -> Array:
+    def _updated(self, state: dict[str, Any], lr: float, parameter: Array, gradient: Array) -> Array:
         first, second = self.betas
         state["steps"] = steps = state.get("steps", 0) + 1
         state["mean"] = mean = first * state.get("mean", 0) + (1 - first) * gradient

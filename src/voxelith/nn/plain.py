@@ -1,4 +1,4 @@
-"""Layers without weights. Each takes the arguments that its operator takes after x, but for `out`, and a `name`."""
+"""Layers without weights. Most wrap one operator, and take its arguments except x and `out`, plus a `name`."""
 
 import inspect
 from collections.abc import Callable
@@ -9,14 +9,14 @@ from voxelith.functional.values import Value
 from voxelith.nn.layer import Layer
 
 
-class _Plain(Layer):
+class _OperatorLayer(Layer):
     operator: ClassVar[Callable[..., Any]]
     _signature: ClassVar[inspect.Signature]
 
     def __init_subclass__(cls) -> None:
         if "operator" in vars(cls):
             _, *taken = (each for each in inspect.signature(cls.operator).parameters.values() if each.name != "out")
-            cls._signature = inspect.Signature([*taken, inspect.signature(_Plain.__init__).parameters["name"]])
+            cls._signature = inspect.Signature([*taken, inspect.signature(_OperatorLayer.__init__).parameters["name"]])
 
     def __init__(self, *arguments: Any, name: str | None = None, **options: Any) -> None:
         self._signature.bind(*arguments, **options)
@@ -24,74 +24,74 @@ class _Plain(Layer):
         self._arguments, self._options = arguments, options
 
     def forward(self, *inputs: Value) -> Any:
-        return type(self).operator(self._only(inputs), *self._arguments, **self._options)
+        return type(self).operator(self._single_input(inputs), *self._arguments, **self._options)
 
 
-class MaxPool(_Plain):
-    """`vx.max_pool`, with its arguments after x, and a `name`."""
+class MaxPool(_OperatorLayer):
+    """A layer that applies `vx.max_pool`. It takes that function's arguments after x, and a `name`."""
 
     operator = pooling.max_pool
 
 
-class AvgPool(_Plain):
-    """`vx.avg_pool`, with its arguments after x, and a `name`."""
+class AvgPool(_OperatorLayer):
+    """A layer that applies `vx.avg_pool`. It takes that function's arguments after x, and a `name`."""
 
     operator = pooling.avg_pool
 
 
-class SumPool(_Plain):
-    """`vx.sum_pool`, with its arguments after x, and a `name`."""
+class SumPool(_OperatorLayer):
+    """A layer that applies `vx.sum_pool`. It takes that function's arguments after x, and a `name`."""
 
     operator = pooling.sum_pool
 
 
-class LpPool(_Plain):
-    """`vx.lp_pool`, with its arguments after x, and a `name`."""
+class LpPool(_OperatorLayer):
+    """A layer that applies `vx.lp_pool`. It takes that function's arguments after x, and a `name`."""
 
     operator = pooling.lp_pool
 
 
-class AdaptiveMaxPool(_Plain):
-    """`vx.adaptive_max_pool`, with its arguments after x, and a `name`."""
+class AdaptiveMaxPool(_OperatorLayer):
+    """A layer that applies `vx.adaptive_max_pool`. It takes that function's arguments after x, and a `name`."""
 
     operator = pooling.adaptive_max_pool
 
 
-class AdaptiveAvgPool(_Plain):
-    """`vx.adaptive_avg_pool`, with its arguments after x, and a `name`."""
+class AdaptiveAvgPool(_OperatorLayer):
+    """A layer that applies `vx.adaptive_avg_pool`. It takes that function's arguments after x, and a `name`."""
 
     operator = pooling.adaptive_avg_pool
 
 
-class GlobalMaxPool(_Plain):
-    """`vx.global_max_pool`, with its arguments after x, and a `name`."""
+class GlobalMaxPool(_OperatorLayer):
+    """A layer that applies `vx.global_max_pool`. It takes that function's arguments after x, and a `name`."""
 
     operator = pooling.global_max_pool
 
 
-class GlobalAvgPool(_Plain):
-    """`vx.global_avg_pool`, with its arguments after x, and a `name`."""
+class GlobalAvgPool(_OperatorLayer):
+    """A layer that applies `vx.global_avg_pool`. It takes that function's arguments after x, and a `name`."""
 
     operator = pooling.global_avg_pool
 
 
-class Upsample(_Plain):
-    """`vx.resize`, with its arguments after x, and a `name`."""
+class Upsample(_OperatorLayer):
+    """A layer that applies `vx.resize`. It takes that function's arguments after x, and a `name`."""
 
     operator = pooling.resize
 
 
-class Dropout(_Plain):
-    """`vx.dropout`, with its arguments after x, and a `name`."""
+class Dropout(_OperatorLayer):
+    """A layer that applies `vx.dropout`. It takes that function's arguments after x, and a `name`."""
 
     operator = norms.dropout
 
 
 class Flatten(Layer):
-    """Joins all axes after the batch."""
+    """A layer that joins all axes after the batch into one."""
 
     def __init__(self, *, name: str | None = None) -> None:
         super().__init__("flatten", name)
 
     def forward(self, *inputs: Value) -> Any:
-        return moving.reshape(self._only(inputs), (None, -1))
+        return moving.reshape(self._single_input(inputs), (None, -1))
