@@ -1,4 +1,4 @@
-"""PyTorch's models on Voxelith's kernels, and the operators that PyTorch lacks."""
+"""The PyTorch bridge: it runs PyTorch's models on Voxelith's kernels, and adds operators that PyTorch lacks."""
 
 from voxelith.errors import extra
 

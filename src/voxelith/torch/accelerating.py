@@ -1,4 +1,8 @@
-"""A module's twin whose `forward` goes through the back end."""
+"""Accelerates a PyTorch module, and explains what ran where.
+
+An accelerated module is a twin of the original. It shares the original's `__dict__`, and is of a subclass whose
+`forward` goes through `torch.compile` with Voxelith's back end.
+"""
 
 import re
 from collections.abc import Callable
@@ -15,15 +19,15 @@ from voxelith.arguments import one_of
 from voxelith.errors import ArgumentError
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.torch.compiling import backend
-from voxelith.torch.coverage import IS_INSIDE, OBSERVER, Coverage, LeftOut
+from voxelith.torch.coverage import IN_CAPTURED_GRAPH, OBSERVER, Coverage, LeftOut
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 _CONVOLUTION = re.compile(r"conv(olution|(_transpose)?\dd)\.")
-_MOST_TRACES = 256  # of one function. Past its own limit of 8, Dynamo would leave the rest to PyTorch.
+_MOST_TRACES = 256  # for one function. Past its default limit of 8, Dynamo would leave the rest to PyTorch.
 
 
 def accelerate(module: _Module, *, algorithm: str = "auto") -> _Module:
-    """The same module, computed by Voxelith wherever it can be. The one that was given still runs in PyTorch.
+    """Return a twin of the module that runs in Voxelith wherever it can. The original still runs in PyTorch.
 
     The two share all attributes: parameters, buffers, children, hooks and the mode. So the result has the same
     `state_dict`, and is an instance of the same class. `algorithm="direct"` rules out Winograd's convolution.
@@ -35,7 +39,7 @@ def accelerate(module: _Module, *, algorithm: str = "auto") -> _Module:
     if isinstance(module, OptimizedModule | torch.nn.parallel.DistributedDataParallel):
         raise ArgumentError(f"accelerate takes the module itself, and not the {type(module).__name__} around it.")
     plain: Any = getattr(type(module), "_plain", module)
-    forward = _accelerated(plain, one_of("accelerate", "algorithm", algorithm, ALGORITHMS))
+    forward = _accelerated_forward(plain, one_of("accelerate", "algorithm", algorithm, ALGORITHMS))
 
     def replace_forward(_: object, new: Callable[..., Any]) -> None:
         nonlocal forward
@@ -43,7 +47,7 @@ def accelerate(module: _Module, *, algorithm: str = "auto") -> _Module:
 
     members = {
         "_plain": plain,
-        "forward": property(lambda _: forward, replace_forward),  # It must hide one that the instance has.
+        "forward": property(lambda _: forward, replace_forward),  # A property hides any `forward` in `__dict__`.
         # The class serves this one module. Another, such as a slice of a Sequential, gets its own.
         "__new__": lambda _, *args, **kwargs: _again(type(plain)(*args, **kwargs), algorithm),
         "__reduce_ex__": lambda *_: (_again, (plain, algorithm)),
@@ -55,7 +59,7 @@ def accelerate(module: _Module, *, algorithm: str = "auto") -> _Module:
 
 
 def explain(module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Coverage:
-    """Calls an accelerated or compiled module, and tells what ran in Voxelith, and what stayed in PyTorch and why."""
+    """Call an accelerated or compiled module, and report what ran in Voxelith, and what stayed in PyTorch and why."""
     token = OBSERVER.set(coverage := Coverage())
     try:
         module(*args, **kwargs)
@@ -65,10 +69,11 @@ def explain(module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Coverag
 
 
 def _again(module: _Module, algorithm: str) -> _Module:
+    """Accelerate a module that was unpickled or newly built. Pickles refer to this function by its name."""
     return accelerate(module, algorithm=algorithm)
 
 
-def _accelerated(module: torch.nn.Module, algorithm: str) -> Callable[..., Any]:
+def _accelerated_forward(module: torch.nn.Module, algorithm: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return module.forward(*args, **kwargs)
 
@@ -83,27 +88,27 @@ def _accelerated(module: torch.nn.Module, algorithm: str) -> Callable[..., Any]:
         if wrapped:
             args, kwargs = tree_map_only(_is_wrapped, lambda x: x.as_subclass(torch.Tensor), (args, kwargs))
         # What Dynamo fails on runs in PyTorch, which also has the better message if the fault is the model's.
-        with _Watch(), torch._dynamo.config.patch(suppress_errors=True, skip_nnmodule_hook_guards=False):  # type: ignore[no-untyped-call]
+        with _FallbackWatch(), torch._dynamo.config.patch(suppress_errors=True, skip_nnmodule_hook_guards=False):  # type: ignore[no-untyped-call]
             results = compiled(*args, **kwargs)
-        return tree_map_only(torch.Tensor, lambda y: _like(wrapped, y), results) if wrapped else results
+        return tree_map_only(torch.Tensor, lambda y: _rewrapped(wrapped, y), results) if wrapped else results
 
     return forward
 
 
 def _is_wrapped(x: Any) -> bool:
-    """A plain tensor with something attached, as MONAI's MetaTensor is."""
+    """Tell whether x is a tensor subclass that only attaches metadata, as MONAI's MetaTensor does."""
     is_subclass = isinstance(x, torch.Tensor) and type(x) not in (torch.Tensor, torch.nn.Parameter)
     return is_subclass and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
-def _like(inputs: list[torch.Tensor], y: torch.Tensor) -> torch.Tensor:
-    """The subclass passes on what it would through any other function."""
+def _rewrapped(inputs: list[torch.Tensor], y: torch.Tensor) -> torch.Tensor:
+    """Return y as the inputs' subclass, with the metadata that any other function of them would pass on."""
     kind = type(inputs[0])
     return kind.__torch_function__(lambda *_: y, (kind,), tuple(x for x in inputs if type(x) is kind), {})  # type: ignore[no-untyped-call]
 
 
-class _Watch(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Sees the convolutions that Dynamo did not capture, and so no back end hears of."""
+class _FallbackWatch(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Reports convolutions that run outside the graphs that Dynamo captured, and so never reach the back end."""
 
     supports_higher_order_operators = True
 
@@ -112,7 +117,7 @@ class _Watch(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return True
 
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not IS_INSIDE.get() and _CONVOLUTION.match(function.__name__) and not is_fake(args[0]):
+        if not IN_CAPTURED_GRAPH.get() and _CONVOLUTION.match(function.__name__) and not is_fake(args[0]):
             left = LeftOut(
                 "convolution", "", "Dynamo could not trace the code around it. TORCH_LOGS=graph_breaks shows why"
             )

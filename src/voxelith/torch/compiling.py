@@ -1,4 +1,4 @@
-"""The back end for `torch.compile`."""
+"""The back end for `torch.compile`. It partitions Dynamo's graph once for each set of input sizes, and runs that."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,7 @@ from voxelith.arguments import one_of
 from voxelith.errors import ArgumentError
 from voxelith.ops.conv import ALGORITHMS
 from voxelith.runtime import MemoryPool
-from voxelith.torch.coverage import IS_INSIDE, OBSERVER, LeftOut
+from voxelith.torch.coverage import IN_CAPTURED_GRAPH, OBSERVER, LeftOut
 from voxelith.torch.examples import Examples, symbols
 from voxelith.torch.partition import Partition
 from voxelith.torch.region import Region
@@ -25,7 +25,7 @@ _MOST_SIZES = 32
 def backend(
     module: fx.GraphModule, _: Sequence[Any], *, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`torch.compile(model, backend="voxelith")` finds it. Its one option is "algorithm"."""
+    """Compile a graph for `torch.compile(model, backend="voxelith")`. The only option is "algorithm"."""
     given = dict(options or {})
     algorithm = one_of("voxelith", "algorithm", given.pop("algorithm", "auto"), ALGORITHMS)
     for name in given:
@@ -49,10 +49,10 @@ def backend(
         found = partition(*(arguments[i] if axis is None else arguments[i].shape[axis] for i, axis in places.values()))
         if observer := OBSERVER.get():
             observer._add(found.coverage)
-        inside = IS_INSIDE.set(True)
+        inside = IN_CAPTURED_GRAPH.set(True)
         try:
             return found.run(*arguments)
         finally:
-            IS_INSIDE.reset(inside)
+            IN_CAPTURED_GRAPH.reset(inside)
 
     return run

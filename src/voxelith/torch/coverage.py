@@ -1,4 +1,4 @@
-"""What ran in Voxelith, and what stayed in PyTorch."""
+"""The record of which operations ran in Voxelith and which stayed in PyTorch, which `explain` returns."""
 
 import warnings
 from collections import Counter
@@ -27,7 +27,11 @@ class LeftOut(NamedTuple):
 
 @dataclass
 class Coverage:
-    """Of one call. Voxelith ran so many `operations`, `convolutions` among them, in so many `regions`."""
+    """What ran where during one call.
+
+    Voxelith ran `operations` operations, `convolutions` of them convolutions, in `regions` separate graphs. `left`
+    lists those that stayed in PyTorch.
+    """
 
     regions: int = 0
     operations: int = 0
@@ -48,5 +52,7 @@ class Coverage:
         return "\n".join(map(printable, lines))
 
 
+# The record that `explain` is filling, if any.
 OBSERVER: ContextVar[Coverage | None] = ContextVar("coverage", default=None)
-IS_INSIDE: ContextVar[bool] = ContextVar("is inside", default=False)  # a graph that Dynamo captured
+# Whether a graph that Dynamo captured is running.
+IN_CAPTURED_GRAPH: ContextVar[bool] = ContextVar("is inside", default=False)

@@ -1,4 +1,4 @@
-"""What Dynamo knows of each node's result, at the sizes of one call."""
+"""Reads shapes, dtypes, strides and aliasing from the example values that Dynamo attaches to its graph's nodes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -35,7 +35,10 @@ def _is_idle_dropout(node: fx.Node) -> bool:
 
 
 def symbols(graph: fx.Graph) -> Iterator[tuple[Any, int, int | None]]:
-    """Each size that Dynamo left open, with the argument that gives it, and which axis of that."""
+    """Yield each size that Dynamo left symbolic, with the index of the argument that gives it, and the axis.
+
+    The axis is None if the argument is the size itself.
+    """
     for index, node in enumerate(graph.find_nodes(op="placeholder")):
         known = example(node)
         sizes: Sequence[tuple[int | None, Any]] = (
@@ -47,19 +50,26 @@ def symbols(graph: fx.Graph) -> Iterator[tuple[Any, int, int | None]]:
 
 
 class Examples:
-    """A question that has no answer raises an `ArgumentError`, which says why."""
+    """The example values at the sizes of one call.
+
+    A method that has no answer raises an `ArgumentError`, whose message is the reason to leave the node in PyTorch.
+    """
 
     def __init__(self, graph: fx.Graph, sizes: Mapping[Any, int]) -> None:
-        self._sizes, self._same = sizes, dict[int, int]()
+        self._sizes, self._aliases = sizes, dict[int, int]()
         # A dropout that is off gives its operand itself, though its example is a copy.
         for node in filter(_is_idle_dropout, graph.nodes):
-            self._same |= zip(_storages(node), self.storages(node.all_input_nodes[0]), strict=False)
+            self._aliases |= zip(_storages(node), self.storages(node.all_input_nodes[0]), strict=False)
 
     def storages(self, *nodes: fx.Node) -> set[int]:
-        """Results that have one in common may be views of each other."""
-        return {self._same.get(storage, storage) for storage in _storages(*nodes)}
+        """Return the ids of the storages behind the nodes' results.
+
+        Results that share one may be views of each other.
+        """
+        return {self._aliases.get(storage, storage) for storage in _storages(*nodes)}
 
     def number(self, value: Any) -> Any:
+        """Return a number or a sequence of them, with each symbolic one replaced by its value."""
         if isinstance(value, tuple | list):
             return tuple(map(self.number, value))
         if isinstance(value, _SYMBOLIC) and (found := value.node.expr.subs(self._sizes)).is_number:
@@ -69,7 +79,7 @@ class Examples:
         return value
 
     def is_fixed(self, node: fx.Node) -> bool:
-        """Whether it is a number, or some, that the sizes settle."""
+        """Tell whether the node's result is a number or a shape that the sizes determine."""
         try:
             return isinstance(example(node), (*_SYMBOLIC, torch.Size)) and self.number(example(node)) is not None
         except ArgumentError:
@@ -84,7 +94,7 @@ class Examples:
         return self.number(x.shape), parse_dtype("A tensor", str(x.dtype).removeprefix("torch."))
 
     def order(self, node: fx.Node) -> list[int]:
-        """Of its axes in memory, from the slowest. C's, unless those that move say otherwise."""
+        """Return the result's axes in memory order, slowest first. One of size 1 or stride 0 keeps its place."""
         shape, strides = self.number(example(node).shape), example(node).stride()
         hints = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in strides]
         moving = [axis for axis, size in enumerate(shape) if size > 1 and hints[axis]]

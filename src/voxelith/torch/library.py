@@ -13,7 +13,7 @@ from voxelith.functional import pooling
 
 
 def roi_pool(x: Tensor, boxes: Tensor, output_size: int | Sequence[int], spatial_scale: float = 1.0) -> Tensor:
-    """As `vx.roi_pool`. The boxes have no gradient."""
+    """Apply `vx.roi_pool` to PyTorch tensors. The result has a gradient with respect to x, but not to the boxes."""
     return _roi_pool(x, boxes, _sizes(x, output_size), spatial_scale)
 
 
@@ -25,7 +25,7 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Tensor:
-    """As `vx.roi_align`. The boxes have no gradient."""
+    """Apply `vx.roi_align` to PyTorch tensors. The result has a gradient with respect to x, but not to the boxes."""
     return _roi_align(x, boxes, _sizes(x, output_size), spatial_scale, sampling_ratio, aligned)
 
 
@@ -45,6 +45,8 @@ def _align(
 
 
 def _define(name: str, compute: Any, options: str) -> Any:
+    """Register `compute` and its gradient as PyTorch operators. `options` is the end of their schema."""
+
     def forward(x: Tensor, boxes: Tensor, *rest: Any) -> Tensor:
         return compute(x.detach(), boxes.detach(), *rest)
 

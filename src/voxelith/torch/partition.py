@@ -1,7 +1,7 @@
 """Rewrites Dynamo's graph, for one set of sizes, into regions for Voxelith and the calls between them.
 
 Translated nodes gather in a region, which is closed when PyTorch needs one of its values. A node that has nothing to do
-with the open region goes ahead of it. Aliasing and edits in place show in the storages of Dynamo's example values.
+with the open region runs before it. Aliasing and edits in place show in the storages of Dynamo's example values.
 """
 
 import operator
@@ -22,30 +22,33 @@ from voxelith.shapes.dtypes import DType
 from voxelith.torch.coverage import CONVOLUTIONS, Coverage, LeftOut
 from voxelith.torch.examples import Examples, example, name_of
 from voxelith.torch.region import Region
-from voxelith.torch.translations import TRANSLATIONS, Call
+from voxelith.torch.translations import TRANSLATIONS, CallContext
 
 MakeRegion = Callable[[int, ir.Graph, Sequence[Sequence[int]], Sequence[int]], Region]
 
 
 class Partition:
-    """`run` takes the graph's arguments. `make_region` is given each region's number, and what a `Region` needs."""
+    """The rewritten graph for one set of sizes. `run` takes the arguments of the original graph.
+
+    `make_region` is given each region's number, and then the graph, `orders` and `updated` that a `Region` takes.
+    """
 
     def __init__(self, module: fx.GraphModule, examples: Examples, make_region: MakeRegion) -> None:
         self._examples, self._make_region, self.coverage = examples, make_region, Coverage()
         self._storages = examples.storages
-        self._graph, self._due = fx.Graph(), set(module.graph.nodes)
+        self._graph, self._remaining = fx.Graph(), set(module.graph.nodes)
         hooked = (node.all_input_nodes[0] for node in module.graph.nodes if name_of(node) == "register_hook")
-        self._results = {*module.graph.output_node().all_input_nodes, *hooked}  # which the caller sees
-        self._editors = [node for node in module.graph.nodes if _may_edit(node, examples)]
-        self._made: dict[fx.Node, Any] = {}  # a node of the new graph, or a constant
-        # Of the open region:
-        self._pending: dict[fx.Node, Value] = {}
-        self._read: dict[fx.Node, Value] = {}  # with any update
+        self._results = {*module.graph.output_node().all_input_nodes, *hooked}  # the nodes that the caller sees
+        self._mutating = [node for node in module.graph.nodes if _may_edit(node, examples)]
+        self._rewritten: dict[fx.Node, Any] = {}  # for each node, one of the new graph or a constant
+        # The state of the open region.
+        self._computed: dict[fx.Node, Value] = {}  # what it computes
+        self._read: dict[fx.Node, Value] = {}  # what it reads from outside, after any update
         self._sources: dict[ir.Value, Any] = {}  # for each input, a node of the new graph
-        self._updates: dict[ir.Value, Value] = {}
+        self._updates: dict[ir.Value, Value] = {}  # the new value of each input that it overwrites
         for node in module.graph.nodes:
             self._add(node)
-            self._due.remove(node)
+            self._remaining.remove(node)
         self.run = fx.GraphModule(module, self._graph).forward
 
     def _add(self, node: fx.Node) -> None:
@@ -53,18 +56,19 @@ class Partition:
             if node.op == "placeholder":
                 self._graph.node_copy(node)
             sizes = self._examples.number(example(node))
-            self._made[node] = torch.Size(sizes) if isinstance(sizes, tuple) else sizes
+            self._rewritten[node] = torch.Size(sizes) if isinstance(sizes, tuple) else sizes
             return
         if node.op.startswith("call"):
             try:
                 return self._translate(node)
             except (VoxelithError, TypeError) as error:
-                self._leave(node, "Voxelith lacks one of its arguments" if type(error) is TypeError else str(error))
-        if node.op != "placeholder" and not self._can_go_ahead(node):
-            self._close()
-        self._made[node] = self._graph.node_copy(node, self._made.__getitem__)
+                reason = "Voxelith lacks one of its arguments" if type(error) is TypeError else str(error)
+                self._record_left_out(node, reason)
+        if node.op != "placeholder" and not self._can_run_before_region(node):
+            self._close_region()
+        self._rewritten[node] = self._graph.node_copy(node, self._rewritten.__getitem__)
 
-    def _leave(self, node: fx.Node, reason: str) -> None:
+    def _record_left_out(self, node: fx.Node, reason: str) -> None:
         if self._storages(node, *node.all_input_nodes) and not _counts_batches(node):
             path = next((path for path, _ in reversed(node.meta.get("nn_module_stack", {}).values())), "")
             layer = ".".join(word for word in re.findall(r"\w+", path)[2:] if word != "_modules")
@@ -72,17 +76,21 @@ class Partition:
             if node.target in CONVOLUTIONS or _holds_convolution(node):
                 left._warn()
 
-    def _can_go_ahead(self, node: fx.Node) -> bool:
-        """One that touches no tensor may change a mode, such as autocast."""
+    def _can_run_before_region(self, node: fx.Node) -> bool:
+        """Tell whether a node that stays in PyTorch can run before the open region, which then stays open.
+
+        A node that touches no tensor cannot, since it may change a mode such as autocast.
+        """
         operands = node.all_input_nodes
-        if node.op == "output" or any(x in self._pending for x in operands):
+        if node.op == "output" or any(x in self._computed for x in operands):
             return False
-        guarded = [x for x, value in self._read.items() if node in self._editors or value._value not in self._sources]
+        guarded = [x for x, value in self._read.items() if node in self._mutating or value._value not in self._sources]
         return node.op == "get_attr" or (
             bool(self._storages(node, *operands)) and not self._storages(*operands) & self._storages(*guarded)
         )
 
     def _translate(self, node: fx.Node) -> None:
+        """Add the node to the open region, or raise an error that says why it must stay in PyTorch."""
         if (translation := TRANSLATIONS.get(node.target)) is None:
             raise ArgumentError("Voxelith has no translation of it")
         shape, dtype = self._examples.type(node)
@@ -90,36 +98,37 @@ class Partition:
         for x in tensors:
             self._examples.type(x)
         if self._needs_new_region(node, tensors):
-            self._close()
-        if not translation.leads and not any(x in self._pending for x in tensors):
+            self._close_region()
+        if not translation.starts_region and not any(x in self._computed for x in tensors):
             raise ArgumentError("no region of Voxelith's comes before it")
         aliased = [x for x in tensors if self._storages(x) & self._storages(node)]
-        if any(x not in self._pending for x in aliased):
+        if any(x not in self._computed for x in aliased):
             raise ArgumentError("it edits or views a tensor that PyTorch holds")
 
         read: dict[fx.Node, Value] = {}
         sources: dict[ir.Value, Any] = {}
-        known: ChainMap[fx.Node, Any] = ChainMap(read, self._read, self._pending, self._made)
+        known: ChainMap[fx.Node, Any] = ChainMap(read, self._read, self._computed, self._rewritten)
 
         def new_input(source: Any, shape: Sequence[int], dtype: DType) -> Value:
             sources[value := ir.Value(None, TensorType(tuple(shape), dtype))] = source
             return Value(value)
 
-        def drawn(dropout: Any, sizes: Sequence[int], p: float) -> Value:
+        def dropout_mask(dropout: Any, sizes: Sequence[int], p: float) -> Value:
             order, kind = self._examples.order(node), example(node).dtype
-            return new_input(lambda: _mask(dropout, sizes, order, kind, p), sizes, dtype)
+            return new_input(lambda: _draw_mask(dropout, sizes, order, kind, p), sizes, dtype)
 
         for x in (x for x in tensors if not isinstance(known[x], Value)):
-            read[x] = new_input(self._made[x], *self._examples.type(x))
+            read[x] = new_input(self._rewritten[x], *self._examples.type(x))
         args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
-        call = Call(shape, dtype, drawn)
-        result = call.cast(translation.build(call, *_plain(args), **{name: _plain(x) for name, x in kwargs.items()}))
+        call = CallContext(shape, dtype, dropout_mask)
+        options = {name: _without_fx_lists(x) for name, x in kwargs.items()}
+        result = call.cast(translation.build(call, *_without_fx_lists(args), **options))
         if result.shape != shape:
             raise ArgumentError(f"Voxelith would give the shape {result.shape}, and PyTorch {shape}")
-        changes = any(self._pending[x] is not result for x in aliased)
+        changes = any(self._computed[x] is not result for x in aliased)
         if changes and translation.is_view and not self._may_copy(node):
             raise ArgumentError("it is a view of what may be edited in place")
-        if any(old is self._pending.get(x) for old, _ in call.updates for x in tensors):
+        if any(old is self._computed.get(x) for old, _ in call.updates for x in tensors):
             raise ArgumentError("its running statistics are computed")
 
         self._read |= read
@@ -129,34 +138,38 @@ class Partition:
             first = next((x for x, value in self._updates.items() if value is old), old._value)
             self._updates[first] = new
         if changes and not translation.is_view:
-            self._pending |= {x: result for x in self._pending if self._storages(x) & self._storages(node)}
-        self._pending[node] = result
+            self._computed |= {x: result for x in self._computed if self._storages(x) & self._storages(node)}
+        self._computed[node] = result
         self.coverage.operations += 1
         self.coverage.convolutions += node.target in CONVOLUTIONS
 
     def _needs_new_region(self, node: fx.Node, operands: Sequence[fx.Node]) -> bool:
-        # The caller may ask autograd for the gradient by a result, so all that reads one must be in another region.
-        shown = [self._pending[x] for x in self._results if x in self._pending and example(x).requires_grad]
-        edited = self._storages(node) if node in self._editors else set()
-        if any(self._pending.get(x) is y for x in operands if not self._storages(x) & edited for y in shown):
+        # The caller may ask autograd for the gradient with respect to a result, so its readers need another region.
+        shown = [self._computed[x] for x in self._results if x in self._computed and example(x).requires_grad]
+        edited = self._storages(node) if node in self._mutating else set()
+        if any(self._computed.get(x) is y for x in operands if not self._storages(x) & edited for y in shown):
             return True
         # New running statistics reach memory, and so any view of them, when the region ends.
         updated = [x for x, value in self._read.items() if value._value not in self._sources]
         return bool(self._storages(*updated) & self._storages(*(x for x in operands if x not in updated)))
 
     def _may_copy(self, view: fx.Node) -> bool:
+        """Tell whether a copy can stand in for a view: nothing edits its storage later, and no two results share it."""
         own = self._storages(view)
-        is_edited = any(node in self._due and own & self._storages(*node.all_input_nodes) for node in self._editors)
+        is_edited = any(
+            node in self._remaining and own & self._storages(*node.all_input_nodes) for node in self._mutating
+        )
         return not is_edited and sum(bool(own & self._storages(x)) for x in self._results) < 2
 
-    def _close(self) -> None:
-        live: dict[tuple[int, frozenset[int]], list[fx.Node]] = {}  # Nodes that are one tensor stay so.
-        for node, value in self._pending.items():
-            if not self._due.isdisjoint(node.users):
+    def _close_region(self) -> None:
+        """Add a call of the open region to the new graph. Its outputs are the values that remaining nodes read."""
+        live: dict[tuple[int, frozenset[int]], list[fx.Node]] = {}  # Nodes of one tensor share an output.
+        for node, value in self._computed.items():
+            if not self._remaining.isdisjoint(node.users):
                 live.setdefault((id(value), frozenset(self._storages(node))), []).append(node)
         if live or self._updates:
             orders = [self._examples.order(first) for first, *_ in live.values()]
-            values = (self._pending[first] for first, *_ in live.values())
+            values = (self._computed[first] for first, *_ in live.values())
             results = [
                 y if order == sorted(order) else transpose(y, order) for y, order in zip(values, orders, strict=True)
             ]
@@ -166,25 +179,29 @@ class Partition:
             )
             call = self._graph.call_function(region, tuple(self._sources[x] for x in graph.inputs))
             for index, nodes in enumerate(live.values()):
-                self._made |= dict.fromkeys(nodes, self._graph.call_function(operator.getitem, (call, index)))
+                self._rewritten |= dict.fromkeys(nodes, self._graph.call_function(operator.getitem, (call, index)))
             self.coverage.regions += 1
-        self._pending, self._read, self._sources, self._updates = {}, {}, {}, {}
+        self._computed, self._read, self._sources, self._updates = {}, {}, {}, {}
 
 
-def _mask(dropout: Any, sizes: Sequence[int], order: list[int], dtype: torch.dtype, p: float) -> torch.Tensor:
-    """In the data's layout, since PyTorch draws in the order of memory."""
+def _draw_mask(dropout: Any, sizes: Sequence[int], order: list[int], dtype: torch.dtype, p: float) -> torch.Tensor:
+    """Draw a dropout mask. It has the data's layout, since PyTorch draws random numbers in memory order."""
     return dropout(torch.empty_permuted(sizes, order, dtype=dtype, device="cpu").fill_(1), p, True)
 
 
-def _plain(value: Any) -> Any:
-    """Without the containers of torch.fx."""
+def _without_fx_lists(value: Any) -> Any:
+    """Replace the immutable lists of torch.fx by Python's own."""
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+        return (list if isinstance(value, list) else tuple)(map(_without_fx_lists, value))
     return value
 
 
 def _may_edit(node: fx.Node, examples: Examples) -> bool:
-    """It gives an operand's memory back and is no view, or it gives no tensor, as an assignment to a slice does."""
+    """Tell whether a node may edit a tensor in place.
+
+    It may if it is an opaque operator, if it returns an operand's memory without being a view, or if it returns no
+    tensor, as an assignment to a slice does.
+    """
     translation = TRANSLATIONS.get(node.target)
     if not node.op.startswith("call") or examples.is_fixed(node) or (translation and translation.is_view):
         return False
@@ -201,7 +218,7 @@ def _counts_batches(node: fx.Node) -> bool:
 
 
 def _holds_convolution(node: fx.Node) -> bool:
-    """A checkpoint or a custom autograd function has graphs of its own."""
+    """Tell whether a subgraph of the node has a convolution. Checkpoints and custom autograd functions have those."""
     owner = node.graph.owning_module
     parts = (getattr(owner, str(x.target)) for x in node.all_input_nodes if x.op == "get_attr")
     graphs = (each.graph for part in parts if isinstance(part, fx.GraphModule) for each in part.modules())

@@ -1,4 +1,4 @@
-"""Tensors as arrays and back, with no copy."""
+"""Converts PyTorch tensors to NumPy arrays and back, sharing their memory."""
 
 from typing import Any
 

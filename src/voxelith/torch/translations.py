@@ -1,7 +1,7 @@
-"""PyTorch's functions and methods in Voxelith's operators.
+"""Translations of PyTorch's functions and tensor methods into Voxelith's operators.
 
-Each translation has the signature of what it stands for, after a `Call`. Arguments that it does not take, and values
-that Voxelith refuses, leave the call in PyTorch.
+Each translation has the signature of what it stands for, after a `CallContext`. Arguments that it does not take, and
+values that Voxelith refuses, leave the call in PyTorch.
 """
 
 import math
@@ -23,12 +23,15 @@ _RANKS = (1, 2, 3)
 
 
 @dataclass
-class Call:
-    """Of the shape and dtype that PyTorch would give. `drawn` makes an input of a dropout of ones, at every call."""
+class CallContext:
+    """What a translation knows of the call: the `shape` and `dtype` of the result that PyTorch would give.
+
+    `dropout_mask(dropout, shape, p)` adds an input to the region, which PyTorch fills with a new mask at every run.
+    """
 
     shape: tuple[int, ...]
     dtype: DType
-    drawn: Callable[[Callable[..., Any], Sequence[int], float], Value]
+    dropout_mask: Callable[[Callable[..., Any], Sequence[int], float], Value]
     updates: list[tuple[Value, Value]] = field(default_factory=list)  # inputs, and their new values
 
     def cast(self, x: Any) -> Any:
@@ -37,19 +40,19 @@ class Call:
 
 @dataclass(frozen=True)
 class Translation:
-    """One that `leads` is worth a region by itself. A view gives another look at its operand's memory."""
+    """How to build one of PyTorch's calls, and how it may join a region."""
 
     build: Callable[..., Value]
-    leads: bool = False
-    is_view: bool = False
+    starts_region: bool = False  # whether it is worth a region by itself, and not only after another translated call
+    is_view: bool = False  # whether PyTorch's result may share its operand's memory
 
 
-# By function, and by the name of a tensor's method.
+# The keys are functions, and the names of tensor methods.
 TRANSLATIONS: dict[object, Translation] = {}
 
 
 def _translates(names: str, **traits: bool) -> Callable[[Any], Any]:
-    """In all of PyTorch's spellings, and for each rank in place of {}."""
+    """Register a translation for these names, as functions and as methods. Each rank in turn replaces a {}."""
 
     def register(build: Any) -> Any:
         for name in (word.format(rank) for word in names.split() for rank in _RANKS):
@@ -71,6 +74,7 @@ def _per_axis(value: Any) -> Any:
 
 
 def _batched(x: Any, rank: int, apply: Callable[[Any], Value]) -> Value:
+    """Apply an op over `rank` spatial axes to x, which may lack a batch axis."""
     return apply(x) if len(x.shape) == rank + 2 else apply(x[None])[0]
 
 
@@ -81,9 +85,9 @@ def _listed(values: tuple[Any, ...]) -> list[Any]:
 # Under autocast, the result's dtype is the one that PyTorch would cast the operands to.
 
 
-@_translates("conv{}d", leads=True)
+@_translates("conv{}d", starts_region=True)
 def _conv(
-    call: Call,
+    call: CallContext,
     input: Any,
     weight: Any,
     bias: Any = None,
@@ -97,9 +101,9 @@ def _conv(
     return _batched(call.cast(input), len(weight.shape) - 2, apply)
 
 
-@_translates("conv_transpose{}d", leads=True)
+@_translates("conv_transpose{}d", starts_region=True)
 def _conv_transpose(
-    call: Call,
+    call: CallContext,
     input: Any,
     weight: Any,
     bias: Any = None,
@@ -116,7 +120,7 @@ def _conv_transpose(
 
 
 def _batch_norm(
-    call: Call,
+    call: CallContext,
     input: Any,
     running_mean: Any,
     running_var: Any,
@@ -136,7 +140,7 @@ def _batch_norm(
 
 
 def _instance_norm(
-    call: Call,
+    call: CallContext,
     input: Any,
     running_mean: Any = None,
     running_var: Any = None,
@@ -152,19 +156,21 @@ def _instance_norm(
     return norms.instance_norm(input, weight, bias, eps=eps)
 
 
-# Those of these names in `torch` itself take their arguments in another order.
-TRANSLATIONS[functional.batch_norm] = Translation(_batch_norm, leads=True)
-TRANSLATIONS[functional.instance_norm] = Translation(_instance_norm, leads=True)
+# Only the functional forms: `torch.batch_norm` and `torch.instance_norm` take their arguments in another order.
+TRANSLATIONS[functional.batch_norm] = Translation(_batch_norm, starts_region=True)
+TRANSLATIONS[functional.instance_norm] = Translation(_instance_norm, starts_region=True)
 
 
-@_translates("group_norm", leads=True)
-def _group_norm(_: Call, input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
+@_translates("group_norm", starts_region=True)
+def _group_norm(
+    _: CallContext, input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Value:
     return norms.group_norm(input, num_groups, weight, bias, eps=eps)
 
 
 @_translates("layer_norm")
 def _layer_norm(
-    _: Call, input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    _: CallContext, input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Value:
     return norms.layer_norm(input, list(normalized_shape), weight, bias, eps=eps)
 
@@ -173,18 +179,18 @@ def _dropout(
     function: Any,
     kept_axes: int | None,
     rank: int | None,
-    call: Call,
+    call: CallContext,
     input: Any,
     p: float = 0.5,
     training: bool = True,
     inplace: bool = False,
 ) -> Value:
-    """PyTorch draws the mask, so a seed gives the same one."""
+    """Multiply by a mask that PyTorch draws, so that a seed gives the same mask as without Voxelith."""
     if not training or p == 0:
         return input
     _require(rank in (None, len(call.shape)), "dropout of channels without a batch")
     kept = call.shape[:kept_axes]
-    return input * call.drawn(function, [*kept, *[1] * (len(call.shape) - len(kept))], p)
+    return input * call.dropout_mask(function, [*kept, *[1] * (len(call.shape) - len(kept))], p)
 
 
 TRANSLATIONS[functional.dropout] = Translation(partial(_dropout, functional.dropout, None, None))
@@ -192,7 +198,7 @@ TRANSLATIONS[functional.dropout] = Translation(partial(_dropout, functional.drop
 
 def _max_pool(
     rank: int,
-    _: Call,
+    _: CallContext,
     input: Any,
     kernel_size: Any,
     stride: Any = None,
@@ -209,7 +215,7 @@ def _max_pool(
 
 def _avg_pool(
     rank: int,
-    _: Call,
+    _: CallContext,
     input: Any,
     kernel_size: Any,
     stride: Any = None,
@@ -225,23 +231,23 @@ def _avg_pool(
 
 
 def _adaptive_pool(
-    pool: Any, rank: int, call: Call, input: Any, output_size: Any, return_indices: bool = False
+    pool: Any, rank: int, call: CallContext, input: Any, output_size: Any, return_indices: bool = False
 ) -> Value:
     return _batched(input, rank, partial(pool, output_size=call.shape[-rank:]))
 
 
 for _rank in _RANKS:
-    _translates(f"max_pool{_rank}d", leads=True)(partial(_max_pool, _rank))
-    _translates(f"avg_pool{_rank}d", leads=True)(partial(_avg_pool, _rank))
+    _translates(f"max_pool{_rank}d", starts_region=True)(partial(_max_pool, _rank))
+    _translates(f"avg_pool{_rank}d", starts_region=True)(partial(_avg_pool, _rank))
     _translates(f"adaptive_avg_pool{_rank}d")(partial(_adaptive_pool, pooling.adaptive_avg_pool, _rank))
     _translates(f"adaptive_max_pool{_rank}d")(partial(_adaptive_pool, pooling.adaptive_max_pool, _rank))
     _channel_dropout = getattr(functional, f"dropout{_rank}d")
     TRANSLATIONS[_channel_dropout] = Translation(partial(_dropout, _channel_dropout, 2, _rank + 2))
 
 
-@_translates("interpolate", leads=True)
+@_translates("interpolate", starts_region=True)
 def _interpolate(
-    call: Call,
+    call: CallContext,
     input: Any,
     size: Any = None,
     scale_factor: Any = None,
@@ -267,13 +273,13 @@ def _interpolate(
 
 
 @_translates("pad")
-def _pad(_: Call, input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Value:
+def _pad(_: CallContext, input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Value:
     pairs = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
     axes = list(range(-len(pairs), 0))
     return moving.pad(input, pairs, mode, value or 0, dim=axes) if any(pad) else input
 
 
-def _unary(function: Any, _: Call, input: Any, inplace: bool = False) -> Value:
+def _unary(function: Any, _: CallContext, input: Any, inplace: bool = False) -> Value:
     return function(input)
 
 
@@ -295,12 +301,14 @@ _translates("div div_ truediv itruediv")(lambda _, input, other: elementwise.div
 _translates("pow")(lambda _, input, exponent: elementwise.power(input, exponent))
 
 
-def _softmax(function: Any, _: Call, input: Any, dim: int, _stacklevel: int = 3, *, dtype: object = None) -> Value:
+def _softmax(
+    function: Any, _: CallContext, input: Any, dim: int, _stacklevel: int = 3, *, dtype: object = None
+) -> Value:
     _require(dtype is None and isinstance(_stacklevel, int), "a softmax in another dtype")
     return function(input, dim)
 
 
-def _reduce(function: Any, _: Call, input: Any, dim: Any = None, keepdim: bool = False) -> Value:
+def _reduce(function: Any, _: CallContext, input: Any, dim: Any = None, keepdim: bool = False) -> Value:
     return function(input, None if dim in ((), []) else dim, keepdim)
 
 
@@ -316,17 +324,17 @@ _translates("stack")(lambda _, tensors, dim=0: moving.concat([moving.expand_dims
 
 
 @_translates("repeat")
-def _repeat(_: Call, input: Any, *repeats: Any) -> Value:
+def _repeat(_: CallContext, input: Any, *repeats: Any) -> Value:
     return moving.tile(input, _listed(repeats))
 
 
 @_translates("contiguous float to type_as", is_view=True)
-def _convert(call: Call, input: Any, *_: object, **__: object) -> Value:
+def _convert(call: CallContext, input: Any, *_: object, **__: object) -> Value:
     return call.cast(input)
 
 
 @_translates("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze", is_view=True)
-def _reshape(call: Call, input: Any, *_: object, **__: object) -> Value:
+def _reshape(call: CallContext, input: Any, *_: object, **__: object) -> Value:
     _require(call.dtype == input.dtype, "a view as another dtype")
     return moving.reshape(input, call.shape)
 
