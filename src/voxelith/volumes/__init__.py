@@ -1,1 +1,1 @@
-"""Image files, their preparation and their previews."""
+"""Volumes: reading and writing image files, their geometry, preparing them for a network, and previews."""

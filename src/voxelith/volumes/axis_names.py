@@ -1,4 +1,4 @@
-"""From what a file calls its axes to the letters t, c, z, y and x."""
+"""Maps the names that a file gives its axes to the letters t, c, z, y and x."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,7 @@
-"""The cases in a folder. An entry that cannot be read is a case that fails, and no reason to give up the others."""
+"""Lists the cases of a batch in a folder.
+
+An entry that cannot be read is a case that fails, and the others still run.
+"""
 
 import mimetypes
 import re
@@ -58,7 +61,10 @@ def _is_slice(path: Path) -> bool:
 
 
 def _holds_outputs(path: Path, outputs: Collection[Path]) -> bool:
-    """A Zarr array or a DICOM series stays a case, even if an output lies in it."""
+    """Tell whether an entry is one of the output folders or contains one.
+
+    A Zarr array or a DICOM series stays a case, even if an output lies in it.
+    """
     real = real_path(path)
     if not any(output == real or (output.is_relative_to(real) and not extension_of(path)) for output in outputs):
         return False
@@ -68,7 +74,7 @@ def _holds_outputs(path: Path, outputs: Collection[Path]) -> bool:
 
 
 def _as_case(path: Path) -> Listed | None:
-    """Return None for a file that is no volume, by its name."""
+    """Return the entry as a case, or None for a file whose name shows that it is not a volume."""
     extension = extension_of(path) or ""
     name = path.name[: len(path.name) - len(extension)]
     try:

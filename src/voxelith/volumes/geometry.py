@@ -1,4 +1,4 @@
-"""Where a grid's voxels lie."""
+"""The geometry of a volume: where its voxels lie in space, and how much of that is known."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from voxelith.shapes.dtypes import Array
 from voxelith.volumes.axis_names import USUAL_NAMES
 
 _VERSION = 1
-_SIDES = ("LR", "PA", "IS")  # towards which each of the world's axes falls and rises
+_SIDES = ("LR", "PA", "IS")  # for each axis of the world, its negative and its positive side
 _LPS = np.diag([-1.0, -1, 1, 1])
 _MILLIMETRES = {
     name: size
@@ -33,16 +33,17 @@ _MILLIMETRES = {
 
 
 def millimetres(unit: object) -> float | None:
-    """In a unit of length, however a format spells it."""
+    """Return the millimetres in a unit of length, however a format spells it, or None if the unit is unknown."""
     return _MILLIMETRES.get(str(unit).strip().casefold())
 
 
 @dataclass(frozen=True, eq=False)
 class Geometry:
-    """`affine` takes a voxel's indices to millimetres: towards the right, anterior and superior, if `is_anatomical`.
+    """The place of a grid of voxels in space.
 
-    Unless it `has_spacing`, the lengths are in no known unit. `header` is that of a NIfTI file with this geometry.
-    `axis_names` are what a file that names its axes calls the three, such as x, y and z.
+    `affine` takes a voxel's indices to millimetres: towards the right, anterior and superior, if `is_anatomical`.
+    Unless `has_spacing`, the lengths are in no known unit. `header` is that of a NIfTI file with this geometry.
+    `axis_names` are the names of the three axes, such as x, y and z, if the file names them.
     """
 
     affine: Array = field(default_factory=lambda: np.eye(4))
@@ -53,7 +54,10 @@ class Geometry:
 
     @staticmethod
     def of_world(affine: Array, unit: float = 1) -> Geometry:
-        """Nothing is known of a grid whose affine is degenerate."""
+        """Return the geometry of a RAS affine whose unit is `unit` mm.
+
+        A degenerate affine gives an unknown geometry.
+        """
         affine = np.diag([unit, unit, unit, 1]) @ np.nan_to_num(affine, nan=0, posinf=0, neginf=0)
         return Geometry(affine, True, True) if np.linalg.matrix_rank(affine[:3, :3]) == 3 else Geometry()
 
@@ -67,7 +71,7 @@ class Geometry:
 
     @staticmethod
     def of_lps(affine: Array, unit: float = 1) -> Geometry:
-        """DICOM and ITK count towards the left and posterior."""
+        """Return the geometry of an LPS affine, which counts towards the left and posterior, as DICOM and ITK do."""
         return Geometry.of_world(_LPS @ affine, unit)
 
     @property
@@ -80,29 +84,32 @@ class Geometry:
 
     @property
     def unit(self) -> str:
-        """The one that suits it."""
+        """The unit in which to show and write the spacing: µm for microscopic voxels, and otherwise mm."""
         return "µm" if self.has_spacing and self.spacing.min() < 0.02 else "mm"
 
     @property
     def orientation(self) -> str | None:
-        """The side that each axis points to most nearly."""
+        """The side that each axis points to most nearly, as in "RAS", or None if that is not known."""
         from nibabel.orientations import aff2axcodes
 
         return "".join(aff2axcodes(self.affine)) if self.is_anatomical else None
 
     @property
     def voxel_millilitres(self) -> float | None:
-        """Under shear, it is less than the product of the spacings."""
+        """The volume of one voxel, if it is known. Under shear, it is less than the product of the spacings."""
         return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1e3 if self.has_spacing else None
 
     def turn_to(self, orientation: str) -> tuple[list[int], list[int]]:
-        """The axis that becomes each one, and the new axes that then run backwards."""
+        """Return how to reach an orientation: the old axis that becomes each new one, and the new axes to flip."""
         own = self.orientation or ""
         axes = [[_world_axis(side) for side in own].index(_world_axis(side)) for side in orientation]
         return axes, [n for n, axis in enumerate(axes) if own[axis] != orientation[n]]
 
     def moved(self, axes: Sequence[int], starts: Sequence[float], steps: Sequence[float]) -> Geometry:
-        """Of a grid whose voxel v has the index starts[n] + v[n] × steps[n] along `axes[n]` of this one."""
+        """Return the geometry of another grid.
+
+        Its voxel v has the index starts[n] + v[n] × steps[n] along `axes[n]` of this one.
+        """
         change = np.diag([0.0, 0, 0, 1])
         change[axes, range(3)], change[axes, 3] = steps, starts
         if np.array_equal(change, np.eye(4)):
@@ -122,7 +129,7 @@ class Geometry:
         return replace(self, affine=affine, is_anatomical=True, header=None)
 
     def as_record(self) -> dict[str, Any]:
-        """For formats that have no place of their own for an affine."""
+        """Return the geometry as JSON data, for formats that have no place of their own for an affine."""
         flags = {"has_spacing": self.has_spacing, "is_anatomical": self.is_anatomical}
         return {"version": _VERSION, "affine": self.affine.tolist(), **flags}
 

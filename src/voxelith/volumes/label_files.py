@@ -1,4 +1,4 @@
-"""Labels' names, from a JSON file."""
+"""Reads the names of labels from a JSON file, such as nnU-Net's dataset.json."""
 
 import json
 from collections import Counter
@@ -9,7 +9,11 @@ from voxelith.errors import ArgumentError
 
 
 def read_label_names(path: Path) -> Any:
-    """A list, or an object from values to names or from names to values. Either may stand under the key "labels"."""
+    """Return the names as a list, or as a dict whose keys are the values as text.
+
+    The file holds a list, or an object from values to names or from names to values. Any of these may stand under the
+    key "labels".
+    """
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, count in Counter(key for key, _ in pairs).most_common(1):

@@ -1,4 +1,4 @@
-"""Options that arrive as Python's values or as the text of a command line."""
+"""Parses numeric options, which arrive as Python values or as the text of a command line."""
 
 import re
 from collections.abc import Callable
@@ -11,7 +11,10 @@ from voxelith.volumes.geometry import millimetres
 
 
 def numbers(name: str, value: object, kind: type, wanted: str, accepts: Callable[[Any], bool]) -> tuple[Any, ...]:
-    """Of the `kind` int or float, from one number, a sequence, or text with commas or an x between them."""
+    """Parse one number, a sequence, or text with commas or an x between the numbers.
+
+    `kind` is int or float. Each number must pass `accepts`, and `wanted` says in the error what would.
+    """
     with suppress(ValueError, OverflowError):
         given = [kind(word) for word in re.split("[,x×]", value)] if isinstance(value, str) else listed(value)
         found = [as_number(item) for item in given]
@@ -35,7 +38,7 @@ def per_axis(name: str, value: object, kind: type, wanted: str, accepts: Callabl
 
 
 def parse_spacing(name: str, value: object) -> tuple[float, ...]:
-    """In millimetres. Text may end in another unit."""
+    """Return a spacing for three axes in millimetres. Text may end in another unit."""
     unit = 1.0
     if isinstance(value, str) and (end := re.search(r"[^\W\d]+$", value)) and (known := millimetres(end[0])):
         value, unit = value[: end.start()], known

@@ -1,7 +1,8 @@
-"""A Zarr result grows in a folder beside its destination, and moves there when it is whole.
+"""Writes a Zarr result so that a run can be resumed.
 
-That folder holds `run.json`, which says what is being computed, and the array. Each chunk is written in one step, empty
-ones too, so the chunks that exist are the record of what is done.
+The result grows in a folder beside its destination, and moves there when it is whole. That folder holds the array, and
+`run.json`, which says what is being computed. Each chunk is written in one step, empty ones too, so the chunks that
+exist are the record of what is done.
 """
 
 from __future__ import annotations
@@ -37,8 +38,8 @@ def partial_folder(path: Path) -> Path:
 
 
 @dataclass(frozen=True)
-class Chunks:
-    """Tells of a box whether all its chunks have been written."""
+class WrittenChunks:
+    """The chunk files of an unfinished array. Called with a box, it tells whether all chunks in the box are written."""
 
     folder: Path
     shape: tuple[int, ...]
@@ -51,7 +52,7 @@ class Chunks:
         return all(file.is_file() and file.stat().st_size > 0 for file in files)
 
     def drop_damaged(self, array: Any) -> None:
-        """None is flushed as it is written, but each has a checksum."""
+        """Delete the chunks that a power cut damaged. Chunks are not flushed, but each has a checksum."""
         for file in (self.folder / "c").rglob("*"):
             if file.is_file() and file.name.isdecimal() and predates_boot(file):
                 try:
@@ -61,8 +62,8 @@ class Chunks:
 
 
 @dataclass(frozen=True)
-class Stages:
-    """Where a run in stages keeps its scratch files, and the plan that they belong to."""
+class ScratchRecord:
+    """Where a run in stages keeps its scratch files, and the tiling plan that they belong to."""
 
     plan: str
     working_bytes: int
@@ -70,16 +71,17 @@ class Stages:
 
 
 class PartialZarr:
-    """A run calls `claim`, `outline`, `begin` and `publish` in turn. If it stops before `begin`, it leaves nothing new.
+    """A Zarr result that is being written. The caller holds the lock on its path throughout.
 
-    A volume that is at hand needs only `publish`. The caller holds the lock on the path throughout.
+    A run calls `claim`, `outline`, `begin` and `publish` in turn. If it stops before `begin`, it leaves nothing new. A
+    volume that is computed already needs only `publish`.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, self._target, self.folder = path, real_path(path), partial_folder(path)
         self._record_path = self.folder / "run.json"
         self._identity: Mapping[str, Any] = {}
-        self._stages: Stages | None = None
+        self._stages: ScratchRecord | None = None
         self._is_ome = extension_of(path) == ".ome.zarr"
         self._layout: dict[str, Any] = {}
 
@@ -119,15 +121,18 @@ class PartialZarr:
             return None
 
     def claim(self, identity: Mapping[str, Any], overwrite: bool) -> None:
-        """An earlier run's work is kept if it had this identity. Otherwise dropping it takes `overwrite`."""
+        """Decide whether to continue an earlier run, whose work is kept if it had this identity.
+
+        If it had another, raise unless `overwrite` allows its work to be dropped.
+        """
         self._identity, where = json.loads(json.dumps(identity)), repr(str(self.folder))
-        # By its identity, since a cluster may still be writing tiles of a run whose client was killed.
+        # The array is named after the identity, since a cluster may still be writing the tiles of a killed run.
         digest = hashlib.sha256(json.dumps(self._identity, sort_keys=True).encode()).hexdigest()
         self._array_path = self.folder / f"array-{digest[:16]}"
         self._continues = self._record_path.exists()
         try:
             record = json.loads(self._record_path.read_bytes())
-            self._stages = Stages(**record["stages"]) if record.get("stages") else None
+            self._stages = ScratchRecord(**record["stages"]) if record.get("stages") else None
             changed = [name for name, value in self._identity.items() if record.get(name) != value]
             reason = f"its {' and '.join(changed)} changed" if changed else None
             reason = reason if record["version"] == _RECORD_VERSION else "a later version of Voxelith began it"
@@ -135,26 +140,26 @@ class PartialZarr:
             reason = "its record is damaged"
         if self._continues and reason and not overwrite:
             raise OutputError(f"Cannot continue the unfinished run in {where}: {reason}. --overwrite starts afresh.")
-        self._continues &= not reason and _opens(self._array_path)
+        self._continues &= not reason and _can_open(self._array_path)
 
     @property
-    def stages(self) -> Stages | None:
-        """Those of the run that this one continues."""
+    def stages(self) -> ScratchRecord | None:
+        """The scratch record of the run that this one continues, if there is one."""
         return self._stages if self._continues else None
 
     def outline(self, shape: tuple[int, ...], dtype: DType, spatial: int) -> Any:
-        """An empty array with the result's chunks, to plan by."""
+        """Return an empty array in memory with the result's shape and chunks, for planning the tiles."""
         import zarr
 
         chunks = self._format.chunks_for(shape, spatial)
         if self._continues:
             chunks = zarr.open_array(self._array_path, mode="r").chunks
         self._layout = {"shape": shape, "dtype": dtype, "chunks": chunks}
-        self.chunks = Chunks(self._array_path, chunks)
+        self.chunks = WrittenChunks(self._array_path, chunks)
         return zarr.create_array({}, **self._layout)
 
     def begin(self) -> Any:
-        """The array to write."""
+        """Create the array on disk, or reopen the earlier run's, and return it for writing."""
         import zarr
 
         with writing(self.path):
@@ -170,7 +175,7 @@ class PartialZarr:
             return array.with_config({"write_empty_chunks": True})
 
     def scratch_folder(self, plan: str, working_bytes: int, parent: Path) -> Path:
-        """It outlives a run that stops, and moves if that continues with another parent."""
+        """Return the run's scratch folder. It outlives a run that stops, and moves if `parent` has changed since."""
         if self._stages and (self._stages.plan != plan or not Path(self._stages.folder).is_dir()):
             self._drop_scratch()
         if not self._stages or Path(self._stages.folder).parent != parent:
@@ -179,7 +184,7 @@ class PartialZarr:
                 for array in self._scratch_arrays():
                     shutil.move(array, folder)
             self._drop_scratch()
-            self._stages = Stages(plan, working_bytes, folder)
+            self._stages = ScratchRecord(plan, working_bytes, folder)
             self._write_record()
         return Path(self._stages.folder)
 
@@ -188,13 +193,13 @@ class PartialZarr:
             raise OutputError(f"Chunks are missing from {str(self.folder)!r}. Start the run again to compute them.")
 
     def publish(self, volume: Volume, overwrite: bool, is_own: bool = False) -> None:
-        """Move the result to its path. The volume `is_own` if it is the run's array as that stands."""
+        """Move the result to its path. `is_own` says that the volume's voxels are in the run's array already."""
         self._check_replaceable()
         with writing(self.path):
             self._drop_scratch()
             for earlier in self.folder.glob("result-*"):
                 shutil.rmtree(earlier)
-            for left in self.folder.glob("array-*/**/*.partial"):  # by a process that was killed as it wrote
+            for left in self.folder.glob("array-*/**/*.partial"):  # from a process that was killed as it wrote
                 left.unlink()
             staged, replaced = (
                 Path(tempfile.mkdtemp(prefix=prefix, dir=self.folder), self._target.name)
@@ -215,7 +220,7 @@ class PartialZarr:
                 self._record_path.unlink()
 
     def _scratch_arrays(self) -> list[Path]:
-        """A record that was edited must not lead to other files."""
+        """Return the run's scratch arrays. Names are checked, so that an edited record cannot lead to other files."""
         is_ours = self._stages and Path(self._stages.folder).name.startswith(PREFIX)
         return list(Path(self._stages.folder).glob("[0-9]*.[0-9]*")) if self._stages and is_ours else []
 
@@ -233,7 +238,7 @@ class PartialZarr:
             temporary.write_text(json.dumps(record, indent=2))
 
 
-def _opens(folder: Path) -> bool:
+def _can_open(folder: Path) -> bool:
     import zarr
 
     try:

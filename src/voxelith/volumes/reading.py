@@ -1,4 +1,8 @@
-"""From the files of one case to a volume."""
+"""Reads the files of one case into a volume.
+
+The module of each file's format gives the array as it is stored, and `as_volume` picks its axes. Several files must lie
+on one grid, and become the channels.
+"""
 
 import zlib
 from collections.abc import Iterator, Sequence
@@ -18,11 +22,11 @@ from voxelith.volumes.formats.dicom_signature import begins_like_dicom
 from voxelith.volumes.stored import Reading, as_volume
 from voxelith.volumes.volume import Volume, describe, in_order_of
 
-_SAME_PLACE = 0.05  # voxels
+_GRID_TOLERANCE = 0.05  # in voxels: how far apart two grids may lie, and still count as one
 
 
 def read_case(paths: Sequence[Path], reading: Reading, room: MemoryOrScratch, channels: int | None = None) -> Volume:
-    """Several files are channels. `channels` is how many the network takes, if that is known."""
+    """Read one file, or several as channels. `channels` is how many the network takes, if that is known."""
     if not paths:
         raise ArgumentError("A volume needs a file, and none is named.")
     if len(paths) == 1:
@@ -39,7 +43,7 @@ def read_case(paths: Sequence[Path], reading: Reading, room: MemoryOrScratch, ch
 
 def _read_one(path: Path, reading: Reading, room: MemoryOrScratch, channels: int | None) -> Volume:
     module = _format_of(path).load()
-    with _blaming(path):
+    with _naming_file(path):
         stored = module.read(path, reading, room)
         volume = as_volume(stored, reading, channels)
     volume.files = stored.files or [path]
@@ -70,7 +74,7 @@ def _format_of(path: Path) -> Format:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _naming_file(path: Path) -> Iterator[None]:
     """Name the file in whatever a reader raises. A reader's own errors are the end of a sentence about the file.
 
     Only a compressed stream that is cut off or invalid proves damage. Any other exception may as well come from a
@@ -87,7 +91,7 @@ def _blaming(path: Path) -> Iterator[None]:
         raise VolumeError(f"{subject} declares more voxels than memory can hold.") from error
     except (EOFError, zlib.error, BadGzipFile) as error:
         raise VolumeError(f"{subject} is truncated or damaged: {_one_line(error)}.") from error
-    except Exception as error:  # Each library has its own.
+    except Exception as error:  # Each library has exceptions of its own.
         if isinstance(error, OSError) and error.errno:
             raise VolumeError(f"Cannot read {str(error.filename or path)!r}: {error.strerror}.") from error
         raise VolumeError(f"{subject} could not be read: {_one_line(error)} ({type(error).__name__}).") from error
@@ -98,7 +102,7 @@ def _one_line(error: Exception) -> str:
 
 
 def _on_grid_of(first: Volume, other: Volume, first_path: Path, path: Path) -> Volume:
-    """Its voxels may be in another order."""
+    """Return `other` with its axes turned to match those of `first`. Raise if the two grids then differ."""
     if first.orientation and other.orientation:
         turned = other.turned(*other.geometry.turn_to(first.orientation))
     else:
@@ -109,7 +113,7 @@ def _on_grid_of(first: Volume, other: Volume, first_path: Path, path: Path) -> V
         distance = abs(np.linalg.solve(wanted.affine, own.affine) @ corners - corners).max()
     else:
         distance = (abs(own.spacing / wanted.spacing - 1) * first.grid).max() * (own.has_spacing and wanted.has_spacing)
-    if turned.grid != first.grid or distance > _SAME_PLACE:
+    if turned.grid != first.grid or distance > _GRID_TOLERANCE:
         grids = (f"{str(p)!r} has {describe(v.grid, v.geometry)}" for p, v in ((first_path, first), (path, other)))
         apart = f" Their voxels lie up to {distance:.3g} voxels apart." * (turned.grid == first.grid)
         raise VolumeError(f"The channels of a case must be on one grid, but {', and '.join(grids)}.{apart}")

@@ -1,4 +1,8 @@
-"""An array as a file holds it, and the choices that make a volume of it."""
+"""Makes a volume of an array as a file stores it.
+
+Each axis gets a letter, from the file or from the user's options. The letters decide which axes are spatial, which is
+time and which the channels. Where that stays ambiguous, the error names the option that settles it.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ _MOST_CHANNELS = 1 << 16
 
 @dataclass(frozen=True)
 class Reading:
-    """What a file leaves open, or gets wrong."""
+    """The user's options for reading a volume. They settle what a file leaves open or gets wrong."""
 
     series: str | int | None = None  # which of the images in a file or folder
     frame: int | None = None  # which time point
@@ -36,7 +40,7 @@ class Reading:
     input_axes: str | None = None  # a letter for each stored axis: t, c, and z, y, x or i, j, k
     input_spacing: float | Sequence[float] | str | None = None
     input_orient: str | None = None
-    fill_gaps: bool = False  # between unevenly spaced slices
+    fill_gaps: bool = False  # whether to interpolate unevenly spaced slices onto an even grid
 
     def __post_init__(self) -> None:
         for name, parse in _PARSERS.items():
@@ -67,8 +71,10 @@ _PARSERS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Stored:
-    """`axes` has a letter for each axis, as `input_axes` has, or ? where the file does not say. Without a `geometry`,
-    `steps` and `origins` give what is known by letter, in millimetres if it `has_unit`.
+    """An array as a file stores it, with what the file says of its axes.
+
+    `axes` has a letter for each axis, as `input_axes` has, or ? where the file does not say. Without a `geometry`,
+    `steps` and `origins` give the known spacing and origin by letter, in millimetres if `has_unit`.
     """
 
     array: Sliceable
@@ -77,14 +83,18 @@ class Stored:
     steps: Mapping[str, float] = field(default_factory=dict)
     origins: Mapping[str, float] = field(default_factory=dict)
     has_unit: bool = True
-    files: Sequence[Path] = ()  # if not only the one that was named
+    files: Sequence[Path] = ()  # all the files that were read, if that is not just the one that was named
     axis_names: Mapping[str, str] = field(default_factory=dict)  # by letter, if the file has other names for z, y and x
     thickness: float | None = None  # the step along the axis that a 2-D image lacks
     may_misname_depth: bool = False  # TIFF writers call a third axis channels or time unless they are told otherwise
 
 
-def choose(images: Sequence[tuple[Sequence[str], str, _Item]], series: object, what: str) -> _Item:
-    """Each image has its names, with the one to show first, and a description."""
+def choose_image(images: Sequence[tuple[Sequence[str], str, _Item]], series: object, what: str) -> _Item:
+    """Return the one image that `series` names, or raise an error that lists the choices.
+
+    Each entry of `images` is (names, description, image). Its first name is the one to show, and wins over other
+    entries' later names. `what` is the plural that the message calls them by.
+    """
     found = [image for image in images if series is None or series == image[0][0]]
     found = found or [image for image in images if series in image[0]]
     if len(found) == 1:
@@ -103,10 +113,14 @@ def check_grid(shape: tuple[int, ...], dtype: DType) -> None:
 
 
 def as_volume(stored: Stored, reading: Reading, channels: int | None) -> Volume:
-    """An axis that may be time is taken for the `channels` that a network wants, if it has as many."""
+    """Pick the time point and the channels of a stored array, and return them as a volume.
+
+    Where no option says what an unnamed axis is, it is taken for channels. That is an error if the network takes
+    another number of `channels`.
+    """
     shape, dtype = tuple(stored.array.shape), stored.array.dtype
     check_grid(shape, dtype)
-    letters = _letters(stored, reading)
+    letters = _axis_letters(stored, reading)
     spatial = [axis for axis, letter in enumerate(letters) if letter in _SPATIAL]
     time, channel = _time_and_channel(shape, letters, reading, channels)
     if (reading.frame or 0) >= (frames := 1 if time is None else shape[time]):
@@ -125,7 +139,8 @@ def as_volume(stored: Stored, reading: Reading, channels: int | None) -> Volume:
     return Volume(converted(data, dtype.newbyteorder("=")), _geometry(stored, letters, reading))
 
 
-def _letters(stored: Stored, reading: Reading) -> str:
+def _axis_letters(stored: Stored, reading: Reading) -> str:
+    """Return a letter for each stored axis. If the file names no depth, an unnamed axis or time may become it."""
     shape = tuple(stored.array.shape)
     if given := reading.input_axes:
         if len(given) > len(shape) or any(size > 1 for size in shape[len(given) :]):
@@ -134,7 +149,7 @@ def _letters(stored: Stored, reading: Reading) -> str:
         if stored.geometry and len(set(map(tuple, places))) > 1:
             raise VolumeError(f"has the axes {stored.axes}: --input-axes cannot move those that its geometry describes")
         return given.ljust(len(shape), "?")
-    letters = stored.axes or _unnamed(shape)
+    letters = stored.axes or _default_letters(shape)
     if sum(letter in _SPATIAL for letter in letters) == 3:
         return letters
     others = [axis for axis, letter in enumerate(letters) if letter not in _SPATIAL and shape[axis] > 1]
@@ -151,8 +166,11 @@ def _letters(stored: Stored, reading: Reading) -> str:
     return letters
 
 
-def _unnamed(shape: tuple[int, ...]) -> str:
-    """Anything else comes before the spatial axes, except for a last axis of length 1."""
+def _default_letters(shape: tuple[int, ...]) -> str:
+    """Return the letters for an array that names no axes.
+
+    The spatial ones are last, but for trailing axes of length 1.
+    """
     if len(shape) < 3:
         raise VolumeError(f"has the shape {shape}, and a volume needs three axes")
     rank = len(shape)
@@ -164,6 +182,7 @@ def _unnamed(shape: tuple[int, ...]) -> str:
 def _time_and_channel(
     shape: tuple[int, ...], letters: str, reading: Reading, channels: int | None
 ) -> tuple[int | None, int | None]:
+    """Return the time axis and the channel axis, with None for one that the array lacks."""
     others = [(letter, axis) for axis, letter in enumerate(letters) if letter not in _SPATIAL and shape[axis] > 1]
     roles = dict(others)
     if len(roles) < len(others) or len(roles) > 2:

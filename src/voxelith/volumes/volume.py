@@ -1,4 +1,4 @@
-"""Voxels with their geometry."""
+"""The public `Volume`, which pairs an array of voxels with its geometry."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ from voxelith.volumes.geometry import Geometry
 
 
 class Volume:
-    """`data` is (i, j, k) or (channels, i, j, k), and may be read only as it is sliced: `np.asarray` reads it all.
+    """A 3-D image, with one channel or several, and its place in space.
+
+    `data` is (i, j, k) or (channels, i, j, k). It may be lazy, and read only as it is sliced: `np.asarray` reads it
+    all.
 
     `affine` takes a voxel's indices to millimetres towards the right, anterior and superior, as nibabel's does.
     `label_names` marks the voxels as labels, and gives the name of each value, or "".
@@ -32,38 +35,41 @@ class Volume:
         if label_names is not None and (len(self.data.shape) != 3 or self.data.dtype.kind not in "bui"):
             raise ArgumentError(f"Labels are whole numbers on three axes, not {self.data.dtype} {self.data.shape}.")
         self.geometry, self.label_names = _as_geometry(affine), label_names
-        self.files: Sequence[Path] = ()  # that it was read from
+        self.files: Sequence[Path] = ()  # the files that it was read from
 
     @property
     def affine(self) -> Array | None:
-        """None unless the orientation is known."""
+        """The 4 × 4 matrix from voxel indices to RAS millimetres, or None if the orientation is not known."""
         return self.geometry.affine.copy() if self.geometry.is_anatomical else None
 
     @property
     def spacing(self) -> tuple[float, ...] | None:
-        """In millimetres."""
+        """The distance between voxels along each axis in millimetres, or None if it is not known."""
         return tuple(self.geometry.spacing.tolist()) if self.geometry.has_spacing else None
 
     @property
     def orientation(self) -> str | None:
+        """The side that each axis points to most nearly, as in "RAS", or None if that is not known."""
         return self.geometry.orientation
 
     @property
     def grid(self) -> tuple[int, ...]:
+        """The sizes of the three spatial axes."""
         return tuple(self.data.shape[-3:])
 
     @property
     def channels(self) -> list[Sliceable]:
+        """A list of the channels, each with three axes."""
         return layers(self.data) if len(self.data.shape) == 4 else [self.data]
 
     def like(self, data: Any, label_names: Mapping[int, str] | None = None) -> Volume:
-        """Other values on the same grid."""
+        """Return a volume of other values on the same grid, with the same geometry."""
         if (other := Volume(data, self.geometry, label_names)).grid != self.grid:
             raise ShapeError(f"The volume's grid is {self.grid}, and the values have the shape {other.data.shape}.")
         return other
 
     def turned(self, axes: Sequence[int], flipped: Sequence[int] = ()) -> Volume:
-        """Spatial axis n is its `axes[n]`, backwards if n is `flipped`."""
+        """Return a view with its spatial axes reordered: new axis n is `axes[n]`, reversed if n is in `flipped`."""
         lead = len(self.data.shape) - 3
         data = arranged(self.data, [*range(lead), *(lead + axis for axis in axes)], [lead + n for n in flipped])
         starts = [(self.grid[axis] - 1) * (n in flipped) for n, axis in enumerate(axes)]

@@ -1,4 +1,4 @@
-"""From a volume to a file, whole or not at all."""
+"""Writes a volume to a file, in the format that its name ends in. The file appears whole or not at all."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from voxelith.volumes.volume import Volume
 
 
 def output_format(path: Path, are_labels: bool) -> Format:
-    """Raise now what writing would raise after the work is done."""
+    """Return the format for this path. Raise now what writing would raise after the work is done."""
     if (extension := extension_of(path)) is None or not (found := FORMATS[extension]).is_written:
         raise OutputError(f"Cannot write {str(path)!r}: the name must end in {WRITTEN}.")
     if extension == ".seg.nrrd" and not are_labels:

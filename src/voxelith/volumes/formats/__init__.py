@@ -1,4 +1,7 @@
-"""Volume files. Each module has `read(path, reading, room)`, and `write(path, volume)` if the format is written.
+"""The volume file formats, and the table that finds one by a file's extension.
+
+Each format's module has `read(path, reading, room)`, and `write(path, volume)` if the format is written. `room` decides
+whether an array goes into memory or a scratch file.
 
 The modules import their libraries, so each is imported only when a file needs it.
 """
@@ -16,6 +19,8 @@ from voxelith.volumes.formats.pairs import header_of
 
 
 class Format(NamedTuple):
+    """A format's module in this package, and the extra that installs its library."""
+
     module: str
     extra: str | None = None
     is_written: bool = True
@@ -69,10 +74,10 @@ def is_zarr_name(path: Path) -> bool:
 
 
 def file_order(rank: int) -> tuple[int, ...]:
-    """Of the axes of (channels, i, j, k) or (i, j, k), from the slowest in a NIfTI file to the fastest."""
+    """Return the axes of (channels, i, j, k) or (i, j, k), from the slowest in a NIfTI file to the fastest."""
     return (0, 3, 2, 1) if rank == 4 else (2, 1, 0)
 
 
 def widened(dtype: DType) -> DType:
-    """For the types that most formats lack."""
+    """Return the dtype to write. Most formats lack bool and the 16-bit floats, so those become uint8 and float32."""
     return np.dtype(_WIDENED.get(dtype.name, dtype.name))

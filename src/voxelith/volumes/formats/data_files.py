@@ -1,6 +1,6 @@
-"""The voxels of an NRRD or MetaImage file. They follow its text header or lie in other files, in one of five encodings.
+"""Reads the voxels of an NRRD or MetaImage file, which follow its text header or lie in other files.
 
-Each encoding is decoded in pieces, so a volume that memory does not hold can be read too.
+Each of the five encodings is decoded in pieces, so a volume that memory does not hold can be read too.
 """
 
 import bz2
@@ -21,7 +21,7 @@ from voxelith.volumes.formats import payload
 Encoding = Literal["raw", "text", "hex", "deflate", "bzip2"]
 
 _LONGEST_LINE = 1 << 20
-_TEXT_BYTES = 1 << 18  # that are parsed at once. As Python's objects they take up to twenty times as much.
+_TEXT_BYTES = 1 << 18  # how much text is parsed at once. As Python objects it takes up to twenty times as much.
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def header_lines(path: Path) -> Iterator[tuple[str, int]]:
             yield line.decode("utf-8-sig", "surrogateescape").strip(), file.tell()
 
 
-def find_files(header: Path, names: Iterable[str], count: int) -> list[Path]:
+def find_data_files(header: Path, names: Iterable[str], count: int) -> list[Path]:
     """Return the `count` files that a header names, which are relative to its folder."""
     paths = []
     for name in names:
@@ -123,7 +123,10 @@ def _from_text(file: IO[bytes], count: int, dtype: DType) -> Iterator[bytes]:
 
 
 def _numbers(words: list[bytes], dtype: DType) -> Array:
-    """Whole numbers may be written as 1.0 or 1e+06 too. Others are parsed as int, since a float lacks their digits."""
+    """Parse words as numbers of this dtype.
+
+    Integers may be written as 1.0 or 1e+06 too. Plain digits are parsed by `int`, since a float would lose some.
+    """
     try:
         parsed = [int(word) if dtype.kind != "f" and word.lstrip(b"+-").isdigit() else float(word) for word in words]
         with np.errstate(over="ignore"):

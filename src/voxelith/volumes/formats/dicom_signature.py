@@ -1,4 +1,4 @@
-"""Telling DICOM from other files by its first bytes, which needs no extra."""
+"""Tells DICOM from other files by its first bytes, without needing pydicom."""
 
 from pathlib import Path
 

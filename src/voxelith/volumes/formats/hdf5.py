@@ -1,4 +1,4 @@
-"""HDF5 datasets, through h5py. They are read as they are sliced."""
+"""Reads HDF5 datasets through h5py. A dataset stays in its file, and is read as it is sliced."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from voxelith.errors import VolumeError
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.axis_names import named_axes
 from voxelith.volumes.geometry import millimetres
-from voxelith.volumes.stored import Reading, Stored, choose
+from voxelith.volumes.stored import Reading, Stored, choose_image
 
 # The attributes in which programs name a dataset's axes. The first is HDF5's own, which h5py shows as `dims`.
 _AXIS_ATTRIBUTES = (
@@ -29,7 +29,7 @@ def read(path: Path, reading: Reading, _: MemoryOrScratch) -> Stored:
     if not volumes:
         raise VolumeError("holds no dataset of three or more axes")
     images = [((item.name[1:], item.name), f"{item.dtype} {item.shape}", item) for item in volumes]
-    dataset = choose(images, reading.series, "datasets")
+    dataset = choose_image(images, reading.series, "datasets")
     if len(tags := _axis_tags(dataset)) not in (0, dataset.ndim) and not reading.input_axes:
         raise VolumeError(
             f"has the shape {dataset.shape}, and its axistags name {len(tags)} axes. --input-axes says what they are"

@@ -24,12 +24,12 @@ from voxelith.volumes.stored import Reading, Stored
 from voxelith.volumes.volume import Volume
 
 itk: Any = SimpleITK
-COPIES = 2  # of the voxels in memory, as they pass to ITK
+COPIES = 2  # how many copies of the voxels are in memory while ITK writes them
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """ITK prints its warnings, and puts its own source's line before an error."""
+    """Silence ITK's warnings. Raise its errors as OSError, without the source location that it puts before them."""
     shown = itk.ProcessObject.GetGlobalWarningDisplay()
     itk.ProcessObject.SetGlobalWarningDisplay(False)
     try:
@@ -40,7 +40,7 @@ def _quietly() -> Iterator[None]:
         itk.ProcessObject.SetGlobalWarningDisplay(shown)
 
 
-def _name(path: Path) -> str:
+def _utf8_path(path: Path) -> str:
     if any("\ud800" <= character <= "\udfff" for character in str(path)):
         raise OSError("ITK needs a path in UTF-8")
     return str(path)
@@ -49,7 +49,7 @@ def _name(path: Path) -> str:
 def open_header(path: Path, io: str) -> Any:
     reader = itk.ImageFileReader()
     reader.SetImageIO(io)
-    reader.SetFileName(_name(path))
+    reader.SetFileName(_utf8_path(path))
     with _quietly():
         reader.ReadImageInformation()
     return reader
@@ -82,7 +82,7 @@ def _read_metaimage(path: Path, room: MemoryOrScratch) -> Stored:
 
 
 def write(path: Path, volume: Volume) -> None:
-    # ITK would transpose them while it holds the GIL, which keeps a signal waiting.
+    # ITK would transpose the voxels while it holds the GIL, which keeps a signal waiting.
     voxels = np.ascontiguousarray(np.asarray(volume, widened(volume.data.dtype)).reshape(-1, *volume.grid).T)
     is_vector = voxels.shape[-1] > 1
     image = itk.GetImageFromArray(voxels if is_vector else voxels[..., 0], isVector=is_vector)
@@ -94,7 +94,7 @@ def write(path: Path, volume: Volume) -> None:
         for key, value in _segments(volume).items():
             image.SetMetaData(key, value)
     with _quietly():
-        itk.WriteImage(image, _name(path), volume.label_names is not None)
+        itk.WriteImage(image, _utf8_path(path), volume.label_names is not None)
     try:  # MetaIO says nothing of a full disk.
         _check_whole(path, voxels)
     except (VolumeError, EOFError) as error:
@@ -108,7 +108,7 @@ def _check_whole(path: Path, voxels: Array) -> None:
 
 
 def _segments(volume: Volume) -> dict[str, str]:
-    """As 3D Slicer keeps a segmentation of one layer."""
+    """Return the metadata with which 3D Slicer describes a segmentation of one layer."""
     keys = {
         "Segmentation_MasterRepresentation": "Binary labelmap",
         "Segmentation_ContainedRepresentationNames": "Binary labelmap|",

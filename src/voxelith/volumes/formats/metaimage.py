@@ -1,4 +1,4 @@
-"""What ITK does not tell of a MetaImage header: where the voxels are, and how they are encoded."""
+"""Parses a MetaImage header for what ITK does not tell: where the voxels are, and how they are encoded."""
 
 import math
 import re
@@ -8,15 +8,15 @@ from itertools import islice
 from pathlib import Path
 
 from voxelith.errors import VolumeError
-from voxelith.volumes.formats.data_files import DataFiles, Encoding, find_files, header_lines, numbered_names
+from voxelith.volumes.formats.data_files import DataFiles, Encoding, find_data_files, header_lines, numbered_names
 
 _LIST = re.compile(r"LIST(?:\s+(\d+)D?)?", re.IGNORECASE)  # with the number of axes in each file
 _NUMBERED = re.compile(r"(.*%\d*[di].*?)((?:\s+-?\d+){0,3})")  # a pattern, then the first number, the last and the step
 
 
 @dataclass(frozen=True)
-class Header:
-    """The `fields` of a file, whose header has `length` bytes. Any list of data files after them is `listed`."""
+class MetaImageHeader:
+    """The `fields` of a header of `length` bytes. `listed` has the names of any data files that follow them."""
 
     path: Path
     fields: Mapping[str, str]
@@ -42,7 +42,7 @@ class Header:
         elif not (self.path.parent / name).exists() and (packed := self.path.parent / f"{name}.gz").is_file():
             paths, start, encoding = [packed], 0, "deflate"  # ITK finds a data file that was compressed later.
         else:
-            paths, start = find_files(self.path, *self._names(name, sizes)), 0
+            paths, start = find_data_files(self.path, *self._names(name, sizes)), 0
         return DataFiles(paths, encoding, skipped if skipped > 0 else start, skipped_bytes=min(skipped, 0))
 
     def _names(self, field: str, sizes: Sequence[int]) -> tuple[Iterable[str], int]:
@@ -61,7 +61,7 @@ class Header:
         return self.fields[name][:1] in ("T", "t", "1") if name in self.fields else default
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> MetaImageHeader:
     fields, lines = {}, header_lines(path)
     for line, end in lines:
         if not line:
@@ -70,5 +70,7 @@ def read_header(path: Path) -> Header:
             break
         fields[field[1]] = field[2]
         if field[1] == "ElementDataFile":
-            return Header(path, fields, end, [name for name, _ in lines if name] if _LIST.fullmatch(field[2]) else [])
+            return MetaImageHeader(
+                path, fields, end, [name for name, _ in lines if name] if _LIST.fullmatch(field[2]) else []
+            )
     raise VolumeError("is not a MetaImage file, or its header is cut off before ElementDataFile")

@@ -1,4 +1,4 @@
-"""FreeSurfer's MGH and MGZ files, through nibabel. They lay out their voxels as NIfTI does."""
+"""Reads and writes FreeSurfer's MGH and MGZ files through nibabel. They lay out their voxels as NIfTI does."""
 
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ def write(path: Path, volume: Volume) -> None:
 
 
 def _dtype(volume: Volume) -> Any:
-    """FreeSurfer has one type of float, and three of whole numbers."""
+    """Return the dtype to write. FreeSurfer has one type of float, and three of integers."""
     if volume.data.dtype.kind not in "bui":
         return np.float32
     if volume.data.dtype in _INTEGERS:

@@ -1,4 +1,4 @@
-"""NumPy's own files. They have no geometry."""
+"""Reads and writes NumPy's .npy files, which have no geometry."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Reading NRRD files, as teem.sourceforge.net/nrrd/format.html defines them.
+"""Reads NRRD files, as teem.sourceforge.net/nrrd/format.html defines them.
 
 ITK is not asked about the header: it refuses an axis of time beside a 3-D space, knows no units, and makes up what a
 file leaves out. Voxels are indexed as ITK indexes them, (i, j, k) with any other axes after those.
@@ -17,7 +17,7 @@ from voxelith.errors import VolumeError
 from voxelith.shapes.dtypes import Array, DType
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import payload
-from voxelith.volumes.formats.data_files import DataFiles, Encoding, find_files, header_lines, numbered_names
+from voxelith.volumes.formats.data_files import DataFiles, Encoding, find_data_files, header_lines, numbered_names
 from voxelith.volumes.geometry import Geometry, millimetres
 from voxelith.volumes.stored import Stored, check_grid
 
@@ -49,8 +49,8 @@ _NUMBERED = re.compile(r"(.*%\d*d\S*)\s+(-?\d+)\s+(-?\d+)\s+(-?\d+)(?:\s+(\d+))?
 
 
 @dataclass(frozen=True)
-class Header:
-    """The `fields` of a file, named in lower case without spaces. Any list of data files after them is `listed`."""
+class NrrdHeader:
+    """A header's `fields`, named in lower case without spaces. `listed` has the names of any data files after them."""
 
     path: Path
     fields: Mapping[str, str]
@@ -94,7 +94,9 @@ class Header:
         skips = int(self.fields.get("lineskip", 0)), int(self.fields.get("byteskip", 0))
         if "datafile" not in self.fields:
             return DataFiles([self.path], self.encoding, self.length, *skips)
-        return DataFiles(find_files(self.path, *self._names(self.fields["datafile"], sizes)), self.encoding, 0, *skips)
+        return DataFiles(
+            find_data_files(self.path, *self._names(self.fields["datafile"], sizes)), self.encoding, 0, *skips
+        )
 
     def _names(self, field: str, sizes: Sequence[int]) -> tuple[Iterable[str], int]:
         """Return the data files' names, and how many there must be."""
@@ -115,7 +117,7 @@ class Header:
         return self.fields[name]
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> NrrdHeader:
     lines, fields, listed = header_lines(path), {}, []
     magic, end = next(lines, ("", 0))
     if not magic.startswith("NRRD"):
@@ -127,7 +129,7 @@ def read_header(path: Path) -> Header:
             fields[field[1].lower().replace(" ", "")] = field[2]
         if _LIST.fullmatch(fields.get("datafile", "")):
             listed = [name for name, _ in lines if name]
-    return Header(path, fields, end, listed)
+    return NrrdHeader(path, fields, end, listed)
 
 
 def read(path: Path, room: MemoryOrScratch) -> Stored:
@@ -149,7 +151,7 @@ def read(path: Path, room: MemoryOrScratch) -> Stored:
     return Stored(array, "ijk" + letters, geometry, files=list(dict.fromkeys([path, *data.paths])))
 
 
-def _geometry(header: Header, spatial: Sequence[int], directions: Sequence[str]) -> Geometry:
+def _geometry(header: NrrdHeader, spatial: Sequence[int], directions: Sequence[str]) -> Geometry:
     """Take the space's directions and origin, or else only the spacings."""
     if not spatial or "spacedirections" not in header.fields:
         spacings, names = header.per_axis("spacings", r"\S+", "nan"), header.per_axis("units", _QUOTED, "")

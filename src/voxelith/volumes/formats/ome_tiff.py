@@ -1,4 +1,4 @@
-"""OME-TIFF's XML: which images it describes, and which files hold their planes.
+"""Parses OME-TIFF's XML, to find which images it describes and which files hold their planes.
 
 The planes of one image may lie in several files. Each of those has the whole XML, or only the name of a file that has.
 """
@@ -12,14 +12,14 @@ import tifffile
 
 from voxelith.errors import VolumeError
 from voxelith.volumes.geometry import millimetres
-from voxelith.volumes.stored import choose
+from voxelith.volumes.stored import choose_image
 
 _XML_SUFFIXES = (".ome", ".xml")  # of a file that holds only the metadata
 
 
 @dataclass(frozen=True)
-class Image:
-    """One image of a `Dataset`. `files` has the file of each of its TiffData elements."""
+class OmeImage:
+    """One image of a `OmeDataset`. `files` has the file of each of its TiffData elements."""
 
     element: Element
     pixels: Element
@@ -39,14 +39,14 @@ class Image:
         return f"{self.pixels.get('Type')} {shape}"
 
 
-class Dataset:
+class OmeDataset:
     """The images that the XML in the file `path` describes. Those without planes are left out."""
 
     def __init__(self, path: Path, root: Element) -> None:
         self.path, self.root = path, root
         self._own_name = self._name_in_xml()
         self.images = [
-            Image(image, pixels, [self._file_of(planes) for planes in pixels.findall("{*}TiffData")])
+            OmeImage(image, pixels, [self._file_of(planes) for planes in pixels.findall("{*}TiffData")])
             for image in root.findall("{*}Image")
             if (pixels := image.find("{*}Pixels")) is not None and pixels.find("{*}TiffData") is not None
         ]
@@ -71,14 +71,14 @@ class Dataset:
             raise VolumeError(f"has planes in the file with the UUID {reference.text}, and does not give its name")
         return self.path.parent / name
 
-    def choose(self, path: Path, series: object) -> Image:
+    def choose(self, path: Path, series: object) -> OmeImage:
         """Return the image that `series` names. By default it is the one volume that has planes in the file `path`."""
         numbered = list(enumerate(self.images))
         if series is None:
             numbered = [(n, image) for n, image in numbered if path in image.files] or numbered
             numbered = [(n, image) for n, image in numbered if max(map(image.sizes.__getitem__, "TCZ")) > 1] or numbered
         choices = [((str(n), image.element.get("Name", "")), str(image), image) for n, image in numbered]
-        image = choose(choices, series, "images")
+        image = choose_image(choices, series, "images")
         if missing := [file for file in dict.fromkeys(image.files) if not file.is_file()]:
             others = f", nor {len(missing) - 1} more that it names" * (len(missing) > 1)
             raise VolumeError(f"has planes in {str(missing[0])!r}, and there is no such file{others}")
@@ -89,7 +89,7 @@ class Dataset:
         own = [image for image in self.images if path in image.files]
         return bool(own) and all(image.first_file != path for image in own)
 
-    def xml_of(self, image: Image) -> str:
+    def xml_of(self, image: OmeImage) -> str:
         """Return XML with which tifffile, given the image's first file, reads that image and opens no other's files."""
         for planes, file in zip(image.pixels.findall("{*}TiffData"), image.files, strict=True):
             planes[:] = []
@@ -100,14 +100,14 @@ class Dataset:
         return ElementTree.tostring(root, "unicode")
 
 
-def find_dataset(path: Path) -> Dataset | None:
+def find_dataset(path: Path) -> OmeDataset | None:
     """Return the dataset that a file belongs to, or None if it is no OME-TIFF file."""
     if (root := _xml_in(path)) is not None and (link := root.find("{*}BinaryOnly")) is not None:
         path = path.parent / link.get("MetadataFile", "")
         if not path.is_file():
             raise VolumeError(f"has its OME metadata in {str(path)!r}, and there is no such file")
         root = _xml_in(path)
-    return None if root is None else Dataset(path, root)
+    return None if root is None else OmeDataset(path, root)
 
 
 def steps(element: Element) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""OME-Zarr's metadata: versions 0.1 to 0.5 are read, and 0.5 is written."""
+"""Parses and builds OME-Zarr's metadata. Versions 0.1 to 0.5 are read, and 0.5 is written."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -42,7 +42,7 @@ def read_level(array: Any, image: Mapping[str, Any], level: Mapping[str, Any]) -
 
 
 def _letters(axes: Sequence[Mapping[str, Any]]) -> str:
-    """Go by each axis's type, and then by its name. If those say nothing, the spatial axes are the last ones."""
+    """Return a letter for each axis, by its type and then its name. Failing those, the spatial axes are the last."""
     names = [_ROLES.get(axis.get("type", ""), axis["name"]) for axis in axes]
     spatial = [n for n, axis in enumerate(axes) if axis.get("type") == "space"]
     if len(spatial) in (2, 3):
@@ -68,7 +68,7 @@ def _placement(transformations: Sequence[Mapping[str, Any]], rank: int) -> tuple
     return scale, origin
 
 
-def describe(volume: Volume) -> Mapping[str, Any]:
+def metadata_for(volume: Volume) -> Mapping[str, Any]:
     """Return the metadata of an image with one level. It has no place for a rotation."""
     geometry, lead = volume.geometry, len(volume.data.shape) - 3
     unit, factor = ("millimeter", 1) if geometry.unit == "mm" else ("micrometer", 1e3)

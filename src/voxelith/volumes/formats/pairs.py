@@ -1,4 +1,7 @@
-"""The two files of a NIfTI or Analyze pair: the header NAME.hdr and the voxels NAME.img. Either may be gzipped."""
+"""Finds the two files of a NIfTI or Analyze pair: the header NAME.hdr and the voxels NAME.img.
+
+Either may be gzipped.
+"""
 
 import os
 from pathlib import Path

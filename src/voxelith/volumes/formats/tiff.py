@@ -1,4 +1,4 @@
-"""TIFF stacks, through tifffile: plain ones, ImageJ's, OME's and BigTIFF."""
+"""Reads and writes TIFF stacks through tifffile: plain TIFF, ImageJ's, OME-TIFF and BigTIFF."""
 
 import json
 import logging
@@ -20,10 +20,10 @@ from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.axis_names import USUAL_NAMES
 from voxelith.volumes.formats import imagej, ome_tiff, payload, widened
 from voxelith.volumes.geometry import Geometry
-from voxelith.volumes.stored import Reading, Stored, choose
+from voxelith.volumes.stored import Reading, Stored, choose_image
 from voxelith.volumes.volume import Volume, in_order_of
 
-_GEOMETRY_TAG, _GEOMETRY_KEY = 65333, "voxelith"  # from the range that is free for any use
+_GEOMETRY_TAG, _GEOMETRY_KEY = 65333, "voxelith"  # The tag is in TIFF's range for private use.
 _LETTERS = {"X": "x", "Y": "y", "Z": "z", "T": "t", "C": "c", "S": "c"}
 _IMAGEJ_DTYPES = ("uint8", "uint16", "float32")
 _CLASSIC_BYTES = 2**32 - 2**28
@@ -32,7 +32,7 @@ _MOST_COMPRESSION = 1 << 15  # about the best that any of TIFF's codecs does on 
 
 @contextmanager
 def _refusing_damage() -> Iterator[None]:
-    """tifffile logs what it cannot make sense of, and goes on with fewer pages, or with zeros."""
+    """Raise an error for damage that tifffile only logs. It would go on with fewer pages, or with zeros."""
     faults: list[str] = []
 
     def note(record: logging.LogRecord) -> bool:
@@ -71,12 +71,12 @@ def is_companion(path: Path) -> bool:
     return (dataset := _find_dataset(path)) is not None and dataset.is_companion(path)
 
 
-def _find_dataset(path: Path) -> ome_tiff.Dataset | None:
+def _find_dataset(path: Path) -> ome_tiff.OmeDataset | None:
     with _refusing_damage():
         return ome_tiff.find_dataset(path)
 
 
-def _read_ome(path: Path, dataset: ome_tiff.Dataset, reading: Reading, room: MemoryOrScratch) -> Stored:
+def _read_ome(path: Path, dataset: ome_tiff.OmeDataset, reading: Reading, room: MemoryOrScratch) -> Stored:
     image = dataset.choose(path, reading.series)
     for part in sorted(set(image.files) - {path}):
         _check_part(part)
@@ -89,7 +89,7 @@ def _read_ome(path: Path, dataset: ome_tiff.Dataset, reading: Reading, room: Mem
             raise VolumeError(f"has OME metadata for {image}, which does not fit its pages of {series.keyframe.shape}")
         stored = _read_series(file, series, room)
     steps, files = ome_tiff.steps(image.element), sorted({dataset.path, *image.files})
-    # Whoever spreads an image over files has said what its axes are.
+    # A writer that spreads an image over several files can be trusted to name its axes.
     return replace(stored, steps=steps, files=files, may_misname_depth=len(files) == 1)
 
 
@@ -107,18 +107,20 @@ def _choose_series(file: Any, name: object) -> Any:
     numbered = list(enumerate(file.series))
     if not (volumes := [(n, each) for n, each in numbered if each.ndim > 2] or numbered):
         raise VolumeError("holds no image")
-    return choose([((str(n), each.name), f"{each.dtype} {each.shape}", each) for n, each in volumes], name, "images")
+    return choose_image(
+        [((str(n), each.name), f"{each.dtype} {each.shape}", each) for n, each in volumes], name, "images"
+    )
 
 
 def _read_series(file: Any, series: Any, room: MemoryOrScratch) -> Stored:
     axes = "".join(_LETTERS.get(letter, "?") for letter in series.axes)
     is_named = series.kind != "shaped" or "?" not in axes or ("c" in axes and series.shape[axes.index("c")] > 1)
     array, geometry = _voxels(series, room), _own_geometry(file)
-    if geometry and axes == "cyx":  # tifffile drops a depth of 1. In another's file, those may be slices.
+    if geometry and axes == "cyx":  # tifffile drops a depth of 1. In other files, c may stand for slices.
         array, axes = array[:, None], "czyx"
-    notes = file.imagej_metadata or {}
-    steps = imagej.steps(notes, file.pages.first) if notes else {}  # Other files' resolutions are for printing.
-    values, origins = imagej.calibrated(array, notes, series.keyframe), imagej.origins(notes, steps)
+    metadata = file.imagej_metadata or {}
+    steps = imagej.steps(metadata, file.pages.first) if metadata else {}  # Other files' resolutions are for printing.
+    values, origins = imagej.calibrated(array, metadata, series.keyframe), imagej.origins(metadata, steps)
     return Stored(values, axes if is_named else None, geometry, steps, origins, may_misname_depth=True)
 
 
@@ -154,13 +156,17 @@ def _check_page(page: Any, first: Any) -> None:
 
 
 def _own_geometry(file: Any) -> Geometry | None:
+    """Return the geometry that Voxelith stored in the file, if it wrote the file."""
     text = file.pages.first.tags.valueof(_GEOMETRY_TAG)
     is_own = isinstance(text, str) and text.startswith(f'{{"{_GEOMETRY_KEY}"')
     return Geometry.of_record(json.loads(text)[_GEOMETRY_KEY]) if is_own else None
 
 
 def write(path: Path, volume: Volume) -> None:
-    """For ImageJ, unless the name, the dtype or the size calls for OME. Both have the axes z, y and x."""
+    """Write ImageJ's format, or OME-TIFF if the name, the dtype or the size calls for it.
+
+    Both have the axes z, y and x.
+    """
     volume = in_order_of(volume, USUAL_NAMES)
     geometry, dtype, channels = volume.geometry, widened(volume.data.dtype), volume.channels
     is_big = ".btf" in path.suffixes or math.prod(volume.data.shape) * dtype.itemsize > _CLASSIC_BYTES
@@ -173,7 +179,7 @@ def write(path: Path, volume: Volume) -> None:
         planes = [(channel, k) for channel in channels for k in range(depth)]
         options = {"ome": True, "bigtiff": is_big, "shape": (len(channels), depth, height, width)}
         sizes = {f"PhysicalSize{axis}": step for axis, step in zip("ZYX", (z, y, x), strict=True)}
-        notes = {"axes": "CZYX"} | (
+        metadata = {"axes": "CZYX"} | (
             sizes | {f"{key}Unit": geometry.unit for key in sizes} if geometry.has_spacing else {}
         )
     else:
@@ -181,9 +187,9 @@ def write(path: Path, volume: Volume) -> None:
         # Without an axis of samples, a width of 1 would be taken for it.
         options = {"imagej": True, "resolution": (1 / x, 1 / y), "shape": (depth, len(channels), height, width, 1)}
         unit = {"unit": geometry.unit.replace("µm", "micron")} if geometry.has_spacing else {}
-        notes = {"axes": "ZCYXS", "spacing": z, **unit}
+        metadata = {"axes": "ZCYXS", "spacing": z, **unit}
     tag = (_GEOMETRY_TAG, "s", 0, json.dumps({_GEOMETRY_KEY: geometry.as_record()}), True)
     pages = (
         read_box(channel, (range(k, k + 1), range(height), range(width)))[0].astype(dtype) for channel, k in planes
     )
-    tifffile.imwrite(path, pages, dtype=dtype, photometric="minisblack", metadata=notes, extratags=[tag], **options)
+    tifffile.imwrite(path, pages, dtype=dtype, photometric="minisblack", metadata=metadata, extratags=[tag], **options)

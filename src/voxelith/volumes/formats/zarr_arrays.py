@@ -1,4 +1,4 @@
-"""Zarr arrays and OME-Zarr images, in folders. They are read as they are sliced."""
+"""Reads and writes Zarr arrays and OME-Zarr images in folders. An array is read only as it is sliced."""
 
 import json
 import math
@@ -21,13 +21,13 @@ from voxelith.volumes.axis_names import USUAL_NAMES, named_axes
 from voxelith.volumes.formats import ome_zarr
 from voxelith.volumes.formats.zarr_store import ReadingStore
 from voxelith.volumes.geometry import Geometry
-from voxelith.volumes.stored import Reading, Stored, choose
+from voxelith.volumes.stored import Reading, Stored, choose_image
 from voxelith.volumes.volume import Volume
 
 OWN_KEY = "voxelith"
 _CHUNK_EDGES, _MANY_VOXELS = (64, 128), 1 << 31  # The larger keeps a teravoxel to half a million files.
 _AXIS_ATTRIBUTES = ("_ARRAY_DIMENSIONS", "axis_names")  # in which version 2 arrays name their axes
-_DEEPEST = 4  # groups within groups
+_DEEPEST = 4  # how many levels of nested groups are searched
 
 
 def read(path: Path, reading: Reading, _: MemoryOrScratch) -> Stored:
@@ -35,11 +35,11 @@ def read(path: Path, reading: Reading, _: MemoryOrScratch) -> Stored:
         raise VolumeError("is the unfinished output of a run. Start that again to finish it")
     node = _open(path)
     if isinstance(node, zarr.Group) and (reading.series is not None or not ome_zarr.multiscales(node)):
-        with warnings.catch_warnings(action="ignore", category=ZarrUserWarning):  # of each file that is not Zarr's
+        with warnings.catch_warnings(action="ignore", category=ZarrUserWarning):  # It warns of each foreign file.
             found = list(_images(node))
         if not found:
             raise VolumeError("is a Zarr group with no array of three or more axes")
-        node = choose([((item.path,), _summary(item), item) for item in found], reading.series, "images")
+        node = choose_image([((item.path,), _summary(item), item) for item in found], reading.series, "images")
     stored = _read_array(node, path / node.path) if isinstance(node, zarr.Array) else _finest_level(node)
     return replace(stored, geometry=Geometry.of_record(node.attrs[OWN_KEY])) if OWN_KEY in node.attrs else stored
 
@@ -75,7 +75,7 @@ def _finest_level(group: Any) -> Stored:
 
 
 def _read_array(array: Any, folder: Path) -> Stored:
-    """An array that is a level of an OME-Zarr image is described by the group that it is in."""
+    """Return an array with its axes. If it is a level of an OME-Zarr image, the group around it describes it."""
     if is_zarr(parent := (folder := folder.resolve()).parent):
         for image in ome_zarr.multiscales(_open(parent)):
             for level in image["datasets"]:
@@ -100,10 +100,10 @@ def create(folder: Path, shape: tuple[int, ...], dtype: DType, chunks: tuple[int
 
 
 def write(folder: Path, volume: Volume, is_ome: bool, finished: Path | None = None) -> None:
-    """Into a new folder. A `finished` array that holds the voxels already is moved there."""
+    """Write the volume into a new folder. A `finished` array that holds the voxels already is moved there."""
     own: dict[str, Any] = {OWN_KEY: volume.geometry.as_record()}
     if is_ome:
-        zarr.create_group(folder, zarr_format=3, attributes={"ome": ome_zarr.describe(volume), **own})
+        zarr.create_group(folder, zarr_format=3, attributes={"ome": ome_zarr.metadata_for(volume), **own})
     place, shape = folder / "0" if is_ome else folder, tuple(volume.data.shape)
     array = (
         zarr.open_array(finished, mode="r+")

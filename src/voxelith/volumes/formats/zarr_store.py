@@ -1,4 +1,4 @@
-"""A folder of Zarr files, with the metadata of version 2 arrays put as the zarr library needs it."""
+"""A Zarr store that corrects the metadata of version 2 arrays as it is read, so that the zarr library accepts it."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""DICOM, read by its tags.
+"""Reads a DICOM series or a multi-frame file as a volume, going by its tags.
 
 A slice in a file of its own and a frame of a multi-frame file are treated alike, whatever their SOP class:
 
@@ -24,10 +24,10 @@ from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.pieces import copy_pieces, write_box
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats.dicom.copies import without_copies
-from voxelith.volumes.formats.dicom.folder import find_files
-from voxelith.volumes.formats.dicom.frames import Frame, file_names, files_of
-from voxelith.volumes.formats.dicom.grid import Grid, grid_of, interpolated
-from voxelith.volumes.formats.dicom.order import in_order
+from voxelith.volumes.formats.dicom.folder import scan_files
+from voxelith.volumes.formats.dicom.frames import DicomFrame, file_names, files_of
+from voxelith.volumes.formats.dicom.grid import SliceGrid, grid_of, interpolated
+from voxelith.volumes.formats.dicom.order import sorted_planes
 from voxelith.volumes.formats.dicom.series import choose_stack
 from voxelith.volumes.formats.dicom.values import ValueMap, read_values
 from voxelith.volumes.stored import Reading, Stored
@@ -35,27 +35,27 @@ from voxelith.volumes.stored import Reading, Stored
 
 def read(path: Path, reading: Reading, room: MemoryOrScratch) -> Stored:
     """Read a folder or a multi-frame file as an array of (column, row, slice, time, colour)."""
-    found = find_files(path)
+    found = scan_files(path)
     notes: list[str] = []  # what the user should know, each as the end of a sentence about the volume
     stack = choose_stack(found, reading.series, notes)
     _check_is_volume(stack, path, notes)
     left_out = found.left_out_of(files_of(stack))
     try:
-        planes = in_order(without_copies(stack, room.scratch, notes), reading, notes)
+        planes = sorted_planes(without_copies(stack, room.scratch, notes), reading, notes)
         grid = grid_of([plane[0] for plane in planes], reading, notes)
     except VolumeError as error:
         if not left_out:
             raise
-        raise VolumeError(f"{error}. It {left_out}") from error  # They may be the slices that are missing.
+        raise VolumeError(f"{error}. It {left_out}") from error  # Those files may be the missing slices.
     voxels = _read_voxels(planes, grid, room, notes)
-    doubts = [doubt for file in files_of(stack) for doubt in file.doubts]
-    for note in dict.fromkeys(filter(None, [left_out, *notes, *doubts])):
+    file_notes = [note for file in files_of(stack) for note in file.notes]
+    for note in dict.fromkeys(filter(None, [left_out, *notes, *file_notes])):
         warnings.warn(f"The volume {str(path)!r} {note}.", VolumeWarning, stacklevel=2)
     files = files_of(sorted((frame for plane in planes for frame in plane), key=lambda frame: frame.file.path))
     return Stored(voxels.transpose(3, 2, 1, 0, 4), "ijk?c", grid.geometry, files=[file.path for file in files])
 
 
-def _check_is_volume(stack: Sequence[Frame], path: Path, notes: list[str]) -> None:
+def _check_is_volume(stack: Sequence[DicomFrame], path: Path, notes: list[str]) -> None:
     for file in files_of(stack):
         if file.fault:
             raise file.error(file.fault)
@@ -67,7 +67,9 @@ def _check_is_volume(stack: Sequence[Frame], path: Path, notes: list[str]) -> No
         notes.append("is one slice. If its series has more, name their folder")  # An enhanced file may be all there is.
 
 
-def _read_voxels(planes: Sequence[Sequence[Frame]], grid: Grid, room: MemoryOrScratch, notes: list[str]) -> Array:
+def _read_voxels(
+    planes: Sequence[Sequence[DicomFrame]], grid: SliceGrid, room: MemoryOrScratch, notes: list[str]
+) -> Array:
     """Return an array of (time, slice, row, column, colour). One frame at a time is in memory beside it."""
     cells = {frame: (time, k) for k, plane in enumerate(planes) for time, frame in enumerate(plane)}
     maps = {frame: ValueMap.of(frame, notes) for frame in cells}

@@ -1,11 +1,11 @@
-"""Finding images that were exported twice."""
+"""Drops the images of a stack that were exported twice, by comparing their tags and then their values."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
 
 from voxelith.volumes.arrays.scratch import Scratch
-from voxelith.volumes.formats.dicom.frames import Frame, file_names
+from voxelith.volumes.formats.dicom.frames import DicomFrame, file_names
 from voxelith.volumes.formats.dicom.order import (
     DISTINGUISHING,
     Plane,
@@ -17,7 +17,7 @@ from voxelith.volumes.formats.dicom.order import (
 from voxelith.volumes.formats.dicom.values import ValueMap, read_values
 
 
-def without_copies(stack: Sequence[Frame], scratch: Scratch, notes: list[str]) -> Sequence[Frame]:
+def without_copies(stack: Sequence[DicomFrame], scratch: Scratch, notes: list[str]) -> Sequence[DicomFrame]:
     """Drop each frame that has the position, the time and the values of an earlier one, whatever its UID.
 
     Blank slices of two time points are equal too, and only their InstanceNumber may differ. So equal frames are kept
@@ -41,7 +41,7 @@ def without_copies(stack: Sequence[Frame], scratch: Scratch, notes: list[str]) -
     }
 
     def distinct(numbered: bool) -> list[Plane]:
-        def key(frame: Frame) -> object:
+        def key(frame: DicomFrame) -> object:
             return (contents[frame], *instance_order(frame) * numbered) if frame in contents else frame
 
         return [list({key(frame): frame for frame in reversed(plane)}.values()) for plane in planes]

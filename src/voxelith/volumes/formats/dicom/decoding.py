@@ -1,4 +1,4 @@
-"""The stored numbers of a file's frames, one frame at a time.
+"""Decodes the stored numbers of a file's frames, one frame at a time.
 
 pydicom reads plain and run-length encoded pixels. The JPEG family goes to GDCM, which SimpleITK contains. GDCM gets
 each frame in a file with no tag but its layout, so that ITK neither scales nor places anything.
@@ -41,7 +41,7 @@ _MOST_RUN_LENGTH_GAIN = 64  # Two bytes stand for at most 128.
 _END_OF_FRAGMENTS = struct.pack("<HHI", 0xFFFE, 0xE0DD, 0)
 
 
-class Layout(NamedTuple):
+class PixelLayout(NamedTuple):
     """How a frame's numbers are stored. The names are those of pydicom's options."""
 
     rows: int
@@ -58,11 +58,11 @@ class Layout(NamedTuple):
         return self.rows, self.columns, self.samples_per_pixel
 
 
-def layout_of(file: DicomFile) -> Layout:
+def layout_of(file: DicomFile) -> PixelLayout:
     """Return the layout. Old files leave out what is usual, and one sample is always read as plain grey."""
     tags = file.tags
     samples, bits = tags.integer("SamplesPerPixel", 1), tags.integer("BitsAllocated")
-    return Layout(
+    return PixelLayout(
         tags.integer("Rows"),
         tags.integer("Columns"),
         samples,
@@ -94,7 +94,7 @@ def decode(file: DicomFile, indices: Collection[int], scratch: Scratch) -> Itera
                     is_run_length = file.syntax == uid.RLELossless
                     yield index, _run_length_frame(file, data) if is_run_length else _by_gdcm(file, data, scratch)
         else:
-            read = _unpacked if layout_of(file).bits_allocated in (1, 12) else _plain_frame
+            read = _bit_packed_frame if layout_of(file).bits_allocated in (1, 12) else _plain_frame
             yield from ((index, read(file, stream, index)) for index in sorted(indices))
 
 
@@ -127,7 +127,7 @@ def _by_pydicom(file: DicomFile, syntax: uid.UID, source: bytes | BinaryIO, inde
     return frame.reshape(layout.shape)
 
 
-def _unpacked(file: DicomFile, stream: BinaryIO, index: int) -> Array:
+def _bit_packed_frame(file: DicomFile, stream: BinaryIO, index: int) -> Array:
     """Read a frame whose numbers take 1 or 12 bits each. It may begin inside a byte, which pydicom gets wrong."""
     assert file.pixels is not None
     start, skipped = divmod(index * file.frame_bits, 8)
@@ -195,7 +195,7 @@ def _by_gdcm(file: DicomFile, data: bytes, scratch: Scratch) -> Array:
 
 
 @lru_cache(8)
-def _bare_header(layout: Layout, syntax: uid.UID) -> bytes:
+def _bare_header(layout: PixelLayout, syntax: uid.UID) -> bytes:
     """Return a file of one frame with this layout, up to where its compressed fragments begin."""
     header = Dataset()
     header.file_meta = FileMetaDataset()

@@ -1,4 +1,4 @@
-"""The DICOM files in a folder, and the files that are of no use."""
+"""Finds the DICOM files in a folder, and notes why each of the other files cannot be used."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ _MOST_NAMED = 12
 
 
 @dataclass
-class Found:
-    """What a folder holds. Litter is not listed."""
+class FolderContents:
+    """The files in a folder, sorted by their use. Litter, such as hidden files, is not listed."""
 
     is_folder: bool
     images: list[DicomFile] = field(default_factory=list)
@@ -48,10 +48,10 @@ class Found:
 
 
 def _is_other_than_image(sop_class: str) -> bool:
-    """Tell whether it is known to be a report, a plan, an index or the like, or is a maker's private class."""
+    """Tell whether a SOP class is a report, a plan, an index or the like, or is a maker's private class."""
     known = uid.UID(sop_class, pydicom.config.IGNORE)
     if known.is_private:
-        return not uid.CTImageStorage.startswith(sop_class)  # It may be the start of a standard one.
+        return not uid.CTImageStorage.startswith(sop_class)  # It may be a standard UID that was cut off.
     return known.type == "SOP Class" and "Image Storage" not in known.name
 
 
@@ -64,9 +64,9 @@ def _shortened(entries: Sequence[str]) -> str:
     return ", ".join(entries[:_MOST_NAMED]) + f" and {len(entries) - _MOST_NAMED} more" * (len(entries) > _MOST_NAMED)
 
 
-def find_files(path: Path) -> Found:
+def scan_files(path: Path) -> FolderContents:
     """Read the header of a file, or of each file in a folder and its subfolders. At least one must be an image."""
-    found = Found(path.is_dir())
+    found = FolderContents(path.is_dir())
     for entry in sorted(_entries(path)) if found.is_folder else [path]:
         name = entry.relative_to(path).as_posix() if found.is_folder else entry.name
         if reason := _why_unusable(entry):

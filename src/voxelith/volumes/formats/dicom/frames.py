@@ -1,4 +1,4 @@
-"""The frames of a file, each with the tags that hold for it and with its position.
+"""Splits a file into its frames, and gives each its tags and its position.
 
 An image of one frame states its position, and an enhanced file states that of each frame. Other multi-frame files
 state only the first, and the distances from it along the normal.
@@ -25,7 +25,7 @@ _PROJECTION_TYPES = {"STATIC", "DYNAMIC", "GATED", "WHOLE BODY", "TOMO", "GATED 
 
 
 @dataclass(eq=False)
-class Frame:
+class DicomFrame:
     """One 2-D image. Coordinates are millimetres towards the left, posterior and superior, if `is_anatomical`."""
 
     file: DicomFile
@@ -35,8 +35,8 @@ class Frame:
     is_anatomical: bool
     pixel_spacing: tuple[float, float] | None  # along those directions
     position: Array | None = None  # of the first pixel's centre
-    has_distance: bool = True  # If not, the positions of a file's frames only count them.
-    is_spaced_by_thickness: bool = False  # for want of a distance between the frames
+    has_distance: bool = True  # If False, the positions only number the frames, and are not lengths.
+    is_spaced_by_thickness: bool = False  # whether SliceThickness stood in for the distance between frames
 
     @property
     def normal(self) -> Array:
@@ -57,16 +57,16 @@ class Frame:
         return "LOCALIZER" in self.tags.texts("FrameType") + self.tags.texts("ImageType")
 
 
-def files_of(frames: Iterable[Frame]) -> list[DicomFile]:
+def files_of(frames: Iterable[DicomFrame]) -> list[DicomFile]:
     return list(dict.fromkeys(frame.file for frame in frames))
 
 
-def file_names(frames: Iterable[Frame]) -> str:
+def file_names(frames: Iterable[DicomFrame]) -> str:
     """List the frames' files for a message."""
     return quoted(frame.file.name for frame in frames)
 
 
-def frames_of(file: DicomFile) -> list[Frame]:
+def frames_of(file: DicomFile) -> list[DicomFrame]:
     """Return the frames in the file's order. A faulty file gives one, so that its series is listed all the same."""
     common = file.tags.first_item("DetectorInformationSequence").overridden(file.tags).overridden(file.shared_tags)
     if _holds_projections(file.tags):  # Their position is that of the camera.
@@ -85,12 +85,13 @@ def frames_of(file: DicomFile) -> list[Frame]:
 
 
 def _holds_projections(tags: Tags) -> bool:
+    """Tell whether a nuclear medicine file holds the camera's views, and not reconstructed slices."""
     is_nuclear = tags.text("SOPClassUID") == uid.NuclearMedicineImageStorage
     has_slices = "SliceVector" in tags or "ImagePositionPatient" in tags
     return is_nuclear and not has_slices and not _PROJECTION_TYPES.isdisjoint(tags.texts("ImageType")[2:3])
 
 
-def _frame(file: DicomFile, index: int, tags: Tags) -> Frame:
+def _frame(file: DicomFile, index: int, tags: Tags) -> DicomFrame:
     spacing = tags.numbers("PixelSpacing") or tags.numbers("NominalScannedPixelSpacing")
     # The tag gives the distance between rows first.
     pixel_spacing = (spacing[1], spacing[0]) if len(spacing) == 2 and min(spacing) > 0 else None
@@ -98,8 +99,8 @@ def _frame(file: DicomFile, index: int, tags: Tags) -> Frame:
     for space in ("Patient", "Volume"):
         if (directions := _directions(tags.numbers(f"ImageOrientation{space}"))) is not None:
             position = np.array(corner) if len(corner := tags.numbers(f"ImagePosition{space}")) == 3 else None
-            return Frame(file, index, tags, directions, space == "Patient", pixel_spacing, position)
-    return Frame(file, index, tags, np.eye(3, 2), False, pixel_spacing)
+            return DicomFrame(file, index, tags, directions, space == "Patient", pixel_spacing, position)
+    return DicomFrame(file, index, tags, np.eye(3, 2), False, pixel_spacing)
 
 
 def _directions(cosines: Sequence[float]) -> Array | None:
@@ -111,29 +112,29 @@ def _directions(cosines: Sequence[float]) -> Array | None:
     return vectors.T / np.sqrt([along, down]) if along * down > 4 * mixed * mixed else None
 
 
-def _place_along_normal(frames: Sequence[Frame]) -> None:
+def _place_along_normal(frames: Sequence[DicomFrame]) -> None:
     """Position the frames of a file that gives at most one position, which is that of its first slice."""
     first = frames[0]
     origin, normal = np.zeros(3) if first.position is None else first.position, first.normal
     distances, has_distance = _listed_distances(first, float(normal @ origin)), True
     if distances is None:
-        is_film = not _TIME_POINTERS.isdisjoint(first.tags.listed("FrameIncrementPointer"))
-        is_film &= not first.tags.number("SpacingBetweenSlices")
-        if is_film and first.position is not None:  # These are time points of one slice.
+        is_cine = not _TIME_POINTERS.isdisjoint(first.tags.listed("FrameIncrementPointer"))
+        is_cine &= not first.tags.number("SpacingBetweenSlices")
+        if is_cine and first.position is not None:  # These are time points of one slice.
             return
-        step = None if is_film else first.slice_spacing
+        step = None if is_cine else first.slice_spacing
         if step and not first.is_anatomical:  # With no orientation, the frames' own order is as good as any.
             step = abs(step)
         distances, has_distance = _slice_indices(frames) * (step or 1), step is not None
         first.is_spaced_by_thickness = has_distance and not first.tags.number("SpacingBetweenSlices")
     if first.is_anatomical and first.position is None:
-        first.file.doubts.append("has an orientation but no position, so its first frame is put at the origin")
+        first.file.notes.append("has an orientation but no position, so its first frame is put at the origin")
     for frame, distance in zip(frames, distances, strict=True):
         frame.position, frame.has_distance = origin + distance * normal, has_distance
         frame.is_spaced_by_thickness = first.is_spaced_by_thickness
 
 
-def _listed_distances(first: Frame, height: float) -> Array | None:
+def _listed_distances(first: DicomFrame, height: float) -> Array | None:
     """Return each frame's distance from the first along the normal, if the file lists them.
 
     A list holds offsets from 0, or coordinates along one of the patient's axes, which may run against the normal.
@@ -148,7 +149,7 @@ def _listed_distances(first: Frame, height: float) -> Array | None:
             is_relative = abs(values[0]) <= SAME_PLACE
             runs_along, runs_against = np.isclose(values[0], [height, -height], rtol=1e-3) & (not is_relative)
             if keyword == "GridFrameOffsetVector" and not (is_relative or runs_along or runs_against):
-                first.file.doubts.append(
+                first.file.notes.append(
                     f"has a {keyword} that begins neither with 0 nor with its position. Its first frame is put at "
                     "its ImagePositionPatient"
                 )
@@ -156,7 +157,7 @@ def _listed_distances(first: Frame, height: float) -> Array | None:
     return None
 
 
-def _slice_indices(frames: Sequence[Frame]) -> Array:
+def _slice_indices(frames: Sequence[DicomFrame]) -> Array:
     """Return which slice each frame shows, from 0. In a gated or dynamic file, several show the same."""
     for keyword in ("SliceVector", "InStackPositionNumber"):
         if all(numbers := [frame.tags.integer(keyword) for frame in frames]):

@@ -1,4 +1,4 @@
-"""The grid on which ordered slices lie. It follows their positions, so a tilted gantry gives a sheared grid."""
+"""Fits an even grid to ordered slices. It follows their positions, so a tilted gantry gives a sheared grid."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,15 +9,17 @@ from voxelith.errors import VolumeError
 from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.pieces import read_piece, write_box
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
-from voxelith.volumes.formats.dicom.frames import Frame, file_names
+from voxelith.volumes.formats.dicom.frames import DicomFrame, file_names
 from voxelith.volumes.geometry import Geometry
 from voxelith.volumes.stored import Reading
 
-_EVEN = 0.15  # of a step. Positions are rounded, and a missing slice moves some slice by a third or more.
-_MOST_FILLED = 32  # times as many slices as there are
+# How far a slice may lie off an even grid, in steps. Positions are rounded, and a missing slice moves some slice by a
+# third of a step or more.
+_EVEN_TOLERANCE = 0.15
+_MOST_FILLED = 32  # Filling gaps may multiply the number of slices by at most this.
 
 
-class Grid(NamedTuple):
+class SliceGrid(NamedTuple):
     """An even grid, and each slice's index along its third axis, which is fractional for a slice between two."""
 
     geometry: Geometry
@@ -28,10 +30,10 @@ class Grid(NamedTuple):
         return np.array_equal(self.places, range(len(self.places)))
 
 
-def grid_of(slices: Sequence[Frame], reading: Reading, notes: list[str]) -> Grid:
+def grid_of(slices: Sequence[DicomFrame], reading: Reading, notes: list[str]) -> SliceGrid:
     """Lay a grid through the slices. A length that no tag gives is never made up."""
     first, corners = slices[0], np.array([frame.position for frame in slices])
-    places = _places(slices, corners, reading.fill_gaps)
+    places = _grid_indices(slices, corners, reading.fill_gaps)
     if len(slices) > 1:
         step, has_step = (corners[-1] - corners[0]) / places[-1], first.has_distance
     else:
@@ -40,8 +42,8 @@ def grid_of(slices: Sequence[Frame], reading: Reading, notes: list[str]) -> Grid
     affine[:3] = np.column_stack([first.directions * (first.pixel_spacing or 1), step, corners[0]])
 
     if not (first.pixel_spacing and has_step):
-        if not first.is_anatomical:  # Such as a film from an ultrasound probe, which has no third length.
-            return Grid(Geometry(), places)
+        if not first.is_anatomical:  # An ultrasound cine loop, say, has no third length.
+            return SliceGrid(Geometry(), places)
         if not reading.input_spacing:
             unknown = "how far apart they are" if first.pixel_spacing else "how large a pixel is"
             raise VolumeError(
@@ -53,11 +55,15 @@ def grid_of(slices: Sequence[Frame], reading: Reading, notes: list[str]) -> Grid
             "--input-spacing gives another spacing"
         )
     if first.is_anatomical:
-        return Grid(Geometry.of_lps(affine), places)
-    return Grid(Geometry.of_spacing(np.linalg.norm(affine[:3, :3], axis=0).tolist()), places)
+        return SliceGrid(Geometry.of_lps(affine), places)
+    return SliceGrid(Geometry.of_spacing(np.linalg.norm(affine[:3, :3], axis=0).tolist()), places)
 
 
-def _places(slices: Sequence[Frame], corners: Array, fills_gaps: bool) -> Array:
+def _grid_indices(slices: Sequence[DicomFrame], corners: Array, fills_gaps: bool) -> Array:
+    """Return each slice's index on an even grid.
+
+    Raise if the slices are off one line, or uneven and not to be filled.
+    """
     offsets, count = corners - corners[0], len(corners)
     if count < 3:
         return np.arange(count)
@@ -67,9 +73,9 @@ def _places(slices: Sequence[Frame], corners: Array, fills_gaps: bool) -> Array:
     if strays.max() > steps.mean() / 2:
         name = slices[strays.argmax()].file.name
         raise VolumeError(f"has slices that do not lie along one line, such as in {name!r}, so they make no volume")
-    if abs(heights - np.linspace(0, heights[-1], count)).max() <= _EVEN * steps.mean():
+    if abs(heights - np.linspace(0, heights[-1], count)).max() <= _EVEN_TOLERANCE * steps.mean():
         return np.arange(count)
-    usual, widest = steps[steps < (1 + 2 * _EVEN) * steps.min()].mean(), int(steps.argmax())
+    usual, widest = steps[steps < (1 + 2 * _EVEN_TOLERANCE) * steps.min()].mean(), int(steps.argmax())
     cause = (
         f"has a missing slice or uneven spacing: slices lie {usual:.4g} mm apart, but {steps.max():.4g} mm after "
         f"slice {widest + 1} of {count} (see {file_names(slices[widest : widest + 2])})"
@@ -77,7 +83,7 @@ def _places(slices: Sequence[Frame], corners: Array, fills_gaps: bool) -> Array:
     if not fills_gaps or heights[-1] / usual > _MOST_FILLED * count:
         raise VolumeError(cause + ". --fill-gaps interpolates an even grid" * (not fills_gaps))
     places = heights * round(heights[-1] / usual) / heights[-1]
-    return np.where(abs(places - places.round()) < _EVEN, places.round(), places)
+    return np.where(abs(places - places.round()) < _EVEN_TOLERANCE, places.round(), places)
 
 
 def interpolated(slices: Array, places: Array, room: MemoryOrScratch) -> Array:

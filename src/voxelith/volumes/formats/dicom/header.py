@@ -1,4 +1,4 @@
-"""One file's header, read by pydicom, and where its pixels lie."""
+"""Reads one file's header with pydicom, and locates its pixels without reading them."""
 
 from __future__ import annotations
 
@@ -47,12 +47,12 @@ class DicomFile:
     path: Path
     name: str  # within the folder that the user named
     tags: Tags = field(default_factory=Tags)
-    shared_tags: Tags = field(default_factory=Tags)  # of an enhanced file, those that all frames have
-    frame_tags: list[Tags] = field(default_factory=list)  # and each frame's own
+    shared_tags: Tags = field(default_factory=Tags)  # in an enhanced file, the tags that all frames share
+    frame_tags: list[Tags] = field(default_factory=list)  # in an enhanced file, each frame's own tags
     syntax: uid.UID = uid.ImplicitVRLittleEndian
     pixels: PixelElement | None = None
     fault: str | None = None
-    doubts: list[str] = field(default_factory=list)  # notes for the user, if the file is read
+    notes: list[str] = field(default_factory=list)  # notes for the user, if the file is read
 
     @property
     def frame_count(self) -> int:
@@ -81,7 +81,7 @@ class DicomFile:
 
 @contextmanager
 def without_pydicom_warnings() -> Iterator[None]:
-    """pydicom warns of every departure from the standard, which most scanners' files have and a user cannot mend."""
+    """Silence pydicom's warnings of departures from the standard, which most files have and a user cannot mend."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="pydicom")
         yield
@@ -119,7 +119,10 @@ def read_header(path: Path, name: str) -> DicomFile:
 
 
 def _top_level_tags(header: pydicom.FileDataset) -> Tags:
-    """The class is also in the first lines of a file, which are all that remains of one that was cut off early."""
+    """Return a header's tags, with the SOP class from the file meta information if its own is missing or cut short.
+
+    That comes first in a file, so it may be all that remains of one that was cut off early.
+    """
     tags = Tags.of(header)
     early = Tags.of(header.file_meta).text("MediaStorageSOPClassUID")
     if early.startswith(tags.text("SOPClassUID")):
@@ -160,7 +163,7 @@ def _find_pixels(stream: BinaryIO, is_implicit: bool, is_little_endian: bool) ->
 
 
 def _sequence_fault(file: DicomFile) -> str | None:
-    """A sequence that cannot be parsed may hold a slope or a position, so it must not count as absent."""
+    """Return a fault if a sequence cannot be parsed. It may hold a slope or a position, so it is not just absent."""
     for tags in (file.tags, file.shared_tags, *file.frame_tags):
         for keyword in tags:
             if keyword.endswith("Sequence") and not tags.items_of(keyword):
@@ -180,5 +183,5 @@ def _size_fault(file: DicomFile, pixels: PixelElement) -> str | None:
     # A compressed frame takes at least the 8 bytes that announce it.
     least = 8 * count if pixels.is_compressed else (count * file.frame_bits + 7) // 8
     if not pixels.is_compressed and held - least > max(file.frame_bits // 8 - 1, 1):  # One byte may be padding.
-        file.doubts.append(f"has more pixels in {file.name!r} than it declares. Only {count} frame(s) are read of it")
+        file.notes.append(f"has more pixels in {file.name!r} than it declares. Only {count} frame(s) are read of it")
     return f"{DAMAGED}: it needs {least:,} bytes of pixels, and holds {held:,}" if held < least else None

@@ -1,4 +1,7 @@
-"""Sorting a stack's frames by position, and those at one position by time."""
+"""Sorts a stack's frames by position, and those at one position by time.
+
+Scanners record time in many different tags. The most trusted one that tells the frames apart gives their order.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,11 @@ import numpy as np
 from pydicom.valuerep import DA, TM
 
 from voxelith.errors import VolumeError
-from voxelith.volumes.formats.dicom.frames import SAME_PLACE, Frame, file_names, files_of
+from voxelith.volumes.formats.dicom.frames import SAME_PLACE, DicomFrame, file_names, files_of
 from voxelith.volumes.stored import Reading
 
-Plane = list[Frame]  # the frames at one position
-_Key = Callable[[Frame], list[float]]  # It gives no numbers for a frame that lacks its tags.
+Plane = list[DicomFrame]  # the frames at one position
+_Key = Callable[[DicomFrame], list[float]]  # It gives no numbers for a frame that lacks its tags.
 
 _TIME_INDICES = ("TemporalPositionIndex", "TemporalPositionIdentifier", "TimeSlotVector", "TimeSliceVector")
 _PHASES = (
@@ -33,7 +36,7 @@ _DAY = 86400  # s
 _JITTER = 0.02  # of a pixel, by which rounding may move a slice between time points
 
 
-def in_order(stack: Sequence[Frame], reading: Reading, notes: list[str]) -> list[Plane]:
+def sorted_planes(stack: Sequence[DicomFrame], reading: Reading, notes: list[str]) -> list[Plane]:
     """Return the planes along the normal. All have equally many frames, which are in the order of time."""
     if any(frame.position is None for frame in stack):
         return [[frame] for frame in _by_number(stack, reading)]
@@ -49,13 +52,14 @@ def in_order(stack: Sequence[Frame], reading: Reading, notes: list[str]) -> list
         if 1 < (count := len({frame.tags.number(kind) for frame in planes[0]})) < len(planes[0]):
             notes.append(
                 f"has {count} values of {kind} at each of several times, and --frame counts them all together. "
-                f"{_filter(reading, kind, planes[0][0])} keeps one"
+                f"{_series_option(reading, kind, planes[0][0])} keeps one"
             )
             break
     return [sorted(plane, key=key) for plane in planes]
 
 
-def planes_of(stack: Sequence[Frame]) -> list[Plane]:
+def planes_of(stack: Sequence[DicomFrame]) -> list[Plane]:
+    """Group the frames by their position along the normal, in rising order."""
     first = stack[0]
     heights = np.array([frame.position for frame in stack]) @ first.normal
     tolerance = max(SAME_PLACE, _JITTER * min(first.pixel_spacing or [0]) * first.has_distance)
@@ -73,7 +77,7 @@ def are_equally_full(planes: Sequence[Plane]) -> bool:
     return len({len(plane) for plane in planes}) == 1
 
 
-def _by_number(stack: Sequence[Frame], reading: Reading) -> list[Frame]:
+def _by_number(stack: Sequence[DicomFrame], reading: Reading) -> list[DicomFrame]:
     """Order frames that have no positions. Separate files are stacked only if the user gives their spacing."""
     unplaced = file_names(frame for frame in stack if frame.position is None)
     cause = f"has slices that do not say where they lie, so they make no volume: {unplaced}"
@@ -92,8 +96,8 @@ def _tag(keyword: str) -> _Key:
     return lambda frame: frame.tags.numbers(keyword)
 
 
-def instance_order(frame: Frame) -> list[float]:
-    """The parts of a concatenation share their InstanceNumber."""
+def instance_order(frame: DicomFrame) -> list[float]:
+    """Return a key that sorts by InstanceNumber, then by the part of a concatenation, and then by frame."""
     tags = frame.tags
     return [
         *map(tags.integer, ("InstanceNumber", "ConcatenationFrameOffsetNumber", "InConcatenationNumber")),
@@ -101,7 +105,7 @@ def instance_order(frame: Frame) -> list[float]:
     ]
 
 
-def acquisition_time(frame: Frame) -> list[float]:
+def acquisition_time(frame: DicomFrame) -> list[float]:
     """Return the day, which is 0 if it is not known, and the second of that day."""
     tags = frame.tags
     stamp = tags.text("FrameAcquisitionDateTime") or tags.text("AcquisitionDateTime")
@@ -121,6 +125,7 @@ def acquisition_time(frame: Frame) -> list[float]:
 
 
 def _tells_apart(key: _Key, planes: Sequence[Plane], least_difference: float = 0) -> bool:
+    """Tell whether the key gives each frame of a plane a value of its own, in every plane."""
     for plane in planes:
         values = sorted(map(key, plane))
         if not all(values) or any(a == b or b[0] - a[0] < least_difference for a, b in pairwise(values)):
@@ -129,7 +134,7 @@ def _tells_apart(key: _Key, planes: Sequence[Plane], least_difference: float = 0
 
 
 def _may_pass_midnight(plane: Plane) -> bool:
-    """Anonymisers remove dates, or make them all the same."""
+    """Tell whether a plane's times may wrap at midnight. Anonymisers remove dates, or make them all the same."""
     (first_day, first), *_, (last_day, last) = sorted(map(acquisition_time, plane))
     return first_day == last_day and last - first > _DAY / 2
 
@@ -161,13 +166,13 @@ def _time_key(planes: Sequence[Plane], reading: Reading) -> _Key:
 
 
 def _check_same_times(planes: Sequence[Plane], keyword: str, reading: Reading) -> None:
-    """Every position should have the same time points, unless the file simply counts all its frames through."""
+    """Raise unless every position has the same time points, or the tag simply numbers all frames consecutively."""
     first, *others = [{frame.tags.number(keyword) for frame in plane} for plane in planes]
     for plane, times in zip(planes[1:], others, strict=True):
         if times != first and not times.isdisjoint(first):
             raise VolumeError(
                 f"has positions with different values of {keyword}, so some images are missing: "
-                f"{file_names(planes[0])} against {file_names(plane)}{_way_to_a_part(planes, reading)}"
+                f"{file_names(planes[0])} against {file_names(plane)}{_subset_advice(planes, reading)}"
             )
 
 
@@ -176,7 +181,7 @@ def _check_coincide(plane: Plane, planes: Sequence[Plane], reading: Reading) -> 
     if shift > min(plane[0].pixel_spacing or [1]) / 2:
         raise VolumeError(
             f"has images in one plane that lie {shift:.4g} mm apart, so they are no time points of one slice: "
-            f"{file_names(plane)}{_way_to_a_part(planes, reading)}"
+            f"{file_names(plane)}{_subset_advice(planes, reading)}"
         )
 
 
@@ -186,11 +191,11 @@ def _unequal_planes(planes: Sequence[Plane], reading: Reading) -> VolumeError:
     odd = next(plane for plane in planes if len(plane) != usual)
     return VolumeError(
         f"has from {min(counts)} to {max(counts)} images at a position, so some are missing or extra. Most positions "
-        f"have {usual}, but one has {len(odd)}: {file_names(odd)}{_way_to_a_part(planes, reading)}"
+        f"have {usual}, but one has {len(odd)}: {file_names(odd)}{_subset_advice(planes, reading)}"
     )
 
 
-def _way_to_a_part(planes: Sequence[Plane], reading: Reading) -> str:
+def _subset_advice(planes: Sequence[Plane], reading: Reading) -> str:
     """Return a sentence on how to read a part of the stack that has one frame at each position, if a tag marks one."""
     frames = [frame for plane in planes for frame in plane]
     for keyword in (*DISTINGUISHING, "InstanceNumber"):
@@ -198,10 +203,11 @@ def _way_to_a_part(planes: Sequence[Plane], reading: Reading) -> str:
         value, count = values.most_common(1)[0]
         if count > 1 and _tells_apart(_tag(keyword), planes):
             example = next(frame for frame in frames if frame.tags.number(keyword) == value)
-            return f". {_filter(reading, keyword, example)} reads only the images with that value"
+            return f". {_series_option(reading, keyword, example)} reads only the images with that value"
     return ". No tag tells them apart for --series, so move those that do not belong out of the folder"
 
 
-def _filter(reading: Reading, keyword: str, frame: Frame) -> str:
+def _series_option(reading: Reading, keyword: str, frame: DicomFrame) -> str:
+    """Return the --series option that keeps only the frames with this frame's value of a tag."""
     value = np.format_float_positional(frame.tags.numbers(keyword)[0], trim="-")
     return f"--series {reading.series or frame.tags.text('SeriesNumber') or 0}:{keyword}={value}"

@@ -1,4 +1,4 @@
-"""Modality lookup tables and colour palettes, which pydicom applies."""
+"""Applies modality lookup tables and colour palettes, through pydicom."""
 
 import struct
 from typing import Any
@@ -8,12 +8,12 @@ from pydicom import Dataset, FileMetaDataset, uid
 from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
 
 from voxelith.shapes.dtypes import Array
-from voxelith.volumes.formats.dicom.frames import Frame
+from voxelith.volumes.formats.dicom.frames import DicomFrame
 from voxelith.volumes.formats.dicom.header import without_pydicom_warnings
 from voxelith.volumes.formats.dicom.tags import PALETTE, Tags
 
 
-def looked_up(stored: Array, frame: Frame) -> Array:
+def looked_up(stored: Array, frame: DicomFrame) -> Array:
     """Map an array of (row, column, 1) through the frame's palette if it has one, or else its modality table."""
     table = Dataset()
     table.file_meta = FileMetaDataset()

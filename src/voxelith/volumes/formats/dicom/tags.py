@@ -59,7 +59,7 @@ _UNREADABLE = "?"
 
 
 class Tags(dict[str, Any]):
-    """Values by pydicom's keywords. A tag that is empty counts as absent."""
+    """A dict of tag values by pydicom's keywords. A tag that is empty counts as absent."""
 
     @staticmethod
     def of(dataset: Dataset) -> Tags:

@@ -1,4 +1,4 @@
-"""From a frame's stored numbers to the values that they stand for."""
+"""Maps a frame's stored numbers to the values that they stand for, such as Hounsfield units."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from voxelith.shapes.dtypes import Array, DType
 from voxelith.volumes.arrays.scratch import Scratch
 from voxelith.volumes.formats.dicom.decoding import decode, layout_of, stored_dtype
-from voxelith.volumes.formats.dicom.frames import Frame
+from voxelith.volumes.formats.dicom.frames import DicomFrame
 from voxelith.volumes.formats.dicom.header import DicomFile
 from voxelith.volumes.formats.dicom.tables import looked_up
 from voxelith.volumes.formats.dicom.tags import Tags
@@ -30,7 +30,7 @@ class ValueMap:
     has_table: bool = False
 
     @staticmethod
-    def of(frame: Frame, notes: list[str]) -> ValueMap:
+    def of(frame: DicomFrame, notes: list[str]) -> ValueMap:
         tags, layout, dtype = frame.tags, layout_of(frame.file), stored_dtype(frame.file)
         if layout.samples_per_pixel > 1:
             return ValueMap(dtype)
@@ -52,7 +52,7 @@ class ValueMap:
             notes.append("is MONOCHROME1, so it is inverted before it is scaled, and its values are not in their unit")
         return ValueMap(dtype, slope, intercept, inverted_from=least + greatest)
 
-    def apply(self, stored: Array, frame: Frame) -> Array:
+    def apply(self, stored: Array, frame: DicomFrame) -> Array:
         """Map an array of (row, column, sample). A palette makes three samples of one."""
         if self.has_table:
             return looked_up(stored, frame)
@@ -75,9 +75,9 @@ class ValueMap:
         return values + np.array(int(self.intercept)).astype(dtype) if self.intercept else values
 
 
-def read_values(maps: Mapping[Frame, ValueMap], scratch: Scratch) -> Iterator[tuple[Frame, Array]]:
+def read_values(maps: Mapping[DicomFrame, ValueMap], scratch: Scratch) -> Iterator[tuple[DicomFrame, Array]]:
     """Yield these frames with their values, file by file."""
-    by_file: dict[DicomFile, dict[int, Frame]] = defaultdict(dict)
+    by_file: dict[DicomFile, dict[int, DicomFrame]] = defaultdict(dict)
     for frame in maps:
         by_file[frame.file][frame.index] = frame
     for file, frames in by_file.items():
@@ -85,7 +85,7 @@ def read_values(maps: Mapping[Frame, ValueMap], scratch: Scratch) -> Iterator[tu
             yield frames[index], maps[frames[index]].apply(stored, frames[index])
 
 
-def _slope_and_intercept(frame: Frame, notes: list[str]) -> tuple[float, float]:
+def _slope_and_intercept(frame: DicomFrame, notes: list[str]) -> tuple[float, float]:
     """Take the dose scaling or the rescale tags. A real-world mapping counts only where they change nothing."""
     tags = frame.tags
     for keyword in ("DoseGridScaling", "RescaleSlope", "RescaleIntercept"):
