@@ -1,11 +1,23 @@
 """Values, nodes, the `Op` base and graphs."""
 
 from voxelith.ir.advice import infer_types
-from voxelith.ir.building import LocalSolver, apply
-from voxelith.ir.footprint import Footprint, Reach, all_but, in_place
+from voxelith.ir.building import apply
+from voxelith.ir.footprint import Footprint, Reach, in_place
 from voxelith.ir.graph import Graph
-from voxelith.ir.node import REGISTRY, Node, Scope, Value, constant
-from voxelith.ir.op import Gradients, Op, Operands, Values, register
+from voxelith.ir.node import (
+    REGISTRY,
+    Gradients,
+    LocalSolver,
+    Node,
+    Op,
+    Operands,
+    Scope,
+    Value,
+    Values,
+    all_but,
+    constant,
+    register,
+)
 
 __all__ = [
     "REGISTRY",

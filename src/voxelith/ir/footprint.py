@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from voxelith.ir.node import Node
-
 
 @dataclass(frozen=True)
 class Reach:
@@ -27,9 +25,3 @@ Footprint: TypeAlias = Mapping[int, Reach]
 
 def in_place(axes: Iterable[int]) -> dict[int, Reach]:
     return {axis: Reach(axis) for axis in axes}
-
-
-def all_but(node: Node, mixed: Iterable[int] = ()) -> dict[int, Reach]:
-    """Of a first input that is mixed along some axes, and read in place along the others."""
-    rank = len(node.inputs[0].shape)
-    return in_place(set(range(rank)) - {axis % rank for axis in mixed})

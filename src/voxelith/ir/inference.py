@@ -1,11 +1,11 @@
 """Shape and dtype inference over a whole graph."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import TypeAlias
 
 from voxelith.ir.graph import Graph
-from voxelith.ir.node import Node, Value
+from voxelith.ir.node import Value, relate
 from voxelith.shapes import Operand, Solver, TensorType, format_shape
 
 Types: TypeAlias = Mapping[Value, TensorType]
@@ -34,10 +34,3 @@ def solve(graph: Graph, given: Types, solver: Solver, declared: Types | None = N
         sides = [operands[x] for x in node.inputs], [operands[y] for y in node.outputs]
         solver.add(graph.describe(node), partial(relate, node, solver, *sides, operands.__getitem__))
     return {value: solver.type_of(operand) for value, operand in operands.items()}
-
-
-def relate(
-    node: Node, s: Solver, inputs: list[Operand], outputs: list[Operand], operand_of: Callable[[Value], Operand]
-) -> None:
-    op, count = node.op.settled(node, s, operand_of)
-    op.relate(s, inputs[:count], outputs)

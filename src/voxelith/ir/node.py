@@ -1,16 +1,21 @@
-"""Values and the nodes that compute them. Only parameters change once built, so graphs can share them."""
+"""Values, the nodes that compute them, and the `Op` base class that says what a node computes.
+
+The three refer to each other, so they share this module. Nothing here looks beyond one node and its inputs. Only
+parameters change once they are built, so several graphs can share the same nodes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar, cast, dataclass_transform
 
-from voxelith.shapes import TensorType
+from voxelith.errors import ArgumentError
+from voxelith.ir.footprint import Footprint, Reach, in_place
+from voxelith.shapes import Operand, Solver, TensorType, format_shape
 from voxelith.shapes.dtypes import Array, DType
-
-if TYPE_CHECKING:
-    from voxelith.ir.op import Op
 
 REGISTRY: dict[str, type[Op]] = {}
 
@@ -86,6 +91,146 @@ class Node:
         node.outputs = tuple(Value(None, known, node) for known in types)
         return node
 
+    @staticmethod
+    def untyped(op: Op, inputs: Sequence[Value], name: str | None = None) -> Node:
+        """Return a new node whose outputs' types are still to be inferred."""
+        return Node.typed(op, inputs, [TensorType()] * op.output_count, name)
+
 
 def constant(data: Array, name: str | None = None) -> Value:
     return Value(name, TensorType(data.shape, data.dtype), data=data)
+
+
+Operands: TypeAlias = Sequence[Operand]
+Values: TypeAlias = Sequence[Value]
+# One for each input or output. None is zero, and so are those left off the end.
+Gradients: TypeAlias = Sequence[Value | None]
+
+
+@dataclass(frozen=True)
+class Op(ABC):
+    """What a node computes. An op is a hashable value, and its fields are the node's attributes.
+
+    A primitive op has a gradient, and a kernel in each back end. Any other expands into primitive ones, and so gets
+    both. `expand` and the methods after it run once all shapes and dtypes are known.
+    """
+
+    name: ClassVar[str]
+
+    @property
+    def title(self) -> str:
+        """Its name in listings and messages."""
+        return self.name
+
+    @property
+    def differentiated_whole(self) -> bool:
+        """It has a gradient of its own, which is cheaper than that of its expansion."""
+        return False
+
+    @property
+    def output_count(self) -> int:
+        return 1
+
+    @abstractmethod
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        """State the relations between the operands' shapes and dtypes. This may run many times."""
+
+    def settled(self, node: Node, s: Solver, operand_of: Callable[[Value], Operand]) -> tuple[Op, int]:
+        """The op whose relations hold, and how many of the inputs are its own. See `ops.sizes`."""
+        return self, len(node.inputs)
+
+    @abstractmethod
+    def reference(self, *inputs: Array) -> tuple[Array, ...]:
+        """The outputs, in plain NumPy: the oracle for every kernel. Their dtypes may be wider than the op's."""
+
+    def expand(self, node: Node) -> Values | None:
+        """The node's outputs, computed by simpler ops. None if this one is primitive."""
+        return None
+
+    def gradient(self, node: Node, dy: Value, *later: Value | None) -> Gradients:
+        """The inputs' gradients from the outputs'. The caller sums each to its input's shape, and casts it."""
+        raise ArgumentError(f"{self.name} has no gradient.")
+
+    def footprints(self, node: Node) -> Sequence[Footprint | None]:
+        """For the leading inputs, or None for one whose elements are not read. Later ones may be read anywhere."""
+        return ()
+
+    def multiply_adds(self, node: Node) -> int:
+        """Of the sums of products in its definition."""
+        return 0
+
+    def __call__(self, *inputs: Any) -> Value:
+        """The first output of a new node."""
+        return infer_locally(Node.untyped(self, inputs)).outputs[0]
+
+    def arguments(self, inputs: Sequence[str]) -> list[str]:
+        """For listings."""
+        return [*inputs, *attributes(self)]
+
+
+def attributes(value: Any) -> Iterator[str]:
+    """The fields of a dataclass that differ from their defaults. One that has `attributes` itself gives those."""
+    for attribute in (attribute for attribute in fields(value) if attribute.repr):
+        if hasattr(item := getattr(value, attribute.name), "attributes"):
+            yield from item.attributes()
+        elif not _same(item, attribute.default):
+            yield f"{attribute.name}={item}"
+
+
+def _same(value: object, default: object) -> bool:
+    return type(value) is type(default) and value == default  # NumPy's float64 equals None.
+
+
+_OpT = TypeVar("_OpT", bound=Op)
+
+
+@dataclass_transform(frozen_default=True)
+def register(op: type[_OpT]) -> type[_OpT]:
+    assert op.name not in REGISTRY, f"two ops are called {op.name}"
+    REGISTRY[op.name] = op
+    return dataclass(frozen=True)(op)
+
+
+def all_but(node: Node, mixed: Iterable[int] = ()) -> dict[int, Reach]:
+    """Of a first input that is mixed along some axes, and read in place along the others."""
+    rank = len(node.inputs[0].shape)
+    return in_place(set(range(rank)) - {axis % rank for axis in mixed})
+
+
+class LocalSolver(Solver):
+    """It knows of each value only what the value's own type says."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operands: dict[Value, Operand] = {}
+
+    def operand_of(self, value: Value) -> Operand:
+        if value not in self.operands:
+            self.operands[value] = Operand(value.name or "input")
+            self.has_type(self.operands[value], value.type)
+        return self.operands[value]
+
+
+def relate(
+    node: Node, s: Solver, inputs: list[Operand], outputs: list[Operand], operand_of: Callable[[Value], Operand]
+) -> None:
+    op, count = node.op.settled(node, s, operand_of)
+    op.relate(s, inputs[:count], outputs)
+
+
+def infer_locally(node: Node, roles: Sequence[str] = ()) -> Node:
+    """Set the types of a new node's outputs from the types of its inputs alone, and return the node.
+
+    An error message calls an input that has no name by its entry in `roles`.
+    """
+    solver = LocalSolver()
+    operands = [Operand(x.name or (roles[i] if roles else f"input {i}")) for i, x in enumerate(node.inputs)]
+    results = [Operand("output") for _ in node.outputs]
+    for operand, value in zip(operands, node.inputs, strict=True):
+        solver.add(f"{operand}, shape {format_shape(value.type.shape)}", partial(solver.has_type, operand, value.type))
+        solver.operands[value] = operand
+    title = f"{node.op.title} {node.name!r}" if node.name else node.op.title
+    solver.add(title, partial(relate, node, solver, operands, results, solver.operand_of))
+    for y, result in zip(node.outputs, results, strict=True):
+        y.type = solver.type_of(result)
+    return node

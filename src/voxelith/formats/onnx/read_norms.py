@@ -92,7 +92,7 @@ def _with_norm(x: Value, axes: tuple[int, ...], p: int, eps: float = 0) -> tuple
     if x.dtype is None:
         return x, build(LpNorm(axes, keep_axes=True, p=p), x=x)
     if x.dtype == FLOAT64:
-        x = x * Value(rescaling_factor(LpNorm(axes, keep_axes=True, p=1)(x._value), eps))
+        x = x * Value(rescaling_factor(build(LpNorm(axes, keep_axes=True, p=1), x=x)._value, eps))
     return x, build(LpNorm(axes, keep_axes=True, p=p, dtype=FLOAT64), x=x)
 
 
