@@ -1,4 +1,4 @@
-"""Pointers, which count in elements, and convert between what memory and registers hold."""
+"""The top layer of the builder: pointers, which count in elements and convert as they load and store."""
 
 from __future__ import annotations
 
@@ -6,9 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from voxelith.backends.common.expressions import register_dtype
-from voxelith.backends.cpu.builder.conversions import element_type, from_memory, memory_dtype, to_memory
-from voxelith.backends.cpu.builder.scalars import Condition, Index, Int, Register
-from voxelith.backends.cpu.builder.vectors import Vector
+from voxelith.backends.cpu.builder.emitter import Register
+from voxelith.backends.cpu.builder.scalars import Condition, Index, Int
+from voxelith.backends.cpu.builder.vectors import (
+    Vector,
+    VectorBuilder,
+    element_type,
+    from_memory,
+    memory_dtype,
+    to_memory,
+)
+from voxelith.backends.cpu.targets import Target
 from voxelith.shapes.dtypes import INT64, DType
 from voxelith.shapes.rounding import ceil_div
 
@@ -17,6 +25,7 @@ from voxelith.shapes.rounding import ceil_div
 class Pointer(Register):
     """Lanes that a mask leaves out are never touched, and load as zero. A step of 0 is one element for all lanes."""
 
+    k: Builder
     stored: DType
     loaded: DType
 
@@ -137,3 +146,14 @@ class Pointer(Register):
 
     def _or_all(self, mask: Condition | None) -> Register:
         return self.k.literal("i1", [1] * self.k.lanes) if mask is None else mask
+
+
+class Builder(VectorBuilder):
+    """A kernel under construction. `dtype` sets the number of lanes, and is the default for vectors and pointers."""
+
+    def __init__(self, target: Target, dtype: DType) -> None:
+        super().__init__(target, dtype)
+        self.scratch = Pointer(self, "ptr", "%scratch", dtype, dtype)
+
+    def pointer(self, name: str, stored: DType | None = None, loaded: DType | None = None) -> Pointer:
+        return Pointer(self, "ptr", self._argument("ptr", name), self.dtype, self.dtype).to(stored, loaded)

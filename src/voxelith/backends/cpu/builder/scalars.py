@@ -1,33 +1,22 @@
-"""Values in a kernel: their base, conditions, integers and variables."""
+"""The second layer of the builder: conditions, 64-bit integers, variables, and the control flow that they steer."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Generic, Self, TypeAlias, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Generic, TypeAlias, TypeVar
 
-if TYPE_CHECKING:
-    from voxelith.backends.cpu.builder.function import Builder
+import numpy as np
 
-
-@dataclass(frozen=True, eq=False)
-class Register:
-    k: Builder
-    type: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.name}"
-
-    def like(self, instruction: str) -> Self:
-        """The result of an instruction that gives another value of this type."""
-        return replace(self, name=self.k.assign(instruction))
-
+from voxelith.backends.cpu.builder.emitter import Emitter, Register
 
 _V = TypeVar("_V", bound=Register)
 
 
 class Condition(Register):
     """One truth value, or one for each lane: a mask."""
+
+    k: ScalarBuilder
 
     def __and__(self, other: Condition) -> Condition:
         return self.k.emit(Condition, self.type, f"and {self}, {other.name}")
@@ -57,6 +46,8 @@ class Condition(Register):
 
 
 class Int(Register):
+    k: ScalarBuilder
+
     def _binary(self, instruction: str, other: Index) -> Int:
         return self.k.emit(Int, "i64", f"{instruction} {self}, {self.k.index(other).name}")
 
@@ -141,3 +132,96 @@ class Variable(Generic[_V]):
     @value.setter
     def value(self, value: _V) -> None:
         value.k.write(f"store {value}, {self._slot}")
+
+
+class ScalarBuilder(Emitter):
+    """Adds integer arguments, loops and branches to the emitter."""
+
+    def argument(self, name: str) -> Int:
+        return Int(self, "i64", self._argument("i64", name))
+
+    def argument_list(self, name: str, length: int) -> list[Int]:
+        return [self.argument(f"{name}[{index}]") for index in range(length)]
+
+    def index(self, value: Index) -> Int:
+        return value if isinstance(value, Int) else Int(self, "i64", str(value))
+
+    @contextmanager
+    def loop(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Int]:
+        """As `range`, with a positive step."""
+        start, stop = (0, start) if stop is None else (start, stop)
+        counter = Variable(self.index(start))
+        top = self._label()
+        self._jump(top)
+        self._place(top)
+        index = counter.value
+        with self.when(index < stop, then=top):
+            yield index
+            counter.value = index + step
+
+    @contextmanager
+    def loop_while(self, condition: Callable[[], Condition]) -> Iterator[None]:
+        """Emit a loop that evaluates the condition anew before each round."""
+        top = self._label()
+        self._jump(top)
+        self._place(top)
+        with self.when(condition(), then=top):
+            yield
+
+    @contextmanager
+    def loops(self, *counts: Index) -> Iterator[list[Int]]:
+        with ExitStack() as nest:
+            yield [nest.enter_context(self.loop(stop)) for stop in counts]
+
+    @contextmanager
+    def when(self, condition: Condition, then: str | None = None) -> Iterator[None]:
+        body, end = self._label(), self._label()
+        self.write(f"br {condition}, label %{body}, label %{end}")
+        self._place(body)
+        yield
+        self._jump(then or end)
+        self._place(end)
+
+    def cases(self, condition: Condition) -> Iterator[bool]:
+        """Emits the loop's body twice: for when the condition holds, and for when it does not."""
+        labels, end = (self._label(), self._label()), self._label()
+        self.write(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
+        for label, holds in zip(labels, (True, False), strict=True):
+            self._place(label)
+            yield holds
+            self._jump(end)
+        self._place(end)
+
+    def keep_order(self) -> None:
+        """Stops LLVM from starting later loads early, which would take more registers than there are."""
+        self.write('fence syncscope("singlethread") seq_cst')
+
+    @contextmanager
+    def tasks(self) -> Iterator[Int]:
+        """The kernel's outer loop, shared among threads. The argument "tasks" says how many there are."""
+        top = self._label()
+        self._jump(top)
+        self._place(top)
+        task = self.emit(Int, "i64", "atomicrmw add ptr %next_task, i64 1 monotonic")
+        with self.when(task < self.argument("tasks"), then=top):
+            yield task
+        self.write("fence seq_cst")  # Streaming stores are weakly ordered.
+
+    @contextmanager
+    def denormals_flushed(self) -> Iterator[None]:
+        """Flushes float32 denormals to zero, and restores the caller's mode."""
+        if self.dtype != np.float32:
+            yield
+        elif self.target.architecture == "aarch64":
+            mode = self.intrinsic(Int, "i64", "aarch64.get.fpcr")
+            self.call("aarch64.set.fpcr", self.emit(Int, "i64", f"or {mode}, {1 << 24}"))
+            yield
+            self.call("aarch64.set.fpcr", mode)
+        else:
+            saved, flushing = self.allocate("i32"), self.allocate("i32")
+            self.call("x86.sse.stmxcsr", saved)
+            control = self.emit(Register, "i32", f"load i32, {saved}")
+            self.write(f"store {self.emit(Register, 'i32', f'or {control}, {0x8040}')}, {flushing}")  # FTZ and DAZ
+            self.call("x86.sse.ldmxcsr", flushing)
+            yield
+            self.call("x86.sse.ldmxcsr", saved)

@@ -3,9 +3,9 @@
 Every operation is sequentially consistent, so all threads see them in one order.
 """
 
-from voxelith.backends.cpu.builder.function import Builder
-from voxelith.backends.cpu.builder.pointers import Pointer
-from voxelith.backends.cpu.builder.scalars import Condition, Index, Int, Register
+from voxelith.backends.cpu.builder.emitter import Register
+from voxelith.backends.cpu.builder.pointers import Builder, Pointer
+from voxelith.backends.cpu.builder.scalars import Condition, Index, Int
 from voxelith.shapes.dtypes import INT64
 
 
@@ -39,6 +39,7 @@ def pause(k: Builder) -> None:
 
 def as_pointer(address: Int) -> Pointer:
     """Return a pointer to the 64-bit words at an address."""
+    assert isinstance(address.k, Builder)
     return Pointer(address.k, "ptr", address.k.assign(f"inttoptr {address} to ptr"), INT64, INT64)
 
 
