@@ -15,24 +15,23 @@ import numpy as np
 
 from voxelith.backends.common.expressions import register_dtype
 from voxelith.backends.cuda.layouts import VECTOR_BYTES, alignment, strides_alignment
-from voxelith.backends.cuda.tiles import Index, Mask, Shape, Tile, common_shape, type_name
+from voxelith.backends.cuda.tiles import Index, Mask, Shape, SourceWriter, Tile, bit_pattern, common_shape, type_name
 from voxelith.plan.tensor import Tensor
-from voxelith.shapes.dtypes import BOOL, INT32, INT64, UINT64, DType, Number
+from voxelith.shapes.dtypes import BOOL, INT32, INT64, UINT64, DType
 from voxelith.shapes.rounding import ceil_div, round_up
 
 _NARROW_LIMIT = (1 << 31) - (1 << 20)  # The rest is for tiles that overhang.
 _ARGUMENT_BATCH = 16  # Triton may build a launcher in C for each number of arguments.
 
 
-class Kernel:
+class Kernel(SourceWriter):
     """Indices have 32 bits if these tensors and `reaches`, the other distances that occur, allow it."""
 
     def __init__(self, name: str, tensors: Iterable[Tensor], reaches: Iterable[int] = ()) -> None:
+        super().__init__()
         spans = (max(x.size, x.nbytes // x.dtype.itemsize) for x in tensors)
         self.name, self.index_dtype = name, INT32 if max([0, *spans, *reaches]) < _NARROW_LIMIT else INT64
         self.arguments: list[int | Tensor] = []  # A tensor stands for its address.
-        self._lines: list[str] = []
-        self._scopes: list[dict[Any, Any]] = [{}]
 
     def source(self) -> str:
         names = (f"a{index}" for index in range(round_up(len(self.arguments), _ARGUMENT_BATCH)))
@@ -42,42 +41,7 @@ class Kernel:
     def padded_arguments(self) -> list[int | Tensor]:
         return [*self.arguments, *[0] * (-len(self.arguments) % _ARGUMENT_BATCH)]
 
-    # Text
-
-    def write(self, line: str) -> None:
-        self._lines.append("    " * len(self._scopes) + line + "\n")
-
-    def once(self, key: Any, make: Callable[[], Any]) -> Any:
-        """What was made for this key, if that is still in scope."""
-        for scope in self._scopes:
-            if key in scope:
-                return scope[key]
-        made = self._scopes[-1][key] = make()
-        return made
-
-    def fresh(self, expression: str) -> str:
-        self.write(f"{(name := f'v{len(self._lines)}')} = {expression}")
-        return name
-
-    def assign(self, expression: str) -> str:
-        """Of an expression whose value cannot change."""
-        return self.once(expression, lambda: self.fresh(expression))
-
-    def tile(self, expression: str, shape: Shape, dtype: DType) -> Tile:
-        return Tile(self, self.assign(expression), shape, dtype)
-
-    def mask(self, expression: str, *operands: Any) -> Mask:
-        return Mask(self, self.assign(expression), common_shape(*operands))
-
     # Values
-
-    def vector(self, value: Number, dtype: DType, shape: Shape = ()) -> Tile:
-        """A number that is part of the source."""
-        dtype = register_dtype(dtype)
-        if dtype.kind == "f" and (not math.isfinite(value) or repr(value) == "-0.0"):  # These have no literal.
-            return self.vector(_bits(value, dtype), np.dtype(f"i{dtype.itemsize}"), shape).bits(dtype)
-        literal = float(dtype.type(value)) if dtype.kind == "f" else int(value)
-        return self.tile(f"tl.full({list(shape)}, {literal!r}, {type_name(dtype)})", shape, dtype)
 
     def _argument(self, value: int | Tensor) -> str:
         self.arguments.append(value)
@@ -86,7 +50,11 @@ class Kernel:
     def scalar(self, value: Any, dtype: DType) -> Tile:
         """A number that is an argument."""
         dtype = register_dtype(dtype)
-        return self.tile(self._argument(_bits(value, dtype)), (), INT64).to(np.dtype(f"i{dtype.itemsize}")).bits(dtype)
+        return (
+            self.tile(self._argument(bit_pattern(value, dtype)), (), INT64)
+            .to(np.dtype(f"i{dtype.itemsize}"))
+            .bits(dtype)
+        )
 
     def number(self, value: int, multiple: int = 1) -> Tile:
         """An index that is an argument. The compiler learns its common divisor with `multiple`."""
@@ -160,13 +128,6 @@ class Kernel:
     # Control
 
     @contextmanager
-    def _block(self, head: str) -> Iterator[None]:
-        self.write(head)
-        self._scopes.append({})
-        yield
-        self._scopes.pop()
-
-    @contextmanager
     def loop(self, start: Index, stop: Index | None = None) -> Iterator[Tile]:
         start, stop = (0, start) if stop is None else (start, stop)
         counter = f"i{len(self._lines)}"
@@ -208,7 +169,3 @@ class Variables:
     def values(self, values: Sequence[Tile]) -> None:
         for slot, value in zip(self._slots, values, strict=True):
             slot.k.write(f"{slot} = {slot.full(value).broadcast(slot.shape)}")
-
-
-def _bits(value: Any, dtype: DType) -> int:
-    return int(np.array(value, dtype).view(f"i{dtype.itemsize}"))

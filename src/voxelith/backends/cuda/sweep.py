@@ -99,7 +99,7 @@ class Sweep:
             old = totals.values
             totals.values = choose(at.inside(None, self._reduced), fold.combine(old, terms(at)), old)
         axes = [index for index, axis in enumerate(self._boxes.sides) if axis in self._reduced]
-        return _across_lanes(fold, totals.values, axes) if axes else totals.values
+        return _across_lanes(self.k, fold, totals.values, axes) if axes else totals.values
 
     def per_line(self, name: str) -> Tensor:
         """As the second sweep sees a tensor: its first axis is for the shares."""
@@ -116,13 +116,13 @@ class Sweep:
         return y
 
 
-def _across_lanes(fold: Fold, state: Sequence[Tile], axes: list[int]) -> Sequence[Tile]:
+def _across_lanes(k: Kernel, fold: Fold, state: Sequence[Tile], axes: list[int]) -> Sequence[Tile]:
     if fold.kind not in ("max", "min"):
         return [total.reduced(fold.kind, axes) for total in state]
     value, *position = state
     best = value.reduced(fold.kind, axes)
     if value.is_float:
-        has_nan = value.k.vector(1, INT32).where(value.is_nan(), 0).reduced("max", axes) > 0
+        has_nan = k.vector(1, INT32).where(value.is_nan(), 0).reduced("max", axes) > 0
         best = best.where(~has_nan, math.nan)
     wins = value.equals(best) | value.is_nan()
-    return [best, *(found.where(wins, fold.start(value.k)[1]).reduced("min", axes) for found in position)]
+    return [best, *(found.where(wins, fold.start(k)[1]).reduced("min", axes) for found in position)]

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from voxelith.backends.common.expressions import BYTE, Expression
+from voxelith.backends.common.expressions import BYTE, Expression, register_dtype
 from voxelith.backends.common.functions import narrowed_for_half, saturated
-from voxelith.shapes.dtypes import BOOL, FLOAT32, DType, is_half
-
-if TYPE_CHECKING:
-    from voxelith.backends.cuda.kernel import Kernel
+from voxelith.shapes.dtypes import BOOL, FLOAT32, DType, Number, is_half
 
 Shape: TypeAlias = tuple[int, ...]  # of powers of two
 
@@ -30,7 +30,7 @@ def common_shape(*values: Any) -> Shape:
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    k: Kernel
+    k: SourceWriter
     name: str
     shape: Shape
 
@@ -58,7 +58,7 @@ def every(*masks: Mask | None) -> Mask | None:
 
 @dataclass(frozen=True, eq=False)
 class Tile(Expression):
-    k: Kernel
+    k: SourceWriter
     name: str
     shape: Shape
     dtype: DType
@@ -183,3 +183,55 @@ def along(line: Tile, axis: int, rank: int = 2) -> Tile:
         return line
     text = f"{line}[{', '.join(':' if index == axis else 'None' for index in range(rank))}]"
     return line.k.tile(text, tuple(line.shape[0] if index == axis else 1 for index in range(rank)), line.dtype)
+
+
+class SourceWriter:
+    """Collects the lines of a kernel's body, and names the tiles in it. Equal expressions in scope share one name."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._scopes: list[dict[Any, Any]] = [{}]
+
+    def write(self, line: str) -> None:
+        self._lines.append("    " * len(self._scopes) + line + "\n")
+
+    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        """What was made for this key, if that is still in scope."""
+        for scope in self._scopes:
+            if key in scope:
+                return scope[key]
+        made = self._scopes[-1][key] = make()
+        return made
+
+    def fresh(self, expression: str) -> str:
+        self.write(f"{(name := f'v{len(self._lines)}')} = {expression}")
+        return name
+
+    def assign(self, expression: str) -> str:
+        """Of an expression whose value cannot change."""
+        return self.once(expression, lambda: self.fresh(expression))
+
+    def tile(self, expression: str, shape: Shape, dtype: DType) -> Tile:
+        return Tile(self, self.assign(expression), shape, dtype)
+
+    def mask(self, expression: str, *operands: Any) -> Mask:
+        return Mask(self, self.assign(expression), common_shape(*operands))
+
+    def vector(self, value: Number, dtype: DType, shape: Shape = ()) -> Tile:
+        """A number that is part of the source."""
+        dtype = register_dtype(dtype)
+        if dtype.kind == "f" and (not math.isfinite(value) or repr(value) == "-0.0"):  # These have no literal.
+            return self.vector(bit_pattern(value, dtype), np.dtype(f"i{dtype.itemsize}"), shape).bits(dtype)
+        literal = float(dtype.type(value)) if dtype.kind == "f" else int(value)
+        return self.tile(f"tl.full({list(shape)}, {literal!r}, {type_name(dtype)})", shape, dtype)
+
+    @contextmanager
+    def _block(self, head: str) -> Iterator[None]:
+        self.write(head)
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+
+
+def bit_pattern(value: Any, dtype: DType) -> int:
+    return int(np.array(value, dtype).view(f"i{dtype.itemsize}"))

@@ -70,7 +70,7 @@ def _store(
 ) -> None:
     y = layer.y
     turns = fastest_axis(y) != CHANNEL
-    where = voxels(layer, numbered(k, block, size.rows, turns), size.planes, _vector_along_width(y) if turns else 1)
+    where = voxels(k, layer, numbered(k, block, size.rows, turns), size.planes, _vector_along_width(y) if turns else 1)
     indices = {**where, GROUP: group, CHANNEL: numbered(k, filter_block, size.filters, 1 - turns)}
     at = Place(k, y.shape, indices, (BATCH, CHANNEL, DEPTH)[: 2 + (size.planes > 1)])
     for index, total in enumerate(sums):

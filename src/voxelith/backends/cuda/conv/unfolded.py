@@ -51,9 +51,9 @@ def numbered(k: Kernel, block: Index, count: int, axis: int) -> Tile:
     return along(k.lanes(count), axis) + block * count
 
 
-def voxels(layer: Layer, numbers: Tile, planes: int = 1, vector: int = 1) -> Indices:
+def voxels(k: Kernel, layer: Layer, numbers: Tile, planes: int = 1, vector: int = 1) -> Indices:
     """Of some rows. With several `planes`, a row stands for a run. `vector` divides the width."""
-    k, depth = numbers.k, layer.walks[DEPTH]
+    depth = layer.walks[DEPTH]
     sizes = [layer.y.shape[BATCH], depth.runs(planes), layer.y.shape[HEIGHT], layer.y.shape[WIDTH] // vector]
     batch, run, row, column = k.unravel(numbers // vector, sizes)
     column = column * vector + (numbers % vector if vector > 1 else 0)
@@ -73,7 +73,7 @@ class Unfolded:
 
     def rows(self, block: Index, count: int, planes: int = 1) -> Rows:
         k, layer = self._k, self._layer
-        outputs = voxels(layer, numbered(k, block, count, self._row_axis), planes)
+        outputs = voxels(k, layer, numbered(k, block, count, self._row_axis), planes)
         origins = {axis: walk.origin(k, outputs[axis]) for axis, walk in layer.walks.items()}
         offset = k.offset(layer.x, {BATCH: outputs[BATCH], GROUP: self._group, **origins}.items())
         exist = k.index(outputs[BATCH]) < k.number(layer.x.shape[BATCH])

@@ -50,7 +50,8 @@ def add_product_gradient(program: PlanBuilder, layer: Layer) -> None:
         sums, start = Variables([k.vector(0, FLOAT32)], (size.columns, size.filters)), first + round_ * chain
         with k.loop(start, (start + chain).at_most(stop)) as step:
             indices = {GROUP: group, CHANNEL: numbered(k, filter_block, size.filters, 1 - turns)}
-            at = Place(k, dy.shape, {**voxels(layer, numbered(k, step, size.rows, turns)), **indices}, (BATCH, CHANNEL))
+            outputs = voxels(k, layer, numbered(k, step, size.rows, turns))
+            at = Place(k, dy.shape, {**outputs, **indices}, (BATCH, CHANNEL))
             right = k.load(dy, at.offset(dy), at.inside(dy), keeps_halves=True).stored_as(dtype)
             left = matrix.load(matrix.rows(step, size.rows), block, size.columns).transposed()
             factors = [left, right.transposed() if turns else right]
