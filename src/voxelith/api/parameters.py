@@ -1,4 +1,4 @@
-"""A graph's arrays: giving them their first values, reading and replacing them by name."""
+"""A graph's parameters: initialising them, and reading and replacing them by name."""
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 
@@ -49,7 +49,7 @@ class Parameters(MutableMapping[str, Array]):
 
 
 def initialise(graph: ir.Graph, types: Mapping[ir.Value, TensorType], seed: int) -> None:
-    """Gives data to each of the layers' parameters whose shape `types` settles."""
+    """Initialise each parameter that has no data yet and whose shape `types` determines."""
     with _INITIALISING:
         for value in graph.parameters:
             if value.initialiser and (data := value.initialiser(value, types, graph.names[value], seed)) is not None:
@@ -61,7 +61,7 @@ def is_initialised(graph: ir.Graph) -> bool:
 
 
 def arrays_of(graph: ir.Graph, inputs: Sequence[AnyArray] = (), seed: int = 0) -> list[Array]:
-    """Those of all parameters, as they are now. Layers that were waiting for shapes take them from the inputs."""
+    """Return the current arrays of all parameters. Any that still lack a shape are initialised from the inputs."""
     if inputs and not is_initialised(graph):
         given = {x: TensorType(array.shape, array.dtype) for x, array in zip(graph.inputs, inputs, strict=True)}
         initialise(graph, ir.infer_types(graph, given), seed)
@@ -69,7 +69,10 @@ def arrays_of(graph: ir.Graph, inputs: Sequence[AnyArray] = (), seed: int = 0) -
 
 
 class Statistics:
-    """The running statistics that a run updates, which then follow its outputs."""
+    """The running statistics that a training run updates.
+
+    Their new values follow the graph's outputs in its results.
+    """
 
     def __init__(self, graph: ir.Graph, training: bool) -> None:
         updated = set(passes.running_statistics(graph, updated_only=True) if training else ())
@@ -78,7 +81,7 @@ class Statistics:
         self.places, self._outputs = tuple(self.values), len(graph.outputs)
 
     def store(self, results: Sequence[AnyArray]) -> list[AnyArray]:
-        """Returns the other results."""
+        """Write the new statistics into their parameters, and return the other results."""
         end = self._outputs + len(self.places)
         for value, new in zip(self.values.values(), results[self._outputs : end], strict=True):
             value.data = in_main_memory(new)

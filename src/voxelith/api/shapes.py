@@ -1,4 +1,4 @@
-"""What a graph says of its shapes: all of them, the sizes that it accepts, and what each output sees."""
+"""Answers questions about a graph's shapes: those of its values, its valid input sizes and its receptive fields."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias, TypeVar
@@ -45,12 +45,15 @@ class Shapes(_ByName[Shape]):
 
 
 class ValidSizes(_ByName[tuple[AxisSizes, ...] | None]):
-    """By input and axis. A size that is not among them never runs; if `exact`, every combination of the others does."""
+    """The sizes that a graph accepts, by input name and axis.
+
+    A size that is not among them never runs. If `exact`, every combination of those that are among them does.
+    """
 
     def __init__(self, graph: ir.Graph, given: Types) -> None:
         stated = ir.infer_types(graph, given)
-        # Where sizes round, a later value's size allows several inputs, which no one shape can state.
-        later = {y: TensorType(_numbers(known.shape)) for y, known in given.items() if y.node}
+        # Where ops round, a size given for a later value allows several input sizes, which no one shape can state.
+        later = {y: TensorType(_fixed_sizes(known.shape)) for y, known in given.items() if y.node}
         found = valid_sizes(graph, {x: stated[x] if given else x.type for x in graph.inputs}, later)
         super().__init__({graph.names[x]: axes for x, axes in found.axes.items()})
         self._graph, self._given, self.exact = graph, given, found.exact
@@ -59,7 +62,10 @@ class ValidSizes(_ByName[tuple[AxisSizes, ...] | None]):
             self._owners.setdefault(axis.size, (name, axis))
 
     def nearest(self, shape: Sequence[int], name: str | None = None) -> tuple[Shape, Shape]:
-        """The valid shapes just below and just above one of an input, by default the first. Either may be None."""
+        """Return the valid shapes just below and just above `shape`, or None for one that is not found.
+
+        `name` says which input the shape is for, by default the first.
+        """
         name = next(iter(self), "") if name is None else name
         if name not in self:
             raise ArgumentError(f"The graph has no input called {name!r}.")
@@ -79,11 +85,14 @@ class ValidSizes(_ByName[tuple[AxisSizes, ...] | None]):
         return moved(up=False), moved(up=True)
 
     def example(self, spatial_size: int = _EXAMPLE_SIZE) -> dict[str, tuple[int, ...]] | None:
-        """Valid shapes of all inputs: spatial sizes near the given one, and the others small. None if it finds none."""
+        """Return a valid shape for each input, or None if none is found.
+
+        Open spatial sizes are near `spatial_size`, and other open sizes are small.
+        """
         spatial_size, chosen = whole_number("example", "spatial_size", spatial_size, 1), {}
         for size, (name, axis) in self._owners.items():
             if axis.sizes:
-                start = spatial_size if any(a.size == size for a in _spatial(self[name] or ())) else 1
+                start = spatial_size if any(a.size == size for a in _spatial_axes(self[name] or ())) else 1
                 chosen[size] = axis.sizes.above(start) or axis.sizes.below(start) or start
         if None in self.values():
             return None
@@ -94,6 +103,7 @@ class ValidSizes(_ByName[tuple[AxisSizes, ...] | None]):
         return shapes if self._accepts(shapes) else None
 
     def describe(self, name: str, axis: AxisSizes) -> str:
+        """Return the valid sizes of one axis of an input as text, or name the axis that it must equal."""
         owner, first = self._owners.get(axis.size, (name, axis))
         if first is not axis:
             return f"the {first.label} of {owner!r}"
@@ -116,12 +126,15 @@ class ValidSizes(_ByName[tuple[AxisSizes, ...] | None]):
         return True
 
 
-def _numbers(shape: Shape) -> Shape:
+def _fixed_sizes(shape: Shape) -> Shape:
     return shape and tuple(size if isinstance(size, int) else None for size in shape)
 
 
-def _spatial(axes: Sequence[AxisSizes]) -> Sequence[AxisSizes]:
-    """If no op says which they are, those after the channels: at a size of 1, slices and broadcasts would not show."""
+def _spatial_axes(axes: Sequence[AxisSizes]) -> Sequence[AxisSizes]:
+    """Return the spatial axes. If no op says which they are, take those after the channels.
+
+    Those must not get the size 1 in an example, at which slices and broadcasts would not show.
+    """
     return [axis for axis in axes if axis.is_spatial] or axes[2:][-len(SPATIAL_LABELS) :]
 
 
@@ -140,7 +153,10 @@ def list_inputs(graph: ir.Graph) -> str:
 
 
 def at_example(graph: ir.Graph, given: Types) -> ir.Graph | None:
-    """Specialised for the given shapes, with valid sizes in place of those that they leave open."""
+    """Specialise the graph for the given shapes, with valid sizes for those left open.
+
+    Return None if none are found.
+    """
     if (shapes := ValidSizes(graph, given).example()) is None:
         return None
     found = ir.infer_types(graph, parse_shapes(graph, shapes))

@@ -1,4 +1,4 @@
-"""Segments the template, and scores the result on the slab that was left out of training."""
+"""Runs the demo: it segments the template, and scores the result on the slab that was left out of training."""
 
 import time
 from contextlib import suppress
@@ -26,7 +26,7 @@ from voxelith.volumes.writing import write_file
 @dataclass(frozen=True)
 class DemoResult:
     shape: tuple[int, ...]
-    seconds: float  # of `predict`, with the time to generate any kernel that is not in the cache
+    seconds: float  # spent in `predict`, including the generation of any kernel that was not cached
     dice: dict[str, float]
     labels: Path
     preview: Path
@@ -46,7 +46,7 @@ def run_demo(folder: Path, progress: Progress | None = None) -> DemoResult:
     seconds = time.perf_counter() - start
 
     with locked(labels_path, preview_path):
-        if not _holds(labels_path, labels):  # What an earlier demo wrote stays as it is.
+        if not _file_holds(labels_path, labels):  # What an earlier demo wrote stays as it is.
             for path in filter(exists, (labels_path, preview_path)):
                 raise OutputError(f"{str(path)!r} exists, and is not the demo's. Choose another folder with -o.")
             write_file(labels_path, labels, overwrite=False)
@@ -57,7 +57,8 @@ def run_demo(folder: Path, progress: Progress | None = None) -> DemoResult:
     return DemoResult(labels.grid, seconds, scores, labels_path, preview_path)
 
 
-def _holds(path: Path, labels: Volume) -> bool:
+def _file_holds(path: Path, labels: Volume) -> bool:
+    """Tell whether the file holds these labels already."""
     with suppress(VolumeError):
         return is_same_result(read_volume(path), labels, are_labels=True)
     return False

@@ -18,8 +18,8 @@ HELD_OUT = slice(80, 104)
 
 @dataclass(frozen=True)
 class Template:
-    scan: Volume  # from 0 to 1
-    labels: NDArray[np.uint8]  # the likeliest of TISSUES
+    scan: Volume  # with values from 0 to 1
+    labels: NDArray[np.uint8]  # at each voxel, the index of the likeliest of TISSUES
 
 
 def load_template() -> Template:
