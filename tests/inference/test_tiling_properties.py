@@ -23,7 +23,8 @@ def evaluate(graph, arrays):
     values = dict(zip(graph.inputs, arrays, strict=True))
     for node in graph.nodes:
         results = node.op.reference(*(values[x] for x in node.inputs))
-        values.update((y, np.asarray(result, np.float64)) for y, result in zip(node.outputs, results, strict=True))
+        for y, result in zip(node.outputs, results, strict=True):
+            values[y] = np.asarray(result, bool if y.dtype == bool else np.float64)
         assert [values[y].shape for y in node.outputs] == [y.shape for y in node.outputs], node.op
     return values
 
