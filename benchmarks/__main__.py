@@ -11,8 +11,9 @@ def main() -> None:
     # Imported here because each worker imports this module, and a peer's memory must not include Voxelith.
     from benchmarks import chart, convolutions, large, operators, products, scaling, threads, training
     from benchmarks.cases import CASES
-    from voxelith.backends.cpu import default_threads, host_target
+    from voxelith.backends.cpu.jit import host_target
     from voxelith.runtime.ceilings import ceilings
+    from voxelith.system.cores import default_threads
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("words", nargs="*", help="measure only the cases whose names or groups contain one of these")

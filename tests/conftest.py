@@ -11,9 +11,13 @@ from voxelith.functional import calling
 from voxelith.functional.calling import forget_traces
 from voxelith.inference import execution, pipeline
 from voxelith.inference.tiling import costs, planner
-from voxelith.runtime import budget, memory, plan
+from voxelith.passes import verification
+from voxelith.plan import data
+from voxelith.runtime import budget, cpu_runner
+from voxelith.system import limits, memory
 
 CORPUS = Path(os.environ.get("VOXELITH_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
+os.environ.setdefault(verification.VARIABLE, "1")
 
 
 def pytest_collection_modifyitems(items):
@@ -79,7 +83,7 @@ def guarded_memory(monkeypatch):
 
     monkeypatch.setattr(memory.MemoryBlock, "__init__", initialise)
     monkeypatch.setattr(calling, "_POOL", None)
-    monkeypatch.setattr(plan, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(cpu_runner, "_SMALL_BYTES", 0)
     forget_traces()
     yield
     forget_traces()
@@ -88,10 +92,10 @@ def guarded_memory(monkeypatch):
 @pytest.fixture
 def bare_budgets(monkeypatch):
     """A budget counts only the work's own arrays, so that tiny volumes are tiled as large ones are."""
-    monkeypatch.setattr(budget, "resident_bytes", lambda: 0)
+    monkeypatch.setattr(limits, "resident_bytes", lambda: 0)
     monkeypatch.setattr(budget, "RESERVED_BYTES", 0)
     monkeypatch.setattr(budget, "_JITTER_BYTES", 0)
-    monkeypatch.setattr(plan.Plan, "peak_bytes", property(lambda self: sum(self.memory.region_bytes)))
+    monkeypatch.setattr(data.Memory, "total", property(lambda self: sum(self) - self.scratch))
     monkeypatch.setattr(pipeline, "highest_resident_bytes", lambda: 0)
     monkeypatch.setattr(planner, "LEAST_WORKING_BYTES", 0)
     monkeypatch.setattr(costs, "_NODE_CYCLES", 100)

@@ -15,6 +15,8 @@ _Item = TypeVar("_Item")
 # Far above any real size, and low enough that kernels' 64-bit index arithmetic cannot overflow.
 LARGEST = 2**48
 
+ALGORITHMS = ("auto", "direct", "tf32")
+
 
 def whole_number(where: str, name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= LARGEST:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import voxelith as vx
-from tests.support.helpers import normal, relative_error, steps
+from tests.support.helpers import launches, normal, relative_error, steps
 
 
 def test_a_u_net_matches_pytorch_in_float64(rng):
@@ -89,7 +89,7 @@ def test_a_product_of_like_terms_and_its_gradient_keep_their_accuracy(terms):
 def test_a_transposed_convolution_multiplies_each_tap_once(rng):
     x, w = normal(rng, 1, 2, 5, 6, 7), normal(rng, 2, 3, 3, 4, 2)
     run = vx.compile(vx.Graph(vx.conv_transpose(vx.input("x"), w, stride=2)))
-    (step,) = run._executable.plan([x]).program.steps
+    (step,) = launches(run, x)
     assert step.multiply_adds == 2 * 3 * (3 * 4 * 2) * (6 * 7 * 7)  # The overhang makes one more window where taps > 2.
 
 

@@ -11,9 +11,17 @@ import numpy as np
 import pytest
 
 import voxelith as vx
-from tests.support.helpers import by_reference, compiled_conv, kernels, normal, reference_conv, relative_error, steps
-from voxelith import passes
-from voxelith.runtime import Executable
+from tests.support.helpers import (
+    by_reference,
+    compiled_conv,
+    kernels,
+    launches,
+    normal,
+    plan_of,
+    reference_conv,
+    relative_error,
+    steps,
+)
 
 
 def chain(rng, layers, channels=6, classes=3):
@@ -131,8 +139,8 @@ def test_random_branching_graphs(seed):
 @pytest.mark.parametrize("layers", [4, 5])
 def test_a_chain_needs_the_memory_of_two_layers(rng, layers):
     x = np.empty((1, 1, 64, 64, 64), np.float32)
-    plan = vx.compile(chain(rng, layers))._executable.plan([x])
-    assert 2 * 6 * x.nbytes <= sum(plan.memory.region_bytes) < 2.2 * 6 * x.nbytes  # Rows are padded.
+    plan = plan_of(vx.compile(chain(rng, layers)), x)
+    assert 2 * 6 * x.nbytes <= sum(plan.region_bytes) < 2.2 * 6 * x.nbytes  # Rows are padded.
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
@@ -210,7 +218,5 @@ def test_a_compiled_graph_holds_only_its_snapshot(rng):
 def test_a_layer_has_a_task_for_each_of_64_threads(rng, shape, kernel, stride):
     weight = normal(rng, shape[1], shape[1], *[kernel] * len(shape[2:]))
     graph = vx.Graph(vx.conv(vx.input("x", shape), weight, stride=stride, padding="same"))
-    example = passes.specialise(graph._ir, [x.type for x in (*graph._ir.inputs, *graph._ir.parameters)])
-    found = Executable(example, threads=64).outline([None, weight]).program.steps
-    (step,) = (step.run.__self__ for step in found if step.multiply_adds)
-    assert step._launches[step._best][0].tasks >= (64 if shape[2] > 16 else 40)
+    (launch,) = (x for x in launches(vx.compile(graph, threads=64), np.empty(shape, np.float32)) if x.multiply_adds)
+    assert launch.tasks >= (64 if shape[2] > 16 else 40)

@@ -54,9 +54,9 @@ def test_between_memory_maps_nothing_is_copied(rng, tmp_path, monkeypatch, dtype
     shape, w = (1, 2, 64, 64, 128), normal(rng, 2, 2, 3, 3, 3).astype(dtype)
     normal(rng, *shape).astype(dtype).tofile(tmp_path / "x")
     x, out = (np.memmap(tmp_path / name, dtype, mode, shape=shape) for name, mode in (("x", "r"), ("y", "w+")))
-    blocks, initialise = [], vx.runtime.memory.MemoryBlock.__init__
+    blocks, initialise = [], vx.system.memory.MemoryBlock.__init__
     monkeypatch.setattr(
-        vx.runtime.memory.MemoryBlock, "__init__", lambda b, size: blocks.append(size) or initialise(b, size)
+        vx.system.memory.MemoryBlock, "__init__", lambda b, size: blocks.append(size) or initialise(b, size)
     )
     for call in (
         lambda **o: vx.conv(x, w, padding=1, **o),

@@ -11,7 +11,7 @@ import voxelith as vx
 from tests.support.helpers import normal, small_network
 from tests.support.scans import load, save_dicom, save_itk, save_nifti, voxelith
 from tests.support.small_networks import dilated
-from voxelith.runtime.devices import CompileOptions
+from voxelith.runtime.options import CompileOptions
 
 pytestmark = pytest.mark.usefixtures("here")
 

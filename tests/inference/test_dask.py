@@ -22,7 +22,7 @@ from tests.support.small_networks import dilated, unet
 from voxelith.cli import app
 from voxelith.inference.execution import Execution
 from voxelith.inference.tiling import cluster as tiling_cluster
-from voxelith.runtime.plan import Plan
+from voxelith.runtime.cpu_runner import CpuRunner
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_a_corner_reads_only_its_own_chunks_and_the_weights_as_they_were(rng):
 
 @pytest.mark.usefixtures("bare_budgets")
 def test_dasks_threads_do_not_multiply_ours(rng, monkeypatch):
-    alone, run = threading.Lock(), Plan.run
+    alone, run = threading.Lock(), CpuRunner.start
 
     def exclusive(*arguments):
         assert alone.acquire(blocking=False)
@@ -69,7 +69,7 @@ def test_dasks_threads_do_not_multiply_ours(rng, monkeypatch):
         finally:
             alone.release()
 
-    monkeypatch.setattr(Plan, "run", exclusive)
+    monkeypatch.setattr(CpuRunner, "start", exclusive)
     lazy = vx.predict(dilated(rng), da.ones((40, 40, 40), chunks=10), memory="1MB")
     assert lazy.npartitions > 2 and lazy.compute(scheduler="threads", num_workers=4).shape == (3, 40, 40, 40)
 
@@ -96,7 +96,7 @@ def test_a_worker_is_killed_midway(rng, tmp_path, client, norm):
             killed.append(min(client.run(os.getpid).values()))
             os.kill(killed[0], signal.SIGKILL)
 
-    memory = max(client.run(lambda: __import__("voxelith.runtime.budget").runtime.budget.resident_bytes()).values())
+    memory = max(client.run(lambda: __import__("voxelith.system.limits").system.limits.resident_bytes()).values())
     options = {"scheduler": client, "progress": kill, "scratch": tmp_path, "memory": memory + 220e6}
     vx.predict_file(graph, save(tmp_path, data), tmp_path / "out.zarr", **options)
     assert killed and relative_error(zarr.open(tmp_path / "out.zarr")[...], vx.predict(graph, data)) < 1e-5

@@ -17,6 +17,7 @@ from tests.support.helpers import least_budget, normal, relative_error
 from tests.support.small_networks import dilated, unet
 from voxelith.inference.tiling import stores
 from voxelith.runtime import budget
+from voxelith.system import limits
 from voxelith.volumes.arrays import pieces
 
 pytestmark = pytest.mark.usefixtures("bare_budgets")
@@ -62,11 +63,11 @@ def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, line, f
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert budget.free_bytes(tmp_path) == 300
+    assert limits.free_bytes(tmp_path) == 300
 
 
 def test_the_default_budget_is_a_share_of_the_free_memory(rng, monkeypatch):
-    monkeypatch.setattr(budget, "free_bytes", lambda: 1_000_000)
+    monkeypatch.setattr(limits, "free_bytes", lambda: 1_000_000)
     plans = []
     vx.predict(dilated(rng), normal(rng, 40, 40, 40), "labels", on_plan=plans.append)
     assert plans[0].peak_bytes <= plans[0].budget == 800_000 and not plans[0].is_whole

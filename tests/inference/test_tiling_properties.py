@@ -12,7 +12,7 @@ from voxelith.inference.tiling.exact import Tiles
 from voxelith.inference.tiling.network import tileable
 from voxelith.inference.tiling.parts import Part
 from voxelith.inference.tiling.stage import RESULT
-from voxelith.runtime.devices import CompileOptions
+from voxelith.runtime.options import CompileOptions
 from voxelith.shapes import TensorType
 from voxelith.volumes.arrays.boxes import slices
 

@@ -1,5 +1,6 @@
 """One harness for every registered op, over the calls in `samples.py`."""
 
+import ctypes
 import re
 
 import ml_dtypes
@@ -12,10 +13,13 @@ from tests.support.helpers import guarded_copy
 from tests.support.refusals import REFUSALS
 from tests.support.samples import INTERNAL, SAMPLES, Fixed
 from voxelith import ir, passes
-from voxelith.backends import cpu
 from voxelith.backends.cpu import jit
+from voxelith.backends.cpu.driver import linking
+from voxelith.backends.cpu.driver.layout import Record, State
+from voxelith.backends.cpu.lowering import CpuLowering
+from voxelith.backends.cpu.program import PlanBuilder
 from voxelith.backends.cpu.targets import TARGETS
-from voxelith.runtime import Executable
+from voxelith.runtime.function import GraphFunction
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import is_float
 
@@ -105,7 +109,7 @@ def gradient_graph(sample, graph):
 
 
 def lowered(graph):
-    return passes.fuse(passes.expand(graph))
+    return passes.fuse(passes.expand(graph), CpuLowering(jit.host_target(), 1, "auto", {}).fusion_rules).graph
 
 
 def run_both_ways(sample, arrays, dtype, layout=guarded_copy):
@@ -249,13 +253,13 @@ def test_eager_calls_and_out(sample):
 def test_neon_kernels_call_nothing(name, monkeypatch):
     """Where a CPU lacks an instruction, LLVM calls a library, and a kernel would jump to address 0."""
     schedules, sample = set(), SAMPLES[name][0]
-    monkeypatch.setattr(cpu, "host_target", lambda: TARGETS["neon"])
-    monkeypatch.setattr(cpu.kernel.KernelCall, "prepare", lambda launch: schedules.add(launch.schedule))
+    monkeypatch.setattr(jit, "host_target", lambda: TARGETS["neon"])
+    monkeypatch.setattr(PlanBuilder, "add", lambda _, description, call, *costs: schedules.add(call.schedule))
     arrays = make(sample, np.float16)
     graph = graph_of(sample, arrays)
     whole = gradient_graph(sample, graph)
-    Executable(ir.Graph([*whole.outputs], whole.inputs)).plan([*arrays, *cotangents(graph.outputs)])
-    Executable(graph._ir).plan(arrays)
+    GraphFunction(ir.Graph([*whole.outputs], whole.inputs)).runner([*arrays, *cotangents(graph.outputs)])
+    GraphFunction(graph._ir).runner(arrays)
     assert schedules
     for schedule in schedules:
         assert not re.search(r"\sblr?\s", jit.assembly(schedule.build().module(), schedule.target)), schedule
@@ -264,7 +268,15 @@ def test_neon_kernels_call_nothing(name, monkeypatch):
 @pytest.mark.parametrize("name", REFUSALS)
 def test_bad_arguments(name, monkeypatch):
     monkeypatch.undo()  # Guarded memory would be touched, however much was asked for.
-    monkeypatch.setattr(cpu.kernel.KernelCall, "run", lambda *_, **__: pytest.fail("it reached a kernel"))
+    real = linking._driver(jit.host_target())
+
+    def driver(state, *rest):
+        """A plan may begin with Python that checks the values, such as boxes."""
+        table = ctypes.c_int64.from_address(state + 8 * State.TABLE).value
+        assert not ctypes.c_int64.from_address(table + 8 * Record.FUNCTION).value, "it reached a kernel"
+        real(state, *rest)
+
+    monkeypatch.setattr(linking, "_driver", lambda _: driver)
     for arguments, options, words in REFUSALS[name]:
         with pytest.raises(vx.VoxelithError) as refusal:
             getattr(vx, name)(*arguments, **options)

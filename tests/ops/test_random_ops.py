@@ -18,12 +18,12 @@ from tests.ops.test_ops import assert_close, by_reference, graph_of, make, odd_s
 from tests.support.helpers import guarded_copy
 from tests.support.samples import Fixed, Sample
 from voxelith.backends.common import folds
+from voxelith.backends.cpu.driver import linking
 from voxelith.backends.cpu.jit import runnable_targets
 from voxelith.backends.cpu.kernels import contraction, copy, norm, resample, roi, sweep
 from voxelith.backends.cpu.kernels.resample import lowering, unpool
 from voxelith.ops import conv
 from voxelith.ops.axis_maps import COORDINATES, ROUNDINGS
-from voxelith.runtime import plan
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
 
@@ -225,7 +225,8 @@ def test_family(family, seed, monkeypatch):
         if rng.integers(3):
             monkeypatch.setattr(module, name, value)
     monkeypatch.setenv("VOXELITH_TARGET", pick(rng, *runnable_targets()).name)
-    monkeypatch.setattr(plan, "_THREAD_CYCLES", 0)
+    monkeypatch.setattr(linking, "JOINING_CYCLES", 1e-9)
+    monkeypatch.setattr(linking, "WAKING_CYCLES", 1e-9)
     dtype, layout = pick(rng, np.float32, np.float32, np.float64), pick(rng, guarded_copy, guarded_copy, odd_strides)
     drawn = itertools.islice(configurations(family, seed, dtype), CONFIGURATIONS)
     for number, (sample, arrays, graph) in enumerate(drawn):

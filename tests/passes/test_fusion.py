@@ -7,7 +7,7 @@ import pytest
 
 import voxelith as vx
 from tests.end_to_end.stress.harness import scaled
-from tests.support.helpers import by_reference, guarded_copy, normal, relative_error, steps
+from tests.support.helpers import by_reference, guarded_copy, normal, plan_of, relative_error, steps
 from tests.support.random_networks import networks
 from voxelith.backends.cpu.kernels.conv import choice, lowering
 from voxelith.passes import long_kernels, norms
@@ -99,7 +99,7 @@ def test_scores_never_reach_memory(rng, every_target, head):
     array[1, 2, 3, 4, 5] = np.nan
     y = head(conv(rng, x, 104, 1))
     assert len(checked(y, array)) == 1
-    assert vx.compile(vx.Graph(y))._executable.plan([array]).memory.region_bytes[0] == 0
+    assert plan_of(vx.compile(vx.Graph(y)), array).region_bytes[0] == 0
 
 
 def test_labels_break_ties_as_numpy_does():

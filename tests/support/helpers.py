@@ -11,6 +11,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import voxelith as vx
+from voxelith.backends.cpu.driver.linking import WAKING_CYCLES
+from voxelith.backends.cpu.program import PlanBuilder
 from voxelith.ops.conv import Conv
 from voxelith.runtime.budget import parse_bytes
 
@@ -77,9 +79,26 @@ def kernels(run, *arrays):
     return [found[0] if (found := re.search(convolution, step)) else step for step in steps(run, *arrays)]
 
 
+def plan_of(run, *arrays):
+    """The plan of a compiled graph for these inputs."""
+    return run._function.runner(arrays).plan
+
+
+def launches(run, *arrays):
+    """Without the repairs, which ordinary data never needs."""
+    return [launch for launch in plan_of(run, *arrays).launches if not launch.is_repair]
+
+
+def run_kernel(call, arrays, threads=1, at_end=True):
+    """Launch one kernel on arrays for its tensors, with its scratch memory beside a guard page."""
+    builder = PlanBuilder(call.schedule.target, threads, "direct", {})
+    builder.add("test", call, cycles=threads * WAKING_CYCLES)
+    builder.run(arrays, memory=lambda size: guarded(size, at_end, 64))
+
+
 def steps(run, *arrays):
     """What a compiled graph does for these inputs."""
-    return [step.description for step in run._executable.plan(arrays).program.steps]
+    return [launch.description for launch in launches(run, *arrays)]
 
 
 def onnx_model(nodes, weights, shape=("n", 1, "d", "h", "w"), opset=17):

@@ -1,25 +1,29 @@
 """The kernel cache, the choice of target, threads, signals and forks."""
 
+import gc
 import os
 import subprocess
 import sys
 import threading
 import weakref
-from functools import partial
 
 import numpy as np
 import pytest
 
 import voxelith as vx
 from tests.end_to_end.stress.harness import Child
+from tests.support.helpers import plan_of, run_kernel
 from voxelith.api import parameters
-from voxelith.backends.cpu import default_threads, jit
+from voxelith.backends.cpu import jit
 from voxelith.backends.cpu import schedule as kernel
-from voxelith.runtime.plan import _LONG_CYCLES
-from voxelith.runtime.plans import Plans
+from voxelith.backends.cpu.driver import linking
+from voxelith.plan.lazy import Lazy
+from voxelith.plan.tensor import Tensor
+from voxelith.runtime import function
 from voxelith.system import cores as threads
 from voxelith.system import disk_cache as cache
 from voxelith.system import thread_pool as parallel
+from voxelith.system.cores import default_threads
 
 X = np.array([-1, 2], np.float32)
 
@@ -27,13 +31,14 @@ X = np.array([-1, 2], np.float32)
 @pytest.fixture
 def compilations(monkeypatch, tmp_path):
     """Runs a kernel as a new process would, and returns how many were compiled for that."""
+    linking._driver(jit.host_target())
     monkeypatch.setenv("VOXELITH_CACHE_DIR", str(tmp_path / "cache"))
     compiled, real = [], jit.object_code
     monkeypatch.setattr(jit, "object_code", lambda *arguments: compiled.append(1) or real(*arguments))
 
     def run():
         compiled.clear()
-        kernel._compile.cache_clear()
+        kernel.compile_schedule.cache_clear()
         assert vx.Graph(vx.relu(vx.input("x")))(X).tolist() == [0, 2]
         return len(compiled)
 
@@ -48,7 +53,7 @@ def test_a_kernel_is_compiled_once(compilations, tmp_path):
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b"", lambda b: b[:99] + bytes([b[99] ^ 1]) + b[100:]])
 def test_a_damaged_entry_is_replaced(compilations, damage):
     compilations()
-    (entry,) = cache.directory().glob("*/*")
+    (entry,) = cache.KERNELS.directory.glob("*/*")
     entry.write_bytes(damage(entry.read_bytes()))
     assert [compilations(), compilations()] == [1, 0]
 
@@ -61,15 +66,15 @@ def test_other_source_compiles_its_own(compilations, monkeypatch):
 
 def test_kernels_that_differ_only_in_a_number_are_told_apart(compilations):
     for number in (2, 3, 0.0, -0.0):
-        kernel._compile.cache_clear()
+        kernel.compile_schedule.cache_clear()
         assert vx.Graph(vx.input("x") * number)(X).tobytes() == (X * number).tobytes()
 
 
 def test_an_entry_under_the_wrong_name_is_not_used():
-    cache.write("one", b"code")
-    cache.write("other", b"code")
-    cache._path("one").replace(cache._path("other"))
-    assert cache.read("other") is None
+    cache.KERNELS.write("one", b"code")
+    cache.KERNELS.write("other", b"code")
+    cache.KERNELS.path("one").replace(cache.KERNELS.path("other"))
+    assert cache.KERNELS.read("other") is None
 
 
 def test_an_unwritable_cache_costs_only_time(compilations, tmp_path):
@@ -152,24 +157,24 @@ def test_work_that_found_no_thread_in_time_never_runs(monkeypatch, stop):
 def test_long_work_gives_the_same_bits(rng, monkeypatch, count):
     x = rng.standard_normal((64, 5000), np.float32)
     run = vx.compile(vx.Graph(vx.relu(vx.input("x"))), threads=count)
-    monkeypatch.setattr("voxelith.runtime.plan._LONG_CYCLES", 0)
+    monkeypatch.setattr("voxelith.backends.cpu.driver.linking._LONG_CYCLES", 0)
     assert np.array_equal(run(x), np.maximum(x, 0))
 
 
 def test_a_step_is_long_if_its_windows_are_large():
     x = np.empty((1, 1, 128, 128, 128), np.float32)
     pools = (vx.compile(vx.Graph(vx.max_pool(vx.input("x"), size, stride=1))) for size in (3, 64))
-    assert [run._executable.plan([x]).cycles > _LONG_CYCLES for run in pools] == [False, True]
+    assert [plan_of(run, x).cycles > linking._LONG_CYCLES for run in pools] == [False, True]
 
 
 def first_call():
-    kernel._compile.cache_clear()
+    kernel.compile_schedule.cache_clear()
     return vx.Graph(vx.relu(vx.input("x")))(X).tolist()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("doing", ["freeing a kernel", "preparing a launch", "drawing weights"])
-def test_a_fork_while_another_thread_holds_a_lock(monkeypatch, doing):
+def test_a_fork_while_another_thread_holds_a_lock(doing):
     inside, forked = threading.Event(), threading.Event()
 
     def wait():
@@ -178,8 +183,7 @@ def test_a_fork_while_another_thread_holds_a_lock(monkeypatch, doing):
 
     def hold():
         if doing == "preparing a launch":
-            monkeypatch.setattr(kernel, "_compile", lambda _: (monkeypatch.undo(), wait(), (None, ()))[-1])
-            kernel.KernelCall(None, 1, {}).prepare()
+            Lazy(wait).get()
         else:
             with parameters._INITIALISING if doing == "drawing weights" else jit.llvm.ffi.lib._lock:
                 wait()
@@ -192,19 +196,18 @@ def test_a_fork_while_another_thread_holds_a_lock(monkeypatch, doing):
     assert child.result(60) == [0, 2]
 
 
-def test_what_a_plan_packs_is_shared_and_goes_with_the_last_plan_that_uses_it():
-    plans = Plans(2)
+def test_what_a_plan_packs_is_shared_and_goes_with_the_last_plan_that_uses_it(rng, monkeypatch):
+    monkeypatch.setattr(function, "_MOST_PLANS", 2)
+    run = vx.compile(vx.Graph(vx.conv(vx.input("x"), rng.standard_normal((3, 2, 3), np.float32))))
 
-    def make(size, packed):
-        for key in ("weights", size):
-            if key not in packed:
-                packed[key] = np.empty(1)
-        return packed
+    def largest_constant(size, dtype):
+        return max(plan_of(run, np.empty((1, 2, size), dtype)).constants, key=lambda x: x.size)
 
-    first = {key: weakref.ref(array) for key, array in plans.add(1, partial(make, 1)).items()}
-    for size in (2, 3):
-        assert plans.add(size, partial(make, size))["weights"] is first["weights"]()
-    assert plans.get(1) is None and first[1]() is None
+    first = weakref.ref(largest_constant(100, np.float32))
+    assert largest_constant(101, np.float32) is largest_constant(102, np.float32) is first()
+    assert largest_constant(100, np.float64) is largest_constant(101, np.float64)
+    gc.collect()
+    assert first() is None
 
 
 def test_importing_loads_nothing_heavy():
@@ -223,5 +226,5 @@ def test_a_kernel_whose_frame_is_larger_than_a_page(every_target):
     schedule = Spilling(jit.host_target(), X.dtype)
     x = np.arange(400 * schedule.lanes, dtype=X.dtype).reshape(400, -1)
     want = x[::-1].copy()
-    kernel.KernelCall(schedule, 1, {}).run(kernel.Frame({}, [x]), x=x)
+    run_kernel(kernel.KernelCall(schedule, 1, {"x": (tensor := Tensor.like(x))}), {tensor: x})
     assert np.array_equal(x, want)

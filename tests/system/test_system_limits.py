@@ -10,7 +10,7 @@ import pytest
 import voxelith as vx
 from tests.support.helpers import normal, relative_error
 from tests.support.small_networks import dilated
-from voxelith.runtime import budget
+from voxelith.system import limits
 from voxelith.system.cores import container_quotas
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these limits")
@@ -73,7 +73,7 @@ def test_the_lower_of_memory_high_and_memory_max_counts(tmp_path, high, most, st
     files = {"memory.high": high, "memory.max": most, "memory.current": 700}
     files |= {"memory.stat": "anon 600\ninactive_file 100"} if statistics else {}
     files = {f"sys/fs/cgroup/job/{name}": text for name, text in files.items()}
-    assert budget.free_bytes(fake_system(tmp_path, "0::/job/step", [], files)) == want
+    assert limits.free_bytes(fake_system(tmp_path, "0::/job/step", [], files)) == want
 
 
 def test_a_run_where_the_system_keeps_no_peak(rng, tmp_path, monkeypatch):
@@ -88,7 +88,7 @@ def test_a_run_where_the_system_keeps_no_peak(rng, tmp_path, monkeypatch):
     np.save(tmp_path / "in.npy", volume)
     vx.predict_file(graph, tmp_path / "in.npy", tmp_path / "out.npy")
     assert relative_error(np.load(tmp_path / "out.npy"), vx.predict(graph, volume)) < 1e-6
-    assert budget.highest_resident_bytes() > 10e6
+    assert limits.highest_resident_bytes() > 10e6
 
 
 @on_linux

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import voxelith as vx
 from tests.support.bridge import assert_as_pytorch, loss_of, one_step
 from voxelith.passes import recomputing
-from voxelith.runtime import plan
+from voxelith.runtime.cpu_runner import PausableRun
 from voxelith.torch import accelerate, explain, roi_align, roi_pool
 
 pytestmark = pytest.mark.filterwarnings("error::voxelith.FallbackWarning")
@@ -302,8 +302,8 @@ def test_autocast(x):
 
 
 def test_threads_and_forked_workers(monkeypatch):
-    counts, start, threads = [], plan.Run.__init__, torch.get_num_threads()
-    monkeypatch.setattr(plan.Run, "__init__", lambda *a: counts.append(a[1].program.threads) or start(*a))
+    counts, start, threads = [], PausableRun.__init__, torch.get_num_threads()
+    monkeypatch.setattr(PausableRun, "__init__", lambda *a: counts.append(a[1].plan.threads) or start(*a))
     fast, data = accelerate(network().eval()), torch.randn(2, 2, 20, 20, 20)
     for count in (3, threads):
         torch.set_num_threads(count)

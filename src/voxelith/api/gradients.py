@@ -15,8 +15,9 @@ from voxelith.errors import ArgumentError, DTypeError, ShapeError
 from voxelith.functional.values import Value
 from voxelith.ops.dropout import parse_seed
 from voxelith.ops.views import full
-from voxelith.runtime import AnyArray, Executable, MemoryPool, as_operand, random_key, result_converter
-from voxelith.runtime.executable import copy_as
+from voxelith.runtime.arrays import AnyArray, as_operand, result_converter
+from voxelith.runtime.function import GraphFunction, copy_as, random_key
+from voxelith.runtime.pool import MemoryPool
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import is_float
 
@@ -72,8 +73,8 @@ def value_and_grad(
     options = {"threads": threads, "algorithm": algorithm, "training": training, "seed": seed, "pool": MemoryPool()}
 
     @lru_cache(maxsize=8)
-    def executable(structure: _Structure, sources: tuple[int, ...], updated: tuple[int, ...]) -> Executable:
-        return Executable(structure.graph, transform=partial(_with_gradients, sources), updated=updated, **options)  # type: ignore[arg-type]
+    def compiled(structure: _Structure, sources: tuple[int, ...], updated: tuple[int, ...]) -> GraphFunction:
+        return GraphFunction(structure.graph, transform=partial(_with_gradients, sources), updated=updated, **options)  # type: ignore[arg-type]
 
     def run(
         structure: _Structure,
@@ -82,7 +83,7 @@ def value_and_grad(
         arguments: list[AnyArray],
         given: Sequence[Any],
     ) -> tuple[Any, list[Any]]:
-        results = state.store(executable(structure, sources, state.places).run(arguments))
+        results = state.store(compiled(structure, sources, state.places).run(arguments))
         converted, count = list(map(result_converter(given), results)), len(structure.graph.outputs)
         return one_or_tuple(converted[:count]), converted[count:]
 
@@ -189,12 +190,12 @@ def _split(
     sources: tuple[int, ...],
     training: bool,
     updated: tuple[int, ...],
-) -> tuple[Executable, Executable, int]:
+) -> tuple[GraphFunction, GraphFunction, int]:
     """The two halves, and how many keys the first takes."""
     graph = passes.set_mode(passes.specialise(structure.graph, types), training, updated)
     graph = passes.expand_to_differentiate(graph)
     halves = passes.split_pullback(graph, [graph.inputs[index] for index in sources], len(structure.graph.outputs))
-    return Executable(halves.forward), Executable(halves.backward), len(graph.inputs) - len(types)
+    return GraphFunction(halves.forward), GraphFunction(halves.backward), len(graph.inputs) - len(types)
 
 
 def _cotangent(given: Any, y: TensorType) -> AnyArray:

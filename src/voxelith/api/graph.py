@@ -19,8 +19,10 @@ from voxelith.formats.common import blaming
 from voxelith.functional.values import Value
 from voxelith.ir.graph import check_node_count
 from voxelith.ops.dropout import parse_seed
-from voxelith.runtime import AnyArray, Executable, MemoryPool, as_operand, random_key, result_converter
-from voxelith.runtime.devices import DEVICES
+from voxelith.runtime.arrays import AnyArray, as_operand, result_converter
+from voxelith.runtime.function import GraphFunction, random_key
+from voxelith.runtime.options import DEVICES
+from voxelith.runtime.pool import MemoryPool
 from voxelith.shapes.dtypes import Array
 
 AnyPath: TypeAlias = str | os.PathLike[str]
@@ -47,7 +49,7 @@ class Graph:
         self.outputs = [Value(value, names[value]) for value in self._ir.outputs]
         self._parameters = Parameters({names[x]: x for x in self._ir.parameters if x not in state})
         self._state = Parameters({names[x]: x for x in self._ir.parameters if x in state})
-        self._executable: Executable | None = None
+        self._function: GraphFunction | None = None
         self._settings, self._metadata = Settings(), dict[str, str]()  # The rest of a file's, such as its licence.
 
     @property
@@ -97,9 +99,9 @@ class Graph:
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
         """Run on inputs given by position or by name, with the parameters as they are now. See also `compile`."""
-        self._executable = self._executable or Executable(self._ir)
+        self._function = self._function or GraphFunction(self._ir)
         inputs = bind(self._ir, arrays, named)
-        return _like_inputs(self._executable.run([*inputs, *self._arrays(inputs)]), arrays, named)
+        return _like_inputs(self._function.run([*inputs, *self._arrays(inputs)]), arrays, named)
 
     def _arrays(self, inputs: Sequence[AnyArray]) -> list[Array]:
         return arrays_of(self._ir, inputs, self._seed)
@@ -108,7 +110,7 @@ class Graph:
         return self._ir.listing(ir.infer_types(self._ir, {}), set(passes.running_statistics(self._ir)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_executable": None}  # Machine code does not travel.
+        return vars(self) | {"_function": None}  # Machine code does not travel.
 
 
 class Compiled:
@@ -124,7 +126,7 @@ class Compiled:
             None if are_constant else {x: x.data.copy() for x in graph._ir.parameters if x.data is not None}
         )
         self._ir, self._seed = passes.snapshot(graph._ir) if are_constant else graph._ir, graph._seed
-        self._executable = Executable(
+        self._function = GraphFunction(
             self._ir,
             arrays_of(self._ir) if are_constant else None,
             threads,
@@ -138,7 +140,7 @@ class Compiled:
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
         inputs = bind(self._ir, arrays, named)
-        results = self._executable.run([*inputs, *self._weights(inputs)])
+        results = self._function.run([*inputs, *self._weights(inputs)])
         return _like_inputs(self._statistics.store(results), arrays, named)
 
     def _weights(self, inputs: Sequence[AnyArray]) -> list[Array]:

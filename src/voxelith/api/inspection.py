@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from voxelith import ir, passes
@@ -15,8 +16,13 @@ from voxelith.errors import ShapeError
 from voxelith.ir.inference import Types
 from voxelith.ir.valid_sizes import AxisSizes
 from voxelith.ops.sizes import arithmetic_behind
-from voxelith.runtime import Executable
+from voxelith.plan.data import Plan
+from voxelith.plan.listing import listing
+from voxelith.plan.tensor import Tensor
+from voxelith.runtime.compiling import PlanRequest, compile_plan
+from voxelith.runtime.options import CompileOptions, check_threads
 from voxelith.shapes import Dim, Size, TensorType
+from voxelith.system.cores import default_threads
 
 
 def inspect(graph: Graph, shapes: GivenShapes | None = None, *, threads: int | None = None) -> dict[str, Any]:
@@ -107,13 +113,32 @@ def _axis(valid: ValidSizes, name: str, axis: AxisSizes) -> dict[str, Any]:
     return {"axis": axis.label, "description": valid.describe(name, axis)} | rule
 
 
+def _plan(graph: ir.Graph, example: ir.Graph, threads: int | None) -> Plan:
+    """Return the plan for an example of the graph, with the weights that it has as constants."""
+    check_threads("inspect", threads)
+    weights = [None] * len(graph.inputs) + [x.data for x in graph.parameters]
+    example = passes.set_mode(example, False, ())
+    tensors = [
+        Tensor.dense(x.shape, x.dtype) if data is None else Tensor.given(data)
+        for x, data in zip_longest(example.inputs, weights)
+    ]
+    return compile_plan(PlanRequest(example, tensors, CompileOptions(int(threads or default_threads()))), {})
+
+
+def plan_listing(graph: Graph, shapes: GivenShapes | None = None, *, threads: int | None = None) -> str:
+    """Return what `voxelith inspect --plan` prints: the kernels, buffers and launches of the graph's plan."""
+    network = check_graph("inspect", graph)._ir
+    if (example := at_example(network, parse_shapes(network, shapes))) is None:
+        raise ShapeError("A plan needs every size of the model's inputs, and no valid ones were found: give a shape.")
+    return listing(_plan(network, example, threads))
+
+
 def _costs(
     graph: ir.Graph, example: ir.Graph, layers: dict[ir.Node, dict[str, Any]], valid: ValidSizes, threads: int | None
 ) -> dict[str, Any]:
-    plan = Executable(example, threads=threads).outline([None] * len(graph.inputs) + [x.data for x in graph.parameters])
-    kernels = defaultdict(list)
-    for step in plan.program.steps:
-        kernels[step.layer].append(step.description)
+    plan, kernels = _plan(graph, example, threads), defaultdict(list)
+    for launch in (launch for launch in plan.launches if not launch.is_repair):
+        kernels[launch.layer].append(launch.description)
     products = {example.name_of(node): node.op.multiply_adds(node) for node in example.nodes}
     for layer in layers.values():
         layer |= {
@@ -133,7 +158,9 @@ def _costs(
     return {
         "planned_for": {graph.names[x]: list(new.shape) for x, new in zip(graph.inputs, example.inputs, strict=False)},
         "multiply_adds": sum(products.values()),
-        "peak_memory": plan.peak_bytes + sum(math.prod(x.shape) * x.dtype.itemsize for x in example.inputs),
+        "peak_memory": sum(plan.region_bytes)
+        + plan.threads * plan.scratch_bytes
+        + sum(math.prod(x.shape) * x.dtype.itemsize for x in example.inputs),
         "receptive_fields": fields,
     }
 

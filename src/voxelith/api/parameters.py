@@ -6,8 +6,7 @@ from numpy.typing import ArrayLike
 
 from voxelith import ir, passes
 from voxelith.errors import ArgumentError, ShapeError
-from voxelith.runtime import AnyArray, as_array
-from voxelith.runtime.arrays import in_main_memory
+from voxelith.runtime.arrays import AnyArray, as_array, in_main_memory
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import Array
 from voxelith.system.forking import freed_by_forks

@@ -11,7 +11,6 @@ from typer import Argument, Option
 
 from voxelith.api import inspection
 from voxelith.api.graph import load
-from voxelith.backends.cpu import MOST_THREADS
 from voxelith.cli.options import READING, SETTINGS, as_options, taking
 from voxelith.cli.report import format_profile, format_report
 from voxelith.cli.terminal import failures_as_messages, progress_bar, say, warnings_as_notes
@@ -23,6 +22,7 @@ from voxelith.inference.pipeline import predict_file
 from voxelith.inference.profile import Profile
 from voxelith.inference.skipping import continue_file
 from voxelith.runtime.budget import parse_bytes
+from voxelith.system.cores import MOST_THREADS
 from voxelith.system.files import check_absent, exists
 from voxelith.system.locks import locked
 from voxelith.version import __version__

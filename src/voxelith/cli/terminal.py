@@ -8,8 +8,8 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 
+from voxelith.backends.cpu.driver.linking import Progress
 from voxelith.errors import PaddingWarning, VolumeWarning, VoxelithError, printable
-from voxelith.runtime import Progress
 from voxelith.system.signals import ending_on_signals
 
 FAILED = 1

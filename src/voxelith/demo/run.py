@@ -10,11 +10,11 @@ import numpy as np
 
 from voxelith.api.graph import load
 from voxelith.api.volumes import read_volume
+from voxelith.backends.cpu.driver.linking import Progress
 from voxelith.demo.template import HELD_OUT, load_template
 from voxelith.errors import OutputError, VolumeError
 from voxelith.inference.comparing import is_same_result
 from voxelith.inference.predict import predict
-from voxelith.runtime import Progress
 from voxelith.shapes.dtypes import Array
 from voxelith.system.files import check_writable, exists, make_folder
 from voxelith.system.locks import locked

@@ -14,11 +14,10 @@ from voxelith.arguments import as_number, is_sequence
 from voxelith.backends.cuda import DeviceArray, is_on_gpu
 from voxelith.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from voxelith.functional.values import Value
-from voxelith.runtime import AnyArray, Executable, MemoryPool, as_operand, result_converter
-from voxelith.runtime.arrays import view_of
-from voxelith.runtime.devices import gpu_of
-from voxelith.runtime.executable import copy_as
-from voxelith.runtime.plan import Plan
+from voxelith.runtime.arrays import AnyArray, as_operand, gpu_of, result_converter, view_of
+from voxelith.runtime.cpu_runner import CpuRunner
+from voxelith.runtime.function import GraphFunction, copy_as
+from voxelith.runtime.pool import MemoryPool
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import Array, parse_dtype
 
@@ -154,27 +153,27 @@ class _Trace:
         self.is_single = isinstance(results, Value)
         graph = ir.Graph([y._value for y in ([results] if isinstance(results, Value) else results)], inputs)
         self._result = graph.outputs[0]
-        self._executable = Executable(graph, [np.array(x.data) for x in graph.parameters], training=True, pool=_POOL)
+        self._function = GraphFunction(graph, [np.array(x.data) for x in graph.parameters], training=True, pool=_POOL)
         self.run_small: Callable[[Sequence[Array]], list[Array]] | None = None
 
     def run(self, where: str, arrays: Sequence[Any], out: Any) -> list[Any]:
         if out is None:
-            plan = self._executable.plan(arrays)
-            if isinstance(plan, Plan) and plan.is_small and len(plan.arguments) == len(arrays):
-                self.run_small = plan.run_small
-            return self._executable.run(arrays)
+            runner = self._function.runner(arrays)
+            if isinstance(runner, CpuRunner) and runner.is_small and len(runner.plan.arguments) == len(arrays):
+                self.run_small = runner.run_small
+            return self._function.run(arrays)
         target = self._check_out(where, out)
         if isinstance(target, DeviceArray):
             if not any(map(target.may_share_memory, arrays)):
-                return self._executable.run(arrays, out=target)
-            results = self._executable.run(arrays)
+                return self._function.run(arrays, out=target)
+            results = self._function.run(arrays)
             copy_as(target.dtype).run(results[:1], out=target)
             return results
         if gpu_of(arrays) is not None:
             raise DeviceError(f"{where}: an operand is on a GPU, so out must be there too.")
         if target.dtype.isnative and target.flags.aligned and not any(np.may_share_memory(target, x) for x in arrays):
-            return self._executable.run(arrays, out=target)
-        results = self._executable.run(arrays)
+            return self._function.run(arrays, out=target)
+        results = self._function.run(arrays)
         target[...] = results[0]
         return results
 

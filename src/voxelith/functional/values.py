@@ -18,7 +18,7 @@ from voxelith.ops.matmul import MatMul
 from voxelith.ops.sizes import apply_sized
 from voxelith.ops.slicing import Cut, Slice
 from voxelith.ops.views import ExpandDims
-from voxelith.runtime import as_array
+from voxelith.runtime.arrays import as_array
 from voxelith.shapes import Dim, Shape, Size, TensorType
 from voxelith.shapes.dtypes import parse_dtype
 

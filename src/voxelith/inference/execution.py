@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from voxelith.arguments import one_of
-from voxelith.backends.cpu import default_threads
+from voxelith.arguments import ALGORITHMS, one_of
 from voxelith.backends.cuda import open_gpu
 from voxelith.errors import ArgumentError, OutputError, PaddingWarning
 from voxelith.inference.prediction import Prediction
@@ -17,12 +16,11 @@ from voxelith.inference.tiling.planner import TilingLimits
 from voxelith.inference.tiling.running import between_stages, in_this_process, run_job
 from voxelith.inference.tiling.stage import INPUT, RESULT, Job, Store
 from voxelith.inference.tiling.stores import Held, Input, Output, is_at_hand
-from voxelith.ops.conv import ALGORITHMS
-from voxelith.runtime.budget import Budget, format_bytes, parse_bytes
-from voxelith.runtime.devices import CompileOptions, parse_device
-from voxelith.runtime.executable import check_threads
-from voxelith.runtime.family import Family
-from voxelith.runtime.memory import LARGE_MODEL_BYTES, release_heap
+from voxelith.runtime.budget import LARGE_MODEL_BYTES, Budget, format_bytes, parse_bytes
+from voxelith.runtime.options import CompileOptions, check_threads, parse_device
+from voxelith.runtime.plan_cache import PlanCache
+from voxelith.system.cores import default_threads
+from voxelith.system.memory import release_heap
 from voxelith.volumes.arrays.boxes import check_box_count
 from voxelith.volumes.arrays.pieces import Sliceable, axis_order, growth_bytes, piece_bytes
 from voxelith.volumes.arrays.scratch import MemoryOrScratch, Scratch
@@ -85,17 +83,16 @@ class Execution:
                 raise ArgumentError(f"predict: {name} must be a function, not {type(callback).__name__}.")
         self.memory, self.scratch = None if memory is None else parse_bytes(memory), scratch
         self.threads = threads and int(threads)
-        self.method = CompileOptions(
-            one_of("predict", "algorithm", algorithm, ALGORITHMS), parse_device("predict", device)
-        )
+        algorithm, gpu = one_of("predict", "algorithm", algorithm, ALGORITHMS), parse_device("predict", device)
+        self.options = CompileOptions((self.threads or default_threads()) if gpu is None else 1, algorithm, gpu)
         self.gpu_memory = None
-        if self.method.gpu is not None:
+        if self.options.gpu is not None:
             self.gpu_memory, self.memory = self.memory, None
             if profile:
                 raise ArgumentError("A profile is of the CPU's kernels. For a GPU's, use NVIDIA's Nsight Systems.")
         self.progress, self._on_plan, self.profile = progress, on_plan, profile
         self.reached_bytes = 0  # the peak so far, if loading the model made one
-        self.family: Family | None = None  # that a batch's cases share
+        self.plans: PlanCache | None = None  # that a batch's cases share
 
     @property
     def room(self) -> MemoryOrScratch:
@@ -115,20 +112,20 @@ class Execution:
         limits = TilingLimits(
             budget.less(pieces + growth_bytes(volume) + (0 if out is None else growth_bytes(out, writing=True))),
             self.threads or default_threads(),
-            self.method,
+            self.options,
             (*range(missing), *(missing + axis for axis in axis_order(volume))),
             self.scratch.free_bytes,
             is_at_hand(volume, prediction.input_dtype),
             prediction.nbytes if out is None else 0,
-            family=self.family,
+            plans=self.plans,
         )
-        return replace(limits if self.method.gpu is None else self._on_gpu(limits), **more)
+        return replace(limits if self.options.gpu is None else self._on_gpu(limits), **more)
 
     def _on_gpu(self, limits: TilingLimits) -> TilingLimits:
         """A tile passes through main memory, so by default it must fit there too."""
         if (host := limits.budget.working - limits.result_bytes) <= 0:
             raise limits.refusal(limits.result_bytes)
-        budget = Budget.of_gpu(self.gpu_memory, open_gpu(self.method.gpu).free_bytes(), host)
+        budget = Budget.of_gpu(self.gpu_memory, open_gpu(self.options.gpu).free_bytes(), host)
         return replace(limits, budget=budget, host_bytes=host // 2, result_bytes=0, input_is_at_hand=False)
 
     def announce(self, prediction: Prediction, job: Job, limits: TilingLimits) -> None:

@@ -13,7 +13,7 @@ from voxelith.inference.tiling.windows import Model
 from voxelith.ops.pad import pad_spatial
 from voxelith.ops.slicing import Cut, take
 from voxelith.passes.rewriting import copy, rewrite
-from voxelith.runtime import random_key
+from voxelith.runtime.function import random_key
 from voxelith.shapes import TensorType, format_shape
 from voxelith.shapes.rounding import ceil_div
 

@@ -11,7 +11,6 @@ from typing import Any
 from voxelith.api.graph import AnyPath, Graph, as_path, check_graph, load
 from voxelith.api.volumes import as_paths, split_reading
 from voxelith.arguments import flag, listed, whole_number
-from voxelith.backends.cpu import default_threads
 from voxelith.errors import ArgumentError, OutputError, ShapeError, VolumeError, extra
 from voxelith.inference.case import Case
 from voxelith.inference.digests import digest_contents, digest_model, digest_volume
@@ -22,10 +21,12 @@ from voxelith.inference.paths import check_distinct
 from voxelith.inference.profile import Profile
 from voxelith.inference.report import Report
 from voxelith.inference.resuming import recorded_digests, run_to_zarr
-from voxelith.runtime.budget import Budget, format_bytes, highest_resident_bytes
-from voxelith.runtime.family import Family
+from voxelith.runtime.budget import Budget, format_bytes
+from voxelith.runtime.plan_cache import PlanCache
 from voxelith.shapes import format_shape
+from voxelith.system.cores import default_threads
 from voxelith.system.files import atomic_write, check_absent, check_writable, is_zarr
+from voxelith.system.limits import highest_resident_bytes
 from voxelith.system.locks import locked
 from voxelith.volumes.arrays.pieces import Sliceable
 from voxelith.volumes.arrays.scratch import MemoryOrScratch, Scratch
@@ -129,12 +130,12 @@ class Pipeline:
             raise ShapeError(f"A scan needs a 3-D network, and this one takes {format_shape(declared)}.")
         self.networks.check_settings()
         self.gives_labels = self.networks.settings.output == "labels"
-        self._family: Family | None = None
+        self._plans: PlanCache | None = None
 
     def keep_plans(self) -> None:
         """From case to case, with the packed weights. Not within a given budget, which each case must have whole."""
-        if (execution := self._execution(Scratch(self._scratch))).memory is None:
-            self._family = Family(execution.threads or default_threads(), execution.method)
+        if self._execution(Scratch(self._scratch)).memory is None:
+            self._plans = PlanCache()
 
     @contextmanager
     def scratch_room(self) -> Iterator[MemoryOrScratch]:
@@ -196,7 +197,7 @@ class Pipeline:
 
         with ExitStack() as stack:
             execution = self._execution(stack.enter_context(Scratch(self._scratch)))
-            execution.reached_bytes, execution.family = self._reached_bytes, self._family
+            execution.reached_bytes, execution.plans = self._reached_bytes, self._plans
             partial = stack.enter_context(PartialZarr(destination)) if format_ == ZARR else None
             room = MemoryOrScratch(execution.scratch, lambda _: False) if self._is_spread else execution.room
             source = read_case(sources, self._reading, room, self.networks.channels)

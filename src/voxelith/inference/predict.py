@@ -18,10 +18,9 @@ from voxelith.inference.networks import Networks
 from voxelith.inference.prediction import Prediction
 from voxelith.inference.profile import Profile
 from voxelith.inference.tiling.stores import Output
-from voxelith.runtime import result_converter
-from voxelith.runtime.arrays import as_operand, in_main_memory, view_of
+from voxelith.runtime.arrays import as_operand, in_main_memory, result_converter, view_of
 from voxelith.runtime.budget import Budget
-from voxelith.runtime.executable import copy_as
+from voxelith.runtime.function import copy_as
 from voxelith.shapes.dtypes import Array, DType, is_float
 from voxelith.volumes.arrays.boxes import cut, whole
 from voxelith.volumes.arrays.pieces import Sliceable, block_of, chunks_of, may_overlap, read_box, reserve_space
@@ -102,7 +101,7 @@ def _on_own_grid(case: Case, out: Any, execution: Execution) -> Volume:
 
 
 def _lazily(prediction: Prediction, array: Sliceable, execution: Execution) -> Any:
-    if execution.method.gpu is not None:
+    if execution.options.gpu is not None:
         raise ArgumentError("Dask's tasks run on the CPU. To run a Dask array on a GPU, pass an array as out.")
     if execution.progress or execution.profile:
         raise ArgumentError("predict computes nothing of a Dask array, so it has no progress and no profile.")

@@ -4,8 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from voxelith.backends.cpu import Step, default_threads
+from voxelith.backends.cpu.driver.linking import Timings
 from voxelith.runtime.ceilings import ceilings
+from voxelith.system.cores import default_threads
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,12 @@ class Profile:
     """Pass it to `predict` or `predict_file`, and then read `layers`."""
 
     def __init__(self) -> None:
-        self._steps: list[tuple[Step, float]] = []
+        self._timings: Timings = []
         self._threads = default_threads()
 
-    def _start(self, threads: int | None) -> list[tuple[Step, float]]:
-        self._steps, self._threads = [], threads or default_threads()
-        return self._steps
+    def _start(self, threads: int | None) -> Timings:
+        self._timings, self._threads = [], threads or default_threads()
+        return self._timings
 
     @cached_property
     def ceilings(self) -> tuple[float, float]:
@@ -39,12 +40,12 @@ class Profile:
     def layers(self) -> list[LayerTime]:
         """Of the latest run, in order. A layer that is fused into another counts with that."""
         by_layer = defaultdict(list)
-        for step, seconds in self._steps:
-            by_layer[step.layer or "output"].append((step, seconds))
+        for launch, seconds in self._timings:
+            by_layer[launch.layer or "output"].append((launch, seconds))
         return [self._layer(name, timed) for name, timed in by_layer.items()]
 
-    def _layer(self, name: str, timed: list[tuple[Step, float]]) -> LayerTime:
-        steps, seconds = [step for step, _ in timed], max(sum(seconds for _, seconds in timed), 1e-9)
-        work = 2 * sum(step.multiply_adds for step in steps), sum(step.moved_bytes for step in steps)
+    def _layer(self, name: str, timed: Timings) -> LayerTime:
+        launches, seconds = [launch for launch, _ in timed], max(sum(seconds for _, seconds in timed), 1e-9)
+        work = 2 * sum(launch.multiply_adds for launch in launches), sum(launch.moved_bytes for launch in launches)
         fma, copy = (amount / seconds / ceiling for amount, ceiling in zip(work, self.ceilings, strict=True))
-        return LayerTime(name, tuple(dict.fromkeys(step.description for step in steps)), seconds, fma, copy)
+        return LayerTime(name, tuple(dict.fromkeys(launch.description for launch in launches)), seconds, fma, copy)

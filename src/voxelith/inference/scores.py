@@ -14,7 +14,7 @@ from voxelith.ops.elementwise import Cast, cast, widen
 from voxelith.ops.reduce import ArgMax, Max
 from voxelith.ops.slicing import Cut, take
 from voxelith.ops.views import Expect, Transpose
-from voxelith.runtime import Executable
+from voxelith.runtime.function import GraphFunction
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.boxes import Box, cut, shape_of, slices
@@ -85,7 +85,7 @@ class LabelsOf(View):
         classes, *grid = values.shape
         super().__init__([values], grid, np.min_scalar_type(rule.label_count(classes) - 1))
         self.order = tuple(axis - 1 for axis in self.order if axis)
-        self.chunks, self._runs = self.chunks[1:], dict[tuple[int, ...], Executable]()
+        self.chunks, self._runs = self.chunks[1:], dict[tuple[int, ...], GraphFunction]()
         are_probabilities = rule.are_probabilities or rule.output == "probabilities"
         self._rule = replace(rule, output="labels", are_probabilities=are_probabilities)
 
@@ -95,6 +95,6 @@ class LabelsOf(View):
             scores = read_box(values, (range(values.shape[0]), *part))[None]
             if scores.shape not in self._runs:
                 x = ir.Value("scores", TensorType(scores.shape, scores.dtype))
-                self._runs[scores.shape] = Executable(ir.Graph([self._rule(x)], [x]))
+                self._runs[scores.shape] = GraphFunction(ir.Graph([self._rule(x)], [x]))
             labels[slices(part, box)] = np.asarray(self._runs[scores.shape].run([scores])[0])[0, 0]
         return labels

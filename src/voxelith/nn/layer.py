@@ -9,7 +9,7 @@ from voxelith.arguments import as_name
 from voxelith.errors import ArgumentError
 from voxelith.functional.values import Value, input
 from voxelith.ir.node import Initialiser
-from voxelith.runtime import as_operand
+from voxelith.runtime.arrays import as_operand
 from voxelith.shapes import TensorType
 
 

@@ -15,7 +15,7 @@ from voxelith.functional.values import Value, elementwise
 from voxelith.ir import constant
 from voxelith.ops.arithmetic import Multiply
 from voxelith.ops.views import Constant
-from voxelith.runtime import as_array
+from voxelith.runtime.arrays import as_array
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT64, DType, is_float
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from voxelith.arguments import finite_number, flag, listed
 from voxelith.errors import ArgumentError, ShapeError
-from voxelith.runtime import as_array
+from voxelith.runtime.arrays import as_array
 from voxelith.shapes.dtypes import Array, arithmetic
 
 

@@ -14,7 +14,7 @@ from itertools import product
 
 import numpy as np
 
-from voxelith.arguments import is_channels_last, listed, one_of, whole_number, whole_numbers
+from voxelith.arguments import ALGORITHMS, is_channels_last, listed, one_of, whole_number, whole_numbers
 from voxelith.errors import ArgumentError
 from voxelith.ir import Gradients, Node, Op, Operands, Reach, Value, register
 from voxelith.ops.columns import OverlapAdd, Patches
@@ -31,7 +31,6 @@ from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import Array, arithmetic
 
 # "direct" rules out the algorithms that round differently. "tf32" also lets a GPU cut float32 factors to 10 bits.
-ALGORITHMS = ("auto", "direct", "tf32")
 
 _MOST_COLUMNS = 1 << 12  # elements, of a transposed convolution that is tiny
 _MOST_PHASES = 64

@@ -1,6 +1,7 @@
 """Joins nodes, so that what passes between them never reaches memory. Every type must be known."""
 
 from collections import defaultdict
+from functools import partial
 
 from voxelith.ir import Graph, Node, Op, Value, Values
 from voxelith.ops.activation import Activation
@@ -9,27 +10,36 @@ from voxelith.ops.elementwise import Elementwise
 from voxelith.ops.fused import Chain, Fused, Link
 from voxelith.ops.norm import Normalize
 from voxelith.ops.views import Reshape, Transpose
+from voxelith.passes.grouping import CONVOLUTIONS, FusedGraph, FusionRules, group_nodes
 from voxelith.passes.long_kernels import split_long_kernels
 from voxelith.passes.norms import split_norms
+from voxelith.passes.ordering import shallowest_first
 from voxelith.passes.padding import absorb_padding
 from voxelith.passes.products import products_as_convolutions
 from voxelith.passes.rewriting import copy, rewrite
-from voxelith.passes.stages import CONVOLUTIONS
+from voxelith.passes.verification import run_passes, verified_groups
 
 _LONGEST_CHAIN = 32  # Beyond this, a kernel's operands no longer fit in registers.
 
 
-def fuse(graph: Graph, algorithm: str = "auto", device: str = "cpu") -> Graph:
-    """All the passes that an expanded graph goes through on its way to a back end."""
-    graph = absorb_padding(graph)
-    if device == "cpu":  # for its convolutions' kernels
-        graph = products_as_convolutions(graph)
-        graph = split_norms(graph if algorithm == "direct" else split_long_kernels(graph))
-    return fuse_chains(fuse_activations(graph))
+def fuse(graph: Graph, rules: FusionRules, leading: int = 1) -> FusedGraph:
+    """Take an expanded graph through all the passes on its way to a back end.
+
+    The first `leading` outputs are whole before any other is begun.
+    """
+    optional = {
+        products_as_convolutions: rules.products,
+        split_long_kernels: rules.long_kernels,
+        split_norms: rules.moments,
+    }
+    chosen = (each for each, is_wanted in optional.items() if is_wanted)
+    ordering = partial(shallowest_first, leading=leading)
+    graph = run_passes(graph, [absorb_padding, *chosen, fuse_activations, fuse_chains, ordering])
+    return verified_groups(group_nodes(graph, rules))
 
 
 def fuse_activations(graph: Graph) -> Graph:
-    """Moves an activation, past views, into the norm or next to the convolution whose result only it reads."""
+    """Move an activation, past views, into the norm or next to the convolution whose result only it reads."""
     uses, absorbed = graph.uses(), {}
     for node in (node for node in graph.nodes if isinstance(node.op, Activation)):
         (x,) = node.inputs
@@ -50,7 +60,7 @@ def fuse_activations(graph: Graph) -> Graph:
 
 
 def fuse_chains(graph: Graph) -> Graph:
-    """Makes a chain of every elementwise node. It takes in those of its own shape that only it reads."""
+    """Make a chain of every elementwise node. It takes in those of its own shape that only it reads."""
     readers: dict[Value, set[Node | None]] = defaultdict(set, {y: {None} for y in graph.outputs})
     chains: dict[Node, list[Node]] = {}  # by their last node, and backwards
     for node in reversed(graph.nodes):

@@ -1,60 +1,63 @@
-"""Gives each tensor of a program a place in memory. Tensors that are never alive together share bytes.
+"""Gives each result and temporary a place in memory. Tensors that are never alive together share bytes.
 
 Region 0 is the arena. Every result starts a region of its own, which leaves with it; until the result is written, that
 region is as good a place as any for earlier tensors. So a chain of layers needs two tensors' worth, result included.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
 
-from voxelith.backends.common.steps import Step
 from voxelith.plan.tensor import CACHE_LINE, Tensor
 from voxelith.shapes.rounding import round_up
 
 
-@dataclass(frozen=True)
-class MemoryPlan:
+class ResultRegions(Enum):
+    """What a result's region may hold before the result."""
+
+    NOTHING = auto()
+    WHAT_FITS = auto()
+    ANYTHING = auto()  # The region may outgrow the result, so the caller must be able to give the rest back.
+
+
+class Allocation(NamedTuple):
     region_bytes: list[int]
     places: dict[Tensor, tuple[int, int]]  # region and offset
 
 
-def plan_memory(
-    steps: Sequence[Step], inputs: Sequence[Tensor], results: Sequence[Tensor], results_grow: bool = True
-) -> MemoryPlan:
-    """A result's region may grow beyond the result only if the caller can give the rest back."""
-    lifetimes: dict[Tensor, range] = {}
-    for index, step in enumerate(steps):
-        for tensor in (tensor.owner for tensor in step.tensors):
-            if tensor.data is None and tensor not in inputs:
-                lifetimes[tensor] = range(lifetimes[tensor].start if tensor in lifetimes else index, index + 1)
+def allocate(lifetimes: Mapping[Tensor, range], results: Sequence[Tensor], policy: ResultRegions) -> Allocation:
+    """Place the tensors that have these lifetimes, which count launches. The results are among them."""
+    allocation = Allocation([0] * (1 + len(results)), {})
+    taken: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)  # spans of bytes, by region and launch
 
-    end = len(steps) + 1
-    plan = MemoryPlan([0], {})
-    # For each region and step, the spans of bytes that are in use.
-    taken: list[list[list[tuple[int, int]]]] = [[[] for _ in range(end)] for _ in range(1 + len(results))]
-
-    def put(tensor: Tensor, lifetime: range, region: int, offset: int) -> None:
+    def put(tensor: Tensor, region: int, offset: int) -> None:
         stop = offset + round_up(tensor.nbytes, CACHE_LINE)
-        plan.places[tensor] = region, offset
-        plan.region_bytes[region] = max(plan.region_bytes[region], stop)
-        for index in lifetime:
-            taken[region][index].append((offset, stop))
+        allocation.places[tensor] = region, offset
+        allocation.region_bytes[region] = max(allocation.region_bytes[region], stop)
+        for launch in lifetimes[tensor]:
+            taken[region, launch].append((offset, stop))
+
+    def best_place(tensor: Tensor) -> tuple[int, int]:
+        """Return the place that makes its region grow least."""
+        options = []
+        for region, size in enumerate(allocation.region_bytes[: 1 if policy == ResultRegions.NOTHING else None]):
+            may_grow = not region or policy == ResultRegions.ANYTHING
+            if may_grow or size >= tensor.nbytes:
+                spans = {span for launch in lifetimes[tensor] for span in taken.get((region, launch), ())}
+                offset = _first_gap(spans, tensor.nbytes)
+                if (growth := offset + round_up(tensor.nbytes, CACHE_LINE) - size) <= 0:
+                    return region, offset
+                options += [(growth, region, offset)] * may_grow
+        return min(options)[1:]
 
     for region, result in enumerate(results, start=1):
-        plan.region_bytes.append(0)
-        put(result, range(lifetimes.pop(result, range(1)).start, end), region, 0)
-
-    # The largest first, and among equals the latest, which is the one most tightly bound by the results.
-    for tensor, lifetime in sorted(lifetimes.items(), key=lambda item: (-item[0].nbytes, -item[1].stop)):
-        options = []
-        for region, size in enumerate(plan.region_bytes):
-            if region and not results_grow and size < tensor.nbytes:
-                continue
-            offset = _first_gap({span for index in lifetime for span in taken[region][index]}, tensor.nbytes)
-            options.append((max(offset + round_up(tensor.nbytes, CACHE_LINE) - size, 0), region, offset))
-        _, region, offset = min(option for option in options if results_grow or not (option[0] and option[1]))
-        put(tensor, lifetime, region, offset)
-    return plan
+        put(result, region, 0)
+    # The largest go first, and among equals the latest, which is the one most tightly bound by the results.
+    others = [tensor for tensor in lifetimes if tensor not in allocation.places]
+    for tensor in sorted(others, key=lambda tensor: (-tensor.nbytes, -lifetimes[tensor].stop)):
+        put(tensor, *best_place(tensor))
+    return allocation
 
 
 def _first_gap(spans: set[tuple[int, int]], size: int) -> int:

@@ -6,12 +6,12 @@ import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from voxelith.ops.reduce import collapsed
+from voxelith.plan.lazy import Lazy
 from voxelith.shapes.dtypes import INT64, Array, DType
 from voxelith.shapes.rounding import ceil_div, round_up
 
@@ -27,30 +27,36 @@ class Tensor:
     dtype: DType
     base: Tensor | None = None  # what this is a view of
     offset: int = 0
-    data: Array | None = None  # a constant's
+    data: Lazy[Array] | None = None  # Only a constant has it.
     aligned: bool = True  # an owner begins on a cache line, or on a GPU at a multiple of 16 bytes
+    is_given: bool = False  # A constant is one of the model's own arrays, and was not made for a plan.
 
     @staticmethod
     def like(array: Array, constant: bool = False) -> Tensor:
         strides = tuple(stride // array.itemsize for stride in array.strides)
-        return Tensor(array.shape, strides, array.dtype, data=array if constant else None, aligned=False)
+        return Tensor(array.shape, strides, array.dtype, data=Lazy.of(array) if constant else None, aligned=False)
+
+    @staticmethod
+    def given(array: Array) -> Tensor:
+        """Return a constant that is one of the model's own arrays."""
+        return replace(Tensor.like(array, constant=True), is_given=True)
 
     @staticmethod
     def of(values: object, dtype: DType) -> Tensor:
-        """A constant."""
+        """Return a constant with these values."""
         with np.errstate(over="ignore"):
             return Tensor.like(np.array(values, dtype, order="C"), constant=True)
 
     @staticmethod
     def dense(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> Tensor:
-        """With no gaps. `order` lists the axes from the slowest to the fastest, and is C's by default."""
+        """Return a tensor with no gaps. `order` lists the axes from slowest to fastest, and is C's by default."""
         order = range(len(shape)) if order is None else order
         strides = {axis: math.prod(shape[inner] for inner in order[i + 1 :]) for i, axis in enumerate(order)}
         return Tensor(tuple(shape), tuple(strides[axis] for axis in range(len(shape))), dtype)
 
     @staticmethod
     def unaligned(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> Tensor:
-        """A dense array of the caller's."""
+        """Return a dense tensor for an array that the caller allocates."""
         return replace(Tensor.dense(shape, dtype, order), aligned=False)
 
     @property
@@ -63,7 +69,7 @@ class Tensor:
 
     @property
     def place(self) -> Hashable:
-        """Equal for two views of the same elements in the same order."""
+        """A key that is equal for two views of the same elements in the same order."""
         strides = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
         return self.owner, self.offset, self.shape, *strides
 
@@ -73,7 +79,7 @@ class Tensor:
 
     @cached_property
     def nbytes(self) -> int:
-        """From the first element to the last, gaps included."""
+        """The bytes from its lowest element to its highest, gaps included."""
         last = sum((size - 1) * abs(stride) for size, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize if self.size else 0
 
@@ -100,7 +106,7 @@ class Tensor:
 
     @property
     def is_compact(self) -> bool:
-        """Its strides would suit a new tensor: no two elements meet, and the gaps are small."""
+        """Whether its strides would suit a new tensor: no two elements meet, and the gaps are small."""
         axes, reach = [axis for axis in reversed(self.order) if self.shape[axis] > 1], 0
         for axis in axes:
             if self.strides[axis] <= reach:
@@ -124,12 +130,20 @@ class Tensor:
         return Tensor(tuple(shape), tuple(strides), self.dtype, self.owner, self.offset + offset)
 
     def within(self, array: Array | None = None) -> Array:
-        """Its elements in its owner's array. A constant needs none."""
-        array = array if self.owner.data is None else self.owner.data
+        """Return this view's elements in its owner's array. A constant needs no array."""
+        array = array if self.owner.data is None else self.owner.data.get()
         assert array is not None
         if self.offset:
             array = as_strided(array, (2,), (self.offset * array.itemsize,))[1:]
         return as_strided(array, self.shape, self.byte_strides) if self.base else array
+
+    def over(self, memory: Any) -> Array:
+        """Return an array with this shape, layout and dtype at the start of a buffer of bytes."""
+        return np.ndarray(self.shape, self.dtype, memory, strides=self.byte_strides if self.size else None)
+
+    def with_data(self, data: Lazy[Array], is_given: bool = False) -> Tensor:
+        """Return a constant with this shape, layout and dtype."""
+        return replace(self, data=data, is_given=is_given)
 
     def as_bits(self) -> Tensor:
         return replace(self.view(self.shape, self.strides), dtype=np.dtype(f"u{self.dtype.itemsize}"))
@@ -146,16 +160,16 @@ class Tensor:
         return self.slice([indices if index == axis else range(size) for index, size in enumerate(self.shape)])
 
     def firsts(self, axes: Collection[int]) -> Tensor:
-        """Only the first element along each of these axes."""
-        return self.view(collapsed(self.shape, axes), self.strides)
+        """Return a view of only the first element along each of these axes."""
+        return self.view([1 if axis in axes else size for axis, size in enumerate(self.shape)], self.strides)
 
     def with_unit_axes(self, axis: int, count: int = 1) -> Tensor:
-        """So many new axes of size 1, in front of this one."""
+        """Return a view with `count` new axes of size 1 in front of this one."""
         shape = [*self.shape[:axis], *[1] * count, *self.shape[axis:]]
         return self.view(shape, [*self.strides[:axis], *[0] * count, *self.strides[axis:]])
 
     def grouped(self, axis: int, groups: int) -> Tensor:
-        """With one axis as two: the groups, and the members of each."""
+        """Return a view with one axis split in two: the groups, and the members of each."""
         members = self.shape[axis] // groups
         shape = [*self.shape[:axis], groups, members, *self.shape[axis + 1 :]]
         return self.view(shape, [*self.strides[:axis], members * self.strides[axis], *self.strides[axis:]])
@@ -165,7 +179,7 @@ class Tensor:
         return self.view(shape, [0] * (len(shape) - len(strides)) + strides)
 
     def reshape(self, shape: Sequence[int]) -> Tensor | None:
-        """A view, if the strides allow one."""
+        """Return a view with this shape, or None if the strides allow none."""
         if not self.size:
             return self.view(shape, Tensor.dense(shape, self.dtype).strides)
         axes = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
@@ -188,9 +202,9 @@ class _Axis(NamedTuple):
 
 
 def merge_axes(tensors: Sequence[Tensor], reduced: Collection[int] | None = None) -> tuple[list[Tensor], list[bool]]:
-    """Views with the fewest axes, in the first tensor's memory order; and which are reduced.
+    """Return views with the fewest axes, in the first tensor's memory order, and tell which of those are reduced.
 
-    One at least is kept, and unless `reduced` is None, one at least is reduced.
+    At least one axis is kept and, unless `reduced` is None, at least one is reduced.
     """
     axes: list[_Axis] = []
     for axis in (axis for axis in tensors[0].order if tensors[0].shape[axis] != 1):
@@ -205,7 +219,7 @@ def merge_axes(tensors: Sequence[Tensor], reduced: Collection[int] | None = None
 
 
 def positions(shape: Sequence[int], axes: Collection[int]) -> Tensor:
-    """Its offsets are the row-major indices along these axes. It has no memory."""
+    """Return a tensor without memory, whose offsets are the row-major indices along these axes."""
     return Tensor.dense([size if axis in axes else 1 for axis, size in enumerate(shape)], INT64).broadcast(shape)
 
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -111,3 +111,11 @@ class _Retyped:
 
     def __dlpack_device__(self) -> Any:
         return self._array.__dlpack_device__()
+
+
+def gpu_of(arrays: Iterable[object]) -> int | None:
+    """Return the number of the GPU that any of these arrays are on, or None if all are in main memory."""
+    found = {x.device for x in arrays if isinstance(x, DeviceArray)}
+    if len(found) > 1:
+        raise DeviceError(f"The arrays of one call must be on one GPU, but these are on {sorted(found)}.")
+    return next(iter(found), None)

@@ -1,73 +1,126 @@
-"""Compiled kernels on disk. Whatever goes wrong here costs only the time to compile again.
+"""Kernels, plans and their constants on disk. Whatever goes wrong here costs only the time to make them again.
 
-An entry is the SHA-256 of its key and content, then the content: LLVM kills the process on a damaged object.
-Keys are spread over folders that each have a share of the bound, so a write lists few files and needs no lock.
+Every entry is checked against a SHA-256 before it is used, since LLVM kills the process on a damaged object, and a
+damaged weight gives a wrong number. A cache's entries are spread over folders that each have a share of its bound, so
+a write lists few files and needs no lock.
 """
 
 import hashlib
+import mmap
 import os
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from platformdirs import user_cache_dir
 
-from voxelith.errors import OutputError
-from voxelith.system.files import atomic_write
+from voxelith.system.files import write_whole
 from voxelith.version import __version__
-
-MOST_BYTES = 256 << 20
-_FOLDERS = 64
 
 
 def _digest_source() -> str:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join([__version__.encode(), *map(Path.read_bytes, files)])).hexdigest()
+    digest = hashlib.sha256(__version__.encode())
+    for folder, _, names in sorted(os.walk(Path(__file__).parents[1])):
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with open(f"{folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 - pathlib doubles the time.
+                digest.update(file.read())
+    return digest.hexdigest()
 
 
-# Taken on import: if the package is upgraded under a running process, that must not write under the new name.
+# This is part of every key, so no entry can be stale. It is taken on import, so that a process whose package is
+# upgraded while it runs writes nothing under the new keys.
 SOURCE_DIGEST = _digest_source()
 
 
-def directory() -> Path:
-    return Path(os.environ.get("VOXELITH_CACHE_DIR") or user_cache_dir("voxelith")) / "kernels"
+@dataclass
+class _Cache:
+    name: str
+    most_bytes: int
+    folders: int
+
+    @property
+    def directory(self) -> Path:
+        return Path(os.environ.get("VOXELITH_CACHE_DIR") or user_cache_dir("voxelith")) / self.name
+
+    def _place(self, digest: str) -> Path:
+        return self.directory / f"{int(digest[:2], 16) % self.folders:02}" / digest
+
+    def _put(self, path: Path, entry: bytes | memoryview) -> None:
+        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        self._make_room(path.parent, len(entry))
+        write_whole(path, entry)
+
+    def _make_room(self, folder: Path, size: int) -> None:
+        """Remove the files that have gone unused the longest, with any that a killed process left half written."""
+        files = []
+        for path in folder.iterdir():
+            with suppress(OSError):  # Another process has removed it.
+                files.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
+        for _, own, path in sorted(files, reverse=True):
+            if (size := size + own) > self.most_bytes // self.folders:
+                with suppress(OSError):
+                    path.unlink()
 
 
-def read(key: str) -> bytes | None:
-    try:
-        entry = (path := _path(key)).read_bytes()
-    except OSError:
-        return None
+def _mark_used(path: Path) -> None:
     with suppress(OSError):
-        os.utime(path)  # Its time is that of its last use.
-    checksum, code = entry[:32], entry[32:]
-    return code if checksum == _checksum(key, code) else None
+        os.utime(path)
 
 
-def write(key: str, code: bytes) -> None:
-    with suppress(OSError, OutputError):
-        directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        (path := _path(key)).parent.mkdir(mode=0o700, exist_ok=True)
-        _make_room(path.parent, len(entry := _checksum(key, code) + code))
-        with atomic_write(path, durable=False) as temporary:
-            temporary.write_bytes(entry)
+class KeyedCache(_Cache):
+    """Small entries under keys. A file holds the checksum of its key and its content, and then the content."""
+
+    def path(self, key: str) -> Path:
+        return self._place(_checksum(key, b"").hex())
+
+    def read(self, key: str) -> bytes | None:
+        try:
+            entry = (path := self.path(key)).read_bytes()
+        except OSError:
+            return None
+        _mark_used(path)
+        checksum, content = entry[:32], entry[32:]
+        return content if checksum == _checksum(key, content) else None
+
+    def write(self, key: str, content: bytes) -> None:
+        with suppress(OSError):
+            self._put(self.path(key), _checksum(key, content) + content)
 
 
-def _make_room(folder: Path, size: int) -> None:
-    """Removes the files that have gone unused the longest, with any that a killed process left half written."""
-    files = []
-    for path in folder.iterdir():
-        with suppress(OSError):  # Another process has removed it.
-            files.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
-    for _, own, path in sorted(files, reverse=True):
-        if (size := size + own) > MOST_BYTES // _FOLDERS:
-            with suppress(OSError):
-                path.unlink()
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(f"{SOURCE_DIGEST} {key!r}".encode(errors="backslashreplace") + content).digest()
 
 
-def _path(key: str) -> Path:
-    digest = hashlib.sha256(key.encode()).digest()
-    return directory() / f"{digest[0] % _FOLDERS:02}" / digest.hex()
+class ContentCache(_Cache):
+    """Large entries, each named by its own checksum. A file is only ever replaced whole, so it is safe to map."""
+
+    def store(self, content: memoryview, checksum: str | None = None) -> str | None:
+        """Return the content's checksum, which may be known already, or None if it cannot be kept."""
+        if len(content) > self.most_bytes // self.folders:
+            return None
+        path = self._place(checksum := checksum or hashlib.sha256(content).hexdigest())
+        try:
+            if not path.is_file() or path.stat().st_size != len(content):
+                self._put(path, content)
+        except OSError:
+            return None
+        _mark_used(path)
+        return checksum
+
+    def map(self, checksum: str) -> mmap.mmap | None:
+        """Return the content, read-only, or None if it is missing. A damaged entry is removed."""
+        with suppress(OSError, ValueError), (path := self._place(checksum)).open("rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            if hashlib.sha256(content).hexdigest() == checksum:
+                _mark_used(path)
+                return content
+            content.close()
+            file.close()
+            path.unlink()
+        return None
 
 
-def _checksum(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
+KERNELS = KeyedCache("kernels", 256 << 20, 64)
+PLANS = KeyedCache("plans", 256 << 20, 16)
+CONSTANTS = ContentCache("constants", 2 << 30, 8)

@@ -10,8 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from voxelith.errors import OutputError
 
 TEMPORARIES: set[Path] = set()  # the files and folders that this process has yet to remove
@@ -25,7 +23,7 @@ def remove_temporary(path: Path) -> None:
 
 
 def remove_temporaries() -> None:
-    """For a process that must end without unwinding."""
+    """Remove all temporary files, for a process that must end without unwinding."""
     for path in TEMPORARIES.copy():
         remove_temporary(path)
 
@@ -78,7 +76,7 @@ def atomic_write(path: Path, durable: bool = True, overwrite: bool = True) -> It
 
 
 def write_whole(path: Path, data: Any) -> None:
-    """For files of our own: no checks, no flush to the disk, and the caller words the errors."""
+    """Write a file of our own, whole or not at all. It is not flushed, and the caller words the errors."""
     temporary = path.with_name(f".partial-{secrets.token_hex(6)}")
     try:
         temporary.write_bytes(data)
@@ -88,7 +86,9 @@ def write_whole(path: Path, data: Any) -> None:
 
 
 def predates_boot(path: Path) -> bool:
-    """Such a file may have lost its contents to a power cut, unless it was flushed."""
+    """Tell whether a file is so old that, unless it was flushed, it may have lost its contents to a power cut."""
+    import psutil  # It is slow to import.
+
     return path.stat().st_mtime < psutil.boot_time()
 
 

@@ -3,7 +3,8 @@
 import atexit
 import sys
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from queue import SimpleQueue
 from threading import Lock, RLock, Thread, current_thread, main_thread
@@ -12,20 +13,27 @@ from typing import TypeVar
 from voxelith.system.cores import MOST_THREADS
 from voxelith.system.forking import after_fork
 
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 _STOPPING_SECONDS = 1.5
 _WAKING_SECONDS = 0.1  # A signal wakes a waiting thread only on POSIX, and only if it is delivered to that one.
 
 
-def in_parallel(work: Callable[[int], None], threads: int, stop: Callable[[], None] | None = None) -> None:
+def in_parallel(
+    work: Callable[[int], None],
+    threads: int,
+    stop: Callable[[], None] | None = None,
+    meanwhile: Callable[[], object] | None = None,
+) -> None:
     """Call work(0), and work(1), work(2)... on other threads if they are free in time.
 
     So any one call must be able to finish all the work. None is still running when this returns or raises.
     Long work comes with a way to `stop` it. Python handles signals in the main thread, but not while that is in a
     kernel, so it then only waits. Stopped work that does not end soon is left to end on its own.
+    Any caller only waits if it has something to do `meanwhile`, which is called ten times a second.
     """
-    waits = stop is not None and current_thread() is main_thread()
+    waits = stop is not None and (meanwhile is not None or current_thread() is main_thread())
     turns, first_ended, errors = [RLock() for _ in range(threads)], Lock(), list[Exception]()
     first_ended.acquire()
     deadline = None
@@ -50,7 +58,8 @@ def in_parallel(work: Callable[[int], None], threads: int, stop: Callable[[], No
         if not waits and turns[0].acquire():
             work(0)
         while waits and not first_ended.acquire(timeout=_WAKING_SECONDS):
-            pass
+            if meanwhile:
+                meanwhile()
     except BaseException:
         if stop:
             stop()
@@ -65,14 +74,32 @@ def in_parallel(work: Callable[[int], None], threads: int, stop: Callable[[], No
 
 
 def run_uninterrupted(function: Callable[[], _Result]) -> _Result:
-    """Calls it where no signal's exception reaches it. The caller still gets that, and soon."""
+    """Call a function where no signal's exception reaches it. The caller still gets the exception, and soon."""
     results: list[_Result] = []
     in_parallel(lambda _: results.append(function()), 1, stop=lambda: None)
     return results[0]
 
 
+def map_in_parallel(function: Callable[[_Item], _Result], items: Sequence[_Item], threads: int) -> list[_Result]:
+    """Return the function's result for each item. It gains from the threads only where it releases the GIL."""
+    results: dict[int, _Result] = {}
+    todo = deque(enumerate(items))
+
+    def work(_: int) -> None:
+        while True:
+            try:
+                index, item = todo.popleft()
+            except IndexError:
+                return
+            results[index] = function(item)
+
+    if items:
+        in_parallel(work, min(threads, len(items)), stop=todo.clear)
+    return [results[index] for index in range(len(items))]
+
+
 class _Pool:
-    """It starts a thread only when none is idle.
+    """Daemon threads that take tasks from a queue. A new one starts only when none is idle.
 
     `ThreadPoolExecutor.submit` takes a lock in Python code, which stays taken if Ctrl-C comes just then.
     """

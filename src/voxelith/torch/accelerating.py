@@ -15,9 +15,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from voxelith.arguments import one_of
+from voxelith.arguments import ALGORITHMS, one_of
 from voxelith.errors import ArgumentError
-from voxelith.ops.conv import ALGORITHMS
 from voxelith.torch.compiling import backend
 from voxelith.torch.coverage import IN_CAPTURED_GRAPH, OBSERVER, Coverage, LeftOut
 

@@ -10,10 +10,9 @@ from torch import fx
 from torch.autograd import forward_ad
 
 from voxelith import ir
-from voxelith.arguments import one_of
+from voxelith.arguments import ALGORITHMS, one_of
 from voxelith.errors import ArgumentError
-from voxelith.ops.conv import ALGORITHMS
-from voxelith.runtime import MemoryPool
+from voxelith.runtime.pool import MemoryPool
 from voxelith.torch.coverage import IN_CAPTURED_GRAPH, OBSERVER, LeftOut
 from voxelith.torch.examples import Examples, symbols
 from voxelith.torch.partition import Partition

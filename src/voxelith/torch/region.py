@@ -8,8 +8,11 @@ import torch
 
 from voxelith import ir, passes
 from voxelith.errors import ArgumentError
-from voxelith.runtime import Executable, MemoryPool
-from voxelith.runtime.halves import Halves
+from voxelith.runtime.function import GraphFunction
+from voxelith.runtime.options import CompileOptions
+from voxelith.runtime.plan_cache import PlanCache
+from voxelith.runtime.pool import MemoryPool
+from voxelith.runtime.training import ForwardBackward
 from voxelith.shapes.dtypes import Array
 from voxelith.torch.tensors import array_of, tensor_of
 
@@ -33,8 +36,9 @@ class Region:
         self._graph = passes.specialise(graph, [x.type for x in graph.inputs])
         self.orders, self.updated, self._algorithm, self.pools = orders, updated, algorithm, pools
         self.depends = [self._ancestors(y) for y in self._graph.outputs[: len(orders)]]
-        self._executables: dict[int, Executable] = {}
-        self._halves: dict[Hashable, Halves] = {}
+        self._functions: dict[int, GraphFunction] = {}
+        self._trained: dict[Hashable, ForwardBackward] = {}
+        self._plans = PlanCache()
 
     def _ancestors(self, y: ir.Value) -> set[int]:
         used = set(ir.Graph([y]).inputs)
@@ -44,16 +48,22 @@ class Region:
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             return _Differentiable.apply(self, *tensors)  # type: ignore[no-untyped-call]
         arrays, threads = list(map(array_of, tensors)), torch.get_num_threads()
-        if threads not in self._executables:
-            self._executables[threads] = Executable(self._graph, None, threads, self._algorithm, pool=self.pools[False])
-        return self.deliver(arrays, self._executables[threads].run(arrays))
+        if threads not in self._functions:
+            self._functions[threads] = GraphFunction(
+                self._graph, None, threads, self._algorithm, pool=self.pools[False]
+            )
+        return self.deliver(arrays, self._functions[threads].run(arrays))
 
-    def halves(self, arrays: Sequence[Array], sources: tuple[int, ...], seeded: tuple[int, ...]) -> Halves:
+    def forward_backward(
+        self, arrays: Sequence[Array], sources: tuple[int, ...], seeded: tuple[int, ...]
+    ) -> ForwardBackward:
         threads = torch.get_num_threads()
-        if (key := (threads, sources, seeded, *((x.shape, x.strides, x.dtype) for x in arrays))) not in self._halves:
+        if (key := (threads, sources, seeded, *((x.shape, x.strides, x.dtype) for x in arrays))) not in self._trained:
             assert [(x.shape, x.dtype) for x in arrays] == [(x.shape, x.dtype) for x in self._graph.inputs]
-            self._halves[key] = Halves(self._graph, arrays, sources, seeded, threads, self._algorithm)
-        return self._halves[key]
+            self._trained[key] = ForwardBackward(
+                self._plans, self._graph, arrays, sources, seeded, CompileOptions(threads, self._algorithm)
+            )
+        return self._trained[key]
 
     def deliver(self, arrays: Sequence[Array], results: Sequence[Array]) -> tuple[torch.Tensor, ...]:
         for index, new in zip(self.updated, results[len(self.orders) :], strict=True):
@@ -62,16 +72,16 @@ class Region:
 
 
 class _Differentiable(torch.autograd.Function):
-    """The second half overwrites what the first left for it. So under `retain_graph`, a later one repeats the first."""
+    """A backward pass overwrites what the forward pass left for it. So `retain_graph` makes later ones repeat it."""
 
     @staticmethod
     def forward(ctx: Any, region: Region, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         arrays = list(map(array_of, tensors))
         ctx.region, ctx.sources = region, tuple(i for i, needs in enumerate(ctx.needs_input_grad[1:]) if needs)
-        ctx.halves = region.halves(arrays, ctx.sources, tuple(range(len(region.orders))))
-        results, ctx.run = ctx.halves.forward(arrays, region.pools[True])
+        ctx.passes = region.forward_backward(arrays, ctx.sources, tuple(range(len(region.orders))))
+        results, ctx.run = ctx.passes.forward(arrays, region.pools[True])
         outputs = region.deliver(arrays, results)
-        ctx.save_for_backward(*(tensors[index] for index in ctx.halves.kept))
+        ctx.save_for_backward(*(tensors[index] for index in ctx.passes.kept))
         ctx.inputs, ctx.versions = [x.detach() for x in tensors], _versions(tensors)
         ctx.types = [(y.shape, y.dtype) for y in results]
         ctx.set_materialize_grads(False)
@@ -98,17 +108,17 @@ class _Differentiable(torch.autograd.Function):
         def from_the_start() -> list[Array]:
             if _versions(inputs) != ctx.versions:
                 raise RuntimeError("A tensor that this backward pass needs has been modified by an inplace operation.")
-            halves = region.halves(arrays := list(map(array_of, inputs)), ctx.sources, seeded)
-            _, run = halves.forward(arrays, region.pools[True])
-            return halves.backward(run, [arrays[i] for i in halves.kept], [cotangents[i] for i in seeded])
+            again = region.forward_backward(arrays := list(map(array_of, inputs)), ctx.sources, seeded)
+            _, run = again.forward(arrays, region.pools[True])
+            return again.backward(run, [arrays[i] for i in again.kept], [cotangents[i] for i in seeded])
 
         if run is None:
             gradients = from_the_start()
         else:
             # Hooks on saved tensors may hand them back in another layout.
-            pairs = zip(saved, (inputs[index] for index in ctx.halves.kept), strict=True)
+            pairs = zip(saved, (inputs[index] for index in ctx.passes.kept), strict=True)
             kept = [array_of(x if x.stride() == original.stride() else original) for x, original in pairs]
-            gradients = ctx.halves.backward(run, kept, cotangents)
+            gradients = ctx.passes.backward(run, kept, cotangents)
             # The zeros that stand for an unused result may have met an infinite derivative.
             if len(seeded) < len(given) and not all(np.isfinite(gradient).all() for gradient in gradients):
                 gradients = from_the_start()

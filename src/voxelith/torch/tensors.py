@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from voxelith.runtime import as_array, result_converter
+from voxelith.runtime.arrays import as_array, result_converter
 from voxelith.shapes.dtypes import Array
 
 _like_tensor = result_converter([torch.empty(0, device="cpu")])

@@ -1,22 +1,22 @@
 """Whole graphs on the NEON kernels, each run as an AArch64 program under qemu-user."""
 
+import ctypes
 import shutil
 import subprocess
 from functools import cache
 
 import numpy as np
 import pytest
-from numpy.lib.array_utils import byte_bounds
 
 import voxelith as vx
 from tests.passes.test_fusion import random_network, volume
 from tests.support.helpers import by_reference, normal, relative_error
-from voxelith.backends import cpu
 from voxelith.backends.cpu import jit
-from voxelith.backends.cpu import schedule as kernel
+from voxelith.backends.cpu.driver import linking
 from voxelith.backends.cpu.kernels.conv import lowering
 from voxelith.backends.cpu.targets import TARGETS
 from voxelith.passes import norms
+from voxelith.plan.data import Address
 
 QEMU, ASSEMBLER, LINKER = map(shutil.which, ["qemu-aarch64", "aarch64-linux-gnu-as", "aarch64-linux-gnu-ld"])
 pytestmark = pytest.mark.skipif(not (QEMU and LINKER), reason="needs qemu-user and binutils-aarch64-linux-gnu")
@@ -39,49 +39,45 @@ def launched(monkeypatch, tmp_path):
     subprocess.run([ASSEMBLER, "-o", tmp_path / "start.o"], input=START, text=True, check=True)
 
     @cache
-    def link(schedule):
-        k, path = schedule.build(), tmp_path / f"kernel{link.cache_info().currsize}"
-        path.with_suffix(".o").write_bytes(jit.object_code(k.module(), schedule.target))
+    def link(code):
+        path = tmp_path / f"kernel{link.cache_info().currsize}"
+        path.with_suffix(".o").write_bytes(code)
         subprocess.run([LINKER, tmp_path / "start.o", path.with_suffix(".o"), "-o", path], check=True)
-        return path, list(k.arguments)
+        return path
 
-    def run(launch, frame, **extra):
-        kinds.add(type(launch.schedule).__name__)
-        program, names = link(launch.schedule)
-        pointers = {name: frame.array(t) for name, t in launch.tensors.items() if name in names}
-        pointers |= {name: value for name, value in extra.items() if isinstance(value, np.ndarray)}
-        spans = []  # of the host's memory, each with its place in the file
-        for start, stop in sorted(map(byte_bounds, pointers.values())):
-            if spans and start <= spans[-1][1] + 4096:
-                spans[-1][1] = max(stop, spans[-1][1])
-            else:
-                spans.append(
-                    [
-                        start,
-                        stop,
-                        (spans[-1][2] + spans[-1][1] - spans[-1][0] if spans else ARRAYS) // 64 * 64 + 64 + start % 64,
-                    ]
-                )
-
-        def moved(address):
-            return next(at + address - start for start, stop, at in spans if start <= address <= stop)
-
-        def mirror(array):
-            return np.ndarray(array.shape, array.dtype, memory, moved(array.ctypes.data), array.strides)
-
-        memory = np.memmap(tmp_path / "memory", np.uint8, "w+", shape=SIZE)
-        numbers = launch._numbers | extra | {name: BASE + moved(array.ctypes.data) for name, array in pointers.items()}
+    def emulate(run, index):
+        """No launch is linked, so the host's driver hands each one back to Python, as it does a repair."""
+        plan = run._linked.plan
+        kernel, arguments = plan.kernels[plan.launches[index].kernel], plan.launches[index].arguments
+        if kernel.is_python:
+            return step_in(run, index)
+        kinds.add(kernel.name)
+        names, code = kernel.code.get()
+        relocations = {name: run._linked._relocation(arguments[name]) for name in names}
+        numbers = {name: run._state[base] + number for name, (base, number) in relocations.items()}
+        owners = {name: plan.buffers[x.buffer].tensor for name in names if isinstance(x := arguments[name], Address)}
+        starts = {name: numbers[name] - arguments[name].offset - x.bytes_before for name, x in owners.items()}
+        # Each buffer keeps its place within a cache line, and buffers that begin together stay together.
+        places, memory = {}, np.memmap(tmp_path / "memory", np.uint8, "w+", shape=SIZE)
+        for start, size in sorted(((starts[name], x.nbytes) for name, x in owners.items()), reverse=True):
+            at = max((at + size for at, size in places.values()), default=ARRAYS) // 64 * 64 + 64 + start % 64
+            at, size = places.setdefault(start, (at, size))
+            memory[at : at + size] = np.frombuffer(ctypes.string_at(start, size), np.uint8)
+        numbers |= {name: BASE + places[start][0] + numbers[name] - start for name, start in starts.items()}
         memory[: 8 * len(names)].view(np.int64)[:] = [numbers[name] for name in names]
-        for array in pointers.values():
-            mirror(array)[...] = array
+        before = memory[:SCRATCH].copy()
         with (tmp_path / "memory").open("r+b") as file:
-            subprocess.run([QEMU, program], stdin=file, check=True)
-        for array in (array for array in pointers.values() if array.flags.writeable):
-            array[...] = mirror(array)
+            subprocess.run([QEMU, link(code)], stdin=file, check=True)
+        for start, (at, size) in places.items():
+            if not np.array_equal(after := memory[at : at + size], before[at : at + size]):
+                ctypes.memmove(start, after.ctypes.data, size)
+        return True
 
-    monkeypatch.setattr(cpu, "host_target", lambda: TARGETS["neon"])
-    monkeypatch.setattr(kernel.KernelCall, "prepare", lambda _: None)
-    monkeypatch.setattr(kernel.KernelCall, "run", run)
+    step_in, driver = linking.DriverRun._step_in, linking._driver(jit.host_target())
+    monkeypatch.setattr(jit, "host_target", lambda: TARGETS["neon"])
+    monkeypatch.setattr(linking, "_driver", lambda _: driver)
+    monkeypatch.setattr(linking.LinkedPlan, "_link", lambda *_: None)
+    monkeypatch.setattr(linking.DriverRun, "_step_in", emulate)
     monkeypatch.setattr(norms, "_LEAST_VOXELS", 8)
     monkeypatch.setattr(lowering, "_LEAST_MOMENT_VOXELS", 8)
     return kinds

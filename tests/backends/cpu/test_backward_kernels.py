@@ -11,13 +11,14 @@ from tests.backends.cpu.test_conv_schedules import EVERY_TARGET
 from tests.ops.test_random_ops import numbers, pick
 from tests.support.helpers import guarded_copy, normal, reference_conv, relative_error
 from voxelith import ir, passes
-from voxelith.backends import cpu
-from voxelith.backends.cpu.kernels.conv import choice, step
+from voxelith.backends.cpu import jit
 from voxelith.backends.cpu.kernels.gradients import lowering
 from voxelith.ops.conv import WeightGradient
 from voxelith.ops.window import Window
-from voxelith.runtime import Executable
-from voxelith.runtime.halves import Halves
+from voxelith.runtime.function import GraphFunction
+from voxelith.runtime.options import CompileOptions
+from voxelith.runtime.plan_cache import PlanCache
+from voxelith.runtime.training import ForwardBackward
 from voxelith.shapes import TensorType
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("guarded_memory")
 
 @pytest.fixture(params=EVERY_TARGET, ids=lambda target: target.name)
 def _each_target(request, monkeypatch):
-    monkeypatch.setattr(cpu, "host_target", lambda: request.param)
+    monkeypatch.setattr(jit, "host_target", lambda: request.param)
 
 
 def laid_out(rng, array):
@@ -36,15 +37,15 @@ def laid_out(rng, array):
 def weight_gradient(op, x, dy, **options):
     """With the descriptions of its kernels."""
     inputs = [ir.Value(None, TensorType(each.shape, each.dtype)) for each in (x, dy)]
-    run = Executable(ir.Graph([op(*inputs)], inputs), **options)
-    steps = run.plan([x, dy]).program.steps
+    run = GraphFunction(ir.Graph([op(*inputs)], inputs), **options)
+    steps = [launch for launch in run.runner([x, dy]).plan.launches if not launch.is_repair]
     return run.run([x, dy])[0], " ".join(each.description for each in steps if "gradient" in each.description)
 
 
 @pytest.mark.usefixtures("_each_target")
 @pytest.mark.parametrize("kind", ["Winograd", "direct", "depthwise"])
 def test_random_weight_gradients(monkeypatch, rounds, kind):
-    rng = np.random.default_rng(list(f"{kind}{cpu.host_target().name}".encode()))
+    rng = np.random.default_rng(list(f"{kind}{jit.host_target().name}".encode()))
 
     def any_schedule(target, dtype, layer, _, allows_winograd):
         schedules = [
@@ -102,8 +103,8 @@ def test_a_chain_of_layers_trains_in_one_activation_for_each():
     graph = passes.without_data(vx.Graph(vx.nn.Sequential(*layers, vx.nn.Conv(2, 1))(image))._ir)
     graph = passes.specialise(graph, [x.type for x in graph.inputs])
     arrays = [np.zeros(x.shape, x.dtype) for x in graph.inputs]
-    halves = Halves(graph, arrays, range(1, len(arrays)), [0], 2, "auto")
-    assert halves.plan.peak_bytes < 4.5 * 21 * 96**3 * 4
+    plan = ForwardBackward(PlanCache(), graph, arrays, range(1, len(arrays)), [0], CompileOptions(2)).plan
+    assert sum(plan.region_bytes) + plan.threads * plan.scratch_bytes < 4.5 * 21 * 96**3 * 4
 
 
 @pytest.mark.parametrize(("groups", "kind"), [(1, "Winograd"), (16, "depthwise")])
@@ -142,10 +143,7 @@ def test_the_direct_weight_gradient_is_exact_on_whole_numbers(rng):
         ((48, 40, 4, 3), {"stride": (3, 2), "groups": 2}, "f8"),
     ],
 )
-def test_weights_that_a_kernel_packs(rng, monkeypatch, shape, options, dtype):
-    packings, packing = [], step._by_filter
-    monkeypatch.setattr(step, "_by_filter", lambda layer, w: packings.append(w) or packing(layer, w))
-    assert np.prod(shape) >= choice.LEAST_KERNEL_PACKED
+def test_weights_that_vary_are_packed_from_any_layout(rng, shape, options, dtype):
     w = laid_out(rng, normal(rng, *shape).astype(dtype))
     x = np.moveaxis(normal(rng, 1, *(10, 9, 11)[5 - len(shape) :], shape[1] * options.get("groups", 1)), -1, 1).astype(
         dtype
@@ -155,7 +153,7 @@ def test_weights_that_a_kernel_packs(rng, monkeypatch, shape, options, dtype):
     gradient = getattr(torch.nn.grad, f"conv{len(shape) - 2}d_input")
     want = gradient(x.shape, torch.tensor(w).double(), torch.tensor(dy).double(), padding=1, **options).numpy()
     limit = {"f2": 5e-4, "f4": 1e-5, "f8": 1e-13}[dtype]
-    assert packings and relative_error(y, reference_conv(x, w, padding=1, **options)) < limit > relative_error(dx, want)
+    assert relative_error(y, reference_conv(x, w, padding=1, **options)) < limit > relative_error(dx, want)
 
 
 @pytest.mark.parametrize("offset", [0, 1000])

@@ -9,7 +9,7 @@ from torch import nn
 
 import voxelith as vx
 from tests.support.helpers import by_reference, normal, relative_error, steps, thorough
-from voxelith.backends.cpu import host_target
+from voxelith.backends.cpu.jit import host_target
 from voxelith.torch import accelerate
 
 SIZE = (1, 1, 18, 21, 27)  # No tile divides it.

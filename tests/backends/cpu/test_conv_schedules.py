@@ -10,15 +10,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.helpers import POISON, guarded, guarded_copy, reference_conv, relative_error
+from tests.support.helpers import POISON, guarded, guarded_copy, reference_conv, relative_error, run_kernel
 from voxelith.backends.common.chains import formula_of
-from voxelith.backends.cpu import Frame, Tensor, jit
-from voxelith.backends.cpu.kernels.conv.choice import direct_schedules, winograd_schedules
+from voxelith.backends.cpu import jit
+from voxelith.backends.cpu.kernels.conv.choice import direct_schedules, weights_suit_winograd, winograd_schedules
 from voxelith.backends.cpu.kernels.conv.depthwise import Depthwise
 from voxelith.backends.cpu.kernels.conv.direct_channels import DirectChannels
 from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
 from voxelith.backends.cpu.kernels.conv.fused_chains import FusedChain
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, Extent, Layer
+from voxelith.backends.cpu.kernels.conv.packing import packing_call
 from voxelith.backends.cpu.kernels.conv.transposing_direct import RowsFromChannels, RowsToChannels
 from voxelith.backends.cpu.kernels.conv.winograd_channels import WinogradChannels
 from voxelith.backends.cpu.kernels.conv.winograd_rows import WinogradRows
@@ -26,6 +27,7 @@ from voxelith.backends.cpu.targets import TARGETS
 from voxelith.ops.activation import Elu, LeakyRelu, Relu, Sigmoid
 from voxelith.ops.fused import Chain, Link
 from voxelith.plan import tensor
+from voxelith.plan.tensor import Tensor
 
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 HOST = jit.runnable_targets()[0]
@@ -102,6 +104,18 @@ def expected(layer, extent, x, w, b):
     return applied(layer.epilogue, y)
 
 
+def packed_weights(schedule, w, flag=None):
+    """As the packing kernel gives them. A place that it leaves out stays NaN."""
+    w = guarded_copy(w.reshape(schedule.layer.groups, -1, *w.shape[1:]))
+    if (layout := schedule.packed_layout()) is None:
+        return w
+    packed = guarded(layout.elements * w.itemsize, True).view(w.dtype)
+    arrays = {Tensor.like(array): array for array in (w, packed, np.zeros(1, np.int64) if flag is None else flag)}
+    source, result, word = arrays
+    run_kernel(packing_call(schedule, layout, source, result).bind({"flag": word}), arrays)
+    return packed
+
+
 def check(rng, schedule, extent, layouts=None, is_blank=False):
     layer, dtype, at_end = schedule.layer, schedule.dtype, bool(rng.integers(2))
     multiple = schedule.lanes if rng.integers(2) else 1
@@ -122,13 +136,10 @@ def check(rng, schedule, extent, layouts=None, is_blank=False):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensor, "_STREAMED_BYTES", 0 if multiple > 1 else 1 << 60)
         launch = schedule.launch(extent, x, y, threads)
-    launch.run(
-        Frame(arrays, [guarded(launch.scratch_bytes, at_end) for _ in range(threads)]),
-        weights=guarded_copy(schedule.pack(w.reshape(layer.groups, -1, *w.shape[1:]))),
-        bias=guarded_copy(np.pad(b, (0, schedule.lanes))),
-        flag=flag,
-        repair=0,
-    )
+    given = {"weights": packed_weights(schedule, w), "bias": guarded_copy(np.pad(b, (0, schedule.lanes))), "flag": flag}
+    tensors = {name: Tensor.like(array) for name, array in given.items()}
+    launch.bind({**tensors, "repair": Tensor.of(0, np.int64)})
+    run_kernel(launch, arrays | {tensors[name]: array for name, array in given.items()}, threads, at_end)
 
     case = f"{schedule}\n{extent}"
     assert relative_error(arrays[y], expected(layer, extent, values, w, b)) < (1e-5 if dtype == F32 else 1e-13), case
@@ -140,15 +151,17 @@ def check(rng, schedule, extent, layouts=None, is_blank=False):
         assert written.sum() == y.size, case
 
 
-@pytest.mark.parametrize("kind", [DirectChannels, WinogradChannels])
-def test_a_kernel_packs_weights_as_numpy_does(rng, kind):
+@pytest.mark.parametrize("kind", [WinogradRows, WinogradChannels])
+@pytest.mark.parametrize("odd_one", [0.5, 3.0, -(2.0**23) - 1, 1e31, np.inf, np.nan])
+def test_packing_raises_the_flag_for_weights_that_do_not_suit_winograd(rng, kind, odd_one):
+    """All but one of them are whole numbers."""
     layer = Layer(2, 70, 21, (3, 1, 5), (1, 1, 1), (1, 1, 1))
-    weights = rng.standard_normal((layer.groups, layer.filters, layer.channels, *layer.kernel), F32)
-    for schedule in legal_schedules(kind, HOST, layer, (0, 0, 0))[:3]:
-        launch, want = schedule.packing(Tensor.like(weights, constant=True)), schedule.pack(weights)
-        packed = guarded(want.nbytes, True, 64).view(F32)
-        launch.run(Frame({launch.tensors["packed"]: packed}, [guarded(launch.scratch_bytes, True)]))
-        np.testing.assert_allclose(packed, want.ravel(), rtol=2e-7, atol=1e-12)
+    schedule = legal_schedules(kind, HOST, layer, (0, 0, 0))[0]
+    for place in [0, -1, *rng.integers(2 * 70 * 21 * 15, size=3)]:
+        w, flag = rng.integers(-3, 4, (42, 70, *layer.kernel)).astype(F32), np.zeros(1, np.int64)
+        w.flat[place] = odd_one
+        packed_weights(schedule, w, flag)
+        assert (not flag[0]) == weights_suit_winograd(w) == (odd_one == 0.5)
 
 
 @each_kernel

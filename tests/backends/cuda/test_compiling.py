@@ -14,9 +14,10 @@ import voxelith as vx
 from tests.ops.test_ops import gradient_graph, graph_of, make, specialised
 from tests.support.samples import SAMPLES, Sample
 from voxelith import passes
-from voxelith.backends import cuda
 from voxelith.backends.cuda import gpu
 from voxelith.backends.cuda.compiling import binary, is_interpreted
+from voxelith.backends.cuda.lowering import CudaLowering
+from voxelith.plan.allocation import ResultRegions
 from voxelith.plan.tensor import Tensor
 
 pytestmark = pytest.mark.skipif(is_interpreted(), reason="Triton cannot compile while its interpreter is on")
@@ -30,10 +31,11 @@ def codes_of(sample, arrays, capability, algorithm="auto"):
     """Forward and backward."""
     graph, codes = graph_of(sample, arrays), set()
     for part in (specialised(graph._ir), gradient_graph(sample, graph)):
-        part = passes.fuse(passes.expand(part), algorithm, "cuda")
+        lowering = CudaLowering(SHARED_BYTES[capability], algorithm, {})
         inputs, results = ([Tensor.dense(x.shape, x.dtype) for x in side] for side in (part.inputs, part.outputs))
-        cuda.lower(program := cuda.PlanBuilder(SHARED_BYTES[capability], algorithm, {}), part, inputs, results)
-        codes |= program.codes
+        lowering.lower(passes.fuse(passes.expand(part), lowering.fusion_rules), inputs, results)
+        plan = lowering.plan.finish(inputs, results, ResultRegions.WHAT_FITS)
+        codes |= {kernel.code.get() for kernel in plan.kernels}
     return codes
 
 

@@ -12,9 +12,9 @@ import voxelith as vx
 from tests.end_to_end.stress.harness import IS_FULL, Child, scaled
 from tests.support.small_networks import dilated
 from voxelith.functional import calling
-from voxelith.runtime import executable
-from voxelith.runtime.budget import resident_bytes
+from voxelith.runtime import function
 from voxelith.system import disk_cache as cache
+from voxelith.system.limits import resident_bytes
 
 
 def volume(number):
@@ -70,7 +70,7 @@ def footprint():
 def growth(make, calls):
     """Over the second half of the calls."""
     if not IS_FULL:
-        calling._MOST_TRACES = executable._MOST_PLANS = 4
+        calling._MOST_TRACES = function._MOST_PLANS = 4
     call, marks = make(np.random.default_rng(0)), []
     for half in np.split(np.arange(calls), 2):
         for number in half.tolist():
@@ -89,4 +89,4 @@ def test_nothing_grows(make):
     print(f"{make.__name__}: {calls} calls end at {reached}, and the second half adds {grown}")
     assert grown["bytes"] < 16 << 20 and grown["mappings"] < 100 and grown["files"] == 0 and grown["threads"] < 8
     assert not IS_FULL or grown["objects"] < calls  # Bounded caches of 1,024 entries are not full in the quick slice.
-    assert sum(path.stat().st_size for path in cache.directory().glob("*/*")) <= cache.MOST_BYTES
+    assert sum(path.stat().st_size for path in cache.KERNELS.directory.glob("*/*")) <= cache.KERNELS.most_bytes

@@ -19,7 +19,8 @@ from tests.end_to_end.stress.harness import IS_FULL, PATIENCE, Child, only_in_fu
 from tests.support.small_networks import dilated, unet
 from voxelith.backends.cpu import jit
 from voxelith.backends.cpu.builder import Builder
-from voxelith.runtime import plan
+from voxelith.backends.cpu.driver import linking
+from voxelith.runtime import cpu_runner
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -234,7 +235,8 @@ def interrupt_everywhere(name):
     """At each place in turn where Python could raise a signal's exception. Returns how many there were."""
     x, target = np.arange(40000, dtype=np.float32).reshape(40, -1) - 7, jit.host_target()
     run, source = vx.compile(vx.Graph(vx.relu(vx.input("x"))), threads=3), Builder(target, x.dtype).module()
-    plan._THREAD_CYCLES, plan._LONG_CYCLES = 0, 0 if name == "long step" else plan._LONG_CYCLES
+    linking.JOINING_CYCLES = linking.WAKING_CYCLES = 1e-9
+    cpu_runner.SMALL_CYCLES, linking._LONG_CYCLES = 0, 0 if name == "long step" else linking._LONG_CYCLES
     call = partial(run, x) if "step" in name else lambda: jit.load(jit.object_code(source, target), target)
     sys.unraisablehook = lambda _: None
     call()

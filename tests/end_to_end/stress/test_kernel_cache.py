@@ -14,41 +14,43 @@ import pytest
 import voxelith as vx
 from tests.end_to_end.stress.harness import IS_FULL, PATIENCE, Child, scaled
 from tests.support.small_networks import unet
-from voxelith.backends import cpu
 from voxelith.backends.cpu import jit
 from voxelith.backends.cpu import schedule as kernel
+from voxelith.backends.cpu.driver import linking
 from voxelith.backends.cpu.targets import TARGETS
-from voxelith.system import disk_cache as cache
+from voxelith.system.disk_cache import KERNELS, PLANS
 
 
 def compute():
     """As a new process would. Returns the result's bytes, and how many kernels it compiled."""
     rng, compiled, real = np.random.default_rng(0), [], jit.object_code
     graph = unet(rng) if IS_FULL else vx.Graph(vx.sum(vx.relu(vx.input("x")) + 1, 2) * 2)
-    kernel._compile.cache_clear()
+    kernel.compile_schedule.cache_clear()
+    linking._driver.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PLANS, "read", lambda _: None)  # A plan on disk would bring its kernels along.
         patch.setattr(jit, "object_code", lambda *arguments: compiled.append(1) or real(*arguments))
         return graph(rng.standard_normal((1, 1, 8, 8, 32), np.float32)).tobytes(), len(compiled)
 
 
 def entries():
-    return sorted(path for path in cache.directory().rglob("*") if path.is_file())
+    return sorted(path for path in KERNELS.directory.rglob("*") if path.is_file())
 
 
 @pytest.fixture(autouse=True)
 def _empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VOXELITH_CACHE_DIR", str(tmp_path))
     yield
-    kernel._compile.cache_clear()
+    kernel.compile_schedule.cache_clear()
 
 
 def compute_together(start, most_bytes):
-    cache.MOST_BYTES = most_bytes
+    KERNELS.most_bytes = most_bytes
     start.wait(PATIENCE)
     return compute()[0]
 
 
-@pytest.mark.parametrize("most_bytes", scaled([cache.MOST_BYTES], [cache.MOST_BYTES, 1]))
+@pytest.mark.parametrize("most_bytes", scaled([KERNELS.most_bytes], [KERNELS.most_bytes, 1]))
 def test_many_processes_fill_one_empty_cache(most_bytes):
     """Under the smaller bound, each also removes what the others have just written."""
     start = multiprocessing.get_context("spawn").Barrier(count := scaled(3, 12))
@@ -93,7 +95,7 @@ def compute_without_privileges():
 def test_a_read_only_cache_is_read_and_left_alone():
     want, _ = compute()
     entries()[0].unlink()
-    kept, paths = entries(), [cache.directory(), *cache.directory().rglob("*")]
+    kept, paths = entries(), [KERNELS.directory, *KERNELS.directory.rglob("*")]
     for path in paths:
         path.chmod(0o500)
     try:
@@ -123,9 +125,12 @@ def test_a_cache_that_other_cpus_wrote(monkeypatch):
     others = [*(t for t in TARGETS.values() if t.name != host.name), replace(host, cache_bytes=host.cache_bytes // 2)]
     for target in others:
         with monkeypatch.context() as patch:
-            patch.setattr(cpu, "host_target", lambda target=target: target)
-            patch.setattr(jit, "load", lambda *_: lambda *_: None)
+            patch.setattr(jit, "host_target", lambda target=target: target)
+            patch.setattr(jit, "load", lambda *_: None)
+            patch.setattr(linking.LinkedPlan, "run_alone", lambda *_: None)
+            patch.setattr(linking.DriverRun, "advance", lambda *_: None)
             assert compute()[1]
+        linking._driver.cache_clear()
     theirs = entries()
     assert compute() == (want, count) and not set(own) & set(theirs)
     for path, foreign in zip(own, theirs, strict=False):
@@ -134,11 +139,11 @@ def test_a_cache_that_other_cpus_wrote(monkeypatch):
 
 
 def test_the_cache_keeps_to_its_bound_and_keeps_what_is_used(rng, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", scaled(1 << 21, cache.MOST_BYTES))
-    size = cache.MOST_BYTES // scaled(256, 4096)
-    cache.write("in use", b"code")
-    for number in range(3 * cache.MOST_BYTES // size):
-        cache.write(f"kernel {number}", bytes(int(rng.integers(size // 2, size))))
-        assert cache.read("in use") == b"code"
-    assert cache.MOST_BYTES / 3 < sum(path.stat().st_size for path in entries()) <= cache.MOST_BYTES
-    assert cache.read(f"kernel {number}") and not cache.read("kernel 0")
+    monkeypatch.setattr(KERNELS, "most_bytes", scaled(1 << 21, KERNELS.most_bytes))
+    size = KERNELS.most_bytes // scaled(256, 4096)
+    KERNELS.write("in use", b"code")
+    for number in range(3 * KERNELS.most_bytes // size):
+        KERNELS.write(f"kernel {number}", bytes(int(rng.integers(size // 2, size))))
+        assert KERNELS.read("in use") == b"code"
+    assert KERNELS.most_bytes / 3 < sum(path.stat().st_size for path in entries()) <= KERNELS.most_bytes
+    assert KERNELS.read(f"kernel {number}") and not KERNELS.read("kernel 0")

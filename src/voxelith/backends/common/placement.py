@@ -6,15 +6,13 @@ from voxelith.ir import Graph, Node, Value
 from voxelith.ops.columns import Patches
 from voxelith.ops.roi import Roi
 from voxelith.ops.slicing import Slice, ranges
-from voxelith.ops.views import Broadcast, Constant, Reshape, Transpose, inverse
+from voxelith.ops.views import Broadcast, Reshape, Transpose, inverse
 from voxelith.plan.tensor import Tensor
 
 
 def as_view(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
-    """The node's output, if it needs no step."""
+    """Return the node's output if it is a view of its input."""
     match op := node.op:
-        case Constant():
-            return Tensor.of(*op.reference(), op.dtype)
         case Reshape():
             return inputs[0].reshape(node.outputs[0].shape)
         case Transpose():
@@ -28,8 +26,8 @@ def as_view(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
     return None
 
 
-def without_steps(node: Node, inputs: Sequence[Tensor]) -> dict[Value, Tensor]:
-    """The node's outputs if they are a view or all empty, and else none."""
+def without_launches(node: Node, inputs: Sequence[Tensor]) -> dict[Value, Tensor]:
+    """Return the node's outputs if they are a view or all empty, and otherwise nothing."""
     if view := as_view(node, inputs):
         return {node.outputs[0]: view}
     if all(0 in y.shape for y in node.outputs) and not isinstance(node.op, Roi):  # Its boxes must still be checked.
@@ -38,7 +36,7 @@ def without_steps(node: Node, inputs: Sequence[Tensor]) -> dict[Value, Tensor]:
 
 
 def destinations(graph: Graph, results: Sequence[Tensor]) -> Mapping[Value, Tensor]:
-    """The results' tensors, also as seen by the values that a result is only a rearrangement of."""
+    """Return the results' tensors, and views of them for the values that a result only rearranges."""
     wanted: dict[Value, Tensor] = {}
     for y, result in zip(graph.outputs, results, strict=True):
         tensor: Tensor | None = result
@@ -65,7 +63,7 @@ def patches(op: Patches, x: Tensor) -> Tensor:
 
 
 def layout_model(y: Value, inputs: Sequence[Tensor]) -> Tensor | None:
-    """The largest input of y's rank, if its layout says something about all of y's axes."""
+    """Return the largest input of y's rank, if its layout says something about all of y's axes."""
     peers = [x for x in inputs if len(x.shape) == len(y.shape) and fastest_axis(x) is not None]
     model = max(peers, key=lambda x: x.nbytes // x.dtype.itemsize, default=None)
     if model and any(size > 1 and (model.shape[a] == 1 or not model.strides[a]) for a, size in enumerate(y.shape)):

@@ -1,20 +1,24 @@
 """From a kernel's IR to a function that can be called: the only module that talks to LLVM."""
 
 import ctypes
+import json
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
+from threading import get_ident
 from typing import Any, ParamSpec, TypeVar
 
 import llvmlite.binding as llvm
 
 from voxelith.backends.cpu.targets import AMD, TARGETS, Target
 from voxelith.errors import ArgumentError, VoxelithError
+from voxelith.plan.data import ObjectCode
+from voxelith.system.disk_cache import KERNELS
 from voxelith.system.forking import hold_across_forks
-from voxelith.system.thread_pool import run_uninterrupted
+from voxelith.system.thread_pool import in_parallel, map_in_parallel, run_uninterrupted
 
 # The generators unroll and vectorise by hand, and LLVM's own attempts only cost time and registers.
 _TUNING = {"speed_level": 2, "loop_vectorization": False, "slp_vectorization": False, "loop_unrolling": False}
@@ -23,6 +27,27 @@ _TUNING = {"speed_level": 2, "loop_vectorization": False, "slp_vectorization": F
 _lock = llvm.ffi.lib._lock
 hold_across_forks(_lock)
 
+
+class _Lendable:
+    """The inside of llvmlite's lock, whose holder can let chosen threads through.
+
+    LLVM itself is safe on many threads as long as each has a context of its own. The lock is for those who share one.
+    """
+
+    def __init__(self, lock: Any) -> None:
+        self._lock, self.borrowers = lock, set[int]()
+
+    def acquire(self) -> None:
+        if get_ident() not in self.borrowers:
+            self._lock.acquire()
+
+    def release(self) -> None:
+        if get_ident() not in self.borrowers:
+            self._lock.release()
+
+
+_lock._lock = _lendable = _Lendable(_lock._lock)
+
 _engines: list[tuple[weakref.ref[Any], Any]] = []  # Each owns the code of a function.
 
 _Arguments = ParamSpec("_Arguments")
@@ -30,7 +55,7 @@ _Result = TypeVar("_Result")
 
 
 def _in_llvm(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """llvmlite keeps track in Python of who owns what. Interrupted there, it frees an object twice."""
+    """Keep signals from a function that calls llvmlite, which frees an object twice if it is interrupted."""
 
     @wraps(function)
     def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
@@ -45,7 +70,7 @@ def _in_llvm(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
 
 
 def host_target() -> Target:
-    """The best target that this CPU runs, or the one that VOXELITH_TARGET names."""
+    """Return the best target that this CPU runs, or the one that VOXELITH_TARGET names."""
     runnable = {target.name: target for target in runnable_targets()}
     name = os.environ.get("VOXELITH_TARGET") or next(iter(runnable))
     if name not in runnable:
@@ -63,14 +88,50 @@ def runnable_targets() -> list[Target]:
     return [replace(t, **AMD) for t in found] if features.get("sse4a") else found
 
 
-def settings(target: Target) -> object:
-    """What object code depends on, beside its source."""
-    return llvm.llvm_version_info, _triple(target), target.cpu, _TUNING
+def settings(target: Target) -> str:
+    """Return all that a plan's kernels depend on, beside Voxelith's own source."""
+    return repr((llvm.llvm_version_info, _triple(target), target, _TUNING))
 
 
+def cached_code(name: str, target: Target, build: Callable[[], Any]) -> ObjectCode:
+    """Return the kernel with this name from the disk. If it is not there, compile the `Builder` that `build` gives."""
+    key = f"{settings(target)} {name}"
+
+    def generate() -> bytes:
+        k = build()
+        KERNELS.write(key, entry := json.dumps(list(k.arguments)).encode() + b"\n" + object_code(k.module(), target))
+        return entry
+
+    entry = KERNELS.read(key) or run_uninterrupted(generate)  # After an interrupt, the cache still gets it.
+    parameters, code = entry.split(b"\n", 1)
+    return ObjectCode(tuple(json.loads(parameters)), code)
+
+
+def compile_together(jobs: Sequence[Callable[[], object]], threads: int) -> None:
+    """Call functions that compile kernels, on several threads at once. After an interrupt no further one begins."""
+    stopped: list[bool] = []
+
+    def borrow(job: Callable[[], object]) -> None:
+        _lendable.borrowers.add(get_ident())
+        try:
+            if not stopped:
+                job()
+        finally:
+            _lendable.borrowers.discard(get_ident())
+
+    def lend(_: int) -> None:
+        with _lock:
+            _initialise()
+            map_in_parallel(borrow, jobs, threads)
+
+    if min(len(jobs), threads) > 1:
+        in_parallel(lend, 1, stop=lambda: stopped.append(True))
+
+
+@lru_cache(maxsize=1024)
 @_in_llvm
 def load(code: bytes, target: Target) -> Callable[[int, int, int], None]:
-    """The kernel in some object code. Calling it releases the GIL."""
+    """Return the kernel in some object code. Calling it releases the GIL, and its code lives as long as it does."""
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -90,7 +151,7 @@ def object_code(source: str, target: Target) -> bytes:
 
 @_in_llvm
 def assembly(source: str, target: Target) -> str:
-    """For reading: any machine can show any target's code."""
+    """Return a kernel's assembly, for reading. Any machine can show any target's code."""
     with _machine(target) as machine, _optimised(source, machine) as module:
         return str(machine.emit_assembly(module))
 
@@ -113,7 +174,7 @@ def _triple(target: Target) -> str:
 
 
 def _machine(target: Target) -> Any:
-    """A new one each time, because an engine destroys its machine."""
+    """Return a new target machine each time, because an engine destroys the one that it is given."""
     return llvm.Target.from_triple(_triple(target)).create_target_machine(cpu=target.cpu, opt=3, jit=True)
 
 

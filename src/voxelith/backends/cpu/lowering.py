@@ -1,156 +1,131 @@
-"""From a graph of primitive ops to the steps that compute it."""
+"""From a fused graph to launches on the CPU: the layout of each result, and what a convolution's kernel takes on."""
 
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from voxelith.backends.common.chains import Formula, formula_of
-from voxelith.backends.common.constants import place_constants
-from voxelith.backends.common.copies import copies
-from voxelith.backends.common.folds import reduction_folding
-from voxelith.backends.common.placement import destinations, fastest_axis, layout_model, without_steps
-from voxelith.backends.common.steps import of_layer
-from voxelith.backends.cpu.kernels import reductions
+from voxelith.backends.common.chains import formula_of
+from voxelith.backends.common.lowering import Generators, Lowering
+from voxelith.backends.common.placement import destinations, fastest_axis, layout_model
 from voxelith.backends.cpu.kernels.contraction import add_row_products
 from voxelith.backends.cpu.kernels.conv import BoundChain, ConvLowering, ConvTensors
 from voxelith.backends.cpu.kernels.conv.choice import Choice
-from voxelith.backends.cpu.kernels.copy import add_copy, contiguous, in_c_order
+from voxelith.backends.cpu.kernels.copy import add_copy, contiguous
 from voxelith.backends.cpu.kernels.elementwise import add_chain, add_random_mask
 from voxelith.backends.cpu.kernels.norm import add_normalize
 from voxelith.backends.cpu.kernels.overlap import add_overlapping
+from voxelith.backends.cpu.kernels.reductions import add_reduction, add_softmax
 from voxelith.backends.cpu.kernels.resample import add_resample, add_unpool
 from voxelith.backends.cpu.kernels.roi import add_roi, add_roi_spread
 from voxelith.backends.cpu.layouts import Layouts
 from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.targets import Target
 from voxelith.ir import Graph, Node, Value
-from voxelith.ops import reduce
-from voxelith.ops.classes import Softmax
-from voxelith.ops.columns import OverlapAdd, Patches
+from voxelith.ops.columns import Patches
 from voxelith.ops.conv import WeightGradient
-from voxelith.ops.dropout import RandomMask
-from voxelith.ops.fused import Chain, unfuse
+from voxelith.ops.fused import Chain
 from voxelith.ops.matmul import RowProducts
 from voxelith.ops.norm import Normalize
-from voxelith.ops.pad import Pad
-from voxelith.ops.resample import MaxResample, Resample, Unpool
+from voxelith.ops.reduce import Reduction
+from voxelith.ops.resample import Unpool
 from voxelith.ops.roi import Roi, RoiSpread
 from voxelith.ops.slicing import Assemble
-from voxelith.ops.views import Reshape
-from voxelith.passes import Stages, find_stages
+from voxelith.passes import FusionRules, Group
+from voxelith.plan.building import SharedConstants
 from voxelith.plan.tensor import Tensor
-from voxelith.shapes.dtypes import FLOAT32
 
-_LEAST_TERMS = 1 << 14  # Fewer stay in the cache, and would not repay a kernel of their own.
-
-
-def lower(program: PlanBuilder, graph: Graph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    """Add the steps that take the graph's inputs to its outputs.
-
-    No step touches an input before its first reader's turn, and each result is whole once its node has had its own.
-    """
-    lowering = _Lowering(program, graph, dict(zip(graph.inputs, inputs, strict=True)), destinations(graph, results))
-    groups = {stages.last: stages for stages in find_stages(graph)}
-    waiting = {node for stages in groups.values() for node in (stages.prologue, stages.convolution)}
-    waiting |= lowering.defer_terms(graph, {*waiting, *groups})
-    copies_due = list(zip(graph.outputs, results, strict=True))
-    for node in graph.nodes:
-        lowering.lay_out_inputs(node.inputs)
-        if node in groups:
-            lowering.add_convolution(groups[node])
-        elif node not in waiting:
-            lowering.add(node)
-        for y, result in (due for due in copies_due if due[0].node is node):
-            add_copy(program, lowering.placed[y], result)
-    for y, result in (due for due in copies_due if not due[0].node):
-        add_copy(program, lowering.placed[y], result)
+_GENERATORS = Generators(
+    copy=add_copy,
+    chain=add_chain,
+    random_mask=add_random_mask,
+    overlapping=add_overlapping,
+    reduction=add_reduction,
+    softmax=add_softmax,
+    normalize=add_normalize,
+    resample=add_resample,
+    unpool=add_unpool,
+    roi=add_roi,
+    roi_spread=add_roi_spread,
+    row_products=add_row_products,
+)
+_WRITTEN_IN_C_ORDER = (Unpool, Roi, RoiSpread, WeightGradient, RowProducts)
 
 
-class _Lowering:
-    def __init__(
-        self, program: PlanBuilder, graph: Graph, placed: dict[Value, Tensor], results: Mapping[Value, Tensor]
-    ) -> None:
-        self.program, self.placed, self._uses = program, placed, graph.uses()
-        self._readers = graph.readers()
-        place_constants(graph, placed, program.packed)  # First, because a convolution's choice depends on its weights.
-        self._layouts = Layouts(program, graph, placed, results)
-        self._wanted, self._given = self._layouts.wanted, set(placed.values())
-        self._fused: set[Node] = set()
-        self._unread, self._deferred = set(graph.inputs), set[Node]()
+class CpuLowering(Lowering[PlanBuilder]):
+    def __init__(self, target: Target, threads: int, algorithm: str, shared: SharedConstants) -> None:
+        rules = FusionRules(products=True, long_kernels=algorithm != "direct", prologues=True, moments=True, heads=True)
+        super().__init__(PlanBuilder(target, threads, algorithm, shared), _GENERATORS, rules)
 
-    def defer_terms(self, graph: Graph, taken: Collection[Node | None]) -> set[Node]:
-        """Chains that only a sum reads, which computes them as it goes."""
-        for node in (node for node in graph.nodes if isinstance(node.op, reduce.Sum | reduce.Mean)):
-            (x,), chain = node.inputs, node.inputs[0].node
-            if chain and isinstance(chain.op, Chain) and chain not in taken and self._uses[x] == 1:
-                is_large = x.dtype == FLOAT32 and math.prod(x.shape) >= _LEAST_TERMS and x not in self.placed
-                if is_large and any(operand.type == x.type for operand in chain.inputs):
-                    self._deferred.add(chain)
-        return self._deferred
+    def choose_layouts(self, graph: Graph, results: Sequence[Tensor]) -> Mapping[Value, Tensor]:
+        self._layouts = Layouts(self.plan, graph, self.placed, destinations(graph, results))
+        self._readers, self._given, self._unread = graph.readers(), set(self.placed.values()), set(graph.inputs)
+        return self._layouts.wanted
 
-    def lay_out_inputs(self, operands: Sequence[Value]) -> None:
-        """At its first reader, an input of the graph is copied if several would want it in another layout."""
-        for x in operands:
-            if x in self._unread:
-                self._unread.remove(x)
-                add_copy(self.program, self.placed[x], converted := self._layouts.converted(x, self.placed[x]))
-                self.placed[x] = converted
+    def add_group(self, group: Group) -> None:
+        for x in (x for node in group.nodes for x in node.inputs if x in self._unread):
+            # At its first reader, an input of the graph is copied if several would want it in another layout.
+            self._unread.remove(x)
+            add_copy(self.plan, self.placed[x], converted := self._layouts.converted(x, self.placed[x]))
+            self.placed[x] = converted
+        if group.prologue and isinstance(group.main.op, Reduction):
+            self._add_sum_of_terms(group.main, group.prologue)
+        else:
+            super().add_group(group)
 
-    def add(self, node: Node) -> None:
-        if node in self._fused or node.outputs[0] in self.placed:
-            return
-        chain = next((x.node for x in node.inputs if x.node in self._deferred), None)
-        inputs = [self.placed[x] for x in (chain or node).inputs]
-        with of_layer(self.program.steps, node.name):
-            if chain and isinstance(chain.op, Chain) and isinstance(node.op, reduce.Reduction):
-                lead = next(self.placed[x] for x in chain.inputs if x.type == node.inputs[0].type)
-                return self._add_reduction(node.op, lead, node, formula_of(chain.op, inputs))
-            if isinstance(node.op, Patches):  # Each element is read once for each tap, so it pays to line them up.
-                inputs = [contiguous(self.program, inputs[0])]
-            if free := without_steps(node, inputs):
-                self.placed |= free
-            else:
-                self._add_steps(node, inputs)
+    def operands(self, node: Node) -> list[Tensor]:
+        inputs = super().operands(node)
+        # Patches read each element once for each tap, so it pays to line the elements up.
+        return [contiguous(self.plan, inputs[0])] if isinstance(node.op, Patches) else inputs
 
-    def add_convolution(self, stages: Stages) -> None:
-        """Its kernel takes on the stages that it can, and the others get steps of their own."""
-        node, conv = stages.convolution, self._layouts.convolutions[stages.convolution]
+    def new_tensor(self, y: Value, models: Sequence[Tensor]) -> Tensor:
+        assert y.node
+        if isinstance(y.node.op, _WRITTEN_IN_C_ORDER):
+            return self.tensor_in_c_order(y)
+        if isinstance(y.node.op, Assemble) and y in self.wanted:  # Its pieces may be there already.
+            return self.wanted[y]
+        return (isinstance(y.node.op, Chain) and self._spent_input(y.node)) or self._like(y, models)
+
+    def add_weight_gradient(self, node: Node, x: Tensor, dy: Tensor, dw: Tensor) -> None:
+        self._layouts.gradients[node].add_launches(x, dy, dw)
+
+    def add_convolution(self, group: Group) -> None:
+        """The kernel takes on the members that it can and that it gains from. The others get launches of their own."""
+        node, conv = group.main, self._layouts.convolutions[group.main]
         (x, *parameters), (y,) = node.inputs, node.outputs
         prologue, source = None, x
-        if stages.prologue and x not in self.placed:
-            source = next(operand for operand in stages.prologue.inputs if operand.shape == x.shape)
-            prologue = self._bind(stages.prologue, source)
+        if group.prologue and x not in self.placed:
+            source = next(operand for operand in group.prologue.inputs if operand.shape == x.shape)
+            prologue = self._bind(group.prologue, source)
         choice = conv.choose(self.placed[source], self._layouts.regrets[y])
-        epilogue = self._bind(stages.epilogue, y) if stages.epilogue else None
-        head = stages.head if not stages.epilogue or (epilogue and not epilogue.whole) else None
+        epilogue = self._bind(group.epilogue, y) if group.epilogue else None
+        head = group.head if not group.epilogue or (epilogue and not epilogue.whole) else None
         if head and (able := conv.choose_for_head(self.placed[source], choice)):
             choice = able
         else:
             head = None
-        if stages.prologue and not (prologue and conv.gains_from(choice, prologue, self.placed[source])):
-            self.add(stages.prologue)
+        if group.prologue and not (prologue and conv.gains_from(choice, prologue, self.placed[source])):
+            self.add_node(group.prologue)
             prologue, source = None, x
 
-        result = (head or (stages.epilogue if epilogue else None) or node).outputs[0]
+        result = (head or (group.epilogue if epilogue else None) or node).outputs[0]
         if not (tensor := self._place_result(conv, choice, result, len(y.shape), epilogue)):
             result, epilogue = y, None
             tensor = self._place_result(conv, choice, y, len(y.shape), None)
         assert tensor
-        moments = stages.moments if conv.gives_moments and stages.moments and result in stages.moments.inputs else None
-        statistics = (self._in_c_order(moments.outputs[1]), self._in_c_order(moments.outputs[2])) if moments else None
+        moments = None
+        if conv.gives_moments and group.moments and result in group.moments.inputs:
+            self.placed |= {statistic: self.tensor_in_c_order(statistic) for statistic in group.moments.outputs[1:]}
+            moments = self.placed[group.moments.outputs[1]], self.placed[group.moments.outputs[2]]
         weights, *bias = (self.placed[parameter] for parameter in parameters)
-        tensors = ConvTensors(
-            self.placed[source], tensor, weights, bias[0] if bias else None, prologue, epilogue, statistics
-        )
-        with of_layer(self.program.steps, node.name):
-            conv.add_steps(choice, tensors, head.op.name if head else None)
-        self._fused |= {fused for fused in (moments, head, epilogue and stages.epilogue) if fused}
-        if stages.epilogue:
-            self.add(stages.epilogue)
+        tensors = ConvTensors(self.placed[source], tensor, weights, next(iter(bias), None), prologue, epilogue, moments)
+        with self.plan.layer(node.name):
+            conv.add_launches(choice, tensors, head.op.name if head else None)
+        for later in filter(None, [None if epilogue else group.epilogue, group.moments, group.head]):
+            self.add_node(later)
 
     def _place_result(
         self, conv: ConvLowering, choice: Choice, y: Value, rank: int, epilogue: BoundChain | None
     ) -> Tensor | None:
-        """With all the axes of the convolution, of which an arg-max may have dropped the channels."""
-        like, wanted = Tensor.dense(y.shape, y.dtype), self._wanted.get(y)
+        """Return y's tensor with all the axes of the convolution, of which an arg-max may have dropped the channels."""
+        like, wanted = Tensor.dense(y.shape, y.dtype), self.wanted.get(y)
         if drops := len(y.shape) < rank:
             like, wanted = like.with_unit_axes(1), wanted and wanted.with_unit_axes(1)
         if tensor := conv.place(choice, like, wanted, epilogue):
@@ -162,93 +137,35 @@ class _Lowering:
         inputs = [Tensor.dense(x.shape, x.dtype) if x is data else self.placed[x] for x in node.inputs]
         return BoundChain.of(node.op, inputs, node.inputs.index(data))
 
-    def _add_steps(self, node: Node, inputs: list[Tensor]) -> None:
-        program, (op, activation), (y, *later) = self.program, unfuse(node), node.outputs
-        match op:
-            case Reshape():  # The strides allow no view.
-                self._add_copies(node, inputs, self._in_c_order(y))
-            case Chain():
-                add_chain(program, op, inputs, self._in_place(node) or self._like(y, *inputs))
-            case RandomMask():
-                add_random_mask(program, op, inputs, self._like(y))
-            case Assemble():
-                self.placed[y] = self._wanted.get(y) or self._like(y, *inputs[1:])
-                self._add_copies(node, inputs, self.placed[y])
-            case Pad():
-                self._add_copies(node, inputs, self._like(y, inputs[0]))
-            case OverlapAdd():
-                add_overlapping(program, op, inputs[0], self._like(y))
-            case reduce.Reduction():
-                self._add_reduction(op, inputs[0], node)
-            case Softmax():
-                reductions.add_softmax(program, op, inputs[0], self._like(y, inputs[0]))
-            case Normalize():
-                add_normalize(program, op, activation, inputs, self._used(node, inputs[0]), y.dtype)
-            case Resample() | MaxResample():
-                add_resample(program, op, inputs[0], *self._used(node, inputs[0]))
-            case Unpool():
-                add_unpool(program, op, inputs[0], inputs[1], self._in_c_order(y))
-            case Roi():
-                winners = self._in_c_order(later[0]) if later and self._uses[later[0]] else None
-                add_roi(program, op, inputs[0], inputs[1], self._in_c_order(y), winners)
-            case RoiSpread():
-                dy, *found = (in_c_order(program, t) for t in (inputs[0], *inputs[2:]))
-                add_roi_spread(program, op, dy, inputs[1], found[0] if found else None, self._in_c_order(y))
-            case WeightGradient():
-                self._layouts.gradients[node].add_steps(inputs[0], inputs[1], self._in_c_order(y))
-            case RowProducts():
-                add_row_products(program, inputs[0], inputs[1], self._in_c_order(y))
-            case _:
-                raise NotImplementedError(f"the CPU back end has no kernel for {op.name}")
+    def _add_sum_of_terms(self, node: Node, chain: Node) -> None:
+        """Add a sum that computes its terms as it goes."""
+        assert isinstance(chain.op, Chain)
+        lead = next(self.placed[x] for x in chain.inputs if x.type == node.inputs[0].type)
+        with self.plan.layer(node.name):
+            add_reduction(self.plan, *self.reduction_arguments(node, lead), formula_of(chain.op, self.operands(chain)))
 
-    def _add_copies(self, node: Node, inputs: Sequence[Tensor], y: Tensor) -> None:
-        for source, target in copies(node, inputs, y):
-            add_copy(self.program, source, target)
-
-    def _add_reduction(
-        self, op: reduce.Reduction, x: Tensor, node: Node, terms: tuple[Formula, dict[str, Tensor]] | None = None
-    ) -> None:
-        (y,), (fold, axes, divisor) = node.outputs, reduction_folding(op, node)
-        result = self._like(y, x).reshape(reduce.collapsed(x.shape, axes))
-        values, found = (None, result) if fold.positions else (result, None)
-        reductions.add_reduction(self.program, fold, x, axes, values, found, divisor, terms)
-
-    def _like(self, y: Value, *inputs: Tensor) -> Tensor:
-        """A tensor for y in the layout of the largest input of its rank: its destination, if that is near enough."""
+    def _like(self, y: Value, inputs: Sequence[Tensor]) -> Tensor:
+        """Return a tensor in the layout of the largest input of y's rank, or the wanted one if that is near enough."""
         model = layout_model(y, inputs)
-        own, wanted = Tensor.dense(y.shape, y.dtype, model.order if model else None), self._wanted.get(y)
-        if (
-            model
-            and (model.shape, model.dtype) == (y.shape, y.dtype)
-            and model.owner not in self._given
-            and model.is_compact
-        ):
-            own = Tensor(y.shape, model.strides, y.dtype)  # with the padding that keeps rows apart in the caches
-        self.placed[y] = wanted if wanted and (not model or fastest_axis(wanted) == fastest_axis(own)) else own
-        return self.placed[y]
+        own, wanted = Tensor.dense(y.shape, y.dtype, model.order if model else None), self.wanted.get(y)
+        is_alike = model and (model.shape, model.dtype) == (y.shape, y.dtype)
+        if model and is_alike and model.owner not in self._given and model.is_compact:
+            own = Tensor(y.shape, model.strides, y.dtype)  # It keeps the padding that holds rows apart in the caches.
+        return wanted if wanted and (not model or fastest_axis(wanted) == fastest_axis(own)) else own
 
-    def _in_place(self, node: Node) -> Tensor | None:
-        """The tensor of an input that nothing will read again, which spares fetching the lines of a new one."""
+    def _spent_input(self, node: Node) -> Tensor | None:
+        """Return the tensor of an input that nothing will read again. Writing there spares fetching new cache lines."""
         (y,) = node.outputs
-        for x in node.inputs if y not in self._wanted else ():
+        for x in node.inputs if y not in self.wanted else ():
             tensor = self.placed[x]
-            is_own = x.node and not tensor.base and not tensor.is_constant and x not in self._wanted
+            is_own = x.node and not tensor.base and not tensor.is_constant and x not in self.wanted
             if is_own and x.type == y.type and self._is_last_reader(x, node):
-                self.placed[y] = tensor
                 return tensor
         return None
 
     def _is_last_reader(self, x: Value, node: Node) -> bool:
-        """Whether all other readers of x have been lowered, and left no view of it. Only moments are known to."""
+        """Tell whether all other readers of x have been lowered, and left no view of it. Only moments are known to."""
         others = [reader for reader in self._readers[x] if reader is not node]
         return all(
             reader and isinstance(reader.op, Normalize) and reader.outputs[1] in self.placed for reader in others
         )
-
-    def _in_c_order(self, y: Value) -> Tensor:
-        wanted = self._wanted.get(y)
-        self.placed[y] = wanted if wanted and wanted.is_in_c_order else Tensor.dense(y.shape, y.dtype)
-        return self.placed[y]
-
-    def _used(self, node: Node, like: Tensor) -> list[Tensor | None]:
-        return [self._like(y, like) if self._uses[y] else None for y in node.outputs]

@@ -1,37 +1,68 @@
-"""A graph lowered for given input shapes: steps in order, each with the tensors that it touches."""
+"""A plan for the CPU while it is being made."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from functools import partial
 
-from voxelith.backends.common.constants import Packed
-from voxelith.backends.common.steps import Step
-from voxelith.backends.cpu.schedule import KernelCall
+from voxelith.backends.cpu.driver.linking import DriverRun, LinkedPlan
+from voxelith.backends.cpu.schedule import KernelCall, compile_schedule
 from voxelith.backends.cpu.targets import Target
+from voxelith.plan.allocation import ResultRegions
+from voxelith.plan.building import PlanDraft, SharedConstants
+from voxelith.plan.data import Kernel
+from voxelith.plan.lazy import Lazy
 from voxelith.plan.tensor import Tensor
+from voxelith.shapes.dtypes import Array
+from voxelith.system.addresses import array_at
+from voxelith.system.memory import fresh_bytes
 
 
-@dataclass
-class PlanBuilder:
-    target: Target
-    threads: int
-    algorithm: str
-    # What follows from the constants alone, such as weights in a kernel's order. Programs for all shapes share it.
-    packed: Packed
-    compiles: bool = True  # at once, and not when a step first runs
-    steps: list[Step] = field(default_factory=list)
-    packed_bytes: dict[Hashable, int] = field(default_factory=dict)  # what its runs may add to `packed`, by key
+class PlanBuilder(PlanDraft):
+    def __init__(self, target: Target, threads: int, algorithm: str, shared: SharedConstants) -> None:
+        super().__init__(target.name, threads, algorithm, shared)
+        self.target = target
 
-    def add(self, description: str, launch: KernelCall, cycles: float) -> None:
-        if launch.tasks:
-            self.prepare(launch)
-            self.steps.append(
-                Step(description, list(launch.tensors.values()), launch.scratch_bytes, cycles, launch.run)
+    def add(self, description: str, call: KernelCall, cycles: float, multiply_adds: float = 0) -> None:
+        """Add a launch. `cycles` estimates its time on one core."""
+        if call.tasks:
+            schedule = call.schedule
+            kernel = Kernel(type(schedule).__name__.lstrip("_"), Lazy(partial(compile_schedule, schedule)))
+            costs = cycles, multiply_adds, call.scratch_bytes
+            self.add_launch(schedule, kernel, call.tasks, call.arguments, description, *costs)
+
+    def add_python(self, description: str, function: Callable[..., None], tensors: Mapping[str, Tensor]) -> None:
+        """Add a launch that calls a function with arrays for these tensors, by name."""
+
+        def call(addresses: Mapping[str, int]) -> None:
+            function(
+                **{name: array_at(addresses[name], x.shape, x.byte_strides, x.dtype) for name, x in tensors.items()}
             )
 
-    def prepare(self, launch: KernelCall) -> None:
-        if self.compiles:
-            launch.prepare()
+        self.add_launch(call, Kernel("Python", Lazy.of(call), is_python=True), 1, tensors, description, 0)
+
+    def computed_constant(self, key: Hashable, like: Tensor, add: Callable[["PlanBuilder", Tensor], None]) -> Tensor:
+        """Return a constant that kernels will compute from other constants, once, before the plan first runs.
+
+        `add` gets a plan of its own and a tensor, and adds the launches that fill the tensor.
+        """
+        if (constant := self.shared.get(key)) is None:
+            data = Lazy(partial(_computed, self.target, self.threads, like, add))
+            constant = self.shared.setdefault(key, replace(like, data=data))
+        return constant
+
+    def run(self, arrays: Mapping[Tensor, Array], memory: Callable[[int], Array] = fresh_bytes) -> None:
+        """Finish the plan and run it once, on arrays for its tensors. `memory` supplies any other bytes."""
+        linked = LinkedPlan(plan := self.finish(list(arrays), [], ResultRegions.NOTHING), self.target)
+        bases = [*arrays.values(), *map(memory, plan.region_bytes)]
+        scratch = [memory(plan.scratch_bytes) for _ in range(linked.threads)]
+        DriverRun(linked).advance(bases, scratch, 0, len(plan.launches))
 
     def traffic(self, *tensors: Tensor) -> float:
-        """The cycles that it takes to read or write each element of these once."""
+        """Return the cycles that it takes to read or write each element of these tensors once."""
         return sum(x.size * x.dtype.itemsize for x in tensors) / self.target.memory_bytes_per_cycle
+
+
+def _computed(target: Target, threads: int, y: Tensor, add: Callable[[PlanBuilder, Tensor], None]) -> Array:
+    add(plan := PlanBuilder(target, threads, "direct", {}), y)
+    plan.run({y: (array := y.over(fresh_bytes(y.nbytes)))})
+    return array

@@ -8,18 +8,16 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from voxelith.backends.cuda.arrays import DeviceArray, as_device_array, is_on_gpu
-from voxelith.backends.cuda.lowering import lower
-from voxelith.backends.cuda.program import Frame, PlanBuilder
 from voxelith.errors import extra
 
 if TYPE_CHECKING:
     from voxelith.backends.cuda.gpu import Gpu
 
-__all__ = ["DeviceArray", "Frame", "PlanBuilder", "as_device_array", "is_on_gpu", "lower", "open_gpu"]
+__all__ = ["DeviceArray", "as_device_array", "is_on_gpu", "open_gpu"]
 
 
 def open_gpu(index: int | None = None) -> Gpu:
-    """By default, PyTorch's current one."""
+    """Return the GPU with this number, or by default PyTorch's current one."""
     with extra("cuda"):
         from voxelith.backends.cuda.gpu import find_gpu
     return find_gpu(index)

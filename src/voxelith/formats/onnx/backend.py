@@ -15,7 +15,8 @@ from voxelith.formats.common import blaming
 from voxelith.formats.onnx.functions import inline_functions
 from voxelith.formats.onnx.node import NotConstant
 from voxelith.formats.onnx.reading import check_model, convert
-from voxelith.runtime import Executable, as_array
+from voxelith.runtime.arrays import as_array
+from voxelith.runtime.function import GraphFunction
 
 
 class Prepared(base.BackendRep):
@@ -42,19 +43,19 @@ class Prepared(base.BackendRep):
         while True:
             fixed = tuple((name, (x := arrays[name]).tobytes(), x.dtype, x.shape) for name in sorted(self._fixed))
             try:
-                graph, executable = self._converted(fixed)
+                graph, function = self._converted(fixed)
             except NotConstant as error:
                 if self._fixed >= error.inputs:
                     raise
                 self._fixed |= error.inputs
             else:
-                return self._results(*executable.run([arrays[graph.names[x]] for x in graph.inputs]))
+                return self._results(*function.run([arrays[graph.names[x]] for x in graph.inputs]))
 
-    def _convert(self, fixed: tuple[Any, ...]) -> tuple[ir.Graph, Executable]:
+    def _convert(self, fixed: tuple[Any, ...]) -> tuple[ir.Graph, GraphFunction]:
         constants = {name: np.frombuffer(data, dtype).reshape(shape) for name, data, dtype, shape in fixed}
         with blaming("Cannot use the model"):
             graph = convert(self._model, constants=constants)
-        return graph, Executable(graph, [np.array(x.data) for x in graph.parameters])
+        return graph, GraphFunction(graph, [np.array(x.data) for x in graph.parameters])
 
 
 class Backend(base.Backend):

@@ -23,13 +23,13 @@ from typing import Any
 import dask.config
 import distributed
 
-from voxelith.backends.cpu import default_threads
+from voxelith.backends.cpu.driver.linking import Progress
 from voxelith.errors import ClusterError
-from voxelith.inference.tiling.running import Runner
+from voxelith.inference.tiling.running import TileRunner
 from voxelith.inference.tiling.stage import Job, Store
 from voxelith.inference.tiling.workers import compute_tile
-from voxelith.runtime import Progress
 from voxelith.runtime.budget import Budget
+from voxelith.system.cores import default_threads
 from voxelith.volumes.arrays.boxes import Index
 from voxelith.volumes.arrays.scratch import Scratch
 
@@ -88,7 +88,7 @@ class Cluster:
         for address in (address for address, exists in self._ask_all(Path.exists, path).items() if not exists):
             raise _unseen(address, path)
 
-    def runner(self, job: Job, stores: Mapping[str, Store]) -> Runner:
+    def runner(self, job: Job, stores: Mapping[str, Store]) -> TileRunner:
         client, name = self._client, secrets.token_hex(16)
         with warnings.catch_warnings(action="ignore"):  # of a large task. Unlike scattered data, it survives a death.
             shared = client.submit(pickle.loads, pickle.dumps((job, stores)), key=f"job-{name}")

@@ -7,15 +7,16 @@ from itertools import product
 
 import numpy as np
 
+from voxelith.backends.cpu.driver.linking import Progress
 from voxelith.inference.tiling.costs import node_cycles
 from voxelith.inference.tiling.network import Network
 from voxelith.inference.tiling.parts import Part
 from voxelith.inference.tiling.stage import INPUT, RESULT, Store, TiledArray, TilingStage, WorkerState
 from voxelith.inference.tiling.totals import COMBINING_BYTES, Total
 from voxelith.ir import Graph, Value
-from voxelith.runtime import Progress
-from voxelith.runtime.devices import AnyPlan, CompileOptions
-from voxelith.runtime.family import packed_bytes, working_bytes
+from voxelith.plan.data import memory_of
+from voxelith.runtime.options import CompileOptions
+from voxelith.runtime.plan_cache import Runner
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.boxes import Box, Grid, Index, shape_of, whole
@@ -30,14 +31,14 @@ def array_name(network: Network, value: Value) -> str:
 
 class _Compiled(TilingStage):
     @abstractmethod
-    def plan(self, index: Index, threads: int) -> AnyPlan: ...
+    def tile_runner(self, index: Index, threads: int) -> Runner: ...
 
     def compute(self, index: Index, stores: Mapping[str, Store], worker: WorkerState, progress: Progress) -> None:
-        plan, pool = self.plan(index, worker.threads), worker.pool
-        with pool.arguments(plan.arguments) as buffers:
+        runner, pool = self.tile_runner(index, worker.threads), worker.pool
+        with pool.arguments(runner.plan.arguments) as buffers:
             sources = zip(self.sources, self.needs(index), buffers, strict=True)
             arguments = [stores[name].read(box, buffer) for name, box, buffer in sources]
-            results = plan.start(arguments, pool, progress, worker.timings)
+            results = runner.start(arguments, pool, progress, worker.timings)
 
         def write() -> None:
             for (name, blocks), result in zip(self.results.items(), results(), strict=True):
@@ -49,23 +50,25 @@ class _Compiled(TilingStage):
 class Whole(_Compiled):
     """The graph as it is, in one piece."""
 
-    def __init__(self, graph: Graph, constants: Sequence[Array], order: Sequence[int], method: CompileOptions) -> None:
+    def __init__(self, graph: Graph, constants: Sequence[Array], order: Sequence[int], options: CompileOptions) -> None:
         (y,), self._graph, self._constants, self._order = graph.outputs, graph, constants, order
         grid = Grid.regular(y.shape, y.shape)
-        super().__init__(graph.names[y], grid, [INPUT], {RESULT: TiledArray(grid, y.dtype)}, method)
+        super().__init__(graph.names[y], grid, [INPUT], {RESULT: TiledArray(grid, y.dtype)}, options)
 
     def needs(self, index: Index) -> list[Box]:
         return [whole(self._graph.inputs[0].shape)]
 
-    def plan(self, index: Index, threads: int) -> AnyPlan:
-        return self.family(threads).plan(self._graph, [self._order], self._constants)
+    def tile_runner(self, index: Index, threads: int) -> Runner:
+        return self.runner(self._graph, [self._order], self._constants, threads)
 
 
 class Tiles(_Compiled):
     """A part's root, which goes to the array `name` unless that is None, and each tile's shares of its totals."""
 
+    keeps_plans_on_disk = False  # Its shapes follow from the memory that happens to be free.
+
     def __init__(
-        self, part: Part, lengths: Sequence[int], name: str | None, order: Sequence[int], method: CompileOptions
+        self, part: Part, lengths: Sequence[int], name: str | None, order: Sequence[int], options: CompileOptions
     ) -> None:
         network, root = part.network, part.root
         self._part, self._stores_root = part, name is not None
@@ -78,7 +81,7 @@ class Tiles(_Compiled):
                 _shares_name(network, y): TiledArray(total.grid(tiles), share.dtype)
                 for y, share in zip(total.values, shares, strict=True)
             }
-        super().__init__(network.name(root), tiles, [array_name(network, x) for x in part.sources], results, method)
+        super().__init__(network.name(root), tiles, [array_name(network, x) for x in part.sources], results, options)
         self._orders = [order if x is network.input else None for x in part.sources]
         edges = {axis: np.array(tiles.edges[axis]) for axis in part.axes}
         self._traces = {axis: part.trace(axis, ends[:-1], ends[1:]) for axis, ends in edges.items()}
@@ -99,9 +102,9 @@ class Tiles(_Compiled):
         root, inputs = self._part.build(self._traces, index, self.tiles.box(index))
         return Graph([*[root] * self._stores_root, *(y for total in self.totals for y in total.shares(root))], inputs)
 
-    def plan(self, index: Index, threads: int) -> AnyPlan:
+    def tile_runner(self, index: Index, threads: int) -> Runner:
         constants = [self._part.network.constants[x] for x in self._part.constants]
-        return self.family(threads).plan(self.graph(index), self._orders, constants)
+        return self.runner(self.graph(index), self._orders, constants, threads)
 
     def measure(self, threads: int, thoroughly: bool) -> tuple[int, int]:
         """Working and packed bytes: of the largest tile, or `thoroughly` of those at the borders too."""
@@ -110,8 +113,8 @@ class Tiles(_Compiled):
             last = self.tiles.counts[axis] - 1
             largest = int(np.argmax(sum((stops - starts) / x.shape[a] for (x, a), (starts, stops) in trace.items())))
             axes[axis] = {0, largest, last} if thoroughly else {largest}
-        plans = [self.plan(index, threads) for index in product(*axes)]
-        return working_bytes(plans), packed_bytes(plans)
+        memory = memory_of((self.tile_runner(index, threads).plan for index in product(*axes)), overlaps=True)
+        return memory.total - memory.constants, memory.constants
 
 
 def _shares_name(network: Network, value: Value) -> str:

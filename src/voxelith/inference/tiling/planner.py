@@ -19,9 +19,10 @@ from voxelith.inference.tiling.parts import Part
 from voxelith.inference.tiling.stage import RESULT, Job, TiledArray, TilingStage, lifetimes
 from voxelith.ir import Graph, Value
 from voxelith.ops.elementwise import Elementwise
+from voxelith.plan.data import memory_of
 from voxelith.runtime.budget import Budget
-from voxelith.runtime.devices import CompileOptions
-from voxelith.runtime.family import Family, packed_bytes, working_bytes
+from voxelith.runtime.options import CompileOptions
+from voxelith.runtime.plan_cache import PlanCache
 from voxelith.shapes.dtypes import Array
 
 LEAST_WORKING_BYTES = 32 << 20  # In less, tiles would be nearly all halo.
@@ -41,7 +42,7 @@ class TilingLimits:
 
     budget: Budget
     threads: int
-    method: CompileOptions
+    options: CompileOptions
     input_order: tuple[int, ...]  # of its axes in storage
     scratch_free: float = math.inf
     input_is_at_hand: bool = False  # A run on all of it needs no copy.
@@ -51,7 +52,7 @@ class TilingLimits:
     workers: int = 1
     may_grow: bool = False  # More workers may join while it runs.
     host_bytes: int | None = None  # If the budget is a GPU's: the main memory for all that stays there.
-    family: Family | None = None  # that several jobs of one stage share
+    plans: PlanCache | None = None  # that several jobs of one stage share
 
     def rounds(self, tiles: Any) -> Any:
         """Return how many tiles the busiest worker can expect to compute, for a number of tiles or an array of them."""
@@ -69,12 +70,10 @@ class TilingLimits:
 
 def plan_exact(graph: Graph, constants: Sequence[Array], limits: TilingLimits) -> Job:
     """The graph is specialised. Its inputs are the volume, and then the constants."""
-    budget, whole = limits.budget, Whole(graph, constants, limits.input_order, limits.method)
-    whole.share(limits.family)
-    plans = [whole.plan((), limits.threads)]
-    whole.peak_bytes = (
-        working_bytes(plans, overlaps=False) + packed_bytes(plans) - limits.input_is_at_hand * nbytes(graph.inputs[0])
-    )
+    budget, whole = limits.budget, Whole(graph, constants, limits.input_order, limits.options)
+    whole.share(limits.plans)
+    memory = memory_of([whole.tile_runner((), limits.threads).plan])
+    whole.peak_bytes = memory.total - limits.input_is_at_hand * memory.arguments
     whole.work = 1
     in_one_piece = Job([graph], [whole], least_work=1, peak_bytes=whole.peak_bytes)
     if whole.peak_bytes <= budget.working and limits.workers == 1 and not limits.may_grow:
@@ -205,7 +204,7 @@ class _Planner:
         return min(measured, key=lambda tiles: tiles.peak_bytes)
 
     def _tiles(self, key: _Goal, part: Part, option: Option) -> Tiles:
-        return Tiles(part, option.lengths, key[1], self._setting.input_order, self._setting.method)
+        return Tiles(part, option.lengths, key[1], self._setting.input_order, self._setting.options)
 
     def _combinations(self, tiles: Tiles) -> list[Combination]:
         return [Combination(self._network, total, tiles) for total in tiles.totals]

@@ -6,16 +6,15 @@ from typing import TypeAlias
 
 import numpy as np
 
+from voxelith.backends.cpu.driver.linking import Progress, Timings
 from voxelith.errors import CancelledError
 from voxelith.inference.tiling.stage import RESULT, Job, Store, WorkerState, lifetimes, narrowed
 from voxelith.inference.tiling.stores import Filed, Held
-from voxelith.runtime import Progress
-from voxelith.runtime.memory import release_heap
-from voxelith.runtime.plan import Timings
+from voxelith.system.memory import release_heap
 from voxelith.volumes.arrays.boxes import Index
 
 # Runs some tiles of the stage with this number, and tells of the share that is done.
-Runner: TypeAlias = Callable[[int, Sequence[Index], Progress], None]
+TileRunner: TypeAlias = Callable[[int, Sequence[Index], Progress], None]
 
 
 def between_stages(job: Job, folder: Callable[[], Path]) -> dict[str, Store]:
@@ -23,10 +22,10 @@ def between_stages(job: Job, folder: Callable[[], Path]) -> dict[str, Store]:
     return {name: Held(b) if name in job.held else Filed(b, folder() / name) for name, b in arrays.items()}
 
 
-def in_this_process(job: Job, stores: Mapping[str, Store], threads: int, timings: Timings | None) -> Runner:
+def in_this_process(job: Job, stores: Mapping[str, Store], threads: int, timings: Timings | None) -> TileRunner:
     def run(number: int, tiles: Sequence[Index], progress: Progress) -> None:
         stage = job.stages[number]
-        worker = WorkerState(threads, timings, overlaps=stage.method.gpu is not None)
+        worker = WorkerState(threads, timings, overlaps=stage.options.gpu is not None)
         for done, index in enumerate(tiles):
             stage.compute(index, stores, worker, narrowed(progress, done / len(tiles), 1 / len(tiles)))
         worker.defer(None)
@@ -47,7 +46,9 @@ def pending(job: Job, stores: Mapping[str, Store]) -> list[list[Index]]:
     return found[::-1]
 
 
-def run_job(job: Job, stores: Mapping[str, Store], runner: Runner, progress: Callable[[float], object] | None) -> None:
+def run_job(
+    job: Job, stores: Mapping[str, Store], runner: TileRunner, progress: Callable[[float], object] | None
+) -> None:
     """`progress` cancels by returning False."""
     total, spans = sum(stage.work for stage in job.stages), lifetimes(job.stages)
 

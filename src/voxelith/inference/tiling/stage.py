@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from voxelith.runtime import MemoryPool, Progress
-from voxelith.runtime.devices import CompileOptions
-from voxelith.runtime.family import Family
-from voxelith.runtime.plan import Timings
+from voxelith.backends.cpu.driver.linking import Progress, Timings
+from voxelith.ir import Graph
+from voxelith.plan.tensor import Tensor
+from voxelith.runtime.compiling import PlanRequest
+from voxelith.runtime.options import CompileOptions
+from voxelith.runtime.plan_cache import PlanCache, Runner
+from voxelith.runtime.pool import MemoryPool
 from voxelith.shapes.dtypes import Array, DType
 from voxelith.volumes.arrays.boxes import Box, Grid, Index
 
@@ -60,7 +63,7 @@ class WorkerState:
     _waiting: Callable[[], None] | None = None
 
     def defer(self, finish: Callable[[], None] | None) -> None:
-        """Takes what is left to do once a run has started. If the session `overlaps`, that waits until the next one has
+        """Take what is left to do once a run has started. If the worker `overlaps`, that waits until the next one has
         started too, or until None is given: a GPU then computes while results leave it and inputs arrive.
         """
         if self.overlaps:
@@ -73,6 +76,7 @@ class TilingStage(ABC):
     """`peak_bytes` is what a tile needs, and `work` is in cycles, with what the tiles repeat."""
 
     computes_layers = True
+    keeps_plans_on_disk = True
 
     def __init__(
         self,
@@ -80,12 +84,12 @@ class TilingStage(ABC):
         tiles: Grid,
         sources: Sequence[str],
         results: Mapping[str, TiledArray],
-        method: CompileOptions | None = None,
+        options: CompileOptions | None = None,
     ) -> None:
         self.name, self.tiles, self.sources, self.results = name, tiles, list(sources), dict(results)
         self.peak_bytes, self.work = 0, 0.0
-        self.method = method or CompileOptions()
-        self._family: Family | None = None
+        self.options = options or CompileOptions(1)
+        self._plans: PlanCache | None = None
 
     @abstractmethod
     def needs(self, index: Index) -> Sequence[Box]:
@@ -94,21 +98,40 @@ class TilingStage(ABC):
     @abstractmethod
     def compute(self, index: Index, stores: Mapping[str, Store], worker: WorkerState, progress: Progress) -> None: ...
 
-    def family(self, threads: int) -> Family:
-        if not self._family or self._family.threads != threads:
-            self._family = Family(threads, self.method)
-        return self._family
+    def runner(
+        self, graph: Graph, orders: Sequence[Sequence[int] | None], constants: Sequence[Array], threads: int
+    ) -> Runner:
+        """Return the runner of a specialised graph. Its inputs are dense arrays in these axis orders, then constants.
 
-    def share(self, family: Family | None) -> None:
+        Kernels are compiled when they first run, so a plan that is only asked for its memory costs little.
+        """
+        self._plans = PlanCache() if self._plans is None else self._plans
+        options = self.options if self.options.gpu is not None else replace(self.options, threads=threads)
+        request = dense_request(self._plans, graph, orders, constants, options)
+        return self._plans.runner(request, uses_disk=self.keeps_plans_on_disk)
+
+    def share(self, plans: PlanCache | None) -> None:
         """Use plans and packed weights that outlive the job."""
-        self._family = family
+        self._plans = plans
 
     def release(self) -> None:
         """Forget the plans and the packed weights."""
-        self._family = None
+        self._plans = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_family": None}  # Machine code does not travel.
+        return vars(self) | {"_plans": None}  # Machine code does not travel.
+
+
+def dense_request(
+    plans: PlanCache,
+    graph: Graph,
+    orders: Sequence[Sequence[int] | None],
+    constants: Sequence[Array],
+    options: CompileOptions,
+) -> PlanRequest:
+    dense = Tensor.unaligned if options.gpu is None else Tensor.dense
+    arguments = [dense(x.shape, x.dtype, order) for x, order in zip(graph.inputs, orders, strict=False)]
+    return PlanRequest(graph, [*arguments, *map(plans.constant, constants)], options)
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ import numpy as np
 from voxelith.errors import OutputError, VolumeError
 from voxelith.inference.tiling.stage import Store, TiledArray
 from voxelith.ops.window import trailing
-from voxelith.runtime.memory import fresh_array
+from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import Array, DType, is_float
 from voxelith.system.files import predates_boot, write_whole
+from voxelith.system.memory import fresh_bytes
 from voxelith.volumes.arrays.boxes import Box, Grid, Index, common, shape_of, slices, whole, within
 from voxelith.volumes.arrays.pieces import Mapped, Sliceable, is_mapped, read_box, write_box
 from voxelith.volumes.arrays.scratch import writing_scratch
@@ -91,7 +92,8 @@ class Held(Store):
     @property
     def array(self) -> Array:
         if self._array is None:
-            self._array = fresh_array(shape_of(self._box), self._dtype)
+            like = Tensor.dense(shape_of(self._box), self._dtype)
+            self._array = like.over(fresh_bytes(like.nbytes))
         return self._array
 
     def read(self, box: Box, into: Array) -> Array:

@@ -11,15 +11,27 @@ from itertools import pairwise, product
 
 import numpy as np
 
+from voxelith.backends.cpu.driver.linking import Progress
 from voxelith.errors import OutOfMemoryError
 from voxelith.inference.tiling.costs import tile_lengths
 from voxelith.inference.tiling.planner import TilingLimits
-from voxelith.inference.tiling.stage import INPUT, RESULT, Job, Store, TiledArray, TilingStage, WorkerState, narrowed
+from voxelith.inference.tiling.stage import (
+    INPUT,
+    RESULT,
+    Job,
+    Store,
+    TiledArray,
+    TilingStage,
+    WorkerState,
+    dense_request,
+    narrowed,
+)
 from voxelith.ir import Graph, Value
-from voxelith.runtime import Progress
-from voxelith.runtime.devices import AnyPlan, CompileOptions
-from voxelith.runtime.family import Family, packed_bytes, working_bytes
-from voxelith.runtime.plan import Plan
+from voxelith.plan.data import memory_of
+from voxelith.runtime.cpu_runner import CpuRunner
+from voxelith.runtime.options import CompileOptions
+from voxelith.runtime.plan_cache import PlanCache, Runner
+from voxelith.runtime.pool import MemoryPool
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, Array, DType
 from voxelith.shapes.rounding import round_up
@@ -57,8 +69,8 @@ class Blending(TilingStage):
         chunks = (limits.result_chunks.get(axis, 1) for axis in range(2, len(shape)))
         self.cell = tuple(min(n * max(edge // n, 1), size) for n, size in zip(chunks, shape[2:], strict=True))
         self.places = [windows.along(axis, size) for axis, size in enumerate(shape[2:])]
-        super().__init__("windows", Grid(()), [INPUT], {}, limits.method)
-        self.share(limits.family)
+        super().__init__("windows", Grid(()), [INPUT], {}, limits.options)
+        self.share(limits.plans)
 
     def cut_into(self, lengths: Sequence[int]) -> None:
         (y,) = self._finishing(self.cell).outputs
@@ -69,14 +81,14 @@ class Blending(TilingStage):
         scores = Value(None, TensorType((1, self._classes, *cell), self._dtype))
         return Graph([self._finish(scores)], [scores])
 
-    def plans(self, threads: int) -> list[AnyPlan]:
-        return [self.family(threads).plan(graph, [None], constants) for graph, constants in self._models]
+    def runners(self, threads: int) -> list[Runner]:
+        return [self.runner(graph, [None], constants, threads) for graph, constants in self._models]
 
     def fixed_bytes(self, threads: int) -> int:
         """All but the cells: the networks; a window as it was read; its weights; and a cell's temporaries."""
-        x, plans, itemsize = self._models[0][0].inputs[0], self.plans(threads), self._dtype.itemsize
+        x, itemsize = self._models[0][0].inputs[0], self._dtype.itemsize
         own = 8 * math.prod(x.shape) + 8 * math.prod(x.shape[2:]) + 3 * self._classes * math.prod(self.cell) * itemsize
-        return working_bytes(plans) + packed_bytes(plans) + own
+        return memory_of((runner.plan for runner in self.runners(threads)), overlaps=True).total + own
 
     @property
     def voxel_bytes(self) -> int:
@@ -97,7 +109,7 @@ class Blending(TilingStage):
         axes = [self.touching(axis, cells) for axis, cells in enumerate(tile)]
         count, weights, result = math.prod(map(len, axes)), self._windows.weights(), stores[RESULT]
         sums: dict[Box, Array] = {}  # the classes' weighted scores, and then the weight
-        finishing = Family(worker.threads, CompileOptions())  # The sums are in main memory.
+        finishing = PlanCache()
 
         def blend(window: Box, cells: Sequence[Box], scores: Callable[[], Array], is_last: bool) -> None:
             in_parallel(partial(_add, sums, iter(cells), window, scores(), weights), worker.threads)
@@ -119,23 +131,24 @@ class Blending(TilingStage):
         self, window: Box, volume: Store, worker: WorkerState, progress: Progress, blend: Callable[..., None]
     ) -> None:
         """Each model on each mirror image. `blend` gets a function for the scores, and whether they are the last."""
-        plans, box = self.plans(worker.threads), (*whole(self.shape[:2]), *window)
-        dtype = np.result_type(*(plan.arguments[0].dtype for plan in plans))
+        runners, box = self.runners(worker.threads), (*whole(self.shape[:2]), *window)
+        dtype = np.result_type(*(runner.plan.arguments[0].dtype for runner in runners))
         x, inside = np.zeros(shape_of(box), dtype), common(box, whole(self.shape))
         x[slices(inside, box)] = volume.read(inside, x[slices(inside, box)])
-        runs = list(product(plans, self._windows.flips()))
-        for number, (plan, axes) in enumerate(runs):
-            with worker.pool.arguments(plan.arguments) as (buffer,):
+        runs = list(product(runners, self._windows.flips()))
+        for number, (runner, axes) in enumerate(runs):
+            with worker.pool.arguments(runner.plan.arguments) as (buffer,):
                 buffer[...] = np.flip(x, axes)
                 share = narrowed(progress, number / len(runs), 1 / len(runs))
-                scores = partial(_turned_back, plan.start([buffer], worker.pool, share, worker.timings), axes)
+                scores = partial(_turned_back, runner.start([buffer], worker.pool, share, worker.timings), axes)
             worker.defer(partial(blend, scores, number + 1 == len(runs)))
             del scores  # Its memory serves the next run.
 
-    def _reduce(self, sums: Array, finishing: Family) -> Array:
-        plan = finishing.plan(self._finishing(sums.shape[1:]), [None], [])
-        assert isinstance(plan, Plan)
-        return plan.run_small([(sums[:-1] / sums[-1])[None]])[0]
+    def _reduce(self, sums: Array, finishing: PlanCache) -> Array:
+        on_cpu = CompileOptions(threads=1)  # The sums are in main memory.
+        runner = finishing.runner(dense_request(finishing, self._finishing(sums.shape[1:]), [None], [], on_cpu))
+        assert isinstance(runner, CpuRunner)
+        return runner.start([(sums[:-1] / sums[-1])[None]], MemoryPool())()[0]
 
 
 def _turned_back(results: Callable[[], list[Array]], axes: tuple[int, ...]) -> Array:

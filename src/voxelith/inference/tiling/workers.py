@@ -5,8 +5,8 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 
-from voxelith.backends.cpu import default_threads
 from voxelith.inference.tiling.stage import Job, Store, WorkerState
+from voxelith.system.cores import default_threads
 from voxelith.system.forking import freed_by_forks
 from voxelith.volumes.arrays.boxes import Index
 

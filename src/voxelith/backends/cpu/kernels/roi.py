@@ -19,12 +19,12 @@ import numpy as np
 
 from voxelith.backends.common.folds import SUM, Fold
 from voxelith.backends.common.functions import floor
-from voxelith.backends.common.steps import Step
 from voxelith.backends.cpu.builder import Builder, Condition, Int, Pointer, Vector
+from voxelith.backends.cpu.kernels.copy import in_c_order
 from voxelith.backends.cpu.kernels.folds import Totals
 from voxelith.backends.cpu.kernels.scatter import Scattering, scatter_arguments
 from voxelith.backends.cpu.program import PlanBuilder
-from voxelith.backends.cpu.schedule import Arguments, Frame, KernelCall, Schedule, TensorArgument, lane_dtype
+from voxelith.backends.cpu.schedule import Arguments, KernelCall, Schedule, TensorArgument, lane_dtype
 from voxelith.ops.roi import Roi, RoiAlign, RoiPool, RoiSpread
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT64, INT64, Array, DType, arithmetic
@@ -53,7 +53,8 @@ def add_roi(program: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, 
 def add_roi_spread(
     program: PlanBuilder, op: RoiSpread, dy: Tensor, boxes: Tensor, winners: Tensor | None, dx: Tensor
 ) -> None:
-    """All but the boxes are in C order."""
+    """dx is in C order."""
+    dy, winners = in_c_order(program, dy), winners and in_c_order(program, winners)
     reading = _Reading.of(op.forward, len(dx.shape) - 2, arithmetic(dx.dtype))
     tasks, _, arguments, sections = scatter_arguments(dx, _BLOCK_ELEMENTS)
     arguments = {
@@ -75,13 +76,14 @@ def _geometry(op: Roi, shape: tuple[int, ...]) -> Arguments:
 def _add(
     program: PlanBuilder, op: Roi, launch: KernelCall, boxes: Tensor, shape: tuple[int, ...], outputs: int
 ) -> None:
-    def run(frame: Frame) -> None:
-        records = _records(op, frame.array(boxes), shape)
-        launch.run(frame, records=records, pitch=records.shape[1])
+    def check_boxes(boxes: Array, records: Array) -> None:
+        records[...] = _records(op, boxes, shape)
 
-    program.prepare(launch)
-    tensors = [boxes, *launch.tensors.values()]
-    program.steps.append(Step(op.name, tensors, launch.scratch_bytes, _CYCLES_PER_OUTPUT * outputs, run))
+    axes = len(shape) - 2
+    fields = 2 * sum(op.bins(axes)) if isinstance(op, RoiPool) else 3 * axes
+    records = Tensor.dense((boxes.shape[0], _TERMS + axes + fields), INT64)
+    program.add_python("check the boxes", check_boxes, {"boxes": boxes, "records": records})
+    program.add(op.name, launch.bind({"records": records, "pitch": records.shape[1]}), _CYCLES_PER_OUTPUT * outputs)
 
 
 def _records(op: Roi, given: Array, shape: tuple[int, ...]) -> Array:

@@ -43,12 +43,13 @@ def weights_as(program: PlanBuilder, w: Tensor, like: Tensor, is_tf32: bool = Fa
     if not w.is_constant:
         add_copy(program, w, like, (lambda x: rounded_to_tf32(x.astype(FLOAT32))) if is_tf32 else None)
         return like
-    if (key := (weights_as, w.place, like.strides, like.dtype, is_tf32)) not in program.packed:
+    if (whole := program.shared.get(key := (weights_as, w.place, like.strides, like.dtype, is_tf32))) is None:
         whole = Tensor.of(np.zeros(_span(like.shape, like.strides), like.dtype), like.dtype)
-        program.packed[key] = packed = whole.view(like.shape, like.strides)
         with np.errstate(all="ignore"):
-            packed.within()[...] = _array_in_tf32(w.within().astype(FLOAT32)) if is_tf32 else w.within()
-    return program.packed[key]
+            values = _array_in_tf32(w.within().astype(FLOAT32)) if is_tf32 else w.within()
+            whole.view(like.shape, like.strides).within()[...] = values
+        program.shared[key] = whole
+    return whole.view(like.shape, like.strides)
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum
 from functools import lru_cache
 from itertools import product
 from typing import Any
@@ -13,11 +14,11 @@ from voxelith.backends.cpu.kernels.conv.depthwise import Depthwise, depthwise_ti
 from voxelith.backends.cpu.kernels.conv.direct_channels import MOST_VOXELS, DirectChannels
 from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
 from voxelith.backends.cpu.kernels.conv.heads import MOST_CLASSES
-from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Layer
+from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, ConvSchedule, Extent, Layer
 from voxelith.backends.cpu.kernels.conv.product import channel_tiles, row_tiles
 from voxelith.backends.cpu.kernels.conv.transforms import IDENTITY, TRANSFORMS, Transform
 from voxelith.backends.cpu.kernels.conv.transposing_direct import RowsFromChannels, RowsToChannels
-from voxelith.backends.cpu.kernels.conv.winograd import WinogradSchedule
+from voxelith.backends.cpu.kernels.conv.winograd import LARGEST_WEIGHT, WinogradSchedule
 from voxelith.backends.cpu.kernels.conv.winograd_channels import MOST_TILES, WinogradChannels
 from voxelith.backends.cpu.kernels.conv.winograd_rows import LONGEST_HALO, WinogradRows
 from voxelith.backends.cpu.targets import Target
@@ -27,11 +28,20 @@ from voxelith.shapes.rounding import ceil_div
 # Filters on so few channels are usually exact by design: masks, counts, derivatives. Winograd would blur them.
 _MOST_EXACT_CHANNELS = 4
 
-# The price of each packed weight, in cycles: if it is packed on every run; and if it is kept, but the network's weights
-# are so many that their transforms would rival its activations in memory, and delay its first run.
-REPACKED, SCARCE = 12, 9
-_REPACKED_BY_KERNEL, LEAST_KERNEL_PACKED = 1.5, 1 << 13  # its price, and the fewest weights that repay compiling it
+# The price of each packed weight, in cycles, in a network whose weights are so many that their transforms would rival
+# its activations in memory, and delay its first run.
+_SCARCE_PRICE = 9
+# What it costs to pack one weight, in cycles. Tiles of filters for vectors along the width fill only part of a vector.
+_PACKING_CYCLES = {CHANNEL_AXIS: 1.5, WIDTH_AXIS: 4.0}
 _MOST_WINOGRAD_BYTES = 256 << 20  # of one layer's weights, which the transforms make up to eight times larger
+
+
+class Weights(Enum):
+    """What packed weights cost a layer, beyond reading them."""
+
+    KEPT = "They are packed once."
+    SCARCE = "They are packed once, but the network has so many that their memory counts."
+    VARYING = "They are packed on every run."
 
 
 @dataclass(frozen=True)
@@ -44,14 +54,14 @@ class Choice:
 
 @lru_cache(maxsize=1024)
 def choose(
-    target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, may_use_winograd: bool, weight_price: int
+    target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, may_use_winograd: bool, weights: Weights
 ) -> tuple[Choice, ...]:
     """One choice for each pair of layouts that some kernel reads and writes."""
     schedules = list(direct_schedules(target, dtype, layer))
     if may_use_winograd:
         winograds = winograd_schedules(target, dtype, layer, extent)
         schedules += (s for s in winograds if s.packed_weights * dtype.itemsize <= _MOST_WINOGRAD_BYTES)
-    cycles = {schedule: _total_cycles(schedule, extent, weight_price) for schedule in schedules}
+    cycles = {schedule: _total_cycles(schedule, extent, weights) for schedule in schedules}
     choices = []
     for axes in dict.fromkeys((s.source_axis, s.result_axis) for s in schedules):
         ranked = sorted((s for s in schedules if (s.source_axis, s.result_axis) == axes), key=cycles.__getitem__)
@@ -89,24 +99,24 @@ def _transforms(kernel: tuple[int, ...]) -> list[tuple[Transform, ...]]:
     return [transforms for transforms in options if set(transforms) != {IDENTITY}]
 
 
-def allows_winograd(layer: Layer, weights: Array | None) -> bool:
-    """Whether Winograd's rounding is acceptable. Weights that are not known yet are asked about again later."""
-    if layer.channels <= _MOST_EXACT_CHANNELS:
-        return False
-    if weights is None:
-        return True
-    # Whole numbers promise exact results, and a huge or non-finite weight would spoil every output of a tile.
+def suits_winograd(layer: Layer) -> bool:
+    return layer.channels > _MOST_EXACT_CHANNELS
+
+
+def weights_suit_winograd(weights: Array) -> bool:
+    """Tell whether Winograd's rounding is acceptable. The packing kernel asks the same of weights that vary."""
+    # Whole numbers promise exact results. The first filter is nearly always enough to find a fraction.
     has_fraction = any((each != np.rint(each)).any() for each in (weights[:1], weights))
-    return bool(has_fraction and weights.min() > -1e30 and weights.max() < 1e30)
+    return bool(has_fraction and weights.min() > -LARGEST_WEIGHT and weights.max() < LARGEST_WEIGHT)
 
 
-def _total_cycles(schedule: ConvSchedule, extent: Extent, weight_price: int) -> float:
+def packing_cycles(schedule: ConvSchedule) -> float:
+    return _PACKING_CYCLES[schedule.vector_axis] * schedule.packed_weights
+
+
+def _total_cycles(schedule: ConvSchedule, extent: Extent, weights: Weights) -> float:
     layer, itemsize = schedule.layer, schedule.dtype.itemsize
     per_window = layer.channels * math.prod(layer.stride) + layer.filters * math.prod(layer.phases)
     traffic = (schedule.packed_weights + extent.voxels * layer.groups * per_window) * itemsize
-    weights = layer.groups * layer.channels * layer.filters * layer.products
-    if weight_price == REPACKED and schedule.vector_axis == CHANNEL_AXIS and weights >= LEAST_KERNEL_PACKED:
-        packing = _REPACKED_BY_KERNEL * schedule.packed_weights
-    else:
-        packing = weight_price * schedule.packed_weights
-    return schedule.cycles(extent) + traffic / schedule.target.memory_bytes_per_cycle + packing
+    prices = {Weights.SCARCE: _SCARCE_PRICE * schedule.packed_weights, Weights.VARYING: packing_cycles(schedule)}
+    return schedule.cycles(extent) + traffic / schedule.target.memory_bytes_per_cycle + prices.get(weights, 0)

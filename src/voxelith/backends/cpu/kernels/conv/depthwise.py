@@ -22,7 +22,6 @@ from voxelith.backends.cpu.kernels.conv.product import LONGEST_CHAIN
 from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.backends.cpu.targets import Target
 from voxelith.plan.tensor import Tensor
-from voxelith.shapes.dtypes import Array
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 _RING_BYTES = 32 << 10  # within the first-level cache
@@ -44,8 +43,8 @@ class Depthwise(ConvSchedule):
     def describe(self) -> str:
         return "depthwise"
 
-    def pack(self, weights: Array) -> Array:
-        return weights
+    def packed_layout(self) -> None:
+        return None
 
     @property
     def packed_weights(self) -> int:

@@ -8,20 +8,24 @@ block's tiles take one part while its weights are in the cache.
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
-
-import numpy as np
 
 from voxelith.backends.cpu.builder import Builder, Int, Pointer, Variable
 from voxelith.backends.cpu.kernels.conv.costs import step_cycles
-from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Operands, each_run
-from voxelith.backends.cpu.kernels.conv.output import OutputStage, output_stage
-from voxelith.backends.cpu.kernels.conv.packing import pack_for_channels, packing_launch
+from voxelith.backends.cpu.kernels.conv.layer import (
+    CHANNEL_AXIS,
+    ConvSchedule,
+    Extent,
+    Operands,
+    PackedLayout,
+    each_run,
+)
+from voxelith.backends.cpu.kernels.conv.output import OutputStage, is_repairing, output_stage
 from voxelith.backends.cpu.kernels.conv.product import LONGEST_CHAIN, Accumulators, taps
 from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, aligned_zeros
-from voxelith.shapes.dtypes import INT64, Array
+from voxelith.shapes.dtypes import INT64
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 MOST_VOXELS = 8  # in a tile: each holds a general register
@@ -55,22 +59,13 @@ class DirectChannels(ConvSchedule):
         kind = "transposed" if self.layer.transposed else "matrix product" if self.layer.taps == 1 else "direct"
         return f"{kind}, channels last"
 
-    def pack(self, weights: Array) -> Array:
-        by_tap = self.layer.by_phase(weights).transpose(0, 1, 4, 5, 6, 3, 2)
-        return pack_for_channels(by_tap.reshape(*by_tap.shape[:2], -1, self.layer.filters), self.panel_width)
-
-    def packing(self, weights: Tensor) -> KernelCall:
-        layer, taps = self.layer, weights.shape[3:]
-        shape = [layer.groups, math.prod(layer.phases), self.panels, layer.taps, layer.channels * self.panel_width]
-        packed, places = Tensor.dense(shape, self.dtype), [0] * math.prod(taps)
-        # The taps' numbers, from 1 on, go through `by_phase` to show where it puts each.
-        numbers = replace(layer, groups=1).by_phase(1 + np.arange(len(places)).reshape(1, 1, 1, *taps))
-        for (phase, place), number in np.ndenumerate(numbers.reshape(shape[1], -1)):
-            if number:
-                places[number - 1] = phase * packed.strides[1] + place * packed.strides[3]
-        return packing_launch(
-            self.target, weights, packed, self.panel_width, places, (packed.strides[0], packed.strides[2])
-        )
+    def packed_layout(self) -> PackedLayout:
+        """The order is [group][phase][panel][place][channel][filter]."""
+        layer, per_filter = self.layer, self.layer.channels * self.layer.taps
+        by_phase = self.panels * self.panel_width * per_filter
+        by_group = math.prod(layer.phases) * by_phase
+        starts = [(phase * by_phase, place * layer.channels) for phase, place in layer.tap_places()]
+        return PackedLayout(layer.groups * by_group, self.panel_width, True, by_group, per_filter, 1, starts)
 
     @property
     def packed_weights(self) -> int:
@@ -175,7 +170,7 @@ class DirectChannels(ConvSchedule):
 
         with k.when(work.part.equals(0)):
             stage.forget()
-            with k.when(k.argument("repair") > 0):
+            with k.when(is_repairing(k)):
                 for _, _, offset in outputs():
                     with k.loop(0, filters, k.lanes) as f:
                         stage.note((o.y.pointer + offset + f).load(k.mask(0, filters - f)))

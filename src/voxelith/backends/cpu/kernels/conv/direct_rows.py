@@ -14,13 +14,20 @@ from typing import Any
 from voxelith.backends.cpu.builder import Builder, Index, Int, Pointer, Vector
 from voxelith.backends.cpu.kernels.conv.costs import row_step_cycles
 from voxelith.backends.cpu.kernels.conv.heads import classify
-from voxelith.backends.cpu.kernels.conv.layer import WIDTH_AXIS, ConvSchedule, Extent, Operands, RegisterTile, each_run
-from voxelith.backends.cpu.kernels.conv.output import OutputStage, output_stage
-from voxelith.backends.cpu.kernels.conv.packing import pack_for_rows
+from voxelith.backends.cpu.kernels.conv.layer import (
+    WIDTH_AXIS,
+    ConvSchedule,
+    Extent,
+    Operands,
+    PackedLayout,
+    RegisterTile,
+    each_run,
+)
+from voxelith.backends.cpu.kernels.conv.output import OutputStage, is_repairing, output_stage
 from voxelith.backends.cpu.kernels.conv.product import LONGEST_CHAIN, blocked_sum, filter_runs, taps
 from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.plan.tensor import Tensor
-from voxelith.shapes.dtypes import INT64, Array
+from voxelith.shapes.dtypes import INT64
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 _BLOCK_VECTORS, _ENOUGH_BLOCKS = 64, 128
@@ -48,9 +55,12 @@ class DirectRows(ConvSchedule):
     def describe(self) -> str:
         return "transposed" if self.layer.transposed else "matrix product" if self.layer.taps == 1 else "direct"
 
-    def pack(self, weights: Array) -> Array:
-        by_phase = self.layer.by_phase(weights)
-        return pack_for_rows(by_phase.reshape(*by_phase.shape[:3], -1), self.tile)
+    def packed_layout(self) -> PackedLayout:
+        """The order is [group][phase][tile][channel][place][filter]."""
+        layer, per_filter = self.layer, self.layer.channels * self.layer.taps
+        by_phase = layer.filters * per_filter
+        by_group, starts = math.prod(layer.phases) * by_phase, [(p * by_phase, i) for p, i in layer.tap_places()]
+        return PackedLayout(layer.groups * by_group, self.tile.scalars, False, by_group, per_filter, layer.taps, starts)
 
     @property
     def packed_weights(self) -> int:
@@ -180,7 +190,7 @@ class DirectRows(ConvSchedule):
             block = RowBlock(n, group, z, y, x, rows, (o.output[2] - x).min(most_columns))
             places, count = self._list_vectors(k, o, block)
             stage.forget()
-            with k.when(k.argument("repair") > 0), k.loops(layer.filters, count) as (f, i):
+            with k.when(is_repairing(k)), k.loops(layer.filters, count) as (f, i):
                 place = o.y.pointer + (o.y.offset(0, f) + places[_FIELDS * i + 1])
                 stage.note(place.load(k.mask(0, places[_FIELDS * i + 2])).astype(k.dtype))
             with k.when(stage.must_compute() & (count > 0)):

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from voxelith.backends.common.chains import Formula, formula_of
 from voxelith.backends.cpu.builder import Builder, Index, Vector
-from voxelith.backends.cpu.schedule import Frame
 from voxelith.ops.fused import Chain
 from voxelith.plan.tensor import Tensor
-from voxelith.shapes.dtypes import BOOL, Array, DType, arithmetic, is_float
+from voxelith.shapes.dtypes import BOOL, arithmetic, is_float
 
 _MOST_LINKS = 10
 
@@ -68,17 +67,3 @@ class BoundChain:
             return None
         stage = FusedChain(formula, list(operands)[data], tuple(tabled), tuple(whole))
         return BoundChain(stage, list(tabled.values()), list(whole.values()))
-
-    def table(self, frame: Frame, dtype: DType, lanes: int) -> Array:
-        """(samples or 1, operands, channels), with room for a whole vector at the last channel."""
-        samples, channels = max(t.shape[0] for t in self.tabled), self.tabled[0].shape[1]
-        table = np.zeros((samples, len(self.tabled), channels + lanes), dtype)
-        for index, operand in enumerate(self.tabled):
-            table[:, index, :channels] = frame.array(operand)
-        return table
-
-
-def table_arguments(side: str, table: Array, first_sample: int) -> Mapping[str, Array | int]:
-    by_sample = table[0].size if len(table) > 1 else 0
-    strides = {f"{side} strides[0]": by_sample, f"{side} strides[1]": table.shape[2]}
-    return {f"{side} table": table[first_sample if by_sample else 0 :], **strides}

@@ -8,21 +8,18 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar, TypeAlias
 
-import numpy as np
-
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Vector
 from voxelith.backends.cpu.kernels.conv.fused_chains import FusedChain
 from voxelith.backends.cpu.schedule import Arguments, KernelCall, Schedule, TensorArgument
 from voxelith.plan.tensor import Tensor
-from voxelith.shapes.dtypes import Array, DType
+from voxelith.shapes.dtypes import DType
 from voxelith.shapes.rounding import ceil_div, even_share
 
 CHANNEL_AXIS, WIDTH_AXIS = 1, 4
 
 InputStage: TypeAlias = Callable[[Vector, Condition | None], Vector]
 
-_TASKS_PER_THREAD = 32
-_NOMINAL_THREADS = 16
+TASKS_PER_THREAD = 32
 
 
 @dataclass(frozen=True)
@@ -42,6 +39,11 @@ class TransposedAxis:
 
     def places(self, phase: int) -> range:
         return range(ceil_div(phase + self.lead - self.taps + 1, self.stride), (phase + self.lead) // self.stride + 1)
+
+    def tap_place(self, tap: int) -> tuple[int, int]:
+        """Return the phase that uses this tap, and the place in the window that it multiplies."""
+        phase = (tap - self.lead) % self.stride
+        return phase, (phase + self.lead - tap) // self.stride
 
     def uses(self, phase: Int, place: Index) -> Condition:
         return (phase + self.lead - place * self.stride).within(self.taps)
@@ -88,17 +90,36 @@ class Layer:
         """A NaN among its sums reaches y and nothing else."""
         return not self.moments and not self.head and (self.epilogue is None or self.epilogue.formula.keeps_nan)
 
-    def by_phase(self, weights: Array) -> Array:
-        """(groups, filters, channels, *taps) as (groups, phases, filters, channels, *kernel)."""
+    def tap_places(self) -> list[tuple[int, int]]:
+        """Return for each tap of the weights, in C order, the phase that uses it and its place in the window."""
         if not self.transposed:
-            return weights[:, None]
-        result = np.zeros((self.groups, math.prod(self.phases), *weights.shape[1:3], *self.kernel), weights.dtype)
-        for index, phases in enumerate(product(*map(range, self.phases))):
-            pairs = list(zip(self.transposed, phases, strict=True))
-            taps = (slice((phase + axis.lead) % axis.stride, None, axis.stride) for axis, phase in pairs)
-            z, y, x = (slice(axis.places(phase).start, axis.places(phase).stop) for axis, phase in pairs)
-            result[:, index, :, :, z, y, x] = weights[:, :, :, *taps][..., ::-1, ::-1, ::-1]
-        return result
+            return [(0, place) for place in range(self.taps)]
+        found = [(0, 0)]
+        for axis in self.transposed:
+            more = [axis.tap_place(tap) for tap in range(axis.taps)]
+            found = [(p * axis.stride + q, i * axis.window + j) for (p, i), (q, j) in product(found, more)]
+        return found
+
+
+@dataclass(frozen=True)
+class PackedLayout:
+    """Where a kernel expects each weight.
+
+    A group's filters are cut into tiles, and the weights of a tile's filters lie side by side, in rows. A slot is a tap
+    of a direct kernel, or a product of Winograd's. In a tile of `size` filters from `first` on, filter f's weight is at
+
+        group × by_group + first × by_filter + offset + (row + channel × by_channel + column) × size + f - first
+
+    where (offset, row) are the slot's `starts`, and the column counts the taps that a Winograd kernel leaves direct.
+    """
+
+    elements: int
+    tile_size: int
+    pads_last_tile: bool  # If not, the tiles cover the filters exactly, and differ in size by one at most.
+    by_group: int
+    by_filter: int
+    by_channel: int
+    starts: Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -186,16 +207,12 @@ class ConvSchedule(Schedule):
     def describe(self) -> str: ...
 
     @abstractmethod
-    def pack(self, weights: Array) -> Array:
-        """(groups, filters, channels, *kernel) weights, in the form and order that the kernel reads them."""
-
-    def packing(self, weights: Tensor) -> KernelCall | None:
-        """A kernel that does as `pack`, into a tensor of its own, "packed"."""
-        return None
+    def packed_layout(self) -> PackedLayout | None:
+        """Return where the kernel expects each weight, or None if it reads them in C order as they are."""
 
     @abstractmethod
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> KernelCall:
-        """`threads` may change how the work is cut, but never a bit of the result. Tasks go group by group."""
+        """`threads` may change how the work is cut, but never a bit of y. Tasks go group by group."""
 
     @abstractmethod
     def cycles(self, extent: Extent) -> float:
@@ -212,11 +229,7 @@ class ConvSchedule(Schedule):
     @property
     @abstractmethod
     def packed_weights(self) -> int:
-        """About how many elements `pack` returns."""
-
-    def enough_tasks(self, threads: int) -> int:
-        """Moments are summed task by task, so their tasks cannot depend on the threads."""
-        return _TASKS_PER_THREAD * (_NOMINAL_THREADS if self.layer.moments else threads)
+        """About how many packed weights the kernel reads."""
 
     def arguments(self, extent: Extent, x: Tensor, y: Tensor) -> Arguments:
         """Those of `Operands`, and whether stores bypass the caches. For that each group must begin a vector."""
@@ -232,7 +245,7 @@ class ConvSchedule(Schedule):
     ) -> KernelCall:
         """Each group has this grid of blocks, and a task takes a run of them. See `each_run`."""
         blocks, groups = math.prod(grid), self.layer.groups
-        run = even_share(blocks, groups * blocks // self.enough_tasks(2 * threads))
+        run = even_share(blocks, groups * blocks // (2 * TASKS_PER_THREAD * threads))
         runs = ceil_div(blocks, run)
         return self.new_launch(groups * runs, {**arguments, "grid": grid, "runs": (runs, run, blocks)}, sections)
 

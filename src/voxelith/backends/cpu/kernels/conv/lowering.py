@@ -1,17 +1,18 @@
-"""From a convolution node to steps: choose a schedule, the stages that it takes on, and the layouts that it needs."""
+"""From a convolution node to launches: its schedule, the chains that it takes on, and the layouts that it needs."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from voxelith.backends.common.steps import Step
-from voxelith.backends.cpu.kernels.conv.choice import REPACKED, SCARCE, Choice, allows_winograd, choose
+from voxelith.backends.cpu.kernels.conv.choice import Choice, Weights, choose, suits_winograd, weights_suit_winograd
 from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
 from voxelith.backends.cpu.kernels.conv.fused_chains import BoundChain
 from voxelith.backends.cpu.kernels.conv.heads import MOST_CLASSES
+from voxelith.backends.cpu.kernels.conv.launches import ConvTensors, add_convolution
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, Extent, Layer, TransposedAxis
-from voxelith.backends.cpu.kernels.conv.step import ConvStep, ConvTensors
 from voxelith.backends.cpu.kernels.copy import add_copy
 from voxelith.backends.cpu.kernels.working_layout import working_tensor
 from voxelith.backends.cpu.program import PlanBuilder
@@ -23,6 +24,9 @@ from voxelith.shapes.rounding import ceil_div
 
 _MANY_WEIGHTS = 1 << 23
 _LEAST_MOMENT_VOXELS, _MOST_MOMENT_SAMPLES = 1 << 14, 64  # Each sample is then a launch.
+
+# Looking through a constant takes a pass over it, so the answer is kept for the plans of other shapes.
+_SUITED: WeakKeyDictionary[Tensor, dict[Hashable, bool]] = WeakKeyDictionary()
 
 
 class ConvLowering:
@@ -38,16 +42,18 @@ class ConvLowering:
         self._copy_cycles, dtype = program.traffic(x, x), arithmetic(y.dtype)
         self._layer, self._extent = as_layer(op, lift(x), w, lift(y))
         may_use_winograd = "direct" not in (program.algorithm, op.algorithm) and self._allows_winograd(w, dtype)
-        price = REPACKED if not w.is_constant else SCARCE if all_weights > _MANY_WEIGHTS else 0
-        self._choices = choose(program.target, dtype, self._layer, self._extent, may_use_winograd, price)
+        kept = Weights.SCARCE if all_weights > _MANY_WEIGHTS else Weights.KEPT
+        weights = kept if w.is_constant else Weights.VARYING
+        self._choices = choose(program.target, dtype, self._layer, self._extent, may_use_winograd, weights)
         self._node_axes = {CHANNEL_AXIS: 1, WIDTH_AXIS: self._rank - 1}
 
     def _allows_winograd(self, w: Tensor, dtype: DType) -> bool:
-        if not w.is_constant or not w.size:
-            return allows_winograd(self._layer, None)
-        if (key := (allows_winograd, w.place, self._layer.channels)) not in self._program.packed:
-            self._program.packed[key] = allows_winograd(self._layer, w.within().astype(dtype, copy=False))
-        return self._program.packed[key]
+        if not (is_suited := suits_winograd(self._layer)) or not w.is_constant or not w.size:
+            return is_suited
+        answers, key = _SUITED.setdefault(w.owner, {}), (w.offset, w.shape, w.strides, dtype)
+        if key not in answers:
+            answers[key] = weights_suit_winograd(w.within().astype(dtype, copy=False))
+        return answers[key]
 
     def regrets(self, result_regrets: Array) -> Array:
         """Those of the input, from those of the output."""
@@ -99,7 +105,7 @@ class ConvLowering:
             y = working_tensor(like, axis == CHANNEL_AXIS)
         return y if all(operand.is_laid_out_as(y) for operand in whole) else None
 
-    def add_steps(self, choice: Choice, tensors: ConvTensors, head: str | None = None) -> None:
+    def add_launches(self, choice: Choice, tensors: ConvTensors, head: str | None = None) -> None:
         program, x, axis = self._program, tensors.x, choice.best.source_axis
         source = x if _suits(x, axis) else working_tensor(x, axis == CHANNEL_AXIS and x.shape[1] > 1)
         add_copy(program, x, source)
@@ -112,19 +118,8 @@ class ConvLowering:
             head=head,
             result=tensors.y.dtype,
         )
-        best = replace(choice.best, layer=layer)
-        direct = best if choice.direct is choice.best else replace(choice.direct, layer=layer)
-        tensors = replace(tensors, x=lift(source), y=lift(tensors.y))
-        step = ConvStep(program, best, direct, self._extent, tensors)
-        parts = [
-            prologue and prologue.formula,
-            best.describe(),
-            epilogue and epilogue.formula,
-            layer.moments and "moments",
-            head,
-        ]
-        description, work = " + ".join(map(str, filter(None, parts))), best.multiply_adds(self._extent)
-        program.steps.append(Step(description, step.tensors, step.scratch_bytes, choice.cycles, step.run, work))
+        choice = replace(choice, best=replace(choice.best, layer=layer), direct=replace(choice.direct, layer=layer))
+        add_convolution(program, choice, self._extent, replace(tensors, x=lift(source), y=lift(tensors.y)))
 
     def _cycles(self, choice: Choice, result_regrets: Array) -> float:
         return choice.cycles + float(result_regrets[self._node_axes[choice.best.result_axis]])

@@ -17,6 +17,13 @@ from voxelith.backends.cpu.kernels.folds import across_lanes
 from voxelith.backends.cpu.schedule import section
 from voxelith.shapes.dtypes import FLOAT64
 
+_NOT_FINITE = 1  # The value of a layer's flag that asks for a repair.
+
+
+def is_repairing(k: Builder) -> Condition:
+    """Tell whether a direct kernel is in repair mode. Its `repair` argument is the layer's flag, or else a zero."""
+    return k.pointer("repair")[0].equals(_NOT_FINITE)
+
 
 @contextmanager
 def output_stage(
@@ -54,14 +61,14 @@ class OutputStage:
 
     def raise_flag(self) -> None:
         with self._k.when(self._noted.value.is_nan().any()):
-            self._k.pointer("flag")[0] = 1
+            self._k.pointer("flag")[0] = _NOT_FINITE
 
     def forget(self) -> None:
         self._noted.value = self._k.vector(0)
 
     def must_compute(self) -> Condition:
         """For a direct kernel that, in repair mode, has noted the present contents of its block."""
-        return self._k.argument("repair").equals(0) | self._noted.value.is_nan().any()
+        return ~is_repairing(self._k) | self._noted.value.is_nan().any()
 
     def finish(self, sample: Int, f: Index, value: Vector, whole: Sequence[Vector] = ()) -> Vector:
         """The layer's chain, for this filter of the group."""

@@ -1,130 +1,163 @@
-"""Puts weights into the form and order in which a kernel reads them.
+"""Kernels that put weights into the form and order in which a convolution's kernel reads them.
 
-NumPy can do so for every schedule, and has nothing to compile: it packs constants, once, and few weights. For many that
-change from run to run, the schedules with vectors along the filters also have a kernel. It gives the same, but for
-places that are never read.
+The same kernels serve constant weights, which they pack once, and weights that change from run to run. Every size and
+stride is an argument, so a whole network needs one kernel for its direct layers and one for each Winograd transform.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, reduce
+from itertools import product
 
-import numpy as np
-
-from voxelith.backends.cpu.builder import Builder, Variable
+from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
 from voxelith.backends.cpu.kernels.blocks import cut, each_block
 from voxelith.backends.cpu.kernels.conv.axis_passes import Rows, along
-from voxelith.backends.cpu.kernels.conv.layer import RegisterTile
-from voxelith.backends.cpu.kernels.conv.product import filter_runs
+from voxelith.backends.cpu.kernels.conv.layer import ConvSchedule, PackedLayout
 from voxelith.backends.cpu.kernels.conv.transforms import Transform
-from voxelith.backends.cpu.schedule import KernelCall, Schedule, TensorArgument, section
-from voxelith.backends.cpu.targets import Target
-from voxelith.plan.tensor import Tensor, aligned_zeros, odd_lines
-from voxelith.shapes.dtypes import FLOAT64, INT64, Array, DType
+from voxelith.backends.cpu.kernels.conv.winograd import LARGEST_WEIGHT, WEIGHTS_UNSUITED, WinogradSchedule
+from voxelith.backends.cpu.schedule import Arguments, KernelCall, Schedule, TensorArgument, section
+from voxelith.plan.tensor import Tensor, odd_lines
+from voxelith.shapes.dtypes import FLOAT64, INT64, DType
 from voxelith.shapes.rounding import ceil_div
 
-_ROW = 128  # elements that the kernel transforms together
 _TASK_CHANNELS = 64
-_TRANSFORMED_COLUMNS = 1024  # at a time in NumPy, so that the float64 copies stay small
+_TRANSFORMED_CHANNELS = 8  # Their vectors go through the transform together.
+_LEAST_WHOLE = float(1 << 23)  # Every float32 from here on is a whole number.
 
 
-def pack_for_rows(weights: Array, tile: RegisterTile) -> Array:
-    """(..., filters, steps) to (..., filters * steps), where each tile of filters is laid out step by step."""
-    *outer, filters, steps = weights.shape
-    pieces = [
-        weights[..., start:stop, :].reshape(*outer, (stop - start) // size, size, steps).swapaxes(-1, -2)
-        for start, stop, size in filter_runs(filters, tile)
-    ]
-    return np.concatenate([piece.reshape(*outer, math.prod(piece.shape[-3:])) for piece in pieces], axis=-1)
+def packing_call(schedule: ConvSchedule, layout: PackedLayout, weights: Tensor, packed: Tensor) -> KernelCall:
+    """Return the launch that packs (groups, filters, channels, z, y, x) weights.
 
-
-def pack_for_channels(weights: Array, width: int) -> Array:
-    """(..., steps, filters) to (..., panels, steps, width), with zeros for the filters that the last panel lacks."""
-    *outer, steps, filters = weights.shape
-    packed = aligned_zeros((*outer, ceil_div(filters, width), steps, width), weights.dtype)
-    for panel, start in enumerate(range(0, filters, width)):
-        packed[..., panel, :, : filters - start] = weights[..., start : start + width]
-    return packed
-
-
-def transform_weights(weights: Array, transforms: tuple[Transform, ...]) -> Array:
-    """Apply G along the leading axes, whose points become one axis; its last entry, for the baseline, sums the taps.
-
-    The arithmetic is in float64, so each weight is rounded only once.
-    """
-    g = _weight_matrix(transforms)
-    columns = weights.reshape(g.shape[1], -1)
-    result = aligned_zeros((len(g), columns.shape[1]), weights.dtype)
-    for start in range(0, columns.shape[1], _TRANSFORMED_COLUMNS):
-        some = slice(start, start + _TRANSFORMED_COLUMNS)
-        result[:, some] = g @ columns[:, some]
-    return result.reshape(len(g), *weights.shape[len(transforms) :])
-
-
-@cache
-def _weight_matrix(transforms: tuple[Transform, ...]) -> Array:
-    matrices: list[Array] = [np.array(transform.matrices[1], FLOAT64) for transform in transforms]
-    g = reduce(np.kron, matrices)
-    return np.vstack([g, np.ones(g.shape[1])])
-
-
-def packing_launch(
-    target: Target,
-    weights: Tensor,
-    packed: Tensor,
-    width: int,
-    places: Sequence[int],
-    strides: tuple[int, int],
-    transforms: tuple[Transform, ...] = (),
-) -> KernelCall:
-    """From (groups, filters, channels, z, y, x).
-
-    Each point's [channel][filter of a panel] begins at its place, plus the `strides` of groups and panels.
+    That of a Winograd schedule also needs a `flag`, which it raises if the weights do not suit Winograd's method.
     """
     groups, filters, channels, *kernel = weights.shape
-    schedule = Packing(target, packed.dtype, weights.dtype, width, tuple(kernel), transforms)
-    tasks, blocks = cut([groups, filters, channels], [1, width, _TASK_CHANNELS])
-    arguments = {"weights": weights, "packed": packed, "places": Tensor.of(places, INT64), "jumps": strides, **blocks}
-    return KernelCall(schedule, tasks, arguments, {"rows": len(places) * schedule.pitch * 8 // packed.dtype.itemsize})
+    tiles = ceil_div(filters, layout.tile_size)
+    tasks, blocks = cut([groups, tiles, channels], [1, 1, _TASK_CHANNELS])
+    arguments: Arguments = {
+        "weights": weights,
+        "packed": packed,
+        "filters": filters,
+        "tiles": (layout.tile_size, 0) if layout.pads_last_tile else divmod(filters, tiles),
+        "steps": (layout.by_group, layout.by_filter, layout.by_channel),
+        "starts": Tensor.of(layout.starts, INT64),
+        **blocks,
+    }
+    common = schedule.target, schedule.dtype, weights.dtype
+    if not isinstance(schedule, WinogradSchedule):
+        taps = [weights.slice([range(1)] * 3 + [range(i, i + 1) for i in tap]) for tap in product(*map(range, kernel))]
+        offsets = Tensor.of([tap.offset - weights.offset for tap in taps], INT64)
+        return KernelCall(TapPacking(*common), tasks, {**arguments, "taps": len(taps), "tap offsets": offsets})
+    packing = WinogradPacking(*common, schedule.transforms)
+    rows = schedule.products * packing.pitch * FLOAT64.itemsize // schedule.dtype.itemsize
+    columns = math.prod(kernel[len(schedule.transforms) :])
+    return KernelCall(packing, tasks, {**arguments, "columns": columns}, {"rows": rows})
+
+
+class _Task:
+    """One task's share, inside a kernel: one tile of one group's filters, and a run of their channels."""
+
+    def __init__(self, k: Builder, source: DType, group: Int, tile: Int, channels: tuple[Int, Int]) -> None:
+        self._k, self._group, self.channels = k, group, channels
+        self.weights = TensorArgument.argument(k, "weights", 6, source, k.dtype)
+        size, wider = k.argument_list("tiles", 2)
+        self._first_filter, self.size = tile * size + tile.min(wider), size + (tile < wider).as_int()
+        self._filters = (k.argument("filters") - self._first_filter).min(self.size)
+
+    def load(self, f: Int, channel: Int, offset: Index) -> Vector:
+        """Load a vector of the tile's filters from `f` on. Those that the layer does not have are zero."""
+        first = self.weights.at(self._group, self._first_filter + f, channel) + offset
+        return first.load(self._k.mask(0, self._filters - f), self.weights.strides[1])
+
+    def store(self, values: Vector, slot: Int, f: Int, channel: Int, column: Index = 0) -> None:
+        """Store such a vector where `PackedLayout` says."""
+        k, starts = self._k, self._k.pointer("starts")
+        by_group, by_filter, by_channel = k.argument_list("steps", 3)
+        tile: Pointer = k.pointer("packed") + (self._group * by_group + self._first_filter * by_filter)
+        row = starts[slot * 2 + 1] + channel * by_channel + column
+        (tile + (starts[slot * 2] + row * self.size + f)).store(values, k.mask(0, self.size - f))
+
+
+@contextmanager
+def _each_task(k: Builder, source: DType) -> Iterator[tuple[_Task, Condition]]:
+    """Emit the loop over tasks. It also tells whether this is the first task of the launch."""
+    with each_block(k, 3) as block:
+        group, tile, channel = block.starts
+        yield _Task(k, source, group, tile, (channel, channel + block.counts[2])), (group + tile + channel).equals(0)
 
 
 @dataclass(frozen=True)
-class Packing(Schedule):
+class TapPacking(Schedule):
+    """Moves the weights of a direct kernel, with a slot for each tap."""
+
     source: DType
-    width: int
-    kernel: tuple[int, ...]
+
+    def generate(self, k: Builder) -> None:
+        with (
+            _each_task(k, self.source) as (task, _),
+            k.loop(0, task.size, k.lanes) as f,
+            k.loop(*task.channels) as channel,
+            k.loop(k.argument("taps")) as tap,
+        ):
+            task.store(task.load(f, channel, k.pointer("tap offsets")[tap]), tap, f, channel)
+
+
+@dataclass(frozen=True)
+class WinogradPacking(Schedule):
+    """Applies G along the leading axes, with a slot for each point, and a last one for the sum of the taps.
+
+    The arithmetic is in float64, so each weight is rounded only once. The taps of an axis without a transform are
+    columns.
+    """
+
+    source: DType
     transforms: tuple[Transform, ...]
 
     @property
-    def _channels(self) -> int:
-        return max(_ROW // self.width, 1)
-
-    @property
     def pitch(self) -> int:
-        return odd_lines(self._channels * self.width, FLOAT64)
+        return odd_lines(_TRANSFORMED_CHANNELS * self.lanes, FLOAT64)
 
     def generate(self, k: Builder) -> None:
-        w, jumps = TensorArgument.argument(k, "weights", 6, self.source, self.dtype), k.argument_list("jumps", 2)
-        points = [t.points for t in self.transforms] or self.kernel
-        # Transforms are in float64, so that each weight is rounded only once.
-        rows = Rows.dense(section(k, "rows", FLOAT64 if self.transforms else self.dtype), points, self.pitch)
-        with each_block(k, 3) as block, k.loop(0, block.counts[2], self._channels) as done:
-            group, first_filter, channel = *block.starts[:2], block.starts[2] + done
-            count = (block.counts[2] - done).min(self._channels)
-            with k.loop(0, self.width, k.lanes) as f, k.loop(count) as c:
-                exist, total = k.mask(0, block.counts[1] - f), Variable(k.vector(0, FLOAT64))
-                with k.loops(*self.kernel) as tap:
-                    values = w.at(group, first_filter + f, channel + c, *tap).load(exist, w.strides[1])
-                    (rows.at(*tap) + (c * self.width + f)).store(values)
-                    total.value += values.astype(FLOAT64)
-                if self.transforms:  # The baseline's weights follow those of the points.
-                    (rows.first + (math.prod(points) * self.pitch + c * self.width + f)).store(total.value)
-            for axis, transform in enumerate(self.transforms):
-                if transform.points > 1:
-                    along(axis, transform.weigh, rows, rows, [*points[:axis], *self.kernel[axis:]], count * self.width)
-            panel = k.pointer("packed") + (group * jumps[0] + block.numbers[1] * jumps[1] + channel * self.width)
-            products = math.prod(points) + bool(self.transforms)
-            with k.loop(products) as point, k.loop(0, count * self.width, k.lanes) as column:
-                place = panel + (k.pointer("places")[point] + column)
-                place.store((rows.first + (point * self.pitch + column)).load())
+        points, taps = [t.points for t in self.transforms], [t.taps for t in self.transforms]
+        rows, baseline = Rows.dense(section(k, "rows", FLOAT64), points, self.pitch), math.prod(points)
+        with _each_task(k, self.source) as (task, is_first):
+            with k.when(is_first):
+                self._refuse_whole_numbers(k, task.weights)
+            with (
+                k.loop(*task.channels, _TRANSFORMED_CHANNELS) as channel,
+                k.loop(0, task.size, k.lanes) as f,
+                k.loop(k.argument("columns")) as column,
+            ):
+                count = (task.channels[1] - channel).min(_TRANSFORMED_CHANNELS)
+                with k.loop(count) as c:
+                    total, magnitude = Variable(k.vector(0, FLOAT64)), Variable(k.vector(0))
+                    with k.loops(*taps) as tap:
+                        values = task.load(f, channel + c, task.weights.offset(0, 0, 0, *[*tap, column][:3]))
+                        (rows.at(*tap) + c * k.lanes).store(values)
+                        total.value += values.astype(FLOAT64)
+                        magnitude.value += values.abs()
+                    (rows.first + (baseline * self.pitch + c * k.lanes)).store(total.value)
+                    with k.when((~(magnitude.value < LARGEST_WEIGHT)).any()):
+                        k.pointer("flag")[0] = WEIGHTS_UNSUITED
+                for axis, transform in enumerate(self.transforms):
+                    if transform.points > 1:
+                        along(axis, transform.weigh, rows, rows, [*points[:axis], *taps[axis:]], count * k.lanes)
+                with k.loops(baseline + 1, count) as (slot, c):
+                    task.store((rows.first + (slot * self.pitch + c * k.lanes)).load(), slot, f, channel + c, column)
+
+    def _refuse_whole_numbers(self, k: Builder, weights: TensorArgument) -> None:
+        """Raise the flag unless some weight has a fraction. With trained weights the first vector ends the search."""
+        groups, _, channels = k.argument_list("size", 3)
+        filters = k.argument("filters")
+        kernel: list[Index] = [*(t.taps for t in self.transforms), k.argument("columns")]
+        sizes = [filters.ceil_div(k.lanes), channels, *map(k.index, kernel[:3])]
+        index, fractions = Variable(k.index(0)), Variable(k.index(0))
+        with k.loop_while(lambda: fractions.value.equals(0) & (index.value < math.prod(sizes, start=groups))):
+            group, vector, *rest = index.value.digits(*sizes)
+            first = vector * k.lanes
+            values = weights.at(group, first, *rest).load(k.mask(0, filters - first), weights.strides[1]).abs()
+            is_rounded = ((values + _LEAST_WHOLE) - _LEAST_WHOLE - values).abs() > 0
+            fractions.value = (is_rounded & (values < _LEAST_WHOLE)).any().as_int()
+            index.value += 1
+        with k.when(fractions.value.equals(0)):
+            k.pointer("flag")[0] = WEIGHTS_UNSUITED

@@ -26,11 +26,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
-from voxelith.backends.cpu.kernels.conv.layer import ConvSchedule, Extent, InputStage, Operands
+from voxelith.backends.cpu.kernels.conv.layer import TASKS_PER_THREAD, ConvSchedule, Extent, InputStage, Operands
 from voxelith.backends.cpu.kernels.conv.output import OutputStage
 from voxelith.backends.cpu.kernels.conv.transforms import Transform
 from voxelith.backends.cpu.schedule import Arguments
 from voxelith.shapes.rounding import ceil_div, even_share
+
+LARGEST_WEIGHT = 1e30  # A larger one, or one that is not finite, would spoil every output of a tile.
+WEIGHTS_UNSUITED = 2  # The value of a layer's flag that asks the direct kernel for all of y, and not for a repair.
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class WinogradSchedule(ConvSchedule):
         """How many shares the tiles are cut into, for each of the other tasks; and the arguments of `pipeline`."""
         tiles = self.tile_count(extent)
         blocks = ceil_div(tiles, block)
-        share = block * even_share(blocks, blocks * other_tasks // self.enough_tasks(threads))
+        share = block * even_share(blocks, blocks * other_tasks // (TASKS_PER_THREAD * threads))
         tilings = {f"tiling {axis}": tiling for axis, tiling in enumerate(self._tilings(extent))}
         return ceil_div(tiles, share), {**tilings, "tiles": (block, share, tiles)}
 

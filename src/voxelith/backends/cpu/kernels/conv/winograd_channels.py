@@ -11,14 +11,12 @@ from itertools import product
 
 from voxelith.backends.cpu.builder import Builder, Index, Int, Pointer
 from voxelith.backends.cpu.kernels.conv.costs import spill_cycles, step_cycles
-from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, Extent, Operands
+from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, Extent, Operands, PackedLayout
 from voxelith.backends.cpu.kernels.conv.output import OutputStage, output_stage
-from voxelith.backends.cpu.kernels.conv.packing import pack_for_channels, packing_launch, transform_weights
 from voxelith.backends.cpu.kernels.conv.product import Accumulators
 from voxelith.backends.cpu.kernels.conv.winograd import TileCursor, WinogradSchedule
 from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, odd_lines
-from voxelith.shapes.dtypes import Array
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 MOST_TILES = 14  # in a micro-kernel
@@ -55,16 +53,11 @@ class WinogradChannels(WinogradSchedule):
     def describe(self) -> str:
         return super().describe() + ", channels last"
 
-    def pack(self, weights: Array) -> Array:
-        by_panel = pack_for_channels(weights.transpose(3, 4, 5, 0, 2, 1), self.panel_width)
-        return transform_weights(by_panel, self.transforms)
-
-    def packing(self, weights: Tensor) -> KernelCall:
-        panel, packed = self.layer.channels * self.panel_width, Tensor.dense([self.packed_weights], self.dtype)
-        places = range(0, packed.size, packed.size // self.products)
-        return packing_launch(
-            self.target, weights, packed, self.panel_width, places, (self.panels * panel, panel), self.transforms
-        )
+    def packed_layout(self) -> PackedLayout:
+        """The order is [product][group][panel][channel][filter]."""
+        layer, by_group = self.layer, self.panels * self.layer.channels * self.panel_width
+        starts = [(slot * layer.groups * by_group, 0) for slot in range(self.products)]
+        return PackedLayout(self.packed_weights, self.panel_width, True, by_group, layer.channels, 1, starts)
 
     @property
     def packed_weights(self) -> int:

@@ -11,14 +11,12 @@ from functools import partial
 
 from voxelith.backends.cpu.builder import Builder, Int, Variable
 from voxelith.backends.cpu.kernels.conv.costs import row_step_cycles, spill_cycles
-from voxelith.backends.cpu.kernels.conv.layer import WIDTH_AXIS, Extent, Operands
+from voxelith.backends.cpu.kernels.conv.layer import WIDTH_AXIS, Extent, Operands, PackedLayout
 from voxelith.backends.cpu.kernels.conv.output import OutputStage, output_stage
-from voxelith.backends.cpu.kernels.conv.packing import pack_for_rows, transform_weights
 from voxelith.backends.cpu.kernels.conv.product import Accumulators, filter_runs, taps
 from voxelith.backends.cpu.kernels.conv.winograd import TileCursor, WinogradSchedule
 from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, odd_lines
-from voxelith.shapes.dtypes import Array
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 LONGEST_HALO = 128
@@ -53,10 +51,13 @@ class WinogradRows(WinogradSchedule):
 
     vector_axis = WIDTH_AXIS
 
-    def pack(self, weights: Array) -> Array:
-        layer = self.layer
-        points = transform_weights(weights.transpose(3, 4, 0, 1, 2, 5), self.transforms)
-        return pack_for_rows(points.swapaxes(0, 1).reshape(layer.groups, self.products, layer.filters, -1), self.tile)
+    def packed_layout(self) -> PackedLayout:
+        """The order is [group][product][tile][channel][tap of the width][filter]."""
+        layer, columns = self.layer, self.layer.kernel[2]
+        per_filter = layer.channels * columns
+        starts = [(slot * layer.filters * per_filter, 0) for slot in range(self.products)]
+        by_group = self.packed_weights // layer.groups
+        return PackedLayout(self.packed_weights, self.tile.scalars, False, by_group, per_filter, columns, starts)
 
     @property
     def packed_weights(self) -> int:

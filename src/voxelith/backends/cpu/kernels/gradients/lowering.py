@@ -1,4 +1,4 @@
-"""From a weight gradient's node to steps: the cheapest kernel, its layout, and how its sum is shared among tasks."""
+"""From a weight gradient's node to launches: the cheapest kernel, its layout, and how its sum is shared among tasks."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,9 +8,8 @@ from itertools import product
 import numpy as np
 
 from voxelith.backends.common.folds import SUM
-from voxelith.backends.common.steps import Step
 from voxelith.backends.cpu.kernels.contraction import add_weight_gradient
-from voxelith.backends.cpu.kernels.conv.choice import allows_winograd
+from voxelith.backends.cpu.kernels.conv.choice import suits_winograd
 from voxelith.backends.cpu.kernels.conv.layer import Extent, Layer
 from voxelith.backends.cpu.kernels.conv.lowering import as_layer, lift
 from voxelith.backends.cpu.kernels.conv.product import channel_tiles
@@ -22,7 +21,6 @@ from voxelith.backends.cpu.kernels.gradients.parts import two_parts
 from voxelith.backends.cpu.kernels.reductions import add_reduction
 from voxelith.backends.cpu.kernels.working_layout import working_tensor
 from voxelith.backends.cpu.program import PlanBuilder
-from voxelith.backends.cpu.schedule import Frame
 from voxelith.backends.cpu.targets import Target
 from voxelith.ops.conv import Conv, WeightGradient
 from voxelith.plan.tensor import Tensor
@@ -49,7 +47,7 @@ class GradientLowering:
         share = 1.2 + 4 * layer.stride[2] / min(layer.filters, 64)
         self._options, self._axis = {width: share * work / program.target.lanes(dtype)}, width  # cycles, by axis
         if x.size and work >= max(_LEAST_MULTIPLY_ADDS, 1) and layer.taps <= _MOST_TAPS:
-            may_use_winograd = "direct" not in (program.algorithm, op.algorithm) and allows_winograd(layer, None)
+            may_use_winograd = "direct" not in (program.algorithm, op.algorithm) and suits_winograd(layer)
             self._schedule, self._cycles = _cheapest(program.target, dtype, layer, extent, may_use_winograd)
             self._axis = 1 if isinstance(self._schedule, ChannelGradient) else width
             self._options[self._axis] = self._cycles
@@ -63,7 +61,7 @@ class GradientLowering:
         ]
         return np.subtract(costs, min(costs))
 
-    def add_steps(self, x: Tensor, dy: Tensor, dw: Tensor, is_whole: bool = True) -> None:
+    def add_launches(self, x: Tensor, dy: Tensor, dw: Tensor, is_whole: bool = True) -> None:
         """dw is in C order."""
         program, layer, extent = self._program, self._layer, self._extent
 
@@ -77,27 +75,19 @@ class GradientLowering:
             terms = Tensor.dense([len(parts), *dw.shape], arithmetic(dw.dtype))
             for index, part in enumerate(parts):
                 term = terms.view(dw.shape, terms.strides[1:], index * dw.size)
-                GradientLowering(program, *part, term).add_steps(part.x, part.dy, term, is_whole=False)
+                GradientLowering(program, *part, term).add_launches(part.x, part.dy, term, is_whole=False)
             return add_reduction(program, SUM, terms, [0], dw.with_unit_axes(0))
         shares = _shares(self._schedule, layer, self._cycles)
         shape = [shares, layer.groups, layer.filters, layer.channels * layer.taps]
         whole = dw.view([1, *shape[1:]], Tensor.dense(shape, dw.dtype).strides)
         sums = whole if shares == 1 else Tensor.dense(shape, FLOAT64)
         schedule, operands = replace(self._schedule, sums=sums.dtype), (self._by_group(x), self._by_group(dy), sums)
-        launch = schedule.launch(extent, *operands)
-        # Winograd's form spreads what is not finite over all taps, so the direct one then takes its place.
-        direct = schedule.direct.launch(extent, *operands) if isinstance(schedule, ChannelGradient) else launch
-        program.prepare(launch)
-
-        def run(frame: Frame) -> None:
-            launch.run(frame, flag=(flag := np.zeros(1, np.int64)))
-            if flag[0]:
-                direct.run(frame, flag=flag)
-
-        scratch, work = max(launch.scratch_bytes, direct.scratch_bytes), schedule.multiply_adds(extent)
-        program.steps.append(
-            Step(schedule.describe(), operands, scratch, self._cycles, run, work * dw.size / layer.taps)
-        )
+        flag, work = program.new_flag(), schedule.multiply_adds(extent) * dw.size / layer.taps
+        program.add(schedule.describe(), schedule.launch(extent, *operands).bind({"flag": flag}), self._cycles, work)
+        if isinstance(schedule, ChannelGradient) and (direct := schedule.direct) != schedule:
+            # Winograd's form spreads what is not finite over all taps, so the direct one then takes its place.
+            with program.guarded(flag, is_raised=True):
+                program.add(direct.describe(), direct.launch(extent, *operands).bind({"flag": flag}), self._cycles)
         if sums is not whole:
             add_reduction(program, SUM, sums, [0], whole)
 

@@ -1,0 +1,88 @@
+"""The plans for one set of weights: the latest few in memory, and the CPU's also on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+from typing import TYPE_CHECKING, TypeAlias
+from weakref import WeakValueDictionary
+
+from voxelith.backends.cpu import jit
+from voxelith.backends.cuda import open_gpu
+from voxelith.plan.data import Plan
+from voxelith.plan.saving import load_plan, save_plan
+from voxelith.plan.tensor import Tensor
+from voxelith.runtime.cpu_runner import CpuRunner
+from voxelith.runtime.gpu_runner import GpuRunner
+from voxelith.runtime.options import CompileOptions
+from voxelith.shapes.dtypes import Array
+
+if TYPE_CHECKING:
+    from voxelith.runtime.compiling import PlanRequest
+
+Runner: TypeAlias = CpuRunner | GpuRunner
+
+_MOST_PLANS = 64
+
+
+class PlanCache:
+    """What its plans pack is shared among them, and lives as long as one that uses it.
+
+    It needs no lock: two threads may make the same plan, and either will do.
+    """
+
+    def __init__(self, most: int = _MOST_PLANS) -> None:
+        self._most = most
+        self._runners: dict[Hashable, Runner] = {}
+        self._given: dict[int, Tensor] = {}
+        self._shared: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
+
+    def __len__(self) -> int:
+        return len(self._runners)
+
+    def constant(self, array: Array) -> Tensor:
+        """Return the one tensor that stands for an array of weights, which must not change while the cache lives."""
+        return self._given.get(id(array)) or self._given.setdefault(id(array), Tensor.given(array))
+
+    def find(self, key: Hashable) -> Runner | None:
+        return self._runners.get(key)
+
+    def runner(self, request: PlanRequest, key: Hashable = None, uses_disk: bool = True) -> Runner:
+        """Return the runner of a request's plan. A caller that has a quicker `key` can `find` it under that."""
+        key = request.key() if key is None else key
+        name = request.name if uses_disk else lambda: None
+        return self.find(key) or self._add(key, request.options, name, lambda: request)
+
+    def named_runner(self, name: str, options: CompileOptions, request: Callable[[], PlanRequest]) -> Runner:
+        """Return the runner of a plan whose name says all that it depends on, but for the options.
+
+        If the plan is on disk, no request is made, so no model is opened and no compiler imported.
+        """
+        return self.find((name, options)) or self._add((name, options), options, lambda: name, cache(request))
+
+    def _add(
+        self,
+        key: Hashable,
+        options: CompileOptions,
+        name: Callable[[], str | None],
+        request: Callable[[], PlanRequest],
+    ) -> Runner:
+        compile_it = partial(_compile, request, self._shared)
+        if options.gpu is not None:
+            runner: Runner = GpuRunner(compile_it(), open_gpu(options.gpu))
+        elif (own := name()) is None:
+            runner = CpuRunner(compile_it(), jit.host_target())
+        else:
+            whole_name = f"{own} {options} {jit.settings(target := jit.host_target())}"
+            if plan := load_plan(whole_name, compile_it):
+                runner = CpuRunner(plan, target)
+            else:
+                runner = CpuRunner(compile_it(), target, on_linked=partial(save_plan, name=whole_name))
+        self._runners = dict([*list(self._runners.items())[1 - self._most :], (key, runner)])
+        return runner
+
+
+def _compile(request: Callable[[], PlanRequest], shared: WeakValueDictionary[Hashable, Tensor]) -> Plan:
+    from voxelith.runtime.compiling import compile_plan
+
+    return compile_plan(request(), shared)
