@@ -1,4 +1,4 @@
-"""Inference as users meet it: a conflict ends with what to do about it."""
+"""Infers a graph's types for users, and ends the message of a shape conflict with advice on what to do about it."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +12,7 @@ from voxelith.shapes import SizeSet, Solver, TensorType
 
 
 def infer_types(graph: Graph, given: Types, is_whole: bool = True) -> dict[Value, TensorType]:
-    """All that follows from the graph and from `given`, which may speak of any value.
+    """Return the type of every value, as far as it follows from the graph and the types `given` for any values.
 
     A graph that is not whole is still being built, so later nodes may ask more of its inputs.
     """
@@ -20,7 +20,7 @@ def infer_types(graph: Graph, given: Types, is_whole: bool = True) -> dict[Value
         return solve(graph, given, Solver())
     except ShapeError as error:
         lines = [str(error)]
-        with suppress(VoxelithError):  # Then no spatial size is the cause.
+        with suppress(VoxelithError):  # If the search for advice fails too, no spatial size is the cause.
             lines += list(_fixed_sizes(graph, given)) or _remedies(graph, given, is_whole)
         raise ShapeError("\n".join(lines)) from None
 
@@ -45,7 +45,7 @@ def _remedies(graph: Graph, given: Types, is_whole: bool) -> Iterator[str]:
         is_spatial[graph.inputs[0]] = [axis > 1 for axis in range(len(labels[graph.inputs[0]]))]
 
     def freed(x: Value) -> TensorType:
-        """Without the spatial sizes that the caller chose."""
+        """Return the input's type without the spatial sizes that the caller chose."""
         if (shape := actual[x].shape) is None:
             return actual[x]
         declared = (x.type.shape if x in given else None) or [None] * len(shape)
@@ -61,7 +61,7 @@ def _remedies(graph: Graph, given: Types, is_whole: bool) -> Iterator[str]:
 def _remedy(label: str, name: str, size: int, sizes: SizeSet, is_whole: bool) -> str:
     label = label.replace("axis", "size on axis")
     if not is_whole and sizes.period > 1 and 0 in sizes.remainders:
-        sizes = SizeSet(sizes.least, sizes.period)  # The skips that are still to come will need this.
+        sizes = SizeSet(sizes.least, sizes.period)  # The skip connections still to be built will need a multiple.
     steps = (f"{verb} it to {n}" for verb, n in (("crop", sizes.below(size)), ("pad", sizes.above(size))) if n)
     if not (choices := " or ".join(steps)):
         return f"No {label} of {name!r} suits the graph."

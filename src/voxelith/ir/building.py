@@ -22,7 +22,7 @@ def apply(op: Op, *inputs: Value, name: str | None = None, roles: Sequence[str] 
 
 
 def _in_context(node: Node) -> ShapeError | None:
-    """The same error, traced back to the inputs of the graph so far."""
+    """Return the node's shape error, traced back to the inputs of the graph so far, or None."""
     if any(x.node for x in node.inputs):
         try:
             with suppress(ArgumentError):

@@ -7,9 +7,10 @@ from typing import TypeAlias
 
 @dataclass(frozen=True)
 class Reach:
-    """Cell o along the output's `axis` reads from (step o + first) // divisor to (step o + last) // divisor.
+    """The cells that an op reads along one axis of an input, for each cell of its output.
 
-    Borders play no part: what lies beyond them counts as read.
+    Cell o along the output's `axis` reads from (step o + first) // divisor to (step o + last) // divisor. Borders play
+    no part: what lies beyond them counts as read.
     """
 
     axis: int
@@ -19,7 +20,7 @@ class Reach:
     divisor: int = 1
 
 
-# By the axis of the input. One that is not listed may be read from end to end.
+# The reach along each axis of an input. An axis that is not listed may be read from end to end.
 Footprint: TypeAlias = Mapping[int, Reach]
 
 

@@ -19,12 +19,13 @@ class Graph:
     def __init__(
         self, outputs: Sequence[Value], inputs: Sequence[Value] | None = None, turns: Sequence[Value] = ()
     ) -> None:
-        """`inputs` fixes their order, and may hold unused ones. The default is the order of first use.
+        """Collect the nodes that the outputs need.
 
-        `turns` has the outputs in the order in which they are computed, if that is another.
+        `inputs` fixes the order of the inputs, and may hold unused ones. The default is the order of first use. `turns`
+        lists the outputs in the order in which they are computed, if that differs from their own.
         """
         needed = list(_in_order(turns or outputs))
-        # First, so that pickle meets each node after its inputs, and never recurses along the graph.
+        # The nodes are set first, so that pickle meets each after its inputs, and never recurses along the graph.
         self.nodes = tuple(dict.fromkeys(value.node for value in needed if value.node))
         self.outputs = tuple(outputs)
         self.parameters = tuple(value for value in needed if value.is_parameter)
@@ -44,11 +45,11 @@ class Graph:
         return node.name or self.names[node.outputs[0]]
 
     def uses(self) -> Counter[Value]:
-        """How often each value is read, by a node or as an output."""
+        """Count how often each value is read, by a node or as an output."""
         return Counter([*(x for node in self.nodes for x in node.inputs), *self.outputs])
 
     def readers(self) -> dict[Value, list[Node | None]]:
-        """Of each value, once for each use. None is the graph's caller."""
+        """Return the nodes that read each value, once for each use. None stands for the graph's caller."""
         found: dict[Value, list[Node | None]] = {value: [] for value in self.names}
         for reader, values in [*((node, node.inputs) for node in self.nodes), (None, self.outputs)]:
             for value in values:
@@ -56,7 +57,7 @@ class Graph:
         return found
 
     def structure(self) -> Hashable:
-        """Equal for two graphs that compute the same from their inputs and parameters."""
+        """Return a key that is equal for two graphs that compute the same from their inputs and parameters."""
         numbers = {value: number for number, value in enumerate(self.names)}
         nodes = tuple((node.op, *map(numbers.get, node.inputs)) for node in self.nodes)
         types = tuple(x.type for x in self.inputs), tuple(x.type for x in self.parameters)
@@ -76,7 +77,7 @@ class Graph:
 
 
 def _in_order(outputs: Sequence[Value]) -> Iterator[Value]:
-    """Each value after those it is computed from: depth first, with no recursion."""
+    """Yield each value after those that it is computed from: depth first, with no recursion."""
     seen: set[Value] = set()
     stack = [(value, False) for value in reversed(outputs)]
     while stack:
@@ -90,7 +91,10 @@ def _in_order(outputs: Sequence[Value]) -> Iterator[Value]:
 
 
 def _name(values: Sequence[Value]) -> dict[Value, str]:
-    """Those without one are numbered by their kind. A layer that is applied again gives 'name', then 'name:2'."""
+    """Return a unique name for each value.
+
+    Values without a name are numbered by their kind. A layer that is applied again gives 'name', then 'name:2'.
+    """
     layers = {value.scope for value in values if value.scope}
     given = {value.name for value in values} | {layer.name for layer in layers}
     fresh: dict[str, Iterator[str]] = {}
@@ -100,7 +104,7 @@ def _name(values: Sequence[Value]) -> dict[Value, str]:
             fresh[stem] = (name for name in map(f"{stem}_{{}}".format, count()) if name not in given)
         return next(fresh[stem])
 
-    # In the order in which they run, which their parameters share.
+    # Layers are numbered in the order in which they run, and their parameters share their numbers.
     names: dict[Value | Scope, str] = {}
     results: Counter[Scope] = Counter()
     for value in sorted(values, key=lambda value: value.node is None):

@@ -12,9 +12,9 @@ Types: TypeAlias = Mapping[Value, TensorType]
 
 
 def solve(graph: Graph, given: Types, solver: Solver, declared: Types | None = None) -> dict[Value, TensorType]:
-    """All that follows from the graph and from `given`, which may speak of any value.
+    """Return the type of every value, as far as it follows from the graph and the types `given` for any values.
 
-    `declared` replaces what some inputs say of themselves.
+    `declared` replaces the types that some inputs were declared with.
     """
     operands = {value: Operand(name) for value, name in graph.names.items()}
     inputs = set(graph.inputs)

@@ -37,7 +37,7 @@ class Scope:
 
 class Initialiser(Protocol):
     def __call__(self, value: Value, types: Mapping[Value, TensorType], name: str, seed: int) -> Array | None:
-        """A parameter's first data, or None while `types` leaves that open."""
+        """Return a parameter's initial data, or None if `types` does not determine it yet."""
 
 
 @dataclass(eq=False, repr=False)
@@ -50,13 +50,13 @@ class Value:
     data: Array | None = None
     initialiser: Initialiser | None = None
     scope: Scope | None = None
-    role: str = ""  # in its scope
+    role: str = ""  # a parameter's name within its layer, such as "weight"
 
     @property
     def is_parameter(self) -> bool:
         return self.data is not None or self.initialiser is not None
 
-    # For gradients and expansions, which see only values whose types are fully known.
+    # `shape` and `dtype` serve gradients and expansions, which see only values whose types are fully known.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,7 +86,7 @@ class Node:
 
     @staticmethod
     def typed(op: Op, inputs: Sequence[Value], types: Sequence[TensorType], name: str | None = None) -> Node:
-        """A new node whose outputs' types are known already."""
+        """Return a new node whose outputs' types are known already."""
         node = Node(op, tuple(inputs), name)
         node.outputs = tuple(Value(None, known, node) for known in types)
         return node
@@ -103,7 +103,7 @@ def constant(data: Array, name: str | None = None) -> Value:
 
 Operands: TypeAlias = Sequence[Operand]
 Values: TypeAlias = Sequence[Value]
-# One for each input or output. None is zero, and so are those left off the end.
+# One gradient for each input or output. None stands for zero, as does an entry that is left off the end.
 Gradients: TypeAlias = Sequence[Value | None]
 
 
@@ -112,19 +112,19 @@ class Op(ABC):
     """What a node computes. An op is a hashable value, and its fields are the node's attributes.
 
     A primitive op has a gradient, and a kernel in each back end. Any other expands into primitive ones, and so gets
-    both. `expand` and the methods after it run once all shapes and dtypes are known.
+    both. `expand`, `gradient`, `footprints` and `multiply_adds` run once all shapes and dtypes are known.
     """
 
     name: ClassVar[str]
 
     @property
     def title(self) -> str:
-        """Its name in listings and messages."""
+        """The op's name in listings and messages."""
         return self.name
 
     @property
     def differentiated_whole(self) -> bool:
-        """It has a gradient of its own, which is cheaper than that of its expansion."""
+        """Whether the op has a gradient of its own, which is cheaper than that of its expansion."""
         return False
 
     @property
@@ -136,40 +136,46 @@ class Op(ABC):
         """State the relations between the operands' shapes and dtypes. This may run many times."""
 
     def settled(self, node: Node, s: Solver, operand_of: Callable[[Value], Operand]) -> tuple[Op, int]:
-        """The op whose relations hold, and how many of the inputs are its own. See `ops.sizes`."""
+        """Return the op with computed attributes filled in, and how many inputs are its own. See `ops.sizes`."""
         return self, len(node.inputs)
 
     @abstractmethod
     def reference(self, *inputs: Array) -> tuple[Array, ...]:
-        """The outputs, in plain NumPy: the oracle for every kernel. Their dtypes may be wider than the op's."""
+        """Compute the outputs in plain NumPy, as the oracle for kernels. Their dtypes may be wider than the op's."""
 
     def expand(self, node: Node) -> Values | None:
-        """The node's outputs, computed by simpler ops. None if this one is primitive."""
+        """Return the node's outputs as computed by simpler ops, or None if this op is primitive."""
         return None
 
     def gradient(self, node: Node, dy: Value, *later: Value | None) -> Gradients:
-        """The inputs' gradients from the outputs'. The caller sums each to its input's shape, and casts it."""
+        """Return the inputs' gradients, given the outputs'. The caller sums each to its input's shape, and casts it."""
         raise ArgumentError(f"{self.name} has no gradient.")
 
     def footprints(self, node: Node) -> Sequence[Footprint | None]:
-        """For the leading inputs, or None for one whose elements are not read. Later ones may be read anywhere."""
+        """Return the footprint in each input, or None for an input whose elements are not read.
+
+        Inputs that are left off the end may be read anywhere.
+        """
         return ()
 
     def multiply_adds(self, node: Node) -> int:
-        """Of the sums of products in its definition."""
+        """Count the multiply-adds in the sums of products that define the op."""
         return 0
 
     def __call__(self, *inputs: Any) -> Value:
-        """The first output of a new node."""
+        """Apply the op to the inputs, and return the new node's first output."""
         return infer_locally(Node.untyped(self, inputs)).outputs[0]
 
     def arguments(self, inputs: Sequence[str]) -> list[str]:
-        """For listings."""
+        """Return the op's arguments as a listing shows them: the inputs' names, then the attributes."""
         return [*inputs, *attributes(self)]
 
 
 def attributes(value: Any) -> Iterator[str]:
-    """The fields of a dataclass that differ from their defaults. One that has `attributes` itself gives those."""
+    """Yield "name=value" for each field of a dataclass that differs from its default.
+
+    A field whose value has an `attributes` method yields what that returns instead.
+    """
     for attribute in (attribute for attribute in fields(value) if attribute.repr):
         if hasattr(item := getattr(value, attribute.name), "attributes"):
             yield from item.attributes()
@@ -178,7 +184,7 @@ def attributes(value: Any) -> Iterator[str]:
 
 
 def _same(value: object, default: object) -> bool:
-    return type(value) is type(default) and value == default  # NumPy's float64 equals None.
+    return type(value) is type(default) and value == default  # NumPy's float64 dtype compares equal to None.
 
 
 _OpT = TypeVar("_OpT", bound=Op)
@@ -192,13 +198,13 @@ def register(op: type[_OpT]) -> type[_OpT]:
 
 
 def all_but(node: Node, mixed: Iterable[int] = ()) -> dict[int, Reach]:
-    """Of a first input that is mixed along some axes, and read in place along the others."""
+    """Return the footprint in a first input that is read in place along all but the `mixed` axes."""
     rank = len(node.inputs[0].shape)
     return in_place(set(range(rank)) - {axis % rank for axis in mixed})
 
 
 class LocalSolver(Solver):
-    """It knows of each value only what the value's own type says."""
+    """A solver that knows of each value only what the value's own type says."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,8 +1,8 @@
-"""Which input sizes a graph accepts.
+"""Finds which input sizes a graph accepts.
 
-Every unknown size gets a name, and what the solver cannot decide is then a list of conditions on those. An op may also
-branch on a size: a slice is clamped, and a size of 1 broadcasts. Then the solver follows one value of one name, and
-notes for which others it would have branched alike, until every size has been covered.
+Every unknown size gets a name, and what the solver cannot decide is then a list of conditions on those names. An op may
+also branch on a size: a slice is clamped, and a size of 1 broadcasts. Then the solver follows a sample value of one
+name, and notes for which other values it would have branched alike, until every size has been covered.
 """
 
 from collections.abc import Mapping
@@ -28,7 +28,11 @@ _MOST_SIZES, _MOST_PATHS = 1 << 18, 100
 
 @dataclass(frozen=True)
 class AxisSizes:
-    """`size` is in named sizes, and shows which axes are tied together. `sizes` is None if it follows from others."""
+    """The valid sizes of one axis of an input.
+
+    `size` is an expression in named sizes, which shows which axes are tied together. `sizes` is None if the axis
+    follows from others.
+    """
 
     label: str
     size: Dim
@@ -41,14 +45,17 @@ class AxisSizes:
 
 @dataclass(frozen=True)
 class ValidSizes:
-    """A size outside its set never runs. If `exact`, every combination of the others does."""
+    """The valid sizes of each axis of each input.
+
+    A size outside its set never runs. If `exact`, every combination of sizes from the sets does.
+    """
 
     axes: dict[Value, tuple[AxisSizes, ...] | None]  # None for an unknown rank
     exact: bool
 
 
 def valid_sizes(graph: Graph, types: Types, given: Mapping[Value, TensorType] = {}) -> ValidSizes:
-    """For inputs of these types, in place of their own. `given` fixes sizes of other values."""
+    """Return the valid sizes if the inputs have these `types`, not their own. `given` fixes sizes of other values."""
     ranked = solve(graph, given, Solver(), types)
     named = {x: _named(graph.names[x], types[x], ranked[x]) for x in graph.inputs}
     found = solve(graph, given, base := Solver(), named)
@@ -71,12 +78,12 @@ def valid_sizes(graph: Graph, types: Types, given: Mapping[Value, TensorType] = 
 
 
 def label_axes(graph: Graph, types: Types) -> dict[Value, list[str]]:
-    """Each axis of each input is called after what the first spatial op to meet it takes it for."""
+    """Return a label, such as "depth", for each axis of each input. The first spatial op to meet an axis decides."""
     blank = {x: _named(graph.names[x], TensorType(), types[x]) for x in graph.inputs}
     sizes: Any = {x: known.shape or () for x, known in blank.items()}
     labels: dict[Dim, str] = {}
     samples: dict[Symbol, int] = {}
-    for _ in range(2):  # A size that is cropped first gets through only with a sample.
+    for _ in range(2):  # An axis that is cropped before any spatial op reaches one only with a sample size.
         solver = Solver(samples)
         with suppress(ShapeError):
             solve(graph, {}, solver, blank)
@@ -97,7 +104,7 @@ def _completed(labels: list[str | None]) -> list[str]:
 
 
 def _named(name: str, own: TensorType, ranked: TensorType) -> TensorType:
-    """With the rank of `ranked`, and a name for each size that `own` leaves unknown."""
+    """Return a type with the rank of `ranked`, and a name for each size that `own` leaves unknown."""
     if ranked.shape is None:
         return ranked
     sizes = enumerate(own.shape or [None] * len(ranked.shape))
@@ -105,13 +112,13 @@ def _named(name: str, own: TensorType, ranked: TensorType) -> TensorType:
 
 
 def _search(graph: Graph, types: Types, given: Types, base: Solver, symbol: Symbol) -> tuple[SizeSet, bool]:
-    """The sizes that nothing rules out, and whether all were covered."""
+    """Return the values of `symbol` that nothing rules out, and whether the search covered all values."""
 
     def on_symbol(solver: Solver) -> list[Condition]:
         return [condition for condition in solver.conditions if condition.surplus.symbols() == {symbol}]
 
     required, accepted = on_symbol(base), SizeSet()
-    paths: list[tuple[list[Condition], list[Condition]]] = []  # what each assumed, and what it then needs
+    paths: list[tuple[list[Condition], list[Condition]]] = []  # what each branch assumed, and what it then needs
     while len(paths) < _MOST_PATHS:
         start, period = horizon([*required, *(c for path in paths for side in path for c in side)])
         if (count := start + 2 * period) > _MOST_SIZES:
