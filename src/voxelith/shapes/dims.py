@@ -27,7 +27,7 @@ Atom: TypeAlias = Symbol | Floor
 
 
 class Envelope(NamedTuple):
-    """An expression lies from `low` to `high` above the sum of each symbol times its slope."""
+    """Linear bounds: an expression lies from `low` to `high` above the sum of each symbol times its slope."""
 
     slopes: Mapping[Symbol, Fraction]
     low: Fraction
@@ -36,7 +36,7 @@ class Envelope(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Dim:
-    """constant + the sum of coefficient * atom, in one normal form, so that `==` compares expressions."""
+    """A size as constant + the sum of coefficient * atom, in one normal form, so that `==` compares expressions."""
 
     constant: int = 0
     terms: frozenset[tuple[Atom, int]] = frozenset()
@@ -66,12 +66,12 @@ class Dim:
 
     @property
     def length(self) -> int:
-        """In atoms, those inside others included."""
+        """The number of atoms in the expression, counting those inside others."""
         return sum(1 + (atom.numerator.length if isinstance(atom, Floor) else 0) for atom, _ in self.terms)
 
     @property
     def period(self) -> int:
-        """Along steps of this much in a symbol, the expression is linear."""
+        """A period of the floor divisions: along steps of this size in a symbol, the expression is linear."""
         return math.lcm(*(a.divisor * a.numerator.period for a, _ in self.terms if isinstance(a, Floor)))
 
     @cached_property
@@ -89,7 +89,7 @@ class Dim:
         return Envelope(slopes, low, high)
 
     def evaluate(self, value_of: Callable[[Symbol], Any]) -> Any:
-        """On anything that has integers' arithmetic."""
+        """Evaluate the expression. A symbol's value may be anything with integer arithmetic, such as an array."""
         total = self.constant
         for atom, coefficient in self.terms:
             part = atom.numerator.evaluate(value_of) // atom.divisor if isinstance(atom, Floor) else value_of(atom)
@@ -108,7 +108,7 @@ class Dim:
         return parts[0] if len(parts) == 1 else Dim.total(parts)
 
     def solve_for(self, symbol: Symbol) -> Dim | None:
-        """The expression for `symbol` that makes this one zero, where a single one does."""
+        """Return the expression for `symbol` that makes this expression zero, or None if it cannot be isolated."""
         if not (coefficient := dict(self.terms).get(symbol, 0)):
             return None
         rest = Dim(self.constant, self.terms - {(symbol, coefficient)})
@@ -117,13 +117,13 @@ class Dim:
         return _collect(-rest.constant // coefficient, ((atom, -c // coefficient) for atom, c in rest.terms))
 
     def factors(self) -> tuple[Dim, Dim]:
-        """The greatest number that divides every part of it, and the rest."""
+        """Return the greatest common divisor of the constant and the coefficients, and the expression divided by it."""
         common = math.gcd(self.constant, *(coefficient for _, coefficient in self.terms)) or 1
         return Dim(common), self // common
 
     @property
     def is_never_zero(self) -> bool:
-        """By divisibility alone, as 2 d + 1 is."""
+        """Whether divisibility alone shows that the expression is never zero, as for 2 d + 1."""
         step = math.gcd(*(coefficient for _, coefficient in self.terms))
         return bool(self.constant % step if step else self.constant)
 

@@ -48,12 +48,15 @@ def is_half(dtype: DType) -> bool:
 
 
 def arithmetic(dtype: DType) -> DType:
-    """What is computed in: float16 and bfloat16 are only stored."""
+    """Return the dtype that arithmetic on this one is done in. float16 and bfloat16 are only storage formats."""
     return FLOAT32 if is_half(dtype) else dtype
 
 
 def promote(operands: Iterable[DType | Number], fractional: bool = False) -> DType:
-    """`fractional` is for an op that makes fractions of whole numbers, which is as if a Python float took part."""
+    """Return the dtype that the operands combine to.
+
+    `fractional` is for an op that makes fractions of whole numbers. It acts as if a Python float took part.
+    """
     listed: list[DType | Number] = [*operands, 0.5 if fractional else False]
     kind = max(map(_kind, listed))
     arrays = {x for x in listed if isinstance(x, np.dtype) and _kind(x) == kind}
@@ -66,7 +69,7 @@ def promote(operands: Iterable[DType | Number], fractional: bool = False) -> DTy
 
 
 def extremes(dtype: DType) -> tuple[Number, Number]:
-    """The values below and above all others."""
+    """Return the dtype's lowest and highest values, which for floats are the infinities."""
     if is_float(dtype):
         return -np.inf, np.inf
     return (False, True) if dtype == BOOL else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
@@ -75,7 +78,7 @@ def extremes(dtype: DType) -> tuple[Number, Number]:
 def lowest_finite(dtype: DType) -> Number:
     if not is_float(dtype):
         return extremes(dtype)[0]
-    # Its bits are one less than those of minus infinity.
+    # As an integer, the lowest finite float's bit pattern is one less than that of minus infinity.
     return float((np.array([-np.inf], dtype).view(f"u{dtype.itemsize}") - 1).view(dtype)[0])
 
 

@@ -16,14 +16,14 @@ from voxelith.errors import ShapeError
 from voxelith.shapes.dims import Dim, Symbol
 from voxelith.shapes.facts import Facts, Origin
 
-# Words a conflict between two numbers, following the rule's name: "needs 3 channels, but 'image' has 2".
+# A function that describes a conflict of two sizes, after the rule's name: "needs 3 channels, but 'image' has 2".
 Complaint: TypeAlias = Callable[[Dim, Dim], str]
 
-_LONGEST_EXPRESSION = 24  # atoms. A longer one stays undetermined, which bounds the work for each node.
+_LONGEST_EXPRESSION = 24  # in atoms. A longer expression stays undetermined, which bounds the work for each node.
 
 
 class Condition(NamedTuple):
-    """`surplus` is at least zero, or if `exact`, zero."""
+    """The condition that `surplus` is at least zero or, if `exact`, that it is zero."""
 
     surplus: Dim
     exact: bool = False
@@ -34,7 +34,7 @@ class _Rule:
     name: str
     state: Callable[[], None]
     is_queued: bool = False
-    # What its latest run left undecided: conditions, and whether there is more that no condition can express.
+    # What the rule's latest run left undecided: conditions, and whether there is more that no condition can express.
     conditions: list[Condition] = field(default_factory=list)
     is_open: bool = False
 
@@ -44,10 +44,13 @@ class _EarlierRulesFirst(Exception):
 
 
 class Equations:
-    """`samples` are named sizes that are never solved for. Where a rule branches on them, it follows their values."""
+    """A system of rules, which is solved as they are added.
+
+    `samples` gives values to named sizes that are never solved for. A rule that branches on one follows its value.
+    """
 
     def __init__(self, samples: Mapping[Symbol, int] = {}) -> None:
-        self.assumptions: list[Condition] = []  # what those branches took for granted
+        self.assumptions: list[Condition] = []  # the conditions under which the branches on samples go as they did
         self._samples, self._facts, self._numbers = samples, Facts(), count()
         self._rules: list[_Rule] = []
         self._queue: list[int] = []
@@ -57,7 +60,7 @@ class Equations:
         self._stand_ins: dict[Hashable, Dim] = {}
 
     def add(self, name: str, rule: Callable[[], None]) -> None:
-        """Solve with one more rule. `name` opens its error messages and is the origin of what it determines."""
+        """Add a rule and solve again. `name` opens its error messages and is the origin of what it determines."""
         self._rules.append(_Rule(name, rule))
         self._enqueue(len(self._rules) - 1)
         while self._queue:
@@ -68,7 +71,7 @@ class Equations:
 
     @property
     def conditions(self) -> list[Condition]:
-        """All that the unknowns must still satisfy, if `is_complete`, and else some of it."""
+        """The conditions that the unknowns must still satisfy. There may be more, unless `is_complete`."""
         return list(dict.fromkeys(condition for rule in self._rules for condition in rule.conditions))
 
     @property
@@ -89,7 +92,7 @@ class Equations:
             self._conflict(left, right, complaint)
         unknowns = difference.symbols()
         if difference.length <= _LONGEST_EXPRESSION:
-            # A name never gives way to a nameless size, in which no answer could be written.
+            # A named size is never replaced by a nameless one, in which no answer could be written.
             candidates = {symbol for symbol in unknowns if not isinstance(symbol, str)} or unknowns
             for symbol in sorted(sorted(candidates - self._samples.keys(), key=str), key=self._worth_keeping):
                 if (value := difference.solve_for(symbol)) is not None:
@@ -97,7 +100,8 @@ class Equations:
                     if not self._facts.learn(symbol, value, Origin(self._rule.name, source)):
                         self._conflict(left, right, complaint)
                     return self._wake(symbol)
-        # Rounding lets a few values through. What they agree on is known, and two such equations may leave one.
+        # With floor division, a few values may solve the equation. What they all agree on is known, and two such
+        # equations may leave a single value.
         symbol, *others = unknowns
         if (
             not others
@@ -127,13 +131,13 @@ class Equations:
     # What rules ask
 
     def known(self, size: Dim) -> int | None:
-        """The number that `size` stands for, or None for now."""
+        """Return the number that `size` stands for, or None if it is not known yet."""
         resolved = self.resolve(size)
         self._sleep(resolved.symbols())
         return self._facts.number(resolved)
 
     def holds(self, surplus: Dim | int) -> bool | None:
-        """Whether `surplus` ≥ 0, or None for now."""
+        """Tell whether `surplus` ≥ 0, or return None if that is not known yet."""
         resolved = self.resolve(Dim.of(surplus))
         if not resolved.terms:
             return resolved.constant >= 0
@@ -155,11 +159,14 @@ class Equations:
         return False if False in answers else None if None in answers else True
 
     def leave_open(self) -> Any:
-        """The rule has more to say once more is known. This gives None, the answer for now."""
+        """Note that the current rule has more to state once more is known. Return None, which means "not known yet"."""
         self._rule.is_open = True
 
     def stand_in(self, key: Hashable) -> Dim:
-        """For a number, perhaps a negative one, that the rule cannot work out yet. It is the same in each run."""
+        """Return a symbol for a number, perhaps a negative one, that the current rule cannot work out yet.
+
+        The same key gives the same symbol in each run of the rule.
+        """
         self.leave_open()
         if (self._current, key) not in self._stand_ins:
             self._facts.allow_negative(symbol := next(self._numbers))
@@ -173,7 +180,11 @@ class Equations:
         return self._rules[self._current]
 
     def _worth_keeping(self, symbol: Symbol) -> tuple[bool, int, int]:
-        """Answers should be in the user's names. And as in union-find, the symbol with less on it gives way."""
+        """Return a sort key that puts first the symbol to eliminate.
+
+        The user's names are kept, so that answers are written in them. Otherwise, as in union-find, the symbol that
+        less depends on is eliminated.
+        """
         if isinstance(symbol, str):
             return True, 0, -self._names.setdefault(symbol, len(self._names))
         return False, self._facts.dependants(symbol) + len(self._sleepers.get(symbol, ())), -symbol
@@ -198,7 +209,10 @@ class Equations:
             heapq.heappush(self._queue, index)
 
     def _defer_to_earlier_rules(self) -> None:
-        """Stated in a graph's order, each size is solved once. Against it, all later ones are rewritten each time."""
+        """Put the current rule back in the queue, and interrupt it, if an earlier rule is waiting.
+
+        When rules run in the graph's order, each size is solved once. Otherwise each solution rewrites all later sizes.
+        """
         if self._queue and self._queue[0] < self._current:
             self._enqueue(self._current)
             raise _EarlierRulesFirst

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from voxelith.shapes.dims import Dim, Symbol
 
 _MOST_CHOICES = 1024
-_LONGEST_TRAIL = 8  # steps in a message
+_LONGEST_TRAIL = 8  # the most changes of a size that a message lists
 
 
 class Origin(NamedTuple):
@@ -24,17 +24,17 @@ class Origin(NamedTuple):
 
 class Facts:
     def __init__(self) -> None:
-        self._values: dict[Symbol, Dim] = {}  # in unsolved symbols only
+        self._values: dict[Symbol, Dim] = {}  # each expressed in unsolved symbols only
         self._dependants: dict[Symbol, set[Symbol]] = defaultdict(set)
-        self._least: dict[Symbol, float] = {}  # 0 by default
-        self._choices: dict[Symbol, NDArray[Any]] = {}  # where only a few values are left
+        self._least: dict[Symbol, float] = {}  # lower bounds, which are 0 by default
+        self._choices: dict[Symbol, NDArray[Any]] = {}  # the possible values, where only a few are left
         self._origins: dict[Symbol, Origin] = {}
 
     def resolve(self, size: Dim) -> Dim:
         return size.substitute(self._values)
 
     def number(self, resolved: Dim) -> int | None:
-        """What it comes to, if that is the same for every value that its symbols can have."""
+        """Return the expression's value if that is the same for every value that its symbols can have, or None."""
         if (
             resolved.terms
             and self._choices
@@ -46,7 +46,10 @@ class Facts:
         return resolved.value
 
     def narrow(self, symbol: Symbol, difference: Dim) -> list[int] | None:
-        """The values of its one symbol for which `difference` is zero. None if they are many, or this is no news."""
+        """Narrow `symbol`, the only one in `difference`, to the values that make that zero, and return those values.
+
+        Return None if they are many, or if they were known already.
+        """
         slopes, low, high = difference.envelope
         if (old := self._choices.get(symbol)) is not None:
             choices = old
@@ -64,7 +67,7 @@ class Facts:
         return len(self._dependants.get(symbol, ()))
 
     def learn(self, symbol: Symbol, value: Dim, origin: Origin) -> bool:
-        """False, with nothing learned, if some size would be negative."""
+        """Record the symbol's value. Return False, and record nothing, if that would make some size negative."""
         new = {other: self._values[other].substitute({symbol: value}) for other in self._dependants.get(symbol, ())}
         new[symbol] = value
         if any(not size.terms and size.constant < 0 <= self._least.get(other, 0) for other, size in new.items()):
@@ -80,7 +83,7 @@ class Facts:
         self._least[symbol] = -math.inf
 
     def require(self, surplus: Dim) -> None:
-        """Draws a bound from `surplus` ≥ 0, if it grows with a single symbol."""
+        """Record the lower bound that follows from `surplus` ≥ 0, if `surplus` grows with a single symbol."""
         slopes, _, high = surplus.envelope
         if len(slopes) == 1:
             ((symbol, slope),) = slopes.items()
@@ -88,7 +91,7 @@ class Facts:
                 self._least[symbol] = max(self._least.get(symbol, 0), math.ceil(-high / slope))
 
     def proves(self, surplus: Dim) -> bool:
-        """That `surplus` ≥ 0, from the bounds."""
+        """Tell whether the symbols' lower bounds prove that `surplus` ≥ 0."""
         slopes, low, _ = surplus.envelope
         rising = {symbol: slope for symbol, slope in slopes.items() if slope}
         if any(slope < 0 or self._least.get(symbol, 0) < 0 for symbol, slope in rising.items()):
@@ -96,7 +99,7 @@ class Facts:
         return low + sum(slope * self._least.get(symbol, 0) for symbol, slope in rising.items()) > -1
 
     def explain(self, size: Dim) -> list[tuple[int, str]]:
-        """(number, its story) for the number that `size` stands for, and for the one that this was computed from."""
+        """Return (number, where it came from) for the number that `size` was computed from, and for its own."""
         trail = list(self._trail(size))[::-1]
         if not trail or (first := trail[0][0]) is None:
             return []
@@ -113,7 +116,7 @@ class Facts:
         return stories
 
     def _trail(self, size: Dim) -> Iterator[tuple[int | None, Origin]]:
-        """Backwards from a size that is one symbol's, for as long as each came from one other."""
+        """Yield values and origins backwards from a size that equals one symbol, while each came from one other."""
         seen: set[Symbol] = set()
         source: Dim | None = size
         while source is not None and len(symbols := source.symbols()) == 1 and not symbols <= seen:

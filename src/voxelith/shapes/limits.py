@@ -5,7 +5,7 @@ from voxelith.errors import ShapeError
 MOST_AXES = 64  # as in NumPy
 LONGEST_AXIS = 2**48  # Kernels' 64-bit index arithmetic cannot overflow on a few of these.
 MOST_ELEMENTS = 2**56  # No memory holds more, and below it no offset in bytes overflows.
-MOST_NODES = 100_000  # as built or read. Gradients and expansions may add to them.
+MOST_NODES = 100_000  # in a graph as it is built or read. Gradients and expansions may add more.
 
 
 def check_rank(subject: str, rank: int) -> None:

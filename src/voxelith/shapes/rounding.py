@@ -10,5 +10,5 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def even_share(size: int, most: int) -> int:
-    """The piece that cuts `size` into the fewest pieces of at most `most`, as evenly as can be."""
+    """Return the piece size that cuts `size` most evenly into the fewest pieces of at most `most`."""
     return ceil_div(size, ceil_div(size, max(most, 1))) if size else 1

@@ -1,4 +1,4 @@
-"""Sets of sizes: a few of any kind, and from some size on a pattern that repeats."""
+"""Sets of sizes that consist of a few exceptions and, from some size on, a pattern that repeats."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from voxelith.shapes.equations import Condition
 
-_MOST_RUNS = 6  # in a description
+_MOST_RUNS = 6  # the most sizes or ranges of sizes that a description lists
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class SizeSet:
 
     @staticmethod
     def of(members: NDArray[np.bool_], period: int) -> SizeSet:
-        """From whether each size is in it, counting from 0. The last `period` of them repeat for ever."""
+        """Return the set of the sizes n for which `members[n]` is true. The last `period` entries repeat for ever."""
         tail, sizes = members[-period:], np.arange(len(members))
         divisors = (n for n in range(1, period + 1) if period % n == 0)
         period = next(n for n in divisors if np.array_equal(tail, np.roll(tail, n)))
@@ -46,12 +46,12 @@ class SizeSet:
         return size in self.others or (size >= self.least and size % self.period in self.remainders)
 
     def below(self, size: int) -> int | None:
-        """The greatest that is at most `size`."""
+        """Return the greatest member that is at most `size`, or None."""
         regular = (size - (size - remainder) % self.period for remainder in self.remainders)
         return max([*(n for n in regular if n >= self.least), *(n for n in self.others if n <= size)], default=None)
 
     def above(self, size: int) -> int | None:
-        """The least that is at least `size`."""
+        """Return the least member that is at least `size`, or None."""
         start = max(size, self.least)
         regular = (start + (remainder - start) % self.period for remainder in self.remainders)
         return min([*regular, *(n for n in self.others if n >= size)], default=None)
@@ -77,11 +77,11 @@ class SizeSet:
 
 
 def horizon(conditions: Iterable[Condition]) -> tuple[int, int]:
-    """For conditions on one symbol: a size from which on their truth repeats, and its period."""
+    """Return a size from which on the truth of these conditions on one symbol repeats, and its period."""
     start, period = 1, 1
     for surplus, _ in conditions:
         slopes, low, high = surplus.envelope
-        if slope := sum(slopes.values()):  # Far enough out, its sign is the slope's.
+        if slope := sum(slopes.values()):  # Far enough out, the surplus has the sign of its slope.
             start = max(start, math.floor(max(-low / slope, -high / slope)) + 1)
         else:
             period = math.lcm(period, surplus.period)
@@ -89,7 +89,7 @@ def horizon(conditions: Iterable[Condition]) -> tuple[int, int]:
 
 
 def satisfying(conditions: Iterable[Condition], count: int) -> NDArray[np.bool_]:
-    """Which of the first `count` sizes meet all of these conditions on one symbol."""
+    """Return a mask of the positive sizes below `count` that meet all of these conditions on one symbol."""
     members = np.arange(count) > 0
     for surplus, exact in conditions:
         slopes, low, high = surplus.envelope

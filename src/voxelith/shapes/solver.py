@@ -65,13 +65,13 @@ class Solver(Equations):
             self.has_dtype(x, known[0])
 
     def dtypes(self, *operands: Operand) -> list[DType] | None:
-        """The operands' dtypes, or None for now."""
+        """Return the operands' dtypes, or None if they are not all known yet."""
         self._sleep(x for x in operands if x.dtype is None)
         known = [x.dtype for x in operands if x.dtype is not None]
         return known if len(known) == len(operands) else None
 
     def gives_dtype(self, y: Operand, inputs: Sequence[Operand], rule: Callable[[list[DType]], DType]) -> None:
-        """The rule may raise a DTypeError, whose message follows this one's name."""
+        """State that y's dtype is `rule` of the inputs' dtypes. A DTypeError from `rule` gets the node's name."""
         if (known := self.dtypes(*inputs)) is not None:
             try:
                 dtype = rule(known)
@@ -80,13 +80,13 @@ class Solver(Equations):
             self.has_dtype(y, dtype)
 
     def gives_floats(self, y: Operand, *inputs: Operand) -> None:
-        """For an op that makes fractions of whole numbers. Weights and data suggest each other's dtype."""
+        """State that y has the float dtype that the inputs promote to. Weights and data suggest each other's dtype."""
         self.gives_dtype(y, inputs, partial(promote, fractional=True))
         if any(x.dtype is None for x in inputs):
             self.suggest_dtype(*inputs, y)
 
     def suggest_dtype(self, *operands: Operand) -> None:
-        """Promotion would allow several dtypes, but one that nothing has stated takes that of the first float."""
+        """Give each operand whose dtype is unknown that of the first float, although promotion would allow others."""
         floats = [x.dtype for x in operands if x.dtype is not None and is_float(x.dtype)]
         for x in operands:
             if x.dtype is None and floats:
@@ -94,11 +94,11 @@ class Solver(Equations):
         self._sleep(x for x in operands if x.dtype is None)
 
     def rank(self, x: Operand) -> int | None:
-        """None for now."""
+        """Return the rank of x, or None if it is not known yet."""
         return self.same_rank(x)
 
     def axes(self, x: Operand, axes: Iterable[int], added: int = 0) -> list[int]:
-        """Counted from the first of x's axes, and of `added` more. They must exist, and differ."""
+        """Return the axes as numbers from 0, for a tensor with `added` more axes than x. They must exist and differ."""
         rank, given = len(x.shape) + added, list(axes)
         for axis in given:
             if not -rank <= axis < rank:
@@ -108,7 +108,7 @@ class Solver(Equations):
         return [axis % rank for axis in given]
 
     def product(self, sizes: Iterable[Dim]) -> Dim | None:
-        """None for now, while two factors are unknown."""
+        """Return the product of the sizes, or None while two or more of them are unknown."""
         factors = [(size, self.known(size)) for size in sizes]
         constant = math.prod(number for _, number in factors if number is not None)
         unknown = [size for size, number in factors if number is None]
@@ -117,11 +117,14 @@ class Solver(Equations):
         return unknown[0] * constant if len(unknown) == 1 else self.leave_open()
 
     def fixed(self, size: Dim) -> Dim:
-        """The number if it is known. A message then traces what is computed from it through the other operand."""
+        """Return the size as a plain number if it is known.
+
+        An error message then traces a size that is computed from this one and another through the other alone.
+        """
         return size if (number := self.known(size)) is None else Dim(number)
 
     def label(self, size: Dim, name: str) -> None:
-        """What to call, in advice, the named size that `size` comes from. The first to say so counts."""
+        """Say what advice should call the named size that `size` comes from. The first label counts."""
         if len(symbols := self.resolve(size).symbols()) == 1:
             self.labels.setdefault(symbols.pop(), name)
 
@@ -132,7 +135,10 @@ class Solver(Equations):
                 self.gives(y, axis, Dim.of(size))
 
     def broadcast(self, shapes: Sequence[tuple[Operand, Sequence[Dim]]], later_axes: int = 0) -> list[Dim | None]:
-        """Shapes are aligned at their ends, and a size of 1 stretches to any other. The operands may have more axes."""
+        """Return the shape that these broadcast to: they are aligned at their ends, and a size of 1 stretches.
+
+        The operands have `later_axes` more axes after these, which matters only to error messages.
+        """
         return [
             self._stretch(axis - later_axes, [(x, shape[axis]) for x, shape in shapes if len(shape) >= -axis])
             for axis in range(-max(len(shape) for _, shape in shapes), 0)
@@ -165,7 +171,7 @@ class Solver(Equations):
         self._defer_to_earlier_rules()
 
     def same_rank(self, *operands: Operand) -> int | None:
-        """The operands' common rank, or None for now."""
+        """State that the operands have one rank. Return it, or None if it is not known yet."""
         ranks = [(x, len(x.dims)) for x in operands if x.dims is not None]
         if not ranks:
             self._sleep(operands)
@@ -183,7 +189,7 @@ class Solver(Equations):
             self.gives(y, axis, x[axis])
 
     def gives(self, y: Operand, axis: int, size: Dim) -> None:
-        """The relation between a size of an output and an expression in the inputs' sizes."""
+        """State that the output y has this size, an expression in the inputs' sizes, on an axis."""
         self.equal(size, y[axis], lambda a, b: f"gives {y} a size of {a} on axis {axis}, but that must be {b}")
 
     def agree(self, what: str, first: tuple[Operand, Dim], second: tuple[Operand, Dim]) -> None:
@@ -191,7 +197,7 @@ class Solver(Equations):
         self.equal(left, right, lambda a, b: f"needs equal {what}, but {x} has {a} and {y} has {b}")
 
     def divides(self, size: Dim, parts: int, what: str) -> Dim:
-        """size / parts, which must be whole."""
+        """State that `parts` divides `size`, and return the quotient."""
         if parts > 1:
             self.equal(
                 size, size // parts * parts, lambda a, _: f"cannot split the {a} {what} into {parts} equal parts"

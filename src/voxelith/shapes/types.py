@@ -1,4 +1,4 @@
-"""What is known of a tensor's shape and dtype."""
+"""Tensor types, which hold what is known of a tensor's shape and dtype."""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -8,9 +8,9 @@ import numpy as np
 from voxelith.shapes.dims import Dim
 from voxelith.shapes.limits import check_rank
 
-# Known, an expression in named sizes, or unknown. Zero is a size like any other.
+# A size is a number, an expression in named sizes, or None if it is unknown. Zero is a size like any other.
 Size: TypeAlias = int | Dim | None
-# None is an unknown rank.
+# A shape is None if its rank is unknown.
 Shape: TypeAlias = tuple[Size, ...] | None
 
 
