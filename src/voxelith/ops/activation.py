@@ -16,7 +16,7 @@ from voxelith.shapes.dtypes import Array
 # GELU's approximation is x sigmoid(a x + b x³).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
-_SATURATED = 750  # Beyond this, even in float64, every gate is exactly open or closed.
+_SATURATED = 750  # Beyond this |x|, every gate such as the sigmoid is exactly 0 or 1, even in float64.
 
 
 class Activation(Elementwise):
@@ -29,12 +29,12 @@ def _sigmoid(x: Array) -> Any:
 
 
 def _gated(x: Array, gate: Array) -> Any:
-    """x times a gate that closes faster than x falls, so the limit at minus infinity is 0."""
+    """Return x times a gate that tends to 0 faster than x falls, so that the limit at minus infinity is 0."""
     return np.where(np.isneginf(x), 0, x) * gate
 
 
 def _bounded(x: Value) -> Value:
-    """For a gate's derivative, whose 0 would otherwise meet an infinite x."""
+    """Clip x to where gates saturate, so that a gate's derivative of 0 is never multiplied by infinity."""
     return Minimum()(Maximum()(x, -_SATURATED), _SATURATED)
 
 

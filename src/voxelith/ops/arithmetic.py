@@ -76,7 +76,7 @@ class Divide(Elementwise):
 
 @register
 class Quotient(Elementwise):
-    """Of integers: rounded towards zero, or down. Dividing by zero gives zero."""
+    """Integer division, rounded towards zero or, if it `floors`, down. Dividing by zero gives zero."""
 
     name = "quotient"
     domain = "numbers"
@@ -100,7 +100,7 @@ class Quotient(Elementwise):
 
 @register
 class Power(Elementwise):
-    """Of integers, a negative power loses its fraction."""
+    """a to the power b. A negative power of an integer loses its fraction."""
 
     name = "power"
     domain = "numbers"
@@ -125,7 +125,7 @@ class Power(Elementwise):
 
 @register
 class Maximum(Elementwise):
-    """A tie shares the gradient."""
+    """The larger of a and b. In a tie they share the gradient equally."""
 
     name = "maximum"
 
@@ -198,7 +198,7 @@ class Sign(Elementwise):
 
 @register
 class Round(Elementwise):
-    """To the nearest whole number (the even one on a tie), or down or up."""
+    """Rounds to the nearest whole number (the even one on a tie), or down, or up."""
 
     name = "round"
 
@@ -261,7 +261,10 @@ class Erf(Elementwise):
 
 @register
 class Clip(Elementwise):
-    """The operands are x and the bounds that it has. The upper wins if they cross; x gets the gradient at one."""
+    """Limits x to a range. The operands are x and the bounds that it has.
+
+    The upper bound wins if the bounds cross. Where x equals a bound, x gets the gradient.
+    """
 
     name = "clip"
 
@@ -305,7 +308,7 @@ where = Where()
 
 
 class Comparison(Elementwise):
-    """Exact for an integer array and any number or float array, up to 2^53.
+    """The base of comparisons, which are exact for an integer array and any number or float array, up to 2^53.
 
     But beside bools, or integers of up to 16 bits, a Python float is first rounded to float32, as in PyTorch.
     """

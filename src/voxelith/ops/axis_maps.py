@@ -17,7 +17,7 @@ from voxelith.shapes.rounding import ceil_div
 
 
 class Entries(NamedTuple):
-    """Sorted by target. Weights of None are all 1."""
+    """The entries of an axis map's matrix, sorted by target. If `weights` is None, they are all 1."""
 
     targets: Array
     sources: Array
@@ -34,25 +34,25 @@ class AxisMap(ABC):
 
     @property
     def most_terms(self) -> int:
-        """No output has more entries."""
+        """An upper bound on the number of entries that one output has."""
         return int(np.bincount(self.entries().targets).max(initial=1))
 
     @property
     def selects(self) -> bool:
-        """Each output is a copy of one input."""
+        """Whether each output is a copy of one input."""
         return False
 
     @property
     def interpolates(self) -> bool:
-        """Each output is a copy of one input, or lies between two, whose weights add up to 1."""
+        """Whether each output is a copy of one input, or lies between two, whose weights add up to 1."""
         return self.selects
 
     def readers(self, first: Array, last: Array) -> tuple[Array, Array]:
-        """Ranges that hold all the outputs which read any input from `first` to `last`."""
+        """Return the starts and stops of ranges that hold all the outputs which read an input in `first` to `last`."""
         return np.zeros_like(first), np.full_like(last, self.outputs)
 
     def sources(self, starts: Array, stops: Array) -> tuple[Array, Array]:
-        """The ranges of inputs that these ranges of outputs read."""
+        """Return the starts and stops of the ranges of inputs that these ranges of outputs read."""
         targets, sources, _ = _entries(self)
         ends = zip(*(np.searchsorted(targets, at).flat for at in (starts, stops)), strict=True)
         found = [(sources[a:b].min(initial=self.inputs), sources[a:b].max(initial=-1) + 1) for a, b in ends]
@@ -60,7 +60,7 @@ class AxisMap(ABC):
         return first, stop
 
     def part(self, inputs: range, outputs: range) -> AxisMap:
-        """For some outputs, from a range that holds all their inputs."""
+        """Return the map restricted to a range of outputs, and to a range of inputs that holds all that they read."""
         if (len(inputs), len(outputs)) == (self.inputs, self.outputs):
             return self
         targets, sources, weights = _entries(self)
@@ -122,7 +122,10 @@ class Transposed(AxisMap):
 
 @dataclass(frozen=True)
 class Sliding(AxisMap):
-    """Output o reads o * stride + t * dilation - before. An average divides by its taps in the range `counted`."""
+    """A sliding window, in which tap t of output o reads input o * stride + t * dilation - before.
+
+    An average divides by the number of its taps that lie in the range `counted`.
+    """
 
     kernel: int = 1
     stride: int = 1
@@ -140,13 +143,13 @@ class Sliding(AxisMap):
 
     @property
     def counts_alike(self) -> bool:
-        """Every window has the same divisor."""
+        """Whether every window has the same divisor."""
         end = (self.outputs - 1) * self.stride + self.span - self.before
         return self.counted is None or (self.counted[0] <= -self.before and end <= self.counted[1])
 
     @property
     def takes_all(self) -> bool:
-        """In one window."""
+        """Whether there is a single window, which covers exactly the inputs."""
         return self.outputs == 1 and not self.before and self.kernel == self.span == self.inputs
 
     def sources(self, starts: Array, stops: Array) -> tuple[Array, Array]:
@@ -157,7 +160,7 @@ class Sliding(AxisMap):
         if not 0 <= before < self.span:
             return super().part(inputs, outputs)
         end = (len(outputs) - 1) * self.stride + self.span - before
-        if counted := self.counted:  # Only what the windows reach, so that inner parts are equal.
+        if counted := self.counted:  # It is cut to what the windows reach, so that inner parts are equal.
             counted = max(counted[0] - inputs.start, -before), min(counted[1] - inputs.start, end)
         return replace(self, inputs=len(inputs), outputs=len(outputs), before=before, counted=counted)
 
@@ -180,7 +183,7 @@ class Sliding(AxisMap):
 
 @dataclass(frozen=True)
 class Bins(AxisMap):
-    """Output o reads from floor(o * inputs / outputs) up to ceil((o + 1) * inputs / outputs)."""
+    """Adaptive bins: output o reads from floor(o * inputs / outputs) up to ceil((o + 1) * inputs / outputs)."""
 
     average: bool = False
 
@@ -199,7 +202,7 @@ class Bins(AxisMap):
 
 
 def _runs(firsts: Array, counts: Array) -> tuple[Array, Array]:
-    """Each index `counts` times, and beside it the numbers from its first on."""
+    """Return each index i repeated `counts[i]` times and, beside those, the numbers from `firsts[i]` on."""
     indices = np.repeat(np.arange(len(counts)), counts)
     return indices, np.arange(len(indices)) + (firsts - (np.cumsum(counts) - counts))[indices]
 
@@ -222,7 +225,7 @@ COORDINATES = (
 
 @dataclass(frozen=True)
 class Interpolation(AxisMap):
-    """Linear, or with a `rounding` from the nearest input. The scale is outputs / inputs unless it is given."""
+    """Linear interpolation or, with a `rounding`, nearest-neighbour. The default scale is outputs / inputs."""
 
     coordinates: str
     rounding: str | None = None
@@ -237,7 +240,7 @@ class Interpolation(AxisMap):
         return True
 
     def positions(self) -> Any:
-        # One division of whole numbers, so that a position on a cell or halfway between two is found exactly there.
+        # Each formula divides whole numbers once, so a position on a cell or halfway between two comes out exact.
         o = np.arange(self.outputs, dtype=float)
         inputs, outputs = (self.inputs, self.outputs) if self.scale is None else _as_ratio(self.scale)
         match self.coordinates:
@@ -264,7 +267,7 @@ class Interpolation(AxisMap):
 
 
 def _as_ratio(scale: float) -> tuple[float, float]:
-    """So many inputs make so many outputs. A scale of 1.1 means 11 / 10, which the float only comes near."""
+    """Return a scale as (inputs, outputs). A scale of 1.1 means 11 / 10, which the float only comes near."""
     fraction = Fraction(scale).limit_denominator(10**6)
     return (fraction.denominator, fraction.numerator) if float(fraction) == scale else (1, scale)
 

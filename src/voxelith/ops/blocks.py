@@ -16,9 +16,10 @@ from voxelith.shapes.dtypes import Array
 
 @dataclass(frozen=True)
 class _Blocks(Spatial):
-    """A block has `block` cells along every spatial axis. It is spread out in `wide`, and in the channels of `deep`.
+    """The base of ops that move blocks of `block` cells along every spatial axis into or out of the channels.
 
-    Counting channels, the place in the block varies fastest, or with `blocks_first` slowest.
+    A block is spread out in space in the tensor `wide`, and lies in the channels of the tensor `deep`. Along those
+    channels, the place in the block varies fastest or, with `blocks_first`, slowest.
     """
 
     block: int
@@ -38,7 +39,7 @@ class _Blocks(Spatial):
         return f"needs a {name} that is a multiple of its block_size {self.block}, but {x} has {size}"
 
     def axes(self, wide: tuple[int, ...]) -> tuple[list[int], list[int]]:
-        """The wide shape as (n, c, z, dz, y, dy...), and the order of those axes in the deep one."""
+        """Return the wide shape split as (n, c, z, dz, y, dy...), and the order of those axes in the deep tensor."""
         shape = [*wide[:2], *(n for size in wide[2:] for n in (size // self.block, self.block))]
         inside = list(range(3, len(shape), 2))
         return shape, [0, *([*inside, 1] if self.blocks_first else [1, *inside]), *range(2, len(shape), 2)]

@@ -42,7 +42,7 @@ class Softmax(Op):
 
 @register
 class TemperedSoftmax(Op):
-    """The softmax of x / temperature. It is one op so that the quotient of halves is never rounded."""
+    """The softmax of x / temperature. It is one op so that the quotient is never rounded to a 16-bit float."""
 
     name = "tempered_softmax"
 

@@ -22,7 +22,7 @@ from voxelith.shapes.dtypes import Array
 
 @register
 class Patches(Op):
-    """(n, c, *sizes) seen as (n, c, *kernel, *windows). The window has no padding."""
+    """A view of (n, c, *sizes) as (n, c, *kernel, *windows). The window has no padding."""
 
     name = "patches"
 
@@ -99,7 +99,7 @@ class _Columns(Spatial):
         return [in_place([0])]
 
     def geometry(self, sizes: tuple[int, ...]) -> tuple[Patches, list[tuple[int, int]], tuple[int, ...]]:
-        """The patches of the padded image, the padding, and the padded sizes."""
+        """Return the op that takes the patches of the padded image, the padding, and the padded sizes."""
         kernel = tuple(along(self.kernel, i) for i in range(len(sizes)))
         pads = self.window.pads(sizes, kernel)
         padded = tuple(size + sum(pair) for size, pair in zip(sizes, pads, strict=True))

@@ -30,18 +30,18 @@ from voxelith.ops.window import Window, along, kernel_size, trailing
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import Array, arithmetic
 
-# "direct" rules out the algorithms that round differently. "tf32" also lets a GPU cut float32 factors to 10 bits.
-
-_MOST_COLUMNS = 1 << 12  # elements, of a transposed convolution that is tiny
+_MOST_COLUMNS = 1 << 12  # the most elements in the columns of a transposed convolution that counts as tiny
 _MOST_PHASES = 64
 _LONGEST_PRIMITIVE_STRIDE = 4
 
 
 @dataclass(frozen=True)
 class _Convolution(Spatial):
-    """The inputs are x, the weight and an optional bias. The weight's axes are the same under either layout.
+    """The base of convolutions, whose inputs are x, the weight and an optional bias.
 
-    A layer or a model may declare `filters` and `kernel`, from which the shape of its weight follows.
+    The weight's axes are the same under either layout. A layer or a model may declare `filters` and `kernel`, from
+    which the shape of its weight follows. The `algorithm` "direct" rules out the algorithms that round differently, and
+    "tf32" lets a GPU cut float32 factors to 10 bits.
     """
 
     window: Window = Window()  # noqa: RUF009
@@ -209,7 +209,7 @@ class ConvTranspose(_Convolution):
             )
 
     def reach(self, node: Node, index: int, size: int) -> Reach:
-        """Input i makes the outputs from i × stride - padding on, for the length of the span."""
+        """Invert the convolution's reach: input i feeds a span of outputs that begins at i × stride - padding."""
         axis, outputs = self.window.axis(index), node.outputs[0].shape[index + 2 - self.channels_last]
         forward = axis.reach(outputs, node.inputs[1].shape[2 + index])
         return Reach(0, min(axis.stride - 1 - forward.last, -forward.first), -forward.first, 1, axis.stride)
@@ -260,7 +260,7 @@ class ConvTranspose(_Convolution):
         return None if self._is_primitive(node) else [self._by_phases(node)]
 
     def _by_phases(self, node: Node) -> Value:
-        """A plain convolution for each phase. Outputs that no input reaches have only the bias."""
+        """Compute the result by a plain convolution for each phase. Outputs that no input reaches get only the bias."""
         (x, w, *bias), (y,) = node.inputs, node.outputs
         channels, filters, *kernel = w.shape
         grouped = reshape(w, [self.groups, channels // self.groups, filters, *kernel])
@@ -280,14 +280,14 @@ class ConvTranspose(_Convolution):
         return Assemble(tuple(places))(broadcast(rest, y.shape), *pieces)
 
     def _is_primitive(self, node: Node) -> bool:
-        """The usual upsampling layers, whose few phases all have taps and can share one window."""
+        """Tell whether this is a usual upsampling layer, whose few phases all have taps and can share one window."""
         x, w = node.inputs[:2]
         axes = [(self.window.axis(index), size) for index, size in enumerate(w.shape[2:])]
         fits = all(axis.dilation == 1 and axis.stride <= min(size, _LONGEST_PRIMITIVE_STRIDE) for axis, size in axes)
         return fits and any(axis.stride > 1 for axis, _ in axes) and 0 not in x.shape + w.shape
 
     def _prefers_columns(self, node: Node) -> bool:
-        """Each phase costs time to prepare, which tells if the input is tiny or the phases are very many."""
+        """Tell whether the input is so tiny, or the phases so many, that preparing each phase would not pay."""
         (x, w, *_), (y,) = node.inputs, node.outputs
         count = math.prod(min(self.window.axis(index).stride, size) for index, size in enumerate(w.shape[2:]))
         per_channel = max(math.prod(w.shape[2:] + x.shape[2:]), math.prod(self._uncropped_size(node)))
@@ -296,12 +296,12 @@ class ConvTranspose(_Convolution):
         return count > 1 and 0 not in x.shape and 0 < elements <= limit
 
     def _uncropped_size(self, node: Node) -> tuple[int, ...]:
-        """The spatial size that the inputs reach, before the padding is cut off."""
+        """Return the spatial size that the inputs reach, before the padding is cut off."""
         (x, w, *_), window = node.inputs, replace(self.window, padding=0)
         return tuple(window.axis(i).transposed_size(size, w.shape[2 + i]) for i, size in enumerate(x.shape[2:]))
 
     def _by_columns(self, node: Node) -> Value:
-        """Every product, and then `fold`."""
+        """Compute the result as a matrix product of the weights and the voxels, and then an overlap-add (col2im)."""
         (x, w, *bias), (y,) = node.inputs, node.outputs
         (batch, channels, *sizes), kernel, groups = x.shape, w.shape[2:], self.groups
         rows = reshape(w, [groups, channels // groups, math.prod(w.shape[1:])])
@@ -318,7 +318,8 @@ class ConvTranspose(_Convolution):
 
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
         x, w = node.inputs[:2]
-        # A dilation allows more output_padding than the stride does. No input reaches the windows that this adds.
+        # A dilation allows more output_padding than the stride does. That adds windows which belong to no input, so
+        # they are cut off.
         conv = Conv(self.window, self.groups, self.algorithm)
         dx = take(conv(dy, w), *(Cut(axis, 0, size) for axis, size in enumerate(x.shape)))
         return dx, self.weight_gradient(w)(dy, x), *_bias_gradient(node, dy)

@@ -32,7 +32,7 @@ def scramble(counter: Array) -> Array:
 
 @register
 class RandomMask(Op):
-    """False with probability p. The optional input is a uint64 key, which changes the mask from run to run."""
+    """A mask that is False with probability p. An optional input, a uint64 key, changes it from run to run."""
 
     name = "random_mask"
 
@@ -42,12 +42,12 @@ class RandomMask(Op):
 
     @property
     def threshold(self) -> int:
-        """For the upper 53 bits."""
+        """The least value of a random number's upper 53 bits for which an element is kept."""
         return round(self.p * 2**53)
 
     @property
     def origin(self) -> Array:
-        """Of the counter, before the key is added."""
+        """The counter's first value, before the key is added."""
         return scramble(np.array([self.seed], np.uint64) + np.uint64(STEP))
 
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
@@ -63,7 +63,7 @@ class RandomMask(Op):
 class Dropout(Op):
     """Zeroes each element with probability p, and divides the others by 1 - p. An optional second input is the key.
 
-    With `training` None it follows the mode in which its graph is run, and with `seed` None it gets a key from there.
+    With `training` None it follows the mode in which its graph is run. With `seed` None, each run passes it a key.
     """
 
     name = "dropout"

@@ -56,7 +56,7 @@ def relate_broadcast(s: Solver, inputs: Operands, y: Operand) -> None:
     elif None not in [s.rank(x) for x in inputs]:
         s.gives_shape(y, s.broadcast([(x, x.shape) for x in inputs]))
     if len(inputs) > 1 and (rank := s.rank(y)) is not None:
-        # The result has the greatest rank, and a size of 1 only where all have.
+        # The result has the greatest rank among the inputs, and a size of 1 only where all the inputs have.
         if len(unknown := [x for x in inputs if x.dims is None]) == 1 and all(
             len(x.shape) < rank for x in inputs if x.dims is not None
         ):
@@ -77,7 +77,10 @@ def broadcast_footprints(node: Node) -> list[Footprint]:
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """An operand is a tensor or a Python number. The numbers are attributes, with None in the tensors' places."""
+    """The base of elementwise ops, whose operands are tensors or Python numbers.
+
+    The numbers are attributes: `scalars` lists them, with None in the tensors' places.
+    """
 
     scalars: tuple[Scalar | None, ...] = field(default=(), kw_only=True, repr=False)
     broadcasts: bool = field(default=True, kw_only=True)  # Otherwise the shapes must be equal.
@@ -86,14 +89,17 @@ class Elementwise(Op):
 
     @abstractmethod
     def function(self, *operands: Any) -> Any:
-        """In NumPy."""
+        """Compute the op in NumPy."""
 
     def partials(self, dy: Value, y: Value, *operands: Any) -> Sequence[Any]:
-        """dy times the derivative by each operand. Those for Python numbers are dropped."""
+        """Return dy times the derivative by each operand. The caller drops the entries for Python numbers."""
         return ()
 
     def on_sizes(self, s: Solver, *operands: Any) -> Dim | Number | None:
-        """Of numbers, expressions and unknowns (None), where the result is an expression again. See `ops.sizes`."""
+        """Apply the op to numbers, size expressions and unknowns (None). See `ops.sizes`.
+
+        Return None unless the result is a number or an expression again.
+        """
         whole = [x if isinstance(x, Dim) else Dim(int(x)) for x in operands if isinstance(x, Dim) or _is_whole(x)]
         return self.on_dims(s, *whole) if len(whole) == len(operands) else None
 
@@ -101,7 +107,7 @@ class Elementwise(Op):
         return None
 
     def operand_dtypes(self, given: Sequence[DType | Number]) -> list[DType]:
-        """What each operand is converted to."""
+        """Return the dtype that each operand is converted to."""
         dtype = promote(given, fractional=self.domain == "floats")
         if self.domain == "numbers" and dtype == BOOL:
             raise DTypeError("it takes numbers, not bool: cast an operand first.")
@@ -111,7 +117,7 @@ class Elementwise(Op):
         return promote(given, fractional=self.domain == "floats")
 
     def operands(self, inputs: Sequence[_Input]) -> list[_Input | Number]:
-        """The inputs, with the numbers in their places."""
+        """Return all the operands: the inputs, with the Python numbers in their places."""
         rest = iter(inputs)
         return [next(rest) if scalar is None else scalar.value for scalar in self.scalars] or list(inputs)
 
@@ -136,13 +142,14 @@ class Elementwise(Op):
         return (self.evaluate(inputs, [x.dtype for x in inputs]),)
 
     def evaluate(self, inputs: Sequence[Array], dtypes: Sequence[DType]) -> Array:
-        """In NumPy, on inputs of these dtypes, which the arrays may hold with more digits."""
+        """Compute the op in NumPy as for inputs of these dtypes. The arrays may hold them with more digits."""
         pairs = zip(self.operands(inputs), self.operand_dtypes(self.operands(dtypes)), strict=True)
         return np.asarray(self.function(*(np.asarray(x).astype(dtype) for x, dtype in pairs)))
 
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
         operands: list[Any] = self.operands(node.inputs)
-        # Ops for all dtypes only add, multiply by dy or choose. The others' derivatives are formulas of their own.
+        # The derivatives of ops in the domain "all" only add, multiply by dy or choose. Those of other ops are longer
+        # formulas, so their 16-bit operands are widened first.
         y, *wide = (widen(x) if self.domain != "all" and _is_half(x) else x for x in (node.outputs[0], *operands))
         partials = self.partials(widen(dy), y, *wide)
         return [partial for partial, x in zip(partials, operands, strict=False) if isinstance(x, Value)]
@@ -163,7 +170,10 @@ class Elementwise(Op):
 
 @register
 class Cast(Elementwise):
-    """Floats round to the nearest. To integers they lose their fraction and saturate, NaN being 0. Integers wrap."""
+    """Converts to another dtype. Floats round to the nearest, and integers wrap round.
+
+    A float that becomes an integer loses its fraction and saturates, and NaN becomes 0.
+    """
 
     name = "cast"
 
@@ -195,5 +205,5 @@ def cast(x: Value, dtype: DType) -> Value:
 
 
 def widen(x: Value) -> Value:
-    """As the floats that it would be computed in."""
+    """Cast x to the float dtype that arithmetic on it is done in."""
     return cast(x, arithmetic(promote([x.dtype], fractional=True)))

@@ -25,19 +25,19 @@ class MultiplyAdd(Elementwise):
 @dataclass(frozen=True)
 class Link:
     op: Elementwise
-    sources: tuple[int, ...]  # counting the chain's inputs, then the earlier links' results
+    sources: tuple[int, ...]  # the inputs' numbers, counting the chain's inputs and then the earlier links' results
 
 
 @register
 class Chain(Op):
-    """Elementwise ops whose results stay in registers. Halves are rounded only at the end, and by casts."""
+    """Elementwise ops whose results stay in registers. 16-bit floats are rounded only at the end, and by casts."""
 
     name = "chain"
 
     links: tuple[Link, ...]
 
     def dtypes(self, inputs: Sequence[DType]) -> list[DType]:
-        """Of the inputs, then of each link's result."""
+        """Return the dtypes of the inputs, and then of each link's result."""
         found = list(inputs)
         for link in self.links:
             found.append(link.op.result_dtype(link.op.operands([found[i] for i in link.sources])))

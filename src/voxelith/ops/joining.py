@@ -58,7 +58,7 @@ class Concat(Op):
 
 @register
 class Split(Op):
-    """Into parts of the given sizes, or into a given number of equal ones."""
+    """Splits an axis into parts of the given sizes, or into a given number of equal parts."""
 
     name = "split"
 
@@ -98,7 +98,7 @@ class Split(Op):
 
 @register
 class Gather(Rearrangement):
-    """The cells at fixed `indices` along an axis, which `shape` then replaces."""
+    """Picks the cells at fixed `indices` along an axis. In the result, axes of this `shape` replace that axis."""
 
     name = "gather"
 
@@ -120,7 +120,7 @@ class Gather(Rearrangement):
         return (np.asarray(inputs[0].take(np.array(self.indices, int).reshape(self.shape), self.axis)),)
 
     def expand(self, node: Node) -> Values:
-        """A slice for each run of evenly spaced indices."""
+        """Concatenate one slice for each run of evenly spaced indices."""
         (x,), (y,) = node.inputs, node.outputs
         runs: list[range] = []
         for index in (index % x.shape[self.axis] for index in self.indices):
@@ -145,7 +145,7 @@ def _no_such_cell(x: Operand, axis: int, index: int, size: Dim, _: Dim) -> str:
 
 @register
 class Repeat(Rearrangement):
-    """Each element several times in a row. With no axis, of the flattened input."""
+    """Repeats each element several times in a row along an axis or, with no axis, along the flattened input."""
 
     name = "repeat"
 
@@ -178,7 +178,7 @@ class Repeat(Rearrangement):
 
 @register
 class Tile(Rearrangement):
-    """The whole input several times along each axis. The shorter of shape and counts gains leading ones."""
+    """Repeats the whole input along each axis. The shorter of its shape and `counts` gains leading 1s."""
 
     name = "tile"
 

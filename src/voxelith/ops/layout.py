@@ -14,9 +14,10 @@ from voxelith.shapes.dtypes import Array
 
 @dataclass(frozen=True)
 class Spatial(Op):
-    """The layout is that of the first input and of the outputs. Subclasses see only the channels first.
+    """An op with spatial axes, whose first input and outputs may have the channels last.
 
-    A transposition is only a view, and kernels follow the strides, so the other layout costs nothing.
+    Subclasses see only the channels first. A transposition is only a view, and kernels follow the strides, so the other
+    layout costs nothing.
     """
 
     channels_last: bool = field(default=False, kw_only=True)
@@ -25,7 +26,10 @@ class Spatial(Op):
         return [x[axis] for axis in channel_order(len(x.shape), self.channels_last)]
 
     def spatial_names(self, s: Solver, operands: Sequence[Operand], arguments: Mapping[str, object]) -> Sequence[str]:
-        """Those of the operands' spatial axes, or none for now. Arguments that are tuples have one entry for each."""
+        """Return the names of the operands' spatial axes, or no names while their rank is unknown.
+
+        Each of the `arguments` that is a tuple must have one entry for each spatial axis.
+        """
         lengths = {name: len(value) for name, value in arguments.items() if isinstance(value, tuple)}
         if lengths and all(x.dims is None for x in operands):
             s.has_rank(operands[-1], 2 + max(lengths.values()))
@@ -63,13 +67,13 @@ class Spatial(Op):
         return [{batch: Reach(batch)} | {axis: replace(reach, axis=axis) for axis, reach in reaches if reach}]
 
     def reach(self, node: Node, index: int, size: int) -> Reach | None:
-        """Along one spatial axis, on which the input has `size`. `footprints` fills in its axis."""
+        """Return the reach along one spatial axis, on which the input has `size`. `footprints` fills in its `axis`."""
         return None
 
     def compute(self, *inputs: Array) -> tuple[Array, ...]:
-        """`reference`, with the channels first."""
+        """Do the work of `reference` for tensors with the channels first."""
         raise NotImplementedError
 
     def simplify(self, node: Node) -> list[Value] | None:
-        """`expand`, with the channels first."""
+        """Do the work of `expand` for tensors with the channels first."""
         return None

@@ -54,13 +54,13 @@ class Linear(Op):
         (y,), rows = node.outputs, math.prod(x.shape[:-1])
         if not bias:
             return (MatMul()(x, transpose(w, (1, 0))),)
-        # The product of halves must not be rounded before the bias is added.
+        # The product of 16-bit floats must not be rounded before the bias is added.
         if is_half(y.dtype) and rows >= _LEAST_ROWS and 0 not in w.shape and w.shape[1] <= _MOST_FEATURES:
             return (reshape(_by_convolution(reshape(x, (rows, w.shape[1])), w, *bias), y.shape),)
         return (cast(MatMul()(widen(x), transpose(w, (1, 0))) + bias[0], y.dtype),)
 
 
 def _by_convolution(x: Value, w: Value, *bias: Value) -> Value:
-    """Return the layer's result from a kernel that multiplies halves, as tensor cores do, and adds the bias itself."""
+    """Compute the layer as a convolution, whose kernel multiplies 16-bit floats and adds the bias itself."""
     voxels = transpose(reshape(x, (1, *x.shape)), (0, 2, 1))
     return transpose(Conv(algorithm="direct")(voxels, reshape(w, (*w.shape, 1)), *bias), (0, 2, 1))

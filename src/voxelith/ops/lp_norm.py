@@ -37,7 +37,7 @@ def is_too_rounded(result: DType, p: float) -> bool:
 
 
 def root(total: Array, power: float) -> Array:
-    """An odd root of a negative number is real."""
+    """Return the `power`-th root of a total. An odd root of a negative number is real."""
     return np.sign(total) * np.abs(total) ** (1 / power) if power % 2 == 1 else total ** (1 / power)
 
 
@@ -48,7 +48,7 @@ def unit_for_powers(largest: Array, p: float) -> Array:
 
 @register
 class LpNorm(Reduction):
-    """(Σ |x|^p)^(1/p) as floats or as `dtype`, or if `signed` without the absolute value.
+    """(Σ |x|^p)^(1/p), or without the absolute value if `signed`. The result has `dtype`, or else is a float.
 
     Where it is 0, so is its gradient. Its kernel sums the powers in float64. If they may not fit, it expands into a
     norm whose input `is_rescaled`.

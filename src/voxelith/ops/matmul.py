@@ -66,7 +66,7 @@ class MatMul(Op):
     def expand(self, node: Node) -> Values:
         a, b = node.inputs
         b = reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else b
-        # With one matrix on the right, the left's batch is only more rows.
+        # If the right operand is a single matrix, the left operand's batch is only more rows.
         if len(a.shape) == 1 or len(b.shape) == 2:
             a = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])

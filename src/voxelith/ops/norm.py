@@ -26,12 +26,12 @@ EXTREME_SCALE, RANGE_FACTOR = 2.0**100, 2.0**64
 
 _Item = TypeVar("_Item")
 
-_HUGE = 2.0**60  # Elements are halved before they are subtracted if their deviation is so near the largest float.
+_HUGE = 2.0**60  # Where the deviation is within this factor of the largest float, elements are halved to subtract them.
 
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """The inputs are x, then a weight if `scales`, then a bias if `shifts`."""
+    """The base of norms, whose inputs are x, then a weight if `scales`, then a bias if `shifts`."""
 
     eps: float = field(default=1e-5, kw_only=True)
     scales: bool = field(default=False, kw_only=True, repr=False)
@@ -52,7 +52,7 @@ class Norm(Op):
         return _normalized(op, x, affine)
 
     def scale(self, x: Array, mean: Array, variance: Array, inputs: Sequence[Array], shape: Sequence[int]) -> Array:
-        """For references."""
+        """Normalise x by these moments and apply the weight and the bias, in NumPy, for the references."""
         weight, bias = self.affine(inputs)
         y = (x - mean) / np.sqrt(variance + self.eps)
         y = y if weight is None else y * weight.reshape(shape)
@@ -66,11 +66,11 @@ def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
 
 
 def _normalized(op: "Normalize", x: Value, affine: Values) -> Values:
-    """Return the op's outputs. Lines of float64 are rescaled around it, so that their squares stay in range."""
+    """Return the op's outputs. float64 data is rescaled before and after it, so that the squares stay in range."""
     if x.dtype != FLOAT64 or 0 in x.shape:
         return apply(op, x, *affine).outputs
     highest, lowest = Max(op.axes, keep_axes=True)(x), Min(op.axes, keep_axes=True)(x)
-    # In a constant line eps counts however large the elements are, so that line is moved to zero instead.
+    # In a constant line, eps matters however large the elements are. So such a line is moved to zero, and not rescaled.
     origin = where(Equal()(highest, lowest), highest, 0)
     factor = rescaling_factor(Maximum()(highest - origin, origin - lowest), op.eps)
     y, mean, variance = apply(op, (x - origin) * factor, *affine).outputs
@@ -116,7 +116,7 @@ class Normalize(Norm):
         # Moving x moves the mean and the variance too, which takes out the gradient's parts along 1 and along x.
         x, (weight, _), (_, mean, variance) = node.inputs[0], self.affine(node.inputs), node.outputs
         dy, count, (by_mean, by_variance) = widen(dy), max(Mean(self.axes).count(x), 1), later
-        # Along the axes where weight and bias do not vary, two sums are all that the rest needs of the data.
+        # Along the axes where weight and bias do not vary, the formulas below need only two sums of the data.
         varying = {axis for each in node.inputs[1:] for axis in range(-len(each.shape), 0) if each.shape[axis] != 1}
         inner = tuple(axis for axis in self.axes if axis - len(x.shape) not in varying)
 
@@ -134,7 +134,7 @@ class Normalize(Norm):
         halved_centre, per_unit = centre * halving, cast(stretch, FLOAT64) * halving
 
         def distance() -> Value:
-            """It is cheaper to compute again than to store."""
+            """Build the scaled distance from the centre anew, which is cheaper than storing it."""
             return (x * halving - halved_centre) * stretch
 
         excess, along_one = mean - centre, cast(summed(dy, inner), FLOAT64)
@@ -148,10 +148,11 @@ class Normalize(Norm):
 
 @register
 class BatchNorm(Norm):
-    """Over all axes but one. If it `tracks` running statistics, their mean and variance are its last inputs.
+    """Normalises over all axes but `axis`. If it `tracks` running statistics, its last inputs are those.
 
-    Those normalise x unless it is `training`. Then they move towards the batch's by `rate`, and follow the result.
-    With `training` None it follows the mode in which its graph is run, which then sees to the statistics.
+    The running mean and variance normalise x unless it is `training`. In training they move towards the batch's by
+    `rate`, and their new values are further outputs. With `training` None, `passes.set_mode` decides the mode and
+    passes the new values on.
     """
 
     name = "batch_norm"
@@ -184,7 +185,7 @@ class BatchNorm(Norm):
         return [all_but(node) if is_fixed else in_place([self.axis % len(node.inputs[0].shape)])]
 
     def _geometry(self, shape: Sequence[int]) -> tuple[list[int], list[int], int]:
-        """The reduced axes, a statistic's shape, and the number of values in it."""
+        """Return the reduced axes, the shape of a statistic, and how many elements each of its values covers."""
         axes = [axis for axis in range(len(shape)) if axis != self.axis % len(shape)]
         return axes, collapsed(shape, axes), math.prod(shape[a] for a in axes)
 
@@ -224,7 +225,10 @@ class BatchNorm(Norm):
 
 @register
 class GroupNorm(Spatial, Norm):
-    """Over each sample's groups of channels, or with None each channel. Weight and bias are per channel or group."""
+    """Normalises each group of channels of each sample or, with `groups` None, each channel.
+
+    The weight and the bias have a value for each channel or, if `per_group`, for each group.
+    """
 
     name = "group_norm"
 
@@ -245,7 +249,7 @@ class GroupNorm(Spatial, Norm):
         _one_for_each(s, what, x, size, inputs[1:])
 
     def _shapes(self, shape: Sequence[int]) -> tuple[list[int], list[int]]:
-        """Of x and of a weight, with the groups on an axis of their own."""
+        """Return the shapes of x and of a weight, with the groups on an axis of their own."""
         channels = [self.groups, shape[1] // self.groups] if self.groups else [shape[1]]
         weight = [*channels[:1], *([1] if self.per_group else channels[1:])]
         return [shape[0], *channels, *shape[2:]], weight + [1] * len(shape[2:])
@@ -269,7 +273,7 @@ class InstanceNorm(GroupNorm):
 
 @register
 class LayerNorm(Norm):
-    """Over the given axes. Weight and bias have their sizes, and so does `shape` if it is given."""
+    """Normalises over the given axes. The weight, the bias and `shape`, if it is given, have those axes' sizes."""
 
     name = "layer_norm"
 

@@ -15,7 +15,7 @@ from voxelith.ops.views import Rearrangement
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import Array
 
-# NumPy's names, by those and by PyTorch's.
+# NumPy's name for each padding mode, looked up by NumPy's name or by PyTorch's.
 MODES = {
     **{mode: mode for mode in ("constant", "edge", "reflect", "symmetric", "wrap")},
     **{"zeros": "constant", "replicate": "edge", "circular": "wrap"},
@@ -24,10 +24,10 @@ MODES = {
 
 @register
 class Pad(Rearrangement):
-    """Along the given axes, or else the spatial ones: all, in an array of fewer than three.
+    """Pads the given axes, or else the spatial ones. In an array of fewer than three axes, all count as spatial.
 
-    Pairs for every axis are taken as such if `may_be_all`. Padding may be longer than the axis, as in NumPy.
-    Negative padding crops, before the rest is added.
+    If `may_be_all`, as many pairs as the array has axes pad every axis. Padding may be longer than the axis, as in
+    NumPy. Negative padding crops, before the rest is added.
     """
 
     name = "pad"

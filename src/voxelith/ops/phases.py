@@ -22,7 +22,7 @@ class Phase:
 
 
 def phases(index: int, axis: Axis, inputs: int, kernel: int, outputs: int) -> Iterator[Phase]:
-    """Those along the tensors' axis `index` that any input reaches."""
+    """Yield the phases along the tensors' axis `index`, except those that no input reaches."""
     common, before = math.gcd(axis.stride, axis.dilation), axis.pads(outputs, kernel)[0]
     period, dilation = axis.stride // common, axis.dilation // common
     for first_tap in range(min(period, kernel)):

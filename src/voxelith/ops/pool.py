@@ -46,7 +46,7 @@ class Windows:
         return self.window.axis(index, self.rounding).reach(size, along(self.kernel, index))
 
     def members(self, index: int, size: int) -> list[tuple[list[int], int]]:
-        """For references: the inputs in each window, and how many of its cells are inputs or padding."""
+        """Return, for the references, each window's inputs and how many of its cells are inputs or padding."""
         axis, kernel = self.window.axis(index, self.rounding), along(self.kernel, index)
         before, after = axis.pads(size, kernel)
         starts = (o * axis.stride - before for o in range(axis.output_size(size, kernel)))
@@ -60,7 +60,7 @@ class Windows:
 
 @dataclass(frozen=True)
 class Adaptive:
-    """A given number of bins. None keeps an axis's size."""
+    """Pooling cells that are a given number of bins along each axis. None keeps an axis's size."""
 
     size: int | tuple[int | None, ...]
 
@@ -131,7 +131,7 @@ class _Pool(Spatial):
 
     @abstractmethod
     def pool(self, values: Array, indices: Array, padded: int) -> Sequence[Array]:
-        """For references: the outputs for one window, whose inputs are along the last axis."""
+        """Return, for the reference, the outputs of one window, whose inputs lie along the last axis of `values`."""
 
 
 def _nothing_to_pool(name: str, x: Operand, size: Dim, _: Dim) -> str:
@@ -140,7 +140,11 @@ def _nothing_to_pool(name: str, x: Operand, size: Dim, _: Dim) -> str:
 
 @register
 class MaxPool(_Pool):
-    """A window with no input gives the lowest value at index -1; one that "full" adds gives the lowest finite one."""
+    """The largest input in each window and, with `indices`, where it is.
+
+    A window with no input gives the dtype's lowest value, at index -1. One that the rounding "full" adds gives the
+    lowest finite value.
+    """
 
     name = "max_pool"
 
@@ -178,7 +182,7 @@ class MaxPool(_Pool):
 
 @register
 class AvgPool(_Pool):
-    """The divisor never counts what overhangs the padding. A window with nothing to count gives 0."""
+    """The mean of each window, or 0 if it has nothing to count. Cells that overhang the padding never count."""
 
     name = "avg_pool"
 
@@ -207,7 +211,7 @@ class SumPool(_Pool):
 
 @register
 class LpPool(_Pool):
-    """(Σ |x|^p)^(1/p), or if `signed` without the absolute value."""
+    """(Σ |x|^p)^(1/p) over each window, or without the absolute value if `signed`."""
 
     name = "lp_pool"
 

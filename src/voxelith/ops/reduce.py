@@ -17,13 +17,13 @@ from voxelith.shapes.dtypes import INT64, UINT64, Array, DType, is_float
 
 
 def collapsed(shape: Sequence[int], axes: Collection[int]) -> list[int]:
-    """With these axes at size 1."""
+    """Return the shape with these axes at size 1."""
     return [1 if axis in axes else size for axis, size in enumerate(shape)]
 
 
 @dataclass(frozen=True)
 class Reduction(Op):
-    """None stands for all axes."""
+    """The base of reductions. If `axes` is None, all axes are reduced."""
 
     axes: tuple[int, ...] | None = None
     keep_axes: bool = False
@@ -49,7 +49,7 @@ class Reduction(Op):
         return [kept if self.keep_axes else {axis: Reach(new) for new, axis in enumerate(sorted(kept))}]
 
     def restore(self, y: Value, x: Value) -> Value:
-        """With the reduced axes back, at size 1."""
+        """Reshape y, a reduction of x, so that it has the reduced axes again, at size 1."""
         return reshape(y, collapsed(x.shape, self.reduced(len(x.shape))))
 
     def count(self, x: Value) -> int:
@@ -61,13 +61,13 @@ def _nothing_to_choose(x: Operand, axis: int, size: Dim, _: Dim) -> str:
 
 
 def relate_total(s: Solver, x: Operand, y: Operand) -> None:
-    """A sum or product of integers is 64 bits wide."""
+    """State the dtype of a sum or product of x: floats keep theirs, and integers become 64 bits wide."""
     s.gives_dtype(y, [x], lambda dtypes: dtypes[0] if is_float(dtypes[0]) or dtypes[0] == UINT64 else INT64)
 
 
 @register
 class Sum(Reduction):
-    """Floats are summed in float64."""
+    """The sum along some axes. Floats are summed in float64."""
 
     name = "sum"
 
@@ -83,7 +83,7 @@ class Sum(Reduction):
 
 
 def sum_to(x: Value, shape: tuple[int, ...]) -> Value:
-    """The adjoint of broadcasting."""
+    """Sum x down to a shape that broadcasts to its own. This is the adjoint of broadcasting."""
     padded = (1,) * (len(x.shape) - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])
     return reshape(Sum(axes, keep_axes=True)(x) if axes else x, shape)
@@ -118,7 +118,8 @@ class Product(Reduction):
         return (np.asarray(inputs[0].prod(self.axes, keepdims=self.keep_axes)),)
 
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
-        # The product of all the others: zero if one of them is, and else that of the non-zeros without this one.
+        # The derivative by an element is the product of all the others: zero if one of them is zero, and else the
+        # product of the non-zeros without this element.
         x = widen(node.inputs[0])
         is_zero = Equal()(x, 0)
         factors = where(is_zero, 1, x)
@@ -156,7 +157,10 @@ class Min(Extreme):
 
 @dataclass(frozen=True)
 class ArgExtreme(Reduction):
-    """Where that is, counting in row-major order over the reduced axes. NaN beats any number; the first wins a tie."""
+    """The index of the largest or smallest element, in row-major order over the reduced axes.
+
+    NaN beats any number, and the first wins a tie.
+    """
 
     largest: ClassVar[bool]
 

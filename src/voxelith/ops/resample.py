@@ -15,7 +15,7 @@ from voxelith.ops.window import trailing
 from voxelith.shapes import Operand, Solver
 from voxelith.shapes.dtypes import FLOAT64, INT64, Array, DType, arithmetic, extremes
 
-# One for each axis. None leaves an axis as it is.
+# One map for each axis. None leaves an axis as it is.
 Maps: TypeAlias = tuple[AxisMap | None, ...]
 
 
@@ -44,7 +44,7 @@ def _picking(inputs: int, places: Array) -> AxisMap:
 
 @register
 class Resample(Op):
-    """The weighted sum that the maps give. With a power p, the p-th root of that of |x|^p, or of x^p if `signed`."""
+    """The weighted sum that the maps give. With a `power` p, it is (Σ |x|^p)^(1/p), or (Σ x^p)^(1/p) if `signed`."""
 
     name = "resample"
 

@@ -21,7 +21,10 @@ _LARGEST_EXACT_DENOMINATOR = 1024
 
 @register
 class Resize(Spatial):
-    """To `size`, or else by `scale`, which gives floor(size * scale) outputs. Linear if there is no `rounding`."""
+    """Resizes to `size`, or else by `scale`, which makes floor(n * scale) outputs of n inputs.
+
+    It interpolates linearly if there is no `rounding`.
+    """
 
     name = "resize"
 
@@ -53,7 +56,7 @@ class Resize(Spatial):
         if (fraction := Fraction(scale)).denominator <= _LARGEST_EXACT_DENOMINATOR:
             return size * fraction.numerator // fraction.denominator
         known = s.known(size)
-        return s.leave_open() if known is None else math.floor(known * scale)  # It rounds, as in PyTorch.
+        return s.leave_open() if known is None else math.floor(known * scale)  # The product is rounded, as in PyTorch.
 
     def _map(self, index: int, size: int, outputs: Any = None) -> Interpolation:
         scale = along(self.scale, index)
@@ -61,7 +64,7 @@ class Resize(Spatial):
         return Interpolation(size, outputs, self.coordinates, self.rounding, scale)
 
     def reach(self, node: Node, index: int, size: int) -> Reach:
-        """The narrowest band about the line o × inputs / outputs that holds every cell which is read."""
+        """Return the narrowest band about the line o × inputs / outputs that holds every cell which is read."""
         samples = self._map(index, size, node.outputs[0].shape[index + 2 - self.channels_last])
         ratio = (
             1 / Fraction(samples.scale).limit_denominator(1000) if samples.scale else Fraction(size, samples.outputs)

@@ -32,7 +32,10 @@ def most_samples(sizes: Sequence[int]) -> int:
 
 
 class Boxes(NamedTuple):
-    """A row for each box, and a column for each axis in the tensor's order. A batch of -1 marks a box to skip."""
+    """Scaled boxes, with a row for each box and a column for each axis in the tensor's order.
+
+    A batch index of -1 marks a box to skip.
+    """
 
     batch: Array
     first: Array
@@ -41,7 +44,10 @@ class Boxes(NamedTuple):
 
 @dataclass(frozen=True)
 class Roi(Spatial):
-    """The outputs are (boxes, channels, *size), and with `locates` which term won in each bin, or -1."""
+    """The base of ops that divide each box into bins, and combine the terms (cells or samples) of each bin.
+
+    The result is (boxes, channels, *size). With `locates`, a second output says which term won in each bin, or -1.
+    """
 
     size: int | tuple[int, ...]
     scale: float = 1.0
@@ -60,7 +66,7 @@ class Roi(Spatial):
         return tuple(along(self.size, index) for index in range(axes))
 
     def bins_per_channel(self, axes: int) -> int:
-        """How many input channels make one of the output's."""
+        """Return how many input channels make one channel of the output."""
         return 1
 
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
@@ -86,7 +92,7 @@ class Roi(Spatial):
     def relate_dtypes(self, s: Solver, inputs: Operands, outputs: Operands) -> None: ...
 
     def boxes(self, boxes: Array, batch_size: int) -> Boxes:
-        """The scaled corners. Raises for a box that no kernel may see."""
+        """Return the boxes with their corners scaled. Raise ArgumentError for a box that no kernel may see."""
         # float32 boxes are scaled in float32, as other libraries do: which way a half rounds depends on it.
         dtype = FLOAT32 if boxes.dtype == FLOAT32 else FLOAT64
         batch, corners = boxes[:, 0].astype(FLOAT64), boxes[:, 1:].astype(dtype)
@@ -105,10 +111,10 @@ class Roi(Spatial):
 
     @abstractmethod
     def terms(self, boxes: Boxes, row: int, at: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Term]:
-        """For references: the candidates of one bin."""
+        """Yield, for the references, the terms of one bin."""
 
     def each_bin(self, shape: tuple[int, ...], boxes: Array) -> Iterator[tuple[Any, Any, list[Term]]]:
-        """For references: where a bin is in the output, its batch and channels in x, and its terms."""
+        """Yield, for the references, each bin's place in the output, its batch and channels in x, and its terms."""
         bins, scaled = self.bins(len(shape) - 2), self.boxes(boxes, shape[0])
         each = self.bins_per_channel(len(bins))
         for row, (number, at) in product(np.flatnonzero(scaled.batch >= 0).tolist(), enumerate(np.ndindex(bins))):
@@ -128,7 +134,7 @@ class Roi(Spatial):
         return (y, winners)[: self.output_count]
 
     def footprints(self, node: Node) -> Sequence[Footprint]:
-        return ()  # Boxes choose the batch too.
+        return ()  # Not even the batch axis is read in place, since the boxes choose the sample.
 
     def simplify(self, node: Node) -> list[Value] | None:
         # The gradient needs the winners. Unless something reads them, they are never computed.
@@ -142,12 +148,12 @@ class Roi(Spatial):
 
 class Term(NamedTuple):
     number: int
-    cells: list[tuple[tuple[int, ...], float]]  # and their weights
+    cells: list[tuple[tuple[int, ...], float]]  # each cell's index and weight
 
 
 @register
 class RoiPool(Roi):
-    """The largest element in each bin, or 0 in an empty one. Its number is its row-major index in x's spatial axes.
+    """The largest element in each bin, or 0 in an empty one. A cell's number is its row-major spatial index in x.
 
     Corners round to the nearest, halves away from zero, and both belong to the box.
     """
@@ -158,7 +164,7 @@ class RoiPool(Roi):
         s.same_dtype(inputs[0], outputs[0])
 
     def edges(self, boxes: Boxes, sizes: tuple[int, ...]) -> list[tuple[Array, Array]]:
-        """For each axis: where each box's bins start and stop."""
+        """Return, for each axis, where each box's bins start and stop."""
         first, last = (np.trunc(corner + np.copysign(0.5, corner)).astype(INT64) for corner in boxes[1:])
         found = []
         for axis, bins in enumerate(self.bins(len(sizes))):
@@ -187,7 +193,7 @@ class Grid(NamedTuple):
 
 @register
 class RoiAlign(Roi):
-    """The mean or the largest of a grid of linear interpolations in each bin. One over a cell outside x is 0.
+    """The mean or the largest of a grid of linear samples in each bin. A sample more than a cell outside x is 0.
 
     "max_corner" is ONNX's rule: the largest of the weighted corners, which are not summed. Samples are numbered in
     row-major order, and their corners likewise after them. With `samples` 0, they are at most one cell apart.
@@ -237,7 +243,7 @@ class RoiAlign(Roi):
 
 @register
 class RoiSpread(Op):
-    """The gradient of `forward` for an x of this shape: from the result's gradient, the boxes and any winners."""
+    """The gradient of `forward` for an x of this shape. Its inputs are dy, the boxes and any winners."""
 
     name = "roi_spread"
 

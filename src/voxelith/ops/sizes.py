@@ -22,7 +22,7 @@ from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import INT64, Array, Number
 
 OperandOf: TypeAlias = Callable[[Value], Operand]
-# An element of such a value: a number, an expression, or None for now.
+# An element of such a value: a number, an expression, or None if it is not known yet.
 Entry: TypeAlias = Number | Dim | None
 
 MOST_ENTRIES = 256
@@ -51,9 +51,9 @@ class ShapeOf(Op):
 
 @dataclass(frozen=True)
 class Slot:
-    """In place of a number among an op's attributes: an element of a value, counted in row-major order."""
+    """A placeholder for a number among an op's attributes: an element of a value, counted in row-major order."""
 
-    source: Any  # the value; inside `Sized`, its number among those
+    source: Any  # the value or, inside `Sized`, its number among the values that fill slots
     index: int
 
     def __repr__(self) -> str:
@@ -72,7 +72,7 @@ def map_slots(attribute: Any, change: Callable[[Slot], Any]) -> Any:
 
 @register
 class Sized(Op):
-    """An op with slots. Its own inputs come first, and then the values that fill those."""
+    """An op with slots. Its own inputs come first, and then the `sources` values that fill the slots."""
 
     name = "sized"
 
@@ -109,7 +109,7 @@ class Sized(Op):
 
 
 def apply_sized(op: Op, *inputs: Value, roles: Sequence[str]) -> Node:
-    """As `apply`, for an op that may have slots."""
+    """Return a new node as `apply` does, for an op that may have slots."""
     sources: dict[Value, int] = {}
     numbered = map_slots(op, lambda slot: Slot(sources.setdefault(slot.source, len(sources)), slot.index))
     sized = Sized(numbered, len(sources)) if sources else op
@@ -117,7 +117,7 @@ def apply_sized(op: Op, *inputs: Value, roles: Sequence[str]) -> Node:
 
 
 def arithmetic_behind(value: Value) -> list[Node] | None:
-    """The nodes that compute it, in order, if it is small and comes from shapes and constants alone."""
+    """Return the nodes that compute a value, in order, or None unless it is small and made of shapes and constants."""
     order: dict[Node, None] = {}
     stack, seen = [(value, False)], set[Value]()
     while stack:
@@ -137,7 +137,7 @@ def is_small(value: Value) -> bool:
 
 
 def entries(value: Value, s: Solver, operand_of: OperandOf) -> Array:
-    """An array of `Entry`, which is empty unless the value has `arithmetic_behind` it."""
+    """Return a value's elements as an array of `Entry`, which is empty unless it has `arithmetic_behind` it."""
     found: dict[Value, Array] = {}
     for node in arithmetic_behind(value) or ():
         if isinstance(node.op, ShapeOf):
@@ -151,14 +151,14 @@ def entries(value: Value, s: Solver, operand_of: OperandOf) -> Array:
 
 
 def known_entries(value: Value) -> Array:
-    """As far as the types of values tell on their own."""
+    """Return a value's `entries` as far as the values' own types determine them, without solving the graph."""
     solver, found = LocalSolver(), []
     solver.add("shape", lambda: found.append(entries(value, solver, solver.operand_of)))
     return found[-1]
 
 
 def is_shape_of(value: Value, x: Value, axes: Sequence[int] | None = None) -> list[bool | None]:
-    """For each of its elements: whether that is x's size on the next of `axes`, or None if types do not tell."""
+    """Tell whether each element of a value is x's size on the matching one of `axes`. None means not known."""
     solver, count = LocalSolver(), math.prod(value.shape)
     found: list[bool | None] = [None] * count
 
@@ -174,7 +174,7 @@ def is_shape_of(value: Value, x: Value, axes: Sequence[int] | None = None) -> li
 
 
 def settle(node: Node, types: Mapping[Value, Any]) -> tuple[Op, int]:
-    """The plain op, and how many of the inputs are its own, once every type is known."""
+    """Return the node's op with its slots filled, and how many of the inputs are its own. Every type must be known."""
 
     def operand_of(x: Value) -> Operand:
         return Operand("", tuple(map(Dim, types[x].shape)))
@@ -209,7 +209,7 @@ def _evaluate(node: Node, s: Solver, arrays: Sequence[Array]) -> list[Array]:
     if all(_is_number(entry) for array in arrays for entry in array.flat):
         return on_numbers(*arrays)
     if isinstance(op, Rearrangement | Concat | Split):
-        # Its reference moves each entry's place in a pool instead of the entry. Place 0 is the padding.
+        # The op's reference is applied to the entries' indices in a pool, not to the entries. Index 0 is the padding.
         pool = np.concatenate(
             [np.array([op.value.value if isinstance(op, Pad) else 0], object), *map(np.ravel, arrays)]
         )

@@ -28,7 +28,10 @@ class Cut:
         return range(size)[self.start : self.stop : self.step]
 
     def length(self, s: Solver, size: Dim) -> Dim | None:
-        """Bounds are clamped, so even a fixed range says nothing until the axis is known to be long enough."""
+        """Return the slice's length along an axis of this size, or None if it is not known yet.
+
+        Bounds are clamped, so even a fixed range has no known length until the axis is known to be long enough.
+        """
         low, high = (Dim(0), size) if self.step > 0 else (Dim(-1), size - 1)
 
         def place(bound: Dim | int | None, default: Dim) -> Dim | None:
@@ -92,7 +95,7 @@ def take(x: Value, *cuts: Cut) -> Value:
 
 @register
 class Assemble(Op):
-    """The first input, with each later one in its place. The places do not overlap."""
+    """The first input, with each later input written over it at its place. The places do not overlap."""
 
     name = "assemble"
 

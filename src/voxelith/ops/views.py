@@ -17,7 +17,7 @@ from voxelith.shapes.dtypes import Array, DType, Number, is_float
 
 
 class Rearrangement(Op):
-    """The one output has the first input's elements."""
+    """The base of ops whose one output consists of the first input's elements."""
 
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         s.same_dtype(inputs[0], outputs[0])
@@ -29,7 +29,7 @@ class Rearrangement(Op):
 
 @register
 class Reshape(Rearrangement):
-    """In row-major order. None keeps the size of the same axis, and one -1 takes what is left."""
+    """Reshapes in row-major order. In `shape`, None keeps the size of the same axis, and one -1 takes what is left."""
 
     name = "reshape"
 
@@ -44,7 +44,7 @@ class Reshape(Rearrangement):
         kept = [axis for axis, size in enumerate(self.shape) if size is None]
         for axis in s.axes(x, kept):
             s.gives(y, axis, x[axis])
-        # Kept axes stand on both sides, so even an empty or unknown batch leaves the rest determined.
+        # Kept axes stand on both sides and cancel, so even an empty or unknown batch leaves the rest determined.
         rest = self.shape.index(-1) if -1 in self.shape else None
         old, new = _without_common(
             s,
@@ -76,7 +76,7 @@ class Reshape(Rearrangement):
 
 
 def _reshaped_footprints(node: Node) -> list[Footprint]:
-    """An axis carries over if it has the same size, and as many elements lie before it."""
+    """Return a reshape's footprint. An axis carries over if it keeps its size and the product of the earlier sizes."""
     old, new = (
         {(math.prod(x.shape[:axis]), size): axis for axis, size in reversed(list(enumerate(x.shape)))}
         for x in (node.inputs[0], node.outputs[0])
@@ -85,7 +85,7 @@ def _reshaped_footprints(node: Node) -> list[Footprint]:
 
 
 def _without_common(s: Solver, old: Sequence[Dim], new: Sequence[Dim]) -> tuple[list[Dim], list[Dim]]:
-    """Unknown factors that stand on both sides cancel, where there are several."""
+    """Cancel the unknown factors that two products of sizes share, if either has several unknown factors."""
     left, right = ([factor for size in side for factor in s.resolve(size).factors()] for side in (old, new))
     if all(sum(s.known(size) is None for size in side) < 2 for side in (left, right)):
         return list(old), list(new)
@@ -140,7 +140,7 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 @register
 class Broadcast(Rearrangement):
-    """Under `both_ways`, the shape is stretched to the input's too."""
+    """Stretches the input to `shape`. With `both_ways`, sizes of 1 in `shape` stretch to the input's too."""
 
     name = "broadcast_to"
 
@@ -216,7 +216,7 @@ class _Reshaping(Rearrangement):
 
 @register
 class ExpandDims(_Reshaping):
-    """The axes are the result's."""
+    """Inserts axes of size 1. `axes` are their positions in the result."""
 
     name = "expand_dims"
 
@@ -231,7 +231,7 @@ class ExpandDims(_Reshaping):
 
 @register
 class Squeeze(_Reshaping):
-    """None removes every axis of size 1."""
+    """Removes axes of size 1: the given ones or, with `axes` None, all of them."""
 
     name = "squeeze"
 
@@ -248,7 +248,7 @@ class Squeeze(_Reshaping):
 
 
 def relate_unit_axes(s: Solver, short: Operand, long: Operand, axes: Sequence[int], unit: bool = True) -> None:
-    """`long` is `short` with more axes, which are of size 1 if `unit`."""
+    """State that `long` has the shape of `short` with these axes added, which are of size 1 if `unit`."""
     if (rank := s.rank(short)) is not None:
         s.has_rank(long, rank + len(axes))
     if (rank := s.rank(long)) is not None:
@@ -260,7 +260,10 @@ def relate_unit_axes(s: Solver, short: Operand, long: Operand, axes: Sequence[in
 
 @register
 class Expect(Op):
-    """The first input as it is, which must match `shape`. Later inputs have its shape, less the `leading` axes."""
+    """Asserts shapes, and passes its first input on unchanged.
+
+    That input must match `shape`. Later inputs must have the first one's shape, less its `leading` axes.
+    """
 
     name = "expect"
 

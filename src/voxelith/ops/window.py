@@ -16,10 +16,11 @@ from voxelith.shapes.dtypes import Array
 
 PerAxis: TypeAlias = int | Sequence[int]
 PaddingArgument: TypeAlias = int | str | Sequence[int | Sequence[int]]
-# (before, after); or "same" or "same_lower", whose odd cell goes after or before; or "same_end", which all goes after.
+# Padding is (before, after), or the name of a rule: "same" and "same_lower" put an odd cell after or before, and
+# "same_end" puts all the padding after.
 Padding: TypeAlias = tuple[int, int] | str
 
-_LONGEST_SPAN = 2**60  # Kernels add a few of these in 64 bits.
+_LONGEST_SPAN = 2**60  # Kernels add a few spans in 64-bit integers, which must not overflow.
 
 _Size = TypeVar("_Size", int, Dim)
 _Item = TypeVar("_Item")
@@ -43,7 +44,7 @@ class Axis:
         return (size + (sum(self.padding) + self.overhang(kernel)) - span) // self.stride + 1
 
     def overhang(self, kernel: Dim | int) -> int:
-        """How far beyond the padding the last window may reach."""
+        """Return how far beyond the padding the last window may reach."""
         if self.rounding == "floor" or isinstance(self.padding, str):
             return 0
         inside = self.span(Dim.of(kernel).constant) - 1 - self.padding[1]
@@ -61,13 +62,13 @@ class Axis:
         return Reach(0, -before, self.span(kernel) - 1 - before, self.stride)
 
     def transposed_size(self, size: _Size, kernel: _Size) -> _Size:
-        """The least size whose output size is `size`, or under "same" the greatest."""
+        """Return the least input size whose output size is `size` or, under "same" padding, the greatest."""
         if isinstance(self.padding, str):
             return size * self.stride
         return (size - 1) * self.stride + self.span(kernel) - sum(self.padding)
 
     def windows(self, s: Solver, name: str, x: Operand, size: Dim, kernel: Dim) -> Dim:
-        """How many fit into x's `size`, which must be one at least."""
+        """Return how many windows fit into x's `size`, and state that at least one must."""
         kernel = kernel_size(s, name, kernel)
         s.at_least(Dim(_LONGEST_SPAN), self.span(kernel), lambda _, span: self._too_long(s.known(kernel), span))
         if not isinstance(self.padding, str):
@@ -87,7 +88,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Window:
-    """Each field has one entry an axis, or is a single entry that stands for any number of axes."""
+    """A window's stride, dilation and padding. Each has one entry an axis, or a single entry for any number of axes."""
 
     stride: int | tuple[int, ...] = 1
     dilation: int | tuple[int, ...] = 1
@@ -112,7 +113,7 @@ class Window:
         return [self.axis(index).pads(size, kernel[index]) for index, size in enumerate(sizes)]
 
     def taps(self, x: Array, kernel: Sequence[int], counts: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Array]]:
-        """For references: each tap, and the view that it has of the last axes of x, which is padded already."""
+        """Yield, for the references, each tap and the view of x that it reads. x is padded along its last axes."""
         axes = [self.axis(index) for index in range(len(kernel))]
         for tap in np.ndindex(*kernel):
             starts = (t * axis.dilation for t, axis in zip(tap, axes, strict=True))
@@ -120,13 +121,13 @@ class Window:
             yield tap, x[trailing(index)]
 
     def attributes(self) -> list[str]:
-        """For listings."""
+        """Return the fields that differ from their defaults, as a listing shows them."""
         brief = ((name, _briefly(value)) for name, value in vars(self).items())
         return [f"{name}={value}" for name, value in brief if value != getattr(Window, name)]
 
 
 def _briefly(argument: object) -> object:
-    """One entry stands for all, if they are equal."""
+    """Shorten a tuple of equal numbers to that one number."""
     if not isinstance(argument, tuple):
         return argument
     entries = tuple(map(_briefly, argument))
@@ -134,7 +135,7 @@ def _briefly(argument: object) -> object:
 
 
 def kernel_size(s: Solver, name: str, size: Dim) -> Dim:
-    """Along the axis of this name, as a number if it is known. It must be 1 at least."""
+    """Return the kernel's size along the named axis, as a number if it is known, and state that it is at least 1."""
     size = s.fixed(size)
     s.at_least(size, 1, lambda size, _: f"needs a kernel, but its {name} is {size}")
     return size
@@ -154,10 +155,10 @@ def along(argument: _Item | tuple[_Item, ...], index: int) -> _Item:
 
 
 def trailing(index: Iterable[object]) -> Any:
-    """For references: an index into an array's last axes."""
+    """Return an index that applies to an array's last axes."""
     return ..., *index
 
 
 def channel_order(rank: int, channels_last: bool) -> tuple[int, ...]:
-    """Where the batch, channel and spatial axes are."""
+    """Return the positions of the batch, channel and spatial axes, in that order."""
     return (0, rank - 1, *range(1, rank - 1)) if channels_last else tuple(range(rank))
