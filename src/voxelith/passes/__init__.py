@@ -1,4 +1,4 @@
-"""Graph to graph. A pass keeps the graph's inputs and parameters, and the number and order of its outputs."""
+"""Transformations of graphs. A pass keeps the inputs, the parameters, and the number and order of the outputs."""
 
 from voxelith.passes.differentiation import Pullback, differentiate, split_pullback
 from voxelith.passes.expansion import expand, expand_to_differentiate, specialise

@@ -14,7 +14,7 @@ from voxelith.shapes.dtypes import arithmetic, is_float
 
 
 def differentiate(graph: Graph, cotangents: Sequence[Value | None], sources: Values) -> list[Value]:
-    """For each source, the gradient of the sum of every output times its cotangent. The graph must be expanded."""
+    """Return, for each source, the gradient of the sum of each output times its cotangent, in an expanded graph."""
     varying = {x for x in sources if is_float(x.dtype)}
     for node in graph.nodes:
         if not varying.isdisjoint(node.inputs):
@@ -26,7 +26,7 @@ def differentiate(graph: Graph, cotangents: Sequence[Value | None], sources: Val
         for x, part in zip(values, parts, strict=False):
             if part is not None and x in varying:
                 part = sum_to(broadcast(part, np.broadcast_shapes(part.shape, x.shape)), x.shape)
-                if x in gradients:  # The parts of a half's gradient are added in float32, and rounded once.
+                if x in gradients:  # The parts of a 16-bit gradient are added in float32, and rounded once.
                     part = cast(gradients[x], arithmetic(x.dtype)) + cast(part, arithmetic(x.dtype))
                 gradients[x] = part
 
@@ -45,14 +45,18 @@ def differentiate(graph: Graph, cotangents: Sequence[Value | None], sources: Val
 
 @dataclass(frozen=True)
 class Pullback:
-    """`forward` gives the outputs, then what `backward` needs. That takes a cotangent for each output, then those."""
+    """A graph and its gradients, as two graphs that run one after the other.
+
+    `forward` gives the outputs, and then the values that it saves for `backward`. `backward` takes the outputs'
+    cotangents, and then those saved values.
+    """
 
     forward: Graph
     backward: Graph
 
 
 def split_pullback(graph: Graph, sources: Values, differentiated: int) -> Pullback:
-    """Only so many of the outputs, from the first on, have cotangents."""
+    """Return the forward and backward graphs. Only the first `differentiated` outputs have cotangents."""
     cotangents = [Value(None, y.type) for y in graph.outputs[:differentiated]]
     whole = Graph(differentiate(graph, cotangents, sources), [*graph.inputs, *cotangents])
     later = (x for node in whole.nodes if node.outputs[0] not in graph.names for x in node.inputs)

@@ -1,7 +1,7 @@
-"""From what users build to what back ends run: every type known, and every op primitive.
+"""Turns the graphs that users build into those that back ends run, with every type known and every op primitive.
 
-An op on float16 or bfloat16 rounds once, whatever it expands into. An expansion that would store a half between two
-steps, where it could overflow or lose digits, is made for float32 instead, and only its results are rounded.
+An op on float16 or bfloat16 rounds once, whatever it expands into. An expansion that would store a 16-bit float between
+two ops, where it could overflow or lose digits, is made for float32 instead, and only its results are rounded.
 """
 
 import math
@@ -22,7 +22,7 @@ from voxelith.shapes.limits import MOST_ELEMENTS
 
 
 def specialise(graph: Graph, types: Sequence[TensorType]) -> Graph:
-    """For inputs, then parameters, of these types. All of them become inputs, in that order."""
+    """Return the graph for inputs, and then parameters, of these types. All of them become inputs, in that order."""
     leaves = [*graph.inputs, *graph.parameters]
     found = infer_types(graph, dict(zip(leaves, types, strict=True)))
     inputs = {x: Value(graph.names[x], found[x]) for x in leaves}
@@ -45,7 +45,7 @@ def expand_to_differentiate(graph: Graph) -> Graph:
 
 
 def expand(graph: Graph, keeps: Callable[[Op], bool] = lambda op: False, for_gradients: bool = False) -> Graph:
-    """Expand all ops but those that it `keeps`. `for_gradients` makes their gradients round only once too."""
+    """Expand all ops but those that `keeps` accepts. With `for_gradients`, 16-bit gradients also round only once."""
 
     def primitive(node: Node, inputs: Values) -> Values:
         if keeps(node.op):
@@ -68,7 +68,7 @@ def expand(graph: Graph, keeps: Callable[[Op], bool] = lambda op: False, for_gra
 
 
 def _most_roundings(graph: Graph, for_gradients: bool) -> int:
-    """Return how often the graph rounds to a half, at most, on a way from an input to an output."""
+    """Return how often the graph rounds to a 16-bit float, at most, on a path from an input to an output."""
     counts: dict[Value, int] = {}
     for node in graph.nodes:
         before = max((counts.get(x, 0) for x in node.inputs), default=0)
@@ -77,7 +77,7 @@ def _most_roundings(graph: Graph, for_gradients: bool) -> int:
 
 
 def _rounds(op: Op, for_gradients: bool) -> bool:
-    """Moving data is exact. But where an op repeats elements, its gradient is a sum."""
+    """Tell whether an op may round. Moving data is exact, but the gradient of an op that repeats elements is a sum."""
     if isinstance(op, Broadcast) or (isinstance(op, Pad) and op.mode != "constant"):
         return for_gradients
     return not isinstance(op, Rearrangement | Assemble | Concat | Constant)

@@ -60,15 +60,16 @@ def fuse_activations(graph: Graph) -> Graph:
 
 
 def fuse_chains(graph: Graph) -> Graph:
-    """Make a chain of every elementwise node. It takes in those of its own shape that only it reads."""
+    """Put every elementwise node in a chain, which takes in the nodes of its own shape that only it reads."""
     readers: dict[Value, set[Node | None]] = defaultdict(set, {y: {None} for y in graph.outputs})
-    chains: dict[Node, list[Node]] = {}  # by their last node, and backwards
+    chains: dict[Node, list[Node]] = {}  # each chain's nodes, last first, under its last node
     for node in reversed(graph.nodes):
         last = node
         if isinstance(node.op, Elementwise):
             reader, *others = readers[node.outputs[0]]
             if reader in chains and not others and len(chains[reader]) < _LONGEST_CHAIN:
-                # A sum of many convolutions goes term by term, so that each adds to the one before as it stores.
+                # A sum of many convolutions gets a chain for each term, so that each convolution adds the sum so far to
+                # its result as it stores.
                 ends = _adds_convolution(node) and any(map(_adds_convolution, chains[reader]))
                 last = reader if reader.outputs[0].shape == node.outputs[0].shape and not ends else node
             chains.setdefault(last, []).append(node)

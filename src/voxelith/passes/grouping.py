@@ -24,7 +24,7 @@ _LEAST_TERMS = 1 << 14  # Fewer terms of a sum stay in the cache, and would not 
 class FusionRules:
     """What a back end's kernels can take on. Every back end can apply a chain to a convolution's result."""
 
-    products: bool = False  # Its convolutions also compute matrix products.
+    products: bool = False  # The back end's convolutions also compute matrix products.
     long_kernels: bool = False  # It gains from cutting a long kernel into short ones, for Winograd's method.
     prologues: bool = False  # Its convolutions and sums can apply a chain to what they load.
     moments: bool = False  # Its convolutions can give their result's moments, so that a norm becomes a chain.
@@ -33,14 +33,14 @@ class FusionRules:
 
 @dataclass
 class Group:
-    """A node, and the nodes around it whose work its kernel can do. Only convolutions and sums have any.
+    """A main node, and the nodes around it whose work its kernel can do. Only convolutions and sums have such nodes.
 
     Nothing outside the group reads the result of the prologue, nor that of a node which an epilogue or a head follows.
     """
 
     main: Node
-    prologue: Node | None = None  # A chain before it. For a convolution, its other operands are per channel.
-    epilogue: Node | None = None  # A chain after it, whose other operands are per channel or have the result's shape.
+    prologue: Node | None = None  # A chain before `main`. For a convolution, its other operands are per channel.
+    epilogue: Node | None = None  # A chain after `main`. Its other operands are per channel or shaped as the result.
     moments: Node | None = None  # Each channel's mean and variance, after the epilogue if there is one.
     head: Node | None = None  # A softmax or an arg-max over the channels.
 

@@ -1,4 +1,4 @@
-"""Splits a convolution with a long kernel into a sum of those with pieces of 3 or 4 taps, which Winograd's can take.
+"""Splits a convolution with a long kernel into a sum of convolutions with 3 or 4 taps, for Winograd's method.
 
 Seven taps as 4 + 3 cost 3.5 multiplications an output. One transform for all seven would cost 4, and lose a digit.
 """
@@ -16,9 +16,9 @@ from voxelith.passes.rewriting import copy, name_parts, rewrite
 from voxelith.shapes.dtypes import FLOAT32
 
 _LONGEST_WHOLE, _LONGEST_SPLIT = 5, 12
-# With less, the pieces' transforms and passes over memory cost more than they save.
+# With fewer channels or voxels, the pieces' transforms and passes over memory cost more than they save.
 _LEAST_CHANNELS, _LEAST_VOXELS = 8, 1 << 12
-_LEAST_CHANNELS_FOR_WIDTH = 32  # For fewer, the best kernel takes any width as it is.
+_LEAST_CHANNELS_FOR_WIDTH = 32  # With fewer channels, the best algorithm takes a kernel of any width whole.
 
 
 def split_long_kernels(graph: Graph) -> Graph:
@@ -39,7 +39,7 @@ def _gains(node: Node) -> bool:
     (x, w, *_), (y,) = node.inputs, node.outputs
     return (
         y.dtype == FLOAT32
-        and FLOAT32 in (x.dtype, w.dtype)  # If only the bias is, the pieces without it would round to halves.
+        and FLOAT32 in (x.dtype, w.dtype)  # If only the bias is float32, pieces without it would round to 16 bits.
         and _LONGEST_WHOLE < max(w.shape[2:-1], default=0) <= _LONGEST_SPLIT
         and all(op.window.axis(index).stride == 1 for index in range(len(w.shape) - 2))
         and min(w.shape[1], w.shape[0] // op.groups) >= _LEAST_CHANNELS
@@ -48,7 +48,7 @@ def _gains(node: Node) -> bool:
 
 
 def _pieces(op: Conv, x: Value, w: Value, *bias: Value) -> list[Value]:
-    """There are none if some piece would see only padding."""
+    """Return the convolutions whose sum is this one, or an empty list if one of them would see only padding."""
     axes = []
     for axis, pads in enumerate(op.window.pads(x.shape[2:], w.shape[2:]), 2):
         taps, dilation = w.shape[axis], op.window.axis(axis - 2).dilation

@@ -14,17 +14,17 @@ from voxelith.shapes.dtypes import UINT64
 
 
 def running_statistics(graph: Graph, updated_only: bool = False) -> list[Value]:
-    """The inputs and parameters that batch norms read as such, or only those that training updates."""
+    """Return the inputs and parameters that are running statistics of batch norms, or only those training updates."""
     norms = (node for node in graph.nodes if isinstance(op := node.op, BatchNorm) and op.tracks)
     read = {x for node in norms if not updated_only or _follows_mode(node) for x in node.inputs[-2:]}
     return [x for x in (*graph.inputs, *graph.parameters) if x in read]
 
 
 def set_mode(graph: Graph, training: bool, updated: Sequence[int] = ()) -> Graph:
-    """Every type must be known.
+    """Return the graph with its dropout and batch norms set to training or inference. Every type must be known.
 
-    Dropout with no seed of its own needs a key for each run, which becomes one more input, the last. The new values of
-    the running statistics that are the inputs numbered in `updated` follow the outputs.
+    Dropout with no seed of its own needs a key for each run, which becomes one more input, the last. `updated` numbers
+    the inputs that are running statistics to update. Their new values follow the outputs.
     """
     key, seeds = Value(None, TensorType((), UINT64)), count()
     latest = {graph.inputs[index]: graph.inputs[index] for index in updated}

@@ -16,7 +16,7 @@ from voxelith.ops.views import Reshape, Transpose, broadcast, reshape
 from voxelith.passes.rewriting import copy, name_parts, rewrite
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64
 
-# Fewer stay in the cache between a norm's two passes, and would not repay the extra steps.
+# Fewer voxels stay in the cache between a norm's two passes, and would not repay the extra launches.
 _LEAST_VOXELS = 1 << 14
 
 
@@ -32,7 +32,7 @@ def split_norms(graph: Graph) -> Graph:
 
 
 def joining_reshapes(rule: Callable[[Node, Values], Values]) -> Callable[[Node, Values], Values]:
-    """A split norm ends in a reshape, which the next one undoes."""
+    """Extend a rewrite rule to merge consecutive reshapes. A split norm ends in one, which the next undoes."""
 
     def joined(node: Node, inputs: Values) -> Values:
         if isinstance(node.op, Reshape) and (first := inputs[0].node) and isinstance(first.op, Reshape):
@@ -43,7 +43,7 @@ def joining_reshapes(rule: Callable[[Node, Values], Values]) -> Callable[[Node, 
 
 
 def norm_in_parts(node: Node, inputs: Values) -> Values:
-    """A norm's outputs, from a norm that gives only the moments and from elementwise ops."""
+    """Return a norm's outputs, computed by a norm that gives only the moments and by elementwise ops."""
     op = node.op
     assert isinstance(op, Normalize)
     if volume := _volume(op, inputs):
@@ -60,7 +60,11 @@ def _gains(volume: Value) -> bool:
 
 
 def _volume(op: Normalize, inputs: Values) -> Value | None:
-    """The input as (batch, channels, *spatial), before its channels were grouped, if the norm is per channel."""
+    """Return a norm's input as (batch, channels, *spatial), as it was before its channels were grouped.
+
+    Return None unless the norm is of float32, covers all spatial axes, and has a weight and a bias that are constant
+    along those.
+    """
     x, *affine = inputs
     is_grouped = x.node and isinstance(x.node.op, Reshape) and x.node.inputs[0].shape[2:] == x.shape[3:]
     volume = x.node.inputs[0] if x.node and is_grouped else x

@@ -1,10 +1,13 @@
-"""The order in which a graph's outputs are computed."""
+"""Chooses the order in which a graph's outputs are computed."""
 
 from voxelith.ir import Graph, Value
 
 
 def shallowest_first(graph: Graph, leading: int) -> Graph:
-    """After the `leading` ones. Gradients then come last layer first, and each layer's tensors are soon free."""
+    """Return the graph with its `leading` outputs computed first, and then the others from shallowest to deepest.
+
+    Gradients then come last layer first, and each layer's tensors are soon free.
+    """
     depths: dict[Value, int] = {}
     for node in graph.nodes:
         depths |= dict.fromkeys(node.outputs, 1 + max((depths.get(x, 0) for x in node.inputs), default=0))

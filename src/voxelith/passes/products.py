@@ -9,7 +9,7 @@ from voxelith.ops.matmul import RowProducts
 from voxelith.ops.views import reshape, transpose
 from voxelith.passes.rewriting import copy, name_parts, rewrite
 
-_LONGEST_INNER = 512  # Where its terms are alike, a float32 sum's error grows with their number: 4e-6 for these.
+_LONGEST_INNER = 512  # Where its terms are alike, a float32 sum's error grows with their number: 4e-6 for so many.
 _LONGEST_BATCHED_INNER = 32  # A batch becomes groups, whose copies only a short inner axis repays.
 _LEAST_SIDE = 8  # With fewer rows or columns, packing the weights costs as much as the product.
 
@@ -22,7 +22,7 @@ def products_as_convolutions(graph: Graph) -> Graph:
         if not _gains(node):
             return copy(node, inputs)
         left, right = inputs
-        # The smaller is packed as the weights.
+        # The operand with fewer rows is packed as the weights.
         y = _convolved(right, left) if left.shape[1] < right.shape[1] else _turn(_convolved(left, right))
         return name_parts([y], inputs, node.name)
 
@@ -41,7 +41,7 @@ def _gains(node: Node) -> bool:
 
 
 def _convolved(x: Value, w: Value) -> Value:
-    """y[b, f, p] = the sum over c of w[b, f, c] x[b, p, c]"""
+    """Return y[b, f, p] = the sum over c of w[b, f, c] x[b, p, c], computed as a grouped convolution."""
     (batch, voxels, channels), filters = x.shape, w.shape[1]
     conv = Conv(groups=batch, algorithm="direct")
     y = conv(reshape(_turn(x), (1, batch * channels, voxels)), reshape(w, (batch * filters, channels, 1)))

@@ -1,7 +1,7 @@
-"""How much of an input one cell of an output depends on. Every type must be known.
+"""Finds how much of an input one cell of an output depends on. Every type must be known.
 
-Intervals are carried from the output back to the inputs. After upsampling, neighbouring cells see different ones, so
-an interval is kept for each cell of one period.
+Intervals are carried from the output back to the inputs. After upsampling, neighbouring cells see different intervals,
+so one is kept for each cell of one period.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _LONGEST_PERIOD, _LONGEST_STRIDE = 1 << 16, 1 << 24
 
 @dataclass(frozen=True)
 class Field:
-    """Along one axis of an input, and the output's `axis`, away from the borders.
+    """The receptive field along one axis of an input, for cells along the output's `axis` away from the borders.
 
     No cell of the output depends on a stretch of more than `size` inputs, and that of cell 0 begins at `offset`. Cell
     o depends on nothing outside floor(o × stride) - halo[0] to floor(o × stride) + halo[1].
@@ -77,7 +77,7 @@ def _through(after: list[_Intervals | None], reach: Reach | None) -> _Intervals 
 
 
 def receptive_fields(graph: Graph, output: Value, statistics: bool = True) -> dict[Value, tuple[Field | None, ...]]:
-    """For each axis of each input that the output reads: None if a cell may depend on all of that axis.
+    """Return a field for each axis of each input that the output reads, or None if a cell may depend on all of it.
 
     Without `statistics`, a norm counts as if its mean and variance were given.
     """

@@ -14,7 +14,10 @@ _LEAST_ELEMENTS = 1 << 22
 
 
 def differentiate_leanly(forward: Graph, cotangents: Sequence[Value | None], sources: Values) -> list[Value]:
-    """As `differentiate`. It repeats a convolution that widens a few channels, with any activation after it."""
+    """Return what `differentiate` does, but recompute large activations that are cheap, instead of keeping them.
+
+    Those are the results of a convolution that widens a few channels, and of any activation function after it.
+    """
     gradients = differentiate(forward, cotangents, sources)
     again: dict[Value, Value] = {}
     for node in forward.nodes:

@@ -8,7 +8,10 @@ from voxelith.ir import Graph, Node, Op, Value, Values
 
 
 def rewrite(graph: Graph, rule: Callable[[Node, Values], Values], leaves: Mapping[Value, Value] = {}) -> list[Value]:
-    """The new outputs. The rule gives a node's new outputs from its new inputs; `leaves` replaces the graph's own."""
+    """Rebuild a graph node by node, and return its new outputs.
+
+    `rule` gives a node's new outputs from its new inputs. `leaves` maps inputs and parameters to their replacements.
+    """
     new = dict(leaves)
     for node in graph.nodes:
         new.update(zip(node.outputs, rule(node, [new.get(x, x) for x in node.inputs]), strict=True))
@@ -16,12 +19,12 @@ def rewrite(graph: Graph, rule: Callable[[Node, Values], Values], leaves: Mappin
 
 
 def copy(node: Node, inputs: Values, op: Op | None = None) -> Values:
-    """The outputs of the same node on other inputs, or of another op that gives the same types."""
+    """Return the outputs of a copy of the node on other inputs, perhaps with another op that gives the same types."""
     return Node.typed(op or node.op, inputs, [y.type for y in node.outputs], node.name).outputs
 
 
 def name_parts(outputs: Values, inputs: Values, name: str | None) -> Values:
-    """Calls all the nodes from `inputs` to `outputs` after the one that they replace. Returns the outputs."""
+    """Give all the nodes from `inputs` to `outputs` the name of the node that they replace. Return the outputs."""
     seen, stack = set(inputs), list(outputs)
     while stack:
         if (value := stack.pop()) not in seen and value.node:
@@ -32,19 +35,19 @@ def name_parts(outputs: Values, inputs: Values, name: str | None) -> Values:
 
 
 def without_data(graph: Graph) -> Graph:
-    """With its parameters as inputs, after the others."""
+    """Return a copy of the graph whose parameters are inputs, after the other inputs."""
     leaves = {x: Value(graph.names[x], x.type) for x in (*graph.inputs, *graph.parameters)}
     return Graph(_on_leaves(graph, leaves), list(leaves.values()))
 
 
 def snapshot(graph: Graph) -> Graph:
-    """With a copy of its parameters' data, and no hold on the original's."""
+    """Return a copy of the graph with its own copy of the parameters' data, and no reference to the original's."""
     leaves = {x: Value(graph.names[x], x.type, data=np.array(x.data, order="C")) for x in graph.parameters}
     return Graph(_on_leaves(graph, leaves), graph.inputs)
 
 
 def _on_leaves(graph: Graph, leaves: Mapping[Value, Value]) -> list[Value]:
-    """Names stay as they are."""
+    """Rebuild the graph on other inputs or parameters, and return its outputs. Values keep their names."""
 
     def named(node: Node, inputs: Values) -> Values:
         for new, old in zip(outputs := copy(node, inputs), node.outputs, strict=True):

@@ -30,7 +30,7 @@ def run_passes(graph: Graph, passes: Iterable[Callable[[Graph], Graph]]) -> Grap
 
 
 def verified(graph: Graph, culprit: str = "A pass") -> Graph:
-    """Return a graph, in which every value's type must be known and be the one that its node's op infers."""
+    """Return the graph unchanged. If checks are on, every value's type must be known and be what its op infers."""
     for node in graph.nodes if os.environ.get(VARIABLE) else ():
         inferred = _inferred(node.op, tuple(x.type for x in node.inputs))
         for y, expected in zip(node.outputs, inferred, strict=True):
@@ -45,7 +45,7 @@ def _inferred(op: Op, inputs: tuple[TensorType, ...]) -> list[TensorType]:
 
 
 def _fits(actual: TensorType, inferred: TensorType) -> bool:
-    """Some ops leave sizes open that only the whole graph settles."""
+    """Tell whether a type agrees with the inferred one, in which sizes that only the whole graph settles are open."""
     if actual.dtype is None or (inferred.dtype is not None and actual.dtype != inferred.dtype):
         return False
     if actual.shape is None or inferred.shape is None:
@@ -55,7 +55,10 @@ def _fits(actual: TensorType, inferred: TensorType) -> bool:
 
 
 def verified_groups(fused: FusedGraph) -> FusedGraph:
-    """Return a fused graph, whose groups must hold each node once, in a feasible order, and hide no value in use."""
+    """Return the fused graph unchanged, after checking its groups if checks are on.
+
+    They must hold each node once, in a feasible order, and hide no value that another group reads.
+    """
     if not os.environ.get(VARIABLE):
         return fused
     graph, readers = fused.graph, fused.graph.readers()
