@@ -1,1 +1,1 @@
-"""What the back ends share: tensors, steps, where values live, and the arithmetic of each element."""
+"""What the back ends share: how nodes are lowered, where values live, and the arithmetic of each element."""

@@ -23,9 +23,9 @@ _OPERATIONS: dict[type, int] = {LeakyRelu: 2, Divide: 10}
 @dataclass(frozen=True)
 class _Instruction:
     op: Elementwise
-    operands: tuple[tuple[str | int, DType], ...]  # a tensor's name or an earlier instruction's number, and as what
+    operands: tuple[tuple[str | int, DType], ...]  # a tensor's name or an instruction's number, and a dtype
     is_bool: bool
-    exponent: float | None  # of a power that needs no logarithm
+    exponent: float | None  # set for a small whole power, which needs no logarithm
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class Formula:
 
     @property
     def operations(self) -> int:
-        """Roughly, for each vector. A long chain of dependent ones counts as more than it has."""
+        """A rough count of the operations for each vector. A long run of dependent ones counts as more than it has."""
         return sum(_OPERATIONS.get(type(step.op), 60 if is_deep(step.op) else 1) for step in self.instructions)
 
     @property
     def keeps_nan(self) -> bool:
-        """A NaN in any operand makes the result NaN."""
+        """Whether a NaN in any operand makes the result NaN."""
         return all(isinstance(step.op, _KEEP_NAN) for step in self.instructions)
 
 
@@ -61,7 +61,10 @@ def is_deep(op: Elementwise) -> bool:
 
 
 def formula_of(chain: Chain, inputs: Sequence[Tensor]) -> tuple[Formula, dict[str, Tensor]]:
-    """With its operands: the inputs, and then its numbers as tensors, so that a new one needs no new kernel."""
+    """Return a chain's formula and its operands by name.
+
+    Those are the inputs, and then the chain's Python numbers as tensors, so that a new number needs no new kernel.
+    """
     tensors = {f"x{i}": x for i, x in enumerate(inputs)}
     sources: list[str | int] = [*tensors, *range(len(chain.links))]
     dtypes, instructions = chain.dtypes([x.dtype for x in inputs]), []
@@ -81,7 +84,7 @@ def formula_of(chain: Chain, inputs: Sequence[Tensor]) -> tuple[Formula, dict[st
 
 
 def random_mask(position: X, origin: X, threshold: object) -> X:
-    """The origin includes the key."""
+    """Return dropout's mask at these positions. `origin` is the counter's first value plus the key."""
     counter = position.astype(UINT64) * dropout.STEP + origin
     for shift, multiplier in dropout.ROUNDS:
         counter = (counter ^ counter >> shift) * multiplier

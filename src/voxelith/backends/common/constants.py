@@ -1,4 +1,4 @@
-"""What follows from constants alone is computed once, by the ops' references."""
+"""Computes what follows from constants alone once, while planning, by the ops' references."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from voxelith.ops.views import Constant, Reshape
 from voxelith.plan.building import SharedConstants
 from voxelith.plan.tensor import Tensor
 
-_MOST_COMPUTED = 1 << 12  # elements. Kernels do larger arithmetic, and only they have the product's accuracy.
+_MOST_COMPUTED = 1 << 12  # in elements. Larger results are left to kernels, which alone have Voxelith's accuracy.
 
 
 def place_constants(graph: Graph, placed: dict[Value, Tensor], shared: SharedConstants) -> None:

@@ -13,7 +13,7 @@ Copy: TypeAlias = tuple[Tensor, Tensor]  # the source, which broadcasts, and the
 
 
 def copies(node: Node, inputs: Sequence[Tensor], y: Tensor) -> Iterator[Copy]:
-    """In order. The result of a reshape must be in C order."""
+    """Yield a node's copies in the order in which they must run. The result of a reshape must be in C order."""
     x, *pieces = inputs
     match op := node.op:
         case Reshape():
@@ -28,7 +28,7 @@ def copies(node: Node, inputs: Sequence[Tensor], y: Tensor) -> Iterator[Copy]:
 
 
 def _padding(op: Pad, x: Tensor, y: Tensor) -> Iterator[Copy]:
-    """The filled part of y grows from its middle, along the fastest axis first."""
+    """Yield the copies that pad x. The filled part of y grows from its middle, along the fastest axis first."""
     pads = op.all_pads(len(x.shape))
     filled = [range(before, before + size) for size, (before, _) in zip(x.shape, pads, strict=True)]
     yield x, y.slice(filled)
@@ -43,7 +43,7 @@ def _padding(op: Pad, x: Tensor, y: Tensor) -> Iterator[Copy]:
 
 
 def _border(mode: str, start: int, size: int, end: int) -> Iterator[tuple[range, range | None]]:
-    """Pieces of the padding after an input that begins at `start`, and where each is copied from."""
+    """Yield the pieces of the padding after an input that begins at `start`, and where each is copied from."""
     stop = start + size
     if mode in ("constant", "edge") or size == 1:
         yield range(stop, end), None if mode == "constant" else range(stop - 1, stop)

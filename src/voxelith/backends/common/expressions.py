@@ -14,14 +14,15 @@ BYTE = np.dtype(np.uint8)
 
 
 def register_dtype(dtype: DType) -> DType:
-    """What a kernel holds it as: halves as float32, and bools as bytes."""
+    """Return the dtype in which a kernel holds values of this one: float32 for 16-bit floats, and bytes for bools."""
     return BYTE if dtype == BOOL else arithmetic(dtype)
 
 
 class Expression(ABC):
-    """Many numbers at once. A Python number beside one takes its dtype. Comparisons give conditions, with &, | and ~.
+    """A value inside a kernel, which holds many numbers at once. Its dtype is a `register_dtype`.
 
-    Its dtype is a `register_dtype`.
+    A Python number that is combined with an expression takes its dtype. Comparisons give conditions, which support &, |
+    and ~.
     """
 
     k: Any  # the `Builder` of its kernel
@@ -33,23 +34,23 @@ class Expression(ABC):
 
     @abstractmethod
     def full(self, value: Any) -> Self:
-        """A number with its dtype. An expression stays as it is."""
+        """Return a number as an expression of this dtype. An expression is returned as it is."""
 
     @abstractmethod
     def binary(self, operator: str, other: Any) -> Self:
-        """By Python's symbol. "//" is of integers that are taken as unsigned, and its divisor must not be zero."""
+        """Apply the operator with this Python symbol. "//" takes integers as unsigned, and must not divide by zero."""
 
     @abstractmethod
     def compare(self, operator: str, other: Any) -> Any:
-        """False beside a NaN."""
+        """Return the condition that the comparison holds. It is false if either side is NaN."""
 
     @abstractmethod
     def where(self, condition: Any, otherwise: Any) -> Self:
-        """Itself where the condition holds. None holds everywhere."""
+        """Return this expression where the condition holds, and `otherwise` elsewhere. None holds everywhere."""
 
     @abstractmethod
     def fma(self, factor: Any, addend: Any) -> Self:
-        """self * factor + addend"""
+        """Return self * factor + addend."""
 
     @abstractmethod
     def __neg__(self) -> Self: ...
@@ -65,11 +66,11 @@ class Expression(ABC):
 
     @abstractmethod
     def astype(self, dtype: DType) -> Self:
-        """As `ops.Cast`. Halves are rounded and come back as float32."""
+        """Convert as `ops.Cast` does. For a 16-bit float, the values are rounded to it but held as float32."""
 
     @abstractmethod
     def bits(self, dtype: DType | None = None) -> Self:
-        """The same bits as another dtype, by default as signed integers."""
+        """Reinterpret the bits as another dtype, by default as signed integers."""
 
     def __add__(self, other: Any) -> Self:
         return self.binary("+", other)
@@ -126,7 +127,7 @@ class Expression(ABC):
         return ~self.equals(self)
 
     def at_least(self, bound: Any) -> Self:
-        """A NaN stays, and a bound of NaN has no effect. So it is one instruction."""
+        """Return the maximum with a bound, in one instruction: a NaN stays, and a bound of NaN has no effect."""
         return self.full(bound).where(self < bound, self)
 
     def at_most(self, bound: Any) -> Self:
@@ -140,4 +141,4 @@ class Builder(Protocol[X]):
     def vector(self, value: Number, dtype: DType) -> X: ...
 
     def repeat(self, count: int, step: Callable[..., Sequence[X]], *state: X) -> Sequence[X]:
-        """Takes the state through `step` so many times, in a loop of the kernel's."""
+        """Emit a loop that takes the state through `step` so many times, and return the final state."""

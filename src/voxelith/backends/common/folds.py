@@ -24,17 +24,18 @@ def position_dtype(elements: int) -> DType:
 
 
 def _nowhere(dtype: DType) -> int:
-    """The position of no element. A real one can be added to it without overflow."""
+    """Return the position that stands for no element. A real position can be added to it without overflow."""
     return 1 << 8 * dtype.itemsize - 2
 
 
 @dataclass(frozen=True)
 class Fold:
-    """The order of its terms changes only the rounding: among equals, a fold with `positions` takes the least position.
+    """A way to combine terms one by one. Their order changes only the rounding.
 
-    Its state is a value, and then with `positions` that one's position. "copy" is for a single term.
-    A sum with a `power` is the root of a sum of powers, as in `ops.Resample`. Where no dtype holds those powers,
-    a "norm" of that `order` gives the same more slowly: its state is the norm of the terms so far.
+    A fold's state is a value and, with `positions`, that value's position. Among equal values it takes the least
+    position. "copy" is for a single term. A sum with a `power` is the root of a sum of powers, as in `ops.Resample`.
+    Where no dtype holds those powers, a "norm" of that `order` gives the same more slowly: its state is the norm of the
+    terms so far.
     """
 
     kind: Literal["sum", "product", "max", "min", "copy", "norm"]
@@ -54,7 +55,7 @@ class Fold:
         if self.kind == "norm":
             if not self.signed or self.order % 2 == 0:
                 return x.abs()
-            return x.full(math.nan).where(x < 0, x) if self.order % 1 else x  # No fractional power of it is real.
+            return x.full(math.nan).where(x < 0, x) if self.order % 1 else x  # Fractional powers of x < 0 are not real.
         return fixed_power(x if self.signed else x.abs(), self.power) if self.power else x
 
     def combine(self, old: Sequence[X], new: Sequence[X], weight: X | None = None) -> Sequence[X]:
@@ -136,7 +137,10 @@ def window_fold(op: Resample | MaxResample, x: Tensor, locates: bool) -> Fold:
 
 
 def as_reduction(fold: Fold, maps: Maps) -> Folding | None:
-    """If one window takes all of each axis that is mapped. A GPU cannot combine a "norm" across lanes."""
+    """Return the reduction that resampling amounts to if one window takes all of each mapped axis, or else None.
+
+    A "norm" never becomes a reduction, because a GPU cannot combine it across lanes.
+    """
     mapped = by_axis(maps)
     if fold.kind == "norm" or not mapped:
         return None

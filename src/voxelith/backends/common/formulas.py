@@ -15,7 +15,7 @@ from voxelith.shapes.dtypes import BOOL
 
 
 def evaluate(op: Elementwise, *operands: X) -> X:
-    """The operands have the op's `operand_dtypes`."""
+    """Apply an elementwise op to operands that have its `operand_dtypes`."""
     x, y = (*operands, *operands)[:2]
     match op:
         case Activation():
@@ -128,11 +128,11 @@ def _sigmoid(x: X) -> X:
 
 
 def _gated(x: X, gate: X) -> X:
-    return x.at_least(float(np.finfo(x.dtype).min)) * gate  # Minus infinity times a closed gate is 0.
+    return x.at_least(float(np.finfo(x.dtype).min)) * gate  # Minus infinity times a gate of 0 must give 0.
 
 
 def _quotient(a: X, b: X, floors: bool) -> X:
-    """By magnitudes, which cannot overflow."""
+    """Return the integer quotient, or 0 where b is 0. The magnitudes are divided, which cannot overflow."""
     magnitude = a.abs() // b.full(1).where(b.equals(0), b.abs())
     is_negative = (a ^ b) < 0
     quotient = (-magnitude).where(is_negative, magnitude)

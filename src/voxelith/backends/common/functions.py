@@ -16,7 +16,10 @@ _MULTIPLIED_POWERS = 64
 
 
 def polynomial(x: X, coefficients: Sequence[float]) -> X:
-    """The constant term comes first. A long one is split into its even and odd terms, which run side by side."""
+    """Evaluate a polynomial whose constant term comes first, by Horner's rule.
+
+    A long one is split into its even and odd terms, which the processor can evaluate side by side.
+    """
     if len(coefficients) > 5:
         return polynomial(x * x, coefficients[1::2]).fma(x, polynomial(x * x, coefficients[::2]))
     total = x.full(coefficients[-1])
@@ -26,7 +29,7 @@ def polynomial(x: X, coefficients: Sequence[float]) -> X:
 
 
 def rint(x: X) -> X:
-    """Adding 2^mantissa leaves no room for a fraction."""
+    """Round to the nearest whole number, by adding 2^mantissa, which leaves no room for a fraction."""
     whole = 2.0 ** np.finfo(x.dtype).nmant
     return (x.abs() + whole - whole).with_sign_of(x).where(x.abs() < whole, x)
 
@@ -37,14 +40,17 @@ def floor(x: X) -> X:
 
 
 def saturated(x: X, dtype: DType, truncate: Callable[[X, DType], X]) -> X:
-    """Floats as integers, by a conversion that only sees what fits. NaN becomes 0."""
+    """Convert floats to integers with saturation, and NaN to 0. `truncate` sees only values that fit."""
     lowest, highest = extremes(dtype)
     fits = x < float(highest + 1)
     return truncate(x.where(fits, 0).at_least(lowest), dtype).where(fits | x.is_nan(), highest)
 
 
 def narrowed_for_half(x: X) -> X:
-    """As float32: towards zero, with the last bit set if anything was lost. Rounding this again is rounding once."""
+    """Convert to float32 by rounding to odd: towards zero, with the last bit set if anything was lost.
+
+    Rounding the result to a 16-bit float then gives the same as rounding x to it directly.
+    """
     if np.can_cast(x.dtype, FLOAT32):
         return x.astype(FLOAT32)
     x = x.astype(FLOAT64)
@@ -55,7 +61,7 @@ def narrowed_for_half(x: X) -> X:
 
 
 def _reduce(x: X) -> tuple[X, X]:
-    """n and e^r - 1, where x = n ln 2 + r and |r| <= ln(2) / 2. n is in the low bits of an integer."""
+    """Return n and e^r - 1, where x = n ln 2 + r and |r| <= ln(2) / 2. n is in the low bits of an integer."""
     rounder = 1.5 * 2.0 ** np.finfo(x.dtype).nmant
     shifted = x.fma(1 / math.log(2), rounder)
     n = shifted - rounder
@@ -70,7 +76,7 @@ def _power_of_two(n: X, like: X) -> X:
 
 
 def _negative_parts(x: X) -> tuple[X, X]:
-    """2^n and e^r - 1. Below the normal floats, 2^n is 0."""
+    """Return 2^n and e^r - 1, where x = n ln 2 + r is not positive. Below the normal floats, 2^n is 0."""
     n, rest = _reduce(x.at_least((1 - np.finfo(x.dtype).maxexp) * math.log(2)))
     return _power_of_two(n, x), rest
 
@@ -86,7 +92,7 @@ def expm1_of_negative(x: X) -> X:
 
 
 def exp(x: X) -> X:
-    """2^n goes in as two factors, so that the result overflows and underflows where it should."""
+    """Return e^x = 2^n e^r. 2^n is applied as two factors, so the result overflows and underflows where it should."""
     limit = 1.25 * np.finfo(x.dtype).maxexp * math.log(2)
     n, rest = _reduce(x.at_least(-limit).at_most(limit))
     half = _power_of_two(n >> 1, x)
@@ -94,13 +100,13 @@ def exp(x: X) -> X:
 
 
 def _log_ratio(s: X, largest: float) -> X:
-    """ln((1 + s) / (1 - s)) = 2 (s + s³/3 + s⁵/5 + ...), for |s| up to `largest`."""
+    """Return ln((1 + s) / (1 - s)) = 2 (s + s³/3 + s⁵/5 + ...), for |s| up to `largest`."""
     terms = math.ceil(math.log(np.finfo(s.dtype).eps) / math.log(largest**2))
     return (polynomial(s * s, [2 / (2 * i + 3) for i in range(terms - 1)]) * (s * s)).fma(s, s + s)
 
 
 def log(x: X) -> X:
-    """x = 2^n m, with m within a factor √2 of 1."""
+    """Return ln x = n ln 2 + ln m, where x = 2^n m and m is within a factor √2 of 1."""
     info = np.finfo(x.dtype)
     is_normal = x >= float(info.tiny)
     bits = x.where(is_normal, x * 2.0**info.nmant).bits()
@@ -112,12 +118,12 @@ def log(x: X) -> X:
 
 
 def log1p_of_fraction(x: X) -> X:
-    """For x from 0 to 1."""
+    """Return ln(1 + x) for x from 0 to 1."""
     return _log_ratio(x / (x + 2), 1 / 3)
 
 
 def whole_power(base: X, exponent: X, bits: int) -> X:
-    """By squaring, for exponents that are not negative."""
+    """Return a power by repeated squaring. The exponent must not be negative, and must fit in so many bits."""
 
     def step(result: X, square: X, left: X) -> list[X]:
         return [(result * square).where((left & 1).equals(1), result), square * square, left >> 1]
@@ -126,7 +132,7 @@ def whole_power(base: X, exponent: X, bits: int) -> X:
 
 
 def power(base: X, exponent: X) -> X:
-    """As C's pow. It works in float64, because the logarithm's error grows by the exponent."""
+    """Return what C's pow does. It works in float64, because the exponent multiplies the logarithm's error."""
     a, b = base.astype(FLOAT64), exponent.astype(FLOAT64)
     is_whole = rint(b).equals(b)
     size = exp(b * log(a.abs()))
@@ -172,14 +178,17 @@ def norm_of_two(a: X, b: X, p: float, signed: bool) -> X:
 
 
 def erfc_of_positive(x: X) -> X:
-    """e^(-x²) times a factor that falls like 1 / x, and is smooth in t = 3 / (3 + x)."""
+    """Return erfc(x) for x ≥ 0, as e^(-x²) times a factor that falls like 1 / x and is smooth in t = 3 / (3 + x)."""
     t = 3 / (x + 3)
     return exp_of_negative(-(x * x)) * t * polynomial(t.fma(2, -1), _erfc_factor(9 if x.dtype == FLOAT32 else 22))
 
 
 @cache
 def _erfc_factor(degree: int) -> list[float]:
-    """The polynomial in u = 2 t - 1 through that factor at Chebyshev's nodes, by Newton's divided differences."""
+    """Return the polynomial in u = 2 t - 1 that interpolates e^(x²) erfc(x) / t at Chebyshev's nodes.
+
+    It is found by Newton's divided differences, and its constant term comes first.
+    """
     with localcontext(Context(prec=50)):
         nodes = [Decimal(round(math.cos(math.pi * (i + 0.5) / (degree + 1)), 6)) for i in range(degree + 1)]
         table = [_scaled_erfc(6 / (u + 1) - 3) * 2 / (u + 1) for u in nodes]
@@ -194,8 +203,8 @@ def _erfc_factor(degree: int) -> list[float]:
 
 
 def _scaled_erfc(x: Decimal) -> Decimal:
-    """e^(x²) erfc(x), by its series or by Laplace's continued fraction."""
-    root_pi = (Decimal(math.pi) + Decimal(math.sin(math.pi))).sqrt()  # The sine is what the float lacks.
+    """Return e^(x²) erfc(x), by its series or by Laplace's continued fraction."""
+    root_pi = (Decimal(math.pi) + Decimal(math.sin(math.pi))).sqrt()  # The sine is what math.pi lacks of π.
     tail = x
     for n in range(300, 0, -1):
         tail = x + tail * 2 * x * x / (2 * n + 1) if x < 3 else x + n / (2 * tail)
@@ -203,7 +212,7 @@ def _scaled_erfc(x: Decimal) -> Decimal:
 
 
 def erf(x: X) -> X:
-    """Near 0 by its series, because 1 - erfc cancels there."""
+    """Return erf(x), from its series near 0, where 1 - erfc(x) cancels."""
     orders = range(7 if x.dtype == FLOAT32 else 14)
     series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in orders]
     return (polynomial(x * x, series) * x).where(x.abs() < 0.6, (1 - erfc_of_positive(x.abs())).with_sign_of(x))

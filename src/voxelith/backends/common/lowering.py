@@ -1,4 +1,4 @@
-"""The way from a fused graph to launches, as far as it is the same for every back end.
+"""Lowers a fused graph to launches, as far as that is the same for every back end.
 
 A back end supplies a table of kernel generators, chooses the layout of each result, and lowers convolutions.
 """
@@ -57,8 +57,8 @@ class Generators(Generic[Builder]):
 class Lowering(ABC, Generic[Builder]):
     """Lowers one graph into `plan`.
 
-    `placed` has the tensor of each value that has been lowered. `wanted` has where a value should be written to spare
-    a copy: in a result, or in its part of a concatenation.
+    `placed` maps each value that has been lowered to its tensor. `wanted` maps a value to where it should be written to
+    spare a copy: in a result, or in its part of a concatenation.
     """
 
     def __init__(self, plan: Builder, generators: Generators[Builder], fusion_rules: FusionRules) -> None:
@@ -109,7 +109,7 @@ class Lowering(ABC, Generic[Builder]):
 
     @abstractmethod
     def new_tensor(self, y: Value, models: Sequence[Tensor]) -> Tensor:
-        """Return a tensor for a node's result. It should have the layout of these inputs, if its kernel allows that."""
+        """Return a tensor for a node's result, with the layout of the `models` if its kernel allows that."""
 
     @abstractmethod
     def add_convolution(self, group: Group) -> None:

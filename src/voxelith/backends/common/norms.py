@@ -20,12 +20,12 @@ COEFFICIENTS = ("factor", "centre", "scale", "shift")
 
 
 def norm_dtype(x: Tensor, result: DType) -> DType:
-    """The mean comes off before any rounding."""
+    """Return the dtype of a norm's arithmetic, which holds x exactly, so the mean comes off before any rounding."""
     return arithmetic(result) if np.can_cast(x.dtype, FLOAT32) else FLOAT64
 
 
 def statistics(origin: X, sums: Sequence[X], dtype: DType, per_element: X, eps: X) -> tuple[list[X], list[X]]:
-    """The mean and variance, and the coefficients, from the sums of the distances and of their squares."""
+    """Return the mean and variance, and the `COEFFICIENTS`, from the sums of the distances and of their squares."""
     excess, squares = (total * per_element for total in sums)
     origin, variance = origin.astype(FLOAT64), (squares - excess * excess).at_least(0)
     scale, factor = 1 / (variance + eps).sqrt(), variance.full(1)
@@ -41,7 +41,7 @@ def statistics(origin: X, sums: Sequence[X], dtype: DType, per_element: X, eps: 
 
 
 def normalized(operands: Mapping[str, X], coefficients: Sequence[X], activation: Activation | None) -> X:
-    """Of x, and any weight and bias."""
+    """Normalise the operand "x", and apply any "weight", "bias" and activation."""
     factor, centre, scale, shift = coefficients
     y = operands["x"].astype(centre.dtype).fma(factor, -centre).fma(scale, shift)
     y = y * operands["weight"].astype(y.dtype) if "weight" in operands else y

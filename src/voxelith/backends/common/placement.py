@@ -30,7 +30,7 @@ def without_launches(node: Node, inputs: Sequence[Tensor]) -> dict[Value, Tensor
     """Return the node's outputs if they are a view or all empty, and otherwise nothing."""
     if view := as_view(node, inputs):
         return {node.outputs[0]: view}
-    if all(0 in y.shape for y in node.outputs) and not isinstance(node.op, Roi):  # Its boxes must still be checked.
+    if all(0 in y.shape for y in node.outputs) and not isinstance(node.op, Roi):  # A ROI op must check its boxes.
         return {y: Tensor.dense(y.shape, y.dtype) for y in node.outputs}
     return {}
 

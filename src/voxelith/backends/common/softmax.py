@@ -1,6 +1,6 @@
 """The arithmetic of softmax, on each element's distance below the largest in its line.
 
-The logarithm counts the largest terms, which are 1, apart: added to them, the others would lose their digits.
+Log-softmax sums the largest terms, which are 1, apart from the others, which would lose their digits beside a 1.
 """
 
 from voxelith.backends.common.expressions import X
@@ -24,5 +24,5 @@ def other_term(below: X) -> X:
 
 
 def log_of_total(rest: X) -> X:
-    """From the total less 1."""
+    """Return the logarithm of the total, given the total less 1."""
     return log1p_of_fraction(rest).where(rest < 1, log(rest + 1))
