@@ -16,7 +16,7 @@ from voxelith.shapes.dtypes import DType, parse_dtype
 # From dlpack.h.
 _CUDA_DEVICES = (2, 13)  # plain and managed memory
 _TYPE_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
-DEFAULT_STREAM, PER_THREAD_STREAM = 1, 2  # CUDA's handles for them
+DEFAULT_STREAM, PER_THREAD_STREAM = 1, 2  # CUDA's handles for these streams
 
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -40,8 +40,9 @@ class _Description(ctypes.Structure):
 
 @dataclass(eq=False, slots=True)
 class DeviceArray:
-    """Its memory lasts as long as `owner`. One that `is_lent` could be reused as soon as that is gone, whatever work
-    is still queued.
+    """An array in a GPU's memory, which lasts as long as `owner`.
+
+    The memory of an array that `is_lent` could be reused as soon as its owner is gone, whatever work is still queued.
     """
 
     address: int
@@ -50,7 +51,7 @@ class DeviceArray:
     dtype: DType
     device: int
     owner: Any
-    stream: int | None = None  # its library's current one, unless that is PyTorch's or there is none
+    stream: int | None = None  # its library's current stream, or None for PyTorch's or an unknown one
     is_lent: bool = False
 
     @property
@@ -76,12 +77,16 @@ def is_on_gpu(value: Any) -> bool:
         return isinstance(value, DeviceArray)
     try:
         return getattr(value, "is_cuda", None) or value.__dlpack_device__()[0] in _CUDA_DEVICES
-    except (TypeError, ValueError, RuntimeError, BufferError):  # Reading it will tell why.
+    except (TypeError, ValueError, RuntimeError, BufferError):  # Reading the array will raise the error again.
         return False
 
 
 def as_device_array(value: Any, name: str, streams: Any) -> DeviceArray:
-    """`streams` gives PyTorch's current stream on a device. The array's library makes the chosen one wait for it."""
+    """Describe any library's GPU array, without a copy.
+
+    `streams` gives PyTorch's current stream on a device. That stream is made to wait for the array's library, unless
+    the library's own stream is known.
+    """
     if isinstance(value, DeviceArray):
         return value
     if isinstance(value, sys.modules["torch"].Tensor):

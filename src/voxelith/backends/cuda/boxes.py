@@ -1,4 +1,4 @@
-"""An index space cut into boxes, one for each program, and the elements of tensors at a box's indices."""
+"""Cuts an index space into boxes, one for each Triton program (thread block), and loads and stores a box's elements."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def power_above(size: int) -> int:
 
 @dataclass(frozen=True)
 class Place:
-    """Indices along some axes of a shape. Those along the `open` axes may lie beyond its end."""
+    """The indices of a box's elements, along some axes of a shape. Along the `open` axes they may pass its end."""
 
     k: Kernel
     shape: Sequence[int]
@@ -34,7 +34,7 @@ class Place:
         return replace(self, indices={**self.indices, **indices})
 
     def inside(self, x: Tensor | None = None, axes: Collection[int] | None = None) -> Mask | None:
-        """Within the shape, or within x and its padding."""
+        """Return the mask of the indices that lie within the shape or, given x, within x and its padding."""
         masks = []
         for axis in (a for a in self.indices if a in self.open and (axes is None or a in axes)):
             size, multiple = self.shape[axis], 1
@@ -51,7 +51,7 @@ class Place:
         return self.k.offset(x, self.indices.items())
 
     def load(self, x: Tensor, keeps_halves: bool = False) -> Tile:
-        """x broadcasts to the shape."""
+        """Load the elements of x at these indices. x broadcasts to the shape."""
         moving = [axis for axis, size in enumerate(x.shape) if size > 1 and x.strides[axis]]
         return self.k.load(x, self.offset(x), self.inside(x, moving), keeps_halves)
 
@@ -62,7 +62,7 @@ class Place:
 
 
 class Boxes:
-    """`order` lists the axes from the slowest to the fastest, and `sides` are powers of two."""
+    """A shape cut into boxes, whose `sides` are powers of two. `order` lists the axes from slowest to fastest."""
 
     def __init__(self, shape: Sequence[int], sides: Mapping[int, int], order: Sequence[int]) -> None:
         self.shape, self.order = shape, order
@@ -73,7 +73,7 @@ class Boxes:
     def over(
         y: Tensor, elements: int, others: Sequence[Tensor] = (), most: Mapping[int, int] = {}, shape: Sequence[int] = ()
     ) -> Boxes:
-        """Of up to so many elements, that follow y through memory, and the largest of the others too.
+        """Return boxes of up to so many elements, shaped to suit the layouts of y and of the largest of `others`.
 
         `most` limits the sides along some axes. A `shape` stands in for y's.
         """
@@ -100,7 +100,7 @@ class Boxes:
         return min(max(math.prod(self.tile) // (WARP * per_thread), 1), 4)
 
     def corners(self, k: Kernel, number: Index, axes: Collection[int] | None = None) -> dict[int, Index]:
-        """The first indices of the box with this number."""
+        """Return the first indices of the box with this number."""
         counts = self.counts(axes)
         several = {axis: count for axis, count in counts.items() if count > 1}
         found = dict(zip(several, k.unravel(number, list(several.values())), strict=True))
@@ -114,5 +114,5 @@ class Boxes:
         return Place(k, self.shape, indices, self.sides)
 
     def own(self, k: Kernel) -> Place:
-        """That of a program which has a box to itself."""
+        """Return the indices of the current program's box, where each program has one box."""
         return self.place(k, self.corners(k, k.program()))

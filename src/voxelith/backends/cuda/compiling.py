@@ -1,4 +1,4 @@
-"""From a kernel's source to Triton's functions and binaries. Triton keeps the binaries on disk."""
+"""Turns a kernel's source into Triton's functions and binaries. Triton keeps the binaries on disk."""
 
 import hashlib
 import linecache
@@ -14,7 +14,7 @@ from triton.compiler import ASTSource
 from voxelith.backends.cuda.boxes import WARP
 from voxelith.backends.cuda.program import Code
 
-# Every FMA is spelled out, and denormals count.
+# The compiler must neither form FMAs that the source does not spell out, nor flush denormals.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
 _PRELUDE = "@triton.jit\ndef multiply(a, b):\n    return a * b\n@triton.jit\n"
 _PARSING = Lock()
@@ -23,7 +23,7 @@ _PARSING = Lock()
 class _Source(ASTSource):  # type: ignore[misc, unused-ignore]
     """A kernel's source, which only one thread parses at a time.
 
-    Before Python 3.11.8, `ast.parse` raises SystemError if another thread calls it meanwhile. The steps that take
+    Before Python 3.11.8, `ast.parse` raises SystemError if another thread calls it meanwhile. The phases that take
     most of the time, LLVM and the assembler, still run side by side.
     """
 
@@ -42,7 +42,7 @@ def is_interpreted() -> bool:
 
 @cache
 def function(code: Code) -> Any:
-    """Triton reads a function's source by `inspect`, which looks in the line cache."""
+    """Return Triton's function for a kernel. Triton reads its source by `inspect`, so that goes in the line cache."""
     source = _PRELUDE + code.source
     name = f"voxelith-{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)

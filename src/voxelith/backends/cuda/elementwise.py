@@ -13,7 +13,7 @@ from voxelith.shapes.dtypes import UINT64
 
 
 def add_copy(program: PlanBuilder, x: Tensor, y: Tensor, change: Callable[[Tile], Tile] | None = None) -> None:
-    """x broadcasts to y."""
+    """Add a launch that copies x into y, through `change` if it is given. x broadcasts to y."""
     if not y.size or x.place == y.place:
         return
     if x.dtype == y.dtype and not change:

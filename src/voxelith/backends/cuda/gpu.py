@@ -43,7 +43,7 @@ def _gpu(index: int | None) -> "Gpu":
 
 
 class Gpu:
-    """Copies from and to main memory go on a stream of their own, so they wait for no kernel that they need not."""
+    """One GPU. Copies from and to main memory have a stream of their own, so they wait for no unrelated kernel."""
 
     def __init__(self, index: int) -> None:
         found: Any = torch.cuda.get_device_properties(index)
@@ -75,9 +75,11 @@ class Gpu:
 
     @contextmanager
     def working(self, streams: Collection[int | None]) -> Iterator[int]:
-        """Makes this GPU the current one, and gives the stream to work on: that of the arguments' library, if they all
-        have one; or else PyTorch's, which None stands for. That waits for the others, and then they wait for it, since
-        their libraries may read an `out` or overwrite an argument next.
+        """Make this GPU the current one, and yield the stream to work on.
+
+        That is the stream of the arguments' library if they all have the same, and otherwise PyTorch's, which None
+        stands for. PyTorch's stream waits for the others, and afterwards they wait for it, since their libraries may
+        read an `out` or overwrite an argument next.
         """
         with ExitStack() as stack:
             if torch.cuda.current_device() != self.index:
@@ -93,14 +95,15 @@ class Gpu:
             yield self.stream()
 
     def mark(self) -> Any:
-        """The end of all that is queued on the current stream."""
+        """Return an event that marks the end of all that is queued on the current stream."""
         return torch.cuda.current_stream(self.index).record_event()
 
     def outlast(self, uploaded: Sequence[DeviceArray], lent: Sequence[DeviceArray] = ()) -> None:
-        """Keeps their memory from being reused before the current stream's work is done."""
+        """Keep the arrays' memory from being reused before the current stream's work is done."""
         for array in uploaded:
             array.owner.record_stream(torch.cuda.current_stream(self.index))
-        # A captured graph's arrays are for its owner to keep, and waiting for an event would end the capture.
+        # During a CUDA graph capture, the graph's owner must keep the arrays, and waiting for an event would end the
+        # capture.
         if lent and not torch.cuda.is_current_stream_capturing():
             _WAITING.submit(lambda mark, _: mark.synchronize(), self.mark(), lent)
 
@@ -128,7 +131,7 @@ class Gpu:
         return DeviceArray(memory.data_ptr() + offset, like.shape, like.strides, like.dtype, self.index, memory)
 
     def upload(self, array: Array) -> DeviceArray:
-        """With the same strides, and its first element aligned. It is complete on return."""
+        """Copy an array to the GPU, with the same strides and its first element aligned. This waits for the copy."""
         like = Tensor.like(array)
         skipped = -like.bytes_before % VECTOR_BYTES
         with self._copying():
@@ -143,7 +146,7 @@ class Gpu:
             return self._constants[x]
 
     def download(self, result: DeviceArray, into: Array, after: Any) -> Array:
-        """A plan's result, into an array with its strides, once the mark `after` has been reached."""
+        """Copy a plan's result into an array with the same strides, once the mark `after` has been reached."""
         with self._copying(after):
             _bytes_of(into).copy_(result.owner[: into.nbytes])
         return into
@@ -164,7 +167,7 @@ class Exported:
     """
 
     def __init__(self, tensor: torch.Tensor, stream: int | None) -> None:
-        """The work was queued on `stream`, or with None on PyTorch's current one."""
+        """Wrap a result whose work was queued on `stream` or, with None, on PyTorch's current stream."""
         self._tensor, self._stream = tensor, stream
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
@@ -187,12 +190,12 @@ def _stream_of(handle: int) -> Any:
 
 
 class Interpreter(Gpu):
-    """Under TRITON_INTERPRET=1, Triton runs kernels with NumPy, in main memory. It is for tests."""
+    """A stand-in GPU for tests. Under TRITON_INTERPRET=1, Triton runs kernels with NumPy, in main memory."""
 
     def __init__(self) -> None:
         from triton.runtime.interpreter import interpreter_builder as builder
 
-        builder.options = replace(builder.options, sanitize_overflow=False)  # Nothing reads what that computes.
+        builder.options = replace(builder.options, sanitize_overflow=False)  # Nothing reads the overflow checks.
         self._set_up(-1, torch.device("cpu"), 99 << 10)
 
     def load(self, codes: Collection[Code], threads: int) -> None:
@@ -231,7 +234,7 @@ def _interpreter(kernel: Any) -> Callable[[int, int, list[int]], None]:
 
 
 class _Memory:
-    """PyTorch warns of arrays that are read-only, even if it only reads them."""
+    """An array's memory, marked as writable. PyTorch warns of read-only arrays, even if it only reads them."""
 
     def __init__(self, array: Array) -> None:
         self._array = array
@@ -239,7 +242,7 @@ class _Memory:
 
 
 def _bytes_of(array: Array) -> torch.Tensor:
-    """From its lowest address to its highest."""
+    """Return a view of an array's bytes, from its lowest address to its highest."""
     if not array.size:
         return torch.empty(0, dtype=torch.uint8)
     lowest = array[(*(slice(-1, None) if stride < 0 else slice(1) for stride in array.strides), None)]

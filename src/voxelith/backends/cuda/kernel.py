@@ -20,12 +20,12 @@ from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import BOOL, INT32, INT64, UINT64, DType
 from voxelith.shapes.rounding import ceil_div, round_up
 
-_NARROW_LIMIT = (1 << 31) - (1 << 20)  # The rest is for tiles that overhang.
+_NARROW_LIMIT = (1 << 31) - (1 << 20)  # The margin below 2^31 is for tiles that overhang.
 _ARGUMENT_BATCH = 16  # Triton may build a launcher in C for each number of arguments.
 
 
 class Kernel(SourceWriter):
-    """Indices have 32 bits if these tensors and `reaches`, the other distances that occur, allow it."""
+    """A kernel under construction. Indices have 32 bits if the tensors and `reaches`, its other distances, allow."""
 
     def __init__(self, name: str, tensors: Iterable[Tensor], reaches: Iterable[int] = ()) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class Kernel(SourceWriter):
         return f"a{len(self.arguments) - 1}.to(tl.int64)"
 
     def scalar(self, value: Any, dtype: DType) -> Tile:
-        """A number that is an argument."""
+        """Pass a number as an argument, and return it as a tile."""
         dtype = register_dtype(dtype)
         return (
             self.tile(self._argument(bit_pattern(value, dtype)), (), INT64)
@@ -57,7 +57,7 @@ class Kernel(SourceWriter):
         )
 
     def number(self, value: int, multiple: int = 1) -> Tile:
-        """An index that is an argument. The compiler learns its common divisor with `multiple`."""
+        """Pass an index as an argument. The compiler learns its greatest common divisor with `multiple`."""
         divisor = math.gcd(value, multiple)
         return self.scalar(value // divisor, self.index_dtype) * divisor
 
@@ -71,7 +71,7 @@ class Kernel(SourceWriter):
         return self.tile("tl.program_id(0)", (), INT32).to(self.index_dtype)
 
     def divmod(self, n: Index, divisor: int, is_fixed: bool = False) -> tuple[Index, Index]:
-        """Of an index that is not negative. A divisor that `is_fixed` goes into the source."""
+        """Divide an index that is not negative. A divisor that `is_fixed` goes into the source, not an argument."""
         if divisor == 1 or isinstance(n, int):
             return (n, 0) if divisor == 1 else divmod(n, divisor)  # type: ignore[operator]
         by = divisor if is_fixed else self.number(divisor)
@@ -84,7 +84,7 @@ class Kernel(SourceWriter):
         return quotient, n - quotient * by
 
     def unravel(self, n: Index, sizes: Sequence[int], is_fixed: bool = False) -> list[Index]:
-        """In row-major order. The first index takes any excess."""
+        """Return the indices of position n in an array of these sizes, row-major. The first takes any excess."""
         found: list[Index] = []
         for size in sizes[:0:-1]:
             n, index = self.divmod(n, size, is_fixed)
@@ -99,7 +99,7 @@ class Kernel(SourceWriter):
         return self.once((x, axis), lambda: self.number(stride, strides_alignment(x)))
 
     def offset(self, x: Tensor, indices: Iterable[tuple[int, Index]]) -> Index:
-        """From pairs of an axis and an index. Smaller tiles are summed first."""
+        """Return the offset in x for pairs of an axis and an index. Smaller tiles are summed first."""
         moving = [(axis, i) for axis, i in indices if i != 0 and x.shape[axis] > 1 and x.strides[axis]]
         terms = [index * self.stride(x, axis) for axis, index in moving]
         return sum(sorted(terms, key=lambda term: len(common_shape(term))))
@@ -112,7 +112,7 @@ class Kernel(SourceWriter):
         return f"{self.once(x, base)} + {self.index(offset).broadcast(common_shape(offset, *peers))}"
 
     def load(self, x: Tensor, offset: Index, mask: Mask | None = None, keeps_halves: bool = False) -> Tile:
-        """Zero where the mask does not hold. A constant of one element travels as an argument."""
+        """Load elements of x, and zero where the mask does not hold. A one-element constant becomes an argument."""
         if x.is_constant and x.nbytes == x.dtype.itemsize:
             value = self.once((x, "value"), lambda: self.scalar(x.within().view(x.dtype).flat[0], x.dtype))
             return value.where(mask, 0)
@@ -135,7 +135,7 @@ class Kernel(SourceWriter):
             yield self.tile(f"{self.index(0)} + {counter}", (), self.index_dtype)
 
     def each(self, count: int, unrolls: bool = False) -> Iterator[Index]:
-        """The numbers themselves, or else one loop's counter."""
+        """Yield the numbers below `count` if it unrolls, and otherwise the counter of one emitted loop."""
         if unrolls or count == 1:
             yield from range(count)
         else:
@@ -144,7 +144,7 @@ class Kernel(SourceWriter):
 
     @contextmanager
     def when(self, condition: Mask) -> Iterator[None]:
-        """For a single truth value."""
+        """Emit a branch on a condition that is a single truth value."""
         with self._block(f"if {condition}:"):
             yield
 

@@ -13,7 +13,10 @@ VECTOR_BYTES = 16
 
 @dataclass(frozen=True, eq=False)
 class Padded(Tensor):
-    """Channels last, and zeros after each voxel's up to the `pitch`. Whatever writes it must write those too."""
+    """A tensor with the channels last, and zeros after each voxel's channels up to the `pitch`.
+
+    A kernel that writes it must write those zeros too.
+    """
 
     channels: int = 0
     pitch: int = 0
@@ -24,7 +27,7 @@ def vector_lanes(dtype: DType) -> int:
 
 
 def channels_last(shape: Sequence[int], dtype: DType, axis: int = 1, pitch: int | None = None) -> Tensor:
-    """By default, the pitch is the next whole vector. A single channel gets no padding."""
+    """Return a new tensor with the channels last, by default padded to whole vectors unless there is only one."""
     channels, order = shape[axis], [*(other for other in range(len(shape)) if other != axis), axis]
     pitch = pitch or (round_up(channels, vector_lanes(dtype)) if channels > 1 else channels)
     strides = Tensor.dense([*shape[:axis], pitch, *shape[axis + 1 :]], dtype, order).strides
@@ -34,7 +37,7 @@ def channels_last(shape: Sequence[int], dtype: DType, axis: int = 1, pitch: int 
 
 
 def padded_axis(x: Tensor) -> int | None:
-    """Along which a view has all the channels of a padded tensor, and so may run on to the pitch."""
+    """Return the axis along which a view has all the channels of a padded tensor, so may run to the pitch, or None."""
     if not isinstance(owner := x.owner, Padded):
         return None
     moving = {axis: stride for axis, stride in enumerate(x.strides) if x.shape[axis] > 1}
@@ -44,17 +47,20 @@ def padded_axis(x: Tensor) -> int | None:
 
 
 def extent(x: Tensor, axis: int) -> int:
-    """Its size along an axis, with any padding."""
+    """Return the size of x along an axis, with any padding."""
     return x.owner.pitch if isinstance(x.owner, Padded) and padded_axis(x) == axis else x.shape[axis]
 
 
 def alignment(x: Tensor) -> int:
-    """Of its first element, in elements. Constants are aligned as they are uploaded."""
+    """Return the alignment of x's first element, in elements. Constants are aligned as they are uploaded."""
     return math.gcd(x.offset, vector_lanes(x.dtype)) if x.owner.aligned or x.is_constant else 1
 
 
 def strides_alignment(x: Tensor) -> int:
-    """What divides the first element's address and all strides but those of 1."""
+    """Return the alignment, in elements, that x's address and all its strides but those of 1 share.
+
+    It is 1 unless x has a contiguous axis.
+    """
     strides = [stride for size, stride in zip(x.shape, x.strides, strict=True) if size > 1]
     return math.gcd(alignment(x), *(stride for stride in strides if stride != 1)) if 1 in strides else 1
 

@@ -1,4 +1,4 @@
-"""From a fused graph to launches on a GPU.
+"""Lowers a fused graph to launches on a GPU.
 
 A matrix product gives its result with the channels last, and most other kernels keep the layout that they are given.
 """
@@ -49,7 +49,7 @@ class CudaLowering(Lowering[PlanBuilder]):
         super().__init__(PlanBuilder(shared_bytes, algorithm, shared), _GENERATORS, FusionRules())
 
     def choose_layouts(self, graph: Graph, results: Sequence[Tensor]) -> Mapping[Value, Tensor]:
-        """A concatenation that a convolution reads has its channels last, and its pieces are written into it."""
+        """Return `wanted`. Pieces go into their concatenation, whose channels are last if a convolution reads it."""
         wanted, readers = dict(destinations(graph, results)), graph.readers()
         for node in reversed(graph.nodes):
             if isinstance(op := node.op, Assemble) and not op.shows_background(node):

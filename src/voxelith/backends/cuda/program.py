@@ -20,11 +20,11 @@ class Code(NamedTuple):
     name: str
     source: str
     warps: int
-    stages: int  # how many loads are in flight, in a loop around a matrix product
+    stages: int  # Triton's pipeline depth: the loads in flight in a loop around a matrix product
 
 
 class PlanBuilder(PlanDraft):
-    """`shared_bytes` is the shared memory that one thread block may have."""
+    """Collects the launches of a plan for a GPU. `shared_bytes` is the shared memory that a thread block may have."""
 
     def __init__(self, shared_bytes: int, algorithm: str, shared: SharedConstants) -> None:
         super().__init__("cuda", 1, algorithm, shared)

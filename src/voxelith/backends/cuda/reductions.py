@@ -23,7 +23,10 @@ def add_reduction(
     found: Tensor | None = None,
     divisor: int = 1,
 ) -> None:
-    """`y` gets the fold and `found` its position, if wanted. They have x's axes, the reduced ones at size 1."""
+    """Add a reduction, whose result goes to `y` and whose position goes to `found`, where those are given.
+
+    Both have x's axes, the reduced ones at size 1.
+    """
     results = {name: tensor for name, tensor in (("y", y), ("found", found)) if tensor}
     where = {"position": positions(x.shape, axes)} if fold.positions else {}
 

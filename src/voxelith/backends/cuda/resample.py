@@ -34,7 +34,7 @@ class _Term(NamedTuple):
     weights: Sequence[Tile] = ()
 
 
-_Terms = Callable[[Place, bool], Iterator[_Term]]  # along one axis; unrolled or not
+_Terms = Callable[[Place, bool], Iterator[_Term]]  # yields the terms along one axis, unrolled or not
 
 
 def add_resample(
@@ -82,7 +82,7 @@ def add_unpool(program: PlanBuilder, op: Unpool, values: Tensor, found: Tensor, 
 
 
 def add_overlapping(program: PlanBuilder, op: OverlapAdd, x: Tensor, y: Tensor) -> None:
-    """Cell i has a term from each tap t for which (i - t × dilation) / stride is a window's number."""
+    """Add an overlap-add. Cell i has a term from each tap t for which (i - t × dilation) / stride numbers a window."""
     rank, fold = len(op.size), Fold("sum", arithmetic(y.dtype))
 
     def along(index: int) -> tuple[int, _Terms]:
@@ -136,7 +136,7 @@ def _sliding(fold: Fold, axis: int, along: Sliding) -> _Terms:
 
 
 def _listed(fold: Fold, axis: int, along: AxisMap) -> _Terms:
-    """From tables: where each output's entries start, and each entry's source and weight."""
+    """Return terms that come from tables: where each output's entries start, and each entry's source and weight."""
     entries = along.entries()
     dtype = np.dtype(np.int32 if max(len(entries.targets), along.inputs) < 2**31 else np.int64)
     starts = Tensor.of(np.searchsorted(entries.targets, np.arange(along.outputs + 1)), dtype)
@@ -168,7 +168,11 @@ def _add_gather(
     reaches: Sequence[int],
     interpolates: bool = False,
 ) -> None:
-    """`axes` have the most terms and their generator. `term` takes the output's place, the source's, and its mask."""
+    """Add a launch in which each output folds its own terms.
+
+    `axes` has, for each axis, the most terms and their generator. `term` loads one term, given the output's place, the
+    source's place and its mask.
+    """
     written = [y for y in results if y]
     k, boxes = Kernel(name, [x, *written], reaches), Boxes.over(written[0], _BOX_ELEMENTS)
     at, totals = boxes.own(k), Variables(fold.start(k), boxes.tile)

@@ -24,19 +24,21 @@ from voxelith.ops.roi import Roi, RoiAlign, RoiSpread, most_samples
 from voxelith.plan.tensor import Tensor, positions
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT64, Array, arithmetic
 
-_OUTPUTS, _CELLS = 128, 512  # of one program
+_OUTPUTS, _CELLS = 128, 512  # the outputs of one program, and its cells in the gradient
 
 
 class _Sample(NamedTuple):
-    """Along one axis. Both weights are 0 for one that lies outside."""
+    """A sample along one axis: the cell below it, and the weights of that and the next. Outside x, both are 0."""
 
     below: Tile
     weights: tuple[Tile, Tile]
 
 
 class _Region:
-    """One row of the boxes, as `ops.roi` defines it. One that would be refused `is_bad`, and is skipped like those
-    whose batch is not `used`."""
+    """One row of the boxes, as `ops.roi` defines it.
+
+    A region that `ops.roi` would refuse `is_bad`. Neither it nor one whose batch does not exist is `used`.
+    """
 
     def __init__(self, k: Kernel, op: Roi, boxes: Tensor, row: Index, shape: Sequence[int]) -> None:
         self.k, self.op, rank = k, op, len(shape) - 2
@@ -67,7 +69,7 @@ class _Region:
         return number.to(self.k.index_dtype)
 
     def edges(self, axis: int, bin_: Index) -> tuple[Tile, Tile]:
-        """Where the cells that a bin may read start and stop."""
+        """Return the start and stop of the cells that a bin may read along an axis."""
         number, size = self.k.index(bin_).astype(FLOAT64), self.sizes[axis]
         if isinstance(self.op, RoiAlign):
             ends = [self.origins[axis] + self.starts[axis] + (number + n) * self.steps[axis] for n in (0, 1)]
@@ -99,7 +101,7 @@ class _Region:
         return _Sample(self.whole(floor(clipped)), (weights[0].where(self.sizes[axis] > 0, 0), weights[1]))
 
     def channel(self, channel: Index, bins: Sequence[Index]) -> Index:
-        """Of x, that an output reads."""
+        """Return the channel of x that an output with this channel and these bins reads."""
         counts = self.op.bins(len(bins))
         if self.op.bins_per_channel(len(bins)) == 1:
             return channel
@@ -123,7 +125,7 @@ def _kernel(
 
 
 def add_roi(program: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winners: Tensor | None) -> None:
-    """A box that would be refused, had it been in main memory, gives NaN, or 0 in integers."""
+    """Add ROI pooling or alignment. A box that would be refused in main memory gives NaN, or 0 in integers."""
     k = _kernel(program, op.name, op, boxes, x.shape, x, y)
     if not y.size:
         return
@@ -218,7 +220,7 @@ def _weight(sample: _Sample, cell: Tile) -> Tile:
 
 
 def _mean_share(region: _Region, axis: int, bin_: Tile, cell: Tile) -> Tile:
-    """The mean over a grid of samples is a product of the means along each axis."""
+    """Return a cell's mean weight over a bin's samples along one axis. The mean over the grid is their product."""
     total = Variables([region.k.vector(0, FLOAT64)], cell.shape)
     with region.k.loop(region.most_terms(axis)) as number:
         total.values = [total.values[0] + _weight(region.sample(axis, bin_, number), cell)]

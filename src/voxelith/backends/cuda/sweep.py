@@ -21,14 +21,15 @@ from voxelith.shapes.rounding import ceil_div
 
 BOX_ELEMENTS = 2048
 ENOUGH_PROGRAMS = 1024  # to fill the largest GPU
-_LEAST_STEPS = 8  # of a share
+_LEAST_STEPS = 8  # the fewest boxes in a share
 _SMALL_BYTES, _SECTOR_BYTES = 4 << 20, 32
 
 
 class Sweep:
-    """Write the kernel within a `with`. The first tensor has the full shape and sets the order; the others broadcast.
+    """A walk over some tensors, whose kernel is written within a `with` and is added to the plan at its end.
 
-    With `may_split`, lines that are few and long are cut into `shares`, which a second sweep must combine.
+    The first tensor has the full shape and sets the order, and the others broadcast to it. With `may_split`, lines that
+    are few and long are cut into `shares`, which a second sweep must combine.
     """
 
     def __init__(
@@ -46,7 +47,8 @@ class Sweep:
         self._reduced = [axis for axis, flag in enumerate(flags) if flag]
         kept = [axis for axis, flag in enumerate(flags) if not flag]
 
-        # Folds over a small tensor wait for each step's loads, so narrow boxes that take few steps are quicker.
+        # Folds over a small tensor wait for each iteration's loads, so narrow boxes that take few iterations are
+        # quicker.
         is_small = self._reduced and first.nbytes < _SMALL_BYTES and math.prod(first.shape[a] for a in kept) <= 1024
         most = dict.fromkeys(kept, _SECTOR_BYTES // first.dtype.itemsize) if is_small else {}
         elements = BOX_ELEMENTS // (1 + (max(x.dtype.itemsize for x in tensors.values() if x.shape == shape) > 2))
@@ -71,11 +73,11 @@ class Sweep:
         return self.tensors[name]
 
     def loads(self, at: Place, *names: str) -> dict[str, Tile]:
-        """Of those tensors that it has."""
+        """Load those of the named tensors that the sweep has."""
         return {name: at.load(self[name]) for name in names if name in self.tensors}
 
     def stores(self, values: Mapping[str, Tile]) -> None:
-        """A value for each line, into those tensors that it has."""
+        """Store one value for each line into those of the named tensors that the sweep has."""
         for name in (name for name in values if name in self.tensors):
             self.line.store(self[name], values[name])
 
@@ -93,7 +95,7 @@ class Sweep:
                 yield at(step)
 
     def fold(self, fold: Fold, terms: Callable[[Place], Sequence[Tile]], count: int = 1) -> Sequence[Tile]:
-        """A sum may be of `count` terms side by side."""
+        """Fold the terms of each line, and return the state. A sum can take `count` values at once."""
         totals = Variables([*fold.start(self.k)] * count, self._boxes.tile)
         for at in self.elements():
             old = totals.values
@@ -102,14 +104,14 @@ class Sweep:
         return _across_lanes(self.k, fold, totals.values, axes) if axes else totals.values
 
     def per_line(self, name: str) -> Tensor:
-        """As the second sweep sees a tensor: its first axis is for the shares."""
+        """Return a view of a tensor with an element for each line, and a first axis for a second sweep's shares."""
         return self[name].firsts(self._reduced).with_unit_axes(0)
 
     def line_tensor(self, dtype: DType, shares: int = 1) -> Tensor:
         return Tensor.dense([shares, *self.per_line(next(iter(self.tensors))).shape[1:]], dtype)
 
     def store_share(self, value: Tile) -> Tensor:
-        """Returns all shares."""
+        """Store this program's value for its share of each line, and return the new tensor of all the shares."""
         y = self.line_tensor(value.dtype, self.shares)
         offset = self.k.offset(y, [(0, self._share), *((axis + 1, at) for axis, at in self.line.indices.items())])
         self.k.store(y, offset, value, self.line.inside())

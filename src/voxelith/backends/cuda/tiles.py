@@ -16,7 +16,7 @@ from voxelith.backends.common.expressions import BYTE, Expression, register_dtyp
 from voxelith.backends.common.functions import narrowed_for_half, saturated
 from voxelith.shapes.dtypes import BOOL, FLOAT32, DType, Number, is_half
 
-Shape: TypeAlias = tuple[int, ...]  # of powers of two
+Shape: TypeAlias = tuple[int, ...]  # Its sizes are powers of two.
 
 
 def type_name(dtype: DType) -> str:
@@ -51,7 +51,7 @@ class Mask:
 
 
 def every(*masks: Mask | None) -> Mask | None:
-    """None holds everywhere."""
+    """Return the conjunction of the masks. None stands for a mask that holds everywhere."""
     given = [mask for mask in masks if mask is not None]
     return reduce(and_, given) if given else None
 
@@ -78,7 +78,7 @@ class Tile(Expression):
         if not self.is_float and isinstance(other, int) and other == _NEUTRAL.get(operator):
             return self
         other = self.full(other)
-        if operator == "/" and self.dtype == FLOAT32:  # Triton's own is approximate.
+        if operator == "/" and self.dtype == FLOAT32:  # Triton's own division is approximate.
             return self.like(f"tl.div_rn({self}, {other})", other)
         if operator == "//" and self.dtype.kind == "i":
             return (self.unsigned() // other.unsigned()).bits()
@@ -99,7 +99,7 @@ class Tile(Expression):
         return self.k.mask(text if common_shape(self, other) else f"tl.where({text}, True, False)", self, other)
 
     def is_index_into(self, size: Index) -> Mask:
-        """From 0 up to the size, in one comparison."""
+        """Return the mask of 0 <= self < size, in one comparison."""
         return self.unsigned().compare("<", self.full(size).unsigned())
 
     def where(self, condition: Mask | None, otherwise: Any) -> Tile:
@@ -113,7 +113,7 @@ class Tile(Expression):
         return self.like(f"tl.fma({self}, {self.full(factor)}, {self.full(addend)})", factor, addend)
 
     def __neg__(self) -> Tile:
-        return self * -1 if self.is_float else 0 - self  # 0 - 0 has the wrong sign.
+        return self * -1 if self.is_float else 0 - self  # For floats, 0 - 0 would have the wrong sign.
 
     def abs(self) -> Tile:
         return self.like(f"tl.abs({self})")
@@ -132,13 +132,13 @@ class Tile(Expression):
         return saturated(self, dtype, Tile.to) if self.is_float and dtype.kind in "iu" else self.to(dtype)
 
     def stored_as(self, dtype: DType) -> Tile:
-        """As `astype`, but halves stay halves."""
+        """Convert as `astype` does, but leave 16-bit floats in their own dtype."""
         if not is_half(dtype):
             return self.astype(dtype)
         return self if self.dtype == dtype else narrowed_for_half(self).to(dtype)
 
     def to(self, dtype: DType) -> Tile:
-        """The hardware's conversion."""
+        """Convert by the hardware's own instruction, with none of the corrections of `astype`."""
         return self if self.dtype == dtype else self.k.tile(f"{self}.to({type_name(dtype)})", self.shape, dtype)
 
     def bits(self, dtype: DType | None = None) -> Tile:
@@ -159,12 +159,12 @@ class Tile(Expression):
         return self.k.tile(f"tl.trans({self})", self.shape[::-1], self.dtype)
 
     def dot(self, right: Tile, total: Tile, is_tf32: bool) -> Tile:
-        """The total plus a matrix product."""
+        """Return total + self @ right."""
         precision = "tf32" if is_tf32 else "ieee"
         return total.like(f"tl.dot({self}, {right}, {total}, input_precision={precision!r})")
 
     def reduced(self, kind: str, axes: list[int]) -> Tile:
-        """The axes stay, with size 1. "max" and "min" pass over NaN."""
+        """Reduce along some axes, which stay with size 1. "max" and "min" ignore NaN."""
         result = self
         for axis in (axis for axis in axes if self.shape and self.shape[axis] > 1):
             call = f"reduce({result}, {axis}, multiply" if kind == "product" else f"{kind}({result}, {axis}"
@@ -178,7 +178,7 @@ _NEUTRAL = {"+": 0, "-": 0, "*": 1, "//": 1}
 
 
 def along(line: Tile, axis: int, rank: int = 2) -> Tile:
-    """A tile of one axis, as that axis of a larger one."""
+    """Return a tile of one axis as that axis of a tile of this rank."""
     if rank == 1:
         return line
     text = f"{line}[{', '.join(':' if index == axis else 'None' for index in range(rank))}]"
@@ -196,7 +196,7 @@ class SourceWriter:
         self._lines.append("    " * len(self._scopes) + line + "\n")
 
     def once(self, key: Any, make: Callable[[], Any]) -> Any:
-        """What was made for this key, if that is still in scope."""
+        """Return what was made for this key if that is still in scope, and otherwise make it."""
         for scope in self._scopes:
             if key in scope:
                 return scope[key]
@@ -208,7 +208,7 @@ class SourceWriter:
         return name
 
     def assign(self, expression: str) -> str:
-        """Of an expression whose value cannot change."""
+        """Return a name for an expression whose value cannot change, and reuse one that is in scope."""
         return self.once(expression, lambda: self.fresh(expression))
 
     def tile(self, expression: str, shape: Shape, dtype: DType) -> Tile:
@@ -218,7 +218,7 @@ class SourceWriter:
         return Mask(self, self.assign(expression), common_shape(*operands))
 
     def vector(self, value: Number, dtype: DType, shape: Shape = ()) -> Tile:
-        """A number that is part of the source."""
+        """Return a tile of a number that is written into the source."""
         dtype = register_dtype(dtype)
         if dtype.kind == "f" and (not math.isfinite(value) or repr(value) == "-0.0"):  # These have no literal.
             return self.vector(bit_pattern(value, dtype), np.dtype(f"i{dtype.itemsize}"), shape).bits(dtype)

@@ -14,7 +14,7 @@ _LEAST_PROGRAMS = 128  # about one for each multiprocessor
 
 @dataclass(frozen=True)
 class Blocks:
-    """Of the unfolded input's rows and columns, and of the filters."""
+    """A tile's sizes along the unfolded input's rows and columns and along the filters, and its launch options."""
 
     rows: int
     columns: int
@@ -29,7 +29,7 @@ def precision(dtype: DType, is_tf32: bool) -> str:
 
 
 def _side(size: int, most: int) -> int:
-    """The longest that wastes little."""
+    """Return the longest side of a tile, up to `most`, that wastes little in covering `size`."""
     side = min(max(power_above(size), LEAST_SIDE), most)
     while side > 2 * LEAST_SIDE and round_up(size, side) > 1.15 * round_up(size, side // 2):
         side //= 2

@@ -18,11 +18,11 @@ from voxelith.backends.cuda.tiles import Index, Tile, every
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import arithmetic
 
-_MOST_UNROLLED = 49  # taps
-_MOST_GROUPS = 64  # of a box. Triton would pass more weights than threads through shared memory.
+_MOST_UNROLLED = 49  # the most taps along the depth and the height that are unrolled
+_MOST_GROUPS = 64  # the most in a box. Triton would pass more weights than threads through shared memory.
 _THREADS = 4 * WARP
 _RUN_AXES = (DEPTH, HEIGHT)
-# A thread's elements of a box, and its runs along the depth and the height.
+# For each layout: a thread's elements of a box, and the lengths of its runs along the depth and the height.
 _WORK_ACROSS_CHANNELS, _WORK_ALONG_WIDTH = (4, 2, 2), (1, 4, 4)
 
 
@@ -77,7 +77,7 @@ def add_direct(program: PlanBuilder, layer: Layer, output: Epilogue) -> None:
 
 
 def _loops(k: Kernel, layer: Layer, axes: Sequence[int]) -> Iterator[tuple[Index, dict[int, Index]]]:
-    """One loop over the channels and the taps along these axes."""
+    """Emit one loop over the channels and the taps along these axes. Yield the channel and the taps."""
     sizes = [layer.channels, *(layer.walks[axis].kernel for axis in axes)]
     for number in k.each(math.prod(sizes)) if layer.x.size else ():
         channel, *taps = (
@@ -87,7 +87,7 @@ def _loops(k: Kernel, layer: Layer, axes: Sequence[int]) -> Iterator[tuple[Index
 
 
 def _reads(layer: Layer, axis: int, length: int) -> dict[Index, dict[int, Index]]:
-    """For each input of a run, the outputs that read it and by which tap."""
+    """Return, for each input of a run, the outputs that read it and the tap by which each does."""
     walk, found = layer.walks[axis], dict[Index, dict[int, Index]]()
     for output, tap in product(range(length), range(walk.kernel)):
         found.setdefault(output * walk.stride + tap, {})[output] = tap

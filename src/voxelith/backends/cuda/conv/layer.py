@@ -1,5 +1,7 @@
-"""A convolution as its kernels see it. Data has the axes (batch, group, channel, depth, height, width), and weights
-have (group, filter, channel, depth, height, width).
+"""A convolution as its kernels see it.
+
+Data has the axes (batch, group, channel, depth, height, width), and weights have the axes (group, filter, channel,
+depth, height, width).
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ _LONGEST_RUN = 16
 
 @dataclass(frozen=True)
 class Walk:
-    """Along one axis, output o and tap t meet input o × stride + t × dilation - before.
+    """A window's geometry along one axis: output o and tap t meet input o × stride + t × dilation - before.
 
     A run is some outputs that lie a dilation apart. Its output j and tap t meet its input number j × stride + t, so
     one load serves several of them.
@@ -40,7 +42,7 @@ class Walk:
         return Walk(inputs, outputs, kernel, stride if outputs > 1 else 1, dilation if kernel > 1 else 1, before)
 
     def run_length(self, most: int) -> int:
-        """The longest, up to a power of two, that shares inputs and wastes little."""
+        """Return the longest run, a power of two up to `most`, that shares inputs and wastes little."""
         if self.stride >= self.kernel or min(self.stride, self.dilation) > 1:
             return 1
         while most > 1 and self.runs(most) * most > 1.2 * self.outputs:
@@ -54,7 +56,7 @@ class Walk:
         return ceil_div(self.outputs, length * self.dilation)
 
     def first(self, k: Kernel, run: Index, length: int) -> Index:
-        """A run's first output. Runs that share inputs follow each other."""
+        """Return a run's first output. Runs that share inputs are numbered consecutively."""
         if length == 1 or self.dilation == 1:
             return run * length
         residue, block = k.divmod(run, self._blocks(length))
@@ -64,7 +66,7 @@ class Walk:
         return steps if self.dilation == 1 or steps == 0 else self._number(k, "dilation") * steps
 
     def origin(self, k: Kernel, output: Index) -> Index:
-        """The input that its first tap meets."""
+        """Return the input that an output's first tap meets."""
         scaled = output if self.stride == 1 else self._number(k, "stride") * output
         return k.index(scaled) - self._number(k, "before") if self.before else scaled
 
@@ -77,7 +79,7 @@ class Walk:
 
     @property
     def farthest(self) -> int:
-        """Of all indices that occur."""
+        """A bound on all the indices that occur along this axis."""
         return self._reach(self.outputs + _LONGEST_RUN * self.dilation) + abs(self.before)
 
     def size(self, k: Kernel) -> Tile:
@@ -89,7 +91,7 @@ class Walk:
 
 @dataclass(frozen=True)
 class Layer:
-    """For the weight's gradient, `y` is the result's gradient and `w` is written."""
+    """A convolution's tensors and geometry. For a weight gradient, `y` is the result's gradient and `w` is written."""
 
     x: Tensor
     w: Tensor
@@ -152,15 +154,15 @@ class Epilogue:
 
 
 def spatial_axes(rank: int) -> Sequence[int]:
-    """Where those of a tensor go. Runs are along the depth, so the rows of an image go there."""
+    """Return the kernel axes for a tensor's spatial axes. Runs lie along the depth, so an image's rows go there."""
     return ((WIDTH,), (DEPTH, WIDTH), SPATIAL)[rank - 3]
 
 
 def _lifted(x: Tensor) -> Tensor:
-    """With the spatial axes that it lacks."""
+    """Return a view with unit axes for the spatial axes that x lacks."""
     present = spatial_axes(len(x.shape))
     for axis in (axis for axis in SPATIAL if axis not in present):
-        x = x.with_unit_axes(axis - 1)  # It has no axis of groups yet.
+        x = x.with_unit_axes(axis - 1)  # x has no axis of groups yet.
     return x
 
 

@@ -1,4 +1,4 @@
-"""Convolutions, their adjoints and matrix products as layers, and the choice of a kernel for each."""
+"""Lowers convolutions, their adjoints and matrix products to layers, and chooses a kernel for each."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,11 +26,11 @@ from voxelith.ops.conv import Conv, ConvTranspose, WeightGradient
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT64, DType
 
-_MOST_DIRECT_WEIGHTS = 4  # of a group, for each tap. The tensor cores would multiply little but zeros.
+_MOST_DIRECT_WEIGHTS = 4  # for each group and tap. With so few, the tensor cores would multiply little but zeros.
 
 
 def is_direct(groups: int, channels: int, filters: int, dtype: DType) -> bool:
-    """Channels and filters are those of all groups."""
+    """Tell whether a layer should use plain FMAs. `channels` and `filters` count those of all groups."""
     return dtype == FLOAT64 or channels == groups > 1 or channels * filters <= _MOST_DIRECT_WEIGHTS * groups**2
 
 
@@ -47,7 +47,7 @@ def add_convolution(
     output = output.viewed(lambda operand: lifted_data(operand.broadcast(y.shape), op.groups))
     if isinstance(op, Conv):
         return _add_layer(program, layer, output)
-    # The adjoint's input is this one's result.
+    # This is the adjoint of a convolution from y to x.
     forward = _layer(program, op, y, w, x)
     for phase in product(*(_phases(forward.walks[axis], op, axis, len(x.shape)) for axis in SPATIAL)):
         outputs, taps, walks = zip(*phase, strict=True)
@@ -61,7 +61,10 @@ def add_weight_gradient(program: PlanBuilder, op: WeightGradient, x: Tensor, dy:
 
 
 def add_row_products(program: PlanBuilder, left: Tensor, right: Tensor, y: Tensor) -> None:
-    """Each matrix is a group. Long sums are a weight's gradient, and others a convolution of one tap."""
+    """Add a batch of matrix products, with a group for each matrix.
+
+    Long sums are computed as a weight gradient, and others as a convolution with one tap.
+    """
 
     def as_data(x: Tensor) -> Tensor:
         return x.with_unit_axes(2, 2).with_unit_axes(0)
@@ -104,7 +107,7 @@ def _layer(program: PlanBuilder, op: Conv | ConvTranspose | WeightGradient, x: T
 
 
 def _phases(walk: Walk, op: ConvTranspose, axis: int, rank: int) -> Iterator[tuple[range, range, Walk]]:
-    """Of a walk's adjoint, with no dilation: outputs a stride apart, the taps that reach them, and their walk."""
+    """Yield the phases of an undilated walk's adjoint: outputs a stride apart, their taps, and their own walk."""
     axes = spatial_axes(rank)
     stride = op.window.axis(axes.index(axis)).stride if axis in axes else 1
     for first in range(min(stride, walk.inputs)):

@@ -21,7 +21,7 @@ def factor_dtype(left: Tensor, right: Tensor, result: Tensor) -> DType:
 
 
 def rounded_to_tf32(x: Tile) -> Tile:
-    """The tensor cores would cut the digits off, which shrinks every layer's result a little."""
+    """Round to the nearest TF32. The tensor cores would truncate, which shrinks every layer's result a little."""
     return (x.bits() + _TF32_ULP // 2 & -_TF32_ULP).bits(FLOAT32).where(x.equals(x), float("nan"))
 
 
@@ -30,7 +30,7 @@ def _array_in_tf32(x: Array) -> Array:
 
 
 def in_vectors(program: PlanBuilder, x: Tensor, dtype: DType) -> Tensor:
-    """With each voxel's channels in whole vectors. Its readers share one copy."""
+    """Return x in this dtype, with each voxel's channels in whole vectors. All its readers share one copy."""
     if x.dtype == dtype and has_vectors_along(x, CHANNEL):
         return x
     if (key := (x.place, dtype)) not in program.converted:
@@ -39,7 +39,7 @@ def in_vectors(program: PlanBuilder, x: Tensor, dtype: DType) -> Tensor:
 
 
 def weights_as(program: PlanBuilder, w: Tensor, like: Tensor, is_tf32: bool = False) -> Tensor:
-    """In the dtype and strides of a new tensor, with zeros in its gaps. Constants are arranged once, by NumPy."""
+    """Return the weights in the dtype and strides of `like`, with zeros in the gaps. NumPy arranges constants once."""
     if not w.is_constant:
         add_copy(program, w, like, (lambda x: rounded_to_tf32(x.astype(FLOAT32))) if is_tf32 else None)
         return like

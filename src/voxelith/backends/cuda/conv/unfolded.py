@@ -1,5 +1,7 @@
-"""The input of a convolution as a matrix that is never stored: a row for each output voxel, and a column for each tap
-and channel. A tile of it is loaded straight from the input.
+"""The input of a convolution as a matrix that is never stored (implicit im2col).
+
+The matrix has a row for each output voxel, and a column for each tap and channel. A tile of it is loaded straight from
+the input.
 """
 
 import math
@@ -15,7 +17,7 @@ from voxelith.backends.cuda.tiles import Index, Mask, Tile, along, every
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import DType
 
-_FEW_CHANNEL_BYTES = 4  # Padded to a vector, these would be mostly zeros.
+_FEW_CHANNEL_BYTES = 4  # Padded to a vector, so few channels would be mostly zeros.
 
 Indices: TypeAlias = Mapping[int, Index]
 
@@ -27,18 +29,18 @@ class Rows(NamedTuple):
 
 
 def source_of(program: PlanBuilder, layer: Layer, dtype: DType) -> Tensor:
-    """The input, in vectors unless it has few channels or each element is read only once."""
+    """Return the input, with its channels in whole vectors unless they are few or each element is read only once."""
     is_gathered = layer.taps == 1 or layer.channels * dtype.itemsize <= _FEW_CHANNEL_BYTES
     return layer.x if is_gathered else in_vectors(program, layer.x, dtype)
 
 
 def vector_of(x: Tensor, dtype: DType) -> int:
-    """How many channels of a voxel are loaded at once."""
+    """Return how many channels of a voxel are loaded at once."""
     return vector_lanes(dtype) if x.dtype == dtype and has_vectors_along(x, CHANNEL) else 1
 
 
 def pitch_of(x: Tensor, dtype: DType) -> int:
-    """The columns of one tap."""
+    """Return the number of the matrix's columns for one tap."""
     return extent(x, CHANNEL) if vector_of(x, dtype) > 1 else x.shape[CHANNEL]
 
 
@@ -47,12 +49,15 @@ def row_count(layer: Layer, planes: int) -> int:
 
 
 def numbered(k: Kernel, block: Index, count: int, axis: int) -> Tile:
-    """The numbers in a block, along one axis of a matrix."""
+    """Return the indices in a block of `count` rows or columns, as a tile along that axis of a matrix."""
     return along(k.lanes(count), axis) + block * count
 
 
 def voxels(k: Kernel, layer: Layer, numbers: Tile, planes: int = 1, vector: int = 1) -> Indices:
-    """Of some rows. With several `planes`, a row stands for a run. `vector` divides the width."""
+    """Return the output voxels of the rows with these numbers.
+
+    With several `planes`, a row stands for a run. `vector` must divide the width.
+    """
     depth = layer.walks[DEPTH]
     sizes = [layer.y.shape[BATCH], depth.runs(planes), layer.y.shape[HEIGHT], layer.y.shape[WIDTH] // vector]
     batch, run, row, column = k.unravel(numbers // vector, sizes)
@@ -61,7 +66,7 @@ def voxels(k: Kernel, layer: Layer, numbers: Tile, planes: int = 1, vector: int 
 
 
 class Unfolded:
-    """Its columns have the taps along `axes`, and zeros where the channels are padded."""
+    """The unfolded input. Its columns hold the taps along `axes`, and zeros where the channels are padded."""
 
     def __init__(self, k: Kernel, layer: Layer, group: Index, dtype: DType, axes: Sequence[int] = SPATIAL) -> None:
         self._k, self._layer, self._group, self._dtype, self._axes = k, layer, group, dtype, axes
@@ -80,7 +85,7 @@ class Unfolded:
         return Rows(origins, offset, exist)
 
     def load(self, rows: Rows, block: Index, count: int, plane: int | None = None) -> Tile:
-        """A block of so many columns, for one of the runs' input planes if the depth is not among the axes."""
+        """Load a block of `count` columns. If the depth is not among the axes, `plane` picks a run's input plane."""
         k, layer = self._k, self._layer
         taps, channel, exist = self._taps(block, count)
         steps = {**taps, **({} if plane is None else {DEPTH: plane})}
@@ -100,7 +105,7 @@ class Unfolded:
         if self._pitch % count:
             tap, part = k.divmod(numbers // vector, self._pitch // vector, is_fixed=True)
             channel = part * vector + (lanes % vector if vector > 1 else 0)
-        else:  # All columns have one tap.
+        else:  # All the block's columns belong to one tap.
             tap, part = k.divmod(block, self._pitch // count, is_fixed=True)
             channel = lanes + part * count
         taps = dict(zip(self._axes, k.unravel(tap, self._kernel, is_fixed=True), strict=True))

@@ -19,10 +19,10 @@ from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT32, arithmetic
 from voxelith.shapes.rounding import ceil_div
 
-LONGEST_SUM = 4096  # terms that are added to one float32 in a row
-_LEAST_STEPS = 8  # of a share
+LONGEST_SUM = 4096  # the most terms that are added to one float32 in a row
+_LEAST_STEPS = 8  # the fewest loop iterations in a share
 _BOX_ELEMENTS, _MOST_UNROLLED = 256, 27
-_FILTER = 6  # the axis for it, beside those of the input
+_FILTER = 6  # the axis of the filters, after the input's six axes
 
 
 def _share_steps(steps: int, programs: int) -> int:
@@ -30,7 +30,7 @@ def _share_steps(steps: int, programs: int) -> int:
 
 
 def add_product_gradient(program: PlanBuilder, layer: Layer) -> None:
-    """The transposed unfolded input, times the result's gradient."""
+    """Add a weight gradient as a matrix product: the transposed unfolded input times the result's gradient."""
     dtype, dy = factor_dtype(layer.x, layer.y, layer.w), layer.y
     layer, is_tf32 = replace(layer, x=source_of(program, layer, dtype)), layer.allows_tf32 and dtype == FLOAT32
     size, pitch = blocks.for_weight_gradient(layer, dtype), pitch_of(layer.x, dtype)
@@ -68,7 +68,10 @@ def add_product_gradient(program: PlanBuilder, layer: Layer) -> None:
 
 
 def add_direct_gradient(program: PlanBuilder, layer: Layer) -> None:
-    """A program takes a box of weights and of voxels, and all taps along the last axes, if those are few."""
+    """Add a weight gradient in plain FMAs.
+
+    A program takes a box of weights and of voxels, and all the taps along the last axes if those are few.
+    """
     dw, walks, dtype = layer.w, layer.walks, arithmetic(layer.w.dtype)
     x, y = layer.x, layer.y
     shape = [*x.shape[:DEPTH], *y.shape[DEPTH:], layer.filters]
