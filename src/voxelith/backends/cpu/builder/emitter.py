@@ -21,7 +21,7 @@ class Register:
         return f"{self.type} {self.name}"
 
     def like(self, instruction: str) -> Self:
-        """The result of an instruction that gives another value of this type."""
+        """Emit an instruction that gives another value of this type, and return that value."""
         return replace(self, name=self.k.assign(instruction))
 
 

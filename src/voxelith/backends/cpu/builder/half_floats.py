@@ -32,7 +32,7 @@ def to_float16(x: X, bits: X) -> X:
     """Round to the nearest, with ties to even. `bits` holds the bits of x."""
     size = bits & 0x7FFFFFFF
     normal = ((size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13).at_most(0x7C00)
-    # Beside a half, a float32's last place is worth 2^-24, which is that of the smallest float16s.
+    # Once 0.5 is added, a float32's last place is worth 2^-24, as is that of the subnormal float16s.
     small = (x.abs() + 0.5).bits() - (126 << 23)
     magnitude = normal.where(size >= 113 << 23, small).where(~x.is_nan(), 0x7E00)
     return (magnitude | ((bits >> 16) & 0x8000)).astype(HALF_BITS)

@@ -23,7 +23,11 @@ from voxelith.shapes.rounding import ceil_div
 
 @dataclass(frozen=True, eq=False)
 class Pointer(Register):
-    """Lanes that a mask leaves out are never touched, and load as zero. A step of 0 is one element for all lanes."""
+    """The address of elements that are `stored` as one dtype and `loaded` as another.
+
+    Lanes that a mask leaves out are never touched, and load as zero. `step` is the distance from one lane's element to
+    the next, so with a step of 0 all lanes share one element.
+    """
 
     k: Builder
     stored: DType
@@ -33,7 +37,7 @@ class Pointer(Register):
         return self.like(f"getelementptr {self._element}, {self}, {self.k.index(offset)}")
 
     def to(self, stored: DType | None, loaded: DType | None = None) -> Pointer:
-        """The same address, holding another dtype."""
+        """Return a pointer to the same address, for elements of another dtype."""
         stored = self.stored if stored is None else stored
         return replace(self, stored=stored, loaded=register_dtype(stored if loaded is None else loaded))
 
@@ -50,7 +54,7 @@ class Pointer(Register):
         return self._decode(self.k.emit(Register, vector, f"load {vector}, {self}, align {self.stored.itemsize}"))
 
     def load_lanes(self, first: Int, stop: Int, step: int) -> Vector:
-        """The lanes from `first` up to `stop`. For a small step, it takes masked loads in place of a gather."""
+        """Load the lanes from `first` up to `stop`. For a small step, masked loads take the place of a gather."""
         if not (pieces := self._pieces(step)):
             return self.load(self.k.mask(first, stop), step)
         ends = first * step, (stop - 1) * step + 1
@@ -70,7 +74,7 @@ class Pointer(Register):
         return self._decode(self.k.broadcast(self._scalar()))
 
     def store(self, vector: Vector, mask: Condition | None = None, step: Index = 1) -> None:
-        """With a step of 0, the first lane."""
+        """Store a vector's lanes `step` elements apart. With a step of 0, store only the first lane."""
         k, value = self.k, to_memory(vector, self.stored)
         if isinstance(step, int) and mask is None and k.target.cheap_masks and (pieces := self._pieces(step)):
             for start, lanes in pieces:
@@ -93,14 +97,14 @@ class Pointer(Register):
         self.k.write(f"store {to_memory(vector, self.stored)}, {self}, align {size}, !nontemporal !{{i32 1}}")
 
     def add_at(self, offsets: Vector, floats: Vector) -> None:
-        """One lane after another, so several may add to one place."""
+        """Add each lane to the element at its offset. The lanes go one after another, so offsets may repeat."""
         for lane in range(self.k.lanes):
             place = self.like(f"getelementptr {self._element}, {self}, {offsets.lane(lane)}")
             old = place._scalar()
             self.k.write(f"store {old.like(f'fadd {old}, {floats.lane(lane).name}')}, {place}")
 
     def prefetch(self, level: int) -> None:
-        """Ask for this line in the cache of this level. Any address will do."""
+        """Prefetch the cache line at this address into the cache of this level. The address need not be valid."""
         level = min(level, self.k.target.prefetch_level)
         read, locality, data = (Register(self.k, "i32", str(flag)) for flag in (0, 4 - level, 1))
         self.k.call("prefetch.p0", self, read, locality, data)
@@ -112,7 +116,10 @@ class Pointer(Register):
         self.k.write(f"store {self.k.index(value)}, {self.to(INT64) + index}, align 8")
 
     def _pieces(self, step: int) -> list[tuple[int, range]]:
-        """For a small step, whole vectors that cover the lanes without passing the last: their offsets and lanes."""
+        """Return the offsets of contiguous vectors that cover an access with a small step, and the lanes in each.
+
+        No vector reaches past the last lane's element. The list is empty unless the step is small.
+        """
         lanes = self.k.lanes
         if not 1 < step <= lanes // 2:
             return []

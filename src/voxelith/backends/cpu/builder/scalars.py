@@ -38,7 +38,7 @@ class Condition(Register):
         return self.k.intrinsic(Condition, "i1", name, self)
 
     def lanes(self) -> Condition:
-        """One truth value, in every lane."""
+        """Return a mask with this single truth value in every lane."""
         return Condition(self.k, self.k.of("i1"), self.k.broadcast(self).name)
 
     def __bool__(self) -> bool:
@@ -70,7 +70,7 @@ class Int(Register):
         return self._binary("and", other)
 
     def __floordiv__(self, other: Index) -> Int:
-        """Of numbers that are not negative, as is `%`."""
+        """Divide numbers that are not negative. `%` has the same restriction."""
         return self._binary("udiv", other)
 
     def __mod__(self, other: Index) -> Int:
@@ -92,7 +92,7 @@ class Int(Register):
         return self._compare("eq", other)
 
     def within(self, size: Index) -> Condition:
-        """0 <= self < size"""
+        """Return the condition 0 <= self < size."""
         return self._compare("ult", size)
 
     def min(self, other: Index) -> Int:
@@ -105,7 +105,7 @@ class Int(Register):
         return (self + divisor - 1) // divisor
 
     def digits(self, *sizes: Index) -> list[Int]:
-        """The indices, slowest first, of this position in an array of shape (anything, *sizes)."""
+        """Return the indices, slowest first, of this position in an array of shape (anything, *sizes)."""
         rest, found = self, []
         for size in reversed(sizes):
             found.append(rest % size)
@@ -148,7 +148,7 @@ class ScalarBuilder(Emitter):
 
     @contextmanager
     def loop(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Int]:
-        """As `range`, with a positive step."""
+        """Emit a loop over `range(start, stop, step)`. The step must be positive."""
         start, stop = (0, start) if stop is None else (start, stop)
         counter = Variable(self.index(start))
         top = self._label()
@@ -183,7 +183,7 @@ class ScalarBuilder(Emitter):
         self._place(end)
 
     def cases(self, condition: Condition) -> Iterator[bool]:
-        """Emits the loop's body twice: for when the condition holds, and for when it does not."""
+        """Emit the body of the caller's `for` twice: for when the condition holds, and for when it does not."""
         labels, end = (self._label(), self._label()), self._label()
         self.write(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
         for label, holds in zip(labels, (True, False), strict=True):
@@ -193,12 +193,12 @@ class ScalarBuilder(Emitter):
         self._place(end)
 
     def keep_order(self) -> None:
-        """Stops LLVM from starting later loads early, which would take more registers than there are."""
+        """Stop LLVM from starting later loads early, which would take more registers than there are."""
         self.write('fence syncscope("singlethread") seq_cst')
 
     @contextmanager
     def tasks(self) -> Iterator[Int]:
-        """The kernel's outer loop, shared among threads. The argument "tasks" says how many there are."""
+        """Emit the kernel's outer loop, in which threads take tasks. The argument "tasks" is their number."""
         top = self._label()
         self._jump(top)
         self._place(top)
@@ -209,7 +209,7 @@ class ScalarBuilder(Emitter):
 
     @contextmanager
     def denormals_flushed(self) -> Iterator[None]:
-        """Flushes float32 denormals to zero, and restores the caller's mode."""
+        """Flush float32 denormals to zero within the block, and then restore the caller's mode."""
         if self.dtype != np.float32:
             yield
         elif self.target.architecture == "aarch64":

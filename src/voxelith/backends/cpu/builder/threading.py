@@ -32,7 +32,7 @@ def compare_and_swap(word: Pointer, expected: Int, value: Int) -> Condition:
 def pause(k: Builder) -> None:
     """Tell the core that this thread is spinning, which frees its resources for a sibling thread."""
     if k.target.architecture == "aarch64":
-        k.call("aarch64.isb", Register(k, "i32", "15"))  # Most Arm cores ignore `yield`, but this takes a moment.
+        k.call("aarch64.isb", Register(k, "i32", "15"))  # Most Arm cores ignore `yield`; an ISB takes a moment.
     else:
         k.call("x86.sse2.pause")
 

@@ -21,7 +21,7 @@ from voxelith.backends.cpu.builder.half_floats import HALF_BITS, from_bfloat16, 
 from voxelith.backends.cpu.builder.scalars import Condition, Index, Int, ScalarBuilder, Variable
 from voxelith.shapes.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, Number, is_half
 
-# For floats, signed integers and unsigned ones.
+# Each operator's instruction for floats, for signed integers and, if it differs, for unsigned ones.
 _INSTRUCTIONS = {
     "+": ("fadd", "add"),
     "-": ("fsub", "sub"),
@@ -50,7 +50,7 @@ class Vector(Register, Expression):
 
     @property
     def suffix(self) -> str:
-        """Of the intrinsics that take it."""
+        """The suffix that names this vector's type in LLVM's intrinsics, such as "v8f32"."""
         return f"v{self.k.lanes}{'f' if self.is_float else 'i'}{8 * self.dtype.itemsize}"
 
     def full(self, value: Lanes) -> Vector:
@@ -82,7 +82,7 @@ class Vector(Register, Expression):
         return self._compare(self._pick("uno", "ne"), self)
 
     def is_ordered_with(self, other: Vector) -> Condition:
-        """Neither is NaN."""
+        """Return the mask of the lanes in which neither vector is NaN."""
         return self._compare("ord", other)
 
     def where(self, condition: Condition | None, otherwise: Lanes) -> Vector:
@@ -107,11 +107,11 @@ class Vector(Register, Expression):
         return self.k.convert("bitcast", self, np.dtype(f"i{self.dtype.itemsize}") if dtype is None else dtype)
 
     def shuffle(self, other: Vector, lanes: Sequence[int]) -> Vector:
-        """The given lanes of this vector followed by `other`."""
+        """Return a vector of the given lanes, which are numbered through this vector and then through `other`."""
         return self.like(f"shufflevector {self}, {other}, {self.k.literal('i32', lanes)}")
 
     def permute(self, lanes: Vector) -> Vector:
-        """As `shuffle`, by lanes that are known only when it runs. LLVM finds the instruction, where there is one."""
+        """Reorder the lanes by numbers that are known only at run time. LLVM finds the instruction, if there is one."""
         lanes, result = lanes & (self.k.lanes - 1), self
         for lane in range(self.k.lanes):
             result = self.like(f"insertelement {result}, {self.lane(lanes.lane(lane))}, i32 {lane}")
@@ -129,11 +129,11 @@ class VectorBuilder(ScalarBuilder):
     """Adds vectors, masks and loops over vectors. `dtype` is the default for new vectors."""
 
     def number(self, name: str, dtype: DType) -> Vector:
-        """An argument that was passed as a float, in every lane."""
+        """Return an argument that was passed as a float, in every lane."""
         return self.vector(self.argument(name), INT64).bits(FLOAT64).astype(dtype)
 
     def vector(self, value: Vector | Int | Number, dtype: DType | None = None) -> Vector:
-        """A number in every lane. A vector stays as it is."""
+        """Return a vector with a number in every lane. A vector is returned as it is."""
         dtype = register_dtype(self.dtype if dtype is None else dtype)
         if isinstance(value, Vector):
             return value
@@ -153,7 +153,7 @@ class VectorBuilder(ScalarBuilder):
         return [variable.value for variable in variables]
 
     def mask(self, first: Index, stop: Index) -> Condition:
-        """The lanes from `first` up to `stop`, either of which may lie outside the vector."""
+        """Return the mask of the lanes from `first` up to `stop`, either of which may lie outside the vector."""
 
         def below(bound: Index) -> Condition:
             lane = self.emit(Register, "i32", f"trunc {self.index(bound).max(0).min(self.lanes)} to i32")
@@ -162,7 +162,7 @@ class VectorBuilder(ScalarBuilder):
         return below(stop) & ~below(first)
 
     def masks(self, first: Index, stop: Index) -> Iterator[Condition | None]:
-        """As `mask`; where masks are slow, the loop's body is emitted once more, with None, for full vectors."""
+        """Yield `mask(first, stop)`. Where masks are slow, emit the caller's body for full vectors too, with None."""
         if self.target.cheap_masks:
             yield self.mask(first, stop)
             return
@@ -170,7 +170,7 @@ class VectorBuilder(ScalarBuilder):
             yield None if full else self.mask(first, stop)
 
     def vectors(self, count: Index, start: Index = 0) -> Iterator[tuple[Int, Condition | None]]:
-        """Emits a loop over the whole vectors from `start` up to `count`, and the body once more for a partial one."""
+        """Emit a loop over the whole vectors from `start` up to `count`, and its body once more for a partial one."""
         rest = (self.index(count) - start) & (self.lanes - 1)
         with self.loop(start, count - rest, self.lanes) as index:
             yield index, None
