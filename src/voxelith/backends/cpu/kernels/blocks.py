@@ -12,7 +12,7 @@ WIDEST_VECTOR = 16
 
 
 def fill_block(sizes: Sequence[int], elements: int) -> list[int]:
-    """A block of about so many elements, which takes whole axes from the last on while it can."""
+    """Return the shape of a block of about so many elements, which takes whole axes from the last on while it can."""
     block: list[int] = []
     for size in reversed(sizes):
         share = even_share(size, elements // math.prod(block))
@@ -21,13 +21,13 @@ def fill_block(sizes: Sequence[int], elements: int) -> list[int]:
 
 
 def cut(sizes: Sequence[int], block: Sequence[int]) -> tuple[int, Arguments]:
-    """The number of tasks, and the arguments of `each_block`. An empty axis has one, empty, block."""
+    """Return the number of tasks, and the arguments that `each_block` reads. An empty axis has one empty block."""
     grid = [ceil_div(size, share) or 1 for size, share in zip(sizes, block, strict=True)]
     return math.prod(grid), {"grid": grid, "size": sizes, "block": block}
 
 
 class Block:
-    """One task's share, inside a kernel."""
+    """The block of indices that one task takes, as a kernel sees it."""
 
     def __init__(self, k: Builder, rank: int, task: Int) -> None:
         sizes, shares = k.argument_list("size", rank), k.argument_list("block", rank)

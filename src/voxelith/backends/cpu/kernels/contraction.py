@@ -25,10 +25,10 @@ from voxelith.plan.tensor import Tensor, odd_lines
 from voxelith.shapes.dtypes import FLOAT64, DType, arithmetic
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
-_RUN = 1024  # voxels: at most 256 terms in a lane
+_RUN = 1024  # the voxels in a run, which puts at most 256 terms in a lane
 _MOST_ROWS, _MOST_COLUMNS = 64, 256
 _ENOUGH_TASKS = 128
-_LEAST_RUNS = 8  # in a task, if the voxels are shared among several
+_LEAST_RUNS = 8  # the fewest runs in a task, if several tasks share the voxels
 _TILE_COLUMNS = 4
 # A run is packed from pieces of the tensors' rows. A piece's record: its place in the run, its length, its offset in
 # the left tensor, its offset in the right one, and the corner (z, y, x) of its first window.
@@ -43,7 +43,7 @@ class _Window(NamedTuple):
 
 
 def add_weight_gradient(program: PlanBuilder, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
-    """dw is in C order."""
+    """Add the launches that compute a weight gradient as a contraction. dw must be in C order."""
     missing = 3 - len(op.kernel)
     axes = [Axis()] * missing + [op.window.axis(index) for index in range(len(op.kernel))]
     before = [0] * missing + [pads[0] for pads in op.window.pads(x.shape[2:], op.kernel)]
@@ -54,14 +54,14 @@ def add_weight_gradient(program: PlanBuilder, op: WeightGradient, x: Tensor, dy:
 
 
 def add_row_products(program: PlanBuilder, left: Tensor, right: Tensor, y: Tensor) -> None:
-    """y is in C order."""
+    """Add the launches that compute `RowProducts` as a contraction. y must be in C order."""
     rows = (contiguous(program, t) for t in (left, right))
     left, right = (t.view([1, *t.shape[:2], 1, 1, t.shape[2]], [0, *t.strides[:2], 0, 0, 1]) for t in rows)
     _add(program, "matrix product", left, right, y, _Window())
 
 
 def _add(program: PlanBuilder, description: str, left: Tensor, right: Tensor, y: Tensor, window: _Window) -> None:
-    """Both are (n, groups, channels, z, y, x), and contiguous along x."""
+    """Add a contraction's launches. `left` and `right` are (n, groups, channels, z, y, x), and contiguous along x."""
     dtype, (batch, groups, rows, *outputs) = arithmetic(y.dtype), left.shape
     columns, voxels = right.shape[2] * math.prod(window.kernel), batch * math.prod(outputs)
     if not voxels:
@@ -89,7 +89,7 @@ def _add(program: PlanBuilder, description: str, left: Tensor, right: Tensor, y:
         "inputs": right.shape[3:],
         "pitch": pitch,
     }
-    wide = 8 // dtype.itemsize  # elements to a float64 or an int64
+    wide = 8 // dtype.itemsize  # the elements that one float64 or int64 takes up
     sections = {
         "rows": block[1] * pitch,
         "columns": _TILE_COLUMNS * pitch,
@@ -165,7 +165,10 @@ class Contracting(Schedule):
         (packed + length).store(k.vector(0))
 
     def _pack_column(self, k: Builder, slot: Int, column: Int, pieces: Int, length: Int) -> None:
-        """Each piece is written in whole vectors, and the next overwrites the surplus."""
+        """Pack a run's voxels for one column.
+
+        Pieces go in whole vectors, and each overwrites the last one's surplus.
+        """
         right = TensorArgument.argument(k, "right", 6, self.right, self.dtype)
         packed = section(k, "columns") + slot * k.argument("pitch")
         kernel, dilation, inputs = (k.argument_list(name, 3) for name in ("kernel", "dilation", "inputs"))
@@ -205,7 +208,7 @@ class Contracting(Schedule):
 
 
 def _sum_each(vectors: list[Vector]) -> Vector:
-    """Lane i is the sum of vector i. Each round adds neighbouring lanes, and packs two vectors into one."""
+    """Return a vector whose lane i is the sum of vector i. Each round adds neighbouring lanes of two vectors."""
     evens, odds = range(0, 2 * len(vectors), 2), range(1, 2 * len(vectors), 2)
     while len(vectors) > 1:
         vectors = [a.shuffle(b, evens) + a.shuffle(b, odds) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]

@@ -17,7 +17,7 @@ _LEAST_TILE_SIDE = 4
 
 
 def add_copy(program: PlanBuilder, x: Tensor, y: Tensor) -> None:
-    """x broadcasts to y."""
+    """Add a launch that copies x into y, unless there is nothing to do. x broadcasts to y."""
     if not y.size or x.place == y.place:
         return
     if x.dtype == y.dtype:
@@ -44,7 +44,7 @@ def add_copy(program: PlanBuilder, x: Tensor, y: Tensor) -> None:
 
 
 def contiguous(program: PlanBuilder, x: Tensor) -> Tensor:
-    """x, or if its last axis is not contiguous, a copy in C order."""
+    """Return x or, if its last axis is not contiguous, a copy in C order."""
     return x if x.is_contiguous_along(-1) else in_c_order(program, x)
 
 
@@ -62,7 +62,7 @@ def _copy(lines: Lines) -> None:
 
 @dataclass(frozen=True)
 class Transposing(Schedule):
-    """x is contiguous from row to row, and y from column to column: square tiles turn over in registers."""
+    """Copies an x that is contiguous down its columns to a y that is so along its rows, by square register tiles."""
 
     rank: int
     source: DType
@@ -90,7 +90,8 @@ class Transposing(Schedule):
             x, y = whole_x.at(*corner), whole_y.at(*corner)
             rows, columns = (block.counts[-2] - top).min(k.lanes), (block.counts[-1] - left).min(k.lanes)
             for whole in k.cases((rows + columns).equals(2 * k.lanes)):
-                # A partial tile repeats its last column. Its surplus rows land on the last one, before that does.
+                # A partial tile repeats its last column. Its surplus rows are stored in the last row's place, before
+                # that row is.
                 sources = [whole_x.strides[-1] * (j if whole else (columns - 1).min(j)) for j in range(k.lanes)]
                 tile = [(x + source).load(None if whole else k.mask(0, rows)) for source in sources]
                 for i, vector in reversed(list(enumerate(transposed(tile)))):
@@ -103,7 +104,10 @@ class Transposing(Schedule):
 
 
 def transposed(rows: list[Vector]) -> list[Vector]:
-    """Each round swaps the off-diagonal blocks of one size, which exchanges one bit of row and column index."""
+    """Transpose a square of vectors.
+
+    Each round swaps the off-diagonal blocks of one size, which exchanges one bit of the row and column indices.
+    """
     size = len(rows)
     for bit in (1 << shift for shift in range(size.bit_length() - 1)):
         upper = [size + j - bit if j & bit else j for j in range(size)]

@@ -1,4 +1,4 @@
-"""Chains of elementwise ops, and dropout's mask, as maps."""
+"""Computes chains of elementwise ops, and dropout's mask, by a sweep over their elements."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -14,7 +14,7 @@ State: TypeAlias = Sequence[Vector]
 
 
 def fold_terms(fold: Fold, terms: Sequence[State], weights: Sequence[Vector] = ()) -> State:
-    """Of several terms at once, which takes fewer instructions than one by one."""
+    """Fold several terms at once, which takes fewer instructions than folding them one by one."""
     if weights:
         first: State = [terms[0][0] * weights[0]]
         return reduce(lambda total, pair: fold.combine(total, *pair), zip(terms[1:], weights[1:], strict=True), first)
@@ -26,7 +26,7 @@ def fold_terms(fold: Fold, terms: Sequence[State], weights: Sequence[Vector] = (
 
 
 def across_lanes(fold: Fold, state: State) -> State:
-    """The fold of all lanes, in every lane."""
+    """Return the fold of all lanes, in every lane."""
     lanes = state[0].k.lanes
     for bit in range(lanes.bit_length() - 1):
         partners = [lane ^ (lanes >> bit + 1) for lane in range(lanes)]

@@ -1,4 +1,4 @@
-"""Normalisation, as one sweep that finds a line's statistics and then applies them; or as three, if lines are split."""
+"""Normalisation, as one sweep that finds a line's statistics and then applies them, or three if lines are split."""
 
 import math
 from collections.abc import Sequence
@@ -66,7 +66,7 @@ def add_normalize(
 def _add_by_parts(
     program: PlanBuilder, op: Normalize, apply: "_Apply", tensors: dict[str, Tensor], x: Tensor, inner: Sequence[int]
 ) -> None:
-    """For lines that interleave in short runs, as groups do with the channels last.
+    """Add a norm whose lines interleave in short runs, as groups do when the channels are last.
 
     Each place in a run gets statistics of its own, which keeps the vectors full. Then those of a run are combined.
     """

@@ -13,7 +13,7 @@ from voxelith.shapes.rounding import ceil_div
 
 
 def add_overlapping(program: PlanBuilder, op: OverlapAdd, x: Tensor, y: Tensor) -> None:
-    """One step for each run of taps that is shorter than the stride: no two of its elements meet."""
+    """Add an overlap-add, with a launch for each run of taps within one stride, in which no two elements meet."""
     runs = []
     for index, kernel in enumerate(op.patches.kernel):
         axis = op.patches.window.axis(index)

@@ -26,9 +26,10 @@ def add_reduction(
     divisor: int = 1,
     terms: tuple[Formula, Mapping[str, Tensor]] | None = None,
 ) -> None:
-    """`y` gets the fold and `found` its position, if wanted. They have x's axes, the reduced ones at size 1.
+    """Add a reduction, whose result goes to `y` and whose position goes to `found`, where those are given.
 
-    With `terms`, it folds the results of a formula on these operands, of which x is one.
+    Both have x's axes, the reduced ones at size 1. With `terms`, it folds the results of a formula on these operands,
+    of which x is one.
     """
     formula, operands = terms or (None, {})
     results = {name: tensor for name, tensor in (("y", y), ("found", found)) if tensor}
@@ -88,7 +89,7 @@ class _Softmax:
     dtype: DType
     total: Fold
     log: bool
-    y_is_exact: bool  # so it can hold the powers until they are scaled
+    y_is_exact: bool  # y has the arithmetic's dtype, so it can hold the exponentials until they are scaled.
 
     def __call__(self, lines: Lines) -> None:
         (largest,) = lines.fold(Fold("max", self.dtype), lambda at: [at.load("x").astype(self.dtype)])

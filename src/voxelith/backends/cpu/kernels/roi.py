@@ -40,7 +40,7 @@ _BATCH, _LEAST, _GREATEST, _TERMS = range(4)
 
 
 def add_roi(program: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winners: Tensor | None) -> None:
-    """The results are in C order."""
+    """Add the launches of ROI pooling or alignment. y and `winners` must be in C order."""
     reading = _Reading.of(op, len(x.shape) - 2, arithmetic(y.dtype))
     outputs = math.prod(y.shape[1:])
     shares = ceil_div(outputs, _TASK_OUTPUTS)
@@ -53,7 +53,7 @@ def add_roi(program: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, 
 def add_roi_spread(
     program: PlanBuilder, op: RoiSpread, dy: Tensor, boxes: Tensor, winners: Tensor | None, dx: Tensor
 ) -> None:
-    """dx is in C order."""
+    """Add the launches of a ROI op's gradient. dx must be in C order."""
     dy, winners = in_c_order(program, dy), winners and in_c_order(program, winners)
     reading = _Reading.of(op.forward, len(dx.shape) - 2, arithmetic(dx.dtype))
     tasks, _, arguments, sections = scatter_arguments(dx, _BLOCK_ELEMENTS)
@@ -120,7 +120,7 @@ class _Reading:
 
     axes: int
     dtype: DType
-    mode: str  # "pool", or one of alignment's
+    mode: str  # "pool", or the mode of a `RoiAlign`
     position_sensitive: bool
 
     @staticmethod
@@ -129,7 +129,7 @@ class _Reading:
         return _Reading(axes, dtype, mode, sensitive)
 
     def locate(self, k: Builder, outputs: Vector) -> tuple[Vector, list[Vector]]:
-        """The input channel and the bin. Vectors cannot divide integers, but float64 does that exactly."""
+        """Return each output's input channel and bin. Vectors cannot divide integers, but float64 does so exactly."""
         rest, bins = outputs.astype(FLOAT64), list[Vector]()
         for count in reversed(k.argument_list("bins", self.axes)):
             quotient = floor(rest / count)
@@ -140,7 +140,7 @@ class _Reading:
     def terms(
         self, k: Builder, record: Pointer, bins: Sequence[Vector], mask: Condition
     ) -> Iterator[tuple[Vector, list[_Corner]]]:
-        """Emits the loops over a bin's terms. Each has a number, and is the weighted sum of some corners."""
+        """Emit the loops over a bin's terms. Yield each term's number, and the corners whose weighted sum it is."""
         counts, fields = [record[_TERMS + axis] for axis in range(self.axes)], record + (_TERMS + self.axes)
         edges = []
         for axis, count in enumerate(k.argument_list("bins", self.axes) if self.mode == "pool" else ()):

@@ -1,4 +1,4 @@
-"""Kernels that add to places which only the data tells. Each task owns a block of the result, so the order is fixed.
+"""Kernels that add to places which depend on the data. Each task owns a block of the result, so the order is fixed.
 
 A block is a run of one channel's cells in row-major order. It is summed in scratch memory, and rounded once.
 """
@@ -16,7 +16,7 @@ from voxelith.shapes.dtypes import UINT64, DType
 
 
 def scatter_arguments(y: Tensor, elements: int) -> tuple[int, list[int], Arguments, dict[str, int]]:
-    """The number of tasks, a block's spatial shape, the arguments and the scratch sections. y is in C order."""
+    """Return the number of tasks, a block's spatial shape, the arguments and the scratch sections, for a C-order y."""
     block = fill_block(y.shape[2:], elements)
     partial = max((axis for axis, size in enumerate(block) if size < y.shape[2 + axis]), default=0)
     block[:partial] = [1] * partial
@@ -27,7 +27,7 @@ def scatter_arguments(y: Tensor, elements: int) -> tuple[int, list[int], Argumen
 
 @dataclass(frozen=True)
 class Sums:
-    """One task's block: the cells from `first` on."""
+    """The sums of one task's block, which is the `count` cells from `first` on."""
 
     batch: Int
     channel: Int
@@ -37,7 +37,7 @@ class Sums:
     _sums: Pointer
 
     def add(self, cells: Vector, values: Vector, mask: Condition | None = None) -> None:
-        """Cells of other blocks are ignored: each lane has a place of its own for them, before the sums."""
+        """Add values to cells. A lane whose cell is in another block adds to a dummy place before the sums."""
         k, offsets = cells.k, cells - self.first
         inside = offsets.bits(UINT64) < self.count
         inside = inside if mask is None else inside & mask

@@ -29,7 +29,7 @@ from voxelith.shapes.rounding import ceil_div
 POSITION = "position"
 
 _TASK_ELEMENTS = 1 << 16
-_COLUMNS = 512, 2048  # of a block whose totals are in scratch memory
+_COLUMNS = 512, 2048  # the fewest and the most in a block whose totals are in scratch memory
 _MOST_CELLS = 8
 _ENOUGH_TASKS = 64
 _LONGEST_WHOLE_TASK = 1 << 19
@@ -38,16 +38,17 @@ _PREFETCH_BYTES = 2048
 _LONGEST_KNOWN_STEP = 8
 _LEAST_PAIRED = 256
 
-# A hashable callable: kernels are cached by it.
+# A body says what a kernel does with its lines. It must be hashable, because kernels are cached by it.
 Body: TypeAlias = Callable[["Lines"], None]
 Cell: TypeAlias = Variable[Vector] | Pointer
 
 
 class Sweep:
-    """The first tensor has the full shape, and sets the order of the walk. The others broadcast to it.
+    """A walk over some tensors, to which `add` gives a body.
 
-    With `may_split`, lines that are few and long are cut into shares, and the body sees each as a line of its own.
-    A body that `is_deep` has a long chain of arithmetic. It gets vectors of two registers, whose halves overlap.
+    The first tensor has the full shape, and sets the order of the walk. The others broadcast to it. With `may_split`,
+    lines that are few and long are cut into shares, and the body sees each as a line of its own. A body that `is_deep`
+    has a long run of dependent arithmetic, so it gets vectors of two registers, whose instructions overlap.
     """
 
     def __init__(
@@ -97,14 +98,14 @@ class Sweep:
         return block
 
     def per_share(self, dtype: DType) -> Tensor:
-        """A new tensor with an element for each share of each line. Its axes are those of `tensors`."""
+        """Return a new tensor with an element for each share of each line. Its axes are those of `tensors`."""
         shape = [ceil_div(size, self._block[a]) if a in self.reduced else size for a, size in enumerate(self.shape)]
         return Tensor.dense(shape, dtype)
 
     def add(
         self, description: str, body: Body, numbers: Mapping[str, float] = {}, shares: Mapping[str, Tensor] = {}
     ) -> None:
-        """`shares` holds more tensors, from `per_share`."""
+        """Add a launch that runs the body. `shares` holds further tensors, which come from `per_share`."""
         order, arguments = self._order, dict[str, Any](numbers)
         operands = []
         for name, x in (self.tensors | dict(shares)).items():
@@ -123,7 +124,7 @@ class Sweep:
         self._program.add(description, launch, self._cycles)
 
     def _ahead(self, x: Tensor, strides: Sequence[int]) -> int:
-        """The offset of what will be needed soon: in a later row of the block, if rows are short and lie apart."""
+        """Return the offset to prefetch at, which is in a later row of the block if rows are short and lie apart."""
         near, (*outer, last) = _PREFETCH_BYTES // x.dtype.itemsize, self._order
         row = self._block[last] * strides[-1]
         rows = [(a in self.reduced, i) for i, a in enumerate(outer) if self._block[a] > 1]
@@ -132,7 +133,7 @@ class Sweep:
 
 
 def _vector_axis(shape: Sequence[int], reduced: Sequence[bool], lanes: int) -> int:
-    """The fastest axis, unless it is so short that a gather along another does better."""
+    """Return the axis for the vectors: the fastest, unless it is so short that a gather along another does better."""
     last = len(shape) - 1
     if shape[last] >= (lanes if reduced[last] else lanes // 2):
         return last
@@ -142,7 +143,7 @@ def _vector_axis(shape: Sequence[int], reduced: Sequence[bool], lanes: int) -> i
 class _Operand(NamedTuple):
     name: str
     dtype: DType
-    step: int | None  # from lane to lane, if it is small
+    step: int | None  # the stride from lane to lane, or None unless it is small
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ class _Sweeping(Schedule):
 
 
 class Lines:
-    """What a body works on: one line, or a row of them. Iterating emits a loop, so a body's `for` is a kernel's."""
+    """What a body works on: one line, or a row of them. A body's `for` over its iterators emits a kernel's loop."""
 
     def __init__(self, k: Builder, schedule: _Sweeping, block: Block, outer: Mapping[int, Int]) -> None:
         self.k, self._block, self._outer, self._reduced = k, block, outer, schedule.reduced
@@ -170,7 +171,7 @@ class Lines:
         return name in self.operands
 
     def once(self) -> Iterator[Place]:
-        """At each line's first element."""
+        """Visit each line once, at its first element."""
         if self._reduced[-1]:
             yield self._place({}, self.k.index(0), None, is_single=True)
         else:
@@ -183,7 +184,7 @@ class Lines:
                 yield self._place(dict(zip(axes, indices, strict=True)), *vector)
 
     def remember(self, compute: Callable[[Place], State]) -> list[Cell]:
-        """Values that are computed once for each line. A place reads them by `at[cell]`."""
+        """Compute some values once for each line, and return their cells. A place reads a cell by `at[cell]`."""
         cells: list[Cell] = []
         for at in self.once():
             values = compute(at)
@@ -192,7 +193,7 @@ class Lines:
         return cells
 
     def fold(self, fold: Fold, terms: Callable[[Place], State], count: int = 1) -> list[Cell]:
-        """A sum can take `count` values at once."""
+        """Fold the terms of each line, and return the cells of the state. A sum can take `count` values at once."""
         cells = self.remember(lambda _: [*fold.start(self.k)] * count)
         for at in self.elements():
             old = [at[cell] for cell in cells]
@@ -212,7 +213,7 @@ class Lines:
 
 @dataclass(frozen=True)
 class Place:
-    """One vector of elements."""
+    """One vector of elements, at which a body can load and store each tensor."""
 
     _lines: Lines
     _block: Sequence[Int]
@@ -250,7 +251,7 @@ class Place:
         return self._lines.k.pointer(name, self._lines.operands[name].dtype)
 
     def _prefetch(self, name: str, pointer: Pointer, step: Index) -> None:
-        """The CPU's own prefetcher stops at the end of each page."""
+        """Prefetch along a tensor, since the CPU's own prefetcher stops at the end of each page."""
         if isinstance(step, int) and step and self.mask is None:
             k = self._lines.k
             for line in range(0, step * k.lanes, CACHE_LINE // pointer.stored.itemsize):

@@ -5,7 +5,7 @@ from voxelith.shapes.rounding import round_up
 
 
 def working_tensor(like: Tensor, channels_last: bool) -> Tensor:
-    """A new tensor in a layout that suits convolutions. All the channels of a row of voxels lie together in both."""
+    """Return a new tensor in a layout that suits convolutions. Either layout keeps a row's channels together."""
     _, channels, *outer, width = like.shape
     line = CACHE_LINE // like.dtype.itemsize
 

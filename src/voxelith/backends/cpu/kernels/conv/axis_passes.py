@@ -1,4 +1,4 @@
-"""A separable transform through scratch memory, one axis at a time. Each of its places is a row of vectors."""
+"""Applies a separable transform, one axis at a time, to an array in scratch memory whose entries are rows."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ Linear: TypeAlias = Callable[[Sequence[Vector]], Sequence[Vector]]
 
 
 class Rows(NamedTuple):
-    """Three axes of them."""
+    """An array in scratch memory, with up to three axes, whose entries are rows of vectors."""
 
     first: Pointer
     strides: Sequence[Index]
@@ -25,7 +25,7 @@ class Rows(NamedTuple):
 
 
 def along(axis: int, function: Linear, source: Rows, target: Rows, shape: Sequence[int], length: Index) -> None:
-    """`shape` is the source's. The two may be the same memory."""
+    """Apply a linear function along one axis. `shape` is the source's, and the target may be the same memory."""
     k = source.first.k
     with k.loops(*(1 if other == axis else size for other, size in enumerate(shape))) as corner:
         reads, writes = source.at(*corner), target.at(*corner)

@@ -47,7 +47,7 @@ class Weights(Enum):
 @dataclass(frozen=True)
 class Choice:
     best: ConvSchedule
-    direct: ConvSchedule  # the best direct one for the same layouts
+    direct: ConvSchedule  # the best direct schedule for the same layouts
     cycles: float
     direct_cycles: float
 
@@ -56,7 +56,7 @@ class Choice:
 def choose(
     target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, may_use_winograd: bool, weights: Weights
 ) -> tuple[Choice, ...]:
-    """One choice for each pair of layouts that some kernel reads and writes."""
+    """Return the best schedule for each pair of layouts that some kernel reads and writes."""
     schedules = list(direct_schedules(target, dtype, layer))
     if may_use_winograd:
         winograds = winograd_schedules(target, dtype, layer, extent)

@@ -9,13 +9,13 @@ from voxelith.plan.tensor import CACHE_LINE
 
 _FMA_LATENCY = 4
 _LOADS_PER_CYCLE = 2
-_VECTOR_LOAD = 1.75  # in loads of a scalar: vectors often come from the second-level cache
-_NOT_OVERLAPPED = 0.75  # of the shorter of the arithmetic and the loads
+_VECTOR_LOAD = 1.75  # the cost in loads of a scalar: vectors often come from the second-level cache
+_NOT_OVERLAPPED = 0.75  # the share of the arithmetic or the loads, whichever is shorter, that the other does not hide
 _SHARED_CACHE_BYTES = 8 << 20
 
 
 def step_cycles(target: Target, tile: RegisterTile, unaligned: float = 0) -> float:
-    """Of one `Accumulators.add`, when this share of its vectors is not aligned and so may lie across two lines."""
+    """Estimate one `Accumulators.add`, when this share of its vectors is unaligned and may span two cache lines."""
     loads = tile.scalars + tile.vectors * (_VECTOR_LOAD + unaligned * target.vector_bytes / CACHE_LINE)
     arithmetic, memory = tile.scalars * tile.vectors / target.fmas_per_cycle, loads / _LOADS_PER_CYCLE
     return max(arithmetic, memory, _FMA_LATENCY) + _NOT_OVERLAPPED * min(arithmetic, memory)
@@ -23,7 +23,7 @@ def step_cycles(target: Target, tile: RegisterTile, unaligned: float = 0) -> flo
 
 @cache
 def row_step_cycles(target: Target, tile: RegisterTile, filters: int, width_taps: int) -> float:
-    """Of adding one tap of one channel to every filter, for one vector of voxels."""
+    """Estimate the cycles to add one tap of one channel to every filter, for one vector of voxels."""
     return sum(
         (stop - start)
         // size
@@ -34,10 +34,10 @@ def row_step_cycles(target: Target, tile: RegisterTile, filters: int, width_taps
 
 
 def spill_cycles(target: Target, slot_bytes: int, weight_bytes: int) -> float:
-    """What a Winograd block loses outside the core's own cache.
+    """Estimate the cycles that a Winograd block loses by not fitting in the core's own cache.
 
-    Its weights pass through once, and push out the slots that lack room. Their own transfer hides behind the
-    arithmetic, unless they come all the way from memory.
+    Its weights pass through the cache once, and evict the slots that lack room. The weights' own transfer hides behind
+    the arithmetic, unless they come all the way from memory.
     """
     room = 1.1 * target.cache_bytes
     if slot_bytes + weight_bytes <= room:

@@ -24,12 +24,12 @@ from voxelith.backends.cpu.targets import Target
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
-_RING_BYTES = 32 << 10  # within the first-level cache
+_RING_BYTES = 32 << 10  # The ring should stay in the first-level cache.
 _BLOCK_PLANES, _BLOCK_COLUMNS = 32, 128
 
 
 def depthwise_tiles(target: Target, layer: Layer) -> list[RegisterTile]:
-    """Their scalars are rows."""
+    """Return the legal register tiles, if the layer is depthwise. A tile's `scalars` counts its output rows."""
     is_plain = layer.stride == layer.dilation == (1, 1, 1) and not layer.transposed
     if not (is_plain and layer.channels == layer.filters == 1 and layer.kernel[1] > 1 and layer.taps <= LONGEST_CHAIN):
         return []

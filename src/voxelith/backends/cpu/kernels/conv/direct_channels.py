@@ -28,13 +28,13 @@ from voxelith.plan.tensor import CACHE_LINE, Tensor, aligned_zeros
 from voxelith.shapes.dtypes import INT64
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
-MOST_VOXELS = 8  # in a tile: each holds a general register
+MOST_VOXELS = 8  # the most in a tile, since each takes a general register for its address
 
 _BLOCK_TILES = 16
 _ENOUGH_BLOCKS = 256
-_MOST_SHORT_CHANNELS = 32  # For so few, it pays not to check each tap of windows that lie inside the input.
+_MOST_SHORT_CHANNELS = 32  # With so few channels, it pays to skip the bounds checks of windows inside the input.
 
-# A window's record begins with its corner (z, y, x), and then its own position.
+# The fields of a window's record, which begins with its corner (z, y, x) in the input and its position in y.
 _POSITION, _SOURCE, _TARGET, _SAMPLE, _IS_INSIDE, _IS_DUE, _FIELDS = 3, 6, 7, 8, 9, 10, 11
 
 
@@ -60,7 +60,7 @@ class DirectChannels(ConvSchedule):
         return f"{kind}, channels last"
 
     def packed_layout(self) -> PackedLayout:
-        """The order is [group][phase][panel][place][channel][filter]."""
+        """Return the layout [group][phase][panel][place][channel][filter]."""
         layer, per_filter = self.layer, self.layer.channels * self.layer.taps
         by_phase = self.panels * self.panel_width * per_filter
         by_group = math.prod(layer.phases) * by_phase
@@ -91,7 +91,7 @@ class DirectChannels(ConvSchedule):
         return layer.groups * (ceil_div(extent.voxels, tile.scalars) * self.panels * per_tile + 10 * extent.voxels)
 
     def input_loads(self, extent: Extent) -> float:
-        # Each is also stored and loaded again, which costs about as much as the stage.
+        # Each vector is also stored and loaded again, which costs about as much as the input stage.
         layer = self.layer
         return 2 * layer.groups * extent.voxels * layer.products * self.panels * ceil_div(layer.channels, self.lanes)
 
@@ -138,7 +138,7 @@ class DirectChannels(ConvSchedule):
                 self._tile(k, o, stage, _Work(records + first * _FIELDS, windows, group, phase, panel, terms, sums))
 
     def _list_windows(self, k: Builder, o: Operands, records: Pointer, first: Int, count: Int) -> None:
-        """A last tile that is not full repeats a window."""
+        """Write a record for each of a block's windows. A last tile that is not full repeats a window."""
         layer, position = self.layer, [Variable(digit) for digit in first.digits(*o.output)]
         with k.loop(count.ceil_div(self.tile.scalars) * self.tile.scalars) as i:
             n, *at = (digit.value for digit in position)
@@ -208,7 +208,7 @@ class DirectChannels(ConvSchedule):
                     sums.store(total + sums.load() if continues else total)
 
     def _fetch_next(self, o: Operands, corners: Sequence[Pointer], offset: Int) -> None:
-        """What the next tile will read at this tap."""
+        """Prefetch what the next tile will read at this tap."""
         offset += o.x.strides[4] * (self.tile.scalars * self.layer.stride[2])
         for corner, line in product(
             corners, range(0, min(self.layer.channels, 128), CACHE_LINE // self.dtype.itemsize)
@@ -224,7 +224,7 @@ class DirectChannels(ConvSchedule):
         group: Int,
         reach: Sequence[Int],
     ) -> list[Pointer]:
-        """The sources of one tap, with zeros for those in the padding, and after any input stage."""
+        """Return where each window reads one tap: at zeros if it is padding, and after the prologue if there is one."""
         layer = self.layer
         inside = ([(window[a] + reach[a]).within(o.input[a]) for a in range(3)] for window in windows)
         exist = [z & y & x for z, y, x in inside]

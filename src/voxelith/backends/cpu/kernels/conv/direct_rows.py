@@ -31,7 +31,7 @@ from voxelith.shapes.dtypes import INT64
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 _BLOCK_VECTORS, _ENOUGH_BLOCKS = 64, 128
-_FIELDS = 4  # of a vector's record
+_FIELDS = 4  # in the record of one vector: see `_list_vectors`
 _LONGEST_SHARED_STEP = 128  # Taps further apart than this read too little in common to share a run.
 
 
@@ -56,7 +56,7 @@ class DirectRows(ConvSchedule):
         return "transposed" if self.layer.transposed else "matrix product" if self.layer.taps == 1 else "direct"
 
     def packed_layout(self) -> PackedLayout:
-        """The order is [group][phase][tile][channel][place][filter]."""
+        """Return the layout [group][phase][tile][channel][place][filter]."""
         layer, per_filter = self.layer, self.layer.channels * self.layer.taps
         by_phase = layer.filters * per_filter
         by_group, starts = math.prod(layer.phases) * by_phase, [(p * by_phase, i) for p, i in layer.tap_places()]
@@ -78,12 +78,15 @@ class DirectRows(ConvSchedule):
 
     @property
     def _packed_advance(self) -> int:
-        """Rows that no window reads are not packed."""
+        """The packed rows from one output row's window to the next. Rows that no window reads are not packed."""
         return min(self._row_advance, self.layer.kernel[1])
 
     @property
     def _runs(self) -> tuple[int, int]:
-        """A packed row is some runs of every s-th column. Tap t reads run t % runs, (t // runs) * step places in."""
+        """The number of runs in a packed row, and the step from tap to tap within one.
+
+        With stride s, a run holds every s-th column. Tap t reads run t % runs, from place (t // runs) * step on.
+        """
         kernel, stride, dilation = self.layer.kernel[2], self.layer.stride[2], self.layer.dilation[2]
         common = math.gcd(stride, dilation)
         if stride // common >= kernel or dilation // common > _LONGEST_SHARED_STEP:
@@ -96,7 +99,7 @@ class DirectRows(ConvSchedule):
         return (self.layer.kernel[2] - 1) // runs * step
 
     def _packed_shape(self, rows: int, span: int) -> tuple[int, int, int, int]:
-        """Channels times depth taps, rows, runs, columns."""
+        """Return the shape of a block's packed input: (channels times depth taps, rows, runs, columns)."""
         layer = self.layer
         packed_rows = (rows - 1) * self._packed_advance + layer.kernel[1]
         return (
@@ -107,7 +110,7 @@ class DirectRows(ConvSchedule):
         )
 
     def _block(self, extent: Extent) -> tuple[int, int]:
-        """Rows, and vectors in each: the most whose packed input leaves room in the cache."""
+        """Return a block's rows and the vectors in each: the most whose packed input leaves room in the cache."""
 
         def fits(rows: int, span: int) -> bool:
             return math.prod(self._packed_shape(rows, span)) * self.dtype.itemsize <= self.target.cache_bytes // 3
@@ -133,7 +136,7 @@ class DirectRows(ConvSchedule):
 
     @property
     def _packing_cycles(self) -> float:
-        """Of one vector."""
+        """The cycles that it takes to pack one vector."""
         return 3 if self.layer.stride[2] == 1 else 2 + 2 * min(self.layer.stride[2], self.lanes // 2)
 
     def input_loads(self, extent: Extent) -> float:
@@ -166,7 +169,7 @@ class DirectRows(ConvSchedule):
 
     @property
     def _gathers_filters(self) -> bool:
-        """A tile's results wait in scratch memory until all filters are done, and then go to `_write_gathered`."""
+        """Whether a tile's results wait in scratch memory until all filters are done, for `_write_gathered`."""
         return self.layer.head is not None
 
     def _write_gathered(
@@ -202,7 +205,10 @@ class DirectRows(ConvSchedule):
                     self._tile(k, o, block, stage, phase, places + first * _FIELDS, count - first)
 
     def _list_vectors(self, k: Builder, o: Operands, block: RowBlock) -> tuple[Pointer, Int]:
-        """For each vector of windows: its offset in the packed input and in y, the columns of y left, and its row."""
+        """Write a record for each vector of a block's windows, and return the records and their number.
+
+        A record holds the vector's offsets in the packed input and in y, the columns of y that are left, and its row.
+        """
         places, span, phases = section(k, "places", INT64), block.columns.ceil_div(k.lanes), self.layer.phases
         row_stride = k.argument_list("packed strides", 3)[1]
         plane = o.y.offset(block.n, block.group * self.layer.filters, block.z * phases[0])
@@ -214,7 +220,7 @@ class DirectRows(ConvSchedule):
         return places, block.rows * span
 
     def _packed_rows(self, k: Builder, o: Operands, block: RowBlock) -> Iterator[tuple[Pointer, Int, Int, Int, Int]]:
-        """For each run of each row: the first channel's place, its first voxel's z, y and x, and its columns."""
+        """Loop over the packed runs. Yield each one's address for channel 0, its first z, y and x, and its length."""
         layer, (plane_stride, row_stride, run_stride) = self.layer, k.argument_list("packed strides", 3)
         corner = (block.z, block.y, block.x)
         z0, y0, x0 = (at * s - pad for at, s, pad in zip(corner, layer.stride, o.pad_before, strict=True))
@@ -250,7 +256,7 @@ class DirectRows(ConvSchedule):
                             (place + column).store(prepare(values, mask))
 
     def _ahead(self, o: Operands, block: RowBlock) -> Int:
-        """From this block's input to the next one's, usually."""
+        """Return the usual offset from this block's input to the next block's, for prefetching."""
         along_row = o.x.strides[4] * (block.columns * self.layer.stride[2])
         down = o.x.strides[3] * (block.rows * (self._row_spacing * self.layer.stride[1]))
         return (block.columns < o.output[2]).select(along_row, down)
@@ -265,12 +271,16 @@ class DirectRows(ConvSchedule):
         places: Pointer,
         left: Int,
     ) -> None:
-        """All the filters of one tile of vectors. A last tile that is not full repeats a vector."""
+        """Compute all the filters for one tile of vectors. A last tile that is not full repeats a vector."""
         layer, vectors, across = self.layer, self.tile.vectors, self.layer.phases[2]
         sources = [section(k, "packed") + places[(left - 1).min(j) * _FIELDS] for j in range(vectors)]
 
         def outputs() -> Iterator[tuple[Int, int, Pointer, Int, Int]]:
-            """For each vector of y: that of windows, which part of it, its scores, its offset, the columns left."""
+            """Loop over the tile's vectors of y, of which a transposed layer makes several per vector of windows.
+
+            Yield the number of the vector of windows, which part of it this is, the address of its scores, its offset
+            in y, and the columns that are left.
+            """
             with k.loop(left.min(vectors)) as j:
                 offset, columns, y = (places[j * _FIELDS + field] for field in (1, 2, 3))
                 for part in range(across):
@@ -346,7 +356,7 @@ class DirectRows(ConvSchedule):
 
 
 def _interleaved(phases: Sequence[Vector], part: int) -> Vector:
-    """One vector of the sequence that takes a lane of each phase in turn."""
+    """Return vector number `part` of the sequence that takes a lane of each phase in turn."""
     result, lanes = phases[0], phases[0].k.lanes
     sources = [divmod(part * lanes + lane, len(phases)) for lane in range(lanes)]
     for index, vector in enumerate(phases[1:], 1):

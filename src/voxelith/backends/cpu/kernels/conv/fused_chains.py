@@ -18,7 +18,11 @@ _MOST_LINKS = 10
 
 @dataclass(frozen=True)
 class FusedChain:
-    """The formula's operands, by name: the data, those in a table, and whole tensors in the data's own layout."""
+    """A chain inside a convolution's kernel, with the names of its formula's operands by kind.
+
+    `data` is what the kernel loads or is about to store. The `tabled` operands are per channel, and come from a table.
+    The `whole` ones are tensors in the data's own layout.
+    """
 
     formula: Formula
     data: str
@@ -26,7 +30,10 @@ class FusedChain:
     whole: tuple[str, ...] = ()
 
     def at(self, k: Builder, side: str, sample: Index, channel: Index, across: bool) -> Callable[..., Vector]:
-        """A function of the data and the whole operands. `across` says that the lanes are consecutive channels."""
+        """Return the chain for one sample and channel, as a function of the data and the whole operands.
+
+        `side` is "prologue" or "epilogue". `across` says that the lanes are consecutive channels.
+        """
         operands = {}
         if self.tabled:
             by_sample, by_operand = k.argument_list(f"{side} strides", 2)
@@ -38,7 +45,7 @@ class FusedChain:
 
 @dataclass(frozen=True)
 class BoundChain:
-    """With its operands. Each of `tabled` is (samples or 1, channels)."""
+    """A fused chain with the tensors of its operands. Each of `tabled` is (samples or 1, channels)."""
 
     stage: FusedChain
     tabled: Sequence[Tensor]
@@ -46,7 +53,10 @@ class BoundChain:
 
     @staticmethod
     def of(chain: Chain, inputs: Sequence[Tensor], data: int) -> BoundChain | None:
-        """None if the chain is too long, or needs other arithmetic than the data's."""
+        """Bind a chain whose input number `data` is the kernel's data.
+
+        Return None if the chain is too long, or needs other arithmetic than the data's.
+        """
         x, dtypes = inputs[data], [operand.dtype for operand in inputs]
         floats = {x.dtype, arithmetic(x.dtype)}
         if len(chain.links) > _MOST_LINKS or set(dtypes) - floats or set(chain.dtypes(dtypes)) - floats - {BOOL}:

@@ -11,7 +11,7 @@ MOST_CLASSES = 256  # The scores stay in the first-level cache, and their sum is
 
 
 def classify(k: Builder, head: str, scores: Pointer, classes: int) -> Iterator[tuple[Index, Vector]]:
-    """Score f is the vector at scores[f × lanes]. It gives each channel of the result, with its value."""
+    """Yield each channel of the head's result, with its value. Score f is the vector at scores[f × lanes]."""
     best = Variable(scores.load())
     if head == "argmax":
         label = Variable(k.vector(0, INT32))

@@ -22,7 +22,7 @@ from voxelith.backends.cpu.schedule import Arguments
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT64, INT64
 
-_RECORD_CYCLES = 2000  # About what a task spends on clearing, writing and adding up its record of moments.
+_RECORD_CYCLES = 2000  # About the cycles that a task spends to clear, write and add up its record of moments.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ConvTensors:
 
 
 def add_convolution(program: PlanBuilder, choice: Choice, extent: Extent, tensors: ConvTensors) -> None:
-    """x and y have three spatial axes, and the layouts that the choice reads and writes."""
+    """Add a convolution's launches. x and y have three spatial axes, and the layouts that the choice needs."""
     best, direct = choice.best, choice.direct
     launches = _Launches(program, best, extent, tensors)
     flag, never = program.new_flag(), Tensor.of(0, INT64)
@@ -55,7 +55,7 @@ def add_convolution(program: PlanBuilder, choice: Choice, extent: Extent, tensor
 
 
 class _Launches:
-    """Adds a layer's launches, for any schedule of it. They share the tables."""
+    """Adds a layer's launches, for any of its schedules. All of them share the tables of the bias and the chains."""
 
     def __init__(self, program: PlanBuilder, schedule: ConvSchedule, extent: Extent, tensors: ConvTensors) -> None:
         layer, x, y = schedule.layer, tensors.x, tensors.y
@@ -150,7 +150,7 @@ def _by_filter(layer: Layer, w: Tensor) -> Tensor:
 
 
 def _as_matrices(extent: Extent, x: Tensor, y: Tensor) -> tuple[Extent, Tensor, Tensor]:
-    """A pointwise layer does not care where a voxel is, so the height and depth join the width if the strides allow."""
+    """Merge a pointwise layer's height and depth into its width, as far as the strides allow."""
     sizes = list(extent.output)
     for axis in (3, 2):
         if sizes[2] == 1 or not all(t.strides[axis] == t.strides[WIDTH_AXIS] * sizes[2] for t in (x, y)):

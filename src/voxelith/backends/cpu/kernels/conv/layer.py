@@ -51,7 +51,7 @@ class TransposedAxis:
 
 @dataclass(frozen=True)
 class Layer:
-    """What kernels are specialised on. `channels` and `filters` are those of one group."""
+    """The properties of a convolution that kernels are specialised on. `channels` and `filters` are per group."""
 
     groups: int
     channels: int
@@ -62,8 +62,8 @@ class Layer:
     # What x and y are stored as, if not as the floats of the arithmetic.
     source: DType | None = None
     result: DType | None = None
-    transposed: tuple[TransposedAxis, ...] = ()  # If it is transposed. Its kernel is then the window.
-    prologue: FusedChain | None = None  # Padding is zero after it.
+    transposed: tuple[TransposedAxis, ...] = ()  # Empty for a plain layer. In a transposed one, `kernel` is the window.
+    prologue: FusedChain | None = None  # The padding is zero after the prologue.
     epilogue: FusedChain | None = None
     moments: bool = False  # Each task writes each filter's sum and sum of squares to its row of "records".
     head: str | None = None  # "softmax" or "argmax"
@@ -78,7 +78,7 @@ class Layer:
 
     @property
     def products(self) -> int:
-        """For each window, channel and filter."""
+        """The number of products for each window, channel and filter."""
         return math.prod(axis.taps for axis in self.transposed) if self.transposed else self.taps
 
     @property
@@ -87,7 +87,7 @@ class Layer:
 
     @property
     def is_repairable(self) -> bool:
-        """A NaN among its sums reaches y and nothing else."""
+        """Whether a NaN among the sums reaches y and nothing else, so that a direct kernel can find and repair it."""
         return not self.moments and not self.head and (self.epilogue is None or self.epilogue.formula.keeps_nan)
 
     def tap_places(self) -> list[tuple[int, int]]:
@@ -124,12 +124,12 @@ class PackedLayout:
 
 @dataclass(frozen=True)
 class Extent:
-    """What changes from scan to scan."""
+    """The sizes of a convolution that change from one input to the next, and that kernels take as arguments."""
 
     batch: int
     input: tuple[int, ...]
-    output: tuple[int, ...]  # windows, of which a transposed layer makes several outputs each
-    pad_before: tuple[int, ...]  # The padding after the end follows from the sizes
+    output: tuple[int, ...]  # in windows, each of which makes several outputs in a transposed layer
+    pad_before: tuple[int, ...]  # The padding after the end follows from the sizes.
 
     @property
     def voxels(self) -> int:
@@ -156,7 +156,7 @@ class Operands:
         self.weights, self.bias = k.pointer("weights"), k.pointer("bias")
 
     def input_stage(self, sample: Int, channel: Index, across: bool) -> InputStage:
-        """For what was loaded from this channel under a mask, which it applies again."""
+        """Return a function that applies any prologue to a vector from this channel, and keeps masked lanes zero."""
         if not self._layer.prologue:
             return lambda value, _: value
         function = self._layer.prologue.at(self._k, "prologue", sample, channel, across)
@@ -182,17 +182,17 @@ class ConvSchedule(Schedule):
 
     @property
     def source_axis(self) -> int:
-        """x must be contiguous along it."""
+        """The axis along which x must be contiguous."""
         return self.vector_axis
 
     @property
     def result_axis(self) -> int:
-        """y must be contiguous along it."""
+        """The axis along which y must be contiguous."""
         return self.vector_axis
 
     @property
     def panel_width(self) -> int:
-        """With vectors along the filters: how many the micro-kernel takes at once."""
+        """The number of filters that the micro-kernel takes at once, if its vectors run along the filters."""
         return self.tile.vectors * self.lanes
 
     @property
@@ -212,18 +212,18 @@ class ConvSchedule(Schedule):
 
     @abstractmethod
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> KernelCall:
-        """`threads` may change how the work is cut, but never a bit of y. Tasks go group by group."""
+        """Return the kernel's call, whose tasks go group by group. `threads` may change the cut, but no bit of y."""
 
     @abstractmethod
     def cycles(self, extent: Extent) -> float:
-        """The estimated time on one core, without reading x and writing y."""
+        """Estimate the time on one core, without that of reading x and writing y."""
 
     @abstractmethod
     def input_loads(self, extent: Extent) -> float:
-        """How many vectors pass through its input stage."""
+        """Return how many vectors pass through the kernel's input stage."""
 
     def multiply_adds(self, extent: Extent) -> float:
-        """Those of its products that some output needs."""
+        """Count the kernel's multiply-adds that some output needs."""
         return extent.voxels * self.layer.groups * self.layer.channels * self.layer.filters * self.layer.products
 
     @property
@@ -232,7 +232,7 @@ class ConvSchedule(Schedule):
         """About how many packed weights the kernel reads."""
 
     def arguments(self, extent: Extent, x: Tensor, y: Tensor) -> Arguments:
-        """Those of `Operands`, and whether stores bypass the caches. For that each group must begin a vector."""
+        """Return the arguments of `Operands`, and whether stores bypass the caches, which needs aligned groups."""
         is_aligned = self.result_axis == WIDTH_AXIS or self.layer.groups == 1 or self.layer.filters % self.lanes == 0
         return {**extent.arguments(x, y), "stream": int(is_aligned and y.can_stream(self.result_axis, self.lanes))}
 
@@ -243,7 +243,7 @@ class ConvSchedule(Schedule):
     def launch_blocks(
         self, grid: Sequence[int], threads: int, arguments: Arguments, sections: Mapping[str, int]
     ) -> KernelCall:
-        """Each group has this grid of blocks, and a task takes a run of them. See `each_run`."""
+        """Return a call in which each group has this grid of blocks, and a task takes a run of them. See `each_run`."""
         blocks, groups = math.prod(grid), self.layer.groups
         run = even_share(blocks, groups * blocks // (2 * TASKS_PER_THREAD * threads))
         runs = ceil_div(blocks, run)
@@ -252,7 +252,7 @@ class ConvSchedule(Schedule):
 
 @contextmanager
 def each_run(k: Builder) -> Iterator[tuple[Int, Int, Int, Int]]:
-    """The task, its group, and its first and last blocks as for `range`."""
+    """Emit the loop over tasks. Yield the task, its group, and the start and stop of its run of blocks."""
     runs, run, blocks = k.argument_list("runs", 3)
     with k.denormals_flushed(), k.tasks() as task:
         group, index = task.digits(runs)

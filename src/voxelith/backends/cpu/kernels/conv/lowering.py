@@ -1,4 +1,4 @@
-"""From a convolution node to launches: its schedule, the chains that it takes on, and the layouts that it needs."""
+"""Lowers a convolution node to launches: chooses its schedule, the chains that it fuses, and its layouts."""
 
 import math
 from collections.abc import Hashable
@@ -23,21 +23,23 @@ from voxelith.shapes.dtypes import FLOAT32, Array, DType, arithmetic
 from voxelith.shapes.rounding import ceil_div
 
 _MANY_WEIGHTS = 1 << 23
-_LEAST_MOMENT_VOXELS, _MOST_MOMENT_SAMPLES = 1 << 14, 64  # Each sample is then a launch.
+_LEAST_MOMENT_VOXELS, _MOST_MOMENT_SAMPLES = 1 << 14, 64  # With moments, each sample takes a launch.
 
-# Looking through a constant takes a pass over it, so the answer is kept for the plans of other shapes.
+# Whether constant weights suit Winograd. Finding out takes a pass over them, so the answer is kept for other plans.
 _SUITED: WeakKeyDictionary[Tensor, dict[Hashable, bool]] = WeakKeyDictionary()
 
 
 class ConvLowering:
-    """A regret is the extra cycles that a tensor's readers take if some axis is its contiguous one. They come in arrays
+    """The choices for one convolution, and its launches once one is made.
+
+    A regret is the extra cycles that a tensor's readers take if some axis is its contiguous one. Regrets come in arrays
     with an entry for each axis.
     """
 
     def __init__(
         self, program: PlanBuilder, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor, all_weights: int
     ) -> None:
-        """x and y give only their shapes and dtypes. `all_weights` counts those of the whole network."""
+        """Find the layer's schedules. x and y give only shapes and dtypes, and `all_weights` counts the network's."""
         self._program, self._rank, self._y = program, len(x.shape), y
         self._copy_cycles, dtype = program.traffic(x, x), arithmetic(y.dtype)
         self._layer, self._extent = as_layer(op, lift(x), w, lift(y))
@@ -56,7 +58,7 @@ class ConvLowering:
         return answers[key]
 
     def regrets(self, result_regrets: Array) -> Array:
-        """Those of the input, from those of the output."""
+        """Return the input's regrets, given the result's."""
         least = min(self._cycles(choice, result_regrets) for choice in self._choices)
         totals = np.full(self._rank, self._copy_cycles + least)
         for choice in self._choices:
@@ -70,7 +72,7 @@ class ConvLowering:
         return min(self._choices, key=lambda choice: self._cycles(choice, result_regrets) + self._conversion(choice, x))
 
     def choose_for_head(self, x: Tensor, otherwise: Choice) -> Choice | None:
-        """One that can end in a softmax or arg-max, if that beats the other and a pass over the scores."""
+        """Return a choice that can end in a softmax or arg-max, if it beats `otherwise` plus a pass over the scores."""
         if self._layer.groups > 1 or self._layer.filters > MOST_CLASSES or self._y.dtype != otherwise.best.dtype:
             return None
         able = (c for c in self._choices if isinstance(c.direct, DirectRows) and c.direct.result_axis == WIDTH_AXIS)
@@ -80,7 +82,7 @@ class ConvLowering:
         return min((choice for choice in directs if costs[choice] <= limit), key=costs.__getitem__, default=None)
 
     def gains_from(self, choice: Choice, prologue: BoundChain, x: Tensor) -> bool:
-        """Whether an input stage, which may see an element several times, is cheaper than a pass of its own."""
+        """Tell whether fusing a prologue, which may then see an element several times, beats a launch of its own."""
         per_vector = prologue.stage.formula.operations / self._program.target.fmas_per_cycle
         repeats = choice.best.input_loads(self._extent) - x.size / choice.best.lanes
         return x.dtype == choice.best.dtype and not prologue.whole and repeats * per_vector <= self._copy_cycles
@@ -93,7 +95,10 @@ class ConvLowering:
     def place(
         self, choice: Choice, like: Tensor, wanted: Tensor | None, epilogue: BoundChain | None = None
     ) -> Tensor | None:
-        """For the result: `wanted`, if its layout suits. None if the stage's whole operands cannot share the layout."""
+        """Return a tensor for the result, which is `wanted` if its layout suits the choice.
+
+        Return None if the epilogue's whole operands do not have the result's layout.
+        """
         axis, whole = choice.best.result_axis, epilogue.whole if epilogue else ()
         if whole and axis != choice.best.vector_axis:
             return None
@@ -129,12 +134,12 @@ class ConvLowering:
 
 
 def lift(x: Tensor) -> Tensor:
-    """As (n, c, z, y, x), with the spatial axes that a 1-D or 2-D tensor lacks."""
+    """Return a view as (n, c, z, y, x), with unit axes for those that a 1-D or 2-D tensor lacks."""
     return x.with_unit_axes(2, 5 - len(x.shape))
 
 
 def as_layer(op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor) -> tuple[Layer, Extent]:
-    """x and y are lifted, and w is not."""
+    """Describe a convolution as its kernels see it. x and y have been through `lift`, and w has not."""
     missing, ones = 5 - len(w.shape), (1, 1, 1)
     kernel, channels, filters = (1,) * missing + w.shape[2:], x.shape[1] // op.groups, y.shape[1] // op.groups
     axes = [Axis()] * missing + [op.window.axis(index) for index in range(3 - missing)]
@@ -157,5 +162,5 @@ def as_layer(op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor) -> tuple
 
 
 def _suits(x: Tensor, vector_axis: int) -> bool:
-    """A single channel is contiguous in any layout, but it is fast to walk only if its width is contiguous too."""
+    """Tell whether x is contiguous along a kernel's vectors. A single channel is fast only if its width is."""
     return x.is_contiguous_along(1 if vector_axis == CHANNEL_AXIS and x.shape[1] > 1 else -1)

@@ -10,7 +10,10 @@ from voxelith.shapes.dtypes import FLOAT64, DType
 
 
 def add_moments(program: PlanBuilder, records: Tensor, voxels: int, mean: Tensor, variance: Tensor) -> None:
-    """`records` is (samples, groups, tasks, 2, filters): each task's sum, and its sum of squares."""
+    """Add the launch that finishes the moments from each task's sum and sum of squares.
+
+    `records` is (samples, groups, tasks, 2, filters).
+    """
     samples, groups, tasks, _, filters = records.shape
     results = {"mean": mean, "variance": variance}
     views = {name: y.view(y.shape[:2], y.strides[:2]) for name, y in results.items()}

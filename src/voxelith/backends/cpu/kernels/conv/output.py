@@ -1,6 +1,6 @@
 """The output stage of a convolution: all that happens between a finished sum and memory.
 
-In order: the check for sums that are not finite, the layer's chain of elementwise ops, its moments, and the store.
+In order: the check for sums that are not finite, the epilogue, the moments, and the store.
 
 Winograd spreads a NaN or an infinity over its whole tile. So its kernels store NaN wherever a sum is not finite, and
 raise a flag; the direct kernel then runs in repair mode, and computes again only the blocks that hold a NaN.
@@ -29,7 +29,10 @@ def is_repairing(k: Builder) -> Condition:
 def output_stage(
     k: Builder, schedule: ConvSchedule, o: Operands, task: Int, group: Int, ahead: Index
 ) -> Iterator["OutputStage"]:
-    """For one task, which keeps to one group. After a store, a later one goes `ahead` elements further on."""
+    """Yield the output stage of one task, which keeps to one group, and then write the task's record of moments.
+
+    Each store prefetches the place `ahead` elements further on, where a later store will go.
+    """
     stage, layer = OutputStage(k, schedule, o, group, ahead), schedule.layer
     if layer.moments:
         with k.loop(0, 2 * schedule.moment_cells, k.lanes) as index:
@@ -67,11 +70,11 @@ class OutputStage:
         self._noted.value = self._k.vector(0)
 
     def must_compute(self) -> Condition:
-        """For a direct kernel that, in repair mode, has noted the present contents of its block."""
+        """Return whether a direct kernel must compute its block: in repair mode, if a noted value is not finite."""
         return ~is_repairing(self._k) | self._noted.value.is_nan().any()
 
     def finish(self, sample: Int, f: Index, value: Vector, whole: Sequence[Vector] = ()) -> Vector:
-        """The layer's chain, for this filter of the group."""
+        """Apply the epilogue, if there is one, to a sum of filter `f` of the group."""
         epilogue = self._layer.epilogue
         return (
             epilogue.at(self._k, "epilogue", sample, self._first_filter + f, self.across)(value, *whole)
@@ -88,7 +91,10 @@ class OutputStage:
         lanes: Index,
         exist: Sequence[Condition] = (),
     ) -> None:
-        """The first `lanes` lanes of each. With `exist`, those from some point on may be missing, at safe offsets."""
+        """Finish the sums, add them to any moments, and store the first `lanes` lanes of each.
+
+        `exist` says which sums belong to y. Those from some point on may be missing, but their offsets must be safe.
+        """
         k, is_full = self._k, self._k.index(lanes) > self._k.lanes - 1
         values = [] if self._whole else [self.finish(sample, f, total) for f, total in zip(filters, sums, strict=True)]
         for is_whole in k.cases(is_full & exist[-1] if exist else is_full):
@@ -121,7 +127,7 @@ class OutputStage:
         return place.load(mask)
 
     def count(self, filters: Sequence[Index], values: Sequence[Vector]) -> None:
-        """Sums and sums of squares, lane by lane. In float64 those of float32 leave a variance enough digits."""
+        """Add the values and their squares to the moments, lane by lane. float64 leaves the variance enough digits."""
         k = self._k
         for f, pairs in groupby(zip(filters, values, strict=True), lambda pair: pair[0]):
             cell = section(k, "moments", FLOAT64) + f * (1 if self.across else k.lanes)

@@ -22,12 +22,12 @@ from voxelith.shapes.dtypes import FLOAT64, INT64, DType
 from voxelith.shapes.rounding import ceil_div
 
 _TASK_CHANNELS = 64
-_TRANSFORMED_CHANNELS = 8  # Their vectors go through the transform together.
+_TRANSFORMED_CHANNELS = 8  # The vectors of so many channels go through the transform together.
 _LEAST_WHOLE = float(1 << 23)  # Every float32 from here on is a whole number.
 
 
 def packing_call(schedule: ConvSchedule, layout: PackedLayout, weights: Tensor, packed: Tensor) -> KernelCall:
-    """Return the launch that packs (groups, filters, channels, z, y, x) weights.
+    """Return the call that packs (groups, filters, channels, z, y, x) weights.
 
     That of a Winograd schedule also needs a `flag`, which it raises if the weights do not suit Winograd's method.
     """
@@ -70,7 +70,7 @@ class _Task:
         return first.load(self._k.mask(0, self._filters - f), self.weights.strides[1])
 
     def store(self, values: Vector, slot: Int, f: Int, channel: Int, column: Index = 0) -> None:
-        """Store such a vector where `PackedLayout` says."""
+        """Store a vector of the tile's filters from `f` on, where `PackedLayout` says."""
         k, starts = self._k, self._k.pointer("starts")
         by_group, by_filter, by_channel = k.argument_list("steps", 3)
         tile: Pointer = k.pointer("packed") + (self._group * by_group + self._first_filter * by_filter)
@@ -80,7 +80,7 @@ class _Task:
 
 @contextmanager
 def _each_task(k: Builder, source: DType) -> Iterator[tuple[_Task, Condition]]:
-    """Emit the loop over tasks. It also tells whether this is the first task of the launch."""
+    """Emit the loop over tasks. Yield each task, and whether it is the first of the launch."""
     with each_block(k, 3) as block:
         group, tile, channel = block.starts
         yield _Task(k, source, group, tile, (channel, channel + block.counts[2])), (group + tile + channel).equals(0)

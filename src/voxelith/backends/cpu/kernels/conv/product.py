@@ -15,7 +15,10 @@ _MOST_UNROLLED_TAPS = 7
 
 
 class Accumulators:
-    """sums[i][j] += scalar i * vector j. The shorter side is held in registers while the other passes through one."""
+    """A tile of sums in registers, to which `add` adds an outer product: sums[i][j] += scalar i * vector j.
+
+    The operands of the shorter side are held in registers, while those of the other pass through a single one.
+    """
 
     def __init__(self, k: Builder, scalars: int, vectors: int) -> None:
         self._sums = [[Variable(k.vector(0)) for _ in range(vectors)] for _ in range(scalars)]
@@ -38,7 +41,7 @@ class Accumulators:
 
 @contextmanager
 def blocked_sum(k: Builder, sums: Pointer, tile: RegisterTile, blocks: int) -> Iterator[tuple[Int, Accumulators]]:
-    """A loop over the blocks of a long sum. Each starts from zero, and their totals gather in sums[i][j]."""
+    """Emit a loop over the blocks of a long sum. Each starts from zero, and their totals gather in sums[i][j]."""
     places = [[sums + (i * tile.vectors + j) * k.lanes for j in range(tile.vectors)] for i in range(tile.scalars)]
     if blocks != 1:
         with k.loop(tile.scalars * tile.vectors) as index:
@@ -51,7 +54,7 @@ def blocked_sum(k: Builder, sums: Pointer, tile: RegisterTile, blocks: int) -> I
 
 
 def taps(k: Builder, count: int) -> Iterator[Index]:
-    """Unrolled when there are few."""
+    """Yield each tap's index, unrolled if there are few taps and otherwise from an emitted loop."""
     if count <= _MOST_UNROLLED_TAPS:
         yield from range(count)
     else:
@@ -61,7 +64,7 @@ def taps(k: Builder, count: int) -> Iterator[Index]:
 
 def _fits(target: Target, tile: RegisterTile) -> bool:
     product = 1 if target.fmas_per_cycle < 2 else 0  # With no FMA instruction, the product needs a register too.
-    # Without these, LLVM spills an accumulator.
+    # Without spare registers on these targets, LLVM spills an accumulator.
     spare = 2 if target.architecture == "aarch64" or (target.registers > 16 and tile.vectors > 2) else 0
     return tile.scalars * tile.vectors + min(tile.scalars, tile.vectors) + 1 + product + spare <= target.registers
 
@@ -78,7 +81,7 @@ def row_tiles(target: Target, filters: int) -> list[RegisterTile]:
 
 
 def filter_runs(filters: int, tile: RegisterTile) -> list[tuple[int, int, int]]:
-    """(start, stop, size) of runs of equal tiles that cover the filters exactly. Sizes differ by one at most."""
+    """Return (start, stop, size) of runs of equal tiles that cover the filters exactly. Sizes differ by one at most."""
     count = ceil_div(filters, tile.scalars)
     size, larger = divmod(filters, count)
     runs = [(0, larger * (size + 1), size + 1), (larger * (size + 1), filters, size)]

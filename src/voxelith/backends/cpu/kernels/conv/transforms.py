@@ -20,7 +20,7 @@ from voxelith.shapes.rounding import ceil_div
 
 Matrix: TypeAlias = list[list[Fraction]]
 
-# The points are 0, then p and -p for each of these, then infinity. 2/3 and 3/2 cost the same as the usual 1 and 2,
+# The points are 0, then p and -p for each p listed here, then infinity. 2/3 and 3/2 cost the same as the usual 1 and 2,
 # and cut the worst error tenfold.
 _PAIRS = {4: (Fraction(1),), 6: (Fraction(2, 3), Fraction(3, 2))}
 
@@ -66,7 +66,7 @@ class Transform:
         return _transposed(evaluate(self.outputs)), g, b
 
     def forward(self, x: Sequence[Vector]) -> list[Vector]:
-        """Bᵀ x. The rows of p and -p are even ± odd, with the same two halves."""
+        """Return Bᵀ x. The rows for p and -p are even ± odd, so they share their two parts."""
         if self.points == 1:
             return list(x)
         first, *middle, last = self.matrices[2]
@@ -78,29 +78,29 @@ class Transform:
         return [*result, _combine(last, x)]
 
     def backward(self, m: Sequence[Vector]) -> list[Vector]:
-        """Aᵀ m"""
+        """Return Aᵀ m."""
         return list(m) if self.points == 1 else _summed(self.matrices[0], m)
 
     def weigh(self, w: Sequence[Vector]) -> list[Vector]:
-        """G w"""
+        """Return G w."""
         return _evaluated(self.matrices[1], w)
 
     def spread(self, dy: Sequence[Vector]) -> list[Vector]:
-        """A dy, the adjoint of `backward`."""
+        """Return A dy, the adjoint of `backward`."""
         return list(dy) if self.points == 1 else _evaluated(_transposed(self.matrices[0]), dy)
 
     def collect(self, m: Sequence[Vector]) -> list[Vector]:
-        """Gᵀ m, the adjoint of `weigh`."""
+        """Return Gᵀ m, the adjoint of `weigh`."""
         return _summed(_transposed(self.matrices[1]), m)
 
     def tiling(self, size: int, dilation: int) -> tuple[int, int, int]:
-        """For `tile_start`: all tiles, those of the longest sub-grids, and how many sub-grids are that long."""
+        """Return the number of all tiles, that of a longest sub-grid's tiles, and how many sub-grids are so long."""
         longest = ceil_div(size, self.outputs * dilation)
         long_grids = min(dilation, size - (longest - 1) * self.outputs * dilation)
         return (longest - 1) * dilation + long_grids, longest, long_grids
 
     def tile_start(self, tile: Int, tiling: Sequence[Int], dilation: int) -> Int:
-        """A tile's first output. Tiles are numbered one sub-grid after another, since neighbours there share input."""
+        """Return a tile's first output. Tiles are numbered sub-grid by sub-grid, where neighbours share input."""
         if dilation == 1:
             return tile * self.outputs
         _, longest, long_grids = tiling
@@ -112,12 +112,12 @@ class Transform:
 
 IDENTITY = Transform(1, 1)
 
-# By kernel size, the larger tile first.
+# The transforms for each kernel size, with the larger tile first.
 TRANSFORMS = {1: (IDENTITY,), 3: (Transform(4, 3), Transform(2, 3)), 4: (Transform(3, 4),), 5: (Transform(2, 5),)}
 
 
 def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
-    """The monic polynomial with these roots, lowest power first."""
+    """Return the coefficients of the monic polynomial with these roots, lowest power first."""
     return list(map(Fraction, np.poly(np.array(roots))[::-1]))
 
 
@@ -126,7 +126,7 @@ def _transposed(matrix: Matrix) -> Matrix:
 
 
 def _evaluated(matrix: Matrix, terms: Sequence[Vector]) -> list[Vector]:
-    """The rows of p and -p are even ± odd."""
+    """Multiply by a matrix with a row for each point. The rows for p and -p are even ± odd."""
     first, *middle, last = matrix
     halves = [(_combine(row[::2], terms[::2]), _combine(row[1::2], terms[1::2])) for row in middle[::2]]
     return [
@@ -137,7 +137,10 @@ def _evaluated(matrix: Matrix, terms: Sequence[Vector]) -> list[Vector]:
 
 
 def _summed(matrix: Matrix, m: Sequence[Vector]) -> list[Vector]:
-    """Even rows need only the sum at p and -p, and odd rows only the difference."""
+    """Multiply by a matrix with a column for each point.
+
+    Its even rows need only the sum of the values at p and -p, and its odd rows only their difference.
+    """
     pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
     halves = [m[0], *(a + b for a, b in pairs), m[-1]], [m[0], *(a - b for a, b in pairs), m[-1]]
     return [_combine([row[0], *row[1:-1:2], row[-1]], halves[i % 2]) for i, row in enumerate(matrix)]

@@ -1,4 +1,4 @@
-"""`DirectRows` with the channels last in x or in y. Square tiles turn over in registers, which spares a copy."""
+"""`DirectRows` with the channels last in x or in y. Square tiles are transposed in registers, which spares a copy."""
 
 import math
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class RowsFromChannels(DirectRows):
                         mask = None if is_whole else k.mask(0, at.within(width).select(channels, k.index(0)))
                         (source + o.x.strides[4] * (at + 4 * k.lanes * step)).prefetch(2)
                         voxels.append(prepare((source + o.x.strides[4] * at).load(mask), mask))
-                    # The rows of channels that do not exist land on the last one, before that does.
+                    # Rows for channels that do not exist are stored in the last channel's place, before its own row is.
                     for i, vector in reversed(list(enumerate(transposed(voxels)))):
                         (row + ((c + (i if is_whole else (channels - 1).min(i))) * channel_stride + column)).store(
                             vector

@@ -32,7 +32,7 @@ from voxelith.backends.cpu.kernels.conv.transforms import Transform
 from voxelith.backends.cpu.schedule import Arguments
 from voxelith.shapes.rounding import ceil_div, even_share
 
-LARGEST_WEIGHT = 1e30  # A larger one, or one that is not finite, would spoil every output of a tile.
+LARGEST_WEIGHT = 1e30  # A weight that is larger, or not finite, would spoil every output of a tile.
 WEIGHTS_UNSUITED = 2  # The value of a layer's flag that asks the direct kernel for all of y, and not for a repair.
 
 
@@ -58,7 +58,7 @@ class WinogradSchedule(ConvSchedule):
 
     @property
     def products(self) -> int:
-        """A tile takes one product for each point, and a last one for its baseline."""
+        """The number of products for a tile: one for each point, and a last one for its baseline."""
         return self.points + 1
 
     def multiply_adds(self, extent: Extent) -> float:
@@ -69,8 +69,8 @@ class WinogradSchedule(ConvSchedule):
 
     @cached_property
     def transform_cycles(self) -> tuple[float, float]:
-        """The arithmetic of one tile's forward and backward transform, for one vector."""
-        forward, backward = self.points, 0  # Each point loses the baseline.
+        """The cycles of arithmetic in one tile's forward and backward transforms, for one vector."""
+        forward, backward = self.points, 0  # The baseline is subtracted from each point.
         values = self.points
         for t in self.transforms:
             forward += t.forward_operations * self.points // t.points
@@ -79,7 +79,10 @@ class WinogradSchedule(ConvSchedule):
         return forward / self.target.fmas_per_cycle, backward / self.target.fmas_per_cycle
 
     def share_tiles(self, extent: Extent, block: int, other_tasks: int, threads: int) -> tuple[int, Arguments]:
-        """How many shares the tiles are cut into, for each of the other tasks; and the arguments of `pipeline`."""
+        """Return how many shares the tiles are cut into, and the arguments that `pipeline` reads.
+
+        Each share makes `other_tasks` tasks.
+        """
         tiles = self.tile_count(extent)
         blocks = ceil_div(tiles, block)
         share = block * even_share(blocks, blocks * other_tasks // (TASKS_PER_THREAD * threads))
@@ -93,7 +96,10 @@ class WinogradSchedule(ConvSchedule):
         exchange: Callable[[TileCursor, TileCursor, Int], None],
         multiply: Callable[[Int, Int], None],
     ) -> None:
-        """Takes a share through the slots: exchange(old, new, place) for each tile, multiply(first, count) a block."""
+        """Emit the loop that takes a share of the tiles through the slots.
+
+        It calls exchange(old, new, place) for each tile, and multiply(first, count) for each block.
+        """
         block, share_tiles, all_tiles = k.argument_list("tiles", 3)
         start, stop = share * share_tiles, ((share + 1) * share_tiles).min(all_tiles)
         with k.loop(start, stop + block, block) as first:
@@ -110,7 +116,7 @@ class WinogradSchedule(ConvSchedule):
         return TileCursor((tile - start).within(stop - start), batch, corner)
 
     def input_plane(self, o: Operands, tile: TileCursor) -> Plane:
-        """Along the last two transformed axes, as is `output_plane`."""
+        """Return a tile's inputs along the last two transformed axes. `output_plane` does the same for its outputs."""
         outer, inner = (
             _side(t, [self.input_position(o, tile, a, i) for i in range(t.points)], o.input[a], o.x.strides[2 + a])
             for a, t in list(enumerate(self.transforms))[-2:]
@@ -205,7 +211,7 @@ class Plane:
         lanes: Index,
         stage: OutputStage,
     ) -> None:
-        """From points that lie `step` apart, through the output stage, into the first `lanes` lanes at offset y.
+        """Transform the points, which lie `step` apart, and store the first `lanes` lanes of the outputs at offset y.
 
         `bias` includes the baseline's product.
         """
@@ -215,7 +221,8 @@ class Plane:
             outer.transform.backward([(points + (i * columns + j) * step).load() for i in range(rows)])
             for j in range(columns)
         ]
-        # All before the first branch, or LLVM would move the transform into it and keep every point alive until then.
+        # All sums are marked before the first branch, or LLVM would move the transform into it and keep every point
+        # alive until then.
         sums: Sequence[Sequence[Vector]] = [
             stage.mark([value + bias for value in inner.transform.backward(row)]) for row in zip(*halfway, strict=True)
         ]

@@ -19,13 +19,13 @@ from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, odd_lines
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
-MOST_TILES = 14  # in a micro-kernel
+MOST_TILES = 14  # the most Winograd tiles in a micro-kernel
 
 _LEAST_SLOT_BYTES, _MOST_SLOT_BYTES = 3 << 19, 8 << 20  # what all of one thread's slots may take
 
 # Cycles to move one point of one vector. Dilated tiles share no cache line with the next, and prefetch badly.
 _READ_CYCLES, _DILATED_READ_CYCLES, _WRITE_CYCLES = 9, 15, 4
-_TILE_CYCLES = 800  # to find where a tile lies
+_TILE_CYCLES = 800  # the cycles to find where a tile lies
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Blocking:
 
 @dataclass(frozen=True)
 class _Task:
-    """Inside the kernel."""
+    """One task's operands, and its share of the filters, inside the kernel."""
 
     o: Operands
     stage: OutputStage
@@ -54,7 +54,7 @@ class WinogradChannels(WinogradSchedule):
         return super().describe() + ", channels last"
 
     def packed_layout(self) -> PackedLayout:
-        """The order is [product][group][panel][channel][filter]."""
+        """Return the layout [product][group][panel][channel][filter]."""
         layer, by_group = self.layer, self.panels * self.layer.channels * self.panel_width
         starts = [(slot * layer.groups * by_group, 0) for slot in range(self.products)]
         return PackedLayout(self.packed_weights, self.panel_width, True, by_group, layer.channels, 1, starts)
@@ -65,7 +65,7 @@ class WinogradChannels(WinogradSchedule):
 
     @property
     def _pitch(self) -> int:
-        """From one tile to the next in a slot."""
+        """The elements from one tile to the next in a slot."""
         elements = max(round_up(self.layer.channels, self.lanes), self.panels * self.panel_width)
         return odd_lines(elements, self.dtype) if elements * self.dtype.itemsize % 1024 == 0 else elements
 
@@ -79,7 +79,7 @@ class WinogradChannels(WinogradSchedule):
 
     @property
     def _tile_width(self) -> int:
-        """Columns from one tile to the next."""
+        """The columns from one tile to the next."""
         return self.transforms[2].outputs * self.layer.dilation[2]
 
     def blockings(self, extent: Extent) -> list[Blocking]:
@@ -184,7 +184,7 @@ class WinogradChannels(WinogradSchedule):
             plane.backward(halfway + a * (self._plane_points * k.lanes), k.lanes, tile, f, y, bias, lanes, task.stage)
 
     def _list_upcoming(self, k: Builder, task: _Task, first_tile: Int, tiles: Int) -> Pointer:
-        """The offsets in x of the next block's tiles."""
+        """List the offsets in x of the next block's tiles, for prefetching."""
         o, offsets = task.o, section(k, "upcoming")
         with k.loop(tiles + self.tile.scalars) as i:
             later = self.cursor(k, first_tile + tiles + i, 0, k.argument_list("tiles", 3)[2])
@@ -193,9 +193,10 @@ class WinogradChannels(WinogradSchedule):
         return offsets
 
     def _multiply(self, k: Builder, task: _Task, first_tile: Int, tiles: Int) -> None:
-        """Rows past the last tile hold anything: no other row depends on them, and they are never read back.
+        """Multiply each slot by its weights.
 
-        Meanwhile it fetches the next panel of weights, the next slot, and for each point a voxel of the next block.
+        Rows past the last tile may hold anything: no other row depends on them, and they are never read back. Meanwhile
+        it prefetches the next panel of weights, the next slot, and for each point a voxel of the next block.
         """
         layer, tile, width, o = self.layer, self.tile, self.panel_width, task.o
         panel_size, line = layer.channels * width, CACHE_LINE // self.dtype.itemsize

@@ -21,9 +21,9 @@ from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 LONGEST_HALO = 128
 
-_CACHE_SHARE = 0.3  # for the slots; the rest is for the input on its way in
+_CACHE_SHARE = 0.3  # the slots' share of the cache; the rest is for the input on its way in
 _MOST_BLOCK_VECTORS = 48
-_SPAN_START_VECTORS = 3  # what it costs to start on new rows of memory
+_SPAN_START_VECTORS = 3  # what it costs, in vectors, to start on new rows of memory
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Blocking:
 
 @dataclass(frozen=True)
 class _Task:
-    """Inside the kernel."""
+    """One task's operands, and its span of the width, inside the kernel."""
 
     o: Operands
     stage: OutputStage
@@ -47,12 +47,12 @@ class _Task:
 
 @dataclass(frozen=True)
 class WinogradRows(WinogradSchedule):
-    padding: int  # before the width
+    padding: int  # the padding before the start of the width
 
     vector_axis = WIDTH_AXIS
 
     def packed_layout(self) -> PackedLayout:
-        """The order is [group][product][tile][channel][tap of the width][filter]."""
+        """Return the layout [group][product][tile][channel][tap of the width][filter]."""
         layer, columns = self.layer, self.layer.kernel[2]
         per_filter = layer.channels * columns
         starts = [(slot * layer.filters * per_filter, 0) for slot in range(self.products)]
@@ -65,7 +65,7 @@ class WinogradRows(WinogradSchedule):
 
     @property
     def _lead(self) -> int:
-        """Vectors of halo before a line's span."""
+        """The number of vectors of halo before a line's span."""
         return ceil_div(self.padding, self.lanes)
 
     @property
@@ -74,12 +74,12 @@ class WinogradRows(WinogradSchedule):
 
     @property
     def _rows(self) -> int:
-        """In a slot, which holds first channels and then filters."""
+        """The number of rows in a slot, which holds the channels before its product and the filters after it."""
         return max(self.layer.channels, self.layer.filters)
 
     @property
     def _capacity(self) -> int:
-        """Vectors in one row of a slot."""
+        """The number of vectors in one row of a slot."""
         halo, column_bytes = self._lead + self._trail, (self.products + 1) * self._rows * self.target.vector_bytes
         fitting = int(self.target.cache_bytes * _CACHE_SHARE) // column_bytes
         return max(min(fitting, _MOST_BLOCK_VECTORS + halo), 2 * self.tile.vectors + 2 * halo) | 1
@@ -176,7 +176,7 @@ class WinogradRows(WinogradSchedule):
                         (points + (point + 1) * self._slot).store(value)
 
     def _list_vectors(self, k: Builder, task: _Task, first_line: Int, lines: Int) -> None:
-        """For each vector of the block: its offset in a slot, and the offset in x of its twin in the next block."""
+        """List each vector of the block: its offset in a slot, and the offset in x of its twin in the next block."""
         o, places = task.o, section(k, "places")
         with k.loop(lines) as line:
             later = self.cursor(k, first_line + lines + line, 0, k.argument_list("tiles", 3)[2])
@@ -187,7 +187,7 @@ class WinogradRows(WinogradSchedule):
                 places[2 * (line * task.span + vector) + 1] = twin + vector * k.lanes
 
     def _multiply(self, k: Builder, task: _Task, first_line: Int, lines: Int) -> None:
-        """The products, which also fetch the next block's input: it has one vector for each that they read."""
+        """Multiply each slot by its weights, and prefetch one vector of the next block's input for each one read."""
         self._list_vectors(k, task, first_line, lines)
         layer, o, vectors, places = self.layer, task.o, self.tile.vectors, section(k, "places")
         count, width, row = lines * task.span, layer.kernel[2], self._capacity * k.lanes
@@ -196,7 +196,7 @@ class WinogradRows(WinogradSchedule):
         fetches = ceil_div(ceil_div(vectors, per_line), passes)
         with k.loop(self.products) as point, k.loop(0, count, vectors) as first:
             slot = section(k, "slots") + (point * self._slot + self._lead * k.lanes)
-            last = (first + vectors).min(count) - 1  # A tile that is not full repeats it.
+            last = (first + vectors).min(count) - 1  # A tile that is not full repeats this last vector.
             targets = [slot + places[2 * (first + j).min(last)] for j in range(vectors)]
             a, b = point.min(self.points - 1).digits(self.transforms[1].points)
             upcoming, turn = o.x.at(0, 0, a * layer.dilation[0], b * layer.dilation[1]), Variable(first)

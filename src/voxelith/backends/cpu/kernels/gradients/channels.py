@@ -23,15 +23,18 @@ from voxelith.plan.tensor import CACHE_LINE, Tensor, aligned_zeros, odd_lines
 from voxelith.shapes.dtypes import FLOAT64, DType
 from voxelith.shapes.rounding import ceil_div, round_up
 
-LONGEST_SUM = 256  # tiles
+LONGEST_SUM = 256  # the most tiles that are summed in float32
 _BLOCK_TILES = 32
-_AHEAD = 4  # voxels
-_POINT_CYCLES, _TAP_CYCLES, _TILE_CYCLES = 7, 2.5, 60  # The first two are for one vector.
+_AHEAD = 4  # how many voxels ahead to prefetch
+_POINT_CYCLES, _TAP_CYCLES, _TILE_CYCLES = 7, 2.5, 60  # The first two are for each vector of a tile.
 
 
 @dataclass(frozen=True)
 class ChannelGradient(Schedule):
-    """`layer` has the channels and filters of one task, and its `source` and `result` are the dtypes of x and dy."""
+    """A weight gradient's kernel, with vectors along the filters.
+
+    `layer` has the channels and filters of one task, and its `source` and `result` are the dtypes of x and dy.
+    """
 
     layer: Layer
     tile: RegisterTile
@@ -53,7 +56,7 @@ class ChannelGradient(Schedule):
 
     @cached_property
     def _points(self) -> list[int]:
-        """Of x. Those of dy are the transforms' own."""
+        """The number of points of a tile of x along each axis. A tile of dy has the transforms' own numbers."""
         return [t.points if t != IDENTITY else taps for t, taps in zip(self.transforms, self.layer.kernel, strict=True)]
 
     @property
@@ -62,12 +65,12 @@ class ChannelGradient(Schedule):
 
     @property
     def _record(self) -> int:
-        """A point has its tiles of x, those of dy, and its sums."""
+        """The elements in one point's record, which holds a block's tiles of x, its tiles of dy, and the sums."""
         return odd_lines(_BLOCK_TILES * sum(self._pitches) + self.layer.channels * self._pitches[1], self.dtype)
 
     @property
     def _steps(self) -> list[int]:
-        """Between the outputs of a tile."""
+        """The distance between the outputs of a tile, along each axis."""
         return [d if t != IDENTITY else 1 for t, d in zip(self.transforms, self.layer.dilation, strict=True)]
 
     def _tilings(self, extent: Extent) -> list[tuple[int, int, int]]:
@@ -77,11 +80,11 @@ class ChannelGradient(Schedule):
         return extent.batch * math.prod(tiling[0] for tiling in self._tilings(extent))
 
     def multiply_adds(self, extent: Extent) -> int:
-        """For each pair of a channel and a filter."""
+        """Count the multiply-adds for each pair of a channel and a filter."""
         return self.tile_count(extent) * math.prod(self._points)
 
     def cycles(self, extent: Extent) -> float:
-        """For one block of channels and filters."""
+        """Estimate the cycles for one block of channels and filters."""
         channels, (across, down) = self.layer.channels, (pitch // self.lanes for pitch in self._pitches)
         points, tiles, target = math.prod(self._points), self.tile_count(extent), self.target
         runs = (
@@ -99,7 +102,10 @@ class ChannelGradient(Schedule):
         return tiles * per_tile + ceil_div(tiles, _BLOCK_TILES) * per_block + ceil_div(tiles, LONGEST_SUM) * per_sum
 
     def launch(self, extent: Extent, x: Tensor, dy: Tensor, sums: Tensor) -> KernelCall:
-        """x and dy are (n, groups, channels, z, y, x), and sums is (shares, groups, filters, channels × taps)."""
+        """Return the kernel's call.
+
+        x and dy are (n, groups, channels, z, y, x), and `sums` is (shares, groups, filters, channels × taps).
+        """
         layer, tiles, shares = self.layer, self.tile_count(extent), sums.shape[0]
         sizes, share = [dy.shape[1], dy.shape[2], x.shape[2]], ceil_div(tiles, shares)
         tasks, blocks = cut([shares * share, *sizes], [share, 1, layer.filters, layer.channels])
@@ -158,7 +164,7 @@ class ChannelGradient(Schedule):
         )
 
     def _gather(self, source: Rows, window: "_Window", functions: Sequence[Linear], target: Rows) -> None:
-        """What lies outside the tensor is read from a row of zeros."""
+        """Load a tile and transform it into `target`. What lies outside the tensor is read from a row of zeros."""
         k, shape = target.first.k, list(window.shape)
         later = [axis for axis in (1, 0) if self.transforms[axis] != IDENTITY]
         halfway = Rows.dense(section(k, "halfway"), self._points, window.pitch) if later else target
@@ -188,7 +194,7 @@ class ChannelGradient(Schedule):
         return section(k, "records") + _BLOCK_TILES * sum(self._pitches)
 
     def _multiply(self, k: Builder, tiles: Int, starts: Condition) -> None:
-        """Meanwhile it fetches the next point's record."""
+        """Add a block's products to each point's sums, and meanwhile prefetch the next point's record."""
         (across, down), vectors, line = self._pitches, self.tile.vectors, CACHE_LINE // self.dtype.itemsize
         records = Rows.dense(section(k, "records"), self._points, self._record)
         with k.loops(*self._points) as point:
@@ -215,7 +221,7 @@ class ChannelGradient(Schedule):
                             place.store(total if is_first else total + place.load())
 
     def _add_to_totals(self, k: Builder, starts: Condition) -> None:
-        """They are indexed [channel][tap][filter]."""
+        """Transform the sums back to taps, and add them to the float64 totals, indexed [channel][tap][filter]."""
         layer, down, totals = self.layer, self._pitches[1], section(k, "totals", FLOAT64)
         halfway = Rows.dense(section(k, "halfway"), self._points, down)
         with k.loop(layer.channels) as c:
@@ -231,7 +237,7 @@ class ChannelGradient(Schedule):
                     place.store(value if is_first else value + place.load())
 
     def _store(self, k: Builder, block: Block) -> None:
-        """It raises the flag if a sum is not finite."""
+        """Store the task's totals. Winograd's form raises the flag if one of them is not finite."""
         (_, group, first_filter, first_channel), taps = block.starts, self.layer.taps
         sums, probe = TensorArgument.argument(k, "sums", 4, self.sums), Variable(k.vector(0, FLOAT64))
         with k.loop(block.counts[2]) as f:
@@ -247,7 +253,7 @@ class ChannelGradient(Schedule):
 
 @dataclass(frozen=True)
 class _Window:
-    """Of a tile in x or dy. `sizes` are the tensor's."""
+    """Where a tile lies in x or in dy. `sizes` are the tensor's spatial sizes."""
 
     corner: Sequence[Int]
     shape: Sequence[int]

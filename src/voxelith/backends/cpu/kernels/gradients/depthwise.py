@@ -1,4 +1,4 @@
-"""The weight gradient of one filter for each channel, with vectors along the width.
+"""The weight gradient of a depthwise convolution, which has one filter for each channel. Vectors run along the width.
 
 It walks down a column of vectors. Each row of x meets the last few rows of dy, which stay in registers.
 """
@@ -36,7 +36,7 @@ class DepthwiseGradient(Schedule):
 
     @property
     def _together(self) -> int:
-        """Taps along the width."""
+        """The number of taps along the width whose sums fit in registers together."""
         _, height, width = self.layer.kernel
         return even_share(width, (self.target.registers - 2) // height - 1)
 
@@ -89,7 +89,11 @@ class DepthwiseGradient(Schedule):
     def _walk(
         self, x: Pointer, dy: Pointer, rows: tuple[Int, Int], edge: tuple[Int, Int] | None, taps: range, totals: Pointer
     ) -> None:
-        """`rows` has the first of x and the count of dy. At an `edge`: the first column of x, and the lanes of dy."""
+        """Walk down one column of vectors, and add the sums for these taps of the width to the totals.
+
+        `rows` holds the first row of x and the number of rows of dy. At a border, `edge` holds the first column of x
+        and the number of lanes of dy that exist.
+        """
         k, (top, count), (_, height, width) = x.k, rows, self.layer.kernel
         inputs, (x_step, dy_step) = k.argument_list("input", 3), (k.argument_list(f"{n}.strides", 6) for n in "xy")
         shifts = [tap * self.layer.dilation[2] for tap in taps]
@@ -112,7 +116,7 @@ class DepthwiseGradient(Schedule):
                     value = (source + shift).load(mask)
                     for back, (gradient, own) in enumerate(zip(recent, sums, strict=True)):
                         total = value.fma(gradient.value, own[column].value)
-                        # A row of dy that does not exist is no zero: x may not be finite.
+                        # A row of dy that does not exist is skipped, not taken as zero, because x may not be finite.
                         own[column].value = (
                             total if is_regular else (row - back).within(count).select(total, own[column].value)
                         )

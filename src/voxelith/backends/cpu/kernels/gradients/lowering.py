@@ -1,4 +1,4 @@
-"""From a weight gradient's node to launches: the cheapest kernel, its layout, and how its sum is shared among tasks."""
+"""Lowers a weight gradient to launches: chooses its kernel, its layout, and how tasks share its sum."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,12 +32,15 @@ Gradient = ChannelGradient | DepthwiseGradient
 _MOST_TAPS, _MOST_SCALARS, _TASK_WIDTHS = 512, 12, (32, 64)
 _ENOUGH_TASKS = 64
 _LEAST_SHARE_CYCLES, _SHARE_CYCLES_PER_WEIGHT = 4e6, 200  # A share also has sums to write and to add.
-_LEAST_MULTIPLY_ADDS = 1 << 20  # For fewer, the contraction's one kernel saves more in compiling.
-_MOST_COPIED_BYTES = 1 << 26  # of the operands, for a change of layout. More are taken in parts.
+_LEAST_MULTIPLY_ADDS = 1 << 20  # With fewer, reusing the contraction's kernel saves more time in compiling.
+_MOST_COPIED_BYTES = 1 << 26  # Operands that need a larger copy to change their layout are taken in two parts.
 
 
 class GradientLowering:
-    """x, dy and dw give only their shapes and dtypes. A contraction can take the place of any schedule."""
+    """The choices for one weight gradient: its cheapest schedule, or a contraction, which can always stand in.
+
+    The constructor uses only the shapes and dtypes of x, dy and dw.
+    """
 
     def __init__(self, program: PlanBuilder, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
         self._program, self._op, self._schedule, width = program, op, None, len(x.shape) - 1
@@ -45,7 +48,7 @@ class GradientLowering:
         work, dtype = dw.size * extent.voxels, arithmetic(dw.dtype)
         # A contraction packs each input once for each tap, and few filters do not repay that.
         share = 1.2 + 4 * layer.stride[2] / min(layer.filters, 64)
-        self._options, self._axis = {width: share * work / program.target.lanes(dtype)}, width  # cycles, by axis
+        self._options, self._axis = {width: share * work / program.target.lanes(dtype)}, width  # by contiguous axis
         if x.size and work >= max(_LEAST_MULTIPLY_ADDS, 1) and layer.taps <= _MOST_TAPS:
             may_use_winograd = "direct" not in (program.algorithm, op.algorithm) and suits_winograd(layer)
             self._schedule, self._cycles = _cheapest(program.target, dtype, layer, extent, may_use_winograd)
@@ -53,7 +56,7 @@ class GradientLowering:
             self._options[self._axis] = self._cycles
 
     def regrets(self, operand: Tensor) -> Array:
-        """As a convolution's."""
+        """Return, for each axis, the extra cycles that it takes if that is the operand's contiguous axis."""
         copy, options = self._program.traffic(operand, operand), self._options.items()
         costs = [
             min(cycles + copy * (axis != wanted and operand.shape[wanted] > 1) for wanted, cycles in options)
@@ -62,7 +65,7 @@ class GradientLowering:
         return np.subtract(costs, min(costs))
 
     def add_launches(self, x: Tensor, dy: Tensor, dw: Tensor, is_whole: bool = True) -> None:
-        """dw is in C order."""
+        """Add the launches that compute dw, which must be in C order."""
         program, layer, extent = self._program, self._layer, self._extent
 
         def cost(axis: int) -> float:
@@ -85,7 +88,7 @@ class GradientLowering:
         flag, work = program.new_flag(), schedule.multiply_adds(extent) * dw.size / layer.taps
         program.add(schedule.describe(), schedule.launch(extent, *operands).bind({"flag": flag}), self._cycles, work)
         if isinstance(schedule, ChannelGradient) and (direct := schedule.direct) != schedule:
-            # Winograd's form spreads what is not finite over all taps, so the direct one then takes its place.
+            # Winograd's form spreads a value that is not finite over all taps, so the direct form then takes over.
             with program.guarded(flag, is_raised=True):
                 program.add(direct.describe(), direct.launch(extent, *operands).bind({"flag": flag}), self._cycles)
         if sums is not whole:
@@ -123,7 +126,7 @@ def _blocks(schedule: Gradient, layer: Layer) -> int:
 
 
 def _shares(schedule: Gradient, layer: Layer, cycles: float) -> int:
-    """Of the voxels. They do not depend on the threads, and so neither does the order of any sum."""
+    """Return how many shares the voxels are cut into. Threads play no part, so the order of every sum is fixed."""
     own, blocks = schedule.layer, _blocks(schedule, layer)
     least = max(_LEAST_SHARE_CYCLES, _SHARE_CYCLES_PER_WEIGHT * own.channels * own.filters * own.taps)
     return max(min(ceil_div(_ENOUGH_TASKS, blocks), int(cycles / blocks / least)), 1)

@@ -14,9 +14,9 @@ class GradientTerm(NamedTuple):
 
 
 def two_parts(op: WeightGradient, x: Tensor, dy: Tensor) -> list[GradientTerm]:
-    """With an even dilation, even and odd planes never meet. Otherwise the parts are slabs that share a halo.
+    """Split a weight gradient into two terms, or return an empty list if one of them would be empty.
 
-    There are none if one would be empty.
+    With an even dilation, even and odd planes never meet. Otherwise the terms are over slabs that share a halo.
     """
     axes = [op.window.axis(index) for index in range(len(op.kernel))]
     (before, _), *other_pads = op.window.pads(x.shape[2:], op.kernel)

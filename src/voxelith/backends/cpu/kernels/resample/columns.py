@@ -16,9 +16,9 @@ from voxelith.shapes.dtypes import INT32, INT64, Array, DType
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 _MOST_UNROLLED = 5
-_ROW_ELEMENTS = 1 << 12  # of a scratch row, where the windows allow
+_ROW_ELEMENTS = 1 << 12  # the length of a scratch row, where the windows allow
 _LONGEST_ROW = 1 << 18
-_MOST_TABLE_ENTRIES = 1 << 21  # where there is another way
+_MOST_TABLE_ENTRIES = 1 << 21  # Beyond this, another arrangement of the axes is used, if there is one.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ColumnPlan:
 
 
 def plan_columns(along: AxisMap, channels: int, dtype: DType, target: Target, lanes: int) -> ColumnPlan | None:
-    """None if a row or a table would be too long."""
+    """Return the plan for the map along the last axis, or None if a scratch row or a table would be too long."""
     step = along.stride if isinstance(along, Sliding) else ceil_div(along.inputs, along.outputs)
     block = even_share(along.outputs, max(_ROW_ELEMENTS // max(step * channels, 1), 1 + 3 * (step == 1)))
     if lanes < block < along.outputs:
@@ -77,15 +77,18 @@ def _plan_windows(
 
 
 class _Table(NamedTuple):
-    vectors: Array  # of each entry
+    vectors: Array  # the output vector of each entry
     bases: Array
-    entries: Array  # of each term
+    entries: Array  # the entry of each term
 
 
 def _tabulate(
     terms: Entries, blocks: int, block: int, channels: int, dtype: DType, target: Target, lanes: int
 ) -> tuple[Fetch, dict[str, Any]]:
-    """An entry serves those lanes of a vector whose n-th terms one fetch can bring. The cheapest kind of fetch wins."""
+    """Return the cheapest kind of fetch for these terms, and its tables.
+
+    An entry of the table serves those lanes of an output vector whose n-th terms one fetch can bring.
+    """
     ranks = (np.arange(len(terms.targets)) - np.searchsorted(terms.targets, terms.targets)).repeat(channels)
     number, column = np.divmod(terms.targets, block)
     targets, sources = (np.add.outer(at * channels, np.arange(channels)).ravel() for at in (column, terms.sources))
@@ -118,7 +121,7 @@ def _tabulate(
 
 
 def _ranges(groups: Array, values: Array, count: int) -> tuple[Array, Array]:
-    """The least value of each group, and one more than the greatest. Both are 0 for a group with none."""
+    """Return the least value of each group, and one more than the greatest. Both are 0 for an empty group."""
     low, high = np.full(count, np.iinfo(INT64).max), np.zeros(count, INT64)
     np.minimum.at(low, groups, values)
     np.maximum.at(high, groups, values + 1)

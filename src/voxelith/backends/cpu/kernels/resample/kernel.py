@@ -1,11 +1,11 @@
-"""Every map is separable, so an output row takes two steps.
+"""The window kernel, which computes pooling and resizing. Every map is separable, so an output row takes two passes.
 
-The input rows under it are folded into one row in scratch memory, with plain loads. Then that row is folded along its
-own length, with the padding in place and nothing out of bounds. A 3×3×3 window so costs 9 + 3 loads, not 27. With the
-channels last, a row is its voxels' channels end to end.
+First the input rows under it are folded into one row in scratch memory, with plain loads. Then that row is folded along
+its own length, with the padding in place and nothing out of bounds. So a 3×3×3 window costs 9 + 3 loads, not 27. With
+the channels last, a row is its voxels' channels end to end.
 
-A few rows go through each step together. They share the second step's tables, and its loads do not wait for the
-first's stores.
+A few rows go through each pass together. They share the second pass's tables, and its loads do not wait for the first
+pass's stores.
 """
 
 import math
@@ -24,8 +24,9 @@ from voxelith.backends.cpu.kernels.resample.taps import SlidingTaps, Taps
 from voxelith.backends.cpu.schedule import Schedule, TensorArgument, dot, section
 from voxelith.shapes.dtypes import INT32, INT64, DType
 
-# How the second step gets a tap's vector. "slide" loads it at a fixed stride. The others follow a table, whose entry
-# has a base and for each lane an offset or -1: offsets are the lanes' own, or within one vector, or anything.
+# How the second pass gets a tap's vector. "slide" loads it at a fixed stride. The others follow a table, whose entry
+# has a base and, for each lane, an offset or -1. The offsets are the lanes' own numbers for "shift", lie within one
+# vector for "permute", and may be anything for "gather".
 Fetch: TypeAlias = Literal["slide", "shift", "permute", "gather"]
 
 
@@ -33,9 +34,9 @@ Fetch: TypeAlias = Literal["slide", "shift", "permute", "gather"]
 class Columns:
     fetch: Fetch
     channels: int
-    windows: SlidingTaps | None  # if they slide, all tasks share one table
+    windows: SlidingTaps | None  # If the windows slide, all tasks share one table.
     weighted: bool = False
-    unrolled: int = 0  # the taps of a window that slides, if they are few
+    unrolled: int = 0  # the number of taps, if a sliding window has few enough to unroll
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,13 @@ class Resampling(Schedule):
     rows: tuple[Taps, ...]
     columns: Columns
     batch: int  # output rows at a time
-    sources: tuple[bool, ...]  # input rows at a time: for each, whether the cache is unlikely to hold it
-    has_more: bool  # an output row may have more of them
+    sources: tuple[bool, ...]  # for each input row that is folded at once, whether the cache is unlikely to hold it
+    has_more: bool  # An output row may need more input rows than `sources` has.
     divides: bool
     interpolates_rows: bool
     source: DType
     strided: bool  # neighbours in an input row are not adjacent
-    results: tuple[DType | None, ...]  # of the fold and of its position, if they are wanted
+    results: tuple[DType | None, ...]  # the dtypes of the fold and of its position, or None if not wanted
 
     def generate(self, k: Builder) -> None:
         with each_block(k, len(self.rows) + 1) as block:
@@ -64,7 +65,10 @@ class Resampling(Schedule):
 
 
 class _Task:
-    """Each scratch row holds the input's columns from `origin` on. Those from `low` on exist, for `length` elements."""
+    """One task of the window kernel.
+
+    Each scratch row holds the input's columns from `origin` on. Those from `low` on exist, for `length` elements.
+    """
 
     def __init__(self, k: Builder, s: Resampling, block: Block) -> None:
         self.k, self.s, self.rank, self.number = k, s, len(s.rows) + 1, block.numbers[-1]
@@ -119,7 +123,7 @@ class _Task:
         self._fold_listed(lines, listed.value, bool(weights))
 
     def _fold_listed(self, lines: Sequence[Pointer], count: Int, weighted: bool) -> None:
-        """A list that is not full is filled with a row that changes nothing."""
+        """Fold the listed input rows into a scratch row. A short list is filled with a row that changes nothing."""
         k, s, listed, rows, weights = self.k, self.s, section(self.k, "listed"), [], []
         for index in range(len(s.sources)):
             exists = count > index
@@ -148,7 +152,7 @@ class _Task:
         return (columns.astype(dtype) + self.low) * self.position_strides[-1]
 
     def fold_columns(self, corner: Sequence[Int], count: Int) -> None:
-        """A batch that is not full repeats its last row."""
+        """Fold a batch of scratch rows along their length, and store them. A short batch repeats its last row."""
         k, s, windows = self.k, self.s, self.s.columns.windows
         slots = [(count - 1).min(index) for index in range(s.batch)]
         rows, scratch = [[*corner[:-1], corner[-1] + slot] for slot in slots], list(map(self._scratch, slots))
@@ -163,7 +167,7 @@ class _Task:
     def _slide(self, scratch: Sequence[Sequence[Pointer]], column: Int, mask: Condition | None) -> list[State]:
         k, fold, columns, windows = self.k, self.s.fold, self.s.columns, self.s.columns.windows
         assert windows
-        mask = mask if windows.stride > k.lanes // 2 else None  # Else the row has room for whole vectors.
+        mask = mask if windows.stride > k.lanes // 2 else None  # At small strides, whole vectors fit in the row.
 
         def fetch(lines: Sequence[Pointer], tap: Index) -> State:
             at = column * windows.stride + tap * (windows.dilation * columns.channels)

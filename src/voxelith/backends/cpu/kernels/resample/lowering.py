@@ -1,4 +1,4 @@
-"""From maps along a tensor's axes to a launch of the window kernel."""
+"""Lowers the maps along a tensor's axes to a launch of the window kernel."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ from voxelith.plan.tensor import Tensor, odd_lines, positions
 from voxelith.shapes.dtypes import extremes
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
-_TASK_ELEMENTS = 1 << 16, 1 << 19  # Between these, larger tasks read less of their neighbours' inputs.
+_TASK_ELEMENTS = 1 << 16, 1 << 19  # The least and the most. Larger tasks reread less of their neighbours' inputs.
 _ENOUGH_TASKS = 64
 _PLANE_ELEMENTS = 1 << 15  # A few planes of a task stay in the cache, for the windows that share them.
 _LONG_ROW = 1 << 10
@@ -53,24 +53,27 @@ def add_resample(
 
 @dataclass(frozen=True)
 class _Grid:
-    """The tensors' axes as the kernel sees them: those that number the rows, then the columns'. None has size 1."""
+    """The tensors' axes as the kernel sees them: those that number the rows, and then that of the columns.
+
+    None stands for an axis of size 1.
+    """
 
     axes: Sequence[int | None]
     maps: Maps
-    channels: int | None = None  # the axis of those that lie end to end in a row
+    channels: int | None = None  # the axis of the channels, if they lie end to end in a row
 
     def arrange(self, t: Tensor) -> Tensor:
         shape = [1 if axis is None else t.shape[axis] for axis in self.axes]
         return t.view(shape, [0 if axis is None else t.strides[axis] for axis in self.axes])
 
     def suits(self, t: Tensor) -> bool:
-        """Whether its rows are contiguous."""
+        """Tell whether the tensor's rows are contiguous."""
         row = [axis for axis in (self.axes[-1], self.channels) if axis is not None]
         return t.transpose(row).is_in_c_order
 
 
 def _arrangements(program: PlanBuilder, fold: Fold, maps: Maps, x: Tensor) -> Iterator[tuple[_Grid, ColumnPlan]]:
-    """Those that work, the best first. In the last, every axis numbers the rows, and a row is one element."""
+    """Yield the feasible grids, best first. In the last, every axis numbers the rows, and a row is one element."""
     axes = [axis for axis in x.order if x.shape[axis] > 1 or maps[axis]]
 
     def grid(chosen: Sequence[int | None], channels: int | None = None) -> _Grid:
@@ -99,7 +102,7 @@ def _launch(
     rows = [taps_of(f"axis {index}", along, fold.dtype) for index, along in enumerate(row_maps)]
     divisor = math.prod(divisor for *_, divisor in rows) * plan.divisor
     all_taps = [*(taps for taps, *_ in rows), plan.columns.windows]
-    # A long row that needs no table gains nothing from company, and a general power's code is long.
+    # A long row that needs no table gains nothing from batching, and a general power's code is too long to repeat.
     is_long = plan.columns.fetch == "slide" and plan.row > _LONG_ROW
     batches = shape[-2] > 2 and not is_long and fold.power in (None, 1, 2)
     schedule = Resampling(
@@ -118,7 +121,7 @@ def _launch(
         results=tuple(t.dtype if t else None for t in results),
     )
     tasks, blocks = cut(shape, _block(shape, plan, x.size))
-    # Rows begin a vector into their pitch, and the second step reads whole vectors past their end.
+    # Rows begin a vector into their pitch, and the second pass reads whole vectors past their end.
     pitch = odd_lines(plan.row + (3 + schedule.lanes // 2) * schedule.lanes, schedule.dtype)
     step = ceil_div(source.shape[-2], shape[-2])
     arguments: dict[str, Any] = {
@@ -148,7 +151,7 @@ def _launch(
 
 
 def _sources(maps: Maps, terms: int) -> tuple[bool, ...]:
-    """Where windows overlap, only the last taps along each axis are new."""
+    """Tell which of the input rows folded at once are new to the cache: where windows overlap, the last taps."""
     if terms > _MOST_SOURCES:
         return (True,) * even_share(min(terms, 4 * _MOST_SOURCES), _MOST_SOURCES)
     axes = ([left <= ceil_div(m.inputs, m.outputs) for left in range(m.most_terms, 0, -1)] for m in maps if m)
@@ -156,7 +159,7 @@ def _sources(maps: Maps, terms: int) -> tuple[bool, ...]:
 
 
 def _block(shape: Sequence[int], plan: ColumnPlan, inputs: int) -> list[int]:
-    """Sizes count the elements that an output row reads or writes, whichever are more."""
+    """Return the shape of a task's block. A row counts as the elements it reads or writes, whichever are more."""
     rows = math.prod(shape[:-1]) * ceil_div(shape[-1], plan.block)
     row = max(plan.block * plan.columns.channels, inputs // rows, 1)
     least, most = _TASK_ELEMENTS
@@ -167,6 +170,6 @@ def _block(shape: Sequence[int], plan: ColumnPlan, inputs: int) -> list[int]:
 
 
 def _ahead(t: Tensor, row: int, rows: int) -> int:
-    """The offset of what will be needed soon: a multiple of so many rows on, if there are several."""
+    """Return the offset to prefetch at: a multiple of `rows` rows further on, if the tensor has several rows."""
     near = _PREFETCH_BYTES // t.dtype.itemsize
     return ceil_div(near, max(row * rows, 1)) * rows * t.strides[-2] if t.shape[-2] > 1 else near

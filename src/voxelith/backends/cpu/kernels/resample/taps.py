@@ -21,7 +21,7 @@ Tap: TypeAlias = tuple[Int, Vector | None]
 
 @dataclass(frozen=True)
 class Taps:
-    """Of an axis that stays as it is. `name` begins the names of the arguments."""
+    """The taps along an axis that stays as it is. `name` is the prefix of their kernel arguments."""
 
     name: str
 
@@ -43,7 +43,7 @@ class SlidingTaps(Taps):
         return output * self.stride - k.argument(f"{self.name} before")
 
     def within(self, k: Builder, output: Int, low: Index, high: Index) -> tuple[Int, Int]:
-        """The range of taps that fall between two bounds."""
+        """Return the start and stop of an output's taps that fall between two bounds."""
         start, kernel = self.start(k, output), k.argument(f"{self.name} kernel")
         first, stop = ((bound - start).max(0).ceil_div(self.dilation).min(kernel) for bound in (low, high))
         return first, stop
@@ -62,7 +62,7 @@ class SlidingTaps(Taps):
 
 @dataclass(frozen=True)
 class AdjointTaps(Taps):
-    """The windows that hold a cell."""
+    """The taps of a sliding map's adjoint, which are the windows that hold a cell."""
 
     windows: SlidingTaps
     dtype: DType
@@ -91,13 +91,13 @@ class TableTaps(Taps):
 
 
 def as_windows(along: AxisMap | None) -> Sliding | None:
-    """The sliding map that this one is, or is the adjoint of."""
+    """Return the sliding map that this map is, or is the adjoint of, or else None."""
     original = along.original if isinstance(along, Transposed) else along
     return original if isinstance(original, Sliding) else None
 
 
 def taps_of(name: str, along: AxisMap | None, dtype: DType) -> tuple[Taps, Arguments, int]:
-    """The taps, their arguments, and a divisor that they leave to the caller."""
+    """Return a map's taps, their kernel arguments, and a divisor that they leave to the caller."""
     if along is None:
         return Taps(name), {}, 1
     if not (windows := as_windows(along)):
