@@ -1,8 +1,8 @@
 """Chooses layouts over a whole graph. A tensor's layout is, in short, which axis is contiguous.
 
-Most kernels take any, and give their result the same one. Convolutions choose. A pass from the outputs to the inputs
-works out for each value what each layout would cost all that comes after it. So the lowering pays for a change of
-layout where a chain of layers gains from it, and never for a gain that the next layer loses.
+Most kernels take any layout, and give their result the same one, but convolutions choose theirs. A pass from the
+outputs to the inputs works out for each value what each layout would cost all that comes after it. So the lowering pays
+for a change of layout where a run of layers gains from it, and never for a gain that the next layer loses.
 """
 
 import math
@@ -30,9 +30,11 @@ _KEEP_LAYOUT = (Chain, Fused, Normalize, Softmax, Resample, MaxResample, Pad, As
 
 
 class Layouts:
-    """`regrets` has for each value and axis the extra cycles that its readers take if that axis is the contiguous one.
+    """What each layout would cost the readers of each value of a graph.
 
-    `wanted` is where a value should be written, to spare a copy: in a result, or in its part of a concatenation.
+    `regrets` has, for each value and axis, the extra cycles that the value's readers take if that axis is the
+    contiguous one. `wanted` maps a value to where it should be written to spare a copy: in a result, or in its part of
+    a concatenation.
     """
 
     def __init__(
@@ -50,7 +52,7 @@ class Layouts:
             self._pass_regrets(node)
 
     def converted(self, x: Value, given: Tensor) -> Tensor:
-        """Where several readers of an input would each copy it into another layout, a tensor for one such copy."""
+        """Return a tensor for one shared copy of an input, if its readers would each change its layout, or `given`."""
         regrets = self.regrets[x]
         if regrets.size < 3 or given.is_constant or not given.size:
             return given
@@ -90,7 +92,10 @@ class Layouts:
                 self.regrets[peer] += after
 
     def _home(self, y: Value) -> Tensor | None:
-        """Of a concatenation, if its readers care. Otherwise it will take the layout of its pieces."""
+        """Return a concatenation's tensor in the layout that its readers prefer, or None if they accept any.
+
+        With None, the concatenation will take the layout of its pieces.
+        """
         regrets = self.regrets[y]
         if y not in self.wanted and 0 not in y.shape and regrets.size > 2 and regrets[1] != regrets[-1]:
             self.wanted[y] = working_tensor(Tensor.dense(y.shape, y.dtype), channels_last=regrets[1] < regrets[-1])

@@ -14,8 +14,8 @@ class Target:
     requires: tuple[str, ...]  # LLVM's names for what the host must have
     vector_bytes: int
     registers: int
-    cache_bytes: int  # what one core can count on beyond its first-level cache
-    # What one core can move in a cycle. The cost model needs only their rough proportion to the arithmetic.
+    cache_bytes: int  # the cache that one core can count on, beyond its first level
+    # The bytes that one core can move in a cycle. The cost model needs only their rough proportion to the arithmetic.
     shared_cache_bytes_per_cycle: float
     memory_bytes_per_cycle: float
     cheap_masks: bool = False  # a masked load or store costs no more than a plain one
@@ -31,7 +31,7 @@ class Target:
 _V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
-# Best first.
+# The targets by name, best first.
 TARGETS = {
     target.name: target
     for target in (
