@@ -27,7 +27,7 @@ Function: TypeAlias = Graph | Callable[..., Any]
 def vjp(
     f: Function, *arrays: ArrayLike, training: bool | None = None, seed: int | None = None
 ) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
-    """(f(*arrays), pullback), where pullback(dy) gives the gradient of sum(y × dy) by each array.
+    """Return (f(*arrays), pullback), where pullback(dy) gives the gradient of sum(y × dy) by each array.
 
     With several outputs, dy is a tuple in which None stands for zeros. An array that is not of floats gets None. The
     pullback keeps its own copy of what it needs, and can be called again. `training` and `seed` are as for `compile`.
@@ -64,7 +64,7 @@ def value_and_grad(
     training: bool = True,
     seed: int | None = None,
 ) -> Callable[..., tuple[Any, Any]]:
-    """A function that gives (value, gradients). The first output of f must have one element; others pass through.
+    """Return a function that gives (value, gradients). f's first output must have one element; others pass through.
 
     For a graph, `wrt` names parameters or inputs, by default every parameter of floats, and the gradients come in a
     dict by name. Each call reads the parameters as they are then. For a function, `wrt` is the position of an argument,
@@ -122,13 +122,13 @@ def grad(
     training: bool = True,
     seed: int | None = None,
 ) -> Callable[..., Any]:
-    """As `value_and_grad`, with the gradients alone."""
+    """Return a function like that of `value_and_grad`, which gives the gradients alone."""
     both = value_and_grad(f, wrt, threads=threads, algorithm=algorithm, training=training, seed=seed)
     return lambda *arrays, **named: both(*arrays, **named)[1]
 
 
 class _Structure:
-    """A graph as a key. A function is traced at every call, because what it closes over may have changed.
+    """A graph as a cache key. A function is traced at every call, because what it closes over may have changed.
 
     Its parameters become inputs, so that a cache holds on to none of the caller's arrays.
     """
@@ -191,7 +191,7 @@ def _split(
     training: bool,
     updated: tuple[int, ...],
 ) -> tuple[GraphFunction, GraphFunction, int]:
-    """The two halves, and how many keys the first takes."""
+    """Return the forward and backward functions, and how many random keys the forward one takes."""
     graph = passes.set_mode(passes.specialise(structure.graph, types), training, updated)
     graph = passes.expand_to_differentiate(graph)
     halves = passes.split_pullback(graph, [graph.inputs[index] for index in sources], len(structure.graph.outputs))

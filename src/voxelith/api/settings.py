@@ -29,14 +29,17 @@ _LARGEST_SIZE, _LARGEST_LABEL = 2**48, 2**32 - 1
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Settings:
-    """None leaves a setting out. Each also takes the text of its flag, so `size="256,256,128"` will do."""
+    """The settings with which a network is meant to be used. None leaves a setting out.
 
-    nan: float | None = None  # takes the place of NaN and infinities
+    Each setting also takes the text of its command-line flag, so `size="256,256,128"` will do.
+    """
+
+    nan: float | None = None  # the value that takes the place of NaN and infinities
     orient: str | None = None
     spacing: float | Sequence[float] | str | None = None  # in millimetres
     size: int | Sequence[int] | None = None
     interpolation: str | None = None
-    fill: float | None = None  # of what `size` pads
+    fill: float | None = None  # the value of the voxels that `size` pads with
     scale: str | None = None
     axes: str | None = None
     window: int | Sequence[int] | None = None
@@ -44,10 +47,10 @@ class Settings:
     blend: str | None = None
     mirror: bool | Sequence[int] | None = None
     output: str | None = None
-    output_name: str | int | None = None  # or its index, among a network's several
+    output_name: str | int | None = None  # the name or index of one among a network's several outputs
     activation: str | None = None
     threshold: float | None = None
-    label_values: Sequence[int] | None = None  # to write, for each label from 0
+    label_values: Sequence[int] | None = None  # the value to write for each label, from label 0 on
     label_names: Sequence[str] | Mapping[int, str] | None = None  # for each label from 0, or by the value written
 
     def __post_init__(self) -> None:
@@ -56,11 +59,11 @@ class Settings:
             object.__setattr__(self, name, None if is_cleared else _PARSERS[name](name, value))
 
     def as_dict(self) -> dict[str, Any]:
-        """Those that are set."""
+        """Return the settings that are set, by name."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def overridden(self, **changes: Any) -> Settings:
-        """None changes nothing, and "none" leaves a setting out."""
+        """Return a copy with these changes. A value of None changes nothing, and "none" leaves a setting out."""
         for name in (name for name in changes if name not in _PARSERS):
             raise ArgumentError(f"There is no option {name!r}. The settings are {', '.join(_PARSERS)}.")
         kept, changes = self.as_dict(), {name: value for name, value in changes.items() if value is not None}
@@ -78,7 +81,7 @@ class Settings:
         return Steps(**{field.name: getattr(self, field.name) for field in fields(Steps)})
 
     def _windows(self, size: Sequence[int]) -> Windows:
-        """By default, one of this size."""
+        """Return the sliding windows that the settings describe. Without a `window`, they have this size."""
         rank = len(size)
 
         def per_axis(name: str, given: Any) -> tuple[Any, ...]:
@@ -96,7 +99,7 @@ class Settings:
         return Windows(per_axis("window", self.window or tuple(size)), overlap, self.blend or _BLEND, mirror)
 
     def _labels(self, count: int) -> dict[int, str]:
-        """The values that a network's labels are written as, with their names, or ""."""
+        """Return the values that a network's labels are written as, each with its name or an empty string."""
         values, names = self.label_values or range(count), self.label_names or {}
         for name, given in {"label_values": values, "label_names": names}.items():
             if not isinstance(given, Mapping) and len(given) != count:
