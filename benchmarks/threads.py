@@ -12,29 +12,47 @@ import voxelith as vx
 from benchmarks import convolutions
 from benchmarks.cases import CASES, Case
 from benchmarks.engines import ENGINES
+from benchmarks.simulation import simulated_seconds
 from benchmarks.tables import heading, line
 
 _SIZES = {"meshnet11": (150, 181, 163), "nnU-Net": (128, 128, 128)}
 _ROUNDS = 3
+_TOO_MANY = 64  # threads, for the cores of most machines
+_SIMULATED_CORES = (16, 64)
+_CASES = [replace(case, shape=(1, 1, *_SIZES[case.name])) for case in CASES if case.name in _SIZES]
+
+
+def report_simulation(_: int) -> None:
+    print("\nSimulated efficiency by the number of cores, memory bandwidth aside:\n")
+    heading("case", *map(str, _SIMULATED_CORES))
+    for case in _CASES:
+        graph, x = _graph(case), case.input()
+        alone = simulated_seconds(graph, x, 1)
+        line(case.name, *(f"{alone / cores / simulated_seconds(graph, x, cores):.0%}" for cores in _SIMULATED_CORES))
 
 
 def report(threads: int) -> None:
-    cases = [replace(case, shape=(1, 1, *_SIZES[case.name])) for case in CASES if case.name in _SIZES]
-    counts = sorted({threads, *(1 << power for power in range(threads.bit_length()))})
+    counts = sorted({threads, *(1 << power for power in range(threads.bit_length())), _TOO_MANY})
     print("\nMedian time in ms by the number of threads, and the gain over one:\n")
     heading("case", *map(str, counts))
-    for case in cases:
+    for case in _CASES:
         times = _seconds(case, counts)
-        line(case.name, *(f"{1e3 * seconds:.0f} ({times[0] / seconds:.1f}×)" for seconds in times))
+        line(case.name, *(f"{1e3 * seconds:.0f} ({times[0] / seconds:.2f}×)" for seconds in times))
     print(f"\nMedian time in ms on {threads} threads:\n")
     heading("case", *ENGINES, "speed-up")
-    for case in cases:
+    for case in _CASES:
         row = convolutions.measure(case, threads, _ROUNDS)
         line(case.name, *(f"{1e3 * row.seconds(name):.0f}" for name in ENGINES), f"{row.speed_up:.2f}×")
 
 
-def _seconds(case: Case, counts: list[int]) -> list[float]:
+def _graph(case: Case) -> vx.Graph:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        graph, x = vx.load(case.write_model(Path(folder))), case.input()
-    runs = (partial(vx.compile(graph, threads=count), x) for count in counts)
-    return [statistics.median(timeit.repeat(run, number=1, repeat=1 + _ROUNDS)[1:]) for run in runs]
+        return vx.load(case.write_model(Path(folder)))
+
+
+def _seconds(case: Case, counts: list[int]) -> list[float]:
+    """The counts take turns, so that a change in the machine's speed meets all alike."""
+    graph, x = _graph(case), case.input()
+    runs = [partial(vx.compile(graph, threads=count), x) for count in counts]
+    rounds = [[timeit.timeit(run, number=1) for run in runs] for _ in range(1 + _ROUNDS)]
+    return list(map(statistics.median, zip(*rounds[1:], strict=True)))

@@ -1,240 +1,32 @@
-"""Convolutional networks on volumes, on generated CPU and GPU kernels."""
+"""Convolutional networks on volumes, on generated CPU and GPU kernels.
 
-from voxelith import nn
-from voxelith.api.gradients import grad, value_and_grad, vjp
-from voxelith.api.graph import Compiled, Graph, compile, load
-from voxelith.api.inspection import inspect
-from voxelith.api.settings import Settings
-from voxelith.api.shapes import Shapes, ValidSizes
-from voxelith.api.volumes import prepare, read_volume, write_volume
-from voxelith.errors import (
-    ArgumentError,
-    BatchError,
-    CancelledError,
-    ClusterError,
-    DeviceError,
-    DTypeError,
-    FallbackWarning,
-    ModelError,
-    ModelShapeError,
-    OutOfMemoryError,
-    OutputError,
-    PaddingWarning,
-    ShapeError,
-    VolumeError,
-    VolumeWarning,
-    VoxelithError,
-)
-from voxelith.functional.convolution import conv, conv_transpose, fold, linear, matmul, unfold
-from voxelith.functional.elementwise import (
-    abs,
-    add,
-    cast,
-    ceil,
-    clip,
-    divide,
-    elu,
-    equal,
-    erf,
-    exp,
-    floor,
-    gelu,
-    greater,
-    greater_equal,
-    leaky_relu,
-    less,
-    less_equal,
-    log,
-    maximum,
-    minimum,
-    mish,
-    multiply,
-    negative,
-    not_equal,
-    power,
-    prelu,
-    relu,
-    round,
-    sigmoid,
-    sign,
-    silu,
-    softplus,
-    sqrt,
-    subtract,
-    tanh,
-    where,
-)
-from voxelith.functional.moving import (
-    broadcast_to,
-    concat,
-    depth_to_space,
-    expand_dims,
-    pad,
-    repeat,
-    reshape,
-    slice,
-    slice_like,
-    space_to_depth,
-    split,
-    squeeze,
-    tile,
-    transpose,
-)
-from voxelith.functional.norms import batch_norm, dropout, group_norm, instance_norm, layer_norm
-from voxelith.functional.pooling import (
-    adaptive_avg_pool,
-    adaptive_max_pool,
-    avg_pool,
-    global_avg_pool,
-    global_lp_pool,
-    global_max_pool,
-    global_sum_pool,
-    lp_pool,
-    max_pool,
-    resize,
-    roi_align,
-    roi_pool,
-    sum_pool,
-)
-from voxelith.functional.reductions import amax, amin, argmax, argmin, log_softmax, mean, prod, softmax, sum, var
-from voxelith.functional.sizes import conv_output_size, conv_transpose_output_size, pool_output_size
-from voxelith.functional.values import Value, input
-from voxelith.inference.batch import Outcome, predict_folder
-from voxelith.inference.execution import Tiling
-from voxelith.inference.pipeline import predict_file
-from voxelith.inference.predict import predict
-from voxelith.inference.profile import Profile
-from voxelith.version import __version__ as __version__
-from voxelith.volumes.preparation import Prepared
-from voxelith.volumes.volume import Volume
+A name is imported when it is first used, so that a program starts with only the parts that it needs. `__init__.pyi`
+lists the names, and the module that each comes from.
+"""
 
-__all__ = [
-    "ArgumentError",
-    "BatchError",
-    "CancelledError",
-    "ClusterError",
-    "Compiled",
-    "DTypeError",
-    "DeviceError",
-    "FallbackWarning",
-    "Graph",
-    "ModelError",
-    "ModelShapeError",
-    "OutOfMemoryError",
-    "Outcome",
-    "OutputError",
-    "PaddingWarning",
-    "Prepared",
-    "Profile",
-    "Settings",
-    "ShapeError",
-    "Shapes",
-    "Tiling",
-    "ValidSizes",
-    "Value",
-    "Volume",
-    "VolumeError",
-    "VolumeWarning",
-    "VoxelithError",
-    "abs",
-    "adaptive_avg_pool",
-    "adaptive_max_pool",
-    "add",
-    "amax",
-    "amin",
-    "argmax",
-    "argmin",
-    "avg_pool",
-    "batch_norm",
-    "broadcast_to",
-    "cast",
-    "ceil",
-    "clip",
-    "compile",
-    "concat",
-    "conv",
-    "conv_output_size",
-    "conv_transpose",
-    "conv_transpose_output_size",
-    "depth_to_space",
-    "divide",
-    "dropout",
-    "elu",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "floor",
-    "fold",
-    "gelu",
-    "global_avg_pool",
-    "global_lp_pool",
-    "global_max_pool",
-    "global_sum_pool",
-    "grad",
-    "greater",
-    "greater_equal",
-    "group_norm",
-    "input",
-    "inspect",
-    "instance_norm",
-    "layer_norm",
-    "leaky_relu",
-    "less",
-    "less_equal",
-    "linear",
-    "load",
-    "log",
-    "log_softmax",
-    "lp_pool",
-    "matmul",
-    "max_pool",
-    "maximum",
-    "mean",
-    "minimum",
-    "mish",
-    "multiply",
-    "negative",
-    "nn",
-    "not_equal",
-    "pad",
-    "pool_output_size",
-    "power",
-    "predict",
-    "predict_file",
-    "predict_folder",
-    "prelu",
-    "prepare",
-    "prod",
-    "read_volume",
-    "relu",
-    "repeat",
-    "reshape",
-    "resize",
-    "roi_align",
-    "roi_pool",
-    "round",
-    "sigmoid",
-    "sign",
-    "silu",
-    "slice",
-    "slice_like",
-    "softmax",
-    "softplus",
-    "space_to_depth",
-    "split",
-    "sqrt",
-    "squeeze",
-    "subtract",
-    "sum",
-    "sum_pool",
-    "tanh",
-    "tile",
-    "transpose",
-    "unfold",
-    "value_and_grad",
-    "var",
-    "vjp",
-    "where",
-    "write_volume",
-]
+import ast
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+_HOMES = {
+    alias.name: statement.module
+    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
+    if isinstance(statement, ast.ImportFrom)
+    for alias in statement.names
+}
+__all__ = sorted(_HOMES.keys() - {"__version__"})
+
+
+def __getattr__(name: str) -> object:
+    if (home := _HOMES.get(name, __name__)) != __name__:
+        globals()[name] = value = getattr(import_module(str(home)), name)
+        return value
+    # The PyTorch bridge needs an extra, so it is imported only by name.
+    if name.isidentifier() and name != "torch" and not name.startswith("_") and find_spec(f"{__name__}.{name}"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,8 +1,10 @@
 """Checks on arguments, worded alike everywhere."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from numbers import Integral
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,6 +16,8 @@ _Item = TypeVar("_Item")
 
 # Far above any real size, and low enough that kernels' 64-bit index arithmetic cannot overflow.
 LARGEST = 2**48
+
+AnyPath: TypeAlias = str | os.PathLike[str]
 
 ALGORITHMS = ("auto", "direct", "tf32")
 
@@ -100,3 +104,9 @@ def one_of(where: str, name: str, value: object, choices: Collection[str]) -> st
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{where}: {name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
     return value
+
+
+def as_path(where: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"{where} takes a file's path, not {type(path).__name__}.")
+    return Path(path)

@@ -1,9 +1,7 @@
 """Graphs as users hold them: building, loading, saving, asking for shapes, running and compiling."""
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -12,7 +10,7 @@ from voxelith.api import shapes as questions
 from voxelith.api.parameters import Parameters, Statistics, arrays_of, initialise, is_initialised
 from voxelith.api.settings import METADATA_KEY, Settings
 from voxelith.api.shapes import Fields, GivenShapes, Shapes, ValidSizes, list_inputs, parse_shapes
-from voxelith.arguments import flag, one_of
+from voxelith.arguments import AnyPath, as_path, flag, one_of
 from voxelith.errors import ArgumentError, ShapeError
 from voxelith.formats import read_model, write_model
 from voxelith.formats.common import blaming
@@ -24,8 +22,6 @@ from voxelith.runtime.function import GraphFunction, random_key
 from voxelith.runtime.options import DEVICES
 from voxelith.runtime.pool import MemoryPool
 from voxelith.shapes.dtypes import Array
-
-AnyPath: TypeAlias = str | os.PathLike[str]
 
 
 class Graph:
@@ -51,6 +47,7 @@ class Graph:
         self._state = Parameters({names[x]: x for x in self._ir.parameters if x in state})
         self._function: GraphFunction | None = None
         self._settings, self._metadata = Settings(), dict[str, str]()  # The rest of a file's, such as its licence.
+        self._data_files: list[str] = []  # where its ONNX file keeps weights, relative to that
 
     @property
     def settings(self) -> Settings:
@@ -178,10 +175,11 @@ def load(path: AnyPath, params: AnyPath | None = None, *, any_size: bool = False
     are inputs. `any_size` frees the sizes that the model declares for its inputs.
     """
     weights = None if params is None else as_path("load", params)
-    read, metadata = read_model(as_path("load", path), weights, flag("load", "any_size", any_size))
+    read, metadata, data_files = read_model(as_path("load", path), weights, flag("load", "any_size", any_size))
     graph = Graph([Value(y) for y in read.outputs], [Value(x) for x in read.inputs])
     with blaming(f"Cannot use the model {str(path)!r}"):
         graph.settings = Settings._of_metadata(metadata)
+    graph._data_files = data_files
     graph._metadata = {key: text for key, text in metadata.items() if key != METADATA_KEY}
     return graph
 
@@ -190,12 +188,6 @@ def check_graph(where: str, graph: object) -> Graph:
     if not isinstance(graph, Graph):
         raise ArgumentError(f"{where} takes a graph, from vx.load or vx.Graph, not {type(graph).__name__}.")
     return graph
-
-
-def as_path(where: str, path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"{where} takes a file's path, not {type(path).__name__}.")
-    return Path(path)
 
 
 def _unwrap(role: str, values: Value | Sequence[Value]) -> list[ir.Value]:

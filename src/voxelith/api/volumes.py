@@ -5,9 +5,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from voxelith.api.graph import AnyPath, as_path
 from voxelith.api.settings import Settings
-from voxelith.arguments import flag, listed
+from voxelith.arguments import AnyPath, as_path, flag, listed
 from voxelith.errors import ArgumentError
 from voxelith.runtime.budget import Budget
 from voxelith.system.files import check_absent

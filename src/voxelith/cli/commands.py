@@ -1,4 +1,4 @@
-"""The commands and their arguments."""
+"""The commands and their arguments. Those that need a graph import the compiler themselves, to spare `run`."""
 
 import json
 import time
@@ -9,13 +9,11 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from voxelith.api import inspection
-from voxelith.api.graph import load
 from voxelith.cli.options import READING, SETTINGS, as_options, taking
-from voxelith.cli.report import format_profile, format_report
 from voxelith.cli.terminal import failures_as_messages, progress_bar, say, warnings_as_notes
 from voxelith.errors import ArgumentError
 from voxelith.inference.batch import Outcome, is_batch, predict_folder
+from voxelith.inference.model import Model
 from voxelith.inference.networks import Networks
 from voxelith.inference.paths import check_distinct
 from voxelith.inference.pipeline import predict_file
@@ -39,10 +37,10 @@ app = typer.Typer(
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress and no messages, only errors.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 
-Model = Annotated[Path, Argument(readable=False, help="An ONNX model, or an MXNet checkpoint's -symbol.json file.")]
+ModelPath = Annotated[Path, Argument(readable=False, help="An ONNX model, or an MXNet checkpoint's -symbol.json file.")]
 Params = Annotated[Path | None, Option(readable=False, help="A checkpoint's weights. By default, the latest epoch's.")]
 AnySize = Annotated[bool, Option("--any-size", help="Free the input sizes that the model declares.")]
-Threads = Annotated[int | None, Option(min=1, max=MOST_THREADS, help="By default, one for each usable CPU.")]
+Threads = Annotated[int | None, Option(min=1, max=MOST_THREADS, help="By default, one for each physical core.")]
 
 
 class Device(StrEnum):
@@ -76,7 +74,7 @@ def options(
 @app.command()
 @taking(SETTINGS | READING)
 def run(
-    model: Model,
+    model: ModelPath,
     inputs: Annotated[
         list[Path],
         Argument(metavar="INPUT...", readable=False, help="A scan, several as its channels, or a folder of cases."),
@@ -178,30 +176,42 @@ def run(
             written = " and ".join(str(path) for path in (output, preview, report) if path and path not in kept)
     tell(f"Wrote {written} in {time.perf_counter() - start:.1f} s.")
     if times and times.layers:
+        from voxelith.cli.report import format_profile
+
         with failures_as_messages():
             typer.echo(format_profile(times))
 
 
 @app.command()
 def inspect(
-    model: Model,
+    model: ModelPath,
     shapes: Annotated[
         list[str] | None,
         Option("--shape", metavar="[NAME=]SIZES", help="Of an input, by default the next, as in 1,1,?,64,64."),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    plan: Annotated[bool, Option("--plan", help="Print the kernels, buffers and launches that would run.")] = False,
     params: Params = None,
     any_size: AnySize = False,
     threads: Threads = None,
 ) -> None:
     """Show a model's layers, the input sizes that it accepts, its receptive field, its memory and its settings."""
+    from voxelith.api import inspection
+    from voxelith.api.graph import load
+    from voxelith.cli.report import format_report
+
+    if as_json and plan:
+        raise typer.BadParameter("choose either --json or --plan.")
     parsed = list(map(_parse_shape, shapes or ()))
     with failures_as_messages():
         graph = load(model, params, any_size=any_size)
         free = [str(x.name) for x in graph.inputs if x.name not in dict(parsed)]
         if sum(not name for name, _ in parsed) > len(free):
             raise typer.BadParameter(f"the model has {len(graph.inputs)} input(s).", param_hint="--shape")
-        report = inspection.inspect(graph, {name or free.pop(0): shape for name, shape in parsed}, threads=threads)
+        given = {name or free.pop(0): shape for name, shape in parsed}
+        if plan:
+            return typer.echo(inspection.plan_listing(graph, given, threads=threads))
+        report = inspection.inspect(graph, given, threads=threads)
     typer.echo(json.dumps(report, indent=2) if as_json else format_report(report))
 
 
@@ -216,7 +226,7 @@ def _parse_shape(text: str) -> tuple[str, list[int | str | None]]:
 @app.command()
 @taking(SETTINGS)
 def convert(
-    model: Model,
+    model: ModelPath,
     output: Annotated[Path, Option("--output", "-o", readable=False, help="The ONNX file to write.")],
     overwrite: Overwrite = False,
     params: Params = None,
@@ -225,6 +235,8 @@ def convert(
     **flags: Any,
 ) -> None:
     """Save a model as ONNX, with the settings that `run` will apply."""
+    from voxelith.api.graph import load
+
     with failures_as_messages():
         options = as_options(flags)
         weights = output.parent / f"{output.name}.data"  # where those of a model past 2 GB go
@@ -235,7 +247,7 @@ def convert(
             graph = load(model, params, any_size=any_size)
             graph.settings = graph.settings.overridden(**options)
             if graph.settings.as_dict():
-                Networks([graph], {}).check_settings()
+                Networks([Model("convert", graph)], {}).check_settings()
             check_absent(*kept)  # Again, since other programs take no lock.
             graph.save(output)
     if not quiet:

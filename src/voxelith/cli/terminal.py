@@ -1,12 +1,11 @@
 """Messages and progress go to standard error, and results to standard output."""
 
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import typer
-from rich import progress as bars
-from rich.console import Console
 
 from voxelith.backends.cpu.driver.linking import Progress
 from voxelith.errors import PaddingWarning, VolumeWarning, VoxelithError, printable
@@ -43,10 +42,13 @@ def warnings_as_notes(quiet: bool) -> Iterator[None]:
 
 @contextmanager
 def progress_bar(title: str, quiet: bool) -> Iterator[Progress]:
-    if quiet or not (console := Console(stderr=True)).is_terminal:
-        yield lambda _: None  # In older versions of rich, a disabled bar prints an empty line.
+    if quiet or not sys.stderr.isatty():
+        yield lambda _: None
         return
+    from rich import progress as bars  # It is slow to import.
+    from rich.console import Console
+
     columns = (bars.TextColumn(title), bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn())
-    with bars.Progress(*columns, console=console, transient=True) as bar:
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(title, total=1)
         yield lambda done: bar.update(task, completed=done)

@@ -6,13 +6,13 @@ from voxelith import ir
 from voxelith.errors import ArgumentError
 
 
-def read_model(path: Path, params: Path | None, any_size: bool) -> tuple[ir.Graph, dict[str, str]]:
-    """With its metadata."""
+def read_model(path: Path, params: Path | None, any_size: bool) -> tuple[ir.Graph, dict[str, str], list[str]]:
+    """Return a model's graph, its metadata, and the names of the files that hold an ONNX model's external data."""
     # The onnx package takes longer to import than all of Voxelith, so each reader is imported when it is needed.
     if path.suffix.lower() == ".json":
         from voxelith.formats.mxnet.symbol import read_checkpoint
 
-        return read_checkpoint(path, params, any_size), {}
+        return read_checkpoint(path, params, any_size), {}, []
     if params is not None or path.suffix.lower() == ".params":
         raise ArgumentError(f"A .params file goes with an MXNet checkpoint's -symbol.json file, not {str(path)!r}.")
     from voxelith.formats.onnx.reading import read_onnx

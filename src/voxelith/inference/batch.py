@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from voxelith.api.graph import AnyPath, as_path
-from voxelith.arguments import flag
+from voxelith.arguments import AnyPath, as_path, flag
 from voxelith.errors import (
     ArgumentError,
     BatchError,

@@ -9,7 +9,6 @@ from voxelith.errors import ShapeError
 from voxelith.inference.execution import Execution
 from voxelith.inference.networks import Networks
 from voxelith.inference.prediction import Prediction
-from voxelith.inference.scores import LabelsOf
 from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.boxes import Box
 from voxelith.volumes.arrays.pieces import Mapped, Sliceable, read_box
@@ -63,6 +62,8 @@ class Case:
         """Those of a result of any kind."""
         if self.gives_labels:
             return result
+        from voxelith.inference.scores import LabelsOf  # It needs the compiler.
+
         labels: Sliceable = LabelsOf(result.data, self.prediction.rule)
         if self._preparation.crops:  # The raw value 0 of what was cropped may be above a threshold.
             seen = self._preparation.restore(np.broadcast_to(np.uint8(1), self._preparation.grid)).data

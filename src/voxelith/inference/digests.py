@@ -1,16 +1,20 @@
 """What tells whether a model or a volume is the one that an earlier run had. Users' records hold these digests."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from voxelith.api.graph import Graph
 from voxelith.errors import VolumeError
 from voxelith.volumes.litter import is_litter
+
+if TYPE_CHECKING:
+    from voxelith.api.graph import Graph
 
 _ZARR_METADATA = {".zarray", ".zattrs", ".zgroup", ".zmetadata"}  # Version 2 hides these, but they are no litter.
 

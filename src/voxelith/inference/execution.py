@@ -12,7 +12,7 @@ from voxelith.backends.cuda import open_gpu
 from voxelith.errors import ArgumentError, OutputError, PaddingWarning
 from voxelith.inference.prediction import Prediction
 from voxelith.inference.profile import Profile
-from voxelith.inference.tiling.planner import TilingLimits
+from voxelith.inference.tiling.limits import TilingLimits
 from voxelith.inference.tiling.running import between_stages, in_this_process, run_job
 from voxelith.inference.tiling.stage import INPUT, RESULT, Job, Store
 from voxelith.inference.tiling.stores import Held, Input, Output, is_at_hand

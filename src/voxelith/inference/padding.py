@@ -9,7 +9,7 @@ import numpy as np
 from voxelith import ir, passes
 from voxelith.api.graph import Graph
 from voxelith.errors import ShapeError
-from voxelith.inference.tiling.windows import Model
+from voxelith.inference.tiling.specialised import Built
 from voxelith.ops.pad import pad_spatial
 from voxelith.ops.slicing import Cut, take
 from voxelith.passes.rewriting import copy, rewrite
@@ -20,8 +20,8 @@ from voxelith.shapes.rounding import ceil_div
 _MOST_VOXELS = 2**56
 
 
-def specialised(graph: Graph, given: Any) -> Model:
-    """With its constants, which are its inputs after the first."""
+def specialised(graph: Graph, given: Any) -> Built:
+    """Return the graph for an input of this type, with its constants."""
     if math.prod(given.shape) > _MOST_VOXELS:
         raise ShapeError(f"No machine can run a network on the shape {given.shape[1:]}.")
     constants = graph._arrays([np.broadcast_to(np.zeros((), given.dtype), given.shape)])
@@ -32,7 +32,7 @@ def specialised(graph: Graph, given: Any) -> Model:
     return special, constants + [random_key(None) for _ in special.inputs[len(types) :]]
 
 
-def at_accepted_size(graph: Graph, given: Any, on_grid: bool) -> Model:
+def at_accepted_size(graph: Graph, given: Any, on_grid: bool) -> Built:
     try:
         found = specialised(graph, given)
     except ShapeError as error:

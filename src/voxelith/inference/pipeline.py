@@ -1,21 +1,22 @@
 """From a scan's files to a result's file."""
 
+from __future__ import annotations
+
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from voxelith.api.graph import AnyPath, Graph, as_path, check_graph, load
 from voxelith.api.volumes import as_paths, split_reading
-from voxelith.arguments import flag, listed, whole_number
+from voxelith.arguments import AnyPath, as_path, flag, listed, whole_number
 from voxelith.errors import ArgumentError, OutputError, ShapeError, VolumeError, extra
 from voxelith.inference.case import Case
 from voxelith.inference.digests import digest_contents, digest_model, digest_volume
 from voxelith.inference.execution import Execution, Tiling
 from voxelith.inference.figures import describe_model, figures
+from voxelith.inference.model import Model
 from voxelith.inference.networks import Networks
 from voxelith.inference.paths import check_distinct
 from voxelith.inference.profile import Profile
@@ -36,7 +37,10 @@ from voxelith.volumes.preparation import Prepared
 from voxelith.volumes.reading import read_case
 from voxelith.volumes.writing import output_format, write_file
 
-Models = Graph | AnyPath | Sequence[Graph | AnyPath]
+if TYPE_CHECKING:
+    from voxelith.api.graph import Graph
+
+Models: TypeAlias = "Graph | AnyPath | Sequence[Graph | AnyPath]"
 
 
 def predict_file(
@@ -123,9 +127,11 @@ class Pipeline:
         self._execution(Scratch(scratch))  # It checks them.
         self._reading, overrides = split_reading(options)
         earlier_peak = highest_resident_bytes()
-        self._graphs = [_graph(each, params, any_size) for each in self._models]
+        self._opened = [Model("predict_file", each, params, any_size) for each in self._models]
+        if memory is not None:  # What loading takes must count against a budget, whatever the cache holds.
+            self._open_models()
         self._reached_bytes = peak if (peak := highest_resident_bytes()) > earlier_peak else 0
-        self.networks = Networks(self._graphs, overrides)
+        self.networks = Networks(self._opened, overrides)
         if (declared := self.networks.input_types[0].shape) is not None and len(declared) != 5:
             raise ShapeError(f"A scan needs a 3-D network, and this one takes {format_shape(declared)}.")
         self.networks.check_settings()
@@ -133,9 +139,14 @@ class Pipeline:
         self._plans: PlanCache | None = None
 
     def keep_plans(self) -> None:
-        """From case to case, with the packed weights. Not within a given budget, which each case must have whole."""
+        """Keep the models and their plans from case to case. Under a given budget each case starts without plans."""
+        self._open_models()
         if self._execution(Scratch(self._scratch)).memory is None:
             self._plans = PlanCache()
+
+    def _open_models(self) -> None:
+        for model in self._opened:
+            model.open()
 
     @contextmanager
     def scratch_room(self) -> Iterator[MemoryOrScratch]:
@@ -154,7 +165,10 @@ class Pipeline:
 
     @cached_property
     def _digests(self) -> list[str]:
-        return list(map(digest_model, self._models, self._graphs))
+        return [
+            model.remembered("digest", partial(digest_model, x))
+            for x, model in zip(self._models, self._opened, strict=True)
+        ]
 
     @property
     def _deciding(self) -> dict[str, Any]:
@@ -249,12 +263,6 @@ class Pipeline:
             for path in case.source.files:
                 cluster.check_shared(path.absolute())
         return run_to_zarr(case.prediction, fed, partial, execution, cluster)
-
-
-def _graph(model: object, params: AnyPath | None, any_size: bool) -> Graph:
-    if isinstance(model, str | os.PathLike):
-        return load(model, params, any_size=any_size)
-    return check_graph("predict_file", model)
 
 
 def _check_spread(workers: int | None, scheduler: object, profile: Profile | None, device: str) -> None:

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from voxelith.api.graph import AnyPath, Graph
-from voxelith.arguments import listed
+from voxelith.api.graph import Graph, check_graph
+from voxelith.arguments import AnyPath, listed
 from voxelith.backends.cuda import is_on_gpu
 from voxelith.errors import ArgumentError, DeviceError, DTypeError, OutputError, ShapeError
 from voxelith.inference.case import Case
 from voxelith.inference.execution import Execution, Tiling
+from voxelith.inference.model import Model
 from voxelith.inference.networks import Networks
 from voxelith.inference.prediction import Prediction
 from voxelith.inference.profile import Profile
@@ -66,7 +67,9 @@ def predict(
 
     `on_plan` is told the plan before the work. `progress` gets the share done, and cancels by returning False.
     """
-    networks = Networks(listed(graph), settings | {"output": output})
+    networks = Networks(
+        [Model("predict", check_graph("predict", each)) for each in listed(graph)], settings | {"output": output}
+    )
     given = volume.data if isinstance(volume, Volume) else _fetched(volume, device) if is_on_gpu(volume) else volume
     array, own = as_sliceable(given), networks.settings
     with Scratch(scratch) as space:

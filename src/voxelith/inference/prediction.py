@@ -1,18 +1,25 @@
 """What a caller asks of some networks on a volume of one shape, as a job for the tiler."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
-from voxelith import ir
 from voxelith.errors import DTypeError, ShapeError
+from voxelith.inference.label_rule import LabelRule
 from voxelith.inference.networks import Networks
-from voxelith.inference.padding import at_accepted_size, on_true_size, specialised
-from voxelith.inference.scores import LabelRule
-from voxelith.inference.tiling.planner import TilingLimits, plan_exact
+from voxelith.inference.tiling.limits import TilingLimits
+from voxelith.inference.tiling.specialised import ArrayType, Built, Specialised
 from voxelith.inference.tiling.stage import Job
+from voxelith.inference.tiling.whole_or_tiles import plan_exact
 from voxelith.inference.tiling.windows import Blending, plan_windows, scores_dtype
 from voxelith.shapes import TensorType, format_shape
 from voxelith.shapes.dtypes import FLOAT32, is_float
+
+if TYPE_CHECKING:
+    from voxelith.ir import Graph
 
 
 class Prediction:
@@ -24,7 +31,7 @@ class Prediction:
 
     def __init__(self, networks: Networks, volume: tuple[int, ...], on_grid: bool = False) -> None:
         """If the result must be `on_grid`, a size that the network would round up is padded too."""
-        graphs, wanted, settings = networks.graphs, networks.input_types, networks.settings
+        wanted, settings = networks.input_types, networks.settings
         self.batch, *others = (_batch_shape(volume, known) for known in wanted)
         if any(other != self.batch for other in others):
             raise ShapeError("Networks that are averaged must take as many spatial axes as each other.")
@@ -34,47 +41,63 @@ class Prediction:
         windows = settings._windows([max(n, 1) for n in size])
         if settings.window is None:
             on_grid = on_grid or bool(windows.mirror or others)
-            first = at_accepted_size(graphs[0], TensorType(self.batch, dtypes[0]), on_grid)
-            windows = replace(windows, size=tuple(max(n, 1) for n in first[0].inputs[0].shape[2:]), slides=False)
+            first = networks.at_accepted_size(TensorType(self.batch, dtypes[0]), on_grid)
+            windows = replace(windows, size=tuple(max(n, 1) for n in first.input.shape[2:]), slides=False)
         self.windows = windows if windows.slides or windows.mirror or others else None
         if self.windows:
             batch = (*self.batch[:2], *windows.size)
-            self._models = [specialised(g, TensorType(batch, dtype)) for g, dtype in zip(graphs, dtypes, strict=True)]
+            self._models = [networks.specialised(index, TensorType(batch, dtype)) for index, dtype in enumerate(dtypes)]
             scores = self._window_scores()
         else:
-            self._models = [(on_true_size(first[0], self.batch), first[1])]
-            (scores,) = self._models[0][0].outputs
-        ran_at = tuple(map(max, size, windows.size if self.windows else first[0].inputs[0].shape[2:]))
+            self._models = [first.changed(f"cropped to {self.batch}", partial(_on_true_size, self.batch))]
+            scores = self._models[0].output
+        ran_at = tuple(map(max, size, windows.size if self.windows else first.input.shape[2:]))
         self.padded = None if ran_at == size else ran_at
         output, self.classes = settings.output or "raw", scores.shape[1]
         self.rule = LabelRule.of(output, settings.activation, settings.threshold, networks.ending, self.classes)
-        self._result = self.rule(scores)
-        self.grid, self.dtype = scores.shape[2:], self._result.dtype
-        self.shape = self._result.shape[2 if output == "labels" else 1 :]
+        if self.windows:
+            result = self._finishing(ArrayType((*scores.shape[:2], *[1] * len(size)), scores.dtype)).output
+        else:
+            self._models = [self._models[0].changed(f"then {self.rule}", partial(_with_rule, self.rule))]
+            result = self._models[0].output
+        self.grid, self.dtype = scores.shape[2:], result.dtype
+        self.shape = self.grid if output == "labels" else (result.shape[1], *self.grid)
 
     @property
     def weight_bytes(self) -> int:
-        return sum(array.nbytes for _, constants in self._models for array in constants)
+        """The bytes of the weights that this process has loaded."""
+        return sum(model.weight_bytes for model in self._models if model.built.is_made)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def take_snapshot(self) -> None:
-        self._models = [(graph, [array.copy() for array in constants]) for graph, constants in self._models]
+        built = (model.built.get() for model in self._models)
+        self._models = [Specialised.of(graph, [array.copy() for array in constants]) for graph, constants in built]
 
     def job(self, limits: TilingLimits) -> Job:
         if self.windows:
-            stage = Blending(self._models, self.windows, self.rule, self.batch, limits)
-            return plan_windows(stage, [graph for graph, _ in self._models], limits)
-        ((graph, constants),) = self._models
-        return plan_exact(ir.Graph([self._result], graph.inputs), constants, limits)
+            return plan_windows(Blending(self._models, self.windows, self._finishing, self.batch, limits), limits)
+        return plan_exact(self._models[0], limits)
 
-    def _window_scores(self) -> ir.Value:
-        (x, *_), shapes = self._models[0][0].inputs, [graph.outputs[0].shape for graph, _ in self._models]
+    def _finishing(self, scores: ArrayType) -> Specialised:
+        """Return the graph that applies the rule to scores of this type."""
+        rule = self.rule
+
+        def build() -> Built:
+            from voxelith import ir
+
+            x = ir.Value(None, TensorType(*scores))
+            return _with_rule(rule, ir.Graph([x], [x])), []
+
+        return Specialised.named(self._models[0].name and f"{rule} on {scores}", build)
+
+    def _window_scores(self) -> ArrayType:
+        x, shapes = self._models[0].input, [model.output.shape for model in self._models]
         if 0 in self.batch:
             raise ShapeError(f"Sliding windows need a volume with voxels, not one of shape {self.batch[1:]}.")
-        if not all(is_float(graph.outputs[0].dtype) for graph, _ in self._models):
+        if not all(is_float(model.output.dtype) for model in self._models):
             raise DTypeError("Windows, mirroring and averaging blend scores, but the network gives whole numbers.")
         if len(set(shapes)) > 1:
             raise ShapeError(f"Networks that are averaged must give one shape, but these give {shapes}.")
@@ -83,7 +106,23 @@ class Prediction:
                 f"Windows, mirroring and averaging need a result on the input's grid, but the network turns "
                 f"{x.shape[2:]} into {shapes[0][2:]}. Without them it runs in exact tiles."
             )
-        return ir.Value(None, TensorType((*shapes[0][:2], *self.batch[2:]), scores_dtype(self._models)))
+        return ArrayType((*shapes[0][:2], *self.batch[2:]), scores_dtype(self._models))
+
+
+# These two import what they need themselves, since a run whose plan is on disk builds no graph.
+
+
+def _on_true_size(batch: tuple[int, ...], graph: Graph) -> Graph:
+    from voxelith.inference.padding import on_true_size
+
+    return on_true_size(graph, batch)
+
+
+def _with_rule(rule: LabelRule, graph: Graph) -> Graph:
+    from voxelith.inference.scores import apply_rule
+    from voxelith.ir import Graph
+
+    return Graph([apply_rule(rule, graph.outputs[0])], graph.inputs)
 
 
 def _batch_shape(shape: tuple[int, ...], wanted: TensorType) -> tuple[int, ...]:

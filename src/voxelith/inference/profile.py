@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from voxelith.backends.cpu.driver.linking import Timings
-from voxelith.runtime.ceilings import ceilings
 from voxelith.system.cores import default_threads
 
 
@@ -34,6 +33,8 @@ class Profile:
     @cached_property
     def ceilings(self) -> tuple[float, float]:
         """Floating-point operations a second, and bytes read plus written a second. Measuring takes about a second."""
+        from voxelith.runtime.ceilings import ceilings  # It needs the compiler.
+
         return ceilings(self._threads)
 
     @property

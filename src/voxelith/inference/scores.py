@@ -1,13 +1,13 @@
 """From a network's scores to probabilities or labels."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from voxelith import ir
 from voxelith.api.graph import Graph
-from voxelith.errors import ArgumentError
+from voxelith.inference.label_rule import LabelRule
 from voxelith.ops.activation import Sigmoid
 from voxelith.ops.classes import Labels, Softmax
 from voxelith.ops.elementwise import Cast, cast, widen
@@ -22,7 +22,7 @@ from voxelith.volumes.arrays.pieces import PIECE_ELEMENTS, Sliceable, View, fill
 
 
 def final_activation(graph: Graph) -> str | None:
-    """The one that it ends in."""
+    """Return "softmax" or "sigmoid" if the graph ends in that activation."""
     (y,) = graph._ir.outputs
     axis = 1
     while y.node and isinstance(op := y.node.op, Cast | Expect | Transpose):  # Exporters put these after a softmax.
@@ -33,53 +33,34 @@ def final_activation(graph: Graph) -> str | None:
     return "sigmoid" if isinstance(last, Sigmoid) else "softmax" if is_softmax else None
 
 
-@dataclass(frozen=True)
-class LabelRule:
-    """Under a sigmoid each channel is a label of its own, after the background's. Under a softmax the first is that."""
+def apply_rule(rule: LabelRule, scores: ir.Value) -> ir.Value:
+    if rule.output == "labels":
+        return _labels(rule, scores)
+    return scores if rule.output == "raw" else _probabilities(rule, scores)
 
-    output: str
-    activation: str
-    threshold: float | None
-    are_probabilities: bool
 
-    @staticmethod
-    def of(
-        output: str, activation: str | None, threshold: float | None, ending: str | None, classes: int
-    ) -> "LabelRule":
-        if activation == "softmax" and classes == 1:
-            raise ArgumentError("A softmax over the network's one channel would be 1 everywhere: choose sigmoid.")
-        is_sigmoid = classes == 1 or (ending == "sigmoid" and threshold is not None)
-        return LabelRule(output, activation or ("sigmoid" if is_sigmoid else "softmax"), threshold, ending is not None)
+def _probabilities(rule: LabelRule, scores: ir.Value) -> ir.Value:
+    return scores if rule.are_probabilities else (Sigmoid() if rule.activation == "sigmoid" else Softmax(1))(scores)
 
-    def label_count(self, classes: int) -> int:
-        return classes + (self.activation == "sigmoid")
 
-    def __call__(self, scores: ir.Value) -> ir.Value:
-        if self.output == "labels":
-            return self._labels(scores)
-        return scores if self.output == "raw" else self._probabilities(scores)
-
-    def _probabilities(self, scores: ir.Value) -> ir.Value:
-        return scores if self.are_probabilities else (Sigmoid() if self.activation == "sigmoid" else Softmax(1))(scores)
-
-    def _labels(self, scores: ir.Value) -> ir.Value:
-        count, share = self.label_count(scores.shape[1]), self.threshold or 0.5
-        dtype = np.min_scalar_type(count - 1)
-        if self.activation == "softmax":
-            if self.threshold is None:
-                return Labels()(scores)
-            others = take(self._probabilities(widen(scores)), Cut(1, 1))
-            return (ArgMax((1,), True, dtype=dtype)(others) + 1) * cast(Max((1,), True)(others) > share, dtype)
-        limit = share if self.are_probabilities else math.log(share / (1 - share))
-        if count == 2:
-            return Labels(limit)(scores)
-        # Where regions overlap, the last one wins.
-        backwards = cast(take(scores, Cut(1, step=-1)) > limit, dtype)
-        return (count - 1 - ArgMax((1,), True, dtype=dtype)(backwards)) * Max((1,), True)(backwards)
+def _labels(rule: LabelRule, scores: ir.Value) -> ir.Value:
+    count, share = rule.label_count(scores.shape[1]), rule.threshold or 0.5
+    dtype = np.min_scalar_type(count - 1)
+    if rule.activation == "softmax":
+        if rule.threshold is None:
+            return Labels()(scores)
+        others = take(_probabilities(rule, widen(scores)), Cut(1, 1))
+        return (ArgMax((1,), True, dtype=dtype)(others) + 1) * cast(Max((1,), True)(others) > share, dtype)
+    limit = share if rule.are_probabilities else math.log(share / (1 - share))
+    if count == 2:
+        return Labels(limit)(scores)
+    # Where regions overlap, the last one wins.
+    backwards = cast(take(scores, Cut(1, step=-1)) > limit, dtype)
+    return (count - 1 - ArgMax((1,), True, dtype=dtype)(backwards)) * Max((1,), True)(backwards)
 
 
 class LabelsOf(View):
-    """Those that go with a rule's raw values or probabilities."""
+    """The labels that go with a rule's raw values or probabilities."""
 
     def __init__(self, values: Sliceable, rule: LabelRule) -> None:
         classes, *grid = values.shape
@@ -95,6 +76,6 @@ class LabelsOf(View):
             scores = read_box(values, (range(values.shape[0]), *part))[None]
             if scores.shape not in self._runs:
                 x = ir.Value("scores", TensorType(scores.shape, scores.dtype))
-                self._runs[scores.shape] = GraphFunction(ir.Graph([self._rule(x)], [x]))
+                self._runs[scores.shape] = GraphFunction(ir.Graph([apply_rule(self._rule, x)], [x]))
             labels[slices(part, box)] = np.asarray(self._runs[scores.shape].run([scores])[0])[0, 0]
         return labels

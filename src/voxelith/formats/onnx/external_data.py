@@ -15,14 +15,17 @@ from voxelith.errors import ModelError
 from voxelith.formats.onnx.subgraphs import all_nodes, subgraphs
 
 
-def load_external_data(model: onnx.ModelProto, path: Path) -> None:
-    """Put into the model, which was read from `path`, the data of all its tensors."""
+def load_external_data(model: onnx.ModelProto, path: Path) -> list[str]:
+    """Put all its tensors' data into the model that was read from `path`, and return the locations that it names."""
+    locations = set()
     try:
         for tensor in filter(uses_external_data, _all_tensors(model.graph)):
+            locations |= {entry.value for entry in tensor.external_data if entry.key == "location"}
             load_external_data_for_tensor(tensor, str(_follow_link(tensor, path)))
             tensor.data_location = onnx.TensorProto.DEFAULT
     except (onnx.checker.ValidationError, OSError, RuntimeError, ValueError) as error:
         raise ModelError(f"its external data cannot be read: {error}") from error
+    return sorted(locations)
 
 
 def _follow_link(tensor: onnx.TensorProto, model: Path) -> Path:

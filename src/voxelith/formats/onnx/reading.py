@@ -43,7 +43,7 @@ _STANDARD = ("", "ai.onnx")
 _MOST_BYTES = 2**31  # as in any protobuf. Weights may lie in other files.
 
 
-def read_onnx(path: Path, any_size: bool) -> tuple[ir.Graph, dict[str, str]]:
+def read_onnx(path: Path, any_size: bool) -> tuple[ir.Graph, dict[str, str], list[str]]:
     model = onnx.ModelProto()
     try:
         model.ParseFromString(read_bytes(path, _MOST_BYTES))
@@ -53,8 +53,8 @@ def read_onnx(path: Path, any_size: bool) -> tuple[ir.Graph, dict[str, str]]:
         raise ModelError(f"{str(path)!r} is not an ONNX model, or is truncated.")
     with blaming(f"Cannot use the model {str(path)!r}"):
         check_model(model := inline_functions(model))
-        load_external_data(model, path)
-        return convert(model, any_size), {entry.key: entry.value for entry in model.metadata_props}
+        data_files = load_external_data(model, path)
+        return convert(model, any_size), {entry.key: entry.value for entry in model.metadata_props}, data_files
 
 
 def check_model(model: onnx.ModelProto) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from voxelith.inference.tiling.limits import tile_lengths
 from voxelith.inference.tiling.parts import Part, Trace
 from voxelith.inference.tiling.totals import COMBINING_BYTES
 from voxelith.ir import Node, Value
@@ -20,12 +21,10 @@ from voxelith.ops.reduce import ArgMax
 from voxelith.ops.slicing import Assemble, Slice
 from voxelith.ops.views import Broadcast, Constant, Reshape, Transpose
 from voxelith.shapes.dtypes import Array
-from voxelith.shapes.rounding import ceil_div, round_up
 
 VIEWS = (Reshape, Transpose, Slice, Broadcast, Constant)
 LIGHT = (*VIEWS, Elementwise, Assemble)  # Mostly fused into their neighbours.
 
-SHORTEST_TILE = 4
 _MULTIPLY_ADDS_PER_CYCLE = 64
 _WRITE_CYCLES, _LIGHT_CYCLES = 0.5, 0.1  # for a byte
 _NODE_CYCLES = 4e5  # of building and starting a node, for each tile
@@ -36,16 +35,6 @@ _SMALL_MULTIPLES = (0, 1, 1.25, 1.5, 2)  # of the least estimate
 
 def nbytes(x: Value) -> int:
     return math.prod(x.shape) * x.dtype.itemsize
-
-
-def tile_lengths(size: int, multiple: int = 1) -> list[int]:
-    """From the whole axis down. Round lengths keep strides in phase, so that the inner tiles share one plan."""
-    lengths, count = {size}, 2
-    while (even := ceil_div(size, count)) >= SHORTEST_TILE:
-        step = multiple if multiple > 1 else min(1 << max(even.bit_length() - 3, 0), 32)
-        lengths.add(min(round_up(even, step), size))
-        count = max(count + 1, count * 5 // 4)
-    return sorted(lengths, reverse=True)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,17 @@
 """The stages whose tiles together give exactly what one run on the whole volume would."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 
 import numpy as np
 
 from voxelith.backends.cpu.driver.linking import Progress
+from voxelith.inference.tiling.compiled import CompiledStage
 from voxelith.inference.tiling.costs import node_cycles
 from voxelith.inference.tiling.network import Network
 from voxelith.inference.tiling.parts import Part
+from voxelith.inference.tiling.specialised import dense_request
 from voxelith.inference.tiling.stage import INPUT, RESULT, Store, TiledArray, TilingStage, WorkerState
 from voxelith.inference.tiling.totals import COMBINING_BYTES, Total
 from voxelith.ir import Graph, Value
@@ -18,7 +19,6 @@ from voxelith.plan.data import memory_of
 from voxelith.runtime.options import CompileOptions
 from voxelith.runtime.plan_cache import Runner
 from voxelith.shapes import TensorType
-from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.boxes import Box, Grid, Index, shape_of, whole
 
 
@@ -29,43 +29,8 @@ def array_name(network: Network, value: Value) -> str:
     return f"{network.order[value.node]}.{value.node.outputs.index(value)}"
 
 
-class _Compiled(TilingStage):
-    @abstractmethod
-    def tile_runner(self, index: Index, threads: int) -> Runner: ...
-
-    def compute(self, index: Index, stores: Mapping[str, Store], worker: WorkerState, progress: Progress) -> None:
-        runner, pool = self.tile_runner(index, worker.threads), worker.pool
-        with pool.arguments(runner.plan.arguments) as buffers:
-            sources = zip(self.sources, self.needs(index), buffers, strict=True)
-            arguments = [stores[name].read(box, buffer) for name, box, buffer in sources]
-            results = runner.start(arguments, pool, progress, worker.timings)
-
-        def write() -> None:
-            for (name, blocks), result in zip(self.results.items(), results(), strict=True):
-                stores[name].write(blocks.box(index), result)
-
-        worker.defer(write)
-
-
-class Whole(_Compiled):
-    """The graph as it is, in one piece."""
-
-    def __init__(self, graph: Graph, constants: Sequence[Array], order: Sequence[int], options: CompileOptions) -> None:
-        (y,), self._graph, self._constants, self._order = graph.outputs, graph, constants, order
-        grid = Grid.regular(y.shape, y.shape)
-        super().__init__(graph.names[y], grid, [INPUT], {RESULT: TiledArray(grid, y.dtype)}, options)
-
-    def needs(self, index: Index) -> list[Box]:
-        return [whole(self._graph.inputs[0].shape)]
-
-    def tile_runner(self, index: Index, threads: int) -> Runner:
-        return self.runner(self._graph, [self._order], self._constants, threads)
-
-
-class Tiles(_Compiled):
+class Tiles(CompiledStage):
     """A part's root, which goes to the array `name` unless that is None, and each tile's shares of its totals."""
-
-    keeps_plans_on_disk = False  # Its shapes follow from the memory that happens to be free.
 
     def __init__(
         self, part: Part, lengths: Sequence[int], name: str | None, order: Sequence[int], options: CompileOptions
@@ -104,7 +69,8 @@ class Tiles(_Compiled):
 
     def tile_runner(self, index: Index, threads: int) -> Runner:
         constants = [self._part.network.constants[x] for x in self._part.constants]
-        return self.runner(self.graph(index), self._orders, constants, threads)
+        request = dense_request(self.plans, self.graph(index), self._orders, constants, self.options_for(threads))
+        return self.plans.runner(request, uses_disk=False)  # Its shapes follow from the memory that happens to be free.
 
     def measure(self, threads: int, thoroughly: bool) -> tuple[int, int]:
         """Working and packed bytes: of the largest tile, or `thoroughly` of those at the borders too."""

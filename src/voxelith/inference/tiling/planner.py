@@ -5,25 +5,16 @@ it. The search starts with every layer stored, which needs the least memory, and
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Sequence
 
-import numpy as np
-
-from voxelith.errors import OutOfMemoryError
 from voxelith.inference.tiling.costs import LIGHT, Estimates, Option, nbytes, node_cycles
-from voxelith.inference.tiling.exact import Combination, Tiles, Whole, array_name
-from voxelith.inference.tiling.network import Network, tileable
+from voxelith.inference.tiling.exact import Combination, Tiles, array_name
+from voxelith.inference.tiling.limits import TilingLimits
+from voxelith.inference.tiling.network import Network
 from voxelith.inference.tiling.parts import Part
 from voxelith.inference.tiling.stage import RESULT, Job, TiledArray, TilingStage, lifetimes
-from voxelith.ir import Graph, Value
+from voxelith.ir import Value
 from voxelith.ops.elementwise import Elementwise
-from voxelith.plan.data import memory_of
-from voxelith.runtime.budget import Budget
-from voxelith.runtime.options import CompileOptions
-from voxelith.runtime.plan_cache import PlanCache
-from voxelith.shapes.dtypes import Array
 
 LEAST_WORKING_BYTES = 32 << 20  # In less, tiles would be nearly all halo.
 _HELD_SHARE = 1 / 3  # of the working memory, for arrays between stages
@@ -31,66 +22,13 @@ _MEMORY_CYCLES, _FILE_CYCLES = 0.5, 1.5  # to move a byte, while the other threa
 _NO_ROOM = 20  # times the price, for what the disk cannot hold. If it still pays, the user should find a larger disk.
 _PROHIBITIVE = 1e6
 _TRIES = 4
-_GROWN_WORKERS = 128  # The size that a cluster which may grow is expected to reach.
 
 _Goal = tuple[Value, str | None]  # a stage's root and the array that it goes to, unless only its totals are wanted
 
 
-@dataclass(frozen=True)
-class TilingLimits:
-    """Where and how a job will run."""
-
-    budget: Budget
-    threads: int
-    options: CompileOptions
-    input_order: tuple[int, ...]  # of its axes in storage
-    scratch_free: float = math.inf
-    input_is_at_hand: bool = False  # A run on all of it needs no copy.
-    result_bytes: int = 0  # if it is gathered in memory
-    result_chunks: Mapping[int, int] = field(default_factory=dict)  # by axis: no two tiles may share one
-    may_hold: bool = True  # arrays between stages, in memory
-    workers: int = 1
-    may_grow: bool = False  # More workers may join while it runs.
-    host_bytes: int | None = None  # If the budget is a GPU's: the main memory for all that stays there.
-    plans: PlanCache | None = None  # that several jobs of one stage share
-
-    def rounds(self, tiles: Any) -> Any:
-        """Return how many tiles the busiest worker can expect to compute, for a number of tiles or an array of them."""
-        rounds = np.ceil(tiles / self.workers)
-        if not self.may_grow:
-            return rounds
-        # A cluster is taken to be as likely to grow as to stay. So a job that is cheap to cut has tiles for latecomers.
-        return (rounds + np.ceil(tiles / max(self.workers, _GROWN_WORKERS))) / 2
-
-    def refusal(self, working: int, advice: str = "") -> OutOfMemoryError:
-        if 2 * self.result_bytes > working + self.budget.taken:
-            advice = "Most of it is the result: pass one on disk as out."
-        return self.budget.refusal(working, advice)
-
-
-def plan_exact(graph: Graph, constants: Sequence[Array], limits: TilingLimits) -> Job:
-    """The graph is specialised. Its inputs are the volume, and then the constants."""
-    budget, whole = limits.budget, Whole(graph, constants, limits.input_order, limits.options)
-    whole.share(limits.plans)
-    memory = memory_of([whole.tile_runner((), limits.threads).plan])
-    whole.peak_bytes = memory.total - limits.input_is_at_hand * memory.arguments
-    whole.work = 1
-    in_one_piece = Job([graph], [whole], least_work=1, peak_bytes=whole.peak_bytes)
-    if whole.peak_bytes <= budget.working and limits.workers == 1 and not limits.may_grow:
-        return in_one_piece
-
-    planner = _Planner(tileable(graph, constants), limits)
-    if planner.working >= LEAST_WORKING_BYTES and (job := planner.job()):
-        return job
-    if whole.peak_bytes <= budget.working:
-        return in_one_piece
-    tiled = planner.least_bytes() + limits.result_bytes
-    raise limits.refusal(min(whole.peak_bytes, tiled))
-
-
-class _Planner:
+class TilePlanner:
     def __init__(self, network: Network, limits: TilingLimits) -> None:
-        self._network, self._setting = network, limits
+        self._network, self._limits = network, limits
         self.working = limits.budget.working - limits.result_bytes
         main = self.working if limits.host_bytes is None else limits.host_bytes
         self._most_held, self._counts_held = main * _HELD_SHARE * limits.may_hold, limits.host_bytes is None
@@ -108,7 +46,7 @@ class _Planner:
         least = LEAST_WORKING_BYTES
         for item in self._parts(self._storable).items():
             tiles = self._tiles(*item, self._estimate(*item).best(0))
-            if 2 * sum(tiles.measure(self._setting.threads, thoroughly=False)) > least:
+            if 2 * sum(tiles.measure(self._limits.threads, thoroughly=False)) > least:
                 tiles = self._leanest(*item, enough=least)
                 least = max(least, tiles.peak_bytes)
             least = max(least, *_peaks(self._combinations(tiles)))
@@ -142,7 +80,7 @@ class _Planner:
 
     def _estimate(self, key: _Goal, part: Part) -> Estimates:
         if (known := (key, frozenset(part.sources))) not in self._estimates:
-            (root, name), limits = key, self._setting
+            (root, name), limits = key, self._limits
             prices = {x: self._price(x) for x in part.sources} | {root: self._price(root) if name else 0}
             if name not in (None, RESULT) and 2 * nbytes(root) > max(limits.scratch_free, self._most_held):
                 prices[root] *= _NO_ROOM
@@ -153,7 +91,7 @@ class _Planner:
         return self._estimates[known]
 
     def _price(self, x: Value) -> float:
-        return self._setting.threads * (_MEMORY_CYCLES if 2 * nbytes(x) <= self._most_held else _FILE_CYCLES)
+        return self._limits.threads * (_MEMORY_CYCLES if 2 * nbytes(x) <= self._most_held else _FILE_CYCLES)
 
     def _job(self, stored: Collection[Value], most_held: float) -> Job | None:
         parts = self._parts(stored)
@@ -171,11 +109,11 @@ class _Planner:
         spans = lifetimes(stages).items()
         scratch = max(sum(sizes.get(name, 0) for name, span in spans if at in span) for at in range(len(stages)))
         least = sum(map(node_cycles, {node for part in parts.values() for node in part.nodes}))
-        return Job([self._network.graph], stages, held, least, peak + self._setting.result_bytes, scratch)
+        return Job([self._network.graph], stages, held, least, peak + self._limits.result_bytes, scratch)
 
     def _fit(self, key: _Goal, part: Part, working: int) -> Tiles | None:
         """Each plan shows by how much the estimates are off, which corrects the next guess."""
-        estimates, threads, limit = self._estimate(key, part), self._setting.threads, float(working)
+        estimates, threads, limit = self._estimate(key, part), self._limits.threads, float(working)
         tried: dict[Option, Tiles] = {}
         while len(tried) < _TRIES and (option := estimates.best(limit)) not in tried:
             tried[option] = tiles = self._tiles(key, part, option)
@@ -198,13 +136,13 @@ class _Planner:
         measured = []
         for option in self._estimate(key, part).small():
             measured.append(tiles := self._tiles(key, part, option))
-            tiles.peak_bytes = sum(tiles.measure(self._setting.threads, thoroughly=True))
+            tiles.peak_bytes = sum(tiles.measure(self._limits.threads, thoroughly=True))
             if tiles.peak_bytes <= enough:
                 break
         return min(measured, key=lambda tiles: tiles.peak_bytes)
 
     def _tiles(self, key: _Goal, part: Part, option: Option) -> Tiles:
-        return Tiles(part, option.lengths, key[1], self._setting.input_order, self._setting.options)
+        return Tiles(part, option.lengths, key[1], self._limits.input_order, self._limits.options)
 
     def _combinations(self, tiles: Tiles) -> list[Combination]:
         return [Combination(self._network, total, tiles) for total in tiles.totals]

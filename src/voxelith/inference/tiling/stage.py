@@ -6,11 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from voxelith.backends.cpu.driver.linking import Progress, Timings
-from voxelith.ir import Graph
-from voxelith.plan.tensor import Tensor
-from voxelith.runtime.compiling import PlanRequest
 from voxelith.runtime.options import CompileOptions
-from voxelith.runtime.plan_cache import PlanCache, Runner
+from voxelith.runtime.plan_cache import PlanCache
 from voxelith.runtime.pool import MemoryPool
 from voxelith.shapes.dtypes import Array, DType
 from voxelith.volumes.arrays.boxes import Box, Grid, Index
@@ -76,7 +73,6 @@ class TilingStage(ABC):
     """`peak_bytes` is what a tile needs, and `work` is in cycles, with what the tiles repeat."""
 
     computes_layers = True
-    keeps_plans_on_disk = True
 
     def __init__(
         self,
@@ -98,17 +94,14 @@ class TilingStage(ABC):
     @abstractmethod
     def compute(self, index: Index, stores: Mapping[str, Store], worker: WorkerState, progress: Progress) -> None: ...
 
-    def runner(
-        self, graph: Graph, orders: Sequence[Sequence[int] | None], constants: Sequence[Array], threads: int
-    ) -> Runner:
-        """Return the runner of a specialised graph. Its inputs are dense arrays in these axis orders, then constants.
-
-        Kernels are compiled when they first run, so a plan that is only asked for its memory costs little.
-        """
+    @property
+    def plans(self) -> PlanCache:
+        """Kernels are compiled when they first run, so a plan that is only asked for its memory costs little."""
         self._plans = PlanCache() if self._plans is None else self._plans
-        options = self.options if self.options.gpu is not None else replace(self.options, threads=threads)
-        request = dense_request(self._plans, graph, orders, constants, options)
-        return self._plans.runner(request, uses_disk=self.keeps_plans_on_disk)
+        return self._plans
+
+    def options_for(self, threads: int) -> CompileOptions:
+        return self.options if self.options.gpu is not None else replace(self.options, threads=threads)
 
     def share(self, plans: PlanCache | None) -> None:
         """Use plans and packed weights that outlive the job."""
@@ -120,18 +113,6 @@ class TilingStage(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_plans": None}  # Machine code does not travel.
-
-
-def dense_request(
-    plans: PlanCache,
-    graph: Graph,
-    orders: Sequence[Sequence[int] | None],
-    constants: Sequence[Array],
-    options: CompileOptions,
-) -> PlanRequest:
-    dense = Tensor.unaligned if options.gpu is None else Tensor.dense
-    arguments = [dense(x.shape, x.dtype, order) for x, order in zip(graph.inputs, orders, strict=False)]
-    return PlanRequest(graph, [*arguments, *map(plans.constant, constants)], options)
 
 
 @dataclass(frozen=True)

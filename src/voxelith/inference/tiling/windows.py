@@ -13,8 +13,8 @@ import numpy as np
 
 from voxelith.backends.cpu.driver.linking import Progress
 from voxelith.errors import OutOfMemoryError
-from voxelith.inference.tiling.costs import tile_lengths
-from voxelith.inference.tiling.planner import TilingLimits
+from voxelith.inference.tiling.limits import TilingLimits, tile_lengths
+from voxelith.inference.tiling.specialised import ArrayType, Specialised
 from voxelith.inference.tiling.stage import (
     INPUT,
     RESULT,
@@ -23,16 +23,12 @@ from voxelith.inference.tiling.stage import (
     TiledArray,
     TilingStage,
     WorkerState,
-    dense_request,
     narrowed,
 )
-from voxelith.ir import Graph, Value
 from voxelith.plan.data import memory_of
-from voxelith.runtime.cpu_runner import CpuRunner
 from voxelith.runtime.options import CompileOptions
-from voxelith.runtime.plan_cache import PlanCache, Runner
+from voxelith.runtime.plan_cache import Runner
 from voxelith.runtime.pool import MemoryPool
-from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, Array, DType
 from voxelith.shapes.rounding import round_up
 from voxelith.system.thread_pool import in_parallel
@@ -43,50 +39,44 @@ CELL_VOXELS = 1 << 15
 _MOST_TILES = 1 << 10  # along one axis. Nor is one under half a window, which would repeat each many times.
 
 
-Model = tuple[Graph, Sequence[Array]]  # specialised for a window; with its constants
-
-
-def scores_dtype(models: Sequence[Model]) -> DType:
-    return FLOAT64 if any(graph.outputs[0].dtype == FLOAT64 for graph, _ in models) else FLOAT32
+def scores_dtype(models: Sequence[Specialised]) -> DType:
+    return FLOAT64 if any(model.output.dtype == FLOAT64 for model in models) else FLOAT32
 
 
 class Blending(TilingStage):
-    """A tile runs every window that touches it. `finish` turns the mean scores into the result."""
+    """A tile runs every window that touches it. `finishing` gives what turns mean scores into the result."""
 
     def __init__(
         self,
-        models: Sequence[Model],
+        models: Sequence[Specialised],
         windows: Windows,
-        finish: Callable[[Value], Value],
+        finishing: Callable[[ArrayType], Specialised],
         shape: Sequence[int],
         limits: TilingLimits,
     ) -> None:
-        self._models, self._windows, self._finish, self.shape = models, windows, finish, tuple(shape)
+        self._models, self._windows, self.shape, self._uses_disk = models, windows, tuple(shape), limits.uses_disk
         self.slides = windows.slides
-        self._classes = models[0][0].outputs[0].shape[1]
+        self._classes = models[0].output.shape[1]
         self._dtype = scores_dtype(models)
         edge = 2 ** (CELL_VOXELS.bit_length() // len(windows.size))
         chunks = (limits.result_chunks.get(axis, 1) for axis in range(2, len(shape)))
         self.cell = tuple(min(n * max(edge // n, 1), size) for n, size in zip(chunks, shape[2:], strict=True))
+        self._finishing = finishing(ArrayType((1, self._classes, *self.cell), self._dtype))
         self.places = [windows.along(axis, size) for axis, size in enumerate(shape[2:])]
         super().__init__("windows", Grid(()), [INPUT], {}, limits.options)
         self.share(limits.plans)
 
     def cut_into(self, lengths: Sequence[int]) -> None:
-        (y,) = self._finishing(self.cell).outputs
+        y = self._finishing.output
         self.tiles = Grid.regular((*y.shape[:2], *self.shape[2:]), (*y.shape[:2], *lengths))
         self.results = {RESULT: TiledArray(self.tiles, y.dtype)}
 
-    def _finishing(self, cell: Sequence[int]) -> Graph:
-        scores = Value(None, TensorType((1, self._classes, *cell), self._dtype))
-        return Graph([self._finish(scores)], [scores])
-
     def runners(self, threads: int) -> list[Runner]:
-        return [self.runner(graph, [None], constants, threads) for graph, constants in self._models]
+        return [model.runner(self.plans, None, self.options_for(threads), self._uses_disk) for model in self._models]
 
     def fixed_bytes(self, threads: int) -> int:
         """All but the cells: the networks; a window as it was read; its weights; and a cell's temporaries."""
-        x, itemsize = self._models[0][0].inputs[0], self._dtype.itemsize
+        x, itemsize = self._models[0].input, self._dtype.itemsize
         own = 8 * math.prod(x.shape) + 8 * math.prod(x.shape[2:]) + 3 * self._classes * math.prod(self.cell) * itemsize
         return memory_of((runner.plan for runner in self.runners(threads)), overlaps=True).total + own
 
@@ -109,7 +99,8 @@ class Blending(TilingStage):
         axes = [self.touching(axis, cells) for axis, cells in enumerate(tile)]
         count, weights, result = math.prod(map(len, axes)), self._windows.weights(), stores[RESULT]
         sums: dict[Box, Array] = {}  # the classes' weighted scores, and then the weight
-        finishing = PlanCache()
+        # The sums are in main memory, so the CPU finishes them.
+        finishing = self._finishing.runner(self.plans, None, CompileOptions(threads=1), self._uses_disk)
 
         def blend(window: Box, cells: Sequence[Box], scores: Callable[[], Array], is_last: bool) -> None:
             in_parallel(partial(_add, sums, iter(cells), window, scores(), weights), worker.threads)
@@ -144,11 +135,12 @@ class Blending(TilingStage):
             worker.defer(partial(blend, scores, number + 1 == len(runs)))
             del scores  # Its memory serves the next run.
 
-    def _reduce(self, sums: Array, finishing: PlanCache) -> Array:
-        on_cpu = CompileOptions(threads=1)  # The sums are in main memory.
-        runner = finishing.runner(dense_request(finishing, self._finishing(sums.shape[1:]), [None], [], on_cpu))
-        assert isinstance(runner, CpuRunner)
-        return runner.start([(sums[:-1] / sums[-1])[None]], MemoryPool())()[0]
+    def _reduce(self, sums: Array, finishing: Runner) -> Array:
+        """A cell at the border is filled up with zeros, so that one plan serves every cell of every volume."""
+        means, own = np.zeros(*self._finishing.input), slices(whole(sums[:-1].shape))
+        np.divide(sums[:-1], sums[-1], out=means[0][own])
+        (result,) = finishing.start([means], MemoryPool())()
+        return result[slices(whole((*result.shape[:2], *sums.shape[1:])))]
 
 
 def _turned_back(results: Callable[[], list[Array]], axes: tuple[int, ...]) -> Array:
@@ -166,7 +158,7 @@ def _add(sums: Mapping[Box, Array], cells: Iterator[Box], window: Box, scores: A
         total[-1] += weight
 
 
-def plan_windows(stage: Blending, graphs: Sequence[Graph], limits: TilingLimits) -> Job:
+def plan_windows(stage: Blending, limits: TilingLimits) -> Job:
     """With the tiles that repeat the fewest windows."""
     fixed, options = stage.fixed_bytes(limits.threads) + limits.result_bytes, []
     for axes in product(*(list(_options(stage, axis)) for axis in range(len(stage.cell)))):
@@ -186,7 +178,7 @@ def plan_windows(stage: Blending, graphs: Sequence[Graph], limits: TilingLimits)
         raise limits.refusal(min(option[2] for option in options), advice)
     *_, stage.peak_bytes, stage.work, lengths = min(fitting)
     stage.cut_into(lengths)
-    return Job(graphs, [stage], least_work=math.prod(map(len, stage.places)), peak_bytes=stage.peak_bytes)
+    return Job([], [stage], least_work=math.prod(map(len, stage.places)), peak_bytes=stage.peak_bytes)
 
 
 def _options(stage: Blending, axis: int) -> Iterator[tuple[int, int, int, int, int]]:

@@ -1,0 +1,92 @@
+"""A network for inputs of one shape. Its graph is built only if an earlier process has not left its plan on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from voxelith.plan.lazy import Lazy
+from voxelith.plan.tensor import Tensor
+from voxelith.runtime.options import CompileOptions
+from voxelith.runtime.plan_cache import PlanCache, Runner
+from voxelith.runtime.remembering import remembered
+from voxelith.shapes.dtypes import UINT64, Array, DType
+
+if TYPE_CHECKING:
+    from voxelith.ir import Graph
+    from voxelith.runtime.compiling import PlanRequest
+
+# A specialised graph with one output, and its constants, which are its inputs after the first.
+Built: TypeAlias = "tuple[Graph, Sequence[Array]]"
+
+
+class ArrayType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Specialised:
+    """`name` says all that the graph and its constants depend on. It is None if that cannot be said."""
+
+    name: str | None
+    built: Lazy[Built]
+    input: ArrayType
+    output: ArrayType
+    last_layer: str
+    weight_bytes: int
+
+    @staticmethod
+    def named(name: str | None, build: Callable[[], Built]) -> Specialised:
+        built = Lazy(build)
+        is_random, *facts = remembered(name and f"outline of {name}", lambda: _outline(*built.get()))
+        return Specialised(None if is_random else name, built, *facts)
+
+    @staticmethod
+    def of(graph: Graph, constants: Sequence[Array]) -> Specialised:
+        return Specialised.named(None, lambda: (graph, constants))
+
+    def changed(self, description: str, change: Callable[[Graph], Graph]) -> Specialised:
+        """Return it with its graph changed in the way that the description says in full."""
+        built = self.built
+        return Specialised.named(
+            self.name and f"{self.name}, {description}", lambda: (change(built.get()[0]), built.get()[1])
+        )
+
+    def runner(self, plans: PlanCache, order: Sequence[int] | None, options: CompileOptions, uses_disk: bool) -> Runner:
+        """Return its runner for a dense input whose axes lie in this order."""
+
+        def request() -> PlanRequest:
+            graph, constants = self.built.get()
+            return dense_request(plans, graph, [order], constants, options)
+
+        if self.name and uses_disk:
+            return plans.named_runner(f"{self.name}, with axes {order}", options, request)
+        return plans.runner(request(), uses_disk=uses_disk)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Specialised.of, self.built.get()  # Another machine may not have the model's file.
+
+
+def _outline(graph: Graph, constants: Sequence[Array]) -> tuple[Any, ...]:
+    """Return whether the graph has a key for dropout, which differs from run to run, and its other facts."""
+    x, (y,) = graph.inputs[0], graph.outputs
+    is_random = any(array.dtype == UINT64 and not array.shape for array in constants)
+    types = ArrayType(x.shape, x.dtype), ArrayType(y.shape, y.dtype)
+    return is_random, *types, graph.names[y], sum(array.nbytes for array in constants)
+
+
+def dense_request(
+    plans: PlanCache,
+    graph: Graph,
+    orders: Sequence[Sequence[int] | None],
+    constants: Sequence[Array],
+    options: CompileOptions,
+) -> PlanRequest:
+    """Return the request for a graph whose inputs are dense arrays with their axes in these orders, then constants."""
+    from voxelith.runtime.compiling import PlanRequest
+
+    dense = Tensor.unaligned if options.gpu is None else Tensor.dense
+    arguments = [dense(x.shape, x.dtype, order) for x, order in zip(graph.inputs, orders, strict=False)]
+    return PlanRequest(graph, [*arguments, *map(plans.constant, constants)], options)

@@ -1,0 +1,28 @@
+"""Plans a network's exact result: in one piece where that fits, and otherwise in tiles."""
+
+from voxelith.inference.tiling.compiled import Whole
+from voxelith.inference.tiling.limits import TilingLimits
+from voxelith.inference.tiling.specialised import Specialised
+from voxelith.inference.tiling.stage import Job
+from voxelith.plan.data import memory_of
+
+
+def plan_exact(network: Specialised, limits: TilingLimits) -> Job:
+    budget, whole = limits.budget, Whole(network, limits)
+    memory = memory_of([whole.tile_runner((), limits.threads).plan])
+    whole.peak_bytes, whole.work = memory.total - limits.input_is_at_hand * memory.arguments, 1
+    in_one_piece = Job([], [whole], least_work=1, peak_bytes=whole.peak_bytes)
+    if whole.peak_bytes <= budget.working and limits.workers == 1 and not limits.may_grow:
+        return in_one_piece
+
+    # These need the graph and the compiler, which a run in one piece may do without.
+    from voxelith.inference.tiling.network import tileable
+    from voxelith.inference.tiling.planner import LEAST_WORKING_BYTES, TilePlanner
+
+    whole.release()
+    planner = TilePlanner(tileable(*network.built.get()), limits)
+    if planner.working >= LEAST_WORKING_BYTES and (job := planner.job()):
+        return job
+    if whole.peak_bytes <= budget.working:
+        return in_one_piece
+    raise limits.refusal(min(whole.peak_bytes, planner.least_bytes() + limits.result_bytes))
