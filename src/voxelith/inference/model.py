@@ -9,9 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from blake3 import blake3
+
 from voxelith.arguments import AnyPath, flag
 from voxelith.errors import ModelError
-from voxelith.inference.digests import digest_file
 from voxelith.runtime.remembering import remembered
 
 if TYPE_CHECKING:
@@ -62,6 +63,11 @@ class Model:
         """A pipe can be read only once, and `load` explains whatever else cannot be read."""
         with suppress(OSError, ValueError):
             if all(file.is_file() for file in self._files):
-                digests = [digest_file(file).hexdigest() for file in self._files]
-                return hashlib.sha256(f"{digests} {self._any_size}".encode()).hexdigest()
+                digests = [_digest_file(file) for file in self._files]
+                return blake3(f"{digests} {self._any_size}".encode()).hexdigest()
         return None
+
+
+def _digest_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[arg-type]

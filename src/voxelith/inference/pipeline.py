@@ -198,14 +198,13 @@ class Pipeline:
         self, sources: Sequence[Path], destination: Path, preview: Path | None, report: Report | None
     ) -> dict[str, Any]:
         """Write a case's result and preview, whose locks the caller holds. Return its figures if there is a report."""
-        # nibabel and Pillow are slow to import, and most programs that use Voxelith need neither.
-        from voxelith.volumes.preview import check_preview_writable, write_preview
-
         is_all_zarr = all(map(is_zarr, sources)) and is_zarr_name(destination)
         if self._is_spread and not is_all_zarr:
             raise ArgumentError("Workers read and write a piece each, so the input and the output must both be Zarr.")
         format_ = output_format(destination, self.gives_labels)
         if preview is not None:
+            from voxelith.volumes.preview import check_preview_writable, write_preview  # Pillow is slow to import.
+
             check_preview_writable(preview)
         check_absent(*(kept := [] if self.overwrite else [destination, preview]))
 

@@ -1,12 +1,12 @@
 """The one way from a graph to a plan: for inference, gradients, tiles and the PyTorch bridge, on the CPU and a GPU."""
 
-import hashlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from blake3 import blake3
 
 from voxelith import passes
 from voxelith.backends.cpu import jit
@@ -54,7 +54,7 @@ class PlanRequest:
         if len(self.graph.nodes) < _LEAST_STORED_NODES:
             return None
         layers = [node.name for node in self.graph.nodes]
-        digest = hashlib.sha256(ascii((spelled(self._structure()), layers)).encode())
+        digest = blake3(ascii((spelled(self._structure()), layers)).encode())
         constants = [x for x in self.inputs if x.is_constant]
         digest.update(b"".join(map_in_parallel(_digest, constants, self.options.threads)))
         return digest.hexdigest()
@@ -66,7 +66,7 @@ class PlanRequest:
 
 def _digest(constant: Tensor) -> bytes:
     if constant not in _digests:
-        _digests[constant] = hashlib.sha256(constant.within().ravel().view(np.uint8).data).digest()
+        _digests[constant] = blake3(constant.within().ravel().view(np.uint8).data).digest()
     return _digests[constant]
 
 

@@ -20,9 +20,11 @@ _NOTHING = np.empty(0)
 class CpuRunner:
     """Its first run links the plan, and then tells `on_linked`. Any number of threads may run it at once."""
 
-    def __init__(self, plan: Plan, target: Target, on_linked: Callable[[Plan], None] | None = None) -> None:
+    def __init__(
+        self, plan: Plan, target: Target, on_linked: Callable[[Plan], None] | None = None, is_frugal: bool = False
+    ) -> None:
         def link() -> LinkedPlan:
-            linked = LinkedPlan(plan, target)
+            linked = LinkedPlan(plan, target, is_frugal)
             if on_linked:
                 on_linked(plan)
             return linked

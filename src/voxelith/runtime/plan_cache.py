@@ -47,11 +47,14 @@ class PlanCache:
     def find(self, key: Hashable) -> Runner | None:
         return self._runners.get(key)
 
-    def runner(self, request: PlanRequest, key: Hashable = None, uses_disk: bool = True) -> Runner:
-        """Return the runner of a request's plan. A caller that has a quicker `key` can `find` it under that."""
+    def runner(self, request: PlanRequest, key: Hashable = None, is_frugal: bool = False) -> Runner:
+        """Return the runner of a request's plan. A caller that has a quicker `key` can `find` it under that.
+
+        A frugal one is for a run within a memory budget. It takes no memory until it runs, so it does not come from the
+        disk, which would map its weights at once.
+        """
         key = request.key() if key is None else key
-        name = request.name if uses_disk else lambda: None
-        return self.find(key) or self._add(key, request.options, name, lambda: request)
+        return self.find(key) or self._add(key, request.options, None if is_frugal else request.name, lambda: request)
 
     def named_runner(self, name: str, options: CompileOptions, request: Callable[[], PlanRequest]) -> Runner:
         """Return the runner of a plan whose name says all that it depends on, but for the options.
@@ -64,14 +67,14 @@ class PlanCache:
         self,
         key: Hashable,
         options: CompileOptions,
-        name: Callable[[], str | None],
+        name: Callable[[], str | None] | None,
         request: Callable[[], PlanRequest],
     ) -> Runner:
         compile_it = partial(_compile, request, self._shared)
         if options.gpu is not None:
             runner: Runner = GpuRunner(compile_it(), open_gpu(options.gpu))
-        elif (own := name()) is None:
-            runner = CpuRunner(compile_it(), jit.host_target())
+        elif name is None or (own := name()) is None:
+            runner = CpuRunner(compile_it(), jit.host_target(), is_frugal=name is None)
         else:
             whole_name = f"{own} {options} {jit.settings(target := jit.host_target())}"
             if plan := load_plan(whole_name, compile_it):

@@ -1,17 +1,18 @@
 """Kernels, plans and their constants on disk. Whatever goes wrong here costs only the time to make them again.
 
-Every entry is checked against a SHA-256 before it is used, since LLVM kills the process on a damaged object, and a
-damaged weight gives a wrong number. A cache's entries are spread over folders that each have a share of its bound, so
+Every entry is checked against a checksum before it is used, since LLVM kills the process on a damaged object, and a
+damaged weight gives a wrong number. The checksum is BLAKE3, which takes gigabytes a second where SHA-256 may take
+seconds for one network. A cache's entries are spread over folders that each have a share of its bound, so
 a write lists few files and needs no lock.
 """
 
-import hashlib
 import mmap
 import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from blake3 import blake3
 from platformdirs import user_cache_dir
 
 from voxelith.system.files import write_whole
@@ -19,7 +20,7 @@ from voxelith.version import __version__
 
 
 def _digest_source() -> str:
-    digest = hashlib.sha256(__version__.encode())
+    digest = blake3(__version__.encode())
     for folder, _, names in sorted(os.walk(Path(__file__).parents[1])):
         for name in sorted(name for name in names if name.endswith(".py")):
             with open(f"{folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 - pathlib doubles the time.
@@ -89,7 +90,7 @@ class KeyedCache(_Cache):
 
 
 def _checksum(key: str, content: bytes) -> bytes:
-    return hashlib.sha256(f"{SOURCE_DIGEST} {key!r}".encode(errors="backslashreplace") + content).digest()
+    return blake3(f"{SOURCE_DIGEST} {key!r}".encode(errors="backslashreplace") + content).digest()
 
 
 class ContentCache(_Cache):
@@ -99,7 +100,7 @@ class ContentCache(_Cache):
         """Return the content's checksum, which may be known already, or None if it cannot be kept."""
         if len(content) > self.most_bytes // self.folders:
             return None
-        path = self._place(checksum := checksum or hashlib.sha256(content).hexdigest())
+        path = self._place(checksum := checksum or blake3(content).hexdigest())
         try:
             if not path.is_file() or path.stat().st_size != len(content):
                 self._put(path, content)
@@ -112,7 +113,7 @@ class ContentCache(_Cache):
         """Return the content, read-only, or None if it is missing. A damaged entry is removed."""
         with suppress(OSError, ValueError), (path := self._place(checksum)).open("rb") as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            if hashlib.sha256(content).hexdigest() == checksum:
+            if blake3(content).hexdigest() == checksum:
                 _mark_used(path)
                 return content
             content.close()

@@ -8,8 +8,6 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from threading import Event, Thread
 
-from rich.console import Console
-
 from voxelith.system.files import remove_temporaries
 
 _GRACE_SECONDS = 1.0
@@ -41,6 +39,7 @@ def _watch(signals: socket.socket, endings: Collection[int], unwound: Event) -> 
             if received[0] in endings and not unwound.wait(_GRACE_SECONDS):
                 try:
                     remove_temporaries()
-                    Console(stderr=True).show_cursor()  # A progress bar hides it.
+                    if rich := sys.modules.get("rich.console"):  # A progress bar has hidden the cursor.
+                        rich.Console(stderr=True).show_cursor()
                 finally:
                     os._exit(128 + received[0])

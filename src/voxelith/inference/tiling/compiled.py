@@ -35,7 +35,7 @@ class Whole(CompiledStage):
     """The network as it is, in one piece."""
 
     def __init__(self, network: Specialised, limits: TilingLimits) -> None:
-        self._network, self._order, self._uses_disk = network, limits.input_order, limits.uses_disk
+        self._network, self._order, self._is_frugal = network, limits.input_order, limits.is_frugal
         grid = Grid.regular(network.output.shape, network.output.shape)
         super().__init__(
             network.last_layer, grid, [INPUT], {RESULT: TiledArray(grid, network.output.dtype)}, limits.options
@@ -46,4 +46,4 @@ class Whole(CompiledStage):
         return [whole(self._network.input.shape)]
 
     def tile_runner(self, index: Index, threads: int) -> Runner:
-        return self._network.runner(self.plans, self._order, self.options_for(threads), self._uses_disk)
+        return self._network.runner(self.plans, self._order, self.options_for(threads), self._is_frugal)

@@ -70,7 +70,7 @@ class Tiles(CompiledStage):
     def tile_runner(self, index: Index, threads: int) -> Runner:
         constants = [self._part.network.constants[x] for x in self._part.constants]
         request = dense_request(self.plans, self.graph(index), self._orders, constants, self.options_for(threads))
-        return self.plans.runner(request, uses_disk=False)  # Its shapes follow from the memory that happens to be free.
+        return self.plans.runner(request, is_frugal=True)
 
     def measure(self, threads: int, thoroughly: bool) -> tuple[int, int]:
         """Working and packed bytes: of the largest tile, or `thoroughly` of those at the borders too."""

@@ -36,9 +36,9 @@ class TilingLimits:
     plans: PlanCache | None = None  # that several jobs of one stage share
 
     @property
-    def uses_disk(self) -> bool:
-        """Whether plans may come from the disk. Reading one maps its weights before it is known to fit a budget."""
-        return not self.budget.is_given
+    def is_frugal(self) -> bool:
+        """Whether plans must take no memory beyond their own account. The default budget leaves room for more."""
+        return self.budget.is_given
 
     def rounds(self, tiles: Any) -> Any:
         """Return how many tiles the busiest worker can expect to compute, for a number of tiles or an array of them."""

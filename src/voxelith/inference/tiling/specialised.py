@@ -54,16 +54,16 @@ class Specialised:
             self.name and f"{self.name}, {description}", lambda: (change(built.get()[0]), built.get()[1])
         )
 
-    def runner(self, plans: PlanCache, order: Sequence[int] | None, options: CompileOptions, uses_disk: bool) -> Runner:
+    def runner(self, plans: PlanCache, order: Sequence[int] | None, options: CompileOptions, is_frugal: bool) -> Runner:
         """Return its runner for a dense input whose axes lie in this order."""
 
         def request() -> PlanRequest:
             graph, constants = self.built.get()
             return dense_request(plans, graph, [order], constants, options)
 
-        if self.name and uses_disk:
+        if self.name and not is_frugal:
             return plans.named_runner(f"{self.name}, with axes {order}", options, request)
-        return plans.runner(request(), uses_disk=uses_disk)
+        return plans.runner(request(), is_frugal=is_frugal)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Specialised.of, self.built.get()  # Another machine may not have the model's file.

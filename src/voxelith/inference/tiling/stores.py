@@ -10,7 +10,6 @@ import numpy as np
 
 from voxelith.errors import OutputError, VolumeError
 from voxelith.inference.tiling.stage import Store, TiledArray
-from voxelith.ops.window import trailing
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import Array, DType, is_float
 from voxelith.system.files import predates_boot, write_whole
@@ -123,7 +122,7 @@ class _Tiled(Store):
         for index in self.grid.touching(box):
             tile = self.grid.box(index)
             part = common(box, tile)
-            _read_converted(self.tile(index), within(part, tile), into[trailing(slices(part, box))])
+            _read_converted(self.tile(index), within(part, tile), into[(*slices(part, box), ...)])
         return into
 
 

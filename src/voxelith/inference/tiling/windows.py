@@ -54,7 +54,7 @@ class Blending(TilingStage):
         shape: Sequence[int],
         limits: TilingLimits,
     ) -> None:
-        self._models, self._windows, self.shape, self._uses_disk = models, windows, tuple(shape), limits.uses_disk
+        self._models, self._windows, self.shape, self._is_frugal = models, windows, tuple(shape), limits.is_frugal
         self.slides = windows.slides
         self._classes = models[0].output.shape[1]
         self._dtype = scores_dtype(models)
@@ -72,7 +72,7 @@ class Blending(TilingStage):
         self.results = {RESULT: TiledArray(self.tiles, y.dtype)}
 
     def runners(self, threads: int) -> list[Runner]:
-        return [model.runner(self.plans, None, self.options_for(threads), self._uses_disk) for model in self._models]
+        return [model.runner(self.plans, None, self.options_for(threads), self._is_frugal) for model in self._models]
 
     def fixed_bytes(self, threads: int) -> int:
         """All but the cells: the networks; a window as it was read; its weights; and a cell's temporaries."""
@@ -100,7 +100,7 @@ class Blending(TilingStage):
         count, weights, result = math.prod(map(len, axes)), self._windows.weights(), stores[RESULT]
         sums: dict[Box, Array] = {}  # the classes' weighted scores, and then the weight
         # The sums are in main memory, so the CPU finishes them.
-        finishing = self._finishing.runner(self.plans, None, CompileOptions(threads=1), self._uses_disk)
+        finishing = self._finishing.runner(self.plans, None, CompileOptions(threads=1), self._is_frugal)
 
         def blend(window: Box, cells: Sequence[Box], scores: Callable[[], Array], is_last: bool) -> None:
             in_parallel(partial(_add, sums, iter(cells), window, scores(), weights), worker.threads)

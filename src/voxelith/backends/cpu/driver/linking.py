@@ -30,6 +30,7 @@ WAKING_CYCLES = 100_000  # One that has yet to be woken pays for itself in a run
 _LONG_CYCLES = 200_000_000  # Beside so many for each thread, handing all the work to other threads costs nothing.
 _SPINS = 4000  # These take about as long as it would to sleep and be woken.
 _COMPILER_BYTES = 48 << 20  # what LLVM takes for a large kernel
+_MOST_COMPILERS = 8  # More would wait for the GIL, under which their kernels are generated.
 _PAST_ALL_TASKS = 1 << 62
 
 
@@ -50,10 +51,11 @@ def _driver(target: Target) -> Any:
 class LinkedPlan:
     """A plan that is ready to run. Making one compiles its kernels and packs its weights, but for those of repairs.
 
+    If it `is_frugal`, that takes no more memory than a run does.
     A run supplies the base addresses: those of the arguments, and then those of the regions.
     """
 
-    def __init__(self, plan: Plan, target: Target) -> None:
+    def __init__(self, plan: Plan, target: Target, is_frugal: bool = False) -> None:
         self.plan, self._target, self._driver = plan, target, _driver(target)
         useful = max((threads_that_pay(launch, plan.threads) for launch in plan.launches), default=1)
         self.threads = max(min(useful, int(plan.cycles / WAKING_CYCLES)), 1)
@@ -62,8 +64,9 @@ class LinkedPlan:
         self._make_table()
         usual = [index for index, launch in enumerate(plan.launches) if not launch.is_repair]
         missing = [plan.kernels[number].code for number in dict.fromkeys(plan.launches[i].kernel for i in usual)]
-        # No tensor is resident yet, so the compilers may use the memory that the tensors will.
-        compilers = min(plan.threads, usable_cpus(), 1 + sum(plan.region_bytes) // _COMPILER_BYTES)
+        compilers = min(plan.threads, usable_cpus(), _MOST_COMPILERS)
+        if is_frugal:  # No tensor is resident yet, so the compilers may use the memory that the tensors will.
+            compilers = min(compilers, 1 + sum(plan.region_bytes) // _COMPILER_BYTES)
         jit.compile_together([code.get for code in missing if not code.is_made], compilers)
         for index in usual:  # This compiles whatever is still missing.
             self._link(index)
