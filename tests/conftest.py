@@ -9,12 +9,9 @@ from voxelith.backends.cpu.jit import runnable_targets
 from voxelith.backends.cpu.targets import TARGETS, Target
 from voxelith.functional import calling
 from voxelith.functional.calling import forget_traces
-from voxelith.inference import execution, pipeline
-from voxelith.inference.tiling import costs, planner
 from voxelith.passes import verification
-from voxelith.plan import data
-from voxelith.runtime import budget, cpu_runner
-from voxelith.system import limits, memory
+from voxelith.runtime import cpu_runner
+from voxelith.system import memory
 
 CORPUS = Path(os.environ.get("VOXELITH_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
 os.environ.setdefault(verification.VARIABLE, "1")
@@ -90,17 +87,9 @@ def guarded_memory(monkeypatch):
 
 
 @pytest.fixture
-def bare_budgets(monkeypatch):
-    """A budget counts only the work's own arrays, so that tiny volumes are tiled as large ones are."""
-    monkeypatch.setattr(limits, "resident_bytes", lambda: 0)
-    monkeypatch.setattr(budget, "RESERVED_BYTES", 0)
-    monkeypatch.setattr(budget, "_JITTER_BYTES", 0)
-    monkeypatch.setattr(data.Memory, "total", property(lambda self: sum(self) - self.scratch))
-    monkeypatch.setattr(pipeline, "highest_resident_bytes", lambda: 0)
-    monkeypatch.setattr(planner, "LEAST_WORKING_BYTES", 0)
-    monkeypatch.setattr(costs, "_NODE_CYCLES", 100)
-    monkeypatch.setattr(execution, "piece_bytes", lambda *_, **__: 0)
-    monkeypatch.setattr(execution, "release_heap", lambda: None)
+def two_threads(monkeypatch):
+    """Each thread has scratch memory, so a budget that is written as a number suits only so many."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(
 
 PEAK = """
 import atexit
-from voxelith.runtime.budget import highest_resident_bytes
+from voxelith.system.limits import highest_resident_bytes
 atexit.register(lambda: print(highest_resident_bytes()))
 """
 

@@ -11,7 +11,7 @@ import voxelith as vx
 from tests.support.helpers import normal, small_network
 from tests.support.scans import load, save_dicom, save_itk, save_nifti, voxelith
 from tests.support.small_networks import dilated
-from voxelith.runtime.options import CompileOptions
+from voxelith.runtime import compiling
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -59,8 +59,9 @@ def test_a_bad_file_stops_no_other_and_the_batch_continues(scans):
 @pytest.mark.parametrize("window", [None, 4])
 def test_the_network_is_planned_once(monkeypatch, window):
     save_nifti("in/a.1.nii.gz", np.ones((6, 7, 8 + bool(window)), "i2"))
-    plans, plan, counts = [], CompileOptions.plan, []
-    monkeypatch.setattr(CompileOptions, "plan", lambda *a, **k: plans.append(a[1]) or plan(*a, **k))
+    plans, plan, counts = [], compiling.compile_plan, []
+    monkeypatch.setattr(compiling, "compile_plan", lambda *a: plans.append(a[0].graph) or plan(*a))
+    monkeypatch.setenv("VOXELITH_CACHE_DIR", str(Path("cache").absolute()))
 
     def count(case):
         counts.append(sum(any("conv" in node.op.name for node in graph.nodes) for graph in plans))

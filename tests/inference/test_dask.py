@@ -17,12 +17,14 @@ import zarr
 from typer.testing import CliRunner
 
 import voxelith as vx
-from tests.support.helpers import normal, relative_error
+from tests.support.helpers import normal, relative_error, work_budget
 from tests.support.small_networks import dilated, unet
 from voxelith.cli import app
 from voxelith.inference.execution import Execution
 from voxelith.inference.tiling import cluster as tiling_cluster
 from voxelith.runtime.cpu_runner import CpuRunner
+
+pytestmark = pytest.mark.usefixtures("two_threads")
 
 
 @pytest.fixture
@@ -32,7 +34,6 @@ def client():
         yield client
 
 
-@pytest.mark.usefixtures("bare_budgets")
 @pytest.mark.parametrize(
     ("network", "options"),
     [(dilated, {}), (lambda rng: unet(rng, norm=True), {}), (dilated, {"window": 16, "mirror": [0]})],
@@ -41,24 +42,22 @@ def client():
 def test_a_dask_array_gives_a_lazy_one(rng, network, options, output):
     graph, data, read = network(rng), normal(rng, 24, 40, 72), []
     volume = da.from_array(data, ((5, 0, 19), 16, 30)).map_blocks(lambda x: read.append(1) or x, meta=data[:0, :0, :0])
-    lazy = vx.predict(graph, volume, output, memory="1.7MB", **options)
+    lazy = vx.predict(graph, volume, output, memory=work_budget("1.7MB"), **options)
     want = vx.predict(graph, data, output, **options)
     assert isinstance(lazy, da.Array) and (lazy.shape, lazy.dtype) == (want.shape, want.dtype)
     assert lazy.npartitions > 1 and not read
     np.testing.assert_allclose(lazy.compute(), want, atol=1e-4)
 
 
-@pytest.mark.usefixtures("bare_budgets")
 def test_a_corner_reads_only_its_own_chunks_and_the_weights_as_they_were(rng):
     graph, data, read = dilated(rng), normal(rng, 1, 64, 64, 64), []
     volume = da.from_array(data, 16).map_blocks(lambda x: read.append(1) or x, meta=data[:0, :0, :0, :0])
-    lazy, want = vx.predict(graph, volume, memory="1MB"), vx.predict(graph, data)
+    lazy, want = vx.predict(graph, volume, memory=work_budget("1MB")), vx.predict(graph, data)
     for array in graph.parameters.values():
         array[...] = 0
     assert relative_error(lazy[:, :4, :4, :4].compute(), want[:, :4, :4, :4]) < 1e-5 and len(read) < 64 / 3
 
 
-@pytest.mark.usefixtures("bare_budgets")
 def test_dasks_threads_do_not_multiply_ours(rng, monkeypatch):
     alone, run = threading.Lock(), CpuRunner.start
 
@@ -70,7 +69,7 @@ def test_dasks_threads_do_not_multiply_ours(rng, monkeypatch):
             alone.release()
 
     monkeypatch.setattr(CpuRunner, "start", exclusive)
-    lazy = vx.predict(dilated(rng), da.ones((40, 40, 40), chunks=10), memory="1MB")
+    lazy = vx.predict(dilated(rng), da.ones((40, 40, 40), chunks=10), memory=work_budget("1MB"))
     assert lazy.npartitions > 2 and lazy.compute(scheduler="threads", num_workers=4).shape == (3, 40, 40, 40)
 
 
@@ -212,7 +211,7 @@ def test_a_job_that_fits_one_worker_is_cut_for_those_that_may_join(rng, monkeypa
     plans, volume = [], np.broadcast_to(np.float32(0), (384, 384, 384))
     monkeypatch.setattr(Execution, "run", lambda *_: None)
     for may_grow in (False, True):
-        with patch.object(Execution, "setting", partialmethod(Execution.setting, may_grow=may_grow)):
+        with patch.object(Execution, "limits", partialmethod(Execution.limits, may_grow=may_grow)):
             out = zarr.zeros((3, *volume.shape), dtype="float32")
             vx.predict(dilated(rng), volume, out=out, memory="64GB", on_plan=plans.append, **options)
     assert plans[0].stages[0].tiles == 1 and plans[1].stages[0].tiles >= 8 and plans[1].work < 1.3

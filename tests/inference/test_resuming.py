@@ -18,12 +18,14 @@ import zarr
 from typer.testing import CliRunner
 
 import voxelith as vx
-from tests.support.helpers import normal, relative_error
+from tests.support.helpers import normal, relative_error, work_budget
 from tests.support.small_networks import dilated, unet
 from voxelith.cli import app
 from voxelith.volumes.formats import zarr_arrays
 
-SMALL = {"memory": "700kB", "scratch": "scratch"}
+pytestmark = pytest.mark.usefixtures("two_threads")
+
+SMALL = {"memory": work_budget("1.2MB"), "scratch": "scratch"}
 
 
 @pytest.fixture(autouse=True)
@@ -47,9 +49,9 @@ def leftovers():
     return [*Path().glob("*.partial"), *Path("scratch").iterdir()]
 
 
-@pytest.mark.usefixtures("bare_budgets")
 @pytest.mark.parametrize(
-    ("model", "options"), [("plain.onnx", {}), ("normed.onnx", {}), ("plain.onnx", {"window": 12, "memory": "5MB"})]
+    ("model", "options"),
+    [("plain.onnx", {}), ("normed.onnx", {}), ("plain.onnx", {"window": 12, "memory": work_budget("5MB")})],
 )
 def test_it_continues_where_it_stopped(data, model, options):
     first, second = vx.Profile(), vx.Profile()
@@ -61,19 +63,17 @@ def test_it_continues_where_it_stopped(data, model, options):
     vx.predict_file(model, "in.zarr", "out.zarr", profile=second, **SMALL | options)
     assert np.array_equal(zarr.open("out.zarr")[...], zarr.open("straight.zarr")[...]) and not leftovers()
     assert relative_error(zarr.open("out.zarr")[...], vx.predict(vx.load(model), data, **options)) < 1e-5
-    assert len(second._steps) < 0.7 * len(first._steps)
+    assert len(second._timings) < 0.7 * len(first._timings)
 
 
-@pytest.mark.usefixtures("bare_budgets")
 @pytest.mark.parametrize("model", ["plain.onnx", "normed.onnx"])
-@pytest.mark.parametrize("memory", ["400kB", "1GB"])
+@pytest.mark.parametrize("memory", ["1.05MB", "1GB"])
 def test_it_continues_with_another_budget(data, model, memory):
     stop_halfway(model)
-    vx.predict_file(model, "in.zarr", "out.zarr", **SMALL | {"memory": memory})
+    vx.predict_file(model, "in.zarr", "out.zarr", **SMALL | {"memory": work_budget(memory)})
     assert relative_error(zarr.open("out.zarr")[...], vx.predict(vx.load(model), data)) < 1e-5 and not leftovers()
 
 
-@pytest.mark.usefixtures("bare_budgets")
 def test_files_that_were_lost_meanwhile_are_made_again(data):
     stop_halfway("normed.onnx")
     for number, file in enumerate(sorted(Path("scratch").glob("*/*/tile*"))[::3]):
@@ -82,7 +82,6 @@ def test_files_that_were_lost_meanwhile_are_made_again(data):
     assert relative_error(zarr.open("out.zarr")[...], vx.predict(vx.load("normed.onnx"), data)) < 1e-5
 
 
-@pytest.mark.usefixtures("bare_budgets")
 @pytest.mark.parametrize(
     ("model", "files"),
     [
@@ -107,7 +106,6 @@ def test_a_power_cut_spoils_nothing(data, monkeypatch, model, files, damage):
     assert relative_error(zarr.open("out.zarr")[...], vx.predict(vx.load(model), data)) < 1e-5 and not leftovers()
 
 
-@pytest.mark.usefixtures("bare_budgets")
 def test_whole_chunks_outlast_a_restart(monkeypatch):
     stop_halfway()
     finished = {file: file.stat().st_mtime_ns for file in Path("out.zarr.partial").glob("array-*/c/*/*/*/*")}
@@ -128,7 +126,6 @@ def edit_record(**changes):
     record.write_text(json.dumps(json.loads(record.read_text()) | changes))
 
 
-@pytest.mark.usefixtures("bare_budgets")
 @pytest.mark.parametrize(
     ("change", "options", "words"),
     [
@@ -154,7 +151,6 @@ def test_it_refuses_to_continue_another_run(change, options, words):
     assert np.array_equal(zarr.open("out.zarr")[...], zarr.open("straight.zarr")[...]) and not leftovers()
 
 
-@pytest.mark.usefixtures("bare_budgets")
 def test_a_fresh_start_is_not_held_to_the_old_budget():
     stop_halfway("normed.onnx")
     plans = []
@@ -162,7 +158,6 @@ def test_a_fresh_start_is_not_held_to_the_old_budget():
     assert plans[0].is_whole and not leftovers()
 
 
-@pytest.mark.usefixtures("bare_budgets")
 def test_an_old_output_stays_until_the_new_one_is_whole(data):
     zarr.create_array("out.zarr", data=np.arange(3))
     with pytest.raises(vx.OutputError, match=r"exists already\. --overwrite"):
@@ -173,7 +168,6 @@ def test_an_old_output_stays_until_the_new_one_is_whole(data):
     assert np.array_equal(zarr.open("out.zarr")[...], vx.predict(vx.load("plain.onnx"), data, "labels"))
 
 
-@pytest.mark.usefixtures("bare_budgets")
 def test_a_full_disk_loses_nothing(data, monkeypatch):
     room, put = iter(range(60)), zarr.storage._local._put
 
@@ -212,7 +206,7 @@ def test_a_process_that_is_killed(rng, model):
     zarr.create_array("large.zarr", data=(data := normal(rng, 128, 128, 192)), chunks=(64, 64, 64))
     script = f"""
 import os, sys, voxelith as vx, zarr, nibabel
-from voxelith.runtime.budget import resident_bytes
+from voxelith.system.limits import resident_bytes
 def progress(share):
     print(share, flush=True)
     if share > float(sys.argv[1]):
@@ -250,7 +244,6 @@ def test_two_scans_of_one_size_and_time_are_told_apart(data):
         vx.predict_file("plain.onnx", "b.nii", "out.zarr")
 
 
-@pytest.mark.usefixtures("bare_budgets")
 def test_scratch_files_move_to_a_new_folder(data):
     stop_halfway("normed.onnx")
     Path("larger").mkdir()

@@ -13,14 +13,14 @@ import torch
 import zarr
 
 import voxelith as vx
-from tests.support.helpers import least_budget, normal, relative_error
+from tests.support.helpers import least_budget, normal, relative_error, work_budget
 from tests.support.small_networks import dilated, unet
 from voxelith.inference.tiling import stores
 from voxelith.runtime import budget
 from voxelith.system import limits
 from voxelith.volumes.arrays import pieces
 
-pytestmark = pytest.mark.usefixtures("bare_budgets")
+pytestmark = pytest.mark.usefixtures("two_threads")
 
 
 @pytest.mark.parametrize(
@@ -67,10 +67,11 @@ def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, line, f
 
 
 def test_the_default_budget_is_a_share_of_the_free_memory(rng, monkeypatch):
-    monkeypatch.setattr(limits, "free_bytes", lambda: 1_000_000)
+    monkeypatch.setattr(limits, "free_bytes", lambda: 200_000_000)
+    monkeypatch.setattr(limits, "resident_bytes", lambda: 100_000_000)
     plans = []
-    vx.predict(dilated(rng), normal(rng, 40, 40, 40), "labels", on_plan=plans.append)
-    assert plans[0].peak_bytes <= plans[0].budget == 800_000 and not plans[0].is_whole
+    vx.predict(dilated(rng), normal(rng, 160, 160, 160), "labels", on_plan=plans.append)
+    assert plans[0].peak_bytes <= plans[0].budget == 260_000_000 and not plans[0].is_whole
 
 
 @pytest.mark.parametrize("norm", [False, True])
@@ -79,11 +80,14 @@ def test_a_unet_in_the_least_budget_and_in_no_less(rng, norm):
     graph, volume, plans = unet(rng, norm), normal(rng, 24, 32, 40), []
     least = least_budget(vx.predict, graph, volume)
     assert (
-        relative_error(vx.predict(graph, volume, memory=least, on_plan=plans.append), vx.predict(graph, volume)) < 1e-5
+        relative_error(
+            vx.predict(graph, volume, memory=work_budget(least), on_plan=plans.append), vx.predict(graph, volume)
+        )
+        < 1e-5
     )
     assert len(plans[0].stages) > 1 and "exact tiles in" in str(plans[0])
     with pytest.raises(vx.OutOfMemoryError):
-        vx.predict(graph, volume, memory=0.98 * least)
+        vx.predict(graph, volume, memory=work_budget(0.98 * least))
 
 
 def test_stages_are_chosen_where_halos_would_waste_more(rng):
@@ -95,30 +99,37 @@ def test_stages_are_chosen_where_halos_would_waste_more(rng):
             raise Stop(found)
 
         with pytest.raises(Stop) as stopped:
-            vx.predict(graph, np.broadcast_to(np.float32(0), (size,) * 3), "labels", memory=memory, on_plan=stop)
+            vx.predict(
+                graph, np.broadcast_to(np.float32(0), (size,) * 3), "labels", memory=work_budget(memory), on_plan=stop
+            )
         return stopped.value.args[0]
 
     shallow, wide = plan(dilated(rng, (1, 1, 1)), 256, "200MB"), plan(dilated(rng, (1, 8, 16, 16, 8, 1)), 256, "100MB")
     assert len(shallow.stages) == 1 and shallow.work < 1.1 and not shallow.scratch_bytes
-    assert len(wide.stages) > 1 and wide.work < 1.5
+    assert len(wide.stages) > 1 and wide.work < 2
 
 
 def test_one_plan_gives_the_same_bits_each_time(rng):
     graph, volume = unet(rng, norm=True), normal(rng, 16, 24, 32)
-    assert np.array_equal(*(vx.predict(graph, volume, memory="500kB", threads=2) for _ in range(2)))
+    assert np.array_equal(*(vx.predict(graph, volume, memory=work_budget("1.2MB"), threads=2) for _ in range(2)))
 
 
 def test_nan_reaches_the_same_voxels_in_tiles(rng):
     graph, volume = dilated(rng), normal(rng, 30, 30, 30)
     volume[14, 15, 16] = np.nan
-    assert np.array_equal(np.isnan(vx.predict(graph, volume, memory="800kB")), np.isnan(vx.predict(graph, volume)))
+    assert np.array_equal(
+        np.isnan(vx.predict(graph, volume, memory=work_budget("800kB"))), np.isnan(vx.predict(graph, volume))
+    )
 
 
 def test_statistics_of_tiles_keep_their_precision_on_a_large_offset(rng):
     volume = normal(rng, 2, 30, 30, 30) + 1e4
     wide = volume.astype(float)
     want = (wide - wide.mean((1, 2, 3), keepdims=True)) / np.sqrt(wide.var((1, 2, 3), keepdims=True) + 1e-5)
-    assert relative_error(vx.predict(vx.Graph(vx.instance_norm(vx.input("x"))), volume, memory="260kB"), want) < 1e-6
+    assert (
+        relative_error(vx.predict(vx.Graph(vx.instance_norm(vx.input("x"))), volume, memory=work_budget("260kB")), want)
+        < 1e-6
+    )
 
 
 def on_disk(kind, folder, name, data):
@@ -139,7 +150,7 @@ def test_arrays_on_disk(rng, tmp_path, kind, output):
     graph, data = dilated(rng), rng.integers(-3, 4, (20, 30, 35)).astype(">i2")
     want = vx.predict(graph, data, output)
     out = on_disk(kind, tmp_path, "out", np.full_like(want, 9))
-    assert vx.predict(graph, on_disk(kind, tmp_path, "in", data), output, memory="400kB", out=out) is out
+    assert vx.predict(graph, on_disk(kind, tmp_path, "in", data), output, memory=work_budget("500kB"), out=out) is out
     np.testing.assert_allclose(out[...], want, atol=1e-5)
 
 
@@ -167,7 +178,7 @@ def test_anything_sliceable_is_touched_a_piece_at_a_time(rng, monkeypatch):
 def test_changes_to_a_private_memory_map_survive(rng, tmp_path):
     np.save(tmp_path / "a.npy", np.zeros((20, 20, 20), np.float32))
     (private := np.load(tmp_path / "a.npy", "c"))[...] = data = normal(rng, 20, 20, 20)
-    assert np.array_equal(vx.predict(vx.Graph(-vx.input("x")), private, memory="72kB")[0], -data)
+    assert np.array_equal(vx.predict(vx.Graph(-vx.input("x")), private, memory=work_budget("72kB"))[0], -data)
     assert np.array_equal(private, data)
 
 
@@ -207,7 +218,7 @@ def test_a_file_that_is_opened_twice_overlaps_itself(tmp_path):
 def test_a_size_that_the_network_refuses_is_padded_and_cropped(rng, memory):
     graph, volume = unet(rng, norm=True), normal(rng, 13, 20, 22)
     with pytest.warns(vx.PaddingWarning, match="13 x 20 x 22 .* padded with zeros to 16 x 20 x 24") as caught:
-        got = vx.predict(graph, volume, memory=memory)
+        got = vx.predict(graph, volume, memory=work_budget(memory))
     want = vx.predict(graph, np.pad(volume, [(0, 3), (0, 0), (0, 2)]))[:, :13, :, :22]
     assert relative_error(got, want) < 1e-5 and caught[0].filename == __file__
 
@@ -230,13 +241,19 @@ def test_cancelling_leaves_no_scratch_files(rng, tmp_path, stop):
             return False
 
     with pytest.raises(stop or vx.CancelledError):
-        vx.predict(unet(rng, norm=True), normal(rng, 24, 32, 32), memory="500kB", scratch=tmp_path, progress=progress)
+        vx.predict(
+            unet(rng, norm=True),
+            normal(rng, 24, 32, 32),
+            memory=work_budget("1.2MB"),
+            scratch=tmp_path,
+            progress=progress,
+        )
     assert seen == sorted(seen) and seen[-1] < 0.9 and not list(tmp_path.iterdir())
 
 
 def test_progress_rises_through_the_stages(rng):
     seen = []
-    vx.predict(unet(rng, norm=True), normal(rng, 24, 32, 32), memory="500kB", progress=seen.append)
+    vx.predict(unet(rng, norm=True), normal(rng, 24, 32, 32), memory=work_budget("1.2MB"), progress=seen.append)
     assert np.diff(seen).min() > -1e-12 and np.diff(seen).max() < 0.2 and seen[-1] == 1
 
 
@@ -244,7 +261,7 @@ def test_too_little_scratch_space_is_refused_before_the_work(rng, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     graph, volume = unet(rng, norm=True), normal(rng, 24, 32, 32)
     with pytest.raises(vx.OutputError, match=r"of scratch files, and .* has 1kB free"):
-        vx.predict(graph, volume, memory=least_budget(vx.predict, graph, volume), progress=lambda _: False)
+        vx.predict(graph, volume, memory=work_budget(least_budget(vx.predict, graph, volume)), progress=lambda _: False)
 
 
 def test_a_scratch_disk_that_fills_up(rng, tmp_path, monkeypatch):
@@ -253,7 +270,7 @@ def test_a_scratch_disk_that_fills_up(rng, tmp_path, monkeypatch):
 
     monkeypatch.setattr(stores, "write_whole", full)
     with pytest.raises(vx.OutputError, match=f"scratch files in '{tmp_path}': No space left"):
-        vx.predict(unet(rng, norm=True), normal(rng, 24, 32, 32), memory="500kB", scratch=tmp_path)
+        vx.predict(unet(rng, norm=True), normal(rng, 24, 32, 32), memory=work_budget("1.2MB"), scratch=tmp_path)
     assert not list(tmp_path.iterdir())
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import voxelith as vx
-from tests.support.helpers import by_reference, least_budget, relative_error
+from tests.support.helpers import by_reference, least_budget, relative_error, work_budget
 from tests.support.random_volumes import volume_networks
 from voxelith import ir
 from voxelith.inference.padding import specialised
@@ -41,7 +41,7 @@ def test_any_tile_of_any_value_from_any_stored_ones(seed, rounds):
         for root in (network.output, *rng.choice(computed, 2)):
             part = Part(network, root, {x for x in computed if rng.random() < 0.1})
             lengths = [rng.integers(1, n // 2 + 2) if axis in part.axes else n for axis, n in enumerate(root.shape)]
-            stage = Tiles(part, lengths, RESULT, (), CompileOptions())
+            stage = Tiles(part, lengths, RESULT, (), CompileOptions(1))
             tiles = list(stage.tiles)
             for index in {tiles[0], tiles[-1], *(tiles[i] for i in rng.integers(len(tiles), size=2))}:
                 given = [values[x][slices(box)] for x, box in zip(part.sources, stage.needs(index), strict=True)]
@@ -51,17 +51,17 @@ def test_any_tile_of_any_value_from_any_stored_ones(seed, rounds):
                 np.testing.assert_allclose(got, want, rtol=1e-6, atol=1e-6, err_msg=f"{graph}\n\n{tile}")
 
 
-@pytest.mark.usefixtures("bare_budgets", "guarded_memory")
+@pytest.mark.usefixtures("guarded_memory")
 @pytest.mark.parametrize("seed", range(6))
 def test_any_budget_gives_the_whole_result(seed, rounds, tmp_path, monkeypatch):
-    monkeypatch.setattr("voxelith.inference.tiling.costs.SHORTEST_TILE", 7)
+    monkeypatch.setattr("voxelith.inference.tiling.limits.SHORTEST_TILE", 7)
     rng, plans = np.random.default_rng(100 + seed), []
     for graph, volume in volume_networks(rng, rounds(4), steps=4):
         (want,) = by_reference(graph, volume[None])
         assert relative_error(vx.predict(graph, volume, on_plan=plans.append), want[0]) < 1e-5
         least, most = least_budget(vx.predict, graph, volume), plans[-1].peak_bytes
         memory = int(least + max(most - least, 0) * rng.choice([0, rng.random(), rng.random()]))
-        got = vx.predict(graph, volume, memory=memory, scratch=tmp_path, on_plan=plans.append)
+        got = vx.predict(graph, volume, memory=work_budget(memory), scratch=tmp_path, on_plan=plans.append)
         assert relative_error(got, want[0]) < 1e-5, f"{graph}\n{plans[-1]}"
         assert plans[-1].peak_bytes <= memory and not list(tmp_path.iterdir())
     assert not all(plan.is_whole for plan in plans)

@@ -8,9 +8,10 @@ import torch
 from monai.inferers import sliding_window_inference
 
 import voxelith as vx
-from tests.support.helpers import least_budget, normal, relative_error
+from tests.support.helpers import least_budget, normal, relative_error, work_budget
 from tests.support.small_networks import dilated, unet
 from voxelith.inference.tiling import windows
+from voxelith.volumes.arrays.windows import BLENDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::voxelith.PaddingWarning")
 
@@ -36,7 +37,7 @@ def test_random_sizes_windows_and_overlaps(rng, rounds, rank):
         volume, window = normal(rng, 2, *rng.integers(3, 30, rank)), rng.integers(6, 20, rank).tolist()
         options = {
             "overlap": rng.choice([0, 0.1, 0.25, 0.5, 0.7], rank).tolist(),
-            "blend": str(rng.choice(windows.BLENDS)),
+            "blend": str(rng.choice(BLENDS)),
         }
         got = vx.predict(graph, volume, window=window, **options)
         assert relative_error(got, by_monai([graph], volume, window, **options)) < 2e-6, (volume.shape, window, options)
@@ -66,12 +67,13 @@ def test_a_volume_smaller_than_the_window_is_told_of(rng):
         assert vx.predict(dilated(rng), normal(rng, 5, 9, 6), "labels", window=8).shape == (5, 9, 6)
 
 
-@pytest.mark.usefixtures("bare_budgets")
 def test_a_small_budget_repeats_windows_for_the_same_bits(rng):
     graph, volume, plans = dilated(rng), normal(rng, 20, 40, 44), []
     options = {"window": 12, "blend": "gaussian", "on_plan": plans.append}
     least = least_budget(vx.predict, graph, volume, **options)
-    assert np.array_equal(vx.predict(graph, volume, **options), vx.predict(graph, volume, memory=least, **options))
+    assert np.array_equal(
+        vx.predict(graph, volume, **options), vx.predict(graph, volume, memory=work_budget(least), **options)
+    )
     assert plans[0].windows == plans[1].windows == 50 and plans[0].work == 1 < plans[1].work
 
 

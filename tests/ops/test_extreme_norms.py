@@ -15,7 +15,7 @@ import torch.nn.functional as F
 
 import voxelith as vx
 from tests.ops.test_halves import onnx_node
-from tests.support.helpers import least_budget
+from tests.support.helpers import least_budget, work_budget
 
 TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 3e-6, "float64": 1e-12}
 # A dtype, and a power of two that takes ordinary numbers near an end of its range or of their squares'.
@@ -216,7 +216,6 @@ def test_the_statistics_of_onnx_layer_normalization(tmp_path):
     np.testing.assert_allclose([mean.item(), inverse_deviation.item()], [1e30, 5e-31], rtol=1e-6)
 
 
-@pytest.mark.usefixtures("bare_budgets")
 @pytest.mark.parametrize(("dtype", "size"), [("float32", 1e30), ("float64", 1e300), ("float64", 1e-300)])
 @pytest.mark.parametrize(
     "function",
@@ -233,6 +232,6 @@ def test_in_tiles(rng, function, dtype, size):
     graph = vx.Graph(vx.sum(function(vx.input("x", (1, 1, None, None, None), dtype) * gains), 1, True))
     volume, plans = rng.uniform(1, 2, (20, 24, 28)).astype(dtype), []
     memory = max(least_budget(vx.predict, graph, volume), 4 * volume.nbytes)
-    tiled = vx.predict(graph, volume * size, memory=memory, on_plan=plans.append)
+    tiled = vx.predict(graph, volume * size, memory=work_budget(memory), on_plan=plans.append)
     assert not plans[0].is_whole
     assert_close(tiled, vx.predict(graph, volume).astype(float), dtype)

@@ -14,7 +14,7 @@ import voxelith as vx
 from voxelith.backends.cpu.driver.linking import WAKING_CYCLES
 from voxelith.backends.cpu.program import PlanBuilder
 from voxelith.ops.conv import Conv
-from voxelith.runtime.budget import parse_bytes
+from voxelith.runtime.budget import Budget, parse_bytes
 
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -58,10 +58,15 @@ def relative_error(got, want):
     return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-300)
 
 
+def work_budget(size):
+    """A budget for the work's own arrays and not for the process, so that tiny volumes are tiled as large ones are."""
+    return size and Budget(parse_bytes(size), least_for_tiles=0, jitter=0)
+
+
 def least_budget(call, *arguments, **options):
-    """In bytes, as a refusal names it."""
+    """The smallest `work_budget` in bytes, as a refusal names it."""
     with pytest.raises(vx.OutOfMemoryError, match="too small") as refusal:
-        call(*arguments, memory=1, **options)
+        call(*arguments, memory=work_budget(1), **options)
     return parse_bytes(re.search(r"would do is (\S+B)\.", str(refusal.value))[1])
 
 

@@ -9,7 +9,7 @@ import zarr
 from nibabel import orientations, processing
 
 import voxelith as vx
-from tests.support.helpers import normal
+from tests.support.helpers import normal, work_budget
 from tests.support.scans import OBLIQUE, SHEARED, load, save_nifti, voxelith
 from tests.support.small_networks import dilated
 from voxelith.runtime.budget import Budget
@@ -201,7 +201,7 @@ def test_what_an_array_cannot_say():
         vx.prepare(vx.Volume(np.ones((100, 100, 100), "u1"), OBLIQUE), spacing="1um")
 
 
-@pytest.mark.usefixtures("here", "bare_budgets")
+@pytest.mark.usefixtures("here")
 @pytest.mark.parametrize("output", ["labels", "probabilities"])
 def test_tiles_of_a_lazily_prepared_volume_and_a_run_that_continues(rng, monkeypatch, output):
     monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 9000)
@@ -211,7 +211,7 @@ def test_tiles_of_a_lazily_prepared_volume_and_a_run_that_continues(rng, monkeyp
     want = np.asarray(vx.predict(graph, scan, output, algorithm="direct"))
     vx.write_volume("in.zarr", scan)
     monkeypatch.setattr(Budget, "holds", lambda *_: False)
-    options, shares = {"memory": "700kB", "algorithm": "direct", "on_plan": plans.append}, []
+    options, shares = {"memory": work_budget("700kB"), "algorithm": "direct", "on_plan": plans.append}, []
     with pytest.raises(vx.CancelledError):
         vx.predict_file(graph, "in.zarr", "out.ome.zarr", output, progress=lambda share: share < 0.7, **options)
     with pytest.raises(vx.OutputError, match="its options changed"):

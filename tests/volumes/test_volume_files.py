@@ -343,7 +343,7 @@ def test_a_header_that_declares_too_much_takes_no_memory(scan):
             replaced(path, *(struct.pack("<HH2sHH", 0x28, element, b"US", 2, n) for n in (size, 32000)))
     code = """
 import os, voxelith as vx
-from voxelith.runtime.budget import highest_resident_bytes
+from voxelith.system.limits import highest_resident_bytes
 for name in os.listdir():
     try:
         print(name, vx.read_volume(name))

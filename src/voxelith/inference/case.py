@@ -1,5 +1,7 @@
 """One volume's way through its preparation and the networks, and back to its own grid."""
 
+import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,12 +11,13 @@ from voxelith.errors import ShapeError
 from voxelith.inference.execution import Execution
 from voxelith.inference.networks import Networks
 from voxelith.inference.prediction import Prediction
-from voxelith.shapes.dtypes import Array
+from voxelith.shapes.dtypes import Array, DType
 from voxelith.volumes.arrays.boxes import Box
-from voxelith.volumes.arrays.pieces import Mapped, Sliceable, read_box
+from voxelith.volumes.arrays.pieces import Mapped, Sliceable, View, piece_bytes, read_box
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import file_order
 from voxelith.volumes.preparation import Preparation, Prepared, Steps
+from voxelith.volumes.statistics import statistics_bytes
 from voxelith.volumes.volume import Volume
 
 
@@ -43,6 +46,27 @@ class Case:
     def is_direct(self) -> bool:
         """Whether the network's result is the case's as it stands."""
         return not self._preparation.moves_voxels and not (self.gives_labels and self._values is not None)
+
+    def reserve_memory(self, execution: Execution, writer_bytes: int = 0, needs_labels: bool = False) -> None:
+        """Tell the execution what preparing the volume and delivering the result will take, before a voxel is read.
+
+        Each view on the way states its own need, and so does the file's writer.
+        """
+        room, prediction = execution.room, self.prediction
+
+        def held(shape: Sequence[int], dtype: DType) -> int:
+            return size if room.holds(size := math.prod(shape) * dtype.itemsize) else 0
+
+        fed = self._preparation.unscaled(prediction.input_dtype).data
+        before = piece_bytes(fed) + statistics_bytes(fed) + held(fed.shape, fed.dtype) * isinstance(fed, View)
+        computed = np.broadcast_to(np.zeros((), prediction.dtype), prediction.shape)
+        result = self.result(Mapped(computed, lambda piece, _: piece, prediction.dtype))  # It is read as a file's is.
+        after = piece_bytes(result.data) + writer_bytes
+        if needs_labels:
+            labels = self.labels(result).data
+            reading = max(piece_bytes(labels), piece_bytes(self.source.data)) + statistics_bytes(labels)
+            after = max(after, reading) + held(labels.shape, labels.dtype)
+        execution.reserve(prediction, fed, before, after + held(prediction.shape, prediction.dtype))
 
     def prepare(self, room: MemoryOrScratch) -> Prepared:
         return self._preparation.run(room, self.prediction.input_dtype)

@@ -9,17 +9,18 @@ from typing import Any
 
 from voxelith.arguments import ALGORITHMS, one_of
 from voxelith.backends.cuda import open_gpu
-from voxelith.errors import ArgumentError, OutputError, PaddingWarning
+from voxelith.errors import ArgumentError, OutOfMemoryError, OutputError, PaddingWarning
 from voxelith.inference.prediction import Prediction
 from voxelith.inference.profile import Profile
 from voxelith.inference.tiling.limits import TilingLimits
 from voxelith.inference.tiling.running import between_stages, in_this_process, run_job
 from voxelith.inference.tiling.stage import INPUT, RESULT, Job, Store
 from voxelith.inference.tiling.stores import Held, Input, Output, is_at_hand
-from voxelith.runtime.budget import LARGE_MODEL_BYTES, Budget, format_bytes, parse_bytes
+from voxelith.runtime.budget import LARGE_MODEL_BYTES, MOST_HELD_BYTES, Budget, format_bytes, parse_bytes
 from voxelith.runtime.options import CompileOptions, check_threads, parse_device
 from voxelith.runtime.plan_cache import PlanCache
 from voxelith.system.cores import default_threads
+from voxelith.system.limits import highest_resident_bytes
 from voxelith.system.memory import release_heap
 from voxelith.volumes.arrays.boxes import check_box_count
 from voxelith.volumes.arrays.pieces import Sliceable, axis_order, growth_bytes, piece_bytes
@@ -64,11 +65,11 @@ class Tiling:
 
 
 class Execution:
-    """The caller's means and callbacks."""
+    """How a prediction may run: its memory budget, threads, device and progress callbacks."""
 
     def __init__(
         self,
-        memory: int | str | None,
+        memory: int | str | Budget | None,
         scratch: Scratch,
         threads: int | None,
         device: str,
@@ -81,17 +82,18 @@ class Execution:
         for name, callback in {"progress": progress, "on_plan": on_plan}.items():
             if callback is not None and not callable(callback):
                 raise ArgumentError(f"predict: {name} must be a function, not {type(callback).__name__}.")
-        self.memory, self.scratch = None if memory is None else parse_bytes(memory), scratch
+        self.memory = memory if memory is None or isinstance(memory, Budget) else parse_bytes(memory)
+        self.scratch = scratch
         self.threads = threads and int(threads)
         algorithm, gpu = one_of("predict", "algorithm", algorithm, ALGORITHMS), parse_device("predict", device)
         self.options = CompileOptions((self.threads or default_threads()) if gpu is None else 1, algorithm, gpu)
-        self.gpu_memory = None
+        self.gpu_memory: int | Budget | None = None
         if self.options.gpu is not None:
             self.gpu_memory, self.memory = self.memory, None
             if profile:
                 raise ArgumentError("A profile is of the CPU's kernels. For a GPU's, use NVIDIA's Nsight Systems.")
         self.progress, self._on_plan, self.profile = progress, on_plan, profile
-        self.reached_bytes = 0  # the peak so far, if loading the model made one
+        self._earlier_peak, self._peak_so_far, self._later_bytes = highest_resident_bytes(), 0, 0
         self.plans: PlanCache | None = None  # that a batch's cases share
 
     @property
@@ -101,16 +103,44 @@ class Execution:
     def budget(self, prediction: Prediction) -> Budget:
         if self.memory or prediction.weight_bytes > LARGE_MODEL_BYTES:
             release_heap()
-        return replace(Budget.now(self.memory), reached=self.reached_bytes)
+        budget = Budget.now(self.memory)
+        if (peak := highest_resident_bytes()) > self._earlier_peak:  # Reading or preparing the volume has set it.
+            self.note_peak(peak)
+        later = self._later_bytes and budget.taken + self._later_bytes
+        return replace(budget, other_peak=max(self._peak_so_far, later)) if budget.is_of_process else budget
+
+    def note_peak(self, resident_bytes: int) -> None:
+        """Count a peak that this run has reached already against its budget."""
+        self._peak_so_far = max(self._peak_so_far, resident_bytes)
+
+    def reserve(self, prediction: Prediction, volume: Sliceable, before: int, after: int) -> None:
+        """Note the bytes that are needed before the network runs and after it, and refuse now if they are too many.
+
+        `volume` is read as the network's input will be. The refusal must name a budget that also does for the network,
+        so the network is planned first, as if preparing the volume had left an array in memory.
+        """
+        self._later_bytes, budget = after, Budget.now(self.memory)
+        if self.options.gpu is None and budget.is_of_process and max(before, after) > budget.working:
+            budget = self.budget(prediction).less(MOST_HELD_BYTES)
+            budget = replace(budget, other_peak=max(budget.other_peak, budget.taken + max(before, after)))
+            limits = self.limits(prediction, budget, volume, None, result_bytes=min(prediction.nbytes, MOST_HELD_BYTES))
+            roomy = replace(limits, budget=replace(limits.budget, total=budget.other_peak))
+            try:
+                prediction.job(roomy)
+            except OutOfMemoryError:
+                prediction.job(limits)
+            raise limits.budget.refusal(0, "Reading the volume or writing the result takes that much.")
 
     def limits(
         self, prediction: Prediction, budget: Budget, volume: Sliceable, out: Sliceable | None, **more: Any
     ) -> TilingLimits:
-        """Without `out`, the result is gathered in memory."""
+        """Return the limits for a job. Without `out`, the result is gathered in memory."""
         missing = len(prediction.batch) - len(volume.shape)
         pieces = max(piece_bytes(volume), 0 if out is None else piece_bytes(out, writing=True))
         limits = TilingLimits(
-            budget.less(pieces + growth_bytes(volume) + (0 if out is None else growth_bytes(out, writing=True))),
+            budget.less_buffers(pieces).less(
+                growth_bytes(volume) + (0 if out is None else growth_bytes(out, writing=True))
+            ),
             self.threads or default_threads(),
             self.options,
             (*range(missing), *(missing + axis for axis in axis_order(volume))),
@@ -129,8 +159,10 @@ class Execution:
         return replace(limits, budget=budget, host_bytes=host // 2, result_bytes=0, input_is_at_hand=False)
 
     def announce(self, prediction: Prediction, job: Job, limits: TilingLimits) -> None:
-        if limits.budget.reached > limits.budget.total:
-            raise limits.budget.refusal(0, "Loading the model takes that much.")
+        if limits.budget.other_peak > limits.budget.total:
+            raise limits.budget.refusal(
+                0, "Loading the model, reading the volume or writing the result takes that much."
+            )
         if job.scratch_bytes > limits.scratch_free:
             raise OutputError(
                 f"This needs {format_bytes(job.scratch_bytes)} of scratch files, and {str(self.scratch.parent)!r} has "
@@ -153,7 +185,7 @@ class Execution:
             self._on_plan(Tiling(stages, count, work, budget.total, budget.taken + job.peak_bytes, job.scratch_bytes))
 
     def compute(self, prediction: Prediction, volume: Sliceable, out: Any = None, **more: Any) -> Any:
-        """Into `out`, or else into a new array."""
+        """Run the prediction into `out`, or else into a new array, and return that."""
         limits = self.limits(prediction, self.budget(prediction), volume, out, **more)
         self.announce(prediction, job := prediction.job(limits), limits)
         result = Held(job.arrays[RESULT], adopts=job.is_whole) if out is None else Output(out)

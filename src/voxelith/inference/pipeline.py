@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 from voxelith.api.volumes import as_paths, split_reading
 from voxelith.arguments import AnyPath, as_path, flag, listed, whole_number
-from voxelith.errors import ArgumentError, OutputError, ShapeError, VolumeError, extra
+from voxelith.errors import ArgumentError, OutOfMemoryError, OutputError, ShapeError, VolumeError, extra
 from voxelith.inference.case import Case
 from voxelith.inference.digests import digest_contents, digest_model, digest_volume
 from voxelith.inference.execution import Execution, Tiling
@@ -31,7 +32,7 @@ from voxelith.system.limits import highest_resident_bytes
 from voxelith.system.locks import locked
 from voxelith.volumes.arrays.pieces import Sliceable
 from voxelith.volumes.arrays.scratch import MemoryOrScratch, Scratch
-from voxelith.volumes.formats import ITK, ZARR, is_zarr_name
+from voxelith.volumes.formats import ITK, ZARR, Format, is_zarr_name
 from voxelith.volumes.partial_zarr import PartialZarr
 from voxelith.volumes.preparation import Prepared
 from voxelith.volumes.reading import read_case
@@ -187,7 +188,7 @@ class Pipeline:
         models = list(map(describe_model, self._models, self._digests))
         execution = self._execution(Scratch(self._scratch))
         means = self._means | {
-            "memory": execution.memory or execution.gpu_memory,
+            "memory": getattr(memory := execution.memory or execution.gpu_memory, "total", memory),
             "threads": execution.threads or default_threads(),
         }
         heading = {"models": models, **self._deciding, "options": means}
@@ -210,15 +211,16 @@ class Pipeline:
 
         with ExitStack() as stack:
             execution = self._execution(stack.enter_context(Scratch(self._scratch)))
-            execution.reached_bytes, execution.plans = self._reached_bytes, self._plans
+            execution.plans = self._plans
+            execution.note_peak(self._reached_bytes)
             partial = stack.enter_context(PartialZarr(destination)) if format_ == ZARR else None
             room = MemoryOrScratch(execution.scratch, lambda _: False) if self._is_spread else execution.room
             source = read_case(sources, self._reading, room, self.networks.channels)
             outputs = [("output", destination), ("preview", preview), ("report", report.path if report else None)]
             self.check_distinct(source.files, outputs)
             case = Case(self.networks, source, keeps_grid=bool(preview) or not is_all_zarr)
-            if format_ == ITK:
-                _check_held_whole(case, destination, Budget.now(execution.memory))
+            if not self._is_spread:
+                _reserve_memory(case, execution, destination, format_, needs_labels=bool(preview or report))
             if partial:
                 state = list(map(digest_volume, source.files))
                 options = self._deciding | {name: self._means[name] for name in ("device", "algorithm")}
@@ -273,10 +275,17 @@ def _check_spread(workers: int | None, scheduler: object, profile: Profile | Non
         raise ArgumentError("A profile is of one process, and cannot be taken of workers.")
 
 
-def _check_held_whole(case: Case, destination: Path, budget: Budget) -> None:
-    needed = (ITK.load().COPIES + 1) * math.prod(case.shape) * max(case.dtype.itemsize, 1 if case.gives_labels else 4)
-    if needed > budget.working:
+def _reserve_memory(case: Case, execution: Execution, destination: Path, format_: Format, needs_labels: bool) -> None:
+    needed = format_.load().writing_bytes(
+        case.shape, case.dtype if case.gives_labels else np.promote_types(case.dtype, "f4")
+    )
+    try:
+        case.reserve_memory(execution, needed, needs_labels)
+    except OutOfMemoryError as refusal:
+        if format_ != ITK or needed <= Budget.now(execution.memory).working:
+            raise
         raise OutputError(
             f"Cannot write {str(destination)!r}: NRRD and MHA are written from memory, which takes "
-            f"{format_bytes(needed)} here. Allow more, or choose NIfTI, TIFF or Zarr, which are written in pieces."
-        )
+            f"{format_bytes(needed)} here. Allow more, or choose NIfTI, TIFF or Zarr, which are written in pieces. "
+            f"{refusal}"
+        ) from None

@@ -91,6 +91,7 @@ def predict(
 
 def _on_own_grid(case: Case, out: Any, execution: Execution) -> Volume:
     target, room = _checked_out(out, case.shape, case.dtype, case.source.data), execution.room
+    case.reserve_memory(execution)
     fed = case.prepare(room).data
     if case.is_direct:
         chunks = _respected_chunks(target, case.prediction)

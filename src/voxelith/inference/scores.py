@@ -17,8 +17,12 @@ from voxelith.ops.views import Expect, Transpose
 from voxelith.runtime.function import GraphFunction
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import Array
+from voxelith.shapes.rounding import ceil_div
 from voxelith.volumes.arrays.boxes import Box, cut, shape_of, slices
-from voxelith.volumes.arrays.pieces import PIECE_ELEMENTS, Sliceable, View, fill_block, read_box
+from voxelith.volumes.arrays.pieces import PIECE_ELEMENTS, Sliceable, View, fill_block, piece_bytes, read_box
+
+_MOST_SCORES = 2 * PIECE_ELEMENTS
+_SCORE_COPIES = 3  # The scores are read, turned into probabilities, and compared.
 
 
 def final_activation(graph: Graph) -> str | None:
@@ -67,12 +71,18 @@ class LabelsOf(View):
         super().__init__([values], grid, np.min_scalar_type(rule.label_count(classes) - 1))
         self.order = tuple(axis - 1 for axis in self.order if axis)
         self.chunks, self._runs = self.chunks[1:], dict[tuple[int, ...], GraphFunction]()
+        self._block = list(fill_block(self.shape, self.chunks, self.order, PIECE_ELEMENTS // classes))
+        while classes * math.prod(self._block) > _MOST_SCORES and max(self._block) > 1:  # A chunk of each is too much.
+            longest = int(np.argmax(self._block))
+            self._block[longest] = ceil_div(self._block[longest], 2)
+        self.working_bytes += piece_bytes(values) - getattr(values, "working_bytes", 0)
+        self.working_bytes += _SCORE_COPIES * classes * math.prod(self._block) * max(values.dtype.itemsize, 4)
         are_probabilities = rule.are_probabilities or rule.output == "probabilities"
         self._rule = replace(rule, output="labels", are_probabilities=are_probabilities)
 
     def read(self, box: Box) -> Array:
         (values,), labels = self.sources, np.empty(shape_of(box), self.dtype)
-        for part in cut(box, fill_block(self.shape, self.chunks, self.order, PIECE_ELEMENTS // values.shape[0])):
+        for part in cut(box, self._block):
             scores = read_box(values, (range(values.shape[0]), *part))[None]
             if scores.shape not in self._runs:
                 x = ir.Value("scores", TensorType(scores.shape, scores.dtype))

@@ -7,7 +7,7 @@ parameters change once they are built, so several graphs can share the same node
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar, cast, dataclass_transform
@@ -18,6 +18,9 @@ from voxelith.shapes import Operand, Solver, TensorType, format_shape
 from voxelith.shapes.dtypes import Array, DType
 
 REGISTRY: dict[str, type[Op]] = {}
+
+_MOST_INFERRED = 2048
+_inferred: dict[Hashable, list[TensorType]] = {}  # the types of outputs, by the op and the types of its inputs
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Value, Value | float], Value]:
@@ -229,6 +232,21 @@ def infer_locally(node: Node, roles: Sequence[str] = ()) -> Node:
 
     An error message calls an input that has no name by its entry in `roles`.
     """
+    # Passes build the same few nodes over and over. An op that settles itself looks beyond its inputs' types.
+    is_plain = type(node.op).settled is Op.settled and all(x.type.is_shape_known for x in node.inputs)
+    key = (node.op, *(x.type for x in node.inputs)) if is_plain and node.inputs else None
+    if (types := _inferred.get(key)) is None:
+        types = _solve_locally(node, roles)
+        if len(_inferred) > _MOST_INFERRED:
+            _inferred.clear()
+        if key:
+            _inferred[key] = types
+    for y, known in zip(node.outputs, types, strict=True):
+        y.type = known
+    return node
+
+
+def _solve_locally(node: Node, roles: Sequence[str]) -> list[TensorType]:
     solver = LocalSolver()
     operands = [Operand(x.name or (roles[i] if roles else f"input {i}")) for i, x in enumerate(node.inputs)]
     results = [Operand("output") for _ in node.outputs]
@@ -237,6 +255,4 @@ def infer_locally(node: Node, roles: Sequence[str] = ()) -> Node:
         solver.operands[value] = operand
     title = f"{node.op.title} {node.name!r}" if node.name else node.op.title
     solver.add(title, partial(relate, node, solver, operands, results, solver.operand_of))
-    for y, result in zip(node.outputs, results, strict=True):
-        y.type = solver.type_of(result)
-    return node
+    return list(map(solver.type_of, results))

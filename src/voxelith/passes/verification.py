@@ -3,9 +3,8 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 
-from voxelith.ir import Graph, Node, Op, Value
+from voxelith.ir import Graph, Node
 from voxelith.ir.node import infer_locally
 from voxelith.passes.grouping import FusedGraph
 from voxelith.shapes import TensorType
@@ -32,16 +31,11 @@ def run_passes(graph: Graph, passes: Iterable[Callable[[Graph], Graph]]) -> Grap
 def verified(graph: Graph, culprit: str = "A pass") -> Graph:
     """Return the graph unchanged. If checks are on, every value's type must be known and be what its op infers."""
     for node in graph.nodes if os.environ.get(VARIABLE) else ():
-        inferred = _inferred(node.op, tuple(x.type for x in node.inputs))
+        inferred = [y.type for y in infer_locally(Node.untyped(node.op, node.inputs, node.name)).outputs]
         for y, expected in zip(node.outputs, inferred, strict=True):
             if y.node is not node or not y.type.is_shape_known or not _fits(y.type, expected):
                 raise UnsoundGraphError(f"{culprit} gave {graph.describe(node)} the type {y.type}, not {expected}.")
     return graph
-
-
-@lru_cache(maxsize=4096)
-def _inferred(op: Op, inputs: tuple[TensorType, ...]) -> list[TensorType]:
-    return [y.type for y in infer_locally(Node.untyped(op, [Value(None, known) for known in inputs])).outputs]
 
 
 def _fits(actual: TensorType, inferred: TensorType) -> bool:

@@ -14,8 +14,7 @@ from voxelith.system import limits
 _DEFAULT_SHARE = 0.8  # of the free memory
 RESERVED_BYTES = 96 << 20  # for LLVM's work, the kernels, the plans and the allocator's waste
 LARGE_MODEL_BYTES = 16 << 20  # Loading more weights than this leaves enough unused memory to be worth releasing.
-_JITTER_BYTES = 8 << 20  # Two starts of one program differ by less.
-_SMALL_BYTES = 32 << 20
+MOST_HELD_BYTES = 32 << 20  # Under a given budget, a file's array that is larger stays on disk.
 
 _UNITS = {"": 1} | {p + i: base**n for n, p in enumerate("kmgt", 1) for i, base in (("", 1000), ("i", 1024))}
 
@@ -30,7 +29,7 @@ def parse_bytes(size: object) -> int:
 
 
 def format_bytes(size: float) -> str:
-    """To three digits, rounded up, and as `parse_bytes` reads it."""
+    """Write a size to three digits, rounded up, and as `parse_bytes` reads it."""
     power = min(max(int(math.log10(max(size, 1))) // 3, 0), 4)
     step = 10 ** max(len(str(int(size))) - 3, 0)
     return f"{math.ceil(size / step) * step / 1000**power:g}{('B', 'kB', 'MB', 'GB', 'TB')[power]}"
@@ -38,44 +37,60 @@ def format_bytes(size: float) -> str:
 
 @dataclass(frozen=True)
 class Budget:
-    """Of a process's resident size. `taken` is resident already, or set aside. The work has `reached` a size."""
+    """A bound on a process's resident size, or else on only the work's own arrays, as on a GPU.
+
+    `taken` is resident already, or set aside. `other_peak` is the most that the run needs at any other time than this,
+    as while it loads the model or writes the result.
+    """
 
     total: int
-    taken: int
-    is_given: bool
-    reached: int = 0
-    resident: int | None = None  # when it was made, if that was in this process
+    taken: int = 0
+    is_given: bool = True
+    is_of_process: bool = False
+    other_peak: int = 0
+    resident: int | None = None  # when it was made, if it bounds this process
+    least_for_tiles: int = 32 << 20  # In less, tiles would be nearly all halo.
+    jitter: int = 8 << 20  # Two starts of one program differ by less.
 
     @staticmethod
-    def now(total: int | None, sharers: int = 1) -> Budget:
+    def now(total: int | Budget | None, sharers: int = 1) -> Budget:
+        """Return this process's budget, by default most of the free memory. One that is made already stays as it is."""
+        if isinstance(total, Budget):
+            return total
         resident = limits.resident_bytes()
         default = resident + int(_DEFAULT_SHARE * min(limits.free_bytes() / sharers, limits.mappable_bytes()))
-        return Budget(total or default, resident + RESERVED_BYTES, total is not None, resident=resident)
+        return Budget(total or default, resident + RESERVED_BYTES, total is not None, True, resident=resident)
 
     @staticmethod
-    def of_gpu(total: int | None, free: int, most: int) -> Budget:
-        """Of the tensors on a GPU."""
+    def of_gpu(total: int | Budget | None, free: int, most: int) -> Budget:
+        """Return the budget of the tensors on a GPU."""
+        if isinstance(total, Budget):
+            return total
         return Budget(total or min(int(_DEFAULT_SHARE * free), most), 0, total is not None)
 
     @property
     def working(self) -> int:
         return self.total - self.taken
 
+    def less_buffers(self, size: int) -> Budget:
+        """Set aside what readers and writers take, which is no array of the work's own."""
+        return self.less(size * self.is_of_process)
+
     def less(self, size: int) -> Budget:
         return replace(self, taken=self.taken + size)
 
     def holds(self, size: int) -> bool:
-        """Whether a file's array should be kept in memory. The least budget must not depend on the given one."""
-        return size <= (_SMALL_BYTES if self.is_given else max(self.working // 4, _SMALL_BYTES))
+        """Tell whether a file's array should be kept in memory. The least budget must not depend on the given one."""
+        return size <= (MOST_HELD_BYTES if self.is_given else max(self.working // 4, MOST_HELD_BYTES))
 
     def is_about(self, working: int) -> bool:
-        return working <= self.working + _JITTER_BYTES
+        return working <= self.working + self.jitter
 
     def refusal(self, working: int, advice: str = "") -> OutOfMemoryError:
-        grown = (
-            0 if self.resident is None else max(limits.resident_bytes() - self.resident, 0)
-        )  # A retry starts from there.
-        least = max(self.taken + grown + working, self.reached) + _JITTER_BYTES
+        """Return the error for work that needs so many bytes, which names the smallest budget that would do."""
+        # Planning has grown the process, and would do so again.
+        grown = 0 if self.resident is None else max(limits.resident_bytes() - self.resident, 0)
+        least = max(self.taken + grown + working, self.other_peak) + self.jitter
         given = "A memory budget of {}" if self.is_given else "The default budget of {}, most of the free memory,"
         return OutOfMemoryError(
             f"{given.format(format_bytes(self.total))} is too small for this network and volume. "

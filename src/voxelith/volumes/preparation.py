@@ -88,22 +88,29 @@ class Preparation:
         """Each one's new cells, and its size before."""
         return zip(self._lines, self._turned.grid, strict=True)
 
-    def run(self, room: MemoryOrScratch, dtype: DType = FLOAT32) -> Prepared:
-        """Values that it computes have this dtype, or float32 if it is narrower."""
-        steps, volume, ranges = self._steps, self._turned, None
-        dtype = FLOAT64 if dtype == FLOAT64 else FLOAT32
+    def unscaled(self, dtype: DType = FLOAT32) -> Volume:
+        """Return the volume after the steps that come before scaling, as views that read nothing yet."""
+        steps, volume = self._steps, self._turned
         if steps.nan is not None and is_float(volume.data.dtype):
             volume = volume.like(Mapped(volume.data, partial(_finite, steps.nan), volume.data.dtype))
+        if not self._resamples:
+            return volume
+        fill = steps.fill or 0
+        is_copy = steps.interpolation == "nearest" or all(line.is_shift for line in self._lines)
+        with np.errstate(all="ignore"):
+            keeps_dtype = is_copy and np.array(fill).astype(volume.data.dtype) == fill
+        own = volume.data.dtype if keeps_dtype else FLOAT64 if steps.scale or dtype == FLOAT64 else FLOAT32
+        lines = dict(enumerate(self._lines, len(self.shape) - 3))
+        data = Resampled(volume.data, lines, steps.interpolation or "linear", fill, own)
+        starts, strides = [line.start for line in self._lines], [line.step for line in self._lines]
+        return Volume(data, volume.geometry.moved([0, 1, 2], starts, strides))
+
+    def run(self, room: MemoryOrScratch, dtype: DType = FLOAT32) -> Prepared:
+        """Prepare the volume. Values that this computes have the dtype, or float32 if that is narrower."""
+        steps, volume, ranges = self._steps, self.unscaled(dtype), None
+        dtype = FLOAT64 if dtype == FLOAT64 else FLOAT32
         if self._resamples:
-            fill = steps.fill or 0
-            is_copy = steps.interpolation == "nearest" or all(line.is_shift for line in self._lines)
-            with np.errstate(all="ignore"):
-                keeps_dtype = is_copy and np.array(fill).astype(volume.data.dtype) == fill
-            own = volume.data.dtype if keeps_dtype else FLOAT64 if steps.scale else dtype
-            lines = dict(enumerate(self._lines, len(self.shape) - 3))
-            data = room.computed(Resampled(volume.data, lines, steps.interpolation or "linear", fill, own))
-            starts, strides = [line.start for line in self._lines], [line.step for line in self._lines]
-            volume = Volume(data, volume.geometry.moved([0, 1, 2], starts, strides))
+            volume = Volume(room.computed(volume.data), volume.geometry)
         if steps.scale:
             data, ranges = scaled(volume.data, volume.channels, Scale.parse(steps.scale), dtype)
             volume = volume.like(data)

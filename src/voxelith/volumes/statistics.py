@@ -13,6 +13,7 @@ from voxelith.volumes.arrays.boxes import Grid
 from voxelith.volumes.arrays.pieces import Sliceable, block_of, pieces, read_piece
 
 _DIGIT_BITS = 16
+_WIDE_COPIES = 3  # of a piece, in 64 bits
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class Range:
     high: float = -math.inf
     not_finite: int = 0
     is_sampled: bool = False
+
+
+def statistics_bytes(array: Sliceable) -> int:
+    """Return the most that any of these takes beside the piece that it has read."""
+    return _WIDE_COPIES * 8 * math.prod(block_of(array))
 
 
 def value_range(array: Sliceable, most_pieces: float = math.inf) -> Range:

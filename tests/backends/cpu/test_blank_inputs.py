@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import voxelith as vx
-from tests.support.helpers import by_reference, normal, relative_error, steps, thorough
+from tests.support.helpers import by_reference, normal, relative_error, steps, thorough, work_budget
 from voxelith.backends.cpu.jit import host_target
 from voxelith.torch import accelerate
 
@@ -74,12 +74,12 @@ def residual_network(rng, x):
     return y
 
 
-def test_compiled_eager_and_tiled_runs_add_no_noise(bare_budgets):
+def test_compiled_eager_and_tiled_runs_add_no_noise():
     x = np.full((1, 1, 37, 38, 43), -0.8, np.float32)
     graph = vx.Graph(residual_network(np.random.default_rng(0), vx.input("x", (1, 1, None, None, None))))
     run, plans, (want,) = vx.compile(graph), [], by_reference(graph, x[..., :9, :9, :9])
     assert any("Winograd" in step for step in steps(run, x))
-    tiled = vx.predict(graph, x[0], memory=5_000_000, on_plan=plans.append)[None]
+    tiled = vx.predict(graph, x[0], memory=work_budget(5_000_000), on_plan=plans.append)[None]
     assert not plans[0].is_whole
     for y in (run(x), residual_network(np.random.default_rng(0), x), tiled):
         assert relative_error(y, np.broadcast_to(want, y.shape)) < 1e-5

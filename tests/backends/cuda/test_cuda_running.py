@@ -10,7 +10,7 @@ import torch
 import voxelith as vx
 from tests.backends.cuda.on_gpu import dense, fetch, needs_hardware
 from tests.support import small_networks
-from tests.support.helpers import least_budget, normal, relative_error
+from tests.support.helpers import least_budget, normal, relative_error, work_budget
 from voxelith.backends.cuda import arrays
 from voxelith.backends.cuda.gpu import Gpu
 
@@ -69,7 +69,7 @@ def test_refusals(gpu, rng, call, kind, words):
         call(small_networks.dilated(rng), dense(normal(rng, 1, 1, 4, 4, 4)))
 
 
-@pytest.mark.usefixtures("gpu", "bare_budgets")
+@pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("options", [{}, {"window": 8, "blend": "gaussian", "mirror": [0]}], ids=["tiles", "windows"])
 def test_predict_queues_a_tile_before_it_fetches_the_last(rng, monkeypatch, options):
     x = vx.input("x", (1, 1, None, None, None))
@@ -80,7 +80,7 @@ def test_predict_queues_a_tile_before_it_fetches_the_last(rng, monkeypatch, opti
         own = getattr(kind, name)
         monkeypatch.setattr(kind, name, lambda *given, name=name, own=own: events.append(name) or own(*given))
     memory = None if options else 28_000
-    got = vx.predict(graph, volume, device="cuda", memory=memory, on_plan=plans.append, **options)
+    got = vx.predict(graph, volume, device="cuda", memory=work_budget(memory), on_plan=plans.append, **options)
     assert relative_error(got, vx.predict(graph, volume, **options)) < 1e-5
     assert not plans[0].is_whole and plans[0].peak_bytes <= plans[0].budget
     assert "mark mark download" in " ".join(events)

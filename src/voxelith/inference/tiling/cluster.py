@@ -68,7 +68,7 @@ class Cluster:
                 raise answer
         return {address: answer for address, answer in answers.items() if not isinstance(answer, OSError)}
 
-    def budget(self, total: int | None) -> Budget:
+    def budget(self, total: int | Budget | None) -> Budget:
         """Return that of the worker with the least room."""
         workers = self._present_workers()
         sharers = max(Counter(worker["host"] for worker in workers).values())
@@ -150,7 +150,7 @@ def _unseen(address: str, path: Path) -> ClusterError:
     return ClusterError(f"The worker at {address} cannot see {str(path)!r}. All must share it at that path.")
 
 
-def _own_budget(total: int | None, sharers: int) -> Budget:
+def _own_budget(total: int | Budget | None, sharers: int) -> Budget:
     import zarr  # noqa: F401  # It counts.
 
     return replace(Budget.now(total, sharers), resident=None)

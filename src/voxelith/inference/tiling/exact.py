@@ -8,14 +8,13 @@ import numpy as np
 
 from voxelith.backends.cpu.driver.linking import Progress
 from voxelith.inference.tiling.compiled import CompiledStage
-from voxelith.inference.tiling.costs import node_cycles
 from voxelith.inference.tiling.network import Network
 from voxelith.inference.tiling.parts import Part
 from voxelith.inference.tiling.specialised import dense_request
 from voxelith.inference.tiling.stage import INPUT, RESULT, Store, TiledArray, TilingStage, WorkerState
 from voxelith.inference.tiling.totals import COMBINING_BYTES, Total
 from voxelith.ir import Graph, Value
-from voxelith.plan.data import memory_of
+from voxelith.plan.data import Plan
 from voxelith.runtime.options import CompileOptions
 from voxelith.runtime.plan_cache import Runner
 from voxelith.shapes import TensorType
@@ -50,13 +49,12 @@ class Tiles(CompiledStage):
         self._orders = [order if x is network.input else None for x in part.sources]
         edges = {axis: np.array(tiles.edges[axis]) for axis in part.axes}
         self._traces = {axis: part.trace(axis, ends[:-1], ends[1:]) for axis, ends in edges.items()}
-        self.work = sum(node_cycles(node) * self._repeats(node.outputs[0]) for node in part.nodes)
 
-    def _repeats(self, y: Value) -> float:
-        """How often each of its cells is computed, on average."""
+    def repeats(self, y: Value) -> float:
+        """Return how often each cell of a value is computed, on average."""
         shares = {leader: np.ones(self.tiles.counts[leader]) for leader in self._traces}
-        for axis, leader in self._part.follows[y].items():
-            starts, stops = self._traces[leader][y, axis]
+        for axis, leader in self._part.follows[first := self._part.first(y)].items():
+            starts, stops = self._traces[leader][first, axis]
             shares[leader] *= (stops - starts) / y.shape[axis]
         return float(math.prod(along.sum() for along in shares.values()))
 
@@ -72,15 +70,14 @@ class Tiles(CompiledStage):
         request = dense_request(self.plans, self.graph(index), self._orders, constants, self.options_for(threads))
         return self.plans.runner(request, is_frugal=True)
 
-    def measure(self, threads: int, thoroughly: bool) -> tuple[int, int]:
-        """Working and packed bytes: of the largest tile, or `thoroughly` of those at the borders too."""
+    def sample_plans(self, threads: int, thoroughly: bool) -> list[Plan]:
+        """Return the plan of the largest tile, and `thoroughly` those of the tiles at the borders too."""
         axes: list[Iterable[int]] = [[0]] * len(self.tiles.counts)
         for axis, trace in self._traces.items():
             last = self.tiles.counts[axis] - 1
             largest = int(np.argmax(sum((stops - starts) / x.shape[a] for (x, a), (starts, stops) in trace.items())))
             axes[axis] = {0, largest, last} if thoroughly else {largest}
-        memory = memory_of((self.tile_runner(index, threads).plan for index in product(*axes)), overlaps=True)
-        return memory.total - memory.constants, memory.constants
+        return [self.tile_runner(index, threads).plan for index in product(*axes)]
 
 
 def _shares_name(network: Network, value: Value) -> str:

@@ -7,21 +7,24 @@ it. The search starts with every layer stored, which needs the least memory, and
 import math
 from collections.abc import Collection, Sequence
 
-from voxelith.inference.tiling.costs import LIGHT, Estimates, Option, nbytes, node_cycles
 from voxelith.inference.tiling.exact import Combination, Tiles, array_name
 from voxelith.inference.tiling.limits import TilingLimits
 from voxelith.inference.tiling.network import Network
 from voxelith.inference.tiling.parts import Part
 from voxelith.inference.tiling.stage import RESULT, Job, TiledArray, TilingStage, lifetimes
+from voxelith.inference.tiling.tile_shapes import TileShape, TileShapes, nbytes
 from voxelith.ir import Value
 from voxelith.ops.elementwise import Elementwise
+from voxelith.ops.slicing import Assemble, Slice
+from voxelith.ops.views import Broadcast, Constant, Reshape, Transpose
+from voxelith.plan.data import Memory, memory_of
 
-LEAST_WORKING_BYTES = 32 << 20  # In less, tiles would be nearly all halo.
 _HELD_SHARE = 1 / 3  # of the working memory, for arrays between stages
 _MEMORY_CYCLES, _FILE_CYCLES = 0.5, 1.5  # to move a byte, while the other threads wait
 _NO_ROOM = 20  # times the price, for what the disk cannot hold. If it still pays, the user should find a larger disk.
 _PROHIBITIVE = 1e6
-_TRIES = 4
+_TRIES, _SHORTLIST = 4, 4
+_LIGHT = (Reshape, Transpose, Slice, Broadcast, Constant, Elementwise, Assemble)  # These are no layers of their own.
 
 _Goal = tuple[Value, str | None]  # a stage's root and the array that it goes to, unless only its totals are wanted
 
@@ -33,7 +36,7 @@ class TilePlanner:
         main = self.working if limits.host_bytes is None else limits.host_bytes
         self._most_held, self._counts_held = main * _HELD_SHARE * limits.may_hold, limits.host_bytes is None
         self._storable = _storable(network)
-        self._estimates: dict[object, Estimates] = {}
+        self._known_shapes: dict[object, TileShapes] = {}
 
     def job(self) -> Job | None:
         choices = [self._cheapest_stores()]
@@ -43,17 +46,17 @@ class TilePlanner:
         return next(filter(None, (self._job(stored, most_held) for stored, most_held in attempts)), None)
 
     def least_bytes(self) -> int:
-        least = LEAST_WORKING_BYTES
+        least = self._limits.budget.least_for_tiles
         for item in self._parts(self._storable).items():
-            tiles = self._tiles(*item, self._estimate(*item).best(0))
-            if 2 * sum(tiles.measure(self._limits.threads, thoroughly=False)) > least:
+            tiles = self._tiles(*item, self._shapes(*item).best(0))
+            if 2 * self._measure(tiles, thoroughly=False) > least:
                 tiles = self._leanest(*item, enough=least)
                 least = max(least, tiles.peak_bytes)
             least = max(least, *_peaks(self._combinations(tiles)))
         return least
 
     def _parts(self, stored: Collection[Value]) -> dict[_Goal, Part]:
-        """In the order in which they run."""
+        """Return the parts in the order in which they run."""
         network = self._network
         roots = [x for x in network.graph.names if x in stored or x in network.totals]
         names = [(x, array_name(network, x) if x in stored else None) for x in roots]
@@ -75,27 +78,27 @@ class TilePlanner:
 
     def _cycles(self, item: tuple[_Goal, Part]) -> float:
         limit = self.working - self._counts_held * self._most_held / 2
-        option = self._estimate(*item).best(limit)
-        return option.cycles * (1 if option.bytes <= limit else _PROHIBITIVE * option.bytes / limit)
+        shape = self._shapes(*item).best(limit)
+        return shape.cycles * (1 if shape.bytes <= limit else _PROHIBITIVE * shape.bytes / limit)
 
-    def _estimate(self, key: _Goal, part: Part) -> Estimates:
-        if (known := (key, frozenset(part.sources))) not in self._estimates:
+    def _shapes(self, key: _Goal, part: Part) -> TileShapes:
+        if (known := (key, frozenset(part.sources))) not in self._known_shapes:
             (root, name), limits = key, self._limits
             prices = {x: self._price(x) for x in part.sources} | {root: self._price(root) if name else 0}
             if name not in (None, RESULT) and 2 * nbytes(root) > max(limits.scratch_free, self._most_held):
                 prices[root] *= _NO_ROOM
             chunks = limits.result_chunks if name == RESULT else {}
-            self._estimates[known] = Estimates(
-                part, prices, chunks, lambda tiles: limits.rounds(tiles) * limits.workers
+            self._known_shapes[known] = TileShapes(
+                part, limits.options, prices, chunks, lambda tiles: limits.rounds(tiles) * limits.workers
             )
-        return self._estimates[known]
+        return self._known_shapes[known]
 
     def _price(self, x: Value) -> float:
-        return self._limits.threads * (_MEMORY_CYCLES if 2 * nbytes(x) <= self._most_held else _FILE_CYCLES)
+        return self._limits.options.threads * (_MEMORY_CYCLES if 2 * nbytes(x) <= self._most_held else _FILE_CYCLES)
 
     def _job(self, stored: Collection[Value], most_held: float) -> Job | None:
         parts = self._parts(stored)
-        drafts = [self._tiles(*item, self._estimate(*item).best(self.working)) for item in parts.items()]
+        drafts = [self._tiles(*item, self._shapes(*item).best(self.working)) for item in parts.items()]
         held, held_bytes = _held([s for tiles in drafts for s in (tiles, *self._combinations(tiles))], most_held)
         held_bytes = [size * self._counts_held for size in held_bytes]
         stages: list[TilingStage] = []
@@ -108,41 +111,55 @@ class TilePlanner:
         sizes = {name: _bytes(blocks) for stage in stages for name, blocks in stage.results.items() if name not in held}
         spans = lifetimes(stages).items()
         scratch = max(sum(sizes.get(name, 0) for name, span in spans if at in span) for at in range(len(stages)))
-        least = sum(map(node_cycles, {node for part in parts.values() for node in part.nodes}))
-        return Job([self._network.graph], stages, held, least, peak + self._limits.result_bytes, scratch)
+        once: dict[Value, float] = {}
+        for y, cycles in (pair for item in parts.items() for pair in self._shapes(*item).layer_cycles.items()):
+            once[y] = min(once.get(y, cycles), cycles)
+        return Job([self._network.graph], stages, held, sum(once.values()), peak + self._limits.result_bytes, scratch)
 
     def _fit(self, key: _Goal, part: Part, working: int) -> Tiles | None:
-        """Each plan shows by how much the estimates are off, which corrects the next guess."""
-        estimates, threads, limit = self._estimate(key, part), self._limits.threads, float(working)
-        tried: dict[Option, Tiles] = {}
-        while len(tried) < _TRIES and (option := estimates.best(limit)) not in tried:
-            tried[option] = tiles = self._tiles(key, part, option)
-            size, packed = tiles.measure(threads, thoroughly=False)
-            tiles.peak_bytes, limit = size + packed, 0.98 * option.bytes * (working - packed) / max(size, 1)
+        """Return the quickest tiles whose plans fit. Each plan shows by how much the shortlist's bytes are off."""
+        shapes, limit, tried = self._shapes(key, part), float(working), dict[TileShape, Tiles]()
+        cycles: dict[TileShape, float] = {}
 
-        fitting = [option for option, tiles in tried.items() if tiles.peak_bytes <= working]
-        option = min(fitting, key=lambda o: o.cycles) if fitting else estimates.best(limit)
+        def ask_plan(shape: TileShape) -> Memory:
+            tried[shape] = tiles = self._tiles(key, part, shape)
+            (plan,) = tiles.sample_plans(self._limits.threads, thoroughly=False)
+            if (memory := memory_of([plan], overlaps=True)).total <= working:
+                cycles[shape] = shape.cycles_given(plan)
+            return memory
+
+        while len(tried) < _TRIES and (shape := shapes.best(limit)) not in tried:
+            memory = ask_plan(shape)
+            fixed = memory.constants + memory.scratch
+            limit = 0.98 * shape.bytes * (working - fixed) / max(memory.total - fixed, 1)
+        for shape in (shape for shape in shapes.quickest(limit, _SHORTLIST) if shape not in tried):
+            ask_plan(shape)
+
+        shape = min(cycles, key=cycles.__getitem__, default=shapes.best(limit))
         while True:
-            tiles = tried.get(option) or self._tiles(key, part, option)
-            tiles.peak_bytes = sum(tiles.measure(threads, thoroughly=True))
-            if tiles.peak_bytes <= working:
+            if self._measure(tiles := tried.get(shape) or self._tiles(key, part, shape)) <= working:
                 return tiles
-            if option == (option := estimates.best(0.9 * option.bytes * working / tiles.peak_bytes)):
+            if shape == (shape := shapes.best(0.9 * shape.bytes * working / tiles.peak_bytes)):
                 tiles = self._leanest(key, part, enough=working)
                 return tiles if tiles.peak_bytes <= working else None
 
     def _leanest(self, key: _Goal, part: Part, enough: int) -> Tiles:
-        """Of a few small shapes, or the first within `enough` bytes."""
+        """Return the leanest tiles of a few small shapes, or the first within `enough` bytes."""
         measured = []
-        for option in self._estimate(key, part).small():
-            measured.append(tiles := self._tiles(key, part, option))
-            tiles.peak_bytes = sum(tiles.measure(self._limits.threads, thoroughly=True))
-            if tiles.peak_bytes <= enough:
+        for shape in self._shapes(key, part).small():
+            measured.append(tiles := self._tiles(key, part, shape))
+            if self._measure(tiles) <= enough:
                 break
         return min(measured, key=lambda tiles: tiles.peak_bytes)
 
-    def _tiles(self, key: _Goal, part: Part, option: Option) -> Tiles:
-        return Tiles(part, option.lengths, key[1], self._limits.input_order, self._limits.options)
+    def _measure(self, tiles: Tiles, thoroughly: bool = True) -> int:
+        tiles.peak_bytes = memory_of(tiles.sample_plans(self._limits.threads, thoroughly), overlaps=True).total
+        return tiles.peak_bytes
+
+    def _tiles(self, key: _Goal, part: Part, shape: TileShape) -> Tiles:
+        tiles = Tiles(part, shape.lengths, key[1], self._limits.input_order, self._limits.options)
+        tiles.work = sum(cycles * tiles.repeats(y) for y, cycles in self._shapes(key, part).layer_cycles.items())
+        return tiles
 
     def _combinations(self, tiles: Tiles) -> list[Combination]:
         return [Combination(self._network, total, tiles) for total in tiles.totals]
@@ -157,7 +174,7 @@ def _bytes(blocks: TiledArray) -> int:
 
 
 def _held(stages: Sequence[TilingStage], most: float) -> tuple[frozenset[str], list[int]]:
-    """The arrays that stay in memory, taken from the smallest up, and their bytes during each stage."""
+    """Return the arrays that stay in memory, taken from the smallest up, and their bytes during each stage."""
     sizes = {name: _bytes(blocks) for stage in stages for name, blocks in stage.results.items()}
     held, totals = set(), [0] * len(stages)
     for name, span in sorted(lifetimes(stages).items(), key=lambda item: sizes[item[0]]):
@@ -168,7 +185,7 @@ def _held(stages: Sequence[TilingStage], most: float) -> tuple[frozenset[str], l
 
 
 def _storable(network: Network) -> list[Value]:
-    """Each layer's result after its activation, and whatever is read twice, if it comes from the volume's cells."""
+    """List each layer's result after its activation, and whatever is read twice, if it depends on the voxels."""
     found: dict[Value, None] = {}
     varying = {network.input}
     for node in network.graph.nodes:
@@ -176,7 +193,7 @@ def _storable(network: Network) -> list[Value]:
             if y in network.totalled or not (readers := network.readers[y]):
                 continue
             varying.add(y)
-            if len(set(readers)) > 1 or y in network.totals or not isinstance(node.op, LIGHT):
+            if len(set(readers)) > 1 or y in network.totals or not isinstance(node.op, _LIGHT):
                 while len(readers) == 1 and readers[0] and isinstance(readers[0].op, Elementwise):
                     y = readers[0].outputs[0]
                     readers = network.readers[y]

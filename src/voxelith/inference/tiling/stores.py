@@ -122,7 +122,8 @@ class _Tiled(Store):
         for index in self.grid.touching(box):
             tile = self.grid.box(index)
             part = common(box, tile)
-            _read_converted(self.tile(index), within(part, tile), into[(*slices(part, box), ...)])
+            place: Any = (..., *slices(part, box))  # It gives a view even of an array with no axes.
+            _read_converted(self.tile(index), within(part, tile), into[place])
         return into
 
 

@@ -17,11 +17,11 @@ def plan_exact(network: Specialised, limits: TilingLimits) -> Job:
 
     # These need the graph and the compiler, which a run in one piece may do without.
     from voxelith.inference.tiling.network import tileable
-    from voxelith.inference.tiling.planner import LEAST_WORKING_BYTES, TilePlanner
+    from voxelith.inference.tiling.planner import TilePlanner
 
     whole.release()
     planner = TilePlanner(tileable(*network.built.get()), limits)
-    if planner.working >= LEAST_WORKING_BYTES and (job := planner.job()):
+    if planner.working >= budget.least_for_tiles and (job := planner.job()):
         return job
     if whole.peak_bytes <= budget.working:
         return in_one_piece

@@ -38,7 +38,8 @@ class View(ABC):
     def __init__(self, sources: Sequence[Sliceable], shape: Sequence[int], dtype: Any) -> None:
         self.sources, self.shape, self.dtype = sources, tuple(shape), np.dtype(dtype)
         self.order, self.chunks = axis_order(sources[0]), chunks_of(sources[0])
-        self.working_bytes = max(getattr(source, "working_bytes", 0) for source in sources)  # beside a piece's own
+        # What reading it takes beside a piece of its own. However little is asked, a stored chunk is decoded whole.
+        self.working_bytes: int = max(x.working_bytes if isinstance(x, View) else piece_bytes(x) for x in sources)
 
     @abstractmethod
     def read(self, box: Box) -> NDArray[Any]: ...
@@ -101,7 +102,7 @@ def block_of(array: Sliceable, writing: bool = False) -> tuple[int, ...]:
 
 
 def piece_bytes(array: Sliceable, writing: bool = False) -> int:
-    """What touching it takes: a piece as it is stored, decoded, gathered and converted."""
+    """Return what touching an array takes: a piece as it is stored, decoded, gathered and converted."""
     if isinstance(array, np.ndarray) and _file_map(array) is None:
         return 0
     return math.prod(block_of(array, writing)) * (3 * int(array.dtype.itemsize) + 4) + getattr(

@@ -1,7 +1,8 @@
 """The volume file formats, and the table that finds one by a file's extension.
 
-Each format's module has `read(path, reading, room)`, and `write(path, volume)` if the format is written. `room` decides
-whether an array goes into memory or a scratch file.
+Each format's module has `read(path, reading, room)`, where `room` decides whether an array goes into memory or a
+scratch file. If the format is written, it also has `write(path, volume)`, and `writing_bytes(shape, dtype)` for the
+memory that this takes beside reading the volume.
 
 The modules import their libraries, so each is imported only when a file needs it.
 """

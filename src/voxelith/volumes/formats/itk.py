@@ -4,9 +4,10 @@ It does not read the voxels: it would take the memory that a header asks for bef
 in pieces, and lacks bzip2. `data_files` does that for both formats.
 """
 
+import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 import SimpleITK
 
 from voxelith.errors import OutputError, VolumeError, VolumeWarning
-from voxelith.shapes.dtypes import Array
+from voxelith.shapes.dtypes import Array, DType
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import extension_of, metaimage, nrrd, payload, widened
 from voxelith.volumes.geometry import Geometry, millimetres
@@ -24,7 +25,6 @@ from voxelith.volumes.stored import Reading, Stored
 from voxelith.volumes.volume import Volume
 
 itk: Any = SimpleITK
-COPIES = 2  # how many copies of the voxels are in memory while ITK writes them
 
 
 @contextmanager
@@ -79,6 +79,11 @@ def _read_metaimage(path: Path, room: MemoryOrScratch) -> Stored:
     geometry = Geometry.of_lps(lps_affine(reader), millimetres(header.fields.get("DistanceUnits")) or 1)
     axes = "ijk".ljust(rank, "?") + "c" * (components > 1)
     return Stored(array, axes, geometry, files=list(dict.fromkeys([path, *data.paths])))
+
+
+def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
+    """The whole volume is gathered, transposed and copied into an image."""
+    return 3 * math.prod(shape) * dtype.itemsize
 
 
 def write(path: Path, volume: Volume) -> None:

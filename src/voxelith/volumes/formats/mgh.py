@@ -1,5 +1,6 @@
 """Reads and writes FreeSurfer's MGH and MGZ files through nibabel. They lay out their voxels as NIfTI does."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,10 @@ from nibabel.freesurfer.mghformat import MGHHeader, MGHImage, data_type_codes, h
 from nibabel.openers import ImageOpener
 
 from voxelith.errors import OutputError, VolumeError
+from voxelith.shapes.dtypes import DType
 from voxelith.volumes.arrays.pieces import pieces
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
+from voxelith.volumes.formats import payload
 from voxelith.volumes.formats.nifti import open_unpacked, read_voxels, write_voxels
 from voxelith.volumes.geometry import Geometry
 from voxelith.volumes.stored import Reading, Stored
@@ -30,6 +33,10 @@ def read(path: Path, _: Reading, room: MemoryOrScratch) -> Stored:
         voxels = read_voxels(path, stream, header, room)
     is_placed = np.frombuffer(start, header_dtype)["goodRASFlag"][0] > 0
     return Stored(voxels, "ijk?"[: voxels.ndim], Geometry.of_world(header.get_affine()) if is_placed else Geometry())
+
+
+def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
+    return payload.streaming_bytes(shape, dtype)
 
 
 def write(path: Path, volume: Volume) -> None:

@@ -3,6 +3,7 @@
 import gzip
 import logging
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from io import BufferedIOBase
@@ -15,7 +16,7 @@ from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
 from voxelith.errors import VolumeError, VolumeWarning
-from voxelith.shapes.dtypes import Array
+from voxelith.shapes.dtypes import Array, DType
 from voxelith.volumes.arrays.boxes import Box
 from voxelith.volumes.arrays.pieces import Mapped, Sliceable, in_order
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
@@ -138,6 +139,10 @@ def _mend(header: Any) -> None:
 
 def _quaternion_length(header: Any) -> float:
     return float(np.linalg.norm([float(header[field]) for field in _QUATERNION]))
+
+
+def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
+    return payload.streaming_bytes(shape, dtype)
 
 
 def write(path: Path, volume: Volume) -> None:

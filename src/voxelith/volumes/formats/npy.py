@@ -1,10 +1,12 @@
 """Reads and writes NumPy's .npy files, which have no geometry."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from voxelith.errors import VolumeError
+from voxelith.shapes.dtypes import DType
 from voxelith.volumes.arrays.pieces import in_order
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import payload, widened
@@ -25,6 +27,10 @@ def read(path: Path, _: Reading, room: MemoryOrScratch) -> Stored:
         check_grid(shape, dtype)
         voxels = payload.plain_voxels(path, file.tell(), shape[::-1] if is_fortran else shape, dtype, room)
     return Stored(voxels.T if is_fortran else voxels)
+
+
+def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
+    return payload.streaming_bytes(shape, dtype)
 
 
 def write(path: Path, volume: Volume) -> None:

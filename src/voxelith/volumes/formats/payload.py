@@ -10,6 +10,7 @@ import numpy as np
 
 from voxelith.errors import VolumeError
 from voxelith.shapes.dtypes import Array, DType
+from voxelith.volumes.arrays.pieces import PIECE_ELEMENTS
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 
 _PIECE_BYTES, _PACKED_BYTES = 4 << 20, 1 << 17
@@ -46,6 +47,11 @@ def streamed_voxels(pieces: Iterator[bytes], shape: Sequence[int], dtype: DType,
     for piece in exactly(size, pieces):
         voxels[start : (start := start + len(piece))] = np.frombuffer(piece, np.uint8)
     return voxels.view(dtype).reshape(shape)
+
+
+def streaming_bytes(shape: Sequence[int], dtype: DType) -> int:
+    """Return what writing voxels in pieces takes: each is converted, put in the file's order and compressed."""
+    return 3 * min(math.prod(shape), PIECE_ELEMENTS) * max(dtype.itemsize, 4)
 
 
 def exactly(size: int, pieces: Iterator[bytes], skipped: int = 0, holder: str = "it") -> Iterator[bytes]:

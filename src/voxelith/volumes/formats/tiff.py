@@ -4,9 +4,10 @@ import json
 import logging
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 import tifffile
 
 from voxelith.errors import VolumeError
-from voxelith.shapes.dtypes import Array
+from voxelith.shapes.dtypes import Array, DType
 from voxelith.volumes.arrays.pieces import read_box, write_box
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.axis_names import USUAL_NAMES
@@ -160,6 +161,11 @@ def _own_geometry(file: Any) -> Geometry | None:
     text = file.pages.first.tags.valueof(_GEOMETRY_TAG)
     is_own = isinstance(text, str) and text.startswith(f'{{"{_GEOMETRY_KEY}"')
     return Geometry.of_record(json.loads(text)[_GEOMETRY_KEY]) if is_own else None
+
+
+def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
+    """A plane is gathered, converted and handed to the library."""
+    return 3 * max(math.prod(plane) for plane in combinations(shape[-3:], 2)) * max(dtype.itemsize, 4)
 
 
 def write(path: Path, volume: Volume) -> None:

@@ -3,7 +3,7 @@
 import json
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from zarr.errors import ZarrUserWarning
 from voxelith.errors import VolumeError
 from voxelith.shapes.dtypes import DType
 from voxelith.system.files import is_zarr, write_whole
-from voxelith.volumes.arrays.pieces import copy_pieces
+from voxelith.volumes.arrays.pieces import PIECE_ELEMENTS, copy_pieces
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.axis_names import USUAL_NAMES, named_axes
 from voxelith.volumes.formats import ome_zarr
@@ -97,6 +97,11 @@ def create(folder: Path, shape: tuple[int, ...], dtype: DType, chunks: tuple[int
     return zarr.create_array(
         folder, shape=shape, dtype=dtype, chunks=chunks, compressors=codec, zarr_format=3, **options
     )
+
+
+def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
+    """A piece is one chunk at least. It is gathered, cut into chunks and encoded."""
+    return 3 * min(max(math.prod(chunks_for(tuple(shape), 3)), PIECE_ELEMENTS), math.prod(shape)) * dtype.itemsize
 
 
 def write(folder: Path, volume: Volume, is_ome: bool, finished: Path | None = None) -> None:

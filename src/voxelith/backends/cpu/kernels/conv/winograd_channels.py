@@ -6,7 +6,7 @@ Height and width are transformed in registers, and the depth through a small buf
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 
 from voxelith.backends.cpu.builder import Builder, Index, Int, Pointer
@@ -91,6 +91,7 @@ class WinogradChannels(WinogradSchedule):
         shares = sorted({even_share(self.panels, limit) for limit in range(1, self.panels + 1)})
         return [Blocking(tiles, panels) for tiles in range(rows, max(most, rows) + 1, rows) for panels in shares]
 
+    @lru_cache(maxsize=4096)  # noqa: B019 - Schedules are small values.
     def _blocking(self, extent: Extent, threads: int) -> Blocking:
         return min(self.blockings(extent), key=partial(self._cycles, extent, threads))
 

@@ -7,7 +7,7 @@ its halos, and keeps the alignment that the columns have in the input.
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 from voxelith.backends.cpu.builder import Builder, Int, Variable
 from voxelith.backends.cpu.kernels.conv.costs import row_step_cycles, spill_cycles
@@ -99,6 +99,7 @@ class WinogradRows(WinogradSchedule):
             options += [Blocking(span, pitch, lines) for lines in range(1, most_lines + 1)]
         return options
 
+    @lru_cache(maxsize=4096)  # noqa: B019 - Schedules are small values.
     def _blocking(self, extent: Extent) -> Blocking:
         return min(self.blockings(extent), key=partial(self._cycles, extent))
 
