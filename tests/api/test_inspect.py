@@ -1,6 +1,7 @@
 """What a network says of itself: advice on sizes, `inspect` and `convert`."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from typer.testing import CliRunner
 
 import voxelith as vx
 from tests.support.helpers import normal, onnx_model
+from tests.support.small_networks import dilated
 from voxelith import nn
 from voxelith.cli import app
 
@@ -107,3 +109,13 @@ def test_valid_sizes_through_a_sum_that_could_broadcast():
     graph = vx.Graph(vx.concat([x, nn.ConvTranspose(1, 2, stride=2)(down)], 1))
     assert str(graph.infer_shapes()["x"]) == "(1, 1, w)"
     assert str(graph.valid_sizes()["x"][2].sizes) == "a multiple of 2"
+
+
+def test_the_plan_is_printed(rng, tmp_path):
+    dilated(rng, width=16).save(model := tmp_path / "model.onnx")
+    text = voxelith("inspect", model, "--plan", "--shape", "1,1,20,20,40", "--threads", 3).stdout
+    assert all(
+        words in text for words in ("3 thread(s)", "Kernels:", "argument float32 (1, 1, 20, 20, 40)", "Winograd")
+    )
+    assert re.search(r"\d+: if f\d+: k\d+\(.*\) direct", text) and re.search(r"total: [\d,]+", text)
+    assert voxelith("inspect", model, "--plan", "--json").exit_code == 2

@@ -1,0 +1,154 @@
+"""Plans on disk: a new process gets the same bits from one, and never uses one that is damaged, foreign or stale."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import voxelith as vx
+from tests.support.helpers import normal
+from tests.support.small_networks import dilated, unet
+from voxelith.backends.cpu import jit
+from voxelith.runtime import compiling
+from voxelith.system import disk_cache
+from voxelith.system.disk_cache import CONSTANTS, PLANS
+
+pytestmark = pytest.mark.usefixtures("here")
+
+
+@pytest.fixture(autouse=True)
+def _no_plans(tmp_path, monkeypatch):
+    """The kernels' cache stays, since compiling is slow."""
+    disk_cache.KERNELS.directory.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache" / "kernels").symlink_to(disk_cache.KERNELS.directory)
+    monkeypatch.setenv("VOXELITH_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The requests whose plans were compiled."""
+    requests, real = [], compiling.compile_plan
+    monkeypatch.setattr(compiling, "compile_plan", lambda request, *a: requests.append(request) or real(request, *a))
+    return requests
+
+
+def files_of(cache):
+    return sorted(path for path in cache.directory.rglob("*") if path.is_file())
+
+
+def from_file(name="model.onnx", **options):
+    vx.predict_file(name, "in.npy", "out.npy", overwrite=True, **options)
+    return np.load("out.npy")
+
+
+@pytest.mark.parametrize("flags", [[], ["--window", "8", "--mirror", "0"], ["--report", "report.json"]])
+def test_a_second_process_gives_the_same_bits_without_onnx_or_the_compiler(rng, flags):
+    unet(rng, norm=True, width=24).save("model.onnx")
+    np.save("in.npy", normal(rng, 12, 16, 19))
+    program = "import atexit, json, sys; atexit.register(lambda: print(json.dumps(list(sys.modules))))\n"
+    command = [sys.executable, "-c", program + "from voxelith.__main__ import main; main()", "run", "model.onnx"]
+    command += ["in.npy", "-o", "out.npy", "--overwrite", "--labels" if "--report" in flags else "--raw", *flags]
+
+    def run():
+        modules = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        heavy = {"onnx", "voxelith.ir", "voxelith.ops", "voxelith.shapes.solver", "voxelith.backends.cpu.builder"}
+        return Path("out.npy").read_bytes(), heavy.intersection(modules)
+
+    (first, imported), second = run(), run()
+    assert len(imported) == 5 and second == (first, set())
+
+
+def test_a_graph_finds_its_plan_by_its_structure_and_its_weights(rng, compiled):
+    graph, x = unet(rng, width=24), normal(rng, 1, 1, 8, 8, 16)
+    first = vx.compile(graph)(x)
+    assert np.array_equal(vx.compile(graph)(x), first) and len(compiled) == 1 and files_of(CONSTANTS)
+    name = list(graph.parameters)[-1]
+    graph.parameters[name] = 2 * graph.parameters[name]
+    assert np.array_equal(vx.compile(graph)(x), 2 * first) and len(compiled) == 2
+
+
+@pytest.mark.parametrize("cache", [PLANS, CONSTANTS], ids=["plan", "constant"])
+@pytest.mark.parametrize("damage", ["flipped", "cut", "empty", "gone", "another's"])
+def test_a_damaged_plan_is_rebuilt(rng, compiled, cache, damage):
+    graph, x = unet(rng, width=32), normal(rng, 1, 1, 8, 8, 16)
+    want = vx.compile(graph)(x)
+    own = files_of(cache)[0]
+    vx.compile(unet(rng, width=32))(x)
+    whole, other = own.read_bytes(), next(path for path in files_of(cache) if path != own).read_bytes()
+    own.unlink()
+    if damage != "gone":
+        flipped = whole[:-99] + bytes([whole[-99] ^ 1]) + whole[-98:]
+        own.write_bytes({"flipped": flipped, "cut": whole[:-64], "empty": b"", "another's": other}[damage])
+    for _ in range(2):
+        assert np.array_equal(vx.compile(graph)(x), want) and len(compiled) == 3
+
+
+@pytest.mark.parametrize("difference", ["source", "cpu", "threads", "algorithm"])
+def test_a_foreign_plan_is_not_used(rng, compiled, monkeypatch, difference):
+    graph, x, host = unet(rng), normal(rng, 1, 1, 8, 8, 16), jit.host_target()
+    want, options = vx.compile(graph, threads=2)(x), {"threads": 2}
+    if difference == "source":
+        monkeypatch.setattr(disk_cache, "SOURCE_DIGEST", "edited")
+    elif difference == "cpu":
+        monkeypatch.setattr(jit, "host_target", lambda: replace(host, cache_bytes=host.cache_bytes // 2))
+    else:
+        options |= {"threads": 3} if difference == "threads" else {"algorithm": "direct"}
+    np.testing.assert_allclose(vx.compile(graph, **options)(x), want, atol=1e-4)
+    assert len(compiled) == 2
+
+
+def test_a_saved_plan_still_repairs_what_is_not_finite(rng, compiled):
+    dilated(rng, width=16).save("model.onnx")
+    np.save("in.npy", volume := normal(rng, 16, 16, 32))
+    from_file()
+    volume[8, 8, 8] = np.nan
+    np.save("in.npy", volume)
+    got, want = from_file(), vx.predict(vx.load("model.onnx"), volume, algorithm="direct")
+    assert 0 < np.isnan(want).mean() < 0.5
+    np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+@pytest.mark.parametrize("changed", ["model.onnx", "weights.data"])
+def test_a_changed_model_with_the_same_size_and_time_gets_no_old_plan(rng, compiled, changed):
+    def save(graph):
+        graph.save("model.onnx")
+        if changed == "weights.data":
+            Path(changed).unlink(missing_ok=True)
+            options = {"save_as_external_data": True, "location": changed, "size_threshold": 100}
+            onnx.save(onnx.load("model.onnx"), "model.onnx", **options)
+
+    np.save("in.npy", volume := normal(rng, 8, 8, 16))
+    save(graph := dilated(rng))
+    old, count, before, text = from_file(), len(compiled), Path(changed).stat(), Path("model.onnx").read_bytes()
+    assert np.array_equal(from_file(), old) and len(compiled) == count
+    name = next(iter(graph.parameters))
+    graph.parameters[name] = 2 * graph.parameters[name]
+    save(graph)
+    os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert Path(changed).stat().st_size == before.st_size
+    assert (Path("model.onnx").read_bytes() == text) == (changed == "weights.data")
+    np.testing.assert_allclose(from_file(), vx.predict(graph, volume), atol=1e-5)
+    assert not np.allclose(from_file(), old)
+
+
+def test_a_model_that_changes_before_it_is_needed_is_an_error(rng):
+    dilated(rng).save("model.onnx")
+    np.save("in.npy", normal(rng, 8, 8, 16))
+    from_file(threads=1)
+    with pytest.raises(vx.ModelError, match="changed during the run"):
+        from_file(threads=2, on_input=lambda _: dilated(rng).save("model.onnx"))
+
+
+def test_constants_keep_to_their_bound(rng, monkeypatch):
+    monkeypatch.setattr(CONSTANTS, "most_bytes", CONSTANTS.folders << 16)
+    for _ in range(100):
+        assert CONSTANTS.store(memoryview(rng.bytes(20_000)))
+    assert sum(path.stat().st_size for path in files_of(CONSTANTS)) <= CONSTANTS.most_bytes
+    assert CONSTANTS.store(memoryview(bytes(1 << 17))) is None
