@@ -66,7 +66,7 @@ def test_a_second_process_gives_the_same_bits_without_onnx_or_the_compiler(rng, 
 
 
 def test_a_graph_finds_its_plan_by_its_structure_and_its_weights(rng, compiled):
-    graph, x = unet(rng, width=24), normal(rng, 1, 1, 8, 8, 16)
+    graph, x = unet(rng, norm=True, width=24), normal(rng, 1, 1, 8, 8, 16)
     first = vx.compile(graph)(x)
     assert np.array_equal(vx.compile(graph)(x), first) and len(compiled) == 1 and files_of(CONSTANTS)
     name = list(graph.parameters)[-1]
@@ -77,10 +77,10 @@ def test_a_graph_finds_its_plan_by_its_structure_and_its_weights(rng, compiled):
 @pytest.mark.parametrize("cache", [PLANS, CONSTANTS], ids=["plan", "constant"])
 @pytest.mark.parametrize("damage", ["flipped", "cut", "empty", "gone", "another's"])
 def test_a_damaged_plan_is_rebuilt(rng, compiled, cache, damage):
-    graph, x = unet(rng, width=32), normal(rng, 1, 1, 8, 8, 16)
+    graph, x = unet(rng, norm=True, width=32), normal(rng, 1, 1, 8, 8, 16)
     want = vx.compile(graph)(x)
     own = files_of(cache)[0]
-    vx.compile(unet(rng, width=32))(x)
+    vx.compile(unet(rng, norm=True, width=32))(x)
     whole, other = own.read_bytes(), next(path for path in files_of(cache) if path != own).read_bytes()
     own.unlink()
     if damage != "gone":
@@ -92,7 +92,7 @@ def test_a_damaged_plan_is_rebuilt(rng, compiled, cache, damage):
 
 @pytest.mark.parametrize("difference", ["source", "cpu", "threads", "algorithm"])
 def test_a_foreign_plan_is_not_used(rng, compiled, monkeypatch, difference):
-    graph, x, host = unet(rng), normal(rng, 1, 1, 8, 8, 16), jit.host_target()
+    graph, x, host = unet(rng, norm=True), normal(rng, 1, 1, 8, 8, 16), jit.host_target()
     want, options = vx.compile(graph, threads=2)(x), {"threads": 2}
     if difference == "source":
         monkeypatch.setattr(disk_cache, "SOURCE_DIGEST", "edited")

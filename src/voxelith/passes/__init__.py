@@ -1,4 +1,4 @@
-"""Transformations of graphs. A pass keeps the inputs, the parameters, and the number and order of the outputs."""
+"""Transformations of graphs. Unless it says otherwise, a pass keeps a graph's inputs and the order of its outputs."""
 
 from voxelith.passes.differentiation import Pullback, differentiate, split_pullback
 from voxelith.passes.expansion import expand, expand_to_differentiate, specialise

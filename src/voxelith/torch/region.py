@@ -8,11 +8,11 @@ import torch
 
 from voxelith import ir, passes
 from voxelith.errors import ArgumentError
+from voxelith.runtime.forward_backward import ForwardBackward
 from voxelith.runtime.function import GraphFunction
 from voxelith.runtime.options import CompileOptions
 from voxelith.runtime.plan_cache import PlanCache
 from voxelith.runtime.pool import MemoryPool
-from voxelith.runtime.training import ForwardBackward
 from voxelith.shapes.dtypes import Array
 from voxelith.torch.tensors import array_of, tensor_of
 

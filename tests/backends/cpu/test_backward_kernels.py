@@ -15,10 +15,10 @@ from voxelith.backends.cpu import jit
 from voxelith.backends.cpu.kernels.gradients import lowering
 from voxelith.ops.conv import WeightGradient
 from voxelith.ops.window import Window
+from voxelith.runtime.forward_backward import ForwardBackward
 from voxelith.runtime.function import GraphFunction
 from voxelith.runtime.options import CompileOptions
 from voxelith.runtime.plan_cache import PlanCache
-from voxelith.runtime.training import ForwardBackward
 from voxelith.shapes import TensorType
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
