@@ -17,7 +17,7 @@ from voxelith.backends.cpu import jit
 from voxelith.backends.cpu.driver import linking
 from voxelith.backends.cpu.driver.layout import Record, State
 from voxelith.backends.cpu.lowering import CpuLowering
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.targets import TARGETS
 from voxelith.runtime.function import GraphFunction
 from voxelith.shapes import TensorType

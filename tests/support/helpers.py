@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 import voxelith as vx
 from voxelith.backends.cpu.driver.linking import WAKING_CYCLES
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.ops.conv import Conv
 from voxelith.runtime.budget import Budget, parse_bytes
 

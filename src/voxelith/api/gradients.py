@@ -179,7 +179,7 @@ def _with_gradients(sources: Sequence[int], graph: ir.Graph) -> ir.Graph:
     for x in (loss, *inputs):
         if not is_float(x.dtype):
             raise DTypeError(f"Only floats have gradients, but {x.name or 'the first output'} is {x.dtype}.")
-    gradients = passes.differentiate_leanly(graph, [full(loss.shape, 1, loss.dtype)], inputs)
+    gradients = passes.differentiate_with_recomputing(graph, [full(loss.shape, 1, loss.dtype)], inputs)
     return ir.Graph([*graph.outputs, *gradients], graph.inputs)
 
 

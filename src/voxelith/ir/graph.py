@@ -17,14 +17,14 @@ def check_node_count(count: int) -> None:
 
 class Graph:
     def __init__(
-        self, outputs: Sequence[Value], inputs: Sequence[Value] | None = None, turns: Sequence[Value] = ()
+        self, outputs: Sequence[Value], inputs: Sequence[Value] | None = None, computing_order: Sequence[Value] = ()
     ) -> None:
         """Collect the nodes that the outputs need.
 
-        `inputs` fixes the order of the inputs, and may hold unused ones. The default is the order of first use. `turns`
+        `inputs` fixes the order of the inputs, and may hold unused ones. The default is the order of first use. `computing_order`
         lists the outputs in the order in which they are computed, if that differs from their own.
         """
-        needed = list(_in_order(turns or outputs))
+        needed = list(_in_order(computing_order or outputs))
         # The nodes are set first, so that pickle meets each after its inputs, and never recurses along the graph.
         self.nodes = tuple(dict.fromkeys(value.node for value in needed if value.node))
         self.outputs = tuple(outputs)

@@ -6,7 +6,7 @@ from voxelith.passes.fusion import fuse
 from voxelith.passes.grouping import FusedGraph, FusionRules, Group
 from voxelith.passes.mode import running_statistics, set_mode
 from voxelith.passes.receptive_field import Field, receptive_fields
-from voxelith.passes.recomputing import differentiate_leanly
+from voxelith.passes.recomputing import differentiate_with_recomputing
 from voxelith.passes.rewriting import snapshot, without_data
 
 __all__ = [
@@ -16,7 +16,7 @@ __all__ = [
     "Group",
     "Pullback",
     "differentiate",
-    "differentiate_leanly",
+    "differentiate_with_recomputing",
     "expand",
     "expand_to_differentiate",
     "fuse",

@@ -13,7 +13,7 @@ _MOST_CHANNELS, _MOST_TAPS = 4, 27
 _LEAST_ELEMENTS = 1 << 22
 
 
-def differentiate_leanly(forward: Graph, cotangents: Sequence[Value | None], sources: Values) -> list[Value]:
+def differentiate_with_recomputing(forward: Graph, cotangents: Sequence[Value | None], sources: Values) -> list[Value]:
     """Return what `differentiate` does, but recompute large activations that are cheap, instead of keeping them.
 
     Those are the results of a convolution that widens a few channels, and of any activation function after it.

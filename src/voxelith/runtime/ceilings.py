@@ -8,7 +8,7 @@ import numpy as np
 from voxelith.backends.cpu.builder import Builder, Variable
 from voxelith.backends.cpu.driver.linking import WAKING_CYCLES, Timings
 from voxelith.backends.cpu.jit import host_target
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import KernelCall, Schedule
 from voxelith.plan.allocation import ResultRegions
 from voxelith.plan.tensor import Tensor

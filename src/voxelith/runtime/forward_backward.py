@@ -38,7 +38,7 @@ class ForwardBackward:
     ) -> None:
         graph = passes.expand_to_differentiate(graph)
         cotangents = [Value(None, y.type) if index in seeded else None for index, y in enumerate(graph.outputs)]
-        gradients = passes.differentiate_leanly(graph, cotangents, [graph.inputs[index] for index in sources])
+        gradients = passes.differentiate_with_recomputing(graph, cotangents, [graph.inputs[index] for index in sources])
         seeds = [seed for seed in cotangents if seed is not None]
         # The caller may edit a result, so the backward pass must read another tensor. If it reads none, this is fused.
         results = [Cast(y.dtype)(y) for y in graph.outputs]

@@ -13,7 +13,7 @@ import numpy as np
 from voxelith.backends.cpu.kernels.conv import ConvLowering
 from voxelith.backends.cpu.kernels.gradients import GradientLowering
 from voxelith.backends.cpu.kernels.working_layout import working_tensor
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.ir import Graph, Node, Value
 from voxelith.ops.classes import Softmax
 from voxelith.ops.conv import Conv, ConvTranspose, WeightGradient
@@ -38,9 +38,9 @@ class Layouts:
     """
 
     def __init__(
-        self, program: PlanBuilder, graph: Graph, known: Mapping[Value, Tensor], results: Mapping[Value, Tensor]
+        self, builder: PlanBuilder, graph: Graph, known: Mapping[Value, Tensor], results: Mapping[Value, Tensor]
     ) -> None:
-        self._program, self._known = program, known
+        self._builder, self._known = builder, known
         self.regrets: dict[Value, Array] = {y: np.zeros(len(y.shape)) for y in graph.names}
         self._weights = sum(math.prod(n.inputs[1].shape) for n in graph.nodes if isinstance(n.op, Conv | ConvTranspose))
         self.wanted = dict(results)
@@ -57,11 +57,11 @@ class Layouts:
         if regrets.size < 3 or given.is_constant or not given.size:
             return given
         now = min((regrets[axis] for axis in (1, -1) if given.is_contiguous_along(axis)), default=regrets.max())
-        gains = now - min(regrets[1], regrets[-1]) > 1.5 * self._program.traffic(given, given)
+        gains = now - min(regrets[1], regrets[-1]) > 1.5 * self._builder.traffic(given, given)
         return working_tensor(given, channels_last=regrets[1] < regrets[-1]) if gains else given
 
     def _want(self, y: Value, place: Tensor) -> None:
-        copy = self._program.traffic(place, place)
+        copy = self._builder.traffic(place, place)
         self.regrets[y] += [copy * (not place.is_contiguous_along(axis)) for axis in range(len(y.shape))]
         if y.node:
             self.wanted.setdefault(y, place)
@@ -71,11 +71,11 @@ class Layouts:
         after = self.regrets[y]
         if isinstance(op, Conv | ConvTranspose) and 0 not in y.shape:
             x, w, result = (self._known.get(v) or Tensor.dense(v.shape, v.dtype) for v in (*node.inputs[:2], y))
-            self.convolutions[node] = ConvLowering(self._program, op, x, w, result, self._weights)
+            self.convolutions[node] = ConvLowering(self._builder, op, x, w, result, self._weights)
             self.regrets[node.inputs[0]] += self.convolutions[node].regrets(after)
         elif isinstance(op, WeightGradient) and 0 not in y.shape:
             x, dy, dw = (Tensor.dense(v.shape, v.dtype) for v in (*node.inputs, y))
-            self.gradients[node] = GradientLowering(self._program, op, x, dy, dw)
+            self.gradients[node] = GradientLowering(self._builder, op, x, dy, dw)
             for operand, like in zip(node.inputs, (x, dy), strict=True):
                 self.regrets[operand] += self.gradients[node].regrets(like)
         elif isinstance(op, Transpose):

@@ -16,7 +16,7 @@ from voxelith.backends.cpu.kernels.reductions import add_reduction, add_softmax
 from voxelith.backends.cpu.kernels.resample import add_resample, add_unpool
 from voxelith.backends.cpu.kernels.roi import add_roi, add_roi_spread
 from voxelith.backends.cpu.layouts import Layouts
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.targets import Target
 from voxelith.ir import Graph, Node, Value
 from voxelith.ops.columns import Patches

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from voxelith.backends.cuda.boxes import WARP
-from voxelith.backends.cuda.program import Code
+from voxelith.backends.cuda.plan_builder import Code
 
 # The compiler must neither form FMAs that the source does not spell out, nor flush denormals.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}

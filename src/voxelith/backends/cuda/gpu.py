@@ -16,7 +16,7 @@ from numpy.lib.stride_tricks import as_strided
 from voxelith.backends.cuda.arrays import DEFAULT_STREAM, PER_THREAD_STREAM, DeviceArray
 from voxelith.backends.cuda.compiling import binary, function, is_interpreted
 from voxelith.backends.cuda.layouts import VECTOR_BYTES
-from voxelith.backends.cuda.program import Code
+from voxelith.backends.cuda.plan_builder import Code
 from voxelith.errors import DeviceError, OutOfMemoryError
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import Array

@@ -14,7 +14,7 @@ from voxelith.backends.cuda.conv.layer import Epilogue
 from voxelith.backends.cuda.elementwise import add_chain, add_copy, add_random_mask
 from voxelith.backends.cuda.layouts import channels_last, padded_axis
 from voxelith.backends.cuda.norm import add_normalize
-from voxelith.backends.cuda.program import PlanBuilder
+from voxelith.backends.cuda.plan_builder import PlanBuilder
 from voxelith.backends.cuda.reductions import add_reduction, add_softmax
 from voxelith.backends.cuda.resample import add_overlapping, add_resample, add_unpool
 from voxelith.backends.cuda.roi import add_roi, add_roi_spread

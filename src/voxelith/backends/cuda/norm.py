@@ -7,7 +7,7 @@ from voxelith.backends.common.folds import SUM
 from voxelith.backends.common.norms import COEFFICIENTS, norm_dtype, normalized, statistics
 from voxelith.backends.cuda.boxes import Place
 from voxelith.backends.cuda.elementwise import add_copy
-from voxelith.backends.cuda.program import PlanBuilder
+from voxelith.backends.cuda.plan_builder import PlanBuilder
 from voxelith.backends.cuda.reductions import add_reduction
 from voxelith.backends.cuda.sweep import Sweep
 from voxelith.backends.cuda.tiles import Tile
@@ -21,7 +21,7 @@ _MOMENTS = ("mean", "variance")
 
 
 def add_normalize(
-    program: PlanBuilder,
+    builder: PlanBuilder,
     op: Normalize,
     activation: Activation | None,
     inputs: Sequence[Tensor],
@@ -33,11 +33,11 @@ def add_normalize(
     tensors, dtype = {name: tensor for name, tensor in named if tensor}, norm_dtype(x, dtype)
     if not count:
         for moment in filter(None, outputs[1:]):
-            add_copy(program, Tensor.of(0, FLOAT64), moment)
+            add_copy(builder, Tensor.of(0, FLOAT64), moment)
         return
     origins = x.firsts(op.axes)
     if x.dtype.itemsize == 8:  # The sums are no wider than the data, so the origin must be near the mean.
-        add_reduction(program, SUM, x, op.axes, origins := Tensor.dense(origins.shape, FLOAT64, x.order), None, count)
+        add_reduction(builder, SUM, x, op.axes, origins := Tensor.dense(origins.shape, FLOAT64, x.order), None, count)
 
     def coefficients(sweep: Sweep, sums: Sequence[Tile]) -> list[Tile]:
         numbers = (sweep.k.scalar(number, FLOAT64) for number in (1 / count, op.eps))
@@ -49,7 +49,7 @@ def add_normalize(
         distance = at.load(first["x"]).astype(FLOAT64) - origin
         return [distance, distance * distance]
 
-    with Sweep(program, op.name, tensors | {"origin": origins}, op.axes, may_split=True) as first:
+    with Sweep(builder, op.name, tensors | {"origin": origins}, op.axes, may_split=True) as first:
         origin = first.line.load(first["origin"]).astype(FLOAT64)
         sums = first.fold(SUM, terms, count=2)
         if first.shares == 1:
@@ -61,11 +61,11 @@ def add_normalize(
 
     lines = {name: first.per_line(name) for name in ("origin", *_MOMENTS) if name in first.tensors}
     stored = {name: first.line_tensor(dtype) for name in COEFFICIENTS if "y" in tensors}
-    with Sweep(program, "statistics", shares | lines | stored, [0]) as second:
+    with Sweep(builder, "statistics", shares | lines | stored, [0]) as second:
         coefficients(second, second.fold(SUM, lambda at: list(second.loads(at, *shares).values()), count=2))
     if stored:
         operands = {name: first[name] for name in ("y", *_OPERANDS) if name in tensors}
         per_line = {name: line.view(line.shape[1:], line.strides[1:]) for name, line in stored.items()}
-        with Sweep(program, "rescale", operands | per_line) as third:
+        with Sweep(builder, "rescale", operands | per_line) as third:
             found = list(third.loads(third.line, *stored).values())
             third.stores({"y": normalized(third.loads(third.line, *_OPERANDS), found, activation)})

@@ -6,7 +6,7 @@ from voxelith.backends.common.folds import Fold
 from voxelith.backends.common.functions import exp_of_negative
 from voxelith.backends.common.softmax import largest_term, log_of_total, other_term, total_fold
 from voxelith.backends.cuda.boxes import Place
-from voxelith.backends.cuda.program import PlanBuilder
+from voxelith.backends.cuda.plan_builder import PlanBuilder
 from voxelith.backends.cuda.sweep import Sweep
 from voxelith.backends.cuda.tiles import Tile
 from voxelith.ops.classes import Softmax
@@ -15,7 +15,7 @@ from voxelith.shapes.dtypes import arithmetic
 
 
 def add_reduction(
-    program: PlanBuilder,
+    builder: PlanBuilder,
     fold: Fold,
     x: Tensor,
     axes: Collection[int],
@@ -38,19 +38,19 @@ def add_reduction(
         position = [first.k.index(at.offset(first["position"])).to(fold.positions)] if fold.positions else []
         return [fold.lift(at.load(first["x"])), *position]
 
-    with Sweep(program, fold.kind, {"x": x} | where | results, axes, may_split=True) as first:
+    with Sweep(builder, fold.kind, {"x": x} | where | results, axes, may_split=True) as first:
         state = first.fold(fold, term)
         if first.shares == 1:
             return finish(first, state)
         shares = dict(zip(("x", "position"), map(first.store_share, state), strict=False))
-    with Sweep(program, fold.kind, shares | {name: first.per_line(name) for name in results}, [0]) as second:
+    with Sweep(builder, fold.kind, shares | {name: first.per_line(name) for name in results}, [0]) as second:
         finish(second, second.fold(fold, lambda at: list(second.loads(at, *shares).values())))
 
 
-def add_softmax(program: PlanBuilder, op: Softmax, x: Tensor, y: Tensor) -> None:
+def add_softmax(builder: PlanBuilder, op: Softmax, x: Tensor, y: Tensor) -> None:
     dtype, axis = arithmetic(y.dtype), op.axis % len(x.shape)
     total = total_fold(dtype, x.shape[axis])
-    with Sweep(program, op.name, {"x": x, "y": y}, [axis]) as sweep:
+    with Sweep(builder, op.name, {"x": x, "y": y}, [axis]) as sweep:
         (largest,) = sweep.fold(Fold("max", dtype), lambda at: [at.load(sweep["x"]).astype(dtype)])
 
         def below(at: Place) -> Tile:

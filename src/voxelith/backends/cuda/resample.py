@@ -14,7 +14,7 @@ from voxelith.backends.common.interpolation import exact_on_constants, is_interp
 from voxelith.backends.cuda.boxes import Boxes, Place
 from voxelith.backends.cuda.kernel import Kernel, Variables
 from voxelith.backends.cuda.layouts import padded_axis
-from voxelith.backends.cuda.program import PlanBuilder
+from voxelith.backends.cuda.plan_builder import PlanBuilder
 from voxelith.backends.cuda.reductions import add_reduction
 from voxelith.backends.cuda.tiles import Index, Mask, Tile, every
 from voxelith.ops.axis_maps import AxisMap, Sliding
@@ -38,23 +38,23 @@ _Terms = Callable[[Place, bool], Iterator[_Term]]  # yields the terms along one 
 
 
 def add_resample(
-    program: PlanBuilder, op: Resample | MaxResample, x: Tensor, y: Tensor | None, found: Tensor | None = None
+    builder: PlanBuilder, op: Resample | MaxResample, x: Tensor, y: Tensor | None, found: Tensor | None = None
 ) -> None:
     fold, result = window_fold(op, x, locates=found is not None), y or found
     if whole := as_reduction(fold, op.maps):
-        return add_reduction(program, whole.fold, x, whole.axes, y, found, whole.divisor)
+        return add_reduction(builder, whole.fold, x, whole.axes, y, found, whole.divisor)
     assert result
     maps, lift = by_axis(op.maps), fold.lift
     while not found and len(maps) > 1 and math.prod(m.most_terms for m in maps.values()) > _MOST_TERMS_AT_ONCE:
         along = maps.pop(axis := min(maps, key=lambda a: maps[a].outputs / max(maps[a].inputs, 1)))
         between = Tensor.dense([*x.shape[:axis], along.outputs, *x.shape[axis + 1 :]], fold.dtype, x.order)
-        _add_fold(program, op.name, replace(fold, power=None), lift, x, [between], {axis: along})
+        _add_fold(builder, op.name, replace(fold, power=None), lift, x, [between], {axis: along})
         x, lift = between, replace(fold, power=None).lift
-    _add_fold(program, op.name, fold, lift, x, [y, found], maps)
+    _add_fold(builder, op.name, fold, lift, x, [y, found], maps)
 
 
 def _add_fold(
-    program: PlanBuilder,
+    builder: PlanBuilder,
     name: str,
     fold: Fold,
     lift: Callable[[Tile], Tile],
@@ -68,20 +68,20 @@ def _add_fold(
 
     numbers = positions(x.shape, maps)
     interpolates = is_interpolation(fold, maps.values()) and 2 ** len(maps) <= _MOST_UNROLLED
-    _add_gather(program, name, fold, x, results, _along_maps(fold, maps), term, _reaches(maps), interpolates)
+    _add_gather(builder, name, fold, x, results, _along_maps(fold, maps), term, _reaches(maps), interpolates)
 
 
-def add_unpool(program: PlanBuilder, op: Unpool, values: Tensor, found: Tensor, y: Tensor) -> None:
+def add_unpool(builder: PlanBuilder, op: Unpool, values: Tensor, found: Tensor, y: Tensor) -> None:
     def term(at: Place, source: Place, exists: Mask | None) -> list[Tile]:
         winner = at.k.load(found, source.offset(found), exists).to(at.k.index_dtype)
         return [at.k.load(values, source.offset(values), exists).where(winner.equals(at.offset(numbers)), 0)]
 
     maps, fold = by_axis(transposed(op.maps)), Fold("sum", arithmetic(y.dtype))
     numbers = positions(y.shape, maps)
-    _add_gather(program, op.name, fold, values, [y], _along_maps(fold, maps), term, [found.nbytes // 8])
+    _add_gather(builder, op.name, fold, values, [y], _along_maps(fold, maps), term, [found.nbytes // 8])
 
 
-def add_overlapping(program: PlanBuilder, op: OverlapAdd, x: Tensor, y: Tensor) -> None:
+def add_overlapping(builder: PlanBuilder, op: OverlapAdd, x: Tensor, y: Tensor) -> None:
     """Add an overlap-add. Cell i has a term from each tap t for which (i - t × dilation) / stride numbers a window."""
     rank, fold = len(op.size), Fold("sum", arithmetic(y.dtype))
 
@@ -101,7 +101,7 @@ def add_overlapping(program: PlanBuilder, op: OverlapAdd, x: Tensor, y: Tensor) 
         return [fold.lift(at.k.load(x, source.offset(x), exists))]
 
     reaches = [n for axis in map(op.patches.window.axis, range(rank)) for n in (axis.stride, axis.dilation)]
-    _add_gather(program, op.name, fold, x, [y], [along(index) for index in range(rank)], term, reaches)
+    _add_gather(builder, op.name, fold, x, [y], [along(index) for index in range(rank)], term, reaches)
 
 
 def _reaches(maps: Mapping[int, AxisMap]) -> list[int]:
@@ -158,7 +158,7 @@ def _listed(fold: Fold, axis: int, along: AxisMap) -> _Terms:
 
 
 def _add_gather(
-    program: PlanBuilder,
+    builder: PlanBuilder,
     name: str,
     fold: Fold,
     x: Tensor,
@@ -197,4 +197,4 @@ def _add_gather(
     for y, value in zip(results, fold.finish(totals.values), strict=False):
         if y:
             at.store(y, value)
-    program.add(k, boxes.count(), boxes.warps())
+    builder.add(k, boxes.count(), boxes.warps())

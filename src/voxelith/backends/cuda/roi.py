@@ -18,7 +18,7 @@ from voxelith.backends.common.folds import SUM, Fold, choose
 from voxelith.backends.common.functions import floor
 from voxelith.backends.cuda.boxes import Boxes
 from voxelith.backends.cuda.kernel import Kernel, Variables
-from voxelith.backends.cuda.program import PlanBuilder
+from voxelith.backends.cuda.plan_builder import PlanBuilder
 from voxelith.backends.cuda.tiles import Index, Mask, Tile, every
 from voxelith.ops.roi import Roi, RoiAlign, RoiSpread, most_samples
 from voxelith.plan.tensor import Tensor, positions
@@ -113,20 +113,20 @@ def _row_major(indices: Sequence[Index], later_sizes: Sequence[Index]) -> Index:
 
 
 def _kernel(
-    program: PlanBuilder, name: str, op: Roi, boxes: Tensor, shape: tuple[int, ...], *tensors: Tensor
+    builder: PlanBuilder, name: str, op: Roi, boxes: Tensor, shape: tuple[int, ...], *tensors: Tensor
 ) -> Kernel:
     def check(array: Array) -> None:
         scaled = op.boxes(array, shape[0])
         if isinstance(op, RoiAlign):
             op.grid(scaled, shape[2:])
 
-    program.checks.append((boxes, check))
+    builder.checks.append((boxes, check))
     return Kernel(name, [boxes, *tensors], [8 * most_samples(shape[2:])] if isinstance(op, RoiAlign) else [])
 
 
-def add_roi(program: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winners: Tensor | None) -> None:
+def add_roi(builder: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winners: Tensor | None) -> None:
     """Add ROI pooling or alignment. A box that would be refused in main memory gives NaN, or 0 in integers."""
-    k = _kernel(program, op.name, op, boxes, x.shape, x, y)
+    k = _kernel(builder, op.name, op, boxes, x.shape, x, y)
     if not y.size:
         return
     parts, dtype = Boxes.over(y, _OUTPUTS, most={0: 1}), arithmetic(y.dtype)
@@ -167,7 +167,7 @@ def add_roi(program: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, 
     at.store(y, value.where(~region.is_bad, math.nan) if value.is_float else value)
     if winners:
         at.store(winners, found[0])
-    program.add(k, parts.count(), parts.warps())
+    builder.add(k, parts.count(), parts.warps())
 
 
 def _corners(samples: Sequence[_Sample]) -> Iterator[tuple[list[Tile], Tile]]:
@@ -177,10 +177,10 @@ def _corners(samples: Sequence[_Sample]) -> Iterator[tuple[list[Tile], Tile]]:
 
 
 def add_roi_spread(
-    program: PlanBuilder, op: RoiSpread, dy: Tensor, boxes: Tensor, winners: Tensor | None, dx: Tensor
+    builder: PlanBuilder, op: RoiSpread, dy: Tensor, boxes: Tensor, winners: Tensor | None, dx: Tensor
 ) -> None:
     forward, rank, dtype = op.forward, len(dx.shape) - 2, arithmetic(dx.dtype)
-    k = _kernel(program, op.name, forward, boxes, dx.shape, dx, dy, *filter(None, [winners]))
+    k = _kernel(builder, op.name, forward, boxes, dx.shape, dx, dy, *filter(None, [winners]))
     parts = Boxes.over(dx, _CELLS, most={0: 1})
     corners = parts.corners(k, k.program())
     at, totals = parts.place(k, corners), Variables([k.vector(0, dtype)], parts.tile)
@@ -212,7 +212,7 @@ def add_roi_spread(
         share = reduce(mul, (share.astype(dtype) for share in shares))
         totals.values = [totals.values[0] + (k.load(dy, k.offset(dy, place), mask) * share).where(share > 0, 0)]
     at.store(dx, totals.values[0])
-    program.add(k, parts.count(), parts.warps())
+    builder.add(k, parts.count(), parts.warps())
 
 
 def _weight(sample: _Sample, cell: Tile) -> Tile:

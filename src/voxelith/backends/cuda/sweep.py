@@ -13,7 +13,7 @@ from typing import Self
 from voxelith.backends.common.folds import Fold, choose
 from voxelith.backends.cuda.boxes import Boxes, Place
 from voxelith.backends.cuda.kernel import Kernel, Variables
-from voxelith.backends.cuda.program import PlanBuilder
+from voxelith.backends.cuda.plan_builder import PlanBuilder
 from voxelith.backends.cuda.tiles import Index, Tile
 from voxelith.plan.tensor import Tensor, merge_axes
 from voxelith.shapes.dtypes import INT32, DType
@@ -34,7 +34,7 @@ class Sweep:
 
     def __init__(
         self,
-        program: PlanBuilder,
+        builder: PlanBuilder,
         name: str,
         tensors: Mapping[str, Tensor],
         reduced: Collection[int] | None = None,
@@ -43,7 +43,7 @@ class Sweep:
         shape = next(iter(tensors.values())).shape
         (first, *others), flags = merge_axes([x.broadcast(shape) for x in tensors.values()], reduced)
         self.tensors = dict(zip(tensors, (first, *others), strict=True))
-        self._program, self.k = program, Kernel(name, self.tensors.values())
+        self._builder, self.k = builder, Kernel(name, self.tensors.values())
         self._reduced = [axis for axis, flag in enumerate(flags) if flag]
         kept = [axis for axis, flag in enumerate(flags) if not flag]
 
@@ -67,7 +67,7 @@ class Sweep:
 
     def __exit__(self, error: object, *_: object) -> None:
         if error is None:
-            self._program.add(self.k, self._lines * self.shares, self._boxes.warps(per_thread=4))
+            self._builder.add(self.k, self._lines * self.shares, self._boxes.warps(per_thread=4))
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]

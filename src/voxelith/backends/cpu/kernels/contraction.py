@@ -17,7 +17,7 @@ from voxelith.backends.cpu.builder import Builder, Int, Pointer, Variable, Vecto
 from voxelith.backends.cpu.kernels.blocks import cut, each_block
 from voxelith.backends.cpu.kernels.copy import add_copy, contiguous
 from voxelith.backends.cpu.kernels.reductions import add_reduction
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import Arguments, KernelCall, Schedule, TensorArgument, section
 from voxelith.ops.conv import WeightGradient
 from voxelith.ops.window import Axis
@@ -42,31 +42,31 @@ class _Window(NamedTuple):
     before: Sequence[int] = (0, 0, 0)
 
 
-def add_weight_gradient(program: PlanBuilder, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
+def add_weight_gradient(builder: PlanBuilder, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
     """Add the launches that compute a weight gradient as a contraction. dw must be in C order."""
     missing = 3 - len(op.kernel)
     axes = [Axis()] * missing + [op.window.axis(index) for index in range(len(op.kernel))]
     before = [0] * missing + [pads[0] for pads in op.window.pads(x.shape[2:], op.kernel)]
     window = _Window((1,) * missing + op.kernel, [a.stride for a in axes], [a.dilation for a in axes], before)
 
-    left, right = (contiguous(program, t).with_unit_axes(2, missing).grouped(1, op.groups) for t in (dy, x))
-    _add(program, "weight gradient", left, right, dw, window)
+    left, right = (contiguous(builder, t).with_unit_axes(2, missing).grouped(1, op.groups) for t in (dy, x))
+    _add(builder, "weight gradient", left, right, dw, window)
 
 
-def add_row_products(program: PlanBuilder, left: Tensor, right: Tensor, y: Tensor) -> None:
+def add_row_products(builder: PlanBuilder, left: Tensor, right: Tensor, y: Tensor) -> None:
     """Add the launches that compute `RowProducts` as a contraction. y must be in C order."""
-    rows = (contiguous(program, t) for t in (left, right))
+    rows = (contiguous(builder, t) for t in (left, right))
     left, right = (t.view([1, *t.shape[:2], 1, 1, t.shape[2]], [0, *t.strides[:2], 0, 0, 1]) for t in rows)
-    _add(program, "matrix product", left, right, y, _Window())
+    _add(builder, "matrix product", left, right, y, _Window())
 
 
-def _add(program: PlanBuilder, description: str, left: Tensor, right: Tensor, y: Tensor, window: _Window) -> None:
+def _add(builder: PlanBuilder, description: str, left: Tensor, right: Tensor, y: Tensor, window: _Window) -> None:
     """Add a contraction's launches. `left` and `right` are (n, groups, channels, z, y, x), and contiguous along x."""
     dtype, (batch, groups, rows, *outputs) = arithmetic(y.dtype), left.shape
     columns, voxels = right.shape[2] * math.prod(window.kernel), batch * math.prod(outputs)
     if not voxels:
-        return add_copy(program, Tensor.of(0, y.dtype), y)
-    tile_rows = 1 if rows == 1 else 2 if rows == 2 or program.target.registers < 32 else 4
+        return add_copy(builder, Tensor.of(0, y.dtype), y)
+    tile_rows = 1 if rows == 1 else 2 if rows == 2 or builder.target.registers < 32 else 4
     block = [
         1,
         round_up(even_share(rows, _MOST_ROWS), tile_rows),
@@ -79,7 +79,7 @@ def _add(program: PlanBuilder, description: str, left: Tensor, right: Tensor, y:
     sums = whole if shape[0] == 1 else Tensor.dense(shape, FLOAT64)
 
     tasks, blocks = cut([voxels, *shape[1:]], [share, *block])
-    schedule = Contracting(program.target, dtype, tile_rows, window.stride[2], left.dtype, right.dtype, sums.dtype)
+    schedule = Contracting(builder.target, dtype, tile_rows, window.stride[2], left.dtype, right.dtype, sums.dtype)
     pitch = odd_lines(min(voxels, _RUN) + 2 * schedule.lanes, dtype)
     arguments: Arguments = {
         "left": left,
@@ -97,9 +97,9 @@ def _add(program: PlanBuilder, description: str, left: Tensor, right: Tensor, y:
         "pieces": _FIELDS * (min(voxels, _RUN) // outputs[2] + 2) * wide,
     }
     launch = KernelCall(schedule, tasks, {**arguments, **blocks, **window._asdict()}, sections)
-    program.add(description, launch, y.size * voxels / schedule.lanes)
+    builder.add(description, launch, y.size * voxels / schedule.lanes)
     if sums is not whole:
-        add_reduction(program, SUM, sums, [0], whole)
+        add_reduction(builder, SUM, sums, [0], whole)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from voxelith.backends.cpu.builder import Builder, Vector
 from voxelith.backends.cpu.kernels.blocks import cut, each_block, fill_block
 from voxelith.backends.cpu.kernels.sweep import Lines, Sweep
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import KernelCall, Schedule, TensorArgument, lane_dtype
 from voxelith.plan.tensor import Tensor, merge_axes
 from voxelith.shapes.dtypes import DType
@@ -16,7 +16,7 @@ _TRANSPOSED_ROWS = 1024
 _LEAST_TILE_SIDE = 4
 
 
-def add_copy(program: PlanBuilder, x: Tensor, y: Tensor) -> None:
+def add_copy(builder: PlanBuilder, x: Tensor, y: Tensor) -> None:
     """Add a launch that copies x into y, unless there is nothing to do. x broadcasts to y."""
     if not y.size or x.place == y.place:
         return
@@ -31,27 +31,27 @@ def add_copy(program: PlanBuilder, x: Tensor, y: Tensor) -> None:
         or across == last
         or min(y.shape[across], y.shape[last]) < _LEAST_TILE_SIDE
     ):
-        return Sweep(program, {"y": y, "x": x}, dtype=lane_dtype(x.dtype, y.dtype)).add("copy", _copy)
+        return Sweep(builder, {"y": y, "x": x}, dtype=lane_dtype(x.dtype, y.dtype)).add("copy", _copy)
 
     dtype = lane_dtype(x.dtype, y.dtype)
-    lanes, order = program.target.lanes(dtype), [*(axis for axis in outer if axis != across), across, last]
+    lanes, order = builder.target.lanes(dtype), [*(axis for axis in outer if axis != across), across, last]
     x, y = x.transpose(order), y.transpose(order)
     (columns,) = fill_block(y.shape[-1:], _TASK_ELEMENTS // min(y.shape[-2], _TRANSPOSED_ROWS))
     block = fill_block(y.shape[:-1], _TASK_ELEMENTS // columns)
     tasks, blocks = cut(y.shape, [*block[:-1], round_up(block[-1], lanes), columns])
-    schedule = Transposing(program.target, dtype, len(order), x.dtype, y.dtype, y.can_stream(last, lanes))
-    program.add("copy", KernelCall(schedule, tasks, {"x": x, "y": y, **blocks}), program.traffic(x, y))
+    schedule = Transposing(builder.target, dtype, len(order), x.dtype, y.dtype, y.can_stream(last, lanes))
+    builder.add("copy", KernelCall(schedule, tasks, {"x": x, "y": y, **blocks}), builder.traffic(x, y))
 
 
-def contiguous(program: PlanBuilder, x: Tensor) -> Tensor:
+def contiguous(builder: PlanBuilder, x: Tensor) -> Tensor:
     """Return x or, if its last axis is not contiguous, a copy in C order."""
-    return x if x.is_contiguous_along(-1) else in_c_order(program, x)
+    return x if x.is_contiguous_along(-1) else in_c_order(builder, x)
 
 
-def in_c_order(program: PlanBuilder, x: Tensor) -> Tensor:
+def in_c_order(builder: PlanBuilder, x: Tensor) -> Tensor:
     if x.is_in_c_order:
         return x
-    add_copy(program, x, y := Tensor.dense(x.shape, x.dtype))
+    add_copy(builder, x, y := Tensor.dense(x.shape, x.dtype))
     return y
 
 

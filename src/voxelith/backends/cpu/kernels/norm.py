@@ -11,7 +11,7 @@ from voxelith.backends.cpu.kernels.copy import add_copy
 from voxelith.backends.cpu.kernels.folds import State
 from voxelith.backends.cpu.kernels.reductions import add_reduction
 from voxelith.backends.cpu.kernels.sweep import Cell, Lines, Place, Sweep
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.ops.activation import Activation
 from voxelith.ops.norm import Normalize
 from voxelith.ops.reduce import collapsed
@@ -23,7 +23,7 @@ _SUMS = ("sum", "sum of squares")
 
 
 def add_normalize(
-    program: PlanBuilder,
+    builder: PlanBuilder,
     op: Normalize,
     activation: Activation | None,
     inputs: Sequence[Tensor],
@@ -36,19 +36,19 @@ def add_normalize(
     tensors = {name: tensor for name, tensor in named if tensor}
     if not x.size:
         for statistic in filter(None, outputs[1:]):
-            add_copy(program, Tensor.of(0, FLOAT64), statistic)
+            add_copy(builder, Tensor.of(0, FLOAT64), statistic)
         return
     count = math.prod(x.shape[axis] for axis in op.axes)
     inner = list(takewhile(op.axes.__contains__, (axis for axis in reversed(x.order) if x.shape[axis] > 1)))
     run = math.prod(x.shape[axis] for axis in inner)
     if 1 < run <= _SHORT_RUN and count >= run * _SHORT_RUN:
-        return _add_by_parts(program, op, _Apply(dtype, activation), tensors, x, inner)
+        return _add_by_parts(builder, op, _Apply(dtype, activation), tensors, x, inner)
     origin = x.firsts(op.axes)
     if x.dtype.itemsize == 8:  # The sums are no wider than the data, so the origin must be near the mean.
         origin = Tensor.dense(origin.shape, FLOAT64, x.order)
-        add_reduction(program, SUM, x, op.axes, origin, divisor=count)
+        add_reduction(builder, SUM, x, op.axes, origin, divisor=count)
 
-    sweep = Sweep(program, {"x": x, "origin": origin} | tensors, op.axes, dtype=dtype, may_split=True)
+    sweep = Sweep(builder, {"x": x, "origin": origin} | tensors, op.axes, dtype=dtype, may_split=True)
     numbers = {"eps": op.eps, "per element": 1 / count}
     if not sweep.is_split:
         return sweep.add(op.name, _Whole(dtype, activation), numbers)
@@ -59,12 +59,12 @@ def add_normalize(
         name: t.firsts(sweep.reduced) for name, t in sweep.tensors.items() if name in ("origin", "mean", "variance")
     }
     coefficients = {name: Tensor.dense(lines["origin"].shape, dtype) for name in COEFFICIENTS}
-    Sweep(program, sums | lines | coefficients, sweep.reduced, dtype=FLOAT64).add("statistics", _Totals(dtype), numbers)
-    _add_apply(program, _Apply(dtype, activation), sweep.tensors, coefficients)
+    Sweep(builder, sums | lines | coefficients, sweep.reduced, dtype=FLOAT64).add("statistics", _Totals(dtype), numbers)
+    _add_apply(builder, _Apply(dtype, activation), sweep.tensors, coefficients)
 
 
 def _add_by_parts(
-    program: PlanBuilder, op: Normalize, apply: "_Apply", tensors: dict[str, Tensor], x: Tensor, inner: Sequence[int]
+    builder: PlanBuilder, op: Normalize, apply: "_Apply", tensors: dict[str, Tensor], x: Tensor, inner: Sequence[int]
 ) -> None:
     """Add a norm whose lines interleave in short runs, as groups do when the channels are last.
 
@@ -73,21 +73,21 @@ def _add_by_parts(
     outer = tuple(axis for axis in op.axes if axis not in inner)
     shape = collapsed(x.shape, outer)
     means, variances = (Tensor.dense(shape, FLOAT64, x.order) for _ in range(2))
-    add_normalize(program, Normalize(outer), None, [x], [None, means, variances], apply.dtype)
+    add_normalize(builder, Normalize(outer), None, [x], [None, means, variances], apply.dtype)
     coefficients = {name: Tensor.dense(shape, apply.dtype, x.order) for name in COEFFICIENTS}
     operands = {"x": means, "spread": variances, "origin": means.firsts(inner)} | coefficients
     operands |= {name: tensors[name] for name in ("mean", "variance") if name in tensors}
     numbers = {"eps": op.eps, "per element": 1 / math.prod(shape[axis] for axis in inner)}
-    Sweep(program, operands, inner, dtype=FLOAT64).add("statistics", _Combine(apply.dtype), numbers)
-    _add_apply(program, apply, {"x": x} | tensors, coefficients)
+    Sweep(builder, operands, inner, dtype=FLOAT64).add("statistics", _Combine(apply.dtype), numbers)
+    _add_apply(builder, apply, {"x": x} | tensors, coefficients)
 
 
 def _add_apply(
-    program: PlanBuilder, apply: "_Apply", tensors: dict[str, Tensor], coefficients: dict[str, Tensor]
+    builder: PlanBuilder, apply: "_Apply", tensors: dict[str, Tensor], coefficients: dict[str, Tensor]
 ) -> None:
     if "y" in tensors:
         operands = {name: tensors[name] for name in ("y", "x", "weight", "bias") if name in tensors}
-        Sweep(program, operands | coefficients, dtype=apply.dtype).add(Normalize.name, apply)
+        Sweep(builder, operands | coefficients, dtype=apply.dtype).add(Normalize.name, apply)
 
 
 @dataclass(frozen=True)

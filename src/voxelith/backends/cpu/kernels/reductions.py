@@ -10,14 +10,14 @@ from voxelith.backends.common.softmax import largest_term, log_of_total, other_t
 from voxelith.backends.cpu.builder import Vector
 from voxelith.backends.cpu.kernels.folds import State
 from voxelith.backends.cpu.kernels.sweep import POSITION, Cell, Lines, Place, Sweep
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.ops.classes import Softmax
 from voxelith.plan.tensor import Tensor, positions
 from voxelith.shapes.dtypes import DType, arithmetic
 
 
 def add_reduction(
-    program: PlanBuilder,
+    builder: PlanBuilder,
     fold: Fold,
     x: Tensor,
     axes: Collection[int],
@@ -34,7 +34,7 @@ def add_reduction(
     formula, operands = terms or (None, {})
     results = {name: tensor for name, tensor in (("y", y), ("found", found)) if tensor}
     where = {POSITION: positions(x.shape, axes)} if fold.positions else {}
-    sweep = Sweep(program, {"x": x, **operands} | where | results, axes, dtype=x.dtype, may_split=True)
+    sweep = Sweep(builder, {"x": x, **operands} | where | results, axes, dtype=x.dtype, may_split=True)
     numbers, last = {"divisor": float(divisor)}, _Reduce(fold, divisor != 1, formula=formula, operands=tuple(operands))
     if sweep.is_split:
         shares = {"y": sweep.per_share(fold.dtype)}
@@ -44,7 +44,7 @@ def add_reduction(
         sweep.add(fold.kind, replace(last, divides=False, finishes=False), shares=shares)
         parts = dict(zip(("x", "x found"), shares.values(), strict=False))
         finals = {name: tensor.firsts(sweep.reduced) for name, tensor in finals.items()}
-        sweep = Sweep(program, parts | finals, sweep.reduced, dtype=fold.dtype)
+        sweep = Sweep(builder, parts | finals, sweep.reduced, dtype=fold.dtype)
         last = replace(last, lifts=False, formula=None)
     sweep.add(fold.kind, last, numbers)
 
@@ -78,10 +78,10 @@ class _Reduce:
                     at.store(name, value)
 
 
-def add_softmax(program: PlanBuilder, op: Softmax, x: Tensor, y: Tensor) -> None:
+def add_softmax(builder: PlanBuilder, op: Softmax, x: Tensor, y: Tensor) -> None:
     dtype, axis = arithmetic(y.dtype), op.axis % len(x.shape)
     body = _Softmax(dtype, total_fold(dtype, x.shape[axis]), op.log, dtype == y.dtype)
-    Sweep(program, {"x": x, "y": y}, [axis], dtype=dtype, is_deep=True).add(op.name, body)
+    Sweep(builder, {"x": x, "y": y}, [axis], dtype=dtype, is_deep=True).add(op.name, body)
 
 
 @dataclass(frozen=True)

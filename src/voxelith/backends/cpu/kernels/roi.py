@@ -23,7 +23,7 @@ from voxelith.backends.cpu.builder import Builder, Condition, Int, Pointer, Vect
 from voxelith.backends.cpu.kernels.copy import in_c_order
 from voxelith.backends.cpu.kernels.folds import Totals
 from voxelith.backends.cpu.kernels.scatter import Scattering, scatter_arguments
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import Arguments, KernelCall, Schedule, TensorArgument, lane_dtype
 from voxelith.ops.roi import Roi, RoiAlign, RoiPool, RoiSpread
 from voxelith.plan.tensor import Tensor
@@ -39,22 +39,22 @@ _CYCLES_PER_OUTPUT = 30
 _BATCH, _LEAST, _GREATEST, _TERMS = range(4)
 
 
-def add_roi(program: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winners: Tensor | None) -> None:
+def add_roi(builder: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winners: Tensor | None) -> None:
     """Add the launches of ROI pooling or alignment. y and `winners` must be in C order."""
     reading = _Reading.of(op, len(x.shape) - 2, arithmetic(y.dtype))
     outputs = math.prod(y.shape[1:])
     shares = ceil_div(outputs, _TASK_OUTPUTS)
     arguments: dict[str, Any] = {"x": x, "y": y, "outputs": outputs, "shares": shares}
-    schedule = Gathering(program.target, lane_dtype(reading.dtype), reading, x.dtype, y.dtype, winners is not None)
+    schedule = Gathering(builder.target, lane_dtype(reading.dtype), reading, x.dtype, y.dtype, winners is not None)
     arguments |= {**_geometry(op, x.shape), **({"winners": winners} if winners else {})}
-    _add(program, op, KernelCall(schedule, y.shape[0] * shares, arguments), boxes, x.shape, y.size)
+    _add(builder, op, KernelCall(schedule, y.shape[0] * shares, arguments), boxes, x.shape, y.size)
 
 
 def add_roi_spread(
-    program: PlanBuilder, op: RoiSpread, dy: Tensor, boxes: Tensor, winners: Tensor | None, dx: Tensor
+    builder: PlanBuilder, op: RoiSpread, dy: Tensor, boxes: Tensor, winners: Tensor | None, dx: Tensor
 ) -> None:
     """Add the launches of a ROI op's gradient. dx must be in C order."""
-    dy, winners = in_c_order(program, dy), winners and in_c_order(program, winners)
+    dy, winners = in_c_order(builder, dy), winners and in_c_order(builder, winners)
     reading = _Reading.of(op.forward, len(dx.shape) - 2, arithmetic(dx.dtype))
     tasks, _, arguments, sections = scatter_arguments(dx, _BLOCK_ELEMENTS)
     arguments = {
@@ -64,9 +64,9 @@ def add_roi_spread(
         "boxes": dy.shape[0],
         "outputs": math.prod(dy.shape[1:]),
     }
-    schedule = Spreading(program.target, reading.dtype, reading.axes, dx.dtype, reading)
+    schedule = Spreading(builder.target, reading.dtype, reading.axes, dx.dtype, reading)
     launch = KernelCall(schedule, tasks, {**arguments, **({"winners": winners} if winners else {})}, sections)
-    _add(program, op.forward, launch, boxes, dx.shape, dy.size + dx.size // _CYCLES_PER_OUTPUT)
+    _add(builder, op.forward, launch, boxes, dx.shape, dy.size + dx.size // _CYCLES_PER_OUTPUT)
 
 
 def _geometry(op: Roi, shape: tuple[int, ...]) -> Arguments:
@@ -74,7 +74,7 @@ def _geometry(op: Roi, shape: tuple[int, ...]) -> Arguments:
 
 
 def _add(
-    program: PlanBuilder, op: Roi, launch: KernelCall, boxes: Tensor, shape: tuple[int, ...], outputs: int
+    builder: PlanBuilder, op: Roi, launch: KernelCall, boxes: Tensor, shape: tuple[int, ...], outputs: int
 ) -> None:
     def check_boxes(boxes: Array, records: Array) -> None:
         records[...] = _records(op, boxes, shape)
@@ -82,8 +82,8 @@ def _add(
     axes = len(shape) - 2
     fields = 2 * sum(op.bins(axes)) if isinstance(op, RoiPool) else 3 * axes
     records = Tensor.dense((boxes.shape[0], _TERMS + axes + fields), INT64)
-    program.add_python("check the boxes", check_boxes, {"boxes": boxes, "records": records})
-    program.add(op.name, launch.bind({"records": records, "pitch": records.shape[1]}), _CYCLES_PER_OUTPUT * outputs)
+    builder.add_python("check the boxes", check_boxes, {"boxes": boxes, "records": records})
+    builder.add(op.name, launch.bind({"records": records, "pitch": records.shape[1]}), _CYCLES_PER_OUTPUT * outputs)
 
 
 def _records(op: Roi, given: Array, shape: tuple[int, ...]) -> Array:

@@ -19,7 +19,7 @@ from voxelith.backends.common.folds import Fold, choose
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
 from voxelith.backends.cpu.kernels.blocks import Block, cut, each_block, fill_block
 from voxelith.backends.cpu.kernels.folds import State, across_lanes
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import KernelCall, Schedule, dot, lane_dtype, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, merge_axes, odd_lines
 from voxelith.shapes.dtypes import FLOAT64, DType
@@ -53,7 +53,7 @@ class Sweep:
 
     def __init__(
         self,
-        program: PlanBuilder,
+        builder: PlanBuilder,
         tensors: Mapping[str, Tensor],
         reduced: Collection[int] | None = None,
         *,
@@ -61,15 +61,15 @@ class Sweep:
         may_split: bool = False,
         is_deep: bool = False,
     ) -> None:
-        self._program, self._dtype, lead = program, lane_dtype(dtype), next(iter(tensors.values()))
+        self._builder, self._dtype, lead = builder, lane_dtype(dtype), next(iter(tensors.values()))
         merged, flags = merge_axes([x.broadcast(lead.shape) for x in tensors.values()], reduced)
-        last = _vector_axis(merged[0].shape, flags, program.target.lanes(self._dtype))
+        last = _vector_axis(merged[0].shape, flags, builder.target.lanes(self._dtype))
         self._order = [*(axis for axis in range(len(flags)) if axis != last), last]
         self.tensors = dict(zip(tensors, merged, strict=True))
         self.shape, self.reduced = merged[0].shape, [axis for axis, flag in enumerate(flags) if flag]
         pairs = is_deep and self.shape[last] >= _LEAST_PAIRED and all(x.strides[last] in (0, 1) for x in merged)
-        self._target = replace(program.target, vector_bytes=program.target.vector_bytes * (2 if pairs else 1))
-        self._cycles = program.traffic(lead, lead)
+        self._target = replace(builder.target, vector_bytes=builder.target.vector_bytes * (2 if pairs else 1))
+        self._cycles = builder.traffic(lead, lead)
 
         self._block = self._cut(may_split=False)
         tasks, _ = cut(self.shape, self._block)
@@ -121,7 +121,7 @@ class Sweep:
         schedule = _Sweeping(self._target, self._dtype, body, flags, tuple(operands))
         sections = {"cells": _MOST_CELLS * pitch * 8 // self._dtype.itemsize}
         launch = KernelCall(schedule, tasks, {**arguments, **blocks, "cell pitch": pitch}, sections)
-        self._program.add(description, launch, self._cycles)
+        self._builder.add(description, launch, self._cycles)
 
     def _ahead(self, x: Tensor, strides: Sequence[int]) -> int:
         """Return the offset to prefetch at, which is in a later row of the block if rows are short and lie apart."""

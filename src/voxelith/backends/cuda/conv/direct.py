@@ -13,7 +13,7 @@ from voxelith.backends.cuda.boxes import WARP, Boxes
 from voxelith.backends.cuda.conv.layer import BATCH, CHANNEL, DEPTH, GROUP, HEIGHT, WIDTH, Epilogue, Layer
 from voxelith.backends.cuda.conv.operands import weights_as
 from voxelith.backends.cuda.kernel import Kernel, Variables
-from voxelith.backends.cuda.program import PlanBuilder
+from voxelith.backends.cuda.plan_builder import PlanBuilder
 from voxelith.backends.cuda.tiles import Index, Tile, every
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import arithmetic
@@ -26,11 +26,11 @@ _RUN_AXES = (DEPTH, HEIGHT)
 _WORK_ACROSS_CHANNELS, _WORK_ALONG_WIDTH = (4, 2, 2), (1, 4, 4)
 
 
-def add_direct(program: PlanBuilder, layer: Layer, output: Epilogue) -> None:
+def add_direct(builder: PlanBuilder, layer: Layer, output: Epilogue) -> None:
     y, walks, dtype = layer.y, layer.walks, arithmetic(layer.y.dtype)
     across_channels = fastest_axis(y) in (GROUP, CHANNEL)
     if across_channels and layer.w.size:
-        layer = replace(layer, w=weights_as(program, layer.w, Tensor.dense(layer.w.shape, dtype, [2, 3, 4, 5, 0, 1])))
+        layer = replace(layer, w=weights_as(builder, layer.w, Tensor.dense(layer.w.shape, dtype, [2, 3, 4, 5, 0, 1])))
     per_thread, *most = _WORK_ACROSS_CHANNELS if across_channels else _WORK_ALONG_WIDTH
     unrolls = walks[DEPTH].kernel * walks[HEIGHT].kernel <= _MOST_UNROLLED
     lengths = {axis: walks[axis].run_length(n if unrolls else 1) for axis, n in zip(_RUN_AXES, most, strict=True)}
@@ -73,7 +73,7 @@ def add_direct(program: PlanBuilder, layer: Layer, output: Epilogue) -> None:
     for steps, total in zip(outputs, totals.values, strict=True):
         moved = {axis: firsts[axis] + walks[axis].shift(k, step) for axis, step in zip(_RUN_AXES, steps, strict=True)}
         output.store(at.moved(moved), y, total)
-    program.add(k, boxes.count(), boxes.warps(per_thread), multiply_adds=layer.multiply_adds)
+    builder.add(k, boxes.count(), boxes.warps(per_thread), multiply_adds=layer.multiply_adds)
 
 
 def _loops(k: Kernel, layer: Layer, axes: Sequence[int]) -> Iterator[tuple[Index, dict[int, Index]]]:

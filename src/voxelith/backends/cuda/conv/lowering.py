@@ -21,7 +21,7 @@ from voxelith.backends.cuda.conv.layer import (
 from voxelith.backends.cuda.conv.product import add_product
 from voxelith.backends.cuda.elementwise import add_copy
 from voxelith.backends.cuda.layouts import channels_last
-from voxelith.backends.cuda.program import PlanBuilder
+from voxelith.backends.cuda.plan_builder import PlanBuilder
 from voxelith.ops.conv import Conv, ConvTranspose, WeightGradient
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT64, DType
@@ -41,26 +41,26 @@ def result_tensor(op: Conv | ConvTranspose, x: Tensor, shape: tuple[int, ...], d
 
 
 def add_convolution(
-    program: PlanBuilder, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor, output: Epilogue
+    builder: PlanBuilder, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor, output: Epilogue
 ) -> None:
-    layer = _layer(program, op, x, w, y)
+    layer = _layer(builder, op, x, w, y)
     output = output.viewed(lambda operand: lifted_data(operand.broadcast(y.shape), op.groups))
     if isinstance(op, Conv):
-        return _add_layer(program, layer, output)
+        return _add_layer(builder, layer, output)
     # This is the adjoint of a convolution from y to x.
-    forward = _layer(program, op, y, w, x)
+    forward = _layer(builder, op, y, w, x)
     for phase in product(*(_phases(forward.walks[axis], op, axis, len(x.shape)) for axis in SPATIAL)):
         outputs, taps, walks = zip(*phase, strict=True)
         w = _spatial(taps, forward.w.transpose([0, 2, 1, *SPATIAL]))
         part = replace(layer, w=w, y=_spatial(outputs, layer.y), walks=dict(zip(SPATIAL, walks, strict=True)))
-        _add_layer(program, part, output.viewed(partial(_spatial, outputs)))
+        _add_layer(builder, part, output.viewed(partial(_spatial, outputs)))
 
 
-def add_weight_gradient(program: PlanBuilder, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
-    _add_gradient(program, _layer(program, op, x, dw, dy))
+def add_weight_gradient(builder: PlanBuilder, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
+    _add_gradient(builder, _layer(builder, op, x, dw, dy))
 
 
-def add_row_products(program: PlanBuilder, left: Tensor, right: Tensor, y: Tensor) -> None:
+def add_row_products(builder: PlanBuilder, left: Tensor, right: Tensor, y: Tensor) -> None:
     """Add a batch of matrix products, with a group for each matrix.
 
     Long sums are computed as a weight gradient, and others as a convolution with one tap.
@@ -71,37 +71,37 @@ def add_row_products(program: PlanBuilder, left: Tensor, right: Tensor, y: Tenso
 
     def layer(x: Tensor, w: Tensor, y: Tensor) -> Layer:
         walks = dict(zip(SPATIAL, (Walk(), Walk(), Walk(x.shape[2], x.shape[2])), strict=True))
-        return Layer(as_data(x), w.with_unit_axes(3, 3), as_data(y), walks, program.algorithm == "tf32")
+        return Layer(as_data(x), w.with_unit_axes(3, 3), as_data(y), walks, builder.algorithm == "tf32")
 
     if left.shape[2] > weight_gradient.LONGEST_SUM:
-        _add_gradient(program, layer(right, y, left))
+        _add_gradient(builder, layer(right, y, left))
     else:
-        _add_layer(program, layer(left.transpose([0, 2, 1]), right, y.transpose([0, 2, 1])), Epilogue())
+        _add_layer(builder, layer(left.transpose([0, 2, 1]), right, y.transpose([0, 2, 1])), Epilogue())
 
 
 def _is_direct(layer: Layer, dtype: DType) -> bool:
     return is_direct(layer.groups, layer.groups * layer.channels, layer.groups * layer.filters, dtype)
 
 
-def _add_layer(program: PlanBuilder, layer: Layer, output: Epilogue) -> None:
-    (add_direct if _is_direct(layer, layer.y.dtype) or not layer.x.size else add_product)(program, layer, output)
+def _add_layer(builder: PlanBuilder, layer: Layer, output: Epilogue) -> None:
+    (add_direct if _is_direct(layer, layer.y.dtype) or not layer.x.size else add_product)(builder, layer, output)
 
 
-def _add_gradient(program: PlanBuilder, layer: Layer) -> None:
+def _add_gradient(builder: PlanBuilder, layer: Layer) -> None:
     if not layer.x.size or not layer.y.size:
-        add_copy(program, Tensor.of(0, layer.w.dtype), layer.w)
+        add_copy(builder, Tensor.of(0, layer.w.dtype), layer.w)
     elif _is_direct(layer, layer.w.dtype):
-        weight_gradient.add_direct_gradient(program, layer)
+        weight_gradient.add_direct_gradient(builder, layer)
     else:
-        weight_gradient.add_product_gradient(program, layer)
+        weight_gradient.add_product_gradient(builder, layer)
 
 
-def _layer(program: PlanBuilder, op: Conv | ConvTranspose | WeightGradient, x: Tensor, w: Tensor, y: Tensor) -> Layer:
+def _layer(builder: PlanBuilder, op: Conv | ConvTranspose | WeightGradient, x: Tensor, w: Tensor, y: Tensor) -> Layer:
     walks = {axis: Walk() for axis in SPATIAL}
     for index, axis in enumerate(spatial_axes(len(x.shape))):
         along, (inputs, outputs, kernel) = op.window.axis(index), (t.shape[2 + index] for t in (x, y, w))
         walks[axis] = Walk.of(inputs, outputs, kernel, along.stride, along.dilation, along.pads(inputs, kernel)[0])
-    asked = {program.algorithm, op.algorithm}
+    asked = {builder.algorithm, op.algorithm}
     x, w, y = lifted_data(x, op.groups), lifted_weights(w, op.groups), lifted_data(y, op.groups)
     return Layer(x, w, y, walks, "tf32" in asked and "direct" not in asked)
 

@@ -7,7 +7,7 @@ import numpy as np
 from voxelith.backends.cuda.conv.layer import CHANNEL
 from voxelith.backends.cuda.elementwise import add_copy
 from voxelith.backends.cuda.layouts import channels_last, has_vectors_along
-from voxelith.backends.cuda.program import PlanBuilder
+from voxelith.backends.cuda.plan_builder import PlanBuilder
 from voxelith.backends.cuda.tiles import Tile
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT32, INT32, Array, DType, arithmetic, is_half
@@ -29,26 +29,26 @@ def _array_in_tf32(x: Array) -> Array:
     return np.where(x == x, (x.view(INT32) + _TF32_ULP // 2 & -_TF32_ULP).view(FLOAT32), np.nan)
 
 
-def in_vectors(program: PlanBuilder, x: Tensor, dtype: DType) -> Tensor:
+def in_vectors(builder: PlanBuilder, x: Tensor, dtype: DType) -> Tensor:
     """Return x in this dtype, with each voxel's channels in whole vectors. All its readers share one copy."""
     if x.dtype == dtype and has_vectors_along(x, CHANNEL):
         return x
-    if (key := (x.place, dtype)) not in program.converted:
-        add_copy(program, x, program.converted.setdefault(key, channels_last(x.shape, dtype, CHANNEL)))
-    return program.converted[key]
+    if (key := (x.place, dtype)) not in builder.converted:
+        add_copy(builder, x, builder.converted.setdefault(key, channels_last(x.shape, dtype, CHANNEL)))
+    return builder.converted[key]
 
 
-def weights_as(program: PlanBuilder, w: Tensor, like: Tensor, is_tf32: bool = False) -> Tensor:
+def weights_as(builder: PlanBuilder, w: Tensor, like: Tensor, is_tf32: bool = False) -> Tensor:
     """Return the weights in the dtype and strides of `like`, with zeros in the gaps. NumPy arranges constants once."""
     if not w.is_constant:
-        add_copy(program, w, like, (lambda x: rounded_to_tf32(x.astype(FLOAT32))) if is_tf32 else None)
+        add_copy(builder, w, like, (lambda x: rounded_to_tf32(x.astype(FLOAT32))) if is_tf32 else None)
         return like
-    if (whole := program.shared.get(key := (weights_as, w.place, like.strides, like.dtype, is_tf32))) is None:
+    if (whole := builder.shared.get(key := (weights_as, w.place, like.strides, like.dtype, is_tf32))) is None:
         whole = Tensor.of(np.zeros(_span(like.shape, like.strides), like.dtype), like.dtype)
         with np.errstate(all="ignore"):
             values = _array_in_tf32(w.within().astype(FLOAT32)) if is_tf32 else w.within()
             whole.view(like.shape, like.strides).within()[...] = values
-        program.shared[key] = whole
+        builder.shared[key] = whole
     return whole.view(like.shape, like.strides)
 
 

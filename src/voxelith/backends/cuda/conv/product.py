@@ -15,19 +15,19 @@ from voxelith.backends.cuda.conv.operands import factor_dtype, rounded_to_tf32, 
 from voxelith.backends.cuda.conv.unfolded import Unfolded, numbered, pitch_of, row_count, source_of, voxels
 from voxelith.backends.cuda.kernel import Kernel, Variables
 from voxelith.backends.cuda.layouts import channels_last, vector_lanes
-from voxelith.backends.cuda.program import PlanBuilder
+from voxelith.backends.cuda.plan_builder import PlanBuilder
 from voxelith.backends.cuda.tiles import Index, Tile, every
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT32
 from voxelith.shapes.rounding import ceil_div
 
 
-def add_product(program: PlanBuilder, layer: Layer, output: Epilogue) -> None:
+def add_product(builder: PlanBuilder, layer: Layer, output: Epilogue) -> None:
     dtype = factor_dtype(layer.x, layer.w, layer.y)
-    is_tf32, x = layer.allows_tf32 and dtype == FLOAT32, source_of(program, layer, dtype)
-    w = weights_as(program, layer.w, channels_last(layer.w.shape, dtype, CHANNEL, pitch_of(x, dtype)), is_tf32)
+    is_tf32, x = layer.allows_tf32 and dtype == FLOAT32, source_of(builder, layer, dtype)
+    w = weights_as(builder, layer.w, channels_last(layer.w.shape, dtype, CHANNEL, pitch_of(x, dtype)), is_tf32)
     layer = replace(layer, x=x, w=w)
-    size = blocks.for_product(layer, dtype, is_tf32, program.shared_bytes)
+    size = blocks.for_product(layer, dtype, is_tf32, builder.shared_bytes)
     depth, k = layer.walks[DEPTH], layer.kernel(f"conv_{blocks.precision(dtype, is_tf32)}", *output.tensors)
     counts = [ceil_div(row_count(layer, size.planes), size.rows), layer.groups, ceil_div(layer.filters, size.filters)]
     block, group, filter_block = k.unravel(k.program(), counts)
@@ -55,7 +55,7 @@ def add_product(program: PlanBuilder, layer: Layer, output: Epilogue) -> None:
         totals.values = sums
 
     _store(k, layer, output, size, block, group, filter_block, list(totals.values))
-    program.add(k, math.prod(counts), size.warps, size.stages, layer.multiply_adds)
+    builder.add(k, math.prod(counts), size.warps, size.stages, layer.multiply_adds)
 
 
 def _store(

@@ -12,7 +12,7 @@ from voxelith.backends.cuda.conv.layer import BATCH, CHANNEL, DEPTH, GROUP, HEIG
 from voxelith.backends.cuda.conv.operands import in_vectors
 from voxelith.backends.cuda.kernel import Kernel
 from voxelith.backends.cuda.layouts import extent, has_vectors_along, vector_lanes
-from voxelith.backends.cuda.program import PlanBuilder
+from voxelith.backends.cuda.plan_builder import PlanBuilder
 from voxelith.backends.cuda.tiles import Index, Mask, Tile, along, every
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import DType
@@ -28,10 +28,10 @@ class Rows(NamedTuple):
     exist: Mask
 
 
-def source_of(program: PlanBuilder, layer: Layer, dtype: DType) -> Tensor:
+def source_of(builder: PlanBuilder, layer: Layer, dtype: DType) -> Tensor:
     """Return the input, with its channels in whole vectors unless they are few or each element is read only once."""
     is_gathered = layer.taps == 1 or layer.channels * dtype.itemsize <= _FEW_CHANNEL_BYTES
-    return layer.x if is_gathered else in_vectors(program, layer.x, dtype)
+    return layer.x if is_gathered else in_vectors(builder, layer.x, dtype)
 
 
 def vector_of(x: Tensor, dtype: DType) -> int:

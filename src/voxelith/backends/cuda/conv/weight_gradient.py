@@ -11,7 +11,7 @@ from voxelith.backends.cuda.conv.layer import BATCH, CHANNEL, DEPTH, GROUP, SPAT
 from voxelith.backends.cuda.conv.operands import factor_dtype, rounded_to_tf32
 from voxelith.backends.cuda.conv.unfolded import Unfolded, numbered, pitch_of, source_of, vector_of, voxels
 from voxelith.backends.cuda.kernel import Variables
-from voxelith.backends.cuda.program import PlanBuilder
+from voxelith.backends.cuda.plan_builder import PlanBuilder
 from voxelith.backends.cuda.reductions import add_reduction
 from voxelith.backends.cuda.sweep import ENOUGH_PROGRAMS
 from voxelith.backends.cuda.tiles import every
@@ -29,10 +29,10 @@ def _share_steps(steps: int, programs: int) -> int:
     return min(max(ceil_div(steps, ceil_div(ENOUGH_PROGRAMS, programs)), _LEAST_STEPS), steps)
 
 
-def add_product_gradient(program: PlanBuilder, layer: Layer) -> None:
+def add_product_gradient(builder: PlanBuilder, layer: Layer) -> None:
     """Add a weight gradient as a matrix product: the transposed unfolded input times the result's gradient."""
     dtype, dy = factor_dtype(layer.x, layer.y, layer.w), layer.y
-    layer, is_tf32 = replace(layer, x=source_of(program, layer, dtype)), layer.allows_tf32 and dtype == FLOAT32
+    layer, is_tf32 = replace(layer, x=source_of(builder, layer, dtype)), layer.allows_tf32 and dtype == FLOAT32
     size, pitch = blocks.for_weight_gradient(layer, dtype), pitch_of(layer.x, dtype)
     counts = [layer.groups, ceil_div(layer.filters, size.filters), ceil_div(pitch * layer.taps, size.columns)]
     steps = ceil_div(layer.voxels, size.rows)
@@ -61,13 +61,13 @@ def add_product_gradient(program: PlanBuilder, layer: Layer) -> None:
 
     own = [share, group, numbered(k, filter_block, size.filters, 1), numbered(k, block, size.columns, 0)]
     Place(k, shares.shape, dict(enumerate(own)), (2, 3)).store(shares, totals.values[0])
-    program.add(k, shares.shape[0] * math.prod(counts), size.warps, size.stages, layer.multiply_adds)
+    builder.add(k, shares.shape[0] * math.prod(counts), size.warps, size.stages, layer.multiply_adds)
     tap_strides = Tensor.dense([*layer.w.shape[DEPTH:], pitch], FLOAT32).strides[:-1]
     by_weight = shares.view([shares.shape[0], *layer.w.shape], [*shares.strides[:3], 1, *tap_strides])
-    add_reduction(program, SUM, by_weight, [0], layer.w.with_unit_axes(0))
+    add_reduction(builder, SUM, by_weight, [0], layer.w.with_unit_axes(0))
 
 
-def add_direct_gradient(program: PlanBuilder, layer: Layer) -> None:
+def add_direct_gradient(builder: PlanBuilder, layer: Layer) -> None:
     """Add a weight gradient in plain FMAs.
 
     A program takes a box of weights and of voxels, and all the taps along the last axes if those are few.
@@ -105,5 +105,5 @@ def add_direct_gradient(program: PlanBuilder, layer: Layer) -> None:
     for taps, total in zip(all_taps, totals.values, strict=True):
         offset = k.offset(shares, enumerate([share, *(at.indices[axis] for axis in kept), *taps]))
         k.store(shares, offset, total.reduced("sum", lanes), at.inside())
-    program.add(k, shares.shape[0] * math.prod(counts), boxes.warps(), multiply_adds=layer.multiply_adds)
-    add_reduction(program, SUM, shares, [0], dw.with_unit_axes(0))
+    builder.add(k, shares.shape[0] * math.prod(counts), boxes.warps(), multiply_adds=layer.multiply_adds)
+    add_reduction(builder, SUM, shares, [0], dw.with_unit_axes(0))

@@ -47,7 +47,7 @@ class FusedChain:
 class BoundChain:
     """A fused chain with the tensors of its operands. Each of `tabled` is (samples or 1, channels)."""
 
-    stage: FusedChain
+    chain: FusedChain
     tabled: Sequence[Tensor]
     whole: Sequence[Tensor]
 
@@ -75,5 +75,5 @@ class BoundChain:
         }
         if any(t.dtype != x.dtype for t in whole.values()):
             return None
-        stage = FusedChain(formula, list(operands)[data], tuple(tabled), tuple(whole))
-        return BoundChain(stage, list(tabled.values()), list(whole.values()))
+        fused = FusedChain(formula, list(operands)[data], tuple(tabled), tuple(whole))
+        return BoundChain(fused, list(tabled.values()), list(whole.values()))

@@ -17,7 +17,7 @@ from voxelith.backends.cpu.kernels.conv.moments import add_moments
 from voxelith.backends.cpu.kernels.conv.packing import packing_call
 from voxelith.backends.cpu.kernels.conv.tables import channel_table
 from voxelith.backends.cpu.kernels.copy import add_copy
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import Arguments
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT64, INT64
@@ -38,45 +38,45 @@ class ConvTensors:
     moments: tuple[Tensor, Tensor] | None = None  # the mean and the variance of each sample and channel of y
 
 
-def add_convolution(program: PlanBuilder, choice: Choice, extent: Extent, tensors: ConvTensors) -> None:
+def add_convolution(builder: PlanBuilder, choice: Choice, extent: Extent, tensors: ConvTensors) -> None:
     """Add a convolution's launches. x and y have three spatial axes, and the layouts that the choice needs."""
     best, direct = choice.best, choice.direct
-    launches = _Launches(program, best, extent, tensors)
-    flag, never = program.new_flag(), Tensor.of(0, INT64)
+    launches = _Launches(builder, best, extent, tensors)
+    flag, never = builder.new_flag(), Tensor.of(0, INT64)
     weights = _by_filter(best.layer, tensors.weights)
-    packed = _constant_packed(program, best, weights) if weights.is_constant else _packed(program, best, weights, flag)
-    with nullcontext() if best == direct or weights.is_constant else program.guarded(flag, is_raised=False):
+    packed = _constant_packed(builder, best, weights) if weights.is_constant else _packed(builder, best, weights, flag)
+    with nullcontext() if best == direct or weights.is_constant else builder.guarded(flag, is_raised=False):
         launches.add(best, choice.cycles, {"weights": packed, "flag": flag, "repair": never})
     if best != direct:
-        with program.guarded(flag, is_raised=True):
+        with builder.guarded(flag, is_raised=True):
             repair = flag if best.layer.is_repairable else never
-            arguments = {"weights": _packed(program, direct, weights, flag), "repair": repair}
+            arguments = {"weights": _packed(builder, direct, weights, flag), "repair": repair}
             launches.add(direct, choice.direct_cycles, arguments)
 
 
 class _Launches:
     """Adds a layer's launches, for any of its schedules. All of them share the tables of the bias and the chains."""
 
-    def __init__(self, program: PlanBuilder, schedule: ConvSchedule, extent: Extent, tensors: ConvTensors) -> None:
+    def __init__(self, builder: PlanBuilder, schedule: ConvSchedule, extent: Extent, tensors: ConvTensors) -> None:
         layer, x, y = schedule.layer, tensors.x, tensors.y
         if layer.taps == 1 and layer.stride == layer.phases == (1, 1, 1) and extent.input == extent.output:
             extent, x, y = _as_matrices(extent, x, y)
-        self._program, self._extent, self._tensors = program, extent, replace(tensors, x=x, y=y)
+        self._builder, self._extent, self._tensors = builder, extent, replace(tensors, x=x, y=y)
         bias = tensors.bias or Tensor.of(np.zeros(layer.groups * layer.filters), schedule.dtype)
-        self._bias = channel_table(program, [bias.with_unit_axes(0)], schedule.dtype)
+        self._bias = channel_table(builder, [bias.with_unit_axes(0)], schedule.dtype)
         chains = {"prologue": tensors.prologue, "epilogue": tensors.epilogue}
         self._tables = {
-            side: channel_table(program, chain.tabled, schedule.dtype)
+            side: channel_table(builder, chain.tabled, schedule.dtype)
             for side, chain in chains.items()
             if chain and chain.tabled
         }
 
     def add(self, schedule: ConvSchedule, cycles: float, arguments: Arguments) -> None:
-        program, t, layer, batch = self._program, self._tensors, schedule.layer, self._extent.batch
+        builder, t, layer, batch = self._builder, self._tensors, schedule.layer, self._extent.batch
         # A task's moments are those of one sample, so each sample then has a launch of its own.
         count = 1 if t.moments else batch
         extent, cycles = replace(self._extent, batch=count), cycles * count / batch
-        threads = _threads_for_moments(cycles) if t.moments else program.threads
+        threads = _threads_for_moments(cycles) if t.moments else builder.threads
         records = None
         for first in range(0, batch, count):
             samples = range(first, first + count)
@@ -86,9 +86,9 @@ class _Launches:
                 shape = batch, layer.groups, call.tasks // layer.groups, 2, layer.filters
                 records = records or Tensor.dense(shape, FLOAT64)
                 call.bind({"records": records.along(0, samples)})
-            program.add(_describe(schedule), call, cycles, schedule.multiply_adds(extent))
+            builder.add(_describe(schedule), call, cycles, schedule.multiply_adds(extent))
         if records and t.moments:
-            add_moments(program, records, math.prod(t.y.shape[2:]), *t.moments)
+            add_moments(builder, records, math.prod(t.y.shape[2:]), *t.moments)
 
     def _operands(self, samples: range) -> Arguments:
         arguments: dict[str, Tensor | tuple[int, ...]] = {"bias": self._bias}
@@ -120,27 +120,27 @@ def _packed_like(schedule: ConvSchedule, weights: Tensor) -> Tensor:
     return Tensor.dense([layout.elements] if layout else weights.shape, schedule.dtype)
 
 
-def _packed(program: PlanBuilder, schedule: ConvSchedule, weights: Tensor, flag: Tensor) -> Tensor:
+def _packed(builder: PlanBuilder, schedule: ConvSchedule, weights: Tensor, flag: Tensor) -> Tensor:
     """Return the weights as the schedule reads them, packed anew on each run."""
-    _add_packing(program, schedule, weights, packed := _packed_like(schedule, weights), flag)
+    _add_packing(builder, schedule, weights, packed := _packed_like(schedule, weights), flag)
     return packed
 
 
-def _constant_packed(program: PlanBuilder, schedule: ConvSchedule, weights: Tensor) -> Tensor:
+def _constant_packed(builder: PlanBuilder, schedule: ConvSchedule, weights: Tensor) -> Tensor:
     """Return the weights as the schedule reads them, packed once. Layers that differ only in chains share them."""
-    return program.computed_constant(
+    return builder.computed_constant(
         (weights.place, replace(schedule, layer=schedule.layer.plain)),
         _packed_like(schedule, weights),
         lambda plan, packed: _add_packing(plan, schedule, weights, packed, plan.new_flag()),
     )
 
 
-def _add_packing(program: PlanBuilder, schedule: ConvSchedule, weights: Tensor, packed: Tensor, flag: Tensor) -> None:
+def _add_packing(builder: PlanBuilder, schedule: ConvSchedule, weights: Tensor, packed: Tensor, flag: Tensor) -> None:
     if (layout := schedule.packed_layout()) is None:
-        add_copy(program, weights, packed)
+        add_copy(builder, weights, packed)
     else:
         call = packing_call(schedule, layout, weights, packed).bind({"flag": flag})
-        program.add("pack the weights", call, packing_cycles(schedule))
+        builder.add("pack the weights", call, packing_cycles(schedule))
 
 
 def _by_filter(layer: Layer, w: Tensor) -> Tensor:

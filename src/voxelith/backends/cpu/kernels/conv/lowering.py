@@ -15,7 +15,7 @@ from voxelith.backends.cpu.kernels.conv.launches import ConvTensors, add_convolu
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, Extent, Layer, TransposedAxis
 from voxelith.backends.cpu.kernels.copy import add_copy
 from voxelith.backends.cpu.kernels.working_layout import working_tensor
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.ops.conv import Conv, ConvTranspose
 from voxelith.ops.window import Axis
 from voxelith.plan.tensor import Tensor
@@ -37,16 +37,16 @@ class ConvLowering:
     """
 
     def __init__(
-        self, program: PlanBuilder, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor, all_weights: int
+        self, builder: PlanBuilder, op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor, all_weights: int
     ) -> None:
         """Find the layer's schedules. x and y give only shapes and dtypes, and `all_weights` counts the network's."""
-        self._program, self._rank, self._y = program, len(x.shape), y
-        self._copy_cycles, dtype = program.traffic(x, x), arithmetic(y.dtype)
+        self._builder, self._rank, self._y = builder, len(x.shape), y
+        self._copy_cycles, dtype = builder.traffic(x, x), arithmetic(y.dtype)
         self._layer, self._extent = as_layer(op, lift(x), w, lift(y))
-        may_use_winograd = "direct" not in (program.algorithm, op.algorithm) and self._allows_winograd(w, dtype)
+        may_use_winograd = "direct" not in (builder.algorithm, op.algorithm) and self._allows_winograd(w, dtype)
         kept = Weights.SCARCE if all_weights > _MANY_WEIGHTS else Weights.KEPT
         weights = kept if w.is_constant else Weights.VARYING
-        self._choices = choose(program.target, dtype, self._layer, self._extent, may_use_winograd, weights)
+        self._choices = choose(builder.target, dtype, self._layer, self._extent, may_use_winograd, weights)
         self._node_axes = {CHANNEL_AXIS: 1, WIDTH_AXIS: self._rank - 1}
 
     def _allows_winograd(self, w: Tensor, dtype: DType) -> bool:
@@ -78,12 +78,12 @@ class ConvLowering:
         able = (c for c in self._choices if isinstance(c.direct, DirectRows) and c.direct.result_axis == WIDTH_AXIS)
         directs = [Choice(c.direct, c.direct, c.direct_cycles, c.direct_cycles) for c in able]
         costs = {choice: choice.cycles + self._conversion(choice, x) for choice in directs}
-        limit = otherwise.cycles + self._conversion(otherwise, x) + self._program.traffic(self._y, self._y)
+        limit = otherwise.cycles + self._conversion(otherwise, x) + self._builder.traffic(self._y, self._y)
         return min((choice for choice in directs if costs[choice] <= limit), key=costs.__getitem__, default=None)
 
     def gains_from(self, choice: Choice, prologue: BoundChain, x: Tensor) -> bool:
         """Tell whether fusing a prologue, which may then see an element several times, beats a launch of its own."""
-        per_vector = prologue.stage.formula.operations / self._program.target.fmas_per_cycle
+        per_vector = prologue.chain.formula.operations / self._builder.target.fmas_per_cycle
         repeats = choice.best.input_loads(self._extent) - x.size / choice.best.lanes
         return x.dtype == choice.best.dtype and not prologue.whole and repeats * per_vector <= self._copy_cycles
 
@@ -111,10 +111,10 @@ class ConvLowering:
         return y if all(operand.is_laid_out_as(y) for operand in whole) else None
 
     def add_launches(self, choice: Choice, tensors: ConvTensors, head: str | None = None) -> None:
-        program, x, axis = self._program, tensors.x, choice.best.source_axis
+        builder, x, axis = self._builder, tensors.x, choice.best.source_axis
         source = x if _suits(x, axis) else working_tensor(x, axis == CHANNEL_AXIS and x.shape[1] > 1)
-        add_copy(program, x, source)
-        prologue, epilogue = (bound.stage if bound else None for bound in (tensors.prologue, tensors.epilogue))
+        add_copy(builder, x, source)
+        prologue, epilogue = (bound.chain if bound else None for bound in (tensors.prologue, tensors.epilogue))
         layer = replace(
             self._layer,
             prologue=prologue,
@@ -124,7 +124,7 @@ class ConvLowering:
             result=tensors.y.dtype,
         )
         choice = replace(choice, best=replace(choice.best, layer=layer), direct=replace(choice.direct, layer=layer))
-        add_convolution(program, choice, self._extent, replace(tensors, x=lift(source), y=lift(tensors.y)))
+        add_convolution(builder, choice, self._extent, replace(tensors, x=lift(source), y=lift(tensors.y)))
 
     def _cycles(self, choice: Choice, result_regrets: Array) -> float:
         return choice.cycles + float(result_regrets[self._node_axes[choice.best.result_axis]])

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from voxelith.backends.cpu.builder import Builder, Variable
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import Arguments, KernelCall, Schedule, TensorArgument
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT64, DType
 
 
-def add_moments(program: PlanBuilder, records: Tensor, voxels: int, mean: Tensor, variance: Tensor) -> None:
+def add_moments(builder: PlanBuilder, records: Tensor, voxels: int, mean: Tensor, variance: Tensor) -> None:
     """Add the launch that finishes the moments from each task's sum and sum of squares.
 
     `records` is (samples, groups, tasks, 2, filters).
@@ -18,8 +18,8 @@ def add_moments(program: PlanBuilder, records: Tensor, voxels: int, mean: Tensor
     results = {"mean": mean, "variance": variance}
     views = {name: y.view(y.shape[:2], y.strides[:2]) for name, y in results.items()}
     arguments: Arguments = {"records": records, **views, "sizes": (groups, tasks, filters, voxels)}
-    call = KernelCall(RecordTotals(program.target, FLOAT64, mean.dtype), samples * groups, arguments)
-    program.add("finish the moments", call, program.traffic(records))
+    call = KernelCall(RecordTotals(builder.target, FLOAT64, mean.dtype), samples * groups, arguments)
+    builder.add("finish the moments", call, builder.traffic(records))
 
 
 @dataclass(frozen=True)

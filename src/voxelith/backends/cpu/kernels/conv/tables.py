@@ -9,16 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from voxelith.backends.cpu.builder import Builder
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import KernelCall, Schedule, TensorArgument
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import DType
 
 
-def channel_table(program: PlanBuilder, operands: Sequence[Tensor], dtype: DType) -> Tensor:
+def channel_table(builder: PlanBuilder, operands: Sequence[Tensor], dtype: DType) -> Tensor:
     """Return a (samples or 1, operands, channels + lanes) table of operands that are (samples or 1, channels)."""
     samples, channels = max(x.shape[0] for x in operands), operands[0].shape[1]
-    table = Tensor.dense((samples, len(operands), channels + program.target.lanes(dtype)), dtype)
+    table = Tensor.dense((samples, len(operands), channels + builder.target.lanes(dtype)), dtype)
     if all(x.is_constant for x in operands):
         values = np.zeros(table.shape, dtype)
         for index, x in enumerate(operands):
@@ -26,8 +26,8 @@ def channel_table(program: PlanBuilder, operands: Sequence[Tensor], dtype: DType
         return Tensor.of(values, dtype)
     for index, x in enumerate(operands):
         rows = {"x": x.broadcast((samples, channels)), "y": table.along(1, range(index, index + 1))}
-        call = KernelCall(TableRows(program.target, dtype, x.dtype), 1, {**rows, "sizes": (samples, channels)})
-        program.add("fill a table", call, program.traffic(*rows.values()))
+        call = KernelCall(TableRows(builder.target, dtype, x.dtype), 1, {**rows, "sizes": (samples, channels)})
+        builder.add("fill a table", call, builder.traffic(*rows.values()))
     return table
 
 

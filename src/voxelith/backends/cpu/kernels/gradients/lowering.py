@@ -20,7 +20,7 @@ from voxelith.backends.cpu.kernels.gradients.depthwise import DepthwiseGradient,
 from voxelith.backends.cpu.kernels.gradients.parts import two_parts
 from voxelith.backends.cpu.kernels.reductions import add_reduction
 from voxelith.backends.cpu.kernels.working_layout import working_tensor
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.targets import Target
 from voxelith.ops.conv import Conv, WeightGradient
 from voxelith.plan.tensor import Tensor
@@ -42,22 +42,22 @@ class GradientLowering:
     The constructor uses only the shapes and dtypes of x, dy and dw.
     """
 
-    def __init__(self, program: PlanBuilder, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
-        self._program, self._op, self._schedule, width = program, op, None, len(x.shape) - 1
+    def __init__(self, builder: PlanBuilder, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
+        self._builder, self._op, self._schedule, width = builder, op, None, len(x.shape) - 1
         self._layer, self._extent = layer, extent = as_layer(Conv(op.window, op.groups), lift(x), dw, lift(dy))
         work, dtype = dw.size * extent.voxels, arithmetic(dw.dtype)
         # A contraction packs each input once for each tap, and few filters do not repay that.
         share = 1.2 + 4 * layer.stride[2] / min(layer.filters, 64)
-        self._options, self._axis = {width: share * work / program.target.lanes(dtype)}, width  # by contiguous axis
+        self._options, self._axis = {width: share * work / builder.target.lanes(dtype)}, width  # by contiguous axis
         if x.size and work >= max(_LEAST_MULTIPLY_ADDS, 1) and layer.taps <= _MOST_TAPS:
-            may_use_winograd = "direct" not in (program.algorithm, op.algorithm) and suits_winograd(layer)
-            self._schedule, self._cycles = _cheapest(program.target, dtype, layer, extent, may_use_winograd)
+            may_use_winograd = "direct" not in (builder.algorithm, op.algorithm) and suits_winograd(layer)
+            self._schedule, self._cycles = _cheapest(builder.target, dtype, layer, extent, may_use_winograd)
             self._axis = 1 if isinstance(self._schedule, ChannelGradient) else width
             self._options[self._axis] = self._cycles
 
     def regrets(self, operand: Tensor) -> Array:
         """Return, for each axis, the extra cycles that it takes if that is the operand's contiguous axis."""
-        copy, options = self._program.traffic(operand, operand), self._options.items()
+        copy, options = self._builder.traffic(operand, operand), self._options.items()
         costs = [
             min(cycles + copy * (axis != wanted and operand.shape[wanted] > 1) for wanted, cycles in options)
             for axis in range(len(operand.shape))
@@ -66,37 +66,37 @@ class GradientLowering:
 
     def add_launches(self, x: Tensor, dy: Tensor, dw: Tensor, is_whole: bool = True) -> None:
         """Add the launches that compute dw, which must be in C order."""
-        program, layer, extent = self._program, self._layer, self._extent
+        builder, layer, extent = self._builder, self._layer, self._extent
 
         def cost(axis: int) -> float:
-            return self._options[axis] + sum(program.traffic(t, t) for t in (x, dy) if not t.is_contiguous_along(axis))
+            return self._options[axis] + sum(builder.traffic(t, t) for t in (x, dy) if not t.is_contiguous_along(axis))
 
         if self._schedule is None or min(self._options, key=cost) != self._axis:
-            return add_weight_gradient(program, self._op, x, dy, dw)
+            return add_weight_gradient(builder, self._op, x, dy, dw)
         copied = sum(t.size * t.dtype.itemsize for t in (x, dy) if not t.is_contiguous_along(self._axis))
         if is_whole and copied > _MOST_COPIED_BYTES and (parts := two_parts(self._op, x, dy)):
             terms = Tensor.dense([len(parts), *dw.shape], arithmetic(dw.dtype))
             for index, part in enumerate(parts):
                 term = terms.view(dw.shape, terms.strides[1:], index * dw.size)
-                GradientLowering(program, *part, term).add_launches(part.x, part.dy, term, is_whole=False)
-            return add_reduction(program, SUM, terms, [0], dw.with_unit_axes(0))
+                GradientLowering(builder, *part, term).add_launches(part.x, part.dy, term, is_whole=False)
+            return add_reduction(builder, SUM, terms, [0], dw.with_unit_axes(0))
         shares = _shares(self._schedule, layer, self._cycles)
         shape = [shares, layer.groups, layer.filters, layer.channels * layer.taps]
         whole = dw.view([1, *shape[1:]], Tensor.dense(shape, dw.dtype).strides)
         sums = whole if shares == 1 else Tensor.dense(shape, FLOAT64)
         schedule, operands = replace(self._schedule, sums=sums.dtype), (self._by_group(x), self._by_group(dy), sums)
-        flag, work = program.new_flag(), schedule.multiply_adds(extent) * dw.size / layer.taps
-        program.add(schedule.describe(), schedule.launch(extent, *operands).bind({"flag": flag}), self._cycles, work)
+        flag, work = builder.new_flag(), schedule.multiply_adds(extent) * dw.size / layer.taps
+        builder.add(schedule.describe(), schedule.launch(extent, *operands).bind({"flag": flag}), self._cycles, work)
         if isinstance(schedule, ChannelGradient) and (direct := schedule.direct) != schedule:
             # Winograd's form spreads a value that is not finite over all taps, so the direct form then takes over.
-            with program.guarded(flag, is_raised=True):
-                program.add(direct.describe(), direct.launch(extent, *operands).bind({"flag": flag}), self._cycles)
+            with builder.guarded(flag, is_raised=True):
+                builder.add(direct.describe(), direct.launch(extent, *operands).bind({"flag": flag}), self._cycles)
         if sums is not whole:
-            add_reduction(program, SUM, sums, [0], whole)
+            add_reduction(builder, SUM, sums, [0], whole)
 
     def _by_group(self, given: Tensor) -> Tensor:
         x = given if given.is_contiguous_along(self._axis) else working_tensor(given, channels_last=self._axis == 1)
-        add_copy(self._program, given, x)
+        add_copy(self._builder, given, x)
         return lift(x).grouped(1, self._layer.groups)
 
 

@@ -16,7 +16,7 @@ from voxelith.backends.cpu.kernels.reductions import add_reduction
 from voxelith.backends.cpu.kernels.resample.columns import ColumnPlan, plan_columns
 from voxelith.backends.cpu.kernels.resample.kernel import Resampling
 from voxelith.backends.cpu.kernels.resample.taps import SlidingTaps, taps_of
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import KernelCall, lane_dtype
 from voxelith.ops.axis_maps import Sliding
 from voxelith.ops.resample import Maps, MaxResample, Resample
@@ -34,21 +34,21 @@ _TAP_VECTORS_PER_CYCLE = 8  # Windows share much of their work.
 
 
 def add_resample(
-    program: PlanBuilder, op: Resample | MaxResample, x: Tensor, y: Tensor | None, found: Tensor | None = None
+    builder: PlanBuilder, op: Resample | MaxResample, x: Tensor, y: Tensor | None, found: Tensor | None = None
 ) -> None:
     fold = window_fold(op, x, locates=found is not None)
     if whole := as_reduction(fold, op.maps):
-        return add_reduction(program, whole.fold, x, whole.axes, y, found, whole.divisor)
+        return add_reduction(builder, whole.fold, x, whole.axes, y, found, whole.divisor)
 
-    grid, columns = next(_arrangements(program, fold, op.maps, x))
+    grid, columns = next(_arrangements(builder, fold, op.maps, x))
     written = [t if t is None or grid.suits(t) else Tensor.dense(t.shape, t.dtype, x.order) for t in (y, found)]
-    launch = _launch(program, fold, grid, columns, x, written)
+    launch = _launch(builder, fold, grid, columns, x, written)
     # Only large windows cost more than their traffic.
     taps = math.prod(along.most_terms for along in op.maps if isinstance(along, Sliding))
     folding = taps * next(filter(None, written)).size / (_TAP_VECTORS_PER_CYCLE * launch.schedule.lanes)
-    program.add(op.name, launch, max(program.traffic(x, *filter(None, written)), folding))
+    builder.add(op.name, launch, max(builder.traffic(x, *filter(None, written)), folding))
     for source, result in zip(filter(None, written), filter(None, (y, found)), strict=True):
-        add_copy(program, source, result)
+        add_copy(builder, source, result)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class _Grid:
         return t.transpose(row).is_in_c_order
 
 
-def _arrangements(program: PlanBuilder, fold: Fold, maps: Maps, x: Tensor) -> Iterator[tuple[_Grid, ColumnPlan]]:
+def _arrangements(builder: PlanBuilder, fold: Fold, maps: Maps, x: Tensor) -> Iterator[tuple[_Grid, ColumnPlan]]:
     """Yield the feasible grids, best first. In the last, every axis numbers the rows, and a row is one element."""
     axes = [axis for axis in x.order if x.shape[axis] > 1 or maps[axis]]
 
@@ -83,17 +83,17 @@ def _arrangements(program: PlanBuilder, fold: Fold, maps: Maps, x: Tensor) -> It
     grids = [grid(axes), grid([*axes, None])]
     if len(axes) > 1 and maps[axes[-2]] and not maps[axes[-1]] and grid(axes[:-1], axes[-1]).suits(x):
         grids.insert(0, grid(axes[:-1], axes[-1]))
-    lanes = program.target.lanes(lane_dtype(fold.dtype))
+    lanes = builder.target.lanes(lane_dtype(fold.dtype))
     for option in grids:
         width, channels = option.arrange(x).shape[-1], 1 if option.channels is None else x.shape[option.channels]
         if columns := plan_columns(
-            option.maps[-1] or Sliding(width, width), channels, fold.dtype, program.target, lanes
+            option.maps[-1] or Sliding(width, width), channels, fold.dtype, builder.target, lanes
         ):
             yield option, columns
 
 
 def _launch(
-    program: PlanBuilder, fold: Fold, grid: _Grid, plan: ColumnPlan, x: Tensor, results: Sequence[Tensor | None]
+    builder: PlanBuilder, fold: Fold, grid: _Grid, plan: ColumnPlan, x: Tensor, results: Sequence[Tensor | None]
 ) -> KernelCall:
     channels, row_maps = plan.columns.channels, grid.maps[:-1]
     outputs = {name: grid.arrange(t) for name, t in zip(("y", "found"), results, strict=True) if t}
@@ -106,7 +106,7 @@ def _launch(
     is_long = plan.columns.fetch == "slide" and plan.row > _LONG_ROW
     batches = shape[-2] > 2 and not is_long and fold.power in (None, 1, 2)
     schedule = Resampling(
-        program.target,
+        builder.target,
         lane_dtype(fold.dtype),
         fold,
         tuple(taps for taps, *_ in rows),

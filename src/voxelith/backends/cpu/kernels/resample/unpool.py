@@ -6,7 +6,7 @@ import numpy as np
 
 from voxelith.backends.cpu.builder import Builder
 from voxelith.backends.cpu.kernels.scatter import Scattering, scatter_arguments
-from voxelith.backends.cpu.program import PlanBuilder
+from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import KernelCall, TensorArgument
 from voxelith.ops.resample import Unpool
 from voxelith.plan.tensor import Tensor
@@ -15,15 +15,15 @@ from voxelith.shapes.dtypes import INT64, arithmetic
 _BLOCK_ELEMENTS = 1 << 16
 
 
-def add_unpool(program: PlanBuilder, op: Unpool, values: Tensor, indices: Tensor, y: Tensor) -> None:
+def add_unpool(builder: PlanBuilder, op: Unpool, values: Tensor, indices: Tensor, y: Tensor) -> None:
     tasks, block, arguments, sections = scatter_arguments(y, _BLOCK_ELEMENTS)
     readers = {}
     for axis, along in enumerate(filter(None, op.maps)):
         first = np.arange(0, along.inputs, block[axis])
         readers[f"readers {axis}"] = Tensor.of(np.stack(along.readers(first, first + block[axis] - 1), 1), INT64)
-    schedule = Unpooling(program.target, arithmetic(y.dtype), len(block), y.dtype)
+    schedule = Unpooling(builder.target, arithmetic(y.dtype), len(block), y.dtype)
     launch = KernelCall(schedule, tasks, {**arguments, **readers, "values": values, "indices": indices}, sections)
-    program.add(op.name, launch, program.traffic(values, indices, y))
+    builder.add(op.name, launch, builder.traffic(values, indices, y))
 
 
 @dataclass(frozen=True)
