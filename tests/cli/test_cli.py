@@ -20,7 +20,7 @@ import voxelith as vx
 from tests.support.helpers import onnx_model, small_network
 from voxelith.cli import app
 from voxelith.errors import extra
-from voxelith.inference import execution, profile
+from voxelith.inference import execution
 
 OBLIQUE = np.array([[0, -1.6, 1.5, 9], [-1, 0, 0, -4], [0, 1.2, 2, 7], [0, 0, 0, 1]])
 RELU = onnx.helper.make_node("Relu", ["x"], ["y"])
@@ -260,7 +260,7 @@ def test_demo_without_its_extra(monkeypatch):
 
 
 def test_profile(monkeypatch):
-    monkeypatch.setattr(profile, "ceilings", lambda threads: (1e11, 1e10))
+    monkeypatch.setattr("voxelith.runtime.ceilings.ceilings", lambda threads: (1e11, 1e10))
     result = voxelith("run", "model.onnx", "scan.nii.gz", "-o", "out.nii", "--labels", "--profile")
     heading, first, second, total, _, ceilings = result.stdout.splitlines()
     assert re.split(r"\s{2,}", heading) == ["layer", "ms", "of all", "of FMA", "of copy", "kernel"]

@@ -17,7 +17,7 @@ import zarr
 from typer.testing import CliRunner
 
 import voxelith as vx
-from tests.support.helpers import normal, relative_error, work_budget
+from tests.support.helpers import least_budget, normal, relative_error, work_budget
 from tests.support.small_networks import dilated, unet
 from voxelith.cli import app
 from voxelith.inference.execution import Execution
@@ -42,7 +42,8 @@ def client():
 def test_a_dask_array_gives_a_lazy_one(rng, network, options, output):
     graph, data, read = network(rng), normal(rng, 24, 40, 72), []
     volume = da.from_array(data, ((5, 0, 19), 16, 30)).map_blocks(lambda x: read.append(1) or x, meta=data[:0, :0, :0])
-    lazy = vx.predict(graph, volume, output, memory=work_budget("1.7MB"), **options)
+    memory = work_budget(1.1 * least_budget(vx.predict, graph, volume, output, **options))
+    lazy = vx.predict(graph, volume, output, memory=memory, **options)
     want = vx.predict(graph, data, output, **options)
     assert isinstance(lazy, da.Array) and (lazy.shape, lazy.dtype) == (want.shape, want.dtype)
     assert lazy.npartitions > 1 and not read

@@ -101,11 +101,11 @@ def random_volume_network(rng, sizes, steps=6, statistics=True):
     return vx.Graph(vx.global_avg_pool(y) if statistics and rng.random() < 0.05 else y)
 
 
-def volume_networks(rng, count, **options):
-    """With a volume for each."""
+def volume_networks(rng, count, sides=((9, 200), (9, 60), (9, 28)), **options):
+    """With a volume for each. `sides` has the range of its sizes for each rank."""
     while count:
         rank = int(rng.integers(1, 4))
-        sizes = rng.integers(9, (200, 60, 28)[rank - 1], rank).tolist()
+        sizes = rng.integers(*sides[rank - 1], rank).tolist()
         try:
             graph = random_volume_network(rng, sizes, **options)
         except vx.ShapeError:

@@ -110,7 +110,8 @@ def test_the_longest_name_has_a_lock():
 
 WAITING = """
 import fcntl, os, sys, voxelith as vx
-vx.api.locks._LEASE_SECONDS = 1.0
+from voxelith.system import locks
+locks._LEASE_SECONDS = 1.0
 def flock(*_):
     raise OSError(int(sys.argv[1]), "no locks")
 if int(sys.argv[1]):

@@ -85,6 +85,7 @@ def test_an_unwritable_cache_costs_only_time(compilations, tmp_path):
 def test_each_target_has_its_own_entry(compilations, monkeypatch):
     for target in jit.runnable_targets():
         monkeypatch.setenv("VOXELITH_TARGET", target.name)
+        linking._driver(target)
         assert compilations() == 1
 
 
@@ -100,6 +101,7 @@ def test_a_target_that_cannot_run_here_is_refused(monkeypatch):
 )
 def test_the_tightest_limit_sets_the_thread_count(monkeypatch, quotas, variable, want):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(threads, "physical_cores", len)
     monkeypatch.setattr(threads, "container_quotas", lambda: quotas)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     assert default_threads() == want
@@ -198,10 +200,10 @@ def test_a_fork_while_another_thread_holds_a_lock(doing):
 
 def test_what_a_plan_packs_is_shared_and_goes_with_the_last_plan_that_uses_it(rng, monkeypatch):
     monkeypatch.setattr(function, "_MOST_PLANS", 2)
-    run = vx.compile(vx.Graph(vx.conv(vx.input("x"), rng.standard_normal((3, 2, 3), np.float32))))
+    run = vx.compile(vx.Graph(vx.conv(vx.input("x"), rng.standard_normal((8, 4, 3), np.float32))))
 
     def largest_constant(size, dtype):
-        return max(plan_of(run, np.empty((1, 2, size), dtype)).constants, key=lambda x: x.size)
+        return max(plan_of(run, np.empty((1, 4, size), dtype)).constants, key=lambda x: x.size)
 
     first = weakref.ref(largest_constant(100, np.float32))
     assert largest_constant(101, np.float32) is largest_constant(102, np.float32) is first()

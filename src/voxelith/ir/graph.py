@@ -21,8 +21,8 @@ class Graph:
     ) -> None:
         """Collect the nodes that the outputs need.
 
-        `inputs` fixes the order of the inputs, and may hold unused ones. The default is the order of first use. `computing_order`
-        lists the outputs in the order in which they are computed, if that differs from their own.
+        `inputs` fixes the order of the inputs, and may hold unused ones. The default is the order of first use.
+        `computing_order` lists the outputs in the order in which they are computed, if that is not their own.
         """
         needed = list(_in_order(computing_order or outputs))
         # The nodes are set first, so that pickle meets each after its inputs, and never recurses along the graph.

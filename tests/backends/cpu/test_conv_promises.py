@@ -130,6 +130,6 @@ def test_denormals_are_flushed_inside_and_not_outside(every_target):
 def test_a_new_size_needs_no_new_kernel(rng):
     run = compiled_conv(normal(rng, 6, 6, 3, 3, 3), padding=1)
     run(normal(rng, 1, 6, 16, 16, 64))
-    compiled = kernel._compile.cache_info().misses
+    compiled = kernel.compile_schedule.cache_info().misses
     run(normal(rng, 2, 6, 19, 23, 127))
-    assert kernel._compile.cache_info().misses == compiled
+    assert kernel.compile_schedule.cache_info().misses == compiled

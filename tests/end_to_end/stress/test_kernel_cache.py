@@ -42,6 +42,7 @@ def _empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VOXELITH_CACHE_DIR", str(tmp_path))
     yield
     kernel.compile_schedule.cache_clear()
+    linking._driver.cache_clear()
 
 
 def compute_together(start, most_bytes):
@@ -126,11 +127,10 @@ def test_a_cache_that_other_cpus_wrote(monkeypatch):
     for target in others:
         with monkeypatch.context() as patch:
             patch.setattr(jit, "host_target", lambda target=target: target)
-            patch.setattr(jit, "load", lambda *_: None)
+            patch.setattr(jit, "load", lambda *_: ctypes.c_void_p(1))
             patch.setattr(linking.LinkedPlan, "run_alone", lambda *_: None)
             patch.setattr(linking.DriverRun, "advance", lambda *_: None)
             assert compute()[1]
-        linking._driver.cache_clear()
     theirs = entries()
     assert compute() == (want, count) and not set(own) & set(theirs)
     for path, foreign in zip(own, theirs, strict=False):

@@ -114,7 +114,7 @@ class TileShapes:
 
     def _find_share(self, value: Value, statistic: Callable[..., Array]) -> Any:
         """Return how much of a value one tile covers, for each tile shape."""
-        part, first, share = self._part, self._part.first(value), 1.0
+        part, first, share = self._part, self._part.first(value), np.ones(())
         for axis, leader in part.follows[first].items():
             starts, stops = self._traces[leader][first, axis]
             along = statistic(stops - starts, axis=1) / value.shape[axis]
