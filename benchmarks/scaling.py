@@ -35,7 +35,7 @@ def report(threads: int) -> None:
 
         print("\nWhat nnU-Net's first result takes beyond a later one, in seconds:\n")
         compileall.compile_dir(Path(find_spec("voxelith").origin).parent, quiet=1)  # as installing it does
-        heading("kernel cache", "import", "load and compile", "first run", "in all", "a new size")
+        heading("caches", "import", "load and compile", "first run", "in all", "a new size")
         for state in ("empty", "warm"):
             *parts, resized = in_new_process(_start_up, models["nnU-Net"], folder / "cache", threads)
             line(state, *(f"{seconds:.2f}" for seconds in (*parts, sum(parts), resized)))
@@ -69,12 +69,10 @@ def _ratios(model: Path, sizes: tuple[tuple[int, ...], ...], threads: int) -> tu
 def _start_up(model: Path, cache: Path, threads: int) -> list[float]:
     os.environ["VOXELITH_CACHE_DIR"] = str(cache)
     start = time.perf_counter()
-    import onnx  # noqa: F401
-
-    import voxelith as vx
+    from voxelith import compile, load
 
     imported = time.perf_counter()
-    run = vx.compile(vx.load(model), threads=threads)
+    run = compile(load(model), threads=threads)
     times = [imported - start, time.perf_counter() - imported]
     for size in ((128, 128, 128), (96, 128, 160)):
         first, *later = (_seconds(partial(run, x)) for x in [_volume(size)] * 4)

@@ -152,3 +152,18 @@ def test_constants_keep_to_their_bound(rng, monkeypatch):
         assert CONSTANTS.store(memoryview(rng.bytes(20_000)))
     assert sum(path.stat().st_size for path in files_of(CONSTANTS)) <= CONSTANTS.most_bytes
     assert CONSTANTS.store(memoryview(bytes(1 << 17))) is None
+
+
+def test_a_model_is_loaded_again_without_onnx_and_with_weights_of_its_own(rng, monkeypatch):
+    graph, x = dilated(rng, width=32), normal(rng, 1, 1, 8, 8, 8)
+    graph.settings = vx.Settings(scale="zscore", label_names=["none", "größer", "c"])
+    graph.save("model.onnx")
+    first = vx.load("model.onnx")
+    monkeypatch.setattr("voxelith.formats.onnx.reading.read_onnx", None)
+    for _ in range(2):
+        again = vx.load("model.onnx")
+        assert str(again) == str(first) and again.settings == first.settings and np.array_equal(again(x), first(x))
+        for name, weights in again.parameters.items():
+            assert weights.flags.writeable == first.parameters[name].flags.writeable
+            if weights.flags.writeable:
+                weights *= 2

@@ -47,7 +47,7 @@ class Graph:
         self._state = Parameters({names[x]: x for x in self._ir.parameters if x in state})
         self._function: GraphFunction | None = None
         self._settings, self._metadata = Settings(), dict[str, str]()  # The rest of a file's, such as its licence.
-        self._data_files: list[str] = []  # where its ONNX file keeps weights, relative to that
+        self._loaded_as: str | None = None  # the name in the caches of the file that it came from
 
     @property
     def settings(self) -> Settings:
@@ -175,11 +175,11 @@ def load(path: AnyPath, params: AnyPath | None = None, *, any_size: bool = False
     are inputs. `any_size` frees the sizes that the model declares for its inputs.
     """
     weights = None if params is None else as_path("load", params)
-    read, metadata, data_files = read_model(as_path("load", path), weights, flag("load", "any_size", any_size))
+    read, metadata, name = read_model(as_path("load", path), weights, flag("load", "any_size", any_size))
     graph = Graph([Value(y) for y in read.outputs], [Value(x) for x in read.inputs])
     with blaming(f"Cannot use the model {str(path)!r}"):
         graph.settings = Settings._of_metadata(metadata)
-    graph._data_files = data_files
+    graph._loaded_as = name
     graph._metadata = {key: text for key, text in metadata.items() if key != METADATA_KEY}
     return graph
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from blake3 import blake3
-
 from voxelith.arguments import AnyPath, flag
 from voxelith.errors import ModelError
+from voxelith.formats import is_checkpoint
+from voxelith.formats.model_cache import model_name
 from voxelith.runtime.remembering import remembered
 
 if TYPE_CHECKING:
@@ -22,10 +20,7 @@ _Value = TypeVar("_Value")
 
 
 class Model:
-    """`name` is a digest of an ONNX file's contents and of its external data, and None for any other model.
-
-    No file's name, size or time enters it, so a changed model never meets what was remembered of an earlier one.
-    """
+    """`name` stands for the contents of an ONNX file: see `formats.model_cache`. Any other model has None."""
 
     def __init__(self, where: str, source: object, params: AnyPath | None = None, any_size: bool = False) -> None:
         self.name: str | None = None
@@ -36,13 +31,8 @@ class Model:
             self._graph = check_graph(where, source)
             return
         self._path, self._params, self._any_size = Path(source), params, flag("load", "any_size", any_size)
-        self._files = [self._path]
-        if params is None and self._path.suffix.lower() not in (".json", ".params"):
-            self.name = self._digest()
-        if self.name and (data_files := self.remembered("data files", lambda graph: graph._data_files)):
-            # Only weights that are read between two equal digests are sure to be those that the name stands for.
-            self._files += [self._path.parent / name for name in data_files]
-            self.name, self._graph = self._digest(), None
+        if not is_checkpoint(self._path, params):
+            self.name = model_name(self._path, self._any_size) or self.open()._loaded_as
 
     def open(self) -> Graph:
         """Return the graph. A file is read on the first call."""
@@ -50,7 +40,7 @@ class Model:
             from voxelith.api.graph import load  # It brings the whole compiler with it.
 
             graph = load(self._path, self._params, any_size=self._any_size)
-            if self.name and self._digest() != self.name:
+            if self.name and graph._loaded_as != self.name:
                 raise ModelError(f"The model {str(self._path)!r} changed during the run.")
             self._graph = graph
         return self._graph
@@ -58,16 +48,3 @@ class Model:
     def remembered(self, question: str, answer: Callable[[Graph], _Value]) -> _Value:
         """Return the answer to a question about the graph, from the disk if an earlier process has asked it."""
         return remembered(self.name and f"{self.name} {question}", lambda: answer(self.open()))
-
-    def _digest(self) -> str | None:
-        """A pipe can be read only once, and `load` explains whatever else cannot be read."""
-        with suppress(OSError, ValueError):
-            if all(file.is_file() for file in self._files):
-                digests = [_digest_file(file) for file in self._files]
-                return blake3(f"{digests} {self._any_size}".encode()).hexdigest()
-        return None
-
-
-def _digest_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]

@@ -109,10 +109,10 @@ class ContentCache(_Cache):
         _mark_used(path)
         return checksum
 
-    def map(self, checksum: str) -> mmap.mmap | None:
-        """Return the content, read-only, or None if it is missing. A damaged entry is removed."""
+    def map(self, checksum: str, is_writable: bool = False) -> mmap.mmap | None:
+        """Return the content, or None if it is missing. A damaged entry is removed. No write reaches the file."""
         with suppress(OSError, ValueError), (path := self._place(checksum)).open("rb") as file:
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY if is_writable else mmap.ACCESS_READ)
             if blake3(content).hexdigest() == checksum:
                 _mark_used(path)
                 return content

@@ -1,0 +1,90 @@
+"""The graphs of ONNX files that have been read, kept on disk so that a later process need not import the onnx package.
+
+A model's name is a digest of its file's contents and of its external data. No file's path, size or time enters it, so a
+changed model never meets what was kept of an earlier one. The cache is the user's own, and holds machine code too.
+"""
+
+import hashlib
+import json
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from blake3 import blake3
+
+from voxelith.system.disk_cache import CONSTANTS, PLANS
+
+# It reads the file, and returns the model and the names of the files that hold its external data.
+Reader: TypeAlias = Callable[[], tuple[Any, list[str]]]
+
+_LEAST_SEPARATE_BYTES = 1 << 16
+
+
+def model_name(path: Path, any_size: bool) -> str | None:
+    """Return the name of a model that has been read before. Only reading it tells where its external data is."""
+    if (own := _digest([path])) is None or (entry := PLANS.read(f"data files of {own}")) is None:
+        return None
+    data = _digest([path.parent / name for name in json.loads(entry)])
+    return data and f"{own} {data} {any_size} {sys.implementation.cache_tag} {np.__version__}"
+
+
+def read_through_cache(path: Path, any_size: bool, read: Reader) -> tuple[Any, str | None]:
+    """Return a model, and its name if it has one. That is sure only if it was read between two equal digests."""
+    if name := model_name(path, any_size):
+        if (model := _restore(name)) is not None:
+            return model, name
+        model, _ = read()
+    else:
+        own, (model, data_files) = _digest([path]), read()
+        if own is None or _digest([path]) != own:
+            return model, None
+        PLANS.write(f"data files of {own}", json.dumps(data_files).encode())
+        if (name := model_name(path, any_size)) is None or not name.startswith(own):
+            return model, None
+        if data_files:  # They had no digest before they were read.
+            del model
+            model, _ = read()
+    if model_name(path, any_size) != name:
+        return model, None
+    _store(name, model)
+    return model, name
+
+
+def _digest(files: Sequence[Path]) -> str | None:
+    """A pipe can be read only once, and the reader explains whatever else cannot be read."""
+    with suppress(OSError, ValueError):
+        if all(file.is_file() for file in files):
+            return blake3(b"".join(map(_digest_file, files))).hexdigest()
+    return None
+
+
+def _digest_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, blake3).digest()  # type: ignore[type-var]
+
+
+def _store(name: str, model: object) -> None:
+    """Large weights are entries of their own, which spares copying them."""
+    checksums: list[str | None] = []
+
+    def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+        if len(buffer.raw()) < _LEAST_SEPARATE_BYTES:
+            return True
+        checksums.append(CONSTANTS.store(buffer.raw()))
+        return False
+
+    pickled = pickle.dumps(model, protocol=5, buffer_callback=keep_inside)
+    if all(checksums):
+        PLANS.write(f"graph of {name}", json.dumps(checksums).encode() + b"\n" + pickled)
+
+
+def _restore(name: str) -> Any:
+    if (entry := PLANS.read(f"graph of {name}")) is None:
+        return None
+    checksums, pickled = entry.split(b"\n", 1)
+    buffers = [CONSTANTS.map(checksum, is_writable=True) for checksum in json.loads(checksums)]
+    return None if any(buffer is None for buffer in buffers) else pickle.loads(pickled, buffers=buffers)
