@@ -20,15 +20,16 @@ BARRIER_SECONDS = 10e-6  # an assumption, and several times what spinning thread
 _ROUNDS = 3
 
 
-def simulated_seconds(graph: vx.Graph, x: np.ndarray, threads: int) -> float:
-    plan, total = vx.compile(graph, threads=threads)._function.runner([x]).plan, 0.0
+def simulate(graph: vx.Graph, x: np.ndarray, threads: int) -> tuple[float, float]:
+    """Return the seconds of all tasks together, and those from the start of the run to its end."""
+    plan, work, elapsed = vx.compile(graph, threads=threads)._function.runner([x]).plan, 0.0, 0.0
     launches = (launch for launch in plan.launches if not launch.is_repair)
     for launch, tasks in zip(launches, task_seconds(plan, x), strict=True):
         busy_until = [0.0] * threads_that_pay(launch, threads)
         for seconds in tasks:
             heapq.heapreplace(busy_until, busy_until[0] + seconds)
-        total += max(busy_until) + BARRIER_SECONDS * (threads > 1)
-    return total
+        work, elapsed = work + tasks.sum(), elapsed + max(busy_until) + BARRIER_SECONDS
+    return work, elapsed
 
 
 def task_seconds(plan: Plan, x: np.ndarray) -> list[np.ndarray]:

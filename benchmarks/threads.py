@@ -12,7 +12,7 @@ import voxelith as vx
 from benchmarks import convolutions
 from benchmarks.cases import CASES, Case
 from benchmarks.engines import ENGINES
-from benchmarks.simulation import simulated_seconds
+from benchmarks.simulation import simulate
 from benchmarks.tables import heading, line
 
 _SIZES = {"meshnet11": (150, 181, 163), "nnU-Net": (128, 128, 128)}
@@ -27,8 +27,9 @@ def report_simulation(_: int) -> None:
     heading("case", *map(str, _SIMULATED_CORES))
     for case in _CASES:
         graph, x = _graph(case), case.input()
-        alone = simulated_seconds(graph, x, 1)
-        line(case.name, *(f"{alone / cores / simulated_seconds(graph, x, cores):.0%}" for cores in _SIMULATED_CORES))
+        (alone, _), runs = simulate(graph, x, 1), {cores: simulate(graph, x, cores) for cores in _SIMULATED_CORES}
+        # Finer tasks may add work. If they seem to save some, the machine has sped up meanwhile.
+        line(case.name, *(f"{min(alone, work) / cores / elapsed:.0%}" for cores, (work, elapsed) in runs.items()))
 
 
 def report(threads: int) -> None:

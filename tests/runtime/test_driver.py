@@ -38,6 +38,7 @@ def test_each_thread_enters_once(rng, entries):
 def test_any_number_of_threads_gives_the_same_bits(rng, monkeypatch, threads, spins):
     monkeypatch.setattr(linking, "JOINING_CYCLES", 1)
     monkeypatch.setattr(linking, "WAKING_CYCLES", 1)
+    monkeypatch.setattr(linking, "allowed_cpus", lambda: range(64))
     monkeypatch.setattr(linking, "usable_cpus", lambda: 64 if spins else 1)
     graph, x = unet(rng, norm=True), normal(rng, 1, 1, 32, 28, 36)
     want, run = vx.compile(graph, threads=1)(x), vx.compile(graph, threads=threads)
@@ -95,7 +96,7 @@ def test_the_driver_calls_no_library(target):
 )
 def test_the_default_number_of_threads(monkeypatch, variables, want):
     """On a machine with 8 cores of 2 hardware threads."""
-    monkeypatch.setattr(cores, "_allowed_cpus", lambda: frozenset(range(16)))
+    monkeypatch.setattr(cores, "allowed_cpus", lambda: frozenset(range(16)))
     monkeypatch.setattr(cores, "physical_cores", lambda cpus: len(cpus) // 2)
     monkeypatch.setattr(cores, "container_quotas", tuple)
     for name in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):

@@ -16,16 +16,16 @@ def default_threads() -> int:
 
     A second thread on a core shares its FMA units and halves its cache, so it gains nothing.
     """
-    return min(usable_cpus(), _count_in("OMP_NUM_THREADS") or physical_cores(_allowed_cpus()))
+    return min(usable_cpus(), _count_in("OMP_NUM_THREADS") or physical_cores(allowed_cpus()))
 
 
 def usable_cpus() -> int:
     """Return the least of the CPUs that this process may run on, its container's quota, and Slurm's allocation."""
     allocation = _count_in("SLURM_CPUS_PER_TASK") or _count_in("SLURM_CPUS_ON_NODE") or MOST_THREADS
-    return min(len(_allowed_cpus()), allocation, *container_quotas())
+    return min(len(allowed_cpus()), allocation, *container_quotas())
 
 
-def _allowed_cpus() -> frozenset[int]:
+def allowed_cpus() -> frozenset[int]:
     return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 

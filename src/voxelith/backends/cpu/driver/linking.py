@@ -19,7 +19,7 @@ from voxelith.shapes.dtypes import Array
 from voxelith.shapes.rounding import round_up
 from voxelith.system import parking
 from voxelith.system.addresses import address
-from voxelith.system.cores import usable_cpus
+from voxelith.system.cores import allowed_cpus, usable_cpus
 from voxelith.system.thread_pool import in_parallel
 
 Progress: TypeAlias = Callable[[float], None]  # It is told the share of the work that is done, from 0 to 1.
@@ -58,7 +58,8 @@ class LinkedPlan:
     def __init__(self, plan: Plan, target: Target, is_frugal: bool = False) -> None:
         self.plan, self._target, self._driver = plan, target, _driver(target)
         useful = max((threads_that_pay(launch, plan.threads) for launch in plan.launches), default=1)
-        self.threads = max(min(useful, int(plan.cycles / WAKING_CYCLES)), 1)
+        # More threads than CPUs would only push each other's scratch memory out of the caches.
+        self.threads = max(min(useful, int(plan.cycles / WAKING_CYCLES), len(allowed_cpus())), 1)
         self._functions: dict[int, Any] = {}  # They own their code.
         self._lay_out_state()
         self._make_table()
@@ -87,7 +88,7 @@ class LinkedPlan:
         state[State.STOP], state[State.CURRENT], state[State.THREADS] = len(plan.launches), NOT_STARTED, self.threads
         state[State.ACQUIRE], state[State.RELEASE] = parking.ACQUIRE, parking.RELEASE
         state[State.SLEEPERS], state[State.COUNTERS] = sleepers, self._counters
-        # With more threads than CPUs, a spinning thread would take the place of one that has work.
+        # Beyond a quota of CPUs, a spinning thread would take the place of one that has work.
         state[State.SPINS] = _SPINS if self.threads <= usable_cpus() else 0
         self._copy_state, self._ended = type(state).from_buffer_copy, ENDED + len(plan.launches)
 
