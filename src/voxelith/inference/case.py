@@ -13,7 +13,7 @@ from voxelith.inference.networks import Networks
 from voxelith.inference.prediction import Prediction
 from voxelith.shapes.dtypes import Array, DType
 from voxelith.volumes.arrays.boxes import Box
-from voxelith.volumes.arrays.pieces import Mapped, Sliceable, View, piece_bytes, read_box
+from voxelith.volumes.arrays.pieces import Mapped, Sliceable, piece_bytes, read_box
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import file_order
 from voxelith.volumes.preparation import Preparation, Prepared, Steps
@@ -28,6 +28,7 @@ class Case:
         """Unless it `keeps_grid` or its voxels are moved, the network may give another grid, which has no geometry."""
         settings, self.source = networks.settings, source
         self._preparation = Preparation(source, Steps() if isinstance(source, Prepared) else settings._steps)
+        self._is_scaled = bool(settings.scale) and not isinstance(source, Prepared)
         self.prediction = prediction = Prediction(networks, self._preparation.shape, on_grid=True)
         self.is_on_grid = prediction.grid == self._preparation.grid
         if len(prediction.grid) != 3 or (not self.is_on_grid and (keeps_grid or self._preparation.moves_voxels)):
@@ -47,10 +48,13 @@ class Case:
         """Whether the network's result is the case's as it stands."""
         return not self._preparation.moves_voxels and not (self.gives_labels and self._values is not None)
 
-    def reserve_memory(self, execution: Execution, writer_bytes: int = 0, needs_labels: bool = False) -> None:
+    def reserve_memory(
+        self, execution: Execution, writer_bytes: int = 0, needs_labels: bool = False
+    ) -> Sliceable | None:
         """Tell the execution what preparing the volume and delivering the result will take, before a voxel is read.
 
-        Each view on the way states its own need, and so does the file's writer.
+        Each view on the way states its own need, and so does the file's writer. If the budget is too small, return an
+        unread stand-in for the network's input, with which the caller goes on to the refusal.
         """
         room, prediction = execution.room, self.prediction
 
@@ -58,7 +62,8 @@ class Case:
             return size if room.holds(size := math.prod(shape) * dtype.itemsize) else 0
 
         fed = self._preparation.unscaled(prediction.input_dtype).data
-        before = piece_bytes(fed) + statistics_bytes(fed) + held(fed.shape, fed.dtype) * isinstance(fed, View)
+        before = piece_bytes(fed) + statistics_bytes(fed)
+        kept = held(fed.shape, fed.dtype) * self._preparation.resamples
         computed = np.broadcast_to(np.zeros((), prediction.dtype), prediction.shape)
         result = self.result(Mapped(computed, lambda piece, _: piece, prediction.dtype))  # It is read as a file's is.
         after = piece_bytes(result.data) + writer_bytes
@@ -66,7 +71,9 @@ class Case:
             labels = self.labels(result).data
             reading = max(piece_bytes(labels), piece_bytes(self.source.data)) + statistics_bytes(labels)
             after = max(after, reading) + held(labels.shape, labels.dtype)
-        execution.reserve(prediction, fed, before, after + held(prediction.shape, prediction.dtype))
+        if execution.reserve(before, kept, after + held(prediction.shape, prediction.dtype)):
+            return None
+        return Mapped(fed, lambda piece, _: piece, prediction.input_dtype) if self._is_scaled else fed
 
     def prepare(self, room: MemoryOrScratch) -> Prepared:
         return self._preparation.run(room, self.prediction.input_dtype)

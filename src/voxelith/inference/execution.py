@@ -9,14 +9,14 @@ from typing import Any
 
 from voxelith.arguments import ALGORITHMS, one_of
 from voxelith.backends.cuda import open_gpu
-from voxelith.errors import ArgumentError, OutOfMemoryError, OutputError, PaddingWarning
+from voxelith.errors import ArgumentError, OutputError, PaddingWarning
 from voxelith.inference.prediction import Prediction
 from voxelith.inference.profile import Profile
 from voxelith.inference.tiling.limits import TilingLimits
 from voxelith.inference.tiling.running import between_stages, in_this_process, run_job
 from voxelith.inference.tiling.stage import INPUT, RESULT, Job, Store
 from voxelith.inference.tiling.stores import Held, Input, Output, is_at_hand
-from voxelith.runtime.budget import LARGE_MODEL_BYTES, MOST_HELD_BYTES, Budget, format_bytes, parse_bytes
+from voxelith.runtime.budget import LARGE_MODEL_BYTES, Budget, format_bytes, parse_bytes
 from voxelith.runtime.options import CompileOptions, check_threads, parse_device
 from voxelith.runtime.plan_cache import PlanCache
 from voxelith.system.cores import default_threads
@@ -93,7 +93,8 @@ class Execution:
             if profile:
                 raise ArgumentError("A profile is of the CPU's kernels. For a GPU's, use NVIDIA's Nsight Systems.")
         self.progress, self._on_plan, self.profile = progress, on_plan, profile
-        self._earlier_peak, self._peak_so_far, self._later_bytes = highest_resident_bytes(), 0, 0
+        self._earlier_peak, self._peak_so_far = highest_resident_bytes(), 0
+        self._other_bytes, self._unspent_bytes, self._is_refused = 0, 0, False  # See `reserve`.
         self.plans: PlanCache | None = None  # that a batch's cases share
 
     @property
@@ -103,33 +104,27 @@ class Execution:
     def budget(self, prediction: Prediction) -> Budget:
         if self.memory or prediction.weight_bytes > LARGE_MODEL_BYTES:
             release_heap()
-        budget = Budget.now(self.memory)
+        budget = Budget.now(self.memory).less(self._unspent_bytes)
         if (peak := highest_resident_bytes()) > self._earlier_peak:  # Reading or preparing the volume has set it.
             self.note_peak(peak)
-        later = self._later_bytes and budget.taken + self._later_bytes
+        later = self._other_bytes and budget.taken + self._other_bytes
         return replace(budget, other_peak=max(self._peak_so_far, later)) if budget.is_of_process else budget
 
     def note_peak(self, resident_bytes: int) -> None:
         """Count a peak that this run has reached already against its budget."""
         self._peak_so_far = max(self._peak_so_far, resident_bytes)
 
-    def reserve(self, prediction: Prediction, volume: Sliceable, before: int, after: int) -> None:
-        """Note the bytes that are needed before the network runs and after it, and refuse now if they are too many.
+    def reserve(self, before: int, held: int, after: int) -> bool:
+        """Note the bytes that are needed before the network runs and after it, and tell whether the budget has them.
 
-        `volume` is read as the network's input will be. The refusal must name a budget that also does for the network,
-        so the network is planned first, as if preparing the volume had left an array in memory.
+        If it has not, the caller must read no voxel, but go on to plan. That is refused, with a budget that also does
+        for the network. `held` is what preparing the volume would have left in memory by then.
         """
-        self._later_bytes, budget = after, Budget.now(self.memory)
-        if self.options.gpu is None and budget.is_of_process and max(before, after) > budget.working:
-            budget = self.budget(prediction).less(MOST_HELD_BYTES)
-            budget = replace(budget, other_peak=max(budget.other_peak, budget.taken + max(before, after)))
-            limits = self.limits(prediction, budget, volume, None, result_bytes=min(prediction.nbytes, MOST_HELD_BYTES))
-            roomy = replace(limits, budget=replace(limits.budget, total=budget.other_peak))
-            try:
-                prediction.job(roomy)
-            except OutOfMemoryError:
-                prediction.job(limits)
-            raise limits.budget.refusal(0, "Reading the volume or writing the result takes that much.")
+        budget = Budget.now(self.memory)
+        fits = self.options.gpu is not None or not budget.is_of_process or held + max(before, after) <= budget.working
+        self._other_bytes, self._unspent_bytes = (after, 0) if fits else (max(before, after), held)
+        self._is_refused = not fits
+        return fits
 
     def limits(
         self, prediction: Prediction, budget: Budget, volume: Sliceable, out: Sliceable | None, **more: Any
@@ -159,7 +154,7 @@ class Execution:
         return replace(limits, budget=budget, host_bytes=host // 2, result_bytes=0, input_is_at_hand=False)
 
     def announce(self, prediction: Prediction, job: Job, limits: TilingLimits) -> None:
-        if limits.budget.other_peak > limits.budget.total:
+        if limits.budget.other_peak > limits.budget.total or self._is_refused:
             raise limits.budget.refusal(
                 0, "Loading the model, reading the volume or writing the result takes that much."
             )

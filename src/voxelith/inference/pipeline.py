@@ -219,14 +219,22 @@ class Pipeline:
             outputs = [("output", destination), ("preview", preview), ("report", report.path if report else None)]
             self.check_distinct(source.files, outputs)
             case = Case(self.networks, source, keeps_grid=bool(preview) or not is_all_zarr)
-            if not self._is_spread:
-                _reserve_memory(case, execution, destination, format_, needs_labels=bool(preview or report))
+            dtype = case.dtype if case.gives_labels else np.promote_types(case.dtype, np.float32)
+            writer_bytes = format_.load().writing_bytes(case.shape, dtype)
+            stand_in = (
+                None if self._is_spread else case.reserve_memory(execution, writer_bytes, bool(preview or report))
+            )
             if partial:
                 state = list(map(digest_volume, source.files))
                 options = self._deciding | {name: self._means[name] for name in ("device", "algorithm")}
                 digests = recorded_digests(source.files, state, partial)
                 partial.claim({"model": self._digests, "input": digests, "options": options}, self.overwrite)
 
+            if stand_in is not None:
+                with _explaining(destination, format_, writer_bytes, Budget.now(execution.memory)):
+                    if partial:
+                        self._to_zarr(case, stand_in, partial, execution, stack)
+                    case.compute(stand_in, execution)
             fed = case.prepare(room)
             if self._on_input:
                 self._on_input(fed)
@@ -275,14 +283,13 @@ def _check_spread(workers: int | None, scheduler: object, profile: Profile | Non
         raise ArgumentError("A profile is of one process, and cannot be taken of workers.")
 
 
-def _reserve_memory(case: Case, execution: Execution, destination: Path, format_: Format, needs_labels: bool) -> None:
-    needed = format_.load().writing_bytes(
-        case.shape, case.dtype if case.gives_labels else np.promote_types(case.dtype, "f4")
-    )
+@contextmanager
+def _explaining(destination: Path, format_: Format, needed: int, budget: Budget) -> Iterator[None]:
+    """Say so if the budget is refused because of the output's format."""
     try:
-        case.reserve_memory(execution, needed, needs_labels)
+        yield
     except OutOfMemoryError as refusal:
-        if format_ != ITK or needed <= Budget.now(execution.memory).working:
+        if format_ != ITK or needed <= budget.working:
             raise
         raise OutputError(
             f"Cannot write {str(destination)!r}: NRRD and MHA are written from memory, which takes "

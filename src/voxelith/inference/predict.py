@@ -91,8 +91,8 @@ def predict(
 
 def _on_own_grid(case: Case, out: Any, execution: Execution) -> Volume:
     target, room = _checked_out(out, case.shape, case.dtype, case.source.data), execution.room
-    case.reserve_memory(execution)
-    fed = case.prepare(room).data
+    stand_in = case.reserve_memory(execution)
+    fed = case.prepare(room).data if stand_in is None else stand_in
     if case.is_direct:
         chunks = _respected_chunks(target, case.prediction)
         return case.result(execution.compute(case.prediction, fed, target, result_chunks=chunks))

@@ -69,11 +69,11 @@ class Preparation:
                 f"The volume has {describe(source.grid, source.geometry)}, and would become {format_sizes(self.grid)}. "
                 "If its spacing is wrong, --input-spacing corrects it."
             )
-        self._resamples = any((line.size, line.start, line.step) != (size, 0, 1) for line, size in self._axes_in_turn())
+        self.resamples = any((line.size, line.start, line.step) != (size, 0, 1) for line, size in self._axes_in_turn())
 
     @property
     def moves_voxels(self) -> bool:
-        return self._resamples or self._turn != ([0, 1, 2], []) or self._axes != [0, 1, 2]
+        return self.resamples or self._turn != ([0, 1, 2], []) or self._axes != [0, 1, 2]
 
     @property
     def crops(self) -> bool:
@@ -93,7 +93,7 @@ class Preparation:
         steps, volume = self._steps, self._turned
         if steps.nan is not None and is_float(volume.data.dtype):
             volume = volume.like(Mapped(volume.data, partial(_finite, steps.nan), volume.data.dtype))
-        if not self._resamples:
+        if not self.resamples:
             return volume
         fill = steps.fill or 0
         is_copy = steps.interpolation == "nearest" or all(line.is_shift for line in self._lines)
@@ -109,7 +109,7 @@ class Preparation:
         """Prepare the volume. Values that this computes have the dtype, or float32 if that is narrower."""
         steps, volume, ranges = self._steps, self.unscaled(dtype), None
         dtype = FLOAT64 if dtype == FLOAT64 else FLOAT32
-        if self._resamples:
+        if self.resamples:
             volume = Volume(room.computed(volume.data), volume.geometry)
         if steps.scale:
             data, ranges = scaled(volume.data, volume.channels, Scale.parse(steps.scale), dtype)
@@ -121,7 +121,7 @@ class Preparation:
         if (volume := Volume(result)).grid != self.grid:
             raise ShapeError(f"The prepared volume's grid is {self.grid}, and the result has {volume.data.shape}.")
         volume = volume.turned(np.argsort(self._axes).tolist())
-        if self._resamples:
+        if self.resamples:
             margin, data = 0.5 if self._steps.size else math.inf, volume.data
             inverses = (line.inverse(size, margin) for line, size in self._axes_in_turn())
             lines = dict(enumerate(inverses, len(data.shape) - 3))

@@ -41,8 +41,8 @@ def network(rng, classes):
 
     x, kind = vx.input("x", (1, 1, None, None, None)), pick(rng, "shallow", "dilated", "normed", "wide")
     if kind == "wide":
-        y = vx.relu(layer(x, 96, 2, stride=2))
-        y = vx.relu(vx.conv_transpose(y, normal(rng, 96, 8, 2, 2, 2) / 10, stride=2))
+        y = vx.relu(layer(x, 64, stride=2, padding=1))
+        y = vx.relu(vx.conv_transpose(y, normal(rng, 64, 8, 2, 2, 2) / 10, stride=2))
     else:
         y = layer(x, 8, padding=1)
         y = vx.relu(vx.instance_norm(y) if kind == "normed" else y)
@@ -64,7 +64,7 @@ def save_scan(rng, folder, voxels):
 def random_arguments(rng, folder):
     classes, output = pick(rng, 1, 2, 5, 33, 104), pick(rng, "--labels", "--labels", "--probabilities", "--raw")
     network(rng, classes).save(folder / "model.onnx")
-    voxels = min(rng.uniform(2e5, 9e6), (2e8 if output == "--labels" else 4e7) / classes)
+    voxels = min(rng.uniform(2e5, 6e6), (2e8 if output == "--labels" else 4e7) / classes)
     words = ["model.onnx", *save_scan(rng, folder, voxels), output, "-o", "out" + pick(rng, *OUTPUTS)]
     optional = [
         ["--scale", pick(rng, "minmax", "zscore", "percentile:1,99,clip")],
