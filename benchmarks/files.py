@@ -14,9 +14,9 @@ import numpy as np
 from benchmarks.cases import CORPUS
 from benchmarks.tables import heading, line
 
-_CASES = [("meshnet5_tissue", (256, 256, 256)), ("meshnet11_tissue", (150, 181, 163)), ("deepbet_bbox", (96, 64, 64))]
+_CASES = [("meshnet5_tissue", (256, 256, 256)), ("deepbet_bbox", (96, 64, 64))]
 _PEERS = ("ONNX Runtime", "OpenVINO")
-_ROUNDS = 5
+_ROUNDS = 3
 
 
 def report(threads: int) -> None:
