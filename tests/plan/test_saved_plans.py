@@ -76,7 +76,9 @@ def test_a_graph_finds_its_plan_by_its_structure_and_its_weights(rng, compiled):
 
 @pytest.mark.parametrize("cache", [PLANS, CONSTANTS], ids=["plan", "constant"])
 @pytest.mark.parametrize("damage", ["flipped", "cut", "empty", "gone", "another's"])
-def test_a_damaged_plan_is_rebuilt(rng, compiled, cache, damage):
+@pytest.mark.parametrize("least_mapped", [1, 1 << 30], ids=["mapped", "read"])
+def test_a_damaged_plan_is_rebuilt(rng, compiled, monkeypatch, cache, damage, least_mapped):
+    monkeypatch.setattr(disk_cache, "_LEAST_MAPPED_BYTES", least_mapped)
     graph, x = unet(rng, norm=True, width=32), normal(rng, 1, 1, 8, 8, 16)
     want = vx.compile(graph)(x)
     own = files_of(cache)[0]

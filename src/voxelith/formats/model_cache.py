@@ -86,5 +86,5 @@ def _restore(name: str) -> Any:
     if (entry := PLANS.read(f"graph of {name}")) is None:
         return None
     checksums, pickled = entry.split(b"\n", 1)
-    buffers = [CONSTANTS.map(checksum, is_writable=True) for checksum in json.loads(checksums)]
+    buffers = [CONSTANTS.load(checksum, is_writable=True) for checksum in json.loads(checksums)]
     return None if any(buffer is None for buffer in buffers) else pickle.loads(pickled, buffers=buffers)

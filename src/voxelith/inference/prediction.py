@@ -65,8 +65,7 @@ class Prediction:
 
     @property
     def weight_bytes(self) -> int:
-        """The bytes of the weights that this process has loaded."""
-        return sum(model.weight_bytes for model in self._models if model.built.is_made)
+        return sum(model.weight_bytes for model in self._models)
 
     @property
     def nbytes(self) -> int:

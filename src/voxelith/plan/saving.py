@@ -1,7 +1,7 @@
 """Plans on disk. An entry holds a plan as JSON, and then its kernels' object code and its small constants.
 
-A large constant is an entry of its own, named by its checksum, so the plans for all sizes of one network share it. It
-is mapped and not read. What only a repair needs is left out: the plan is compiled again if some input calls for that.
+A large constant is an entry of its own, named by its checksum, so the plans for all sizes of one network share it.
+What only a repair needs is left out: the plan is compiled again if some input calls for that.
 """
 
 import json
@@ -19,7 +19,7 @@ from voxelith.shapes.dtypes import Array, parse_dtype
 from voxelith.system.disk_cache import CONSTANTS, PLANS
 from voxelith.system.thread_pool import map_in_parallel
 
-_LEAST_MAPPED_BYTES = 1 << 16
+_LEAST_SEPARATE_BYTES = 1 << 16
 _checksums: WeakKeyDictionary[Tensor, str] = WeakKeyDictionary()  # of the constants that this process has stored
 
 
@@ -30,7 +30,7 @@ def save_plan(plan: Plan, name: str) -> None:
     constants = [plan.buffers[number].tensor for number in plan.numbers(Role.CONSTANT) if number in used]
     if any(kernel.is_python for kernel in plan.kernels) or not all(x.within().flags.forc for x in constants):
         return
-    large = [x for x in constants if x.nbytes >= _LEAST_MAPPED_BYTES]
+    large = [x for x in constants if x.nbytes >= _LEAST_SEPARATE_BYTES]
     if not all(map_in_parallel(_store, large, plan.threads)):
         return
     payload, compiled = bytearray(), {launch.kernel for launch in usual}
@@ -63,7 +63,7 @@ def load_plan(name: str, compile_again: Callable[[], Plan]) -> Plan | None:
     heading, payload = entry.split(b"\n", 1)
     target, threads, kernels, buffers, launches, region_bytes, pause = json.loads(heading)
     checksums = list({content: None for *_, content, _, _, _, _ in buffers if isinstance(content, str)})
-    mapped = dict(zip(checksums, map_in_parallel(CONSTANTS.map, checksums, threads), strict=True))
+    mapped = dict(zip(checksums, map_in_parallel(CONSTANTS.load, checksums, threads), strict=True))
     if any(memory is None for memory in mapped.values()):
         return None
     whole = cache(compile_again)  # Compiling is deterministic, so its kernels and buffers have the same numbers.

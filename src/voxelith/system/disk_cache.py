@@ -16,7 +16,10 @@ from blake3 import blake3
 from platformdirs import user_cache_dir
 
 from voxelith.system.files import write_whole
+from voxelith.system.memory import fresh_bytes
 from voxelith.version import __version__
+
+_LEAST_MAPPED_BYTES = 4 << 20
 
 
 def _digest_source() -> str:
@@ -109,14 +112,21 @@ class ContentCache(_Cache):
         _mark_used(path)
         return checksum
 
-    def map(self, checksum: str, is_writable: bool = False) -> mmap.mmap | None:
-        """Return the content, or None if it is missing. A damaged entry is removed. No write reaches the file."""
+    def load(self, checksum: str, is_writable: bool = False) -> mmap.mmap | memoryview | None:
+        """Return the content on a cache line, or None if it is missing. A damaged entry is removed.
+
+        Only a large one is mapped, since each map holds a file descriptor. No write reaches the file.
+        """
         with suppress(OSError, ValueError), (path := self._place(checksum)).open("rb") as file:
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY if is_writable else mmap.ACCESS_READ)
+            content: mmap.mmap | memoryview
+            if (size := path.stat().st_size) < _LEAST_MAPPED_BYTES:
+                file.readinto(content := fresh_bytes(size).data)
+            else:
+                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY if is_writable else mmap.ACCESS_READ)
             if blake3(content).hexdigest() == checksum:
                 _mark_used(path)
                 return content
-            content.close()
+            del content
             file.close()
             path.unlink()
         return None
