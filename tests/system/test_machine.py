@@ -202,12 +202,13 @@ def test_what_a_plan_packs_is_shared_and_goes_with_the_last_plan_that_uses_it(rn
     monkeypatch.setattr(function, "_MOST_PLANS", 2)
     run = vx.compile(vx.Graph(vx.conv(vx.input("x"), rng.standard_normal((8, 4, 3), np.float32))))
 
-    def largest_constant(size, dtype):
-        return max(plan_of(run, np.empty((1, 4, size), dtype)).constants, key=lambda x: x.size)
+    def largest_constant(size):
+        return max(plan_of(run, np.empty((1, 4, size), np.float32)).constants, key=lambda x: x.size)
 
-    first = weakref.ref(largest_constant(100, np.float32))
-    assert largest_constant(101, np.float32) is largest_constant(102, np.float32) is first()
-    assert largest_constant(100, np.float64) is largest_constant(101, np.float64)
+    first = weakref.ref(largest_constant(100))
+    assert largest_constant(101) is largest_constant(102) is first()
+    for size in (100, 101):  # An empty batch needs no weights.
+        plan_of(run, np.empty((0, 4, size), np.float32))
     gc.collect()
     assert first() is None
 
