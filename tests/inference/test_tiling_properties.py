@@ -56,7 +56,11 @@ def test_any_tile_of_any_value_from_any_stored_ones(seed, rounds):
 def test_any_budget_gives_the_whole_result(seed, rounds, tmp_path, monkeypatch):
     monkeypatch.setattr("voxelith.inference.tiling.limits.SHORTEST_TILE", 7)
     rng, plans = np.random.default_rng(100 + seed), []
-    for graph, volume in volume_networks(rng, rounds(4), ((9000, 20000), (100, 160), (24, 36)), steps=4):
+    for done, (graph, volume) in enumerate(
+        volume_networks(rng, rounds(12), ((9000, 20000), (100, 160), (24, 36)), steps=4)
+    ):
+        if done >= rounds(4) and not all(plan.is_whole for plan in plans):  # Tiles save some networks nothing.
+            break
         (want,) = by_reference(graph, volume[None])
         assert relative_error(vx.predict(graph, volume, on_plan=plans.append), want[0]) < 1e-5
         least, most = least_budget(vx.predict, graph, volume), plans[-1].peak_bytes

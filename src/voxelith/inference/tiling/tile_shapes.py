@@ -85,7 +85,7 @@ class TileShapes:
             for statistic in (np.mean, np.max)
         )
         other = sum(prices[x] * nbytes(x) * self._share(x, np.mean) for x in part.sources)
-        other += prices[part.root] * nbytes(part.root) / tiles + _NODE_CYCLES * (1 + len(part.nodes))
+        other = other + prices[part.root] * nbytes(part.root) / tiles + _NODE_CYCLES * (1 + len(part.nodes))
         self._times = mean * slots(tiles), other * slots(tiles), largest
         self._cycles, self._bytes = self._times[0] + self._times[1], self._peak(plan, layers) + 0 * tiles
         for total in part.network.totals.get(part.root, ()):
