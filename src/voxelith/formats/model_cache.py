@@ -1,6 +1,6 @@
 """The graphs of ONNX files that have been read, kept on disk so that a later process need not import the onnx package.
 
-A model's name is a digest of its file's contents and of its external data. No file's path, size or time enters it, so a
+A model's name is a digest of its file's contents and of its external data. No file's size or time enters it, so a
 changed model never meets what was kept of an earlier one. The cache is the user's own, and holds machine code too.
 """
 
@@ -28,8 +28,11 @@ def model_name(path: Path, any_size: bool) -> str | None:
     """Return the name of a model that has been read before. Only reading it tells where its external data is."""
     if (own := _digest([path])) is None or (entry := PLANS.read(f"data files of {own}")) is None:
         return None
-    data = _digest([path.parent / name for name in json.loads(entry)])
-    return data and f"{own} {data} {any_size} {sys.implementation.cache_tag} {np.__version__}"
+    if (data := _digest(files := [path.parent / name for name in json.loads(entry)])) is None:
+        return None
+    # Whether external data may be read depends on the links that lead to it, so those are part of the name.
+    links = [(file.absolute(), file.resolve(), file.stat().st_nlink) for file in [path, *files] if files]
+    return f"{own} {data} {links} {any_size} {sys.implementation.cache_tag} {np.__version__}"
 
 
 def read_through_cache(path: Path, any_size: bool, read: Reader) -> tuple[Any, str | None]:

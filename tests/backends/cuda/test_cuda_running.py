@@ -11,8 +11,9 @@ import voxelith as vx
 from tests.backends.cuda.on_gpu import dense, fetch, needs_hardware
 from tests.support import small_networks
 from tests.support.helpers import least_budget, normal, relative_error, work_budget
-from voxelith.backends.cuda import arrays
+from voxelith.backends.cuda import arrays, open_gpu
 from voxelith.backends.cuda.gpu import Gpu
+from voxelith.runtime.arrays import as_operand
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _SLEEP_CYCLES = 1_000_000_000
@@ -76,7 +77,7 @@ def test_predict_queues_a_tile_before_it_fetches_the_last(rng, monkeypatch, opti
     y = vx.conv(vx.instance_norm(vx.conv(x, normal(rng, 3, 1, 3, 3, 3), padding=1)), normal(rng, 2, 3, 1, 1, 1))
     graph, volume, events, plans = vx.Graph(y), normal(rng, 20, 8, 8), [], []
     for name in ("mark", "download"):
-        kind = type(vx.cuda.open_gpu())
+        kind = type(open_gpu())
         own = getattr(kind, name)
         monkeypatch.setattr(kind, name, lambda *given, name=name, own=own: events.append(name) or own(*given))
     memory = None if options else 28_000
@@ -132,7 +133,7 @@ def test_a_run_can_be_captured_in_a_cuda_graph(rng):
 def test_pytorch_views_and_gradients():
     x = torch.randn(2, 4, 9, 9, device="cuda")
     view = x[:, 1:, 1::2].transpose(2, 3)
-    assert vx.runtime.as_operand(view, "x").address == view.data_ptr()
+    assert as_operand(view, "x").address == view.data_ptr()
     assert torch.equal(vx.relu(view), view.relu()) and vx.sum(x[:0]).item() == 0
     assert torch.equal(vx.grad(lambda x: vx.sum(x * x))(view), 2 * view)
     assert vx.vjp(vx.relu, x)[1](torch.ones_like(x, dtype=torch.float64))[0].dtype == torch.float32
@@ -186,7 +187,7 @@ def test_cupy_on_its_own_stream(kind):
             is_done = stream.done
         assert not is_done and isinstance(y, cupy.ndarray)
         assert y.get().tolist() == [list(range(49, 0, -2))] * 4 and mixed.tolist() == [list(range(1, 51))] * 4
-        assert vx.runtime.as_operand(x, "x").address == x.data.ptr
+        assert as_operand(x, "x").address == x.data.ptr
 
 
 def test_with_arrays_of_two_libraries_each_stream_waits_for_the_other(gpu, monkeypatch):
@@ -205,7 +206,7 @@ def test_jax():
     x = jnp.arange(-6, 6, dtype=jnp.bfloat16).reshape(3, 4)
     y = vx.relu(x)
     assert type(y) is type(x) and y.devices() == x.devices() and bool((y == jnp.maximum(x, 0)).all())
-    assert vx.runtime.as_operand(x, "x").address == x.unsafe_buffer_pointer()
+    assert as_operand(x, "x").address == x.unsafe_buffer_pointer()
     with pytest.raises(vx.ArgumentError, match="writable"):
         vx.relu(x, out=y)
 
@@ -219,7 +220,7 @@ def test_more_than_the_gpu_has_is_a_clear_error():
 @needs_hardware
 def test_past_2_to_the_31_elements():
     """The far end is compared with the same ops on a crop, which has small offsets."""
-    if Gpu.free_bytes(vx.cuda.open_gpu()) < 24 << 30:
+    if Gpu.free_bytes(open_gpu()) < 24 << 30:
         pytest.skip("it needs 24 GiB on the GPU")
     x = torch.empty(1, 8, 1056, 512, 512, dtype=torch.float16, device="cuda").uniform_(-1, 1)
     w, crop = torch.randn(8, 8, 3, 3, 3, device="cuda").half() / 8, x[:, :, -8:].contiguous()

@@ -124,7 +124,8 @@ class TilePlanner:
         def ask_plan(shape: TileShape) -> Memory:
             tried[shape] = tiles = self._tiles(key, part, shape)
             (plan,) = tiles.sample_plans(self._limits.threads, thoroughly=False)
-            if (memory := memory_of([plan], overlaps=True)).total <= working:
+            memory = memory_of([plan], overlaps=True)
+            if max(memory.total, *_peaks(self._combinations(tiles))) <= working:
                 cycles[shape] = shape.cycles_given(plan)
             return memory
 
@@ -141,7 +142,7 @@ class TilePlanner:
                 return tiles
             if shape == (shape := shapes.best(0.9 * shape.bytes * working / tiles.peak_bytes)):
                 tiles = self._leanest(key, part, enough=working)
-                return tiles if tiles.peak_bytes <= working else None
+                return tiles if self._measure(tiles) <= working else None
 
     def _leanest(self, key: _Goal, part: Part, enough: int) -> Tiles:
         """Return the leanest tiles of a few small shapes, or the first within `enough` bytes."""
@@ -150,11 +151,12 @@ class TilePlanner:
             measured.append(tiles := self._tiles(key, part, shape))
             if self._measure(tiles) <= enough:
                 break
-        return min(measured, key=lambda tiles: tiles.peak_bytes)
+        return min(measured, key=self._measure)
 
     def _measure(self, tiles: Tiles, thoroughly: bool = True) -> int:
+        """Set the tiles' peak. Return it, or that of combining their totals if that is higher."""
         tiles.peak_bytes = memory_of(tiles.sample_plans(self._limits.threads, thoroughly), overlaps=True).total
-        return tiles.peak_bytes
+        return max(tiles.peak_bytes, *_peaks(self._combinations(tiles)))
 
     def _tiles(self, key: _Goal, part: Part, shape: TileShape) -> Tiles:
         tiles = Tiles(part, shape.lengths, key[1], self._limits.input_order, self._limits.options)
