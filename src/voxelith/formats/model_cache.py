@@ -6,6 +6,7 @@ changed model never meets what was kept of an earlier one. The cache is the user
 
 import hashlib
 import json
+import math
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -22,11 +23,12 @@ from voxelith.system.disk_cache import CONSTANTS, PLANS
 Reader: TypeAlias = Callable[[], tuple[Any, list[str]]]
 
 _LEAST_SEPARATE_BYTES = 1 << 16
+_MOST_MODEL_BYTES = 1 << 31  # No ONNX file is as large, so the reader refuses one that is without reading it.
 
 
 def model_name(path: Path, any_size: bool) -> str | None:
     """Return the name of a model that has been read before. Only reading it tells where its external data is."""
-    if (own := _digest([path])) is None or (entry := PLANS.read(f"data files of {own}")) is None:
+    if (own := _digest([path], _MOST_MODEL_BYTES)) is None or (entry := PLANS.read(f"data files of {own}")) is None:
         return None
     if (data := _digest(files := [path.parent / name for name in json.loads(entry)])) is None:
         return None
@@ -42,8 +44,8 @@ def read_through_cache(path: Path, any_size: bool, read: Reader) -> tuple[Any, s
             return model, name
         model, _ = read()
     else:
-        own, (model, data_files) = _digest([path]), read()
-        if own is None or _digest([path]) != own:
+        own, (model, data_files) = _digest([path], _MOST_MODEL_BYTES), read()
+        if own is None or _digest([path], _MOST_MODEL_BYTES) != own:
             return model, None
         PLANS.write(f"data files of {own}", json.dumps(data_files).encode())
         if (name := model_name(path, any_size)) is None or not name.startswith(own):
@@ -57,10 +59,10 @@ def read_through_cache(path: Path, any_size: bool, read: Reader) -> tuple[Any, s
     return model, name
 
 
-def _digest(files: Sequence[Path]) -> str | None:
+def _digest(files: Sequence[Path], most_bytes: float = math.inf) -> str | None:
     """A pipe can be read only once, and the reader explains whatever else cannot be read."""
     with suppress(OSError, ValueError):
-        if all(file.is_file() for file in files):
+        if all(file.is_file() and file.stat().st_size < most_bytes for file in files):
             return blake3(b"".join(map(_digest_file, files))).hexdigest()
     return None
 
