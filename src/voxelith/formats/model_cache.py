@@ -60,7 +60,7 @@ def read_through_cache(path: Path, any_size: bool, read: Reader) -> tuple[Any, s
 
 
 def _digest(files: Sequence[Path], most_bytes: float = math.inf) -> str | None:
-    """A pipe can be read only once, and the reader explains whatever else cannot be read."""
+    """Return a digest of regular files, or None. A pipe can be read only once, and the reader explains any error."""
     with suppress(OSError, ValueError):
         if all(file.is_file() and file.stat().st_size < most_bytes for file in files):
             return blake3(b"".join(map(_digest_file, files))).hexdigest()

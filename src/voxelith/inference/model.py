@@ -20,7 +20,7 @@ _Value = TypeVar("_Value")
 
 
 class Model:
-    """`name` stands for the contents of an ONNX file: see `formats.model_cache`. Any other model has None."""
+    """A network to run. `name` is an ONNX file's key in `formats.model_cache`, and None for any other model."""
 
     def __init__(self, where: str, source: object, params: AnyPath | None = None, any_size: bool = False) -> None:
         self.name: str | None = None

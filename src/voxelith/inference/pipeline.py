@@ -285,7 +285,7 @@ def _check_spread(workers: int | None, scheduler: object, profile: Profile | Non
 
 @contextmanager
 def _explaining(destination: Path, format_: Format, needed: int, budget: Budget) -> Iterator[None]:
-    """Say so if the budget is refused because of the output's format."""
+    """Turn a budget's refusal into an `OutputError` if writing this format from memory is what does not fit."""
     try:
         yield
     except OutOfMemoryError as refusal:
