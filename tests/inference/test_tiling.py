@@ -23,6 +23,20 @@ from voxelith.volumes.arrays import pieces
 pytestmark = pytest.mark.usefixtures("two_threads")
 
 
+def planned(*arguments, **options):
+    """Return the tiling that `predict` chooses, and run none of it."""
+
+    class Stop(Exception):
+        pass
+
+    def stop(found):
+        raise Stop(found)
+
+    with pytest.raises(Stop) as stopped:
+        vx.predict(*arguments, on_plan=stop, **options)
+    return stopped.value.args[0]
+
+
 @pytest.mark.parametrize(
     ("text", "size"),
     [("2GB", 2 * 10**9), ("1.5 gb", 15 * 10**8), ("2GiB", 2**31), ("512M", 512 * 10**6), (" 7 KiB", 7168), (1e3, 1000)],
@@ -90,19 +104,17 @@ def test_a_unet_in_the_least_budget_and_in_no_less(rng, norm):
         vx.predict(graph, volume, memory=work_budget(0.98 * least))
 
 
+@pytest.mark.parametrize(("threads", "size"), [(1, (8, 24, 16)), (3, (24, 8, 40))])
+def test_the_budget_that_a_refusal_names_covers_the_tiles_at_the_borders(rng, threads, size):
+    """A clipped tile may take other kernels than an inner one, with more scratch memory."""
+    graph, volume = unet(rng, norm=True), normal(rng, *size)
+    least = least_budget(vx.predict, graph, volume, threads=threads)
+    assert planned(graph, volume, memory=work_budget(least), threads=threads).peak_bytes <= least
+
+
 def test_stages_are_chosen_where_halos_would_waste_more(rng):
-    class Stop(Exception):
-        pass
-
     def plan(graph, size, memory):
-        def stop(found):
-            raise Stop(found)
-
-        with pytest.raises(Stop) as stopped:
-            vx.predict(
-                graph, np.broadcast_to(np.float32(0), (size,) * 3), "labels", memory=work_budget(memory), on_plan=stop
-            )
-        return stopped.value.args[0]
+        return planned(graph, np.broadcast_to(np.float32(0), (size,) * 3), "labels", memory=work_budget(memory))
 
     shallow, wide = plan(dilated(rng, (1, 1, 1)), 256, "200MB"), plan(dilated(rng, (1, 8, 16, 16, 8, 1)), 256, "100MB")
     assert len(shallow.stages) == 1 and shallow.work < 1.1 and not shallow.scratch_bytes

@@ -46,13 +46,10 @@ class TilePlanner:
         return next(filter(None, (self._job(stored, most_held) for stored, most_held in attempts)), None)
 
     def least_bytes(self) -> int:
+        """Return working memory in which `job` is sure to succeed, since its last attempt measures these same tiles."""
         least = self._limits.budget.least_for_tiles
         for item in self._parts(self._storable).items():
-            tiles = self._tiles(*item, self._shapes(*item).best(0))
-            if 2 * self._measure(tiles, thoroughly=False) > least:
-                tiles = self._leanest(*item, enough=least)
-                least = max(least, tiles.peak_bytes)
-            least = max(least, *_peaks(self._combinations(tiles)))
+            least = max(least, self._measure(self._leanest(*item, enough=least)))
         return least
 
     def _parts(self, stored: Collection[Value]) -> dict[_Goal, Part]:
@@ -137,12 +134,13 @@ class TilePlanner:
             ask_plan(shape)
 
         shape = min(cycles, key=cycles.__getitem__, default=shapes.best(limit))
-        while True:
-            if self._measure(tiles := tried.get(shape) or self._tiles(key, part, shape)) <= working:
-                return tiles
-            if shape == (shape := shapes.best(0.9 * shape.bytes * working / tiles.peak_bytes)):
+        while self._measure(tiles := tried.get(shape) or self._tiles(key, part, shape)) > working:
+            smaller = shapes.best(0.9 * shape.bytes * working / self._measure(tiles))
+            if smaller.bytes >= shape.bytes:
                 tiles = self._leanest(key, part, enough=working)
                 return tiles if self._measure(tiles) <= working else None
+            shape = smaller
+        return tiles
 
     def _leanest(self, key: _Goal, part: Part, enough: int) -> Tiles:
         """Return the leanest tiles of a few small shapes, or the first within `enough` bytes."""
@@ -153,9 +151,10 @@ class TilePlanner:
                 break
         return min(measured, key=self._measure)
 
-    def _measure(self, tiles: Tiles, thoroughly: bool = True) -> int:
+    def _measure(self, tiles: Tiles) -> int:
         """Set the tiles' peak. Return it, or that of combining their totals if that is higher."""
-        tiles.peak_bytes = memory_of(tiles.sample_plans(self._limits.threads, thoroughly), overlaps=True).total
+        if not tiles.peak_bytes:
+            tiles.peak_bytes = memory_of(tiles.sample_plans(self._limits.threads, thoroughly=True), overlaps=True).total
         return max(tiles.peak_bytes, *_peaks(self._combinations(tiles)))
 
     def _tiles(self, key: _Goal, part: Part, shape: TileShape) -> Tiles:

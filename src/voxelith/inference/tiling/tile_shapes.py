@@ -98,14 +98,21 @@ class TileShapes:
 
     def quickest(self, limit: float, count: int) -> list[TileShape]:
         """Return up to so many of the quickest shapes within the limit of bytes, or else one of the smallest."""
-        if not (fits := self._bytes <= limit).any():
-            fits, count = self._bytes <= 1.05 * self._bytes.min(), 1
-        order = np.argsort(np.where(fits, self._cycles, np.inf), axis=None, kind="stable")
-        return [self._shape(np.unravel_index(flat, fits.shape)) for flat in order[: min(count, fits.sum())]]
+        return self._ranked(self._cycles, limit, count)
 
     def small(self) -> list[TileShape]:
-        """Any of these may prove the leanest: a tile's shape picks the kernels, and so how their weights are packed."""
-        return list(dict.fromkeys(self.best(times * self._bytes.min()) for times in _SMALL_MULTIPLES))
+        """Return shapes of which any may prove the leanest, since a tile's shape picks the kernels and their packing.
+
+        Prices vary with the budget and play no part here. So the budget that a refusal names meets the same shapes.
+        """
+        limits = (times * self._bytes.min() for times in _SMALL_MULTIPLES)
+        return list(dict.fromkeys(self._ranked(self._times[0], limit, 1)[0] for limit in limits))
+
+    def _ranked(self, cycles: Array, limit: float, count: int) -> list[TileShape]:
+        if not (fits := self._bytes <= limit).any():
+            fits, count = self._bytes <= 1.05 * self._bytes.min(), 1
+        order = np.argsort(np.where(fits, cycles, np.inf), axis=None, kind="stable")
+        return [self._shape(np.unravel_index(flat, fits.shape)) for flat in order[: min(count, fits.sum())]]
 
     def _shape(self, at: tuple[Any, ...]) -> TileShape:
         chosen = {axis: int(lengths[i]) for (axis, lengths), i in zip(self._lengths.items(), at, strict=True)}
