@@ -17,7 +17,7 @@ from tests.end_to_end.stress.harness import scaled
 from tests.ops.test_ops import assert_close, by_reference, graph_of, make, odd_strides, run_both_ways
 from tests.support.helpers import guarded_copy
 from tests.support.samples import Fixed, Sample
-from voxelith.backends.common import folds
+from voxelith.backends.common import reducers
 from voxelith.backends.cpu.driver import linking
 from voxelith.backends.cpu.jit import runnable_targets
 from voxelith.backends.cpu.kernels import contraction, copy, norm, resample, roi, sweep
@@ -43,7 +43,7 @@ BLOCKINGS = [
     (resample.columns, "_LONGEST_ROW", 60),
     (resample.columns, "_ROW_ELEMENTS", 40),
     (resample.columns, "_MOST_TABLE_ENTRIES", 20),
-    (folds, "_LONGEST_NARROW_SUM", 18),
+    (reducers, "_LONGEST_NARROW_SUM", 18),
     (unpool, "_BLOCK_ELEMENTS", 20),
     (roi, "_BLOCK_ELEMENTS", 20),
     (contraction, "_MOST_ROWS", 3),

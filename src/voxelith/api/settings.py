@@ -15,7 +15,7 @@ import numpy as np
 from voxelith.arguments import is_sequence
 from voxelith.errors import ArgumentError, ModelError
 from voxelith.volumes.arrays.resampling import INTERPOLATIONS
-from voxelith.volumes.arrays.windows import BLENDS, Windows
+from voxelith.volumes.arrays.windows import BLENDS, SlidingWindows
 from voxelith.volumes.geometry import parse_orientation
 from voxelith.volumes.options import number, numbers, parse_spacing, per_axis
 from voxelith.volumes.preparation import Steps
@@ -80,7 +80,7 @@ class Settings:
     def _steps(self) -> Steps:
         return Steps(**{field.name: getattr(self, field.name) for field in fields(Steps)})
 
-    def _windows(self, size: Sequence[int]) -> Windows:
+    def _windows(self, size: Sequence[int]) -> SlidingWindows:
         """Return the sliding windows that the settings describe. Without a `window`, they have this size."""
         rank = len(size)
 
@@ -96,7 +96,7 @@ class Settings:
         if self.window is None and (set(overlap), self.blend or _BLEND) != ({_OVERLAP}, _BLEND):
             raise ArgumentError("overlap and blend are for sliding windows, so give a window too.")
         mirror = tuple(sorted({axis % rank for axis in axes}))
-        return Windows(per_axis("window", self.window or tuple(size)), overlap, self.blend or _BLEND, mirror)
+        return SlidingWindows(per_axis("window", self.window or tuple(size)), overlap, self.blend or _BLEND, mirror)
 
     def _labels(self, count: int) -> dict[int, str]:
         """Return the values that a network's labels are written as, each with its name or an empty string."""

@@ -22,7 +22,7 @@ from voxelith.inference.report import Report
 from voxelith.inference.skipping import Figures, finish_case, skip_if_finished
 from voxelith.system.files import exists, is_zarr, make_folder, real_path
 from voxelith.system.locks import locked
-from voxelith.volumes.folders import Listed, list_cases
+from voxelith.volumes.folders import ListedCase, list_cases
 from voxelith.volumes.formats import FORMATS, WRITTEN, extension_of
 
 
@@ -40,7 +40,7 @@ class Outcome:
 class _Planned(NamedTuple):
     """A case, and where its outputs go."""
 
-    listed: Listed
+    listed: ListedCase
     destination: Path
     preview: Path | None
 
@@ -137,7 +137,7 @@ def _extension(format: object, are_labels: bool) -> str:
     return extension
 
 
-def _file_name(case: Listed, extension: str | None) -> str:
+def _file_name(case: ListedCase, extension: str | None) -> str:
     own = extension_of(case.paths[0])
     return case.name + (extension or (own if own and FORMATS[own].is_written else ".nii.gz"))
 
@@ -145,7 +145,7 @@ def _file_name(case: Listed, extension: str | None) -> str:
 def _check_apart(pipeline: Pipeline, cases: Sequence[_Planned], report: Path | None) -> None:
     """Refuse a batch in which one file would be written twice, or written over an input. A faulty case writes none."""
     sound = [case for case in cases if not case.listed.fault]
-    seen: dict[str, Listed] = {}
+    seen: dict[str, ListedCase] = {}
     for listed in (case.listed for case in sound):
         if (first := seen.setdefault(folded(listed.name), listed)) is not listed:
             raise OutputError(

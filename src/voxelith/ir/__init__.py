@@ -14,8 +14,8 @@ from voxelith.ir.node import (
     Scope,
     Value,
     Values,
-    all_but,
     constant,
+    pointwise_except,
     register,
 )
 
@@ -32,10 +32,10 @@ __all__ = [
     "Scope",
     "Value",
     "Values",
-    "all_but",
     "apply",
     "constant",
     "in_place",
     "infer_types",
+    "pointwise_except",
     "register",
 ]

@@ -138,7 +138,7 @@ class Op(ABC):
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         """State the relations between the operands' shapes and dtypes. This may run many times."""
 
-    def settled(self, node: Node, s: Solver, operand_of: Callable[[Value], Operand]) -> tuple[Op, int]:
+    def with_computed_attributes(self, node: Node, s: Solver, operand_of: Callable[[Value], Operand]) -> tuple[Op, int]:
         """Return the op with computed attributes filled in, and how many inputs are its own. See `ops.sizes`."""
         return self, len(node.inputs)
 
@@ -200,7 +200,7 @@ def register(op: type[_OpT]) -> type[_OpT]:
     return dataclass(frozen=True)(op)
 
 
-def all_but(node: Node, mixed: Iterable[int] = ()) -> dict[int, Reach]:
+def pointwise_except(node: Node, mixed: Iterable[int] = ()) -> dict[int, Reach]:
     """Return the footprint in a first input that is read in place along all but the `mixed` axes."""
     rank = len(node.inputs[0].shape)
     return in_place(set(range(rank)) - {axis % rank for axis in mixed})
@@ -223,7 +223,7 @@ class LocalSolver(Solver):
 def relate(
     node: Node, s: Solver, inputs: list[Operand], outputs: list[Operand], operand_of: Callable[[Value], Operand]
 ) -> None:
-    op, count = node.op.settled(node, s, operand_of)
+    op, count = node.op.with_computed_attributes(node, s, operand_of)
     op.relate(s, inputs[:count], outputs)
 
 
@@ -232,8 +232,10 @@ def infer_locally(node: Node, roles: Sequence[str] = ()) -> Node:
 
     An error message calls an input that has no name by its entry in `roles`.
     """
-    # Passes build the same few nodes over and over. An op that settles itself looks beyond its inputs' types.
-    is_plain = type(node.op).settled is Op.settled and all(x.type.is_shape_known for x in node.inputs)
+    # Passes build the same few nodes over and over. An op with computed attributes looks beyond its inputs' types.
+    is_plain = type(node.op).with_computed_attributes is Op.with_computed_attributes and all(
+        x.type.is_shape_known for x in node.inputs
+    )
     key = (node.op, *(x.type for x in node.inputs)) if is_plain and node.inputs else None
     if (types := _inferred.get(key)) is None:
         types = _solve_locally(node, roles)

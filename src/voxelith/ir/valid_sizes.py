@@ -16,7 +16,7 @@ from voxelith.errors import ShapeError
 from voxelith.ir.graph import Graph
 from voxelith.ir.inference import Types, solve
 from voxelith.ir.node import Value
-from voxelith.shapes import Condition, Dim, SizeSet, Solver, TensorType
+from voxelith.shapes import Dim, SizeCondition, SizeSet, Solver, TensorType
 from voxelith.shapes.dims import Symbol
 from voxelith.shapes.size_sets import horizon, satisfying
 
@@ -114,11 +114,13 @@ def _named(name: str, own: TensorType, ranked: TensorType) -> TensorType:
 def _search(graph: Graph, types: Types, given: Types, base: Solver, symbol: Symbol) -> tuple[SizeSet, bool]:
     """Return the values of `symbol` that nothing rules out, and whether the search covered all values."""
 
-    def on_symbol(solver: Solver) -> list[Condition]:
+    def on_symbol(solver: Solver) -> list[SizeCondition]:
         return [condition for condition in solver.conditions if condition.surplus.symbols() == {symbol}]
 
     required, accepted = on_symbol(base), SizeSet()
-    paths: list[tuple[list[Condition], list[Condition]]] = []  # what each branch assumed, and what it then needs
+    paths: list[
+        tuple[list[SizeCondition], list[SizeCondition]]
+    ] = []  # what each branch assumed, and what it then needs
     while len(paths) < _MOST_PATHS:
         start, period = horizon([*required, *(c for path in paths for side in path for c in side)])
         if (count := start + 2 * period) > _MOST_SIZES:
@@ -133,7 +135,7 @@ def _search(graph: Graph, types: Types, given: Types, base: Solver, symbol: Symb
         if base.is_complete or not uncovered.any():
             return accepted, True
         solver = Solver({symbol: int(np.argmax(uncovered)) if paths else accepted.below(_LARGE) or 1})
-        needed = [Condition(Dim(-1))]
+        needed = [SizeCondition(Dim(-1))]
         with suppress(ShapeError):
             solve(graph, given, solver, types)
             needed = on_symbol(solver)

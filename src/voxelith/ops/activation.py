@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Value, Values, all_but, register
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Value, Values, pointwise_except, register
 from voxelith.ops.arithmetic import Erf, Exp, Maximum, Minimum, where
 from voxelith.ops.elementwise import Domain, Elementwise, cast
 from voxelith.ops.views import reshape
@@ -179,7 +179,7 @@ class Prelu(Op):
         return (np.where(x < 0, x * slope.reshape(self._slope_shape(x.shape, slope.shape)), x),)
 
     def footprints(self, node: Node) -> Sequence[Footprint]:
-        return [all_but(node)]
+        return [pointwise_except(node)]
 
     def expand(self, node: Node) -> Values:
         x, slope = (cast(operand, node.outputs[0].dtype) for operand in node.inputs)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Value, Values, all_but, register
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Value, Values, pointwise_except, register
 from voxelith.ops.arithmetic import Exp
 from voxelith.ops.elementwise import cast, widen
 from voxelith.ops.reduce import ArgMax, Sum
@@ -37,7 +37,7 @@ class Softmax(Op):
         return (dy - Exp()(y) * total(dy) if self.log else y * (dy - total(dy * y)),)
 
     def footprints(self, node: Node) -> Sequence[Footprint]:
-        return [all_but(node, [self.axis])]
+        return [pointwise_except(node, [self.axis])]
 
 
 @register
@@ -94,4 +94,4 @@ class Labels(Op):
         return (cast(x > self.threshold, dtype) if x.shape[1] == 1 else ArgMax((1,), True, dtype=dtype)(x),)
 
     def footprints(self, node: Node) -> Sequence[Footprint]:
-        return [all_but(node, [1])]
+        return [pointwise_except(node, [1])]

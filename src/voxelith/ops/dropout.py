@@ -7,7 +7,7 @@ from numbers import Integral
 import numpy as np
 
 from voxelith.errors import ArgumentError
-from voxelith.ir import Footprint, Node, Op, Operands, Values, all_but, register
+from voxelith.ir import Footprint, Node, Op, Operands, Values, pointwise_except, register
 from voxelith.ops.arithmetic import where
 from voxelith.ops.elementwise import cast
 from voxelith.shapes import Solver
@@ -89,4 +89,4 @@ class Dropout(Op):
         return (where(RandomMask(x.shape, self.p, self.seed or 0)(*key), x * (1 / (1 - self.p or 1.0)), 0),)
 
     def footprints(self, node: Node) -> Sequence[Footprint]:
-        return [all_but(node)]
+        return [pointwise_except(node)]

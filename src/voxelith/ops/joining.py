@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from voxelith.ir import Footprint, Node, Op, Operands, Reach, Values, all_but, in_place, register
+from voxelith.ir import Footprint, Node, Op, Operands, Reach, Values, in_place, pointwise_except, register
 from voxelith.ops.elementwise import broadcast_footprints
 from voxelith.ops.slicing import Assemble, Cut, take
 from voxelith.ops.views import Rearrangement, broadcast, full, reshape
@@ -93,7 +93,7 @@ class Split(Op):
         return [take(node.inputs[0], cut) for cut in _places(node.outputs, self.axis)]
 
     def footprints(self, node: Node) -> Sequence[Footprint]:
-        return [all_but(node, [self.axis])]
+        return [pointwise_except(node, [self.axis])]
 
 
 @register

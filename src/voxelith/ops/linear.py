@@ -6,7 +6,7 @@ from dataclasses import field
 
 import numpy as np
 
-from voxelith.ir import Footprint, Node, Op, Operands, Value, Values, all_but, register
+from voxelith.ir import Footprint, Node, Op, Operands, Value, Values, pointwise_except, register
 from voxelith.ops.conv import Conv
 from voxelith.ops.elementwise import cast, widen
 from voxelith.ops.matmul import MatMul
@@ -44,7 +44,7 @@ class Linear(Op):
         return (np.asarray(sum(bias, x @ w.T)),)
 
     def footprints(self, node: Node) -> Sequence[Footprint]:
-        return [all_but(node, [-1])]
+        return [pointwise_except(node, [-1])]
 
     def multiply_adds(self, node: Node) -> int:
         return math.prod(node.outputs[0].shape) * node.inputs[0].shape[-1]

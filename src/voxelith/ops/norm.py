@@ -11,7 +11,19 @@ from typing import TypeVar
 
 import numpy as np
 
-from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Value, Values, all_but, apply, in_place, register
+from voxelith.ir import (
+    Footprint,
+    Gradients,
+    Node,
+    Op,
+    Operands,
+    Value,
+    Values,
+    apply,
+    in_place,
+    pointwise_except,
+    register,
+)
 from voxelith.ops.arithmetic import Clip, Equal, Maximum, Sqrt, where
 from voxelith.ops.elementwise import cast, widen
 from voxelith.ops.layout import Spatial
@@ -182,7 +194,7 @@ class BatchNorm(Norm):
 
     def footprints(self, node: Node) -> Sequence[Footprint]:
         is_fixed = self.tracks and not self.training
-        return [all_but(node) if is_fixed else in_place([self.axis % len(node.inputs[0].shape)])]
+        return [pointwise_except(node) if is_fixed else in_place([self.axis % len(node.inputs[0].shape)])]
 
     def _geometry(self, shape: Sequence[int]) -> tuple[list[int], list[int], int]:
         """Return the reduced axes, the shape of a statistic, and how many elements each of its values covers."""
@@ -294,7 +306,7 @@ class LayerNorm(Norm):
                     )
 
     def footprints(self, node: Node) -> Sequence[Footprint]:
-        return [all_but(node, self.axes)]
+        return [pointwise_except(node, self.axes)]
 
     def _geometry(self, shape: Sequence[int]) -> tuple[list[int], list[int]]:
         axes = sorted(axis % len(shape) for axis in self.axes)

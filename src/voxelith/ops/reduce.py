@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Reach, Value, all_but, register
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Reach, Value, pointwise_except, register
 from voxelith.ops.arithmetic import Equal, NotEqual, where
 from voxelith.ops.elementwise import widen
 from voxelith.ops.views import broadcast, relate_unit_axes, reshape
@@ -45,7 +45,7 @@ class Reduction(Op):
                 s.at_least(x[axis], 1, partial(_nothing_to_choose, x, axis))
 
     def footprints(self, node: Node) -> Sequence[Footprint]:
-        kept = all_but(node, self.reduced(len(node.inputs[0].shape)))
+        kept = pointwise_except(node, self.reduced(len(node.inputs[0].shape)))
         return [kept if self.keep_axes else {axis: Reach(new) for new, axis in enumerate(sorted(kept))}]
 
     def restore(self, y: Value, x: Value) -> Value:

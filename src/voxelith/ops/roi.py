@@ -31,7 +31,7 @@ def most_samples(sizes: Sequence[int]) -> int:
     return max(_MOST_SAMPLES, _MOST_SAMPLES_PER_CELL * math.prod(sizes))
 
 
-class Boxes(NamedTuple):
+class ScaledBoxes(NamedTuple):
     """Scaled boxes, with a row for each box and a column for each axis in the tensor's order.
 
     A batch index of -1 marks a box to skip.
@@ -91,7 +91,7 @@ class Roi(Spatial):
     @abstractmethod
     def relate_dtypes(self, s: Solver, inputs: Operands, outputs: Operands) -> None: ...
 
-    def boxes(self, boxes: Array, batch_size: int) -> Boxes:
+    def boxes(self, boxes: Array, batch_size: int) -> ScaledBoxes:
         """Return the boxes with their corners scaled. Raise ArgumentError for a box that no kernel may see."""
         # float32 boxes are scaled in float32, as other libraries do: which way a half rounds depends on it.
         dtype = FLOAT32 if boxes.dtype == FLOAT32 else FLOAT64
@@ -103,14 +103,14 @@ class Roi(Spatial):
             bad = (batch % 1 != 0) | ~(exists | self.skips_bad_batch)
         self._refuse(boxes, bad, f"whose batch index must be a whole number below the batch size, {batch_size}")
         first, last = np.split(corners, 2, axis=1)
-        return Boxes(np.where(exists, batch, -1).astype(INT64), first[:, ::-1], last[:, ::-1])
+        return ScaledBoxes(np.where(exists, batch, -1).astype(INT64), first[:, ::-1], last[:, ::-1])
 
     def _refuse(self, boxes: Array, bad: Array, reason: str) -> None:
         if bad.any():
             raise ArgumentError(f"{self.name}: boxes[{bad.argmax()}] is {boxes[bad.argmax()].tolist()}, {reason}.")
 
     @abstractmethod
-    def terms(self, boxes: Boxes, row: int, at: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Term]:
+    def terms(self, boxes: ScaledBoxes, row: int, at: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Term]:
         """Yield, for the references, the terms of one bin."""
 
     def each_bin(self, shape: tuple[int, ...], boxes: Array) -> Iterator[tuple[Any, Any, list[Term]]]:
@@ -163,7 +163,7 @@ class RoiPool(Roi):
     def relate_dtypes(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         s.same_dtype(inputs[0], outputs[0])
 
-    def edges(self, boxes: Boxes, sizes: tuple[int, ...]) -> list[tuple[Array, Array]]:
+    def edges(self, boxes: ScaledBoxes, sizes: tuple[int, ...]) -> list[tuple[Array, Array]]:
         """Return, for each axis, where each box's bins start and stop."""
         first, last = (np.trunc(corner + np.copysign(0.5, corner)).astype(INT64) for corner in boxes[1:])
         found = []
@@ -176,13 +176,13 @@ class RoiPool(Roi):
             found.append((np.clip(origin + starts, 0, sizes[axis]), np.clip(origin + stops, 0, sizes[axis])))
         return found
 
-    def terms(self, boxes: Boxes, row: int, at: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Term]:
+    def terms(self, boxes: ScaledBoxes, row: int, at: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Term]:
         edges = zip(self.edges(boxes, sizes), at, strict=True)
         for cell in product(*(range(starts[row, o], stops[row, o]) for (starts, stops), o in edges)):
             yield Term(int(np.ravel_multi_index(cell, sizes)), [(cell, True)])
 
 
-class Grid(NamedTuple):
+class SampleGrid(NamedTuple):
     """Sample j of bin o is at origin + (start + (o + (j + 1/2) / samples) * step), for each box and axis."""
 
     origin: Array
@@ -216,16 +216,16 @@ class RoiAlign(Roi):
     def relate_dtypes(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         s.gives_floats(outputs[0], inputs[0])
 
-    def grid(self, boxes: Boxes, sizes: tuple[int, ...]) -> Grid:
+    def grid(self, boxes: ScaledBoxes, sizes: tuple[int, ...]) -> SampleGrid:
         first, length = boxes.first - 0.5 * self.aligned, boxes.last - boxes.first
         step = (length if self.aligned else np.maximum(length, 1)) / self.bins(first.shape[1])
         samples = np.full_like(step, self.samples) if self.samples else np.maximum(np.ceil(step.astype(FLOAT32)), 0)
         if (bad := samples.prod(1, FLOAT64) > most_samples(sizes)).any():
             grid = " × ".join(f"{count:.0f}" for count in samples[bad.argmax()])
             raise ArgumentError(f"{self.name}: each bin of boxes[{bad.argmax()}] would take {grid} samples of {sizes}.")
-        return Grid(np.floor(first).astype(INT64), first % 1, step, samples.astype(INT64))
+        return SampleGrid(np.floor(first).astype(INT64), first % 1, step, samples.astype(INT64))
 
-    def terms(self, boxes: Boxes, row: int, at: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Term]:
+    def terms(self, boxes: ScaledBoxes, row: int, at: tuple[int, ...], sizes: tuple[int, ...]) -> Iterator[Term]:
         origin, start, step, samples = (field[row] for field in self.grid(boxes, sizes))
         for number, sample in enumerate(np.ndindex(*samples)):
             position = origin + start + (at + (np.array(sample) + 0.5) / samples) * step

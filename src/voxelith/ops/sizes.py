@@ -87,7 +87,7 @@ class Sized(Op):
     def output_count(self) -> int:
         return self.op.output_count
 
-    def settled(self, node: Node, s: Solver, operand_of: OperandOf) -> tuple[Op, int]:
+    def with_computed_attributes(self, node: Node, s: Solver, operand_of: OperandOf) -> tuple[Op, int]:
         sources = [entries(x, s, operand_of) for x in node.inputs[-self.sources :]]
 
         def fill(slot: Slot) -> Entry:
@@ -97,7 +97,7 @@ class Sized(Op):
         return map_slots(self.op, fill), len(node.inputs) - self.sources
 
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
-        raise AssertionError("it is settled first")
+        raise AssertionError("its attributes are computed first")
 
     def reference(self, *inputs: Array) -> tuple[Array, ...]:
         op: Op = map_slots(self.op, lambda slot: inputs[slot.source - self.sources].item(slot.index))
@@ -180,7 +180,7 @@ def settle(node: Node, types: Mapping[Value, Any]) -> tuple[Op, int]:
         return Operand("", tuple(map(Dim, types[x].shape)))
 
     solver, found = Solver(), []
-    solver.add(node.op.title, lambda: found.append(node.op.settled(node, solver, operand_of)))
+    solver.add(node.op.title, lambda: found.append(node.op.with_computed_attributes(node, solver, operand_of)))
     return found[-1]
 
 

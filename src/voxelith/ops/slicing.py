@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Reach, Value, Values, all_but, register
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Reach, Value, Values, pointwise_except, register
 from voxelith.ops.views import Rearrangement, full
 from voxelith.shapes import Dim, Operand, Solver
 from voxelith.shapes.dtypes import Array, promote
@@ -151,7 +151,7 @@ class SliceLike(Op):
         return (take(node.inputs[0], *(Cut(axis, 0, size) for axis, size in enumerate(node.outputs[0].shape))),)
 
     def footprints(self, node: Node) -> Sequence[Footprint | None]:
-        return all_but(node), None
+        return pointwise_except(node), None
 
 
 def _too_short(x: Operand, like: Operand, axis: int, has: Dim, needs: Dim) -> str:

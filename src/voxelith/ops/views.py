@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Reach, Value, Values, all_but, register
+from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Reach, Value, Values, pointwise_except, register
 from voxelith.ops.elementwise import Scalar, broadcast_footprints
 from voxelith.shapes import Dim, Operand, Solver, format_shape
 from voxelith.shapes.dtypes import Array, DType, Number, is_float
@@ -291,7 +291,7 @@ class Expect(Op):
         return node.inputs[:1]
 
     def footprints(self, node: Node) -> Sequence[Footprint | None]:
-        return all_but(node), *[None] * len(node.inputs[1:])
+        return pointwise_except(node), *[None] * len(node.inputs[1:])
 
 
 def _unexpected(x: Operand, axis: int, size: Dim, wanted: Dim) -> str:

@@ -29,7 +29,7 @@ def set_mode(graph: Graph, training: bool, updated: Sequence[int] = ()) -> Graph
     key, seeds = Value(None, TensorType((), UINT64)), count()
     latest = {graph.inputs[index]: graph.inputs[index] for index in updated}
 
-    def settled(node: Node, inputs: Values) -> Values:
+    def in_mode(node: Node, inputs: Values) -> Values:
         op = node.op
         if isinstance(op, Dropout | BatchNorm) and op.training is None:
             op = replace(op, training=training)
@@ -43,7 +43,7 @@ def set_mode(graph: Graph, training: bool, updated: Sequence[int] = ()) -> Graph
         latest.update({x: cast(moved, x.dtype) for x, moved in zip(old, new, strict=True) if x in latest})
         return [y]
 
-    outputs = rewrite(graph, settled)
+    outputs = rewrite(graph, in_mode)
     return Graph([*outputs, *latest.values()], [*graph.inputs, key] if next(seeds) else graph.inputs)
 
 

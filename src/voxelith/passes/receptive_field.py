@@ -12,7 +12,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from voxelith.ir import Graph, Node, Reach, Value, all_but
+from voxelith.ir import Graph, Node, Reach, Value, pointwise_except
 from voxelith.ops.norm import Norm
 from voxelith.shapes.dtypes import Array
 
@@ -88,7 +88,7 @@ def receptive_fields(graph: Graph, output: Value, statistics: bool = True) -> di
 
     def carry(node: Node, y: Value) -> None:
         is_local = not statistics and isinstance(node.op, Norm)
-        footprints = [all_but(node)] if is_local else node.op.footprints(node)
+        footprints = [pointwise_except(node)] if is_local else node.op.footprints(node)
         for index, x in enumerate(node.inputs):
             if (footprint := footprints[index] if index < len(footprints) else {}) is None:
                 continue

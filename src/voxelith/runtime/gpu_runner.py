@@ -75,7 +75,7 @@ class GpuRunner:
             addresses |= {number: starts[region] + offset for number, region, offset in self._places}
             for launch in launches:
                 launch(addresses, stream)
-            gpu.outlast(list(uploads.values()), [x for x in resident if x.is_lent])
+            gpu.keep_until_done(list(uploads.values()), [x for x in resident if x.is_lent])
             results = [gpu.array(block, y) for block, y in zip(blocks[1:], plan.results, strict=True)]
             if resident:
                 for result in results:
@@ -103,7 +103,7 @@ class GpuRunner:
             launches = [_BoundLaunch(launch, gpu.kernels[codes[launch.kernel]]) for launch in plan.launches]
             self._loaded = launches, {n: gpu.constant(plan.buffers[n].tensor) for n in plan.numbers(Role.CONSTANT)}
         if stream not in self._streams:
-            gpu.outlast(list(self._loaded[1].values()))
+            gpu.keep_until_done(list(self._loaded[1].values()))
             self._streams.add(stream)
         return self._loaded
 

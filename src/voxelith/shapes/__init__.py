@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from voxelith.shapes.dims import Dim
 from voxelith.shapes.types import Shape, Size, TensorType, format_shape
 
-__all__ = ["Condition", "Dim", "Operand", "Shape", "Size", "SizeSet", "Solver", "TensorType", "format_shape"]
+__all__ = ["Dim", "Operand", "Shape", "Size", "SizeCondition", "SizeSet", "Solver", "TensorType", "format_shape"]
 
 if TYPE_CHECKING:
-    from voxelith.shapes.equations import Condition
+    from voxelith.shapes.equations import SizeCondition
     from voxelith.shapes.size_sets import SizeSet
     from voxelith.shapes.solver import Operand, Solver
 else:
-    _LAZY_MODULES = {"Condition": "equations", "Operand": "solver", "SizeSet": "size_sets", "Solver": "solver"}
+    _LAZY_MODULES = {"SizeCondition": "equations", "Operand": "solver", "SizeSet": "size_sets", "Solver": "solver"}
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY_MODULES:

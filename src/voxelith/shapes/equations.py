@@ -22,7 +22,7 @@ Complaint: TypeAlias = Callable[[Dim, Dim], str]
 _LONGEST_EXPRESSION = 24  # in atoms. A longer expression stays undetermined, which bounds the work for each node.
 
 
-class Condition(NamedTuple):
+class SizeCondition(NamedTuple):
     """The condition that `surplus` is at least zero or, if `exact`, that it is zero."""
 
     surplus: Dim
@@ -35,7 +35,7 @@ class _Rule:
     state: Callable[[], None]
     is_queued: bool = False
     # What the rule's latest run left undecided: conditions, and whether there is more that no condition can express.
-    conditions: list[Condition] = field(default_factory=list)
+    conditions: list[SizeCondition] = field(default_factory=list)
     is_open: bool = False
 
 
@@ -50,7 +50,7 @@ class Equations:
     """
 
     def __init__(self, samples: Mapping[Symbol, int] = {}) -> None:
-        self.assumptions: list[Condition] = []  # the conditions under which the branches on samples go as they did
+        self.assumptions: list[SizeCondition] = []  # the conditions under which the branches on samples go as they did
         self._samples, self._facts, self._numbers = samples, Facts(), count()
         self._rules: list[_Rule] = []
         self._queue: list[int] = []
@@ -70,7 +70,7 @@ class Equations:
                 self._rule.state()
 
     @property
-    def conditions(self) -> list[Condition]:
+    def conditions(self) -> list[SizeCondition]:
         """The conditions that the unknowns must still satisfy. There may be more, unless `is_complete`."""
         return list(dict.fromkeys(condition for rule in self._rules for condition in rule.conditions))
 
@@ -113,14 +113,14 @@ class Equations:
             if len(choices) == 1:
                 return self.equal(Dim.symbol(symbol), choices[0], lambda *_: complaint(*resolved))
             self._wake(symbol)
-        self._rule.conditions.append(Condition(difference, exact=True))
+        self._rule.conditions.append(SizeCondition(difference, exact=True))
         self._sleep(unknowns)
 
     def at_least(self, size: Dim, least: Dim | int, complaint: Complaint) -> None:
         surplus = self.resolve(size - least)
         if surplus.terms:
             self._facts.require(surplus)
-            self._rule.conditions.append(Condition(surplus))
+            self._rule.conditions.append(SizeCondition(surplus))
             self._sleep(surplus.symbols())
         elif surplus.constant < 0:
             self._conflict(size, Dim.of(least), complaint)
@@ -149,7 +149,7 @@ class Equations:
         if not resolved.symbols() <= self._samples.keys():
             return self.leave_open()
         answer = bool(resolved.evaluate(self._samples.__getitem__) >= 0)
-        self.assumptions.append(Condition(cases[answer]))
+        self.assumptions.append(SizeCondition(cases[answer]))
         return answer
 
     def is_equal(self, left: Dim | int, right: Dim | int) -> bool | None:

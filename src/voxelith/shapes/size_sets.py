@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from voxelith.shapes.equations import Condition
+from voxelith.shapes.equations import SizeCondition
 
 _MOST_RUNS = 6  # the most sizes or ranges of sizes that a description lists
 
@@ -76,7 +76,7 @@ class SizeSet:
         return (", ".join(filter(None, [self.pattern, bound])) or "any size") + also
 
 
-def horizon(conditions: Iterable[Condition]) -> tuple[int, int]:
+def horizon(conditions: Iterable[SizeCondition]) -> tuple[int, int]:
     """Return a size from which on the truth of these conditions on one symbol repeats, and its period."""
     start, period = 1, 1
     for surplus, _ in conditions:
@@ -88,7 +88,7 @@ def horizon(conditions: Iterable[Condition]) -> tuple[int, int]:
     return start, period
 
 
-def satisfying(conditions: Iterable[Condition], count: int) -> NDArray[np.bool_]:
+def satisfying(conditions: Iterable[SizeCondition], count: int) -> NDArray[np.bool_]:
     """Return a mask of the positive sizes below `count` that meet all of these conditions on one symbol."""
     members = np.arange(count) > 0
     for surplus, exact in conditions:

@@ -20,7 +20,7 @@ from voxelith.volumes.reading import is_dicom
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedCase:
     """A case, with one path or one for each channel. `fault` says why it cannot run, if the listing shows that."""
 
     name: str
@@ -28,7 +28,7 @@ class Listed:
     fault: str | None = None
 
 
-def list_cases(folder: Path, channels: int | None, outputs: Collection[Path]) -> list[Listed]:
+def list_cases(folder: Path, channels: int | None, outputs: Collection[Path]) -> list[ListedCase]:
     """Return a folder's volumes and subfolders, but for those that only hold the batch's `outputs` folders.
 
     For a network of several channels, NAME_0000, NAME_0001 and so on are one case.
@@ -73,7 +73,7 @@ def _holds_outputs(path: Path, outputs: Collection[Path]) -> bool:
     return True
 
 
-def _as_case(path: Path) -> Listed | None:
+def _as_case(path: Path) -> ListedCase | None:
     """Return the entry as a case, or None for a file whose name shows that it is not a volume."""
     extension = extension_of(path) or ""
     name = path.name[: len(path.name) - len(extension)]
@@ -82,14 +82,14 @@ def _as_case(path: Path) -> Listed | None:
     except OSError as error:
         # A link that leads nowhere may stand for a subfolder, unless it is named as notes or a table are.
         is_document = not extension and path.suffix.lower() in mimetypes.types_map
-        return None if is_document else Listed(name, (path,), f"Cannot read {str(path)!r}: {error.strerror}.")
+        return None if is_document else ListedCase(name, (path,), f"Cannot read {str(path)!r}: {error.strerror}.")
     if stat.S_ISDIR(mode) or (extension and stat.S_ISREG(mode)):
-        return Listed(name, (path,))
-    return Listed(name, (path,), f"{str(path)!r} is neither a file nor a folder.") if extension else None
+        return ListedCase(name, (path,))
+    return ListedCase(name, (path,), f"{str(path)!r} is neither a file nor a folder.") if extension else None
 
 
-def _join_channels(cases: Iterable[Listed], channels: int) -> Iterator[Listed]:
-    numbered = defaultdict[str, list[Listed]](list)
+def _join_channels(cases: Iterable[ListedCase], channels: int) -> Iterator[ListedCase]:
+    numbered = defaultdict[str, list[ListedCase]](list)
     for case in cases:
         if match := re.fullmatch(r"(.+)_\d{4}", case.name):
             numbered[match[1]].append(case)
@@ -99,4 +99,4 @@ def _join_channels(cases: Iterable[Listed], channels: int) -> Iterator[Listed]:
         fault = next((part.fault for part in parts if part.fault), None)
         if (numbers := [int(part.name[-4:]) for part in parts]) != list(range(channels)):
             fault = f"Its files have the channels {numbers}, and the network takes 0 to {channels - 1}."
-        yield Listed(name, tuple(part.paths[0] for part in parts), fault)
+        yield ListedCase(name, tuple(part.paths[0] for part in parts), fault)

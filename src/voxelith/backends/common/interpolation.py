@@ -11,13 +11,13 @@ from operator import and_
 import numpy as np
 
 from voxelith.backends.common.expressions import X
-from voxelith.backends.common.folds import Fold
+from voxelith.backends.common.reducers import Reducer
 from voxelith.ops.axis_maps import AxisMap, Entries
 from voxelith.shapes.dtypes import DType
 
 
-def is_interpolation(fold: Fold, maps: Iterable[AxisMap | None]) -> bool:
-    return fold == Fold("sum", fold.dtype) and all(along.interpolates for along in maps if along)
+def is_interpolation(reducer: Reducer, maps: Iterable[AxisMap | None]) -> bool:
+    return reducer == Reducer("sum", reducer.dtype) and all(along.interpolates for along in maps if along)
 
 
 def exact_on_constants(total: X, terms: Sequence[X]) -> X:

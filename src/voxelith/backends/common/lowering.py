@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeVar
 
 from voxelith.backends.common.constants import place_constants
 from voxelith.backends.common.copies import copies
-from voxelith.backends.common.folds import Fold, reduction_folding
 from voxelith.backends.common.placement import without_launches
+from voxelith.backends.common.reducers import Reducer, axis_reduction
 from voxelith.ir import Graph, Node, Value
 from voxelith.ops.activation import Activation
 from voxelith.ops.classes import Softmax
@@ -44,7 +44,7 @@ class Generators(Generic[Builder]):
     chain: Callable[[Builder, Chain, list[Tensor], Tensor], None]
     random_mask: Callable[[Builder, RandomMask, list[Tensor], Tensor], None]
     overlapping: Callable[[Builder, OverlapAdd, Tensor, Tensor], None]
-    reduction: Callable[[Builder, Fold, Tensor, Any, Tensor | None, Tensor | None, Any], None]
+    reduction: Callable[[Builder, Reducer, Tensor, Any, Tensor | None, Tensor | None, Any], None]
     softmax: Callable[[Builder, Softmax, Tensor, Tensor], None]
     normalize: Callable[[Builder, Normalize, Activation | None, list[Tensor], list[Tensor | None], DType], None]
     resample: Callable[..., None]
@@ -129,12 +129,18 @@ class Lowering(ABC, Generic[Builder]):
         wanted = self.wanted.get(y)
         return wanted if wanted and wanted.is_in_c_order else Tensor.dense(y.shape, y.dtype)
 
-    def reduction_arguments(self, node: Node, x: Tensor) -> tuple[Fold, Tensor, Any, Tensor | None, Tensor | None, Any]:
-        """Place a reduction's result, and return its fold, x, its axes, its values, its positions and its divisor."""
+    def reduction_arguments(
+        self, node: Node, x: Tensor
+    ) -> tuple[Reducer, Tensor, Any, Tensor | None, Tensor | None, Any]:
+        """Place a reduction's result, and return its reducer, x, axes, values, positions and divisor."""
         assert isinstance(node.op, Reduction)
-        fold, axes, divisor = reduction_folding(node.op, node)
+        reducer, axes, divisor = axis_reduction(node.op, node)
         result = self.place(node.outputs[0], x).reshape(collapsed(x.shape, axes))
-        return (fold, x, axes, None, result, divisor) if fold.positions else (fold, x, axes, result, None, divisor)
+        return (
+            (reducer, x, axes, None, result, divisor)
+            if reducer.positions
+            else (reducer, x, axes, result, None, divisor)
+        )
 
     def _dispatch(self, node: Node, inputs: list[Tensor]) -> None:
         plan, add, (op, activation), (y, *later) = self.plan, self._generators, unfuse(node), node.outputs

@@ -4,15 +4,15 @@ Log-softmax sums the largest terms, which are 1, apart from the others, which wo
 """
 
 from voxelith.backends.common.expressions import X
-from voxelith.backends.common.folds import SUM, Fold
 from voxelith.backends.common.functions import exp_of_negative, log, log1p_of_fraction
+from voxelith.backends.common.reducers import SUM, Reducer
 from voxelith.shapes.dtypes import DType
 
 _LONGEST_NARROW_SUM = 256
 
 
-def total_fold(dtype: DType, terms: int) -> Fold:
-    return Fold("sum", dtype) if terms <= _LONGEST_NARROW_SUM else SUM
+def total_reducer(dtype: DType, terms: int) -> Reducer:
+    return Reducer("sum", dtype) if terms <= _LONGEST_NARROW_SUM else SUM
 
 
 def largest_term(below: X) -> X:

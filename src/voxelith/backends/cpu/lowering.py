@@ -94,7 +94,7 @@ class CpuLowering(Lowering[PlanBuilder]):
         if group.prologue and x not in self.placed:
             source = next(operand for operand in group.prologue.inputs if operand.shape == x.shape)
             prologue = self._bind(group.prologue, source)
-        choice = conv.choose(self.placed[source], self._layouts.regrets[y])
+        choice = conv.choose(self.placed[source], self._layouts.penalties[y])
         epilogue = self._bind(group.epilogue, y) if group.epilogue else None
         head = group.head if not group.epilogue or (epilogue and not epilogue.whole) else None
         if head and (able := conv.choose_for_head(self.placed[source], choice)):

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from voxelith.backends.common.placement import fastest_axis
-from voxelith.backends.cuda.kernel import Kernel
+from voxelith.backends.cuda.kernel import KernelBuilder
 from voxelith.backends.cuda.layouts import VECTOR_BYTES, extent, padded_axis, strides_alignment
-from voxelith.backends.cuda.tiles import Index, Mask, Tile, along, every
+from voxelith.backends.cuda.tiles import GpuTile, Index, Mask, along, every
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.rounding import ceil_div
 
@@ -25,7 +25,7 @@ def power_above(size: int) -> int:
 class Place:
     """The indices of a box's elements, along some axes of a shape. Along the `open` axes they may pass its end."""
 
-    k: Kernel
+    k: KernelBuilder
     shape: Sequence[int]
     indices: Mapping[int, Index]
     open: Collection[int]
@@ -43,19 +43,19 @@ class Place:
             masks.append(self.k.index(self.indices[axis]) < self._limit(axis, size - self.shape[axis], multiple))
         return every(*masks)
 
-    def _limit(self, axis: int, padding: int, multiple: int) -> Tile:
+    def _limit(self, axis: int, padding: int, multiple: int) -> GpuTile:
         size = self.shape[axis] + padding
         return self.k.once((axis, tuple(self.shape), padding, multiple), lambda: self.k.number(size, multiple))
 
     def offset(self, x: Tensor) -> Index:
         return self.k.offset(x, self.indices.items())
 
-    def load(self, x: Tensor, keeps_halves: bool = False) -> Tile:
+    def load(self, x: Tensor, keeps_halves: bool = False) -> GpuTile:
         """Load the elements of x at these indices. x broadcasts to the shape."""
         moving = [axis for axis, size in enumerate(x.shape) if size > 1 and x.strides[axis]]
         return self.k.load(x, self.offset(x), self.inside(x, moving), keeps_halves)
 
-    def store(self, y: Tensor, value: Tile, mask: Mask | None = None) -> None:
+    def store(self, y: Tensor, value: GpuTile, mask: Mask | None = None) -> None:
         if (axis := padded_axis(y)) is not None:
             value = value.where(self.inside(None, [axis]), 0)
         self.k.store(y, self.offset(y), value, every(self.inside(y), mask))
@@ -99,20 +99,20 @@ class Boxes:
     def warps(self, per_thread: int = 1) -> int:
         return min(max(math.prod(self.tile) // (WARP * per_thread), 1), 4)
 
-    def corners(self, k: Kernel, number: Index, axes: Collection[int] | None = None) -> dict[int, Index]:
+    def corners(self, k: KernelBuilder, number: Index, axes: Collection[int] | None = None) -> dict[int, Index]:
         """Return the first indices of the box with this number."""
         counts = self.counts(axes)
         several = {axis: count for axis, count in counts.items() if count > 1}
         found = dict(zip(several, k.unravel(number, list(several.values())), strict=True))
         return {axis: found.get(axis, 0) * self.sides.get(axis, 1) for axis in counts}
 
-    def place(self, k: Kernel, corners: Mapping[int, Index]) -> Place:
+    def place(self, k: KernelBuilder, corners: Mapping[int, Index]) -> Place:
         indices = dict(corners)
         for index, (axis, side) in enumerate(self.sides.items()):
             if axis in corners:
                 indices[axis] = along(k.lanes(side), index, len(self.tile)) + corners[axis]
         return Place(k, self.shape, indices, self.sides)
 
-    def own(self, k: Kernel) -> Place:
+    def own(self, k: KernelBuilder) -> Place:
         """Return the indices of the current program's box, where each program has one box."""
         return self.place(k, self.corners(k, k.program()))

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from voxelith.backends.common.chains import formula_of, random_mask
 from voxelith.backends.cuda.plan_builder import PlanBuilder
 from voxelith.backends.cuda.sweep import Sweep
-from voxelith.backends.cuda.tiles import Tile
+from voxelith.backends.cuda.tiles import GpuTile
 from voxelith.ops.dropout import RandomMask
 from voxelith.ops.fused import Chain
 from voxelith.plan.tensor import Tensor, positions
 from voxelith.shapes.dtypes import UINT64
 
 
-def add_copy(builder: PlanBuilder, x: Tensor, y: Tensor, change: Callable[[Tile], Tile] | None = None) -> None:
+def add_copy(builder: PlanBuilder, x: Tensor, y: Tensor, change: Callable[[GpuTile], GpuTile] | None = None) -> None:
     """Add a launch that copies x into y, through `change` if it is given. x broadcasts to y."""
     if not y.size or x.place == y.place:
         return

@@ -98,7 +98,7 @@ class Gpu:
         """Return an event that marks the end of all that is queued on the current stream."""
         return torch.cuda.current_stream(self.index).record_event()
 
-    def outlast(self, uploaded: Sequence[DeviceArray], lent: Sequence[DeviceArray] = ()) -> None:
+    def keep_until_done(self, uploaded: Sequence[DeviceArray], lent: Sequence[DeviceArray] = ()) -> None:
         """Keep the arrays' memory from being reused before the current stream's work is done."""
         for array in uploaded:
             array.owner.record_stream(torch.cuda.current_stream(self.index))
@@ -214,7 +214,7 @@ class Interpreter(Gpu):
     def mark(self) -> None:
         return None
 
-    def outlast(self, uploaded: Sequence[DeviceArray], lent: Sequence[DeviceArray] = ()) -> None:
+    def keep_until_done(self, uploaded: Sequence[DeviceArray], lent: Sequence[DeviceArray] = ()) -> None:
         return None
 
     def _copying(self, after: Any = None) -> AbstractContextManager[Any]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from voxelith.backends.common.expressions import register_dtype
 from voxelith.backends.cuda.layouts import VECTOR_BYTES, alignment, strides_alignment
-from voxelith.backends.cuda.tiles import Index, Mask, Shape, SourceWriter, Tile, bit_pattern, common_shape, type_name
+from voxelith.backends.cuda.tiles import GpuTile, Index, Mask, Shape, SourceWriter, bit_pattern, common_shape, type_name
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import BOOL, INT32, INT64, UINT64, DType
 from voxelith.shapes.rounding import ceil_div, round_up
@@ -24,7 +24,7 @@ _NARROW_LIMIT = (1 << 31) - (1 << 20)  # The margin below 2^31 is for tiles that
 _ARGUMENT_BATCH = 16  # Triton may build a launcher in C for each number of arguments.
 
 
-class Kernel(SourceWriter):
+class KernelBuilder(SourceWriter):
     """A kernel under construction. Indices have 32 bits if the tensors and `reaches`, its other distances, allow."""
 
     def __init__(self, name: str, tensors: Iterable[Tensor], reaches: Iterable[int] = ()) -> None:
@@ -47,7 +47,7 @@ class Kernel(SourceWriter):
         self.arguments.append(value)
         return f"a{len(self.arguments) - 1}.to(tl.int64)"
 
-    def scalar(self, value: Any, dtype: DType) -> Tile:
+    def scalar(self, value: Any, dtype: DType) -> GpuTile:
         """Pass a number as an argument, and return it as a tile."""
         dtype = register_dtype(dtype)
         return (
@@ -56,18 +56,18 @@ class Kernel(SourceWriter):
             .bits(dtype)
         )
 
-    def number(self, value: int, multiple: int = 1) -> Tile:
+    def number(self, value: int, multiple: int = 1) -> GpuTile:
         """Pass an index as an argument. The compiler learns its greatest common divisor with `multiple`."""
         divisor = math.gcd(value, multiple)
         return self.scalar(value // divisor, self.index_dtype) * divisor
 
-    def index(self, value: Index) -> Tile:
-        return value if isinstance(value, Tile) else self.vector(value, self.index_dtype)
+    def index(self, value: Index) -> GpuTile:
+        return value if isinstance(value, GpuTile) else self.vector(value, self.index_dtype)
 
-    def lanes(self, count: int) -> Tile:
+    def lanes(self, count: int) -> GpuTile:
         return self.tile(f"tl.arange(0, {count})", (count,), INT32).to(self.index_dtype)
 
-    def program(self) -> Tile:
+    def program(self) -> GpuTile:
         return self.tile("tl.program_id(0)", (), INT32).to(self.index_dtype)
 
     def divmod(self, n: Index, divisor: int, is_fixed: bool = False) -> tuple[Index, Index]:
@@ -111,24 +111,24 @@ class Kernel(SourceWriter):
 
         return f"{self.once(x, base)} + {self.index(offset).broadcast(common_shape(offset, *peers))}"
 
-    def load(self, x: Tensor, offset: Index, mask: Mask | None = None, keeps_halves: bool = False) -> Tile:
+    def load(self, x: Tensor, offset: Index, mask: Mask | None = None, keeps_halves: bool = False) -> GpuTile:
         """Load elements of x, and zero where the mask does not hold. A one-element constant becomes an argument."""
         if x.is_constant and x.nbytes == x.dtype.itemsize:
             value = self.once((x, "value"), lambda: self.scalar(x.within().view(x.dtype).flat[0], x.dtype))
             return value.where(mask, 0)
         guard = "" if mask is None else f", mask={mask}, other=0"
         name = self.fresh(f"tl.load({self._pointers(x, offset, mask)}{guard})")
-        stored = Tile(self, name, common_shape(offset, mask), register_dtype(BOOL) if x.dtype == BOOL else x.dtype)
+        stored = GpuTile(self, name, common_shape(offset, mask), register_dtype(BOOL) if x.dtype == BOOL else x.dtype)
         return stored if keeps_halves else stored.to(register_dtype(x.dtype))
 
-    def store(self, y: Tensor, offset: Index, value: Tile, mask: Mask | None = None) -> None:
+    def store(self, y: Tensor, offset: Index, value: GpuTile, mask: Mask | None = None) -> None:
         pointers, stored = self._pointers(y, offset, value, mask), value.stored_as(y.dtype)
         self.write(f"tl.store({pointers}, {stored}{'' if mask is None else f', mask={mask}'})")
 
     # Control
 
     @contextmanager
-    def loop(self, start: Index, stop: Index | None = None) -> Iterator[Tile]:
+    def loop(self, start: Index, stop: Index | None = None) -> Iterator[GpuTile]:
         start, stop = (0, start) if stop is None else (start, stop)
         counter = f"i{len(self._lines)}"
         with self._block(f"for {counter} in range({start}, {stop}):"):
@@ -148,7 +148,7 @@ class Kernel(SourceWriter):
         with self._block(f"if {condition}:"):
             yield
 
-    def repeat(self, count: int, step: Callable[..., Sequence[Tile]], *state: Tile) -> list[Tile]:
+    def repeat(self, count: int, step: Callable[..., Sequence[GpuTile]], *state: GpuTile) -> list[GpuTile]:
         variables = Variables(state, common_shape(*state))
         with self.loop(count):
             variables.values = step(*variables.values)
@@ -158,14 +158,14 @@ class Kernel(SourceWriter):
 class Variables:
     """Tiles of one shape that change across iterations and branches."""
 
-    def __init__(self, initial: Sequence[Tile], shape: Shape) -> None:
-        self._slots = [Tile(x.k, x.k.fresh(str(x.broadcast(shape))), shape, x.dtype) for x in initial]
+    def __init__(self, initial: Sequence[GpuTile], shape: Shape) -> None:
+        self._slots = [GpuTile(x.k, x.k.fresh(str(x.broadcast(shape))), shape, x.dtype) for x in initial]
 
     @property
-    def values(self) -> Sequence[Tile]:
-        return [Tile(x.k, x.k.fresh(x.name), x.shape, x.dtype) for x in self._slots]
+    def values(self) -> Sequence[GpuTile]:
+        return [GpuTile(x.k, x.k.fresh(x.name), x.shape, x.dtype) for x in self._slots]
 
     @values.setter
-    def values(self, values: Sequence[Tile]) -> None:
+    def values(self, values: Sequence[GpuTile]) -> None:
         for slot, value in zip(self._slots, values, strict=True):
             slot.k.write(f"{slot} = {slot.full(value).broadcast(slot.shape)}")

@@ -6,9 +6,9 @@ A matrix product gives its result with the channels last, and most other kernels
 from collections.abc import Mapping, Sequence
 
 from voxelith.backends.common.chains import formula_of
-from voxelith.backends.common.folds import as_reduction, window_fold
 from voxelith.backends.common.lowering import Generators, Lowering
 from voxelith.backends.common.placement import destinations, layout_model
+from voxelith.backends.common.reducers import as_reduction, window_reducer
 from voxelith.backends.cuda.conv import lowering as conv
 from voxelith.backends.cuda.conv.layer import Epilogue
 from voxelith.backends.cuda.elementwise import add_chain, add_copy, add_random_mask
@@ -96,5 +96,5 @@ def _pads(y: Value, x: Tensor, axis: int) -> bool:
     if y is not y.node.outputs[0]:
         return False
     if isinstance(op, Resample | MaxResample):
-        return not op.maps[axis] and not as_reduction(window_fold(op, x, locates=False), op.maps)
+        return not op.maps[axis] and not as_reduction(window_reducer(op, x, locates=False), op.maps)
     return isinstance(op, Chain | Normalize)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from voxelith.backends.cuda.kernel import Kernel
+from voxelith.backends.cuda.kernel import KernelBuilder
 from voxelith.errors import ShapeError
 from voxelith.plan import data
 from voxelith.plan.building import PlanDraft, SharedConstants
@@ -31,7 +31,7 @@ class PlanBuilder(PlanDraft):
         self.shared_bytes = shared_bytes
         self.converted: dict[Hashable, Tensor] = {}  # copies in another layout, by their original
 
-    def add(self, k: Kernel, programs: int, warps: int = 4, stages: int = 1, multiply_adds: float = 0) -> None:
+    def add(self, k: KernelBuilder, programs: int, warps: int = 4, stages: int = 1, multiply_adds: float = 0) -> None:
         if programs > _MOST_PROGRAMS:
             raise ShapeError(f"A GPU cannot launch the {programs:,} thread blocks that {k.name} needs for this size.")
         if programs:

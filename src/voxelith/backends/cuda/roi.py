@@ -14,12 +14,12 @@ from operator import add, mul
 from typing import NamedTuple
 
 from voxelith.arguments import LARGEST
-from voxelith.backends.common.folds import SUM, Fold, choose
 from voxelith.backends.common.functions import floor
+from voxelith.backends.common.reducers import SUM, Reducer, choose
 from voxelith.backends.cuda.boxes import Boxes
-from voxelith.backends.cuda.kernel import Kernel, Variables
+from voxelith.backends.cuda.kernel import KernelBuilder, Variables
 from voxelith.backends.cuda.plan_builder import PlanBuilder
-from voxelith.backends.cuda.tiles import Index, Mask, Tile, every
+from voxelith.backends.cuda.tiles import GpuTile, Index, Mask, every
 from voxelith.ops.roi import Roi, RoiAlign, RoiSpread, most_samples
 from voxelith.plan.tensor import Tensor, positions
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT64, Array, arithmetic
@@ -30,8 +30,8 @@ _OUTPUTS, _CELLS = 128, 512  # the outputs of one program, and its cells in the 
 class _Sample(NamedTuple):
     """A sample along one axis: the cell below it, and the weights of that and the next. Outside x, both are 0."""
 
-    below: Tile
-    weights: tuple[Tile, Tile]
+    below: GpuTile
+    weights: tuple[GpuTile, GpuTile]
 
 
 class _Region:
@@ -40,7 +40,7 @@ class _Region:
     A region that `ops.roi` would refuse `is_bad`. Neither it nor one whose batch does not exist is `used`.
     """
 
-    def __init__(self, k: Kernel, op: Roi, boxes: Tensor, row: Index, shape: Sequence[int]) -> None:
+    def __init__(self, k: KernelBuilder, op: Roi, boxes: Tensor, row: Index, shape: Sequence[int]) -> None:
         self.k, self.op, rank = k, op, len(shape) - 2
         self.sizes, self.bins = [k.scalar(n, FLOAT64) for n in shape[2:]], [k.scalar(n, FLOAT64) for n in op.bins(rank)]
         dtype = FLOAT32 if boxes.dtype == FLOAT32 else FLOAT64
@@ -65,10 +65,10 @@ class _Region:
         self.used, self.is_bad = is_good & exists, ~is_good if op.skips_bad_batch else ~(is_good & exists)
         self.batch = self.whole(batch.where(self.used, 0))
 
-    def whole(self, number: Tile) -> Tile:
+    def whole(self, number: GpuTile) -> GpuTile:
         return number.to(self.k.index_dtype)
 
-    def edges(self, axis: int, bin_: Index) -> tuple[Tile, Tile]:
+    def edges(self, axis: int, bin_: Index) -> tuple[GpuTile, GpuTile]:
         """Return the start and stop of the cells that a bin may read along an axis."""
         number, size = self.k.index(bin_).astype(FLOAT64), self.sizes[axis]
         if isinstance(self.op, RoiAlign):
@@ -79,19 +79,19 @@ class _Region:
             stop = self.origins[axis] - floor(-self._cut(axis, number + 1))
         return self.whole(start.at_least(0).at_most(size)), self.whole(stop.at_least(0).at_most(size))
 
-    def _cut(self, axis: int, number: Tile) -> Tile:
+    def _cut(self, axis: int, number: GpuTile) -> GpuTile:
         length, bins = self.lengths[axis], self.bins[axis]
         narrow = number.astype(FLOAT32) * (length.astype(FLOAT32) / bins.astype(FLOAT32))
         return narrow.astype(FLOAT64).where(length < 2**24, number * length / bins)
 
-    def most_terms(self, axis: int) -> Tile:
+    def most_terms(self, axis: int) -> GpuTile:
         if isinstance(self.op, RoiAlign):
             return self.whole(self.samples[axis])
         # Rounding in float32 can widen a bin of a long box.
         widest = self.lengths[axis] / self.bins[axis] + 3 + self.lengths[axis].at_most(2**24) * 2**-22
         return self.whole(widest.at_most(self.sizes[axis]))
 
-    def sample(self, axis: int, bin_: Index, number: Tile) -> _Sample:
+    def sample(self, axis: int, bin_: Index, number: GpuTile) -> _Sample:
         place = self.k.index(bin_).astype(FLOAT64) + (number.astype(FLOAT64) + 0.5) / self.samples[axis]
         position = self.origins[axis] + self.starts[axis] + place * self.steps[axis]
         inside = (position >= -1) & (position <= self.sizes[axis])
@@ -114,14 +114,14 @@ def _row_major(indices: Sequence[Index], later_sizes: Sequence[Index]) -> Index:
 
 def _kernel(
     builder: PlanBuilder, name: str, op: Roi, boxes: Tensor, shape: tuple[int, ...], *tensors: Tensor
-) -> Kernel:
+) -> KernelBuilder:
     def check(array: Array) -> None:
         scaled = op.boxes(array, shape[0])
         if isinstance(op, RoiAlign):
             op.grid(scaled, shape[2:])
 
     builder.checks.append((boxes, check))
-    return Kernel(name, [boxes, *tensors], [8 * most_samples(shape[2:])] if isinstance(op, RoiAlign) else [])
+    return KernelBuilder(name, [boxes, *tensors], [8 * most_samples(shape[2:])] if isinstance(op, RoiAlign) else [])
 
 
 def add_roi(builder: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, winners: Tensor | None) -> None:
@@ -132,15 +132,15 @@ def add_roi(builder: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, 
     parts, dtype = Boxes.over(y, _OUTPUTS, most={0: 1}), arithmetic(y.dtype)
     at = parts.own(k)
     region, bins = _Region(k, op, boxes, at.indices[0], x.shape), [at.indices[a] for a in range(2, len(y.shape))]
-    fold = Fold("max", dtype, INT64) if op.takes_largest else SUM
-    totals, source = Variables(fold.start(k), parts.tile), [region.batch, region.channel(at.indices[1], bins)]
+    reducer = Reducer("max", dtype, INT64) if op.takes_largest else SUM
+    totals, source = Variables(reducer.start(k), parts.tile), [region.batch, region.channel(at.indices[1], bins)]
 
-    def read(cell: Sequence[Index], mask: Mask | None) -> Tile:
+    def read(cell: Sequence[Index], mask: Mask | None) -> GpuTile:
         return k.load(x, k.offset(x, enumerate([*source, *cell])), every(mask, at.inside())).astype(dtype)
 
-    def take(value: Tile, number: Index, mask: Mask | None = None) -> None:
-        old, new = totals.values, [value.astype(fold.dtype), k.index(number).to(INT64)][: 1 + op.takes_largest]
-        totals.values = choose(mask, fold.combine(old, new), old)
+    def take(value: GpuTile, number: Index, mask: Mask | None = None) -> None:
+        old, new = totals.values, [value.astype(reducer.dtype), k.index(number).to(INT64)][: 1 + op.takes_largest]
+        totals.values = choose(mask, reducer.combine(old, new), old)
 
     with k.when(region.used), ExitStack() as loops:
         if isinstance(op, RoiAlign):
@@ -159,7 +159,7 @@ def add_roi(builder: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, 
             exists = every(*(index < stop for index, (_, stop) in zip(cell, edges, strict=True)))
             take(read(cell, exists), k.offset(positions(x.shape, range(2, len(x.shape))), enumerate(cell, 2)), exists)
 
-    value, *found = fold.finish(totals.values)
+    value, *found = reducer.finish(totals.values)
     if found:
         value = value.where(found[0] >= 0, 0)
     else:
@@ -170,7 +170,7 @@ def add_roi(builder: PlanBuilder, op: Roi, x: Tensor, boxes: Tensor, y: Tensor, 
     builder.add(k, parts.count(), parts.warps())
 
 
-def _corners(samples: Sequence[_Sample]) -> Iterator[tuple[list[Tile], Tile]]:
+def _corners(samples: Sequence[_Sample]) -> Iterator[tuple[list[GpuTile], GpuTile]]:
     for corner in product((0, 1), repeat=len(samples)):
         sides = list(zip(samples, corner, strict=True))
         yield [s.below + side for s, side in sides], reduce(mul, (s.weights[side] for s, side in sides))
@@ -215,11 +215,11 @@ def add_roi_spread(
     builder.add(k, parts.count(), parts.warps())
 
 
-def _weight(sample: _Sample, cell: Tile) -> Tile:
+def _weight(sample: _Sample, cell: GpuTile) -> GpuTile:
     return sample.weights[0].where(cell.equals(sample.below), sample.weights[1].where(cell.equals(sample.below + 1), 0))
 
 
-def _mean_share(region: _Region, axis: int, bin_: Tile, cell: Tile) -> Tile:
+def _mean_share(region: _Region, axis: int, bin_: GpuTile, cell: GpuTile) -> GpuTile:
     """Return a cell's mean weight over a bin's samples along one axis. The mean over the grid is their product."""
     total = Variables([region.k.vector(0, FLOAT64)], cell.shape)
     with region.k.loop(region.most_terms(axis)) as number:
@@ -228,8 +228,8 @@ def _mean_share(region: _Region, axis: int, bin_: Tile, cell: Tile) -> Tile:
 
 
 def _winner_shares(
-    region: _Region, winner: Tile, bins: Sequence[Tile], cell: Sequence[Tile], by_corner: bool
-) -> list[Tile]:
+    region: _Region, winner: GpuTile, bins: Sequence[GpuTile], cell: Sequence[GpuTile], by_corner: bool
+) -> list[GpuTile]:
     shares, rest = [], winner.at_least(0) >> len(bins) * by_corner
     for axis in reversed(range(len(bins))):
         count = region.most_terms(axis).at_least(1)

@@ -1,4 +1,4 @@
-"""Kernels that pass once or a few times over tensors of one shape: maps, and folds along some axes.
+"""Kernels that pass once or a few times over tensors of one shape: maps, and reductions along some axes.
 
 A program takes a box of lines, and walks along the reduced axes. No two add to one place, so the order of every sum
 is fixed by the shapes alone.
@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Self
 
-from voxelith.backends.common.folds import Fold, choose
+from voxelith.backends.common.reducers import Reducer, choose
 from voxelith.backends.cuda.boxes import Boxes, Place
-from voxelith.backends.cuda.kernel import Kernel, Variables
+from voxelith.backends.cuda.kernel import KernelBuilder, Variables
 from voxelith.backends.cuda.plan_builder import PlanBuilder
-from voxelith.backends.cuda.tiles import Index, Tile
+from voxelith.backends.cuda.tiles import GpuTile, Index
 from voxelith.plan.tensor import Tensor, merge_axes
 from voxelith.shapes.dtypes import INT32, DType
 from voxelith.shapes.rounding import ceil_div
@@ -43,11 +43,11 @@ class Sweep:
         shape = next(iter(tensors.values())).shape
         (first, *others), flags = merge_axes([x.broadcast(shape) for x in tensors.values()], reduced)
         self.tensors = dict(zip(tensors, (first, *others), strict=True))
-        self._builder, self.k = builder, Kernel(name, self.tensors.values())
+        self._builder, self.k = builder, KernelBuilder(name, self.tensors.values())
         self._reduced = [axis for axis, flag in enumerate(flags) if flag]
         kept = [axis for axis, flag in enumerate(flags) if not flag]
 
-        # Folds over a small tensor wait for each iteration's loads, so narrow boxes that take few iterations are
+        # Reductions over a small tensor wait for each iteration's loads, so narrow boxes that take few iterations are
         # quicker.
         is_small = self._reduced and first.nbytes < _SMALL_BYTES and math.prod(first.shape[a] for a in kept) <= 1024
         most = dict.fromkeys(kept, _SECTOR_BYTES // first.dtype.itemsize) if is_small else {}
@@ -72,11 +72,11 @@ class Sweep:
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]
 
-    def loads(self, at: Place, *names: str) -> dict[str, Tile]:
+    def loads(self, at: Place, *names: str) -> dict[str, GpuTile]:
         """Load those of the named tensors that the sweep has."""
         return {name: at.load(self[name]) for name in names if name in self.tensors}
 
-    def stores(self, values: Mapping[str, Tile]) -> None:
+    def stores(self, values: Mapping[str, GpuTile]) -> None:
         """Store one value for each line into those of the named tensors that the sweep has."""
         for name in (name for name in values if name in self.tensors):
             self.line.store(self[name], values[name])
@@ -94,14 +94,16 @@ class Sweep:
             with k.loop(first, (first + count).at_most(k.number(self._steps))) as step:
                 yield at(step)
 
-    def fold(self, fold: Fold, terms: Callable[[Place], Sequence[Tile]], count: int = 1) -> Sequence[Tile]:
-        """Fold the terms of each line, and return the state. A sum can take `count` values at once."""
-        totals = Variables([*fold.start(self.k)] * count, self._boxes.tile)
+    def reduce(
+        self, reducer: Reducer, terms: Callable[[Place], Sequence[GpuTile]], count: int = 1
+    ) -> Sequence[GpuTile]:
+        """Reduce the terms of each line, and return the state. A sum can take `count` values at once."""
+        totals = Variables([*reducer.start(self.k)] * count, self._boxes.tile)
         for at in self.elements():
             old = totals.values
-            totals.values = choose(at.inside(None, self._reduced), fold.combine(old, terms(at)), old)
+            totals.values = choose(at.inside(None, self._reduced), reducer.combine(old, terms(at)), old)
         axes = [index for index, axis in enumerate(self._boxes.sides) if axis in self._reduced]
-        return _across_lanes(self.k, fold, totals.values, axes) if axes else totals.values
+        return _across_lanes(self.k, reducer, totals.values, axes) if axes else totals.values
 
     def per_line(self, name: str) -> Tensor:
         """Return a view of a tensor with an element for each line, and a first axis for a second sweep's shares."""
@@ -110,7 +112,7 @@ class Sweep:
     def line_tensor(self, dtype: DType, shares: int = 1) -> Tensor:
         return Tensor.dense([shares, *self.per_line(next(iter(self.tensors))).shape[1:]], dtype)
 
-    def store_share(self, value: Tile) -> Tensor:
+    def store_share(self, value: GpuTile) -> Tensor:
         """Store this program's value for its share of each line, and return the new tensor of all the shares."""
         y = self.line_tensor(value.dtype, self.shares)
         offset = self.k.offset(y, [(0, self._share), *((axis + 1, at) for axis, at in self.line.indices.items())])
@@ -118,13 +120,13 @@ class Sweep:
         return y
 
 
-def _across_lanes(k: Kernel, fold: Fold, state: Sequence[Tile], axes: list[int]) -> Sequence[Tile]:
-    if fold.kind not in ("max", "min"):
-        return [total.reduced(fold.kind, axes) for total in state]
+def _across_lanes(k: KernelBuilder, reducer: Reducer, state: Sequence[GpuTile], axes: list[int]) -> Sequence[GpuTile]:
+    if reducer.kind not in ("max", "min"):
+        return [total.reduced(reducer.kind, axes) for total in state]
     value, *position = state
-    best = value.reduced(fold.kind, axes)
+    best = value.reduced(reducer.kind, axes)
     if value.is_float:
         has_nan = k.vector(1, INT32).where(value.is_nan(), 0).reduced("max", axes) > 0
         best = best.where(~has_nan, math.nan)
     wins = value.equals(best) | value.is_nan()
-    return [best, *(found.where(wins, fold.start(k)[1]).reduced("min", axes) for found in position)]
+    return [best, *(found.where(wins, reducer.start(k)[1]).reduced("min", axes) for found in position)]

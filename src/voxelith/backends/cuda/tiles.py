@@ -24,7 +24,7 @@ def type_name(dtype: DType) -> str:
 
 
 def common_shape(*values: Any) -> Shape:
-    shapes = [value.shape for value in values if isinstance(value, Tile | Mask) and value.shape]
+    shapes = [value.shape for value in values if isinstance(value, GpuTile | Mask) and value.shape]
     return tuple(map(max, zip(*shapes, strict=True)))
 
 
@@ -57,7 +57,7 @@ def every(*masks: Mask | None) -> Mask | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Tile(Expression):
+class GpuTile(Expression):
     k: SourceWriter
     name: str
     shape: Shape
@@ -66,15 +66,15 @@ class Tile(Expression):
     def __str__(self) -> str:
         return self.name
 
-    def like(self, expression: str, *others: Any) -> Tile:
+    def like(self, expression: str, *others: Any) -> GpuTile:
         return self.k.tile(expression, common_shape(self, *others), self.dtype)
 
-    def full(self, value: Any) -> Tile:
-        tile = value if isinstance(value, Tile) else self.k.vector(value, self.dtype)
+    def full(self, value: Any) -> GpuTile:
+        tile = value if isinstance(value, GpuTile) else self.k.vector(value, self.dtype)
         assert tile.dtype == self.dtype, f"{tile.dtype} meets {self.dtype}"
         return tile
 
-    def binary(self, operator: str, other: Any) -> Tile:
+    def binary(self, operator: str, other: Any) -> GpuTile:
         if not self.is_float and isinstance(other, int) and other == _NEUTRAL.get(operator):
             return self
         other = self.full(other)
@@ -84,13 +84,13 @@ class Tile(Expression):
             return (self.unsigned() // other.unsigned()).bits()
         return self.like(f"{self} {operator} {other}", other)
 
-    def __mod__(self, divisor: int) -> Tile:
+    def __mod__(self, divisor: int) -> GpuTile:
         return self.binary("%", divisor)
 
-    def __radd__(self, other: int) -> Tile:
+    def __radd__(self, other: int) -> GpuTile:
         return self + other
 
-    def __rmul__(self, other: int) -> Tile:
+    def __rmul__(self, other: int) -> GpuTile:
         return self * other
 
     def compare(self, operator: str, other: Any) -> Mask:
@@ -102,68 +102,68 @@ class Tile(Expression):
         """Return the mask of 0 <= self < size, in one comparison."""
         return self.unsigned().compare("<", self.full(size).unsigned())
 
-    def where(self, condition: Mask | None, otherwise: Any) -> Tile:
+    def where(self, condition: Mask | None, otherwise: Any) -> GpuTile:
         if condition is None:
             return self
         return self.like(f"tl.where({condition}, {self}, {self.full(otherwise)})", condition, otherwise)
 
-    def fma(self, factor: Any, addend: Any) -> Tile:
+    def fma(self, factor: Any, addend: Any) -> GpuTile:
         if not self.is_float:
             return self * factor + addend
         return self.like(f"tl.fma({self}, {self.full(factor)}, {self.full(addend)})", factor, addend)
 
-    def __neg__(self) -> Tile:
+    def __neg__(self) -> GpuTile:
         return self * -1 if self.is_float else 0 - self  # For floats, 0 - 0 would have the wrong sign.
 
-    def abs(self) -> Tile:
+    def abs(self) -> GpuTile:
         return self.like(f"tl.abs({self})")
 
-    def sqrt(self) -> Tile:
+    def sqrt(self) -> GpuTile:
         return self.like(f"tl.sqrt{'_rn' * (self.dtype == FLOAT32)}({self})")
 
-    def with_sign_of(self, other: Tile) -> Tile:
+    def with_sign_of(self, other: GpuTile) -> GpuTile:
         return (self.abs().bits() | other.bits() & -1 << 8 * self.dtype.itemsize - 1).bits(self.dtype)
 
-    def astype(self, dtype: DType) -> Tile:
+    def astype(self, dtype: DType) -> GpuTile:
         if dtype == BOOL:
             return self.k.vector(0, BYTE).where(self.equals(0), 1)
         if is_half(dtype):
             return self.stored_as(dtype).to(FLOAT32)
-        return saturated(self, dtype, Tile.to) if self.is_float and dtype.kind in "iu" else self.to(dtype)
+        return saturated(self, dtype, GpuTile.to) if self.is_float and dtype.kind in "iu" else self.to(dtype)
 
-    def stored_as(self, dtype: DType) -> Tile:
+    def stored_as(self, dtype: DType) -> GpuTile:
         """Convert as `astype` does, but leave 16-bit floats in their own dtype."""
         if not is_half(dtype):
             return self.astype(dtype)
         return self if self.dtype == dtype else narrowed_for_half(self).to(dtype)
 
-    def to(self, dtype: DType) -> Tile:
+    def to(self, dtype: DType) -> GpuTile:
         """Convert by the hardware's own instruction, with none of the corrections of `astype`."""
         return self if self.dtype == dtype else self.k.tile(f"{self}.to({type_name(dtype)})", self.shape, dtype)
 
-    def bits(self, dtype: DType | None = None) -> Tile:
+    def bits(self, dtype: DType | None = None) -> GpuTile:
         dtype = np.dtype(f"i{self.dtype.itemsize}") if dtype is None else dtype
         if self.dtype == dtype:
             return self
         return self.k.tile(f"{self}.to({type_name(dtype)}, bitcast=True)", self.shape, dtype)
 
-    def unsigned(self) -> Tile:
+    def unsigned(self) -> GpuTile:
         return self.bits(np.dtype(f"u{self.dtype.itemsize}"))
 
-    def broadcast(self, shape: Shape) -> Tile:
+    def broadcast(self, shape: Shape) -> GpuTile:
         if self.shape == shape:
             return self
         return self.k.tile(f"tl.broadcast_to({self}, {list(shape)})", shape, self.dtype)
 
-    def transposed(self) -> Tile:
+    def transposed(self) -> GpuTile:
         return self.k.tile(f"tl.trans({self})", self.shape[::-1], self.dtype)
 
-    def dot(self, right: Tile, total: Tile, is_tf32: bool) -> Tile:
+    def dot(self, right: GpuTile, total: GpuTile, is_tf32: bool) -> GpuTile:
         """Return total + self @ right."""
         precision = "tf32" if is_tf32 else "ieee"
         return total.like(f"tl.dot({self}, {right}, {total}, input_precision={precision!r})")
 
-    def reduced(self, kind: str, axes: list[int]) -> Tile:
+    def reduced(self, kind: str, axes: list[int]) -> GpuTile:
         """Reduce along some axes, which stay with size 1. "max" and "min" ignore NaN."""
         result = self
         for axis in (axis for axis in axes if self.shape and self.shape[axis] > 1):
@@ -173,11 +173,11 @@ class Tile(Expression):
         return result
 
 
-Index: TypeAlias = Tile | int
+Index: TypeAlias = GpuTile | int
 _NEUTRAL = {"+": 0, "-": 0, "*": 1, "//": 1}
 
 
-def along(line: Tile, axis: int, rank: int = 2) -> Tile:
+def along(line: GpuTile, axis: int, rank: int = 2) -> GpuTile:
     """Return a tile of one axis as that axis of a tile of this rank."""
     if rank == 1:
         return line
@@ -211,13 +211,13 @@ class SourceWriter:
         """Return a name for an expression whose value cannot change, and reuse one that is in scope."""
         return self.once(expression, lambda: self.fresh(expression))
 
-    def tile(self, expression: str, shape: Shape, dtype: DType) -> Tile:
-        return Tile(self, self.assign(expression), shape, dtype)
+    def tile(self, expression: str, shape: Shape, dtype: DType) -> GpuTile:
+        return GpuTile(self, self.assign(expression), shape, dtype)
 
     def mask(self, expression: str, *operands: Any) -> Mask:
         return Mask(self, self.assign(expression), common_shape(*operands))
 
-    def vector(self, value: Number, dtype: DType, shape: Shape = ()) -> Tile:
+    def vector(self, value: Number, dtype: DType, shape: Shape = ()) -> GpuTile:
         """Return a tile of a number that is written into the source."""
         dtype = register_dtype(dtype)
         if dtype.kind == "f" and (not math.isfinite(value) or repr(value) == "-0.0"):  # These have no literal.

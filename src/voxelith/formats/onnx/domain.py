@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from voxelith import ir
 from voxelith.errors import ModelError
-from voxelith.formats.onnx.node import Node
+from voxelith.formats.onnx.node import OnnxNode
 from voxelith.functional import convolution, moving, norms, pooling, reductions
 from voxelith.ops import blocks, columns, conv, dropout, norm, pad, pool, reduce, resize, roi
 from voxelith.ops.window import Window
@@ -46,7 +46,7 @@ class FunctionCall(NamedTuple):
     options: dict[str, Any]  # the other arguments
 
 
-def read(node: Node) -> Any:
+def read(node: OnnxNode) -> Any:
     """Convert a node of this domain, by calling the public function that it names."""
     function, roles = FUNCTIONS[node.op_type], node["operands"].split()
     arguments = json.loads(node["options"]) | dict(zip(roles, node.inputs, strict=True))

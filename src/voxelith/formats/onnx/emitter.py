@@ -1,6 +1,6 @@
 """The interface between the ONNX writer and the writers of single ops, which register themselves with `writes`.
 
-A writer calls the `Emitter` to append ONNX nodes, and returns the tensors that hold the op's results.
+A writer calls the `NodeEmitter` to append ONNX nodes, and returns the tensors that hold the op's results.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class OnnxTensor:
         return len(self.shape)
 
 
-class Emitter:
+class NodeEmitter:
     """Collects the ONNX nodes of a graph. Calling it appends a node with one output, and returns that output."""
 
     def __init__(self, graph: ir.Graph, types: Mapping[ir.Value, TensorType]) -> None:
@@ -148,7 +148,7 @@ class Emitter:
 class _EmittedSize:
     """A size in the ONNX graph. Python's arithmetic on it emits the nodes that do that arithmetic."""
 
-    emit: Emitter
+    emit: NodeEmitter
     tensor: OnnxTensor
 
     def _with(self, op_type: str, other: _EmittedSize | int) -> _EmittedSize:

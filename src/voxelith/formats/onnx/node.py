@@ -1,6 +1,6 @@
 """The interface between the ONNX reader and its converters, which register themselves with `reads`.
 
-A converter takes a `Node`, whose inputs are graph values already, and returns the values of its outputs.
+A converter takes a `OnnxNode`, whose inputs are graph values already, and returns the values of its outputs.
 """
 
 import math
@@ -20,7 +20,7 @@ from voxelith.functional.widening import in_float32
 from voxelith.shapes import Shape
 from voxelith.shapes.dtypes import Array
 
-Converter: TypeAlias = Callable[["Node"], Value | Sequence[Value]]
+Converter: TypeAlias = Callable[["OnnxNode"], Value | Sequence[Value]]
 
 CONVERTERS: dict[str, Converter] = {}
 OLDEST_OPSET = 7  # Before it, operators broadcast by other rules.
@@ -37,10 +37,10 @@ def reads(*op_types: str) -> Callable[[Converter], Converter]:
     return register
 
 
-def rounding_once(converter: Callable[["Node"], Any]) -> Converter:
+def rounding_once(converter: Callable[["OnnxNode"], Any]) -> Converter:
     """Make a converter that builds several ops compute halves in float32. The result has its inputs' common dtype."""
 
-    def convert(node: Node) -> Any:
+    def convert(node: OnnxNode) -> Any:
         def on_inputs(*inputs: Value | None) -> Any:
             node.inputs = list(inputs)
             return converter(node)
@@ -73,7 +73,7 @@ class Source:
             raise ModelError(f"the model would compute {self.computed:,} constants, and the limit is {MOST_FOLDED:,}.")
 
 
-class Node:
+class OnnxNode:
     """An ONNX node's inputs and attributes, checked against the operator's schema.
 
     Attributes have the schema's defaults. The node tracks which were read, so that none is ignored silently.

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from voxelith.errors import ModelError
-from voxelith.formats.onnx.node import Node, reads
+from voxelith.formats.onnx.node import OnnxNode, reads
 from voxelith.formats.onnx.read_elementwise import widen_integers
 from voxelith.formats.values import as_sizes, rank, shape_of, with_dtype
 from voxelith.functional import convolution, moving, reductions
@@ -60,7 +60,7 @@ class _Labelled(NamedTuple):
 
 
 @reads("Einsum")
-def _einsum(node: Node) -> Value:
+def _einsum(node: OnnxNode) -> Value:
     left, arrow, right = node["equation"].replace(" ", "").partition("->")
     if len(texts := left.split(",")) != len(node.inputs):
         raise ModelError(f"its equation has {len(texts)} terms, for {len(node.inputs)} inputs.")

@@ -9,7 +9,7 @@ import onnx
 
 from voxelith.arguments import axis_numbers
 from voxelith.errors import ModelError
-from voxelith.formats.onnx.node import Node, reads, rounding_once
+from voxelith.formats.onnx.node import OnnxNode, reads, rounding_once
 from voxelith.formats.onnx.read_norms import fold_into_group_norm
 from voxelith.formats.values import inputs_of, op_of, rank, shape_of, with_dtype
 from voxelith.functional import elementwise as each
@@ -68,7 +68,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "ReduceSumSquare": lambda x, *how: in_float32(lambda wide: reductions.sum(wide * wide, *how), [x]),
 }
 # Each of these operators is built from several ops.
-_FORMULAS: dict[str, Callable[[Node], Any]] = {
+_FORMULAS: dict[str, Callable[[OnnxNode], Any]] = {
     "Celu": lambda node: each.elu(node.x / node["alpha"]) * node["alpha"],
     "HardSigmoid": lambda node: each.clip(node.x * node.number("alpha") + node.number("beta"), 0, 1),
     "HardSwish": lambda node: node.x * each.clip(node.x / 6 + 0.5, 0, 1),
@@ -114,7 +114,7 @@ def _power_base(x: Value, exponent: Value) -> Any:
 
 
 @reads(*_PAIRWISE)
-def _pairwise(node: Node) -> Any:
+def _pairwise(node: OnnxNode) -> Any:
     def combine(*operands: Value) -> Value:
         return reduce(partial(_apply, _PAIRWISE[node.op_type]), operands)
 
@@ -122,13 +122,13 @@ def _pairwise(node: Node) -> Any:
 
 
 @reads("Add")
-def _add(node: Node) -> Value:
+def _add(node: OnnxNode) -> Value:
     norm = fold_into_group_norm(node, "shifts")
     return _apply(arithmetic.Add(), *node.inputs) if norm is None else norm
 
 
 @reads("Mul")
-def _multiply(node: Node) -> Any:
+def _multiply(node: OnnxNode) -> Any:
     for x, gate in (node.inputs, node.inputs[::-1]):
         if op_of(gate) == activation.Sigmoid() and inputs_of(gate)[0]._value is x._value:
             return each.silu(x)
@@ -137,12 +137,12 @@ def _multiply(node: Node) -> Any:
 
 
 @reads("Div")
-def _divide(node: Node) -> Value:
+def _divide(node: OnnxNode) -> Value:
     return _apply(arithmetic.Quotient() if is_integer(node.x) else arithmetic.Divide(), *node.inputs)
 
 
 @reads("Mod")
-def _remainder(node: Node) -> Value:
+def _remainder(node: OnnxNode) -> Value:
     if not is_integer(node.x):
         raise ModelError("Voxelith has it for integers only.")
     a, b = node.inputs
@@ -150,7 +150,7 @@ def _remainder(node: Node) -> Value:
 
 
 @reads("Cast", "CastLike")
-def _cast(node: Node) -> Any:
+def _cast(node: OnnxNode) -> Any:
     node.ignore("saturate", "round_mode")  # They are for floats of 8 bits.
     if node.op_type == "Cast":
         return with_dtype(node.x, onnx.helper.tensor_dtype_to_np_dtype(node["to"]))
@@ -160,14 +160,14 @@ def _cast(node: Node) -> Any:
 
 
 @reads("Clip")
-def _clip(node: Node) -> Any:
+def _clip(node: OnnxNode) -> Any:
     low, high = node.inputs[1:] or (node["min"], node["max"])
     bounds = [bound for bound in (low, high) if bound is not None]
     return _apply(arithmetic.Clip(low is not None, high is not None), node.x, *bounds) if bounds else node.x
 
 
 @reads("PRelu")
-def _prelu(node: Node) -> Any:
+def _prelu(node: OnnxNode) -> Any:
     x, slope = node.inputs
     if not is_integer(x) and slope._value.type.is_shape_known and len(slope.shape) <= len(x.shape or ()):
         count, flat = math.prod(slope.shape), slope if len(slope.shape) == 1 else moving.reshape(slope, -1)
@@ -194,14 +194,14 @@ def _log_sum_exp(x: Value, axes: list[int] | None, keeps_axes: bool) -> Any:
 
 
 @reads(*_REDUCTIONS)
-def _reduce(node: Node) -> Any:
+def _reduce(node: OnnxNode) -> Any:
     axes = node.axes(1) or (() if node["noop_with_empty_axes"] else None)
     node.ignore("noop_with_empty_axes")
     return with_dtype(_REDUCTIONS[node.op_type](node.x, axes, bool(node["keepdims"])), node.x.dtype)
 
 
 @reads("ArgMax", "ArgMin")
-def _arg_extreme(node: Node) -> Any:
+def _arg_extreme(node: OnnxNode) -> Any:
     find, axis = reductions.argmax if node.op_type == "ArgMax" else reductions.argmin, node["axis"]
     if not node["select_last_index"]:
         return find(node.x, axis, bool(node["keepdims"]))

@@ -8,7 +8,7 @@ import numpy as np
 from voxelith.arguments import one_of
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.domain import FOLLOWS_MODE, SKIPS_BAD_BATCH
-from voxelith.formats.onnx.node import Node, as_written, reads, rounding_once
+from voxelith.formats.onnx.node import OnnxNode, as_written, reads, rounding_once
 from voxelith.formats.onnx.read_elementwise import is_integer, widen_integers
 from voxelith.formats.values import as_sizes, fixed, joint_softmax, rank, shape_of, with_dtype
 from voxelith.functional import convolution, elementwise, moving, norms, pooling
@@ -24,7 +24,7 @@ reads("MatMul")(lambda node: with_dtype(convolution.matmul(*map(widen_integers, 
 
 
 @reads("Gemm")
-def _gemm(node: Node) -> Any:
+def _gemm(node: OnnxNode) -> Any:
     filters = (node.inputs[1].shape or (None,))[0 if node["transB"] else -1]
     c = node.inputs[2] if node["beta"] else None
     if node["alpha"] == 1 and (c is None or (node["beta"] == 1 and c.shape == (filters,) != (None,))):
@@ -33,12 +33,12 @@ def _gemm(node: Node) -> Any:
 
 
 @rounding_once
-def _scaled_gemm(node: Node) -> Any:
+def _scaled_gemm(node: OnnxNode) -> Any:
     y, c = convolution.linear(*_gemm_factors(node)) * node["alpha"], node.inputs[2]
     return with_dtype(y + c * node["beta"] if c is not None and node["beta"] else y, node.x.dtype)
 
 
-def _gemm_factors(node: Node) -> tuple[Any, Any]:
+def _gemm_factors(node: OnnxNode) -> tuple[Any, Any]:
     """Return the first two inputs as `linear` takes them."""
     a, b = widen_integers(node.x), widen_integers(node.inputs[1])
     a = moving.transpose(a, -1, -2) if node["transA"] and len(a.shape or ()) != 1 else a
@@ -46,13 +46,13 @@ def _gemm_factors(node: Node) -> tuple[Any, Any]:
 
 
 @reads("Softmax", "LogSoftmax")
-def _softmax(node: Node) -> Any:
+def _softmax(node: OnnxNode) -> Any:
     log = node.op_type == "LogSoftmax"
     return build(Softmax(node["axis"], log), x=node.x) if node.opset >= 13 else joint_softmax(node.x, node["axis"], log)
 
 
 @reads("Dropout")
-def _dropout(node: Node) -> Any:
+def _dropout(node: OnnxNode) -> Any:
     node.ignore("seed")
     ratio = node["ratio"] if node.opset < 12 else node.array(1)
     p = 0.5 if ratio is None else as_written(float(ratio))
@@ -63,18 +63,18 @@ def _dropout(node: Node) -> Any:
     return y if node.wanted == 1 else (y, build(Broadcast(tuple(as_sizes(shape_of(y)))), x=fixed(np.array(True))))
 
 
-def _bad_batch(node: Node) -> str:
+def _bad_batch(node: OnnxNode) -> str:
     return "zeros" if SKIPS_BAD_BATCH in node.hints else "error"
 
 
 @reads("MaxRoiPool")
-def _roi_pool(node: Node) -> Any:
+def _roi_pool(node: OnnxNode) -> Any:
     options: Any = {"spatial_scale": node.number("spatial_scale"), "bad_batch": _bad_batch(node)}
     return pooling.roi_pool(node.x, node.inputs[1], node["pooled_shape"], **options)
 
 
 @reads("RoiAlign")
-def _roi_align(node: Node) -> Any:
+def _roi_align(node: OnnxNode) -> Any:
     x, corners, batch = node.inputs
     shifts = ("half_pixel", "output_half_pixel")
     shift = one_of("RoiAlign", "its coordinates", node.get("coordinate_transformation_mode", shifts[1]), shifts)
@@ -92,7 +92,7 @@ def _roi_align(node: Node) -> Any:
 
 
 @reads("Resize")
-def _resize(node: Node) -> Any:
+def _resize(node: OnnxNode) -> Any:
     if node.opset < 11:
         raise ModelError("Voxelith has it from opset 11 on.")
     x, is_nearest = node.x, one_of("Resize", "mode", node["mode"], ("nearest", "linear")) == "nearest"
@@ -132,7 +132,7 @@ class _ResizeTarget(NamedTuple):
     changes: bool | None  # whether the axis changes its size, or None while that is not known
 
 
-def _resize_targets(node: Node, by_size: bool) -> list[_ResizeTarget]:
+def _resize_targets(node: OnnxNode, by_size: bool) -> list[_ResizeTarget]:
     x, given = node.x, node.sizes(2 + by_size) or []
     axes = [range(rank(x))[axis] for axis in node["axes"] or range(rank(x))]
     if len(given) != len(axes):

@@ -10,7 +10,7 @@ import numpy as np
 
 from voxelith.arguments import LARGEST, one_of, whole_number
 from voxelith.errors import ModelError
-from voxelith.formats.onnx.node import Node, reads
+from voxelith.formats.onnx.node import OnnxNode, reads
 from voxelith.formats.onnx.read_norms import as_group_norm
 from voxelith.formats.onnx.read_windows import as_pairs
 from voxelith.formats.onnx.tensors import as_value, to_array
@@ -45,7 +45,7 @@ reads("Expand")(lambda node: build(Broadcast(_sizes(node, 1, 0), both_ways=True)
 reads("Tile")(lambda node: build(Tile(_sizes(node, 1, 0)), x=node.x))
 
 
-def _sizes(node: Node, index: int, least: int, attribute: str = "") -> tuple[Any, ...]:
+def _sizes(node: OnnxNode, index: int, least: int, attribute: str = "") -> tuple[Any, ...]:
     given = node.sizes(index, attribute)
     if any(isinstance(n, Slot) and n.source.dtype.kind != "i" for n in given):
         raise ModelError("its sizes must be integers.")
@@ -53,7 +53,7 @@ def _sizes(node: Node, index: int, least: int, attribute: str = "") -> tuple[Any
 
 
 @reads("Constant")
-def _constant(node: Node) -> Value:
+def _constant(node: OnnxNode) -> Value:
     kinds = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
     arrays = [np.array(node[name], dtype) for name, dtype in kinds.items() if node[name] is not None]
     arrays += [] if node["value"] is None else [to_array(node["value"])]
@@ -63,13 +63,13 @@ def _constant(node: Node) -> Value:
 
 
 @reads("ConstantOfShape")
-def _filled(node: Node) -> Any:
+def _filled(node: OnnxNode) -> Any:
     value = np.zeros((), np.float32) if node["value"] is None else to_array(node["value"]).reshape(())
     return build(Broadcast(_sizes(node, 0, 0)), x=fixed(value))
 
 
 @reads("Range")
-def _range(node: Node) -> Value:
+def _range(node: OnnxNode) -> Value:
     node.ignore("stash_type")
     start, limit, step = (np.asarray(node.array(index)).item() for index in range(3))
     if not step or not math.isfinite(steps := (limit - start) / step):
@@ -79,20 +79,20 @@ def _range(node: Node) -> Value:
 
 
 @reads("Shape")
-def _shape(node: Node) -> Any:
+def _shape(node: OnnxNode) -> Any:
     start, end = node["start"] or None, node["end"]
     return shape_of(node.x) if start is None and end is None else shape_of(node.x)[start:end]
 
 
 @reads("Squeeze")
-def _squeeze(node: Node) -> Any:
+def _squeeze(node: OnnxNode) -> Any:
     """Convert Squeeze. Like ONNX Runtime, take an empty list for all axes, unless Voxelith saved the model."""
     axes = node.axes(1)
     return moving.squeeze(node.x, axes if node.source.is_own else axes or None)
 
 
 @reads("Reshape")
-def _reshape(node: Node) -> Any:
+def _reshape(node: OnnxNode) -> Any:
     keeps_zeros = node["allowzero"]
     if (norm := as_group_norm(node)) is not None:
         return norm
@@ -103,7 +103,7 @@ def _reshape(node: Node) -> Any:
     return build(Reshape(sizes), x=_with_pinned_sizes(node, sizes))
 
 
-def _with_pinned_sizes(node: Node, sizes: tuple[Any, ...]) -> Any:
+def _with_pinned_sizes(node: OnnxNode, sizes: tuple[Any, ...]) -> Any:
     """Return the input, required to keep its declared size on each axis that overlaps a fixed size of the target.
 
     At another size, a -1 or a second axis could make up the difference, and the voxels would be scrambled.
@@ -127,7 +127,7 @@ def _with_pinned_sizes(node: Node, sizes: tuple[Any, ...]) -> Any:
     return build(Expect((None, *held)), x=x) if any(held) else x
 
 
-def _generalise_sizes(node: Node, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+def _generalise_sizes(node: OnnxNode, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
     """Restate a fixed target shape in terms of the input's sizes, where the declared shapes leave no doubt how.
 
     That is for the batch, and for an axis that takes in one or more whole axes. The parts of a split stay fixed.
@@ -149,7 +149,7 @@ def _generalise_sizes(node: Node, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @reads("Slice")
-def _slice(node: Node) -> Any:
+def _slice(node: OnnxNode) -> Any:
     starts, ends = node.sizes(1, "starts"), node.sizes(2, "ends")
     axes, steps = node.axes(3) or range(len(starts)), node.array(4)
     steps = np.ones(len(starts), int) if steps is None else steps.ravel()
@@ -181,7 +181,7 @@ def _slice(node: Node) -> Any:
 
 
 @reads("Gather")
-def _gather(node: Node) -> Any:
+def _gather(node: OnnxNode) -> Any:
     x, axis, shape = node.x, node["axis"], node.inputs[1].shape
     indices: Any = as_sizes(node.inputs[1]) or np.asarray(node.array(1)).ravel()
     if node.inputs[1].dtype.kind != "i":
@@ -195,7 +195,7 @@ def _gather(node: Node) -> Any:
 
 
 @reads("ScatterND")
-def _scatter(node: Node) -> Value:
+def _scatter(node: OnnxNode) -> Value:
     """Evaluate ScatterND on constants, which is how exporters write a mask, as in a Swin transformer."""
     data, indices, updates = (np.asarray(node.array(index)) for index in range(3))
     combine = _SCATTERS[one_of("ScatterND", "reduction", node.get("reduction", "none"), _SCATTERS)]
@@ -211,7 +211,7 @@ def _scatter(node: Node) -> Value:
 
 
 @reads("Split")
-def _split(node: Node) -> Any:
+def _split(node: OnnxNode) -> Any:
     x, axis, count = node.x, node["axis"], len(node.outputs)
     if node["num_outputs"] not in (None, count):
         raise ModelError(f"it declares {node['num_outputs']} outputs, and has {count}.")
@@ -229,7 +229,7 @@ def _split(node: Node) -> Any:
 
 
 @reads("Pad")
-def _pad(node: Node) -> Any:
+def _pad(node: OnnxNode) -> Any:
     pads, given = as_pairs(list(_sizes(node, 1, -LARGEST, "pads"))), node.array(2)
     value = node.get("value", 0) if given is None or not given.size else given.item()
     mode = one_of("Pad", "mode", node["mode"], ("constant", "edge", "reflect", "wrap"))

@@ -6,7 +6,7 @@ from typing import Any
 
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.domain import FOLLOWS_MODE, UNBIASED
-from voxelith.formats.onnx.node import Node, reads
+from voxelith.formats.onnx.node import OnnxNode, reads
 from voxelith.formats.values import constant_value, inputs_of, op_of, rank, shape_of, with_dtype
 from voxelith.functional import elementwise, moving, norms, reductions
 from voxelith.functional.values import Value, build
@@ -23,7 +23,7 @@ def _unwrapped_op(x: Value | None) -> Any:
     return op.op if isinstance(op := op_of(x), Sized) else op
 
 
-def _affine(node: Node) -> list[Value | None]:
+def _affine(node: OnnxNode) -> list[Value | None]:
     """Return a norm's scale and bias. ONNX demands both, so a constant of all ones or all zeros becomes None."""
 
     def is_all(x: Value, number: int) -> bool:
@@ -34,7 +34,7 @@ def _affine(node: Node) -> list[Value | None]:
 
 
 @reads("BatchNormalization")
-def _batch_norm(node: Node) -> Any:
+def _batch_norm(node: OnnxNode) -> Any:
     if node.opset < 14 and any(node.outputs[1:]):
         raise ModelError("Voxelith has its training mode from opset 14 on.")
     training = bool(node["training_mode"]) or (None if FOLLOWS_MODE in node.hints else False)
@@ -45,18 +45,18 @@ def _batch_norm(node: Node) -> Any:
 
 
 @reads("InstanceNormalization")
-def _instance_norm(node: Node) -> Any:
+def _instance_norm(node: OnnxNode) -> Any:
     return norms.instance_norm(node.x, *_affine(node), eps=node.number("epsilon"))
 
 
 @reads("GroupNormalization")
-def _group_norm(node: Node) -> Any:
+def _group_norm(node: OnnxNode) -> Any:
     node.ignore("stash_type")  # Statistics are always in float64.
     options: Any = {"eps": node.number("epsilon"), "per_group": node.opset < 21}
     return norms.group_norm(node.x, node["num_groups"], *_affine(node), **options)
 
 
-def _trailing_axes(node: Node) -> tuple[int, ...]:
+def _trailing_axes(node: OnnxNode) -> tuple[int, ...]:
     axes = range(node["axis"] - (rank(node.x) if node["axis"] >= 0 else 0), 0)[: 64 + 1]
     if not axes:
         raise ModelError(f"it is given axis {node['axis']}, but its input has {rank(node.x)} axes.")
@@ -64,7 +64,7 @@ def _trailing_axes(node: Node) -> tuple[int, ...]:
 
 
 @reads("LayerNormalization")
-def _layer_norm(node: Node) -> Any:
+def _layer_norm(node: OnnxNode) -> Any:
     node.ignore("stash_type")
     x, eps, (weight, bias), axes = node.x, node.number("epsilon"), _affine(node), _trailing_axes(node)
 
@@ -97,7 +97,7 @@ def _with_norm(x: Value, axes: tuple[int, ...], p: int, eps: float = 0) -> tuple
 
 
 @reads("LpNormalization")
-def _unit_length(node: Node) -> Any:
+def _unit_length(node: OnnxNode) -> Any:
     if node["p"] not in (1, 2):
         raise ModelError(f"p must be 1 or 2, not {node['p']}.")
     x, norm = _with_norm(node.x, (node["axis"],), node["p"])
@@ -105,7 +105,7 @@ def _unit_length(node: Node) -> Any:
 
 
 @reads("RMSNormalization")
-def _rms_norm(node: Node) -> Any:
+def _rms_norm(node: OnnxNode) -> Any:
     node.ignore("stash_type")
     eps, axes, weight = node.number("epsilon"), _trailing_axes(node), node.inputs[1]
     x, norm = _with_norm(node.x, axes, 2, eps)
@@ -113,7 +113,7 @@ def _rms_norm(node: Node) -> Any:
     return with_dtype(x / elementwise.sqrt(mean_square + eps) * weight, weight.dtype)
 
 
-def as_group_norm(node: Node) -> Value | None:
+def as_group_norm(node: OnnxNode) -> Value | None:
     """Return a group norm if this Reshape ends the pattern that exporters write for one, or else None.
 
     The pattern is a reshape to (batch, groups, -1), an instance norm, and a reshape back.
@@ -137,13 +137,13 @@ def as_group_norm(node: Node) -> Value | None:
     return norms.group_norm(x, groups, *norm.affine([x, *affine]), eps=norm.eps, per_group=True)
 
 
-def _targets_shape_of(node: Node, x: Value) -> bool:
+def _targets_shape_of(node: OnnxNode, x: Value) -> bool:
     """Tell whether the target of a Reshape is x's shape."""
     target = node.inputs[1]._value
     return target.type.shape == (rank(x),) and all(is_shape_of(target, x._value))
 
 
-def fold_into_group_norm(node: Node, step: str) -> Value | None:
+def fold_into_group_norm(node: OnnxNode, step: str) -> Value | None:
     """Fold a Mul or an Add into the group norm before it, or return None if that is not possible.
 
     `step` is "scales" for a Mul and "shifts" for an Add. The other input must have one value for each channel.

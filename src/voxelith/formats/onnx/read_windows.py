@@ -9,7 +9,7 @@ import numpy as np
 from voxelith.arguments import one_of, whole_numbers
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.domain import DIRECT
-from voxelith.formats.onnx.node import Node, reads
+from voxelith.formats.onnx.node import OnnxNode, reads
 from voxelith.formats.onnx.tensors import as_value
 from voxelith.formats.values import MOST_FOLDED, shape_of
 from voxelith.functional import convolution, pooling, reductions
@@ -32,23 +32,23 @@ def as_pairs(pads: list[Any]) -> list[tuple[Any, Any]]:
     return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
 
 
-def _window(node: Node) -> dict[str, Any]:
+def _window(node: OnnxNode) -> dict[str, Any]:
     named = _PADDINGS[one_of(node.op_type, "auto_pad", node.get("auto_pad", "NOTSET"), _PADDINGS)]
     pairs = as_pairs(node["pads"] or [])
     return {"stride": node["strides"] or 1, "padding": named or pairs or 0, "dilation": node["dilations"] or 1}
 
 
-def _pool_options(node: Node) -> dict[str, Any]:
+def _pool_options(node: OnnxNode) -> dict[str, Any]:
     ceil_mode = bool(node["ceil_mode"]) and node["auto_pad"] != "VALID"
     return _window(node) | {"kernel_size": node["kernel_shape"], "ceil_mode": ceil_mode}
 
 
-def _conv_options(node: Node) -> dict[str, Any]:
+def _conv_options(node: OnnxNode) -> dict[str, Any]:
     algorithm = "direct" if DIRECT in node.hints else "auto"
     return _window(node) | {"groups": node["group"], "layout": "channels_first", "algorithm": algorithm}
 
 
-def _convolve(node: Node, op: Conv | ConvTranspose) -> Any:
+def _convolve(node: OnnxNode, op: Conv | ConvTranspose) -> Any:
     x, weight, bias = node.inputs
     kernel = whole_numbers(op.name, "kernel_shape", node["kernel_shape"], 1) if node["kernel_shape"] else None
     says_more = weight.shape is None or weight.shape[2:] != kernel
@@ -59,7 +59,7 @@ reads("Conv")(lambda node: _convolve(node, Conv.parse(**_conv_options(node))))
 
 
 @reads("ConvTranspose")
-def _conv_transpose(node: Node) -> Any:
+def _conv_transpose(node: OnnxNode) -> Any:
     op = ConvTranspose.parse(**_conv_options(node), output_padding=node["output_padding"] or 0, output_size=None)
     wanted, is_upper = node["output_shape"], op.window.padding == "same"
     if not wanted and not isinstance(op.window.padding, str):
@@ -82,12 +82,12 @@ def _conv_transpose(node: Node) -> Any:
 
 
 @reads("AveragePool")
-def _average_pool(node: Node) -> Any:
+def _average_pool(node: OnnxNode) -> Any:
     return pooling.avg_pool(node.x, count_include_pad=bool(node["count_include_pad"]), **_pool_options(node))
 
 
 @reads("MaxPool")
-def _max_pool(node: Node) -> Any:
+def _max_pool(node: OnnxNode) -> Any:
     if node.wanted == 1:
         node.ignore("storage_order")
         return pooling.max_pool(node.x, **_pool_options(node))
@@ -100,5 +100,5 @@ def _max_pool(node: Node) -> Any:
 
 
 @reads("Col2Im")
-def _fold(node: Node) -> Any:
+def _fold(node: OnnxNode) -> Any:
     return convolution.fold(node.x, node.array(1), node.array(2), **_window(node))  # type: ignore[arg-type]

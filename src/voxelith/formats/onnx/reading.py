@@ -24,7 +24,7 @@ from voxelith.formats.onnx import (
 )
 from voxelith.formats.onnx.external_data import load_external_data
 from voxelith.formats.onnx.functions import inline_functions
-from voxelith.formats.onnx.node import CONVERTERS, Node, Source
+from voxelith.formats.onnx.node import CONVERTERS, OnnxNode, Source
 from voxelith.formats.onnx.subgraphs import all_nodes, defined_names, in_order, used_names
 from voxelith.formats.onnx.tensors import as_value, to_array
 from voxelith.formats.values import as_sizes, fixed, op_of
@@ -125,7 +125,7 @@ class _Reader:
         ):
             inputs = self._as_arithmetic(inputs)
         outputs = [name and self._scopes[name] for name in proto.output]
-        node = Node(proto, inputs, outputs, wanted, self._source)
+        node = OnnxNode(proto, inputs, outputs, wanted, self._source)
         convert = domain.read if proto.domain == domain.NAME else CONVERTERS.get(proto.op_type, self._branch)
         results = convert(node)
         node.check_all_read()
@@ -141,7 +141,7 @@ class _Reader:
             return list(inputs)
         return [fixed(np.asarray(x._value.data)) if x is not None and _is_small_parameter(x) else x for x in inputs]
 
-    def _branch(self, node: Node) -> list[Value]:
+    def _branch(self, node: OnnxNode) -> list[Value]:
         """`If`, whose condition must be known. Exporters write one where an op depends on a size."""
         node.ignore("then_branch", "else_branch")
         branch = node["then_branch" if node.array(0) else "else_branch"]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from voxelith.formats.onnx.emitter import Emitter, NotStandard, OnnxTensor, writes
+from voxelith.formats.onnx.emitter import NodeEmitter, NotStandard, OnnxTensor, writes
 from voxelith.ops import activation, arithmetic, reduce
 from voxelith.ops.classes import Softmax, TemperedSoftmax
 from voxelith.ops.elementwise import Cast, Elementwise
@@ -58,19 +58,19 @@ writes(Cast)(lambda emit, _, x: emit.cast(x))
 writes(Softmax)(lambda emit, op, x: _softmax(emit, op, emit.cast(x)))
 
 
-def _softmax(emit: Emitter, op: Softmax, x: OnnxTensor) -> OnnxTensor:
+def _softmax(emit: NodeEmitter, op: Softmax, x: OnnxTensor) -> OnnxTensor:
     return emit("LogSoftmax" if op.log else "Softmax", x, axis=op.axis)
 
 
 @writes(TemperedSoftmax)
-def _tempered_softmax(emit: Emitter, op: TemperedSoftmax, x: OnnxTensor) -> OnnxTensor:
+def _tempered_softmax(emit: NodeEmitter, op: TemperedSoftmax, x: OnnxTensor) -> OnnxTensor:
     dtype = FLOAT32 if is_half(emit.dtype) else emit.dtype
     y = _softmax(emit, op.softmax, emit("Div", emit.cast(x, dtype), emit.constant(op.temperature, dtype)))
     return y if dtype == emit.dtype else emit.cast(y)
 
 
 @writes(*_ELEMENTWISE)
-def _elementwise(emit: Emitter, op: Elementwise, *inputs: OnnxTensor) -> OnnxTensor:
+def _elementwise(emit: NodeEmitter, op: Elementwise, *inputs: OnnxTensor) -> OnnxTensor:
     dtypes = op.operand_dtypes(op.operands([np.dtype(x.type.dtype) for x in inputs]))
     compares = isinstance(op, arithmetic.Comparison)
     common = dtypes[-1] if compares else emit.dtype
@@ -83,7 +83,7 @@ def _elementwise(emit: Emitter, op: Elementwise, *inputs: OnnxTensor) -> OnnxTen
     return y if compares or common == emit.dtype else emit.cast(y)
 
 
-def _formula(emit: Emitter, op: Elementwise, dtype: DType, operands: list[OnnxTensor]) -> OnnxTensor:
+def _formula(emit: NodeEmitter, op: Elementwise, dtype: DType, operands: list[OnnxTensor]) -> OnnxTensor:
     name, x = _ELEMENTWISE[type(op)], operands[0]
     attributes: dict[str, Any] = {}
     match op:
@@ -112,7 +112,7 @@ def _formula(emit: Emitter, op: Elementwise, dtype: DType, operands: list[OnnxTe
 
 
 @writes(activation.Prelu)
-def _prelu(emit: Emitter, op: activation.Prelu, x: OnnxTensor, slope: OnnxTensor) -> OnnxTensor:
+def _prelu(emit: NodeEmitter, op: activation.Prelu, x: OnnxTensor, slope: OnnxTensor) -> OnnxTensor:
     slope = emit.cast(slope)
     if slope.rank and not x.rank:
         slope = emit("Squeeze", slope)
@@ -122,7 +122,7 @@ def _prelu(emit: Emitter, op: activation.Prelu, x: OnnxTensor, slope: OnnxTensor
 
 
 @writes(*_REDUCTIONS)
-def _reduce(emit: Emitter, op: reduce.Reduction, x: OnnxTensor) -> OnnxTensor:
+def _reduce(emit: NodeEmitter, op: reduce.Reduction, x: OnnxTensor) -> OnnxTensor:
     if op.axes == ():
         return emit.cast(x)
     axes = None if op.axes is None else emit.constant(op.axes)
@@ -130,7 +130,7 @@ def _reduce(emit: Emitter, op: reduce.Reduction, x: OnnxTensor) -> OnnxTensor:
 
 
 @writes(LpNorm)
-def _lp_norm(emit: Emitter, op: LpNorm, x: OnnxTensor) -> OnnxTensor:
+def _lp_norm(emit: NodeEmitter, op: LpNorm, x: OnnxTensor) -> OnnxTensor:
     """Write an L1 or L2 norm. Other orders appear only once a graph is expanded, so they are never saved."""
     if op.axes == ():
         return emit("Abs", emit.cast(x))
@@ -139,7 +139,7 @@ def _lp_norm(emit: Emitter, op: LpNorm, x: OnnxTensor) -> OnnxTensor:
 
 
 @writes(reduce.ArgMax, reduce.ArgMin)
-def _arg_extreme(emit: Emitter, op: reduce.ArgExtreme, x: OnnxTensor) -> OnnxTensor:
+def _arg_extreme(emit: NodeEmitter, op: reduce.ArgExtreme, x: OnnxTensor) -> OnnxTensor:
     name, x = "ArgMax" if op.largest else "ArgMin", emit.cast(x, INT32) if x.type.dtype == BOOL else x
     if op.axes is None and not op.keep_axes:
         return emit(name, emit("Reshape", x, emit.constant([-1])), keepdims=0)

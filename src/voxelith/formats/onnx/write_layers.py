@@ -8,7 +8,7 @@ from typing import Any
 
 from voxelith.arguments import listed
 from voxelith.formats.onnx import domain
-from voxelith.formats.onnx.emitter import Emitter, NotStandard, OnnxTensor, writes
+from voxelith.formats.onnx.emitter import NodeEmitter, NotStandard, OnnxTensor, writes
 from voxelith.formats.onnx.node import as_written
 from voxelith.formats.onnx.write_moving import pad
 from voxelith.ops import conv, linear, matmul, norm, pool, roi
@@ -24,7 +24,7 @@ writes(matmul.MatMul)(lambda emit, _, *inputs: emit("MatMul", *map(emit.cast, in
 
 
 @writes(linear.Linear)
-def _linear(emit: Emitter, _: linear.Linear, *inputs: OnnxTensor) -> OnnxTensor:
+def _linear(emit: NodeEmitter, _: linear.Linear, *inputs: OnnxTensor) -> OnnxTensor:
     x, weight, *bias = map(emit.cast, inputs)
     if len(x.shape or ()) == 2:
         return emit("Gemm", x, weight, *bias, transB=1)
@@ -57,7 +57,7 @@ def _window(window: Window, sizes: Sequence[Any], kernel: Sequence[Any]) -> dict
 
 
 @writes(conv.Conv, conv.ConvTranspose)
-def _conv(emit: Emitter, op: conv.Conv | conv.ConvTranspose, *inputs: OnnxTensor) -> OnnxTensor:
+def _conv(emit: NodeEmitter, op: conv.Conv | conv.ConvTranspose, *inputs: OnnxTensor) -> OnnxTensor:
     x, weight, *bias = map(emit.cast, inputs)
     kernel, sizes, window = _spatial_shape(weight), _spatial_shape(x), op.window
     attributes: dict[str, Any] = {"group": op.groups, "hints": [domain.DIRECT] * (op.algorithm == "direct")}
@@ -97,7 +97,7 @@ def _explicit_padding(op: conv.ConvTranspose, sizes: Sequence[Any], kernel: Sequ
 
 
 @writes(Fold)
-def _fold(emit: Emitter, op: Fold, x: OnnxTensor) -> OnnxTensor:
+def _fold(emit: NodeEmitter, op: Fold, x: OnnxTensor) -> OnnxTensor:
     kernel = [along(op.kernel, index) for index in range(len(op.size))]
     if len(kernel) < 2:
         raise NotStandard
@@ -107,7 +107,7 @@ def _fold(emit: Emitter, op: Fold, x: OnnxTensor) -> OnnxTensor:
 
 
 @writes(pool.MaxPool, pool.AvgPool, pool.LpPool, pool.SumPool)
-def _pool(emit: Emitter, op: Any, x: OnnxTensor) -> OnnxTensor:
+def _pool(emit: NodeEmitter, op: Any, x: OnnxTensor) -> OnnxTensor:
     attributes: dict[str, Any] = {}
     match op:
         case pool.MaxPool(indices=False) if is_float(emit.dtype) or emit.dtype.name in ("int8", "uint8"):
@@ -135,7 +135,7 @@ def _pool(emit: Emitter, op: Any, x: OnnxTensor) -> OnnxTensor:
 
 
 def _affine(
-    emit: Emitter, op: norm.Norm, inputs: Sequence[OnnxTensor], x: OnnxTensor, axes: Sequence[int]
+    emit: NodeEmitter, op: norm.Norm, inputs: Sequence[OnnxTensor], x: OnnxTensor, axes: Sequence[int]
 ) -> list[OnnxTensor]:
     """Return the scale and bias that ONNX demands, with ones or zeros along x's `axes` for a missing one."""
 
@@ -146,7 +146,7 @@ def _affine(
 
 
 @writes(norm.BatchNorm)
-def _batch_norm(emit: Emitter, op: norm.BatchNorm, *inputs: OnnxTensor) -> Sequence[OnnxTensor]:
+def _batch_norm(emit: NodeEmitter, op: norm.BatchNorm, *inputs: OnnxTensor) -> Sequence[OnnxTensor]:
     rank = 2 if inputs[0].shape is None and op.axis == 1 else inputs[0].rank
     if not op.tracks or (op.training and op.unbiased) or rank < 2:
         raise NotStandard
@@ -167,7 +167,7 @@ def _batch_norm(emit: Emitter, op: norm.BatchNorm, *inputs: OnnxTensor) -> Seque
 
 
 @writes(norm.GroupNorm, norm.InstanceNorm)
-def _group_norm(emit: Emitter, op: norm.GroupNorm, *inputs: OnnxTensor) -> OnnxTensor:
+def _group_norm(emit: NodeEmitter, op: norm.GroupNorm, *inputs: OnnxTensor) -> OnnxTensor:
     if op.per_group and inputs[1:]:
         x, groups = inputs[0], emit.constant([op.groups])
         width = emit("Concat", emit.constant([1]), emit("Div", emit.size(x, 1), groups), axis=0)
@@ -180,7 +180,7 @@ def _group_norm(emit: Emitter, op: norm.GroupNorm, *inputs: OnnxTensor) -> OnnxT
 
 
 @writes(norm.LayerNorm)
-def _layer_norm(emit: Emitter, op: norm.LayerNorm, *inputs: OnnxTensor) -> OnnxTensor:
+def _layer_norm(emit: NodeEmitter, op: norm.LayerNorm, *inputs: OnnxTensor) -> OnnxTensor:
     x, count, order = emit.cast(inputs[0]), len(op.axes), []
     if sorted(op.axes) != list(range(-count, 0)):
         axes = {axis % x.rank for axis in op.axes}
@@ -191,7 +191,7 @@ def _layer_norm(emit: Emitter, op: norm.LayerNorm, *inputs: OnnxTensor) -> OnnxT
 
 
 @writes(Dropout)
-def _dropout(emit: Emitter, op: Dropout, x: OnnxTensor) -> OnnxTensor:
+def _dropout(emit: NodeEmitter, op: Dropout, x: OnnxTensor) -> OnnxTensor:
     if op.training or op.seed is not None:
         raise NotStandard
     return emit(
@@ -200,7 +200,7 @@ def _dropout(emit: Emitter, op: Dropout, x: OnnxTensor) -> OnnxTensor:
 
 
 @writes(Resize)
-def _resize(emit: Emitter, op: Resize, x: OnnxTensor) -> OnnxTensor:
+def _resize(emit: NodeEmitter, op: Resize, x: OnnxTensor) -> OnnxTensor:
     coordinates, rounding = op.coordinates, op.rounding
     if (coordinates, rounding) == ("tf_half_pixel_for_nn", "floor"):  # ONNX dropped the name.
         coordinates, rounding = "half_pixel", "round_prefer_ceil"
@@ -216,7 +216,7 @@ def _resize(emit: Emitter, op: Resize, x: OnnxTensor) -> OnnxTensor:
 
 
 @writes(roi.RoiPool, roi.RoiAlign)
-def _roi(emit: Emitter, op: roi.Roi, x: OnnxTensor, boxes: OnnxTensor) -> OnnxTensor:
+def _roi(emit: NodeEmitter, op: roi.Roi, x: OnnxTensor, boxes: OnnxTensor) -> OnnxTensor:
     # ONNX's boxes have the data's dtype, and which way a corner rounds depends on that.
     if x.rank != 4 or not x.type.dtype == boxes.type.dtype == FLOAT32:
         raise NotStandard

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxelith.formats.onnx.emitter import Emitter, NotStandard, OnnxTensor, writes
+from voxelith.formats.onnx.emitter import NodeEmitter, NotStandard, OnnxTensor, writes
 from voxelith.ops import blocks, joining, slicing, views
 from voxelith.ops.pad import Pad
 from voxelith.ops.sizes import ShapeOf
@@ -23,7 +23,7 @@ writes(ShapeOf)(lambda emit, op, x: emit("Shape", x))
 
 
 @writes(views.Reshape)
-def _reshape(emit: Emitter, op: views.Reshape, x: OnnxTensor) -> OnnxTensor:
+def _reshape(emit: NodeEmitter, op: views.Reshape, x: OnnxTensor) -> OnnxTensor:
     if 0 not in op.shape:  # To ONNX, 0 keeps a size.
         return emit("Reshape", x, emit.vector([size or 0 for size in op.shape]))
     sizes = [emit.size(x, axis) if size is None else size for axis, size in enumerate(op.shape)]
@@ -31,7 +31,7 @@ def _reshape(emit: Emitter, op: views.Reshape, x: OnnxTensor) -> OnnxTensor:
 
 
 @writes(views.Transpose)
-def _transpose(emit: Emitter, op: views.Transpose, x: OnnxTensor) -> OnnxTensor:
+def _transpose(emit: NodeEmitter, op: views.Transpose, x: OnnxTensor) -> OnnxTensor:
     return emit("Transpose", x) if op.axes is None else emit.transposed(x, op.order(x.rank))
 
 
@@ -44,12 +44,12 @@ class _AxisSlice(NamedTuple):
     step: int
 
 
-def _emit_slice(emit: Emitter, x: OnnxTensor, slices: list[_AxisSlice]) -> OnnxTensor:
+def _emit_slice(emit: NodeEmitter, x: OnnxTensor, slices: list[_AxisSlice]) -> OnnxTensor:
     return emit("Slice", x, *map(emit.vector, zip(*slices, strict=True))) if slices else x
 
 
 @writes(slicing.Slice)
-def _slice(emit: Emitter, op: slicing.Slice, x: OnnxTensor) -> OnnxTensor:
+def _slice(emit: NodeEmitter, op: slicing.Slice, x: OnnxTensor) -> OnnxTensor:
     def bound(at: Any, default: int) -> Any:
         return default if at is None else max(-_END, min(at, _END)) if isinstance(at, int) else at
 
@@ -62,34 +62,34 @@ def _slice(emit: Emitter, op: slicing.Slice, x: OnnxTensor) -> OnnxTensor:
 
 
 @writes(slicing.SliceLike)
-def _slice_like(emit: Emitter, op: slicing.SliceLike, x: OnnxTensor, like: OnnxTensor) -> OnnxTensor:
+def _slice_like(emit: NodeEmitter, op: slicing.SliceLike, x: OnnxTensor, like: OnnxTensor) -> OnnxTensor:
     axes = range(x.rank) if op.axes is None else [axis % x.rank for axis in op.axes]
     return _emit_slice(emit, x, [_AxisSlice(0, emit.size(like, axis), axis, 1) for axis in axes])
 
 
 @writes(joining.Gather)
-def _gather(emit: Emitter, op: joining.Gather, x: OnnxTensor) -> OnnxTensor:
+def _gather(emit: NodeEmitter, op: joining.Gather, x: OnnxTensor) -> OnnxTensor:
     if all(isinstance(index, int) for index in op.indices):
         return emit("Gather", x, emit.constant(np.reshape(op.indices, op.shape)), axis=op.axis)
     return emit("Gather", x, emit("Reshape", emit.vector(op.indices), emit.constant(op.shape)), axis=op.axis)
 
 
 @writes(joining.Split)
-def _split(emit: Emitter, op: joining.Split, x: OnnxTensor) -> list[OnnxTensor]:
+def _split(emit: NodeEmitter, op: joining.Split, x: OnnxTensor) -> list[OnnxTensor]:
     if isinstance(op.parts, int):
         return emit.add_node("Split", [x], op.parts, axis=op.axis, num_outputs=op.parts)
     return emit.add_node("Split", [x, emit.vector(op.parts)], len(op.parts), axis=op.axis)
 
 
 @writes(joining.Tile)
-def _tile(emit: Emitter, op: joining.Tile, x: OnnxTensor) -> OnnxTensor:
+def _tile(emit: NodeEmitter, op: joining.Tile, x: OnnxTensor) -> OnnxTensor:
     added = len(op.counts) - x.rank
     x = emit("Unsqueeze", x, emit.constant(range(added))) if added > 0 else x
     return emit("Tile", x, emit.vector((1,) * -added + op.counts))
 
 
 @writes(joining.Repeat)
-def _repeat(emit: Emitter, op: joining.Repeat, x: OnnxTensor) -> OnnxTensor:
+def _repeat(emit: NodeEmitter, op: joining.Repeat, x: OnnxTensor) -> OnnxTensor:
     rank = 1 if op.axis is None else x.rank
     x, axis = (emit("Reshape", x, emit.constant([-1])), 0) if op.axis is None else (x, op.axis % rank)
     factors = [op.repeats if index == axis else 1 for index in range(rank)]
@@ -98,7 +98,7 @@ def _repeat(emit: Emitter, op: joining.Repeat, x: OnnxTensor) -> OnnxTensor:
 
 
 @writes(Pad)
-def pad(emit: Emitter, op: Pad, x: OnnxTensor) -> OnnxTensor:
+def pad(emit: NodeEmitter, op: Pad, x: OnnxTensor) -> OnnxTensor:
     if op.mode == "symmetric":
         raise NotStandard
     if not x.rank:
@@ -112,7 +112,7 @@ def pad(emit: Emitter, op: Pad, x: OnnxTensor) -> OnnxTensor:
 
 
 @writes(blocks.DepthToSpace, blocks.SpaceToDepth)
-def _blocks(emit: Emitter, op: blocks.DepthToSpace | blocks.SpaceToDepth, x: OnnxTensor) -> OnnxTensor:
+def _blocks(emit: NodeEmitter, op: blocks.DepthToSpace | blocks.SpaceToDepth, x: OnnxTensor) -> OnnxTensor:
     if x.rank == 4 and isinstance(op, blocks.DepthToSpace):
         return emit("DepthToSpace", x, blocksize=op.block, mode="DCR" if op.blocks_first else "CRD")
     if x.rank == 4 and op.blocks_first:

@@ -17,7 +17,7 @@ from onnx import helper
 from voxelith import ir
 from voxelith.errors import ShapeError
 from voxelith.formats.onnx import domain, write_elementwise, write_layers, write_moving
-from voxelith.formats.onnx.emitter import WRITERS, Emitter, NotStandard, OnnxTensor
+from voxelith.formats.onnx.emitter import WRITERS, NodeEmitter, NotStandard, OnnxTensor
 from voxelith.ops.layout import Spatial
 from voxelith.ops.sizes import Sized
 from voxelith.ops.views import inverse
@@ -60,7 +60,7 @@ def write_onnx(graph: ir.Graph, path: Path, metadata: dict[str, str]) -> None:
 def _without_weights(graph: ir.Graph) -> onnx.ModelProto:
     found = ir.infer_types(graph, {})
     types = ir.infer_types(graph, {x: TensorType(None, FLOAT32) for x in graph.inputs if found[x].dtype is None})
-    emit = Emitter(graph, types)
+    emit = NodeEmitter(graph, types)
     titles: set[str] = set()
     for node in graph.nodes:
         first = len(emit.nodes)
@@ -82,7 +82,7 @@ def _without_weights(graph: ir.Graph) -> onnx.ModelProto:
     )
 
 
-def _write(emit: Emitter, graph: ir.Graph, node: ir.Node) -> Sequence[OnnxTensor]:
+def _write(emit: NodeEmitter, graph: ir.Graph, node: ir.Node) -> Sequence[OnnxTensor]:
     op, inputs, first = node.op, [emit.tensors[x] for x in node.inputs], len(emit.nodes)
     emit.results, emit.slot_sources = [emit.tensors[y] for y in node.outputs], ()
     if isinstance(op, Sized):
@@ -97,7 +97,7 @@ def _write(emit: Emitter, graph: ir.Graph, node: ir.Node) -> Sequence[OnnxTensor
     raise ShapeError(f"{graph.describe(node)} cannot be saved while so little is known: give the inputs a rank.")
 
 
-def _write_standard(emit: Emitter, op: ir.Op, inputs: Sequence[OnnxTensor]) -> Sequence[OnnxTensor]:
+def _write_standard(emit: NodeEmitter, op: ir.Op, inputs: Sequence[OnnxTensor]) -> Sequence[OnnxTensor]:
     if type(op) not in WRITERS:
         raise NotStandard
     if isinstance(op, Spatial) and op.channels_last:
@@ -109,7 +109,7 @@ def _write_standard(emit: Emitter, op: ir.Op, inputs: Sequence[OnnxTensor]) -> S
     return [written] if isinstance(written, OnnxTensor) else written
 
 
-def _name_outputs(emit: Emitter, first: int, written: Sequence[OnnxTensor]) -> None:
+def _name_outputs(emit: NodeEmitter, first: int, written: Sequence[OnnxTensor]) -> None:
     """Give the written tensors the names of the node's results. One that was only passed on gets an Identity."""
     fresh = {name for node in emit.nodes[first:] for name in node.output}
     new = {

@@ -35,7 +35,7 @@ _OpT = TypeVar("_OpT", bound=Op)
 
 
 @dataclass(frozen=True)
-class Link:
+class AxisLink:
     """From ranges along the output's `axis` to those that they read along an input's axis of this `size`."""
 
     axis: int
@@ -59,7 +59,7 @@ class HaloRule(Generic[_OpT]):
         self.node, self.op = node, cast(_OpT, node.op)
         readers = [*self.readers(), *[{}] * len(node.inputs)]
         self.links = [
-            {axis: Link(to, x.shape[axis], reader) for axis, (to, reader) in found.items() if x.shape[axis]}
+            {axis: AxisLink(to, x.shape[axis], reader) for axis, (to, reader) in found.items() if x.shape[axis]}
             for x, found in zip(node.inputs, readers, strict=False)
         ]
         self.free = {link.axis for links in self.links for link in links.values()}

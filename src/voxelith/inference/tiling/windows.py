@@ -33,7 +33,7 @@ from voxelith.shapes.dtypes import FLOAT32, FLOAT64, Array, DType
 from voxelith.shapes.rounding import round_up
 from voxelith.system.thread_pool import in_parallel
 from voxelith.volumes.arrays.boxes import Box, Grid, Index, common, cut, shape_of, slices, whole
-from voxelith.volumes.arrays.windows import Windows
+from voxelith.volumes.arrays.windows import SlidingWindows
 
 CELL_VOXELS = 1 << 15
 _MOST_TILES = 1 << 10  # along one axis. Nor is one under half a window, which would repeat each many times.
@@ -49,7 +49,7 @@ class Blending(TilingStage):
     def __init__(
         self,
         models: Sequence[Specialised],
-        windows: Windows,
+        windows: SlidingWindows,
         finishing: Callable[[ArrayType], Specialised],
         shape: Sequence[int],
         limits: TilingLimits,

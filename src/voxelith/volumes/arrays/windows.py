@@ -13,7 +13,7 @@ _SIGMA, _LEAST_WEIGHT = 0.125, 1e-3  # of the window's size; of the weight at it
 
 
 @dataclass(frozen=True)
-class Windows:
+class SlidingWindows:
     """Each has an entry for each spatial axis, but `mirror`, which lists some."""
 
     size: tuple[int, ...]

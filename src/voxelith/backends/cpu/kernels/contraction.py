@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from voxelith.backends.common.folds import SUM
+from voxelith.backends.common.reducers import SUM
 from voxelith.backends.cpu.builder import Builder, Int, Pointer, Variable, Vector
 from voxelith.backends.cpu.kernels.blocks import cut, each_block
 from voxelith.backends.cpu.kernels.copy import add_copy, contiguous

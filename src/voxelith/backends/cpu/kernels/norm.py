@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from voxelith.backends.common.folds import SUM
 from voxelith.backends.common.norms import COEFFICIENTS, norm_dtype, normalized, statistics
+from voxelith.backends.common.reducers import SUM
 from voxelith.backends.cpu.kernels.copy import add_copy
-from voxelith.backends.cpu.kernels.folds import State
+from voxelith.backends.cpu.kernels.reducers import State
 from voxelith.backends.cpu.kernels.reductions import add_reduction
 from voxelith.backends.cpu.kernels.sweep import Cell, Lines, Place, Sweep
 from voxelith.backends.cpu.plan_builder import PlanBuilder
@@ -102,7 +102,7 @@ class _Stage:
             distance = at.load("x").astype(FLOAT64) - at[origin]
             return [distance, distance.fma(distance, at.load("spread")) if "spread" in lines else distance * distance]
 
-        return lines.fold(SUM, terms, count=2)
+        return lines.reduce(SUM, terms, count=2)
 
     def coefficients(self, lines: Lines, sums: Sequence[Cell], at: Place) -> State:
         numbers = (lines.k.number(name, FLOAT64) for name in ("per element", "eps"))
@@ -135,7 +135,7 @@ class _ShareSums(_Stage):
 
 class _Totals(_Stage):
     def __call__(self, lines: Lines) -> None:
-        sums = lines.fold(SUM, lambda at: [at.load(name) for name in _SUMS], count=2)
+        sums = lines.reduce(SUM, lambda at: [at.load(name) for name in _SUMS], count=2)
         for at in lines.once():
             for name, value in zip(COEFFICIENTS, self.coefficients(lines, sums, at), strict=True):
                 at.store(name, value)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from voxelith.backends.common.chains import Formula
-from voxelith.backends.common.folds import Fold
 from voxelith.backends.common.functions import exp_of_negative
-from voxelith.backends.common.softmax import largest_term, log_of_total, other_term, total_fold
+from voxelith.backends.common.reducers import Reducer
+from voxelith.backends.common.softmax import largest_term, log_of_total, other_term, total_reducer
 from voxelith.backends.cpu.builder import Vector
-from voxelith.backends.cpu.kernels.folds import State
+from voxelith.backends.cpu.kernels.reducers import State
 from voxelith.backends.cpu.kernels.sweep import POSITION, Cell, Lines, Place, Sweep
 from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.ops.classes import Softmax
@@ -18,7 +18,7 @@ from voxelith.shapes.dtypes import DType, arithmetic
 
 def add_reduction(
     builder: PlanBuilder,
-    fold: Fold,
+    reducer: Reducer,
     x: Tensor,
     axes: Collection[int],
     y: Tensor | None,
@@ -28,32 +28,33 @@ def add_reduction(
 ) -> None:
     """Add a reduction, whose result goes to `y` and whose position goes to `found`, where those are given.
 
-    Both have x's axes, the reduced ones at size 1. With `terms`, it folds the results of a formula on these operands,
+    Both have x's axes, the reduced ones at size 1. With `terms`, it reduces the results of a formula on these operands,
     of which x is one.
     """
     formula, operands = terms or (None, {})
     results = {name: tensor for name, tensor in (("y", y), ("found", found)) if tensor}
-    where = {POSITION: positions(x.shape, axes)} if fold.positions else {}
+    where = {POSITION: positions(x.shape, axes)} if reducer.positions else {}
     sweep = Sweep(builder, {"x": x, **operands} | where | results, axes, dtype=x.dtype, may_split=True)
-    numbers, last = {"divisor": float(divisor)}, _Reduce(fold, divisor != 1, formula=formula, operands=tuple(operands))
+    numbers = {"divisor": float(divisor)}
+    last = _Reduce(reducer, divisor != 1, formula=formula, operands=tuple(operands))
     if sweep.is_split:
-        shares = {"y": sweep.per_share(fold.dtype)}
-        if fold.positions:
-            shares["found"] = sweep.per_share(fold.positions)
+        shares = {"y": sweep.per_share(reducer.dtype)}
+        if reducer.positions:
+            shares["found"] = sweep.per_share(reducer.positions)
         finals = {name: sweep.tensors.pop(name) for name in results}
-        sweep.add(fold.kind, replace(last, divides=False, finishes=False), shares=shares)
+        sweep.add(reducer.kind, replace(last, divides=False, finishes=False), shares=shares)
         parts = dict(zip(("x", "x found"), shares.values(), strict=False))
         finals = {name: tensor.firsts(sweep.reduced) for name, tensor in finals.items()}
-        sweep = Sweep(builder, parts | finals, sweep.reduced, dtype=fold.dtype)
-        last = replace(last, lifts=False, formula=None)
-    sweep.add(fold.kind, last, numbers)
+        sweep = Sweep(builder, parts | finals, sweep.reduced, dtype=reducer.dtype)
+        last = replace(last, makes_terms=False, formula=None)
+    sweep.add(reducer.kind, last, numbers)
 
 
 @dataclass(frozen=True)
 class _Reduce:
-    fold: Fold
+    reducer: Reducer
     divides: bool = False
-    lifts: bool = True
+    makes_terms: bool = True
     finishes: bool = True
     formula: Formula | None = None
     operands: tuple[str, ...] = ()
@@ -63,36 +64,38 @@ class _Reduce:
             value = (
                 self.formula.evaluate({name: at.load(name) for name in self.operands}) if self.formula else at.load("x")
             )
-            value = self.fold.lift(value) if self.lifts else value
-            if not self.fold.positions:
+            value = self.reducer.as_term(value) if self.makes_terms else value
+            if not self.reducer.positions:
                 return [value]
-            return [value, at.load(POSITION if self.lifts else "x found").astype(self.fold.positions)]
+            return [value, at.load(POSITION if self.makes_terms else "x found").astype(self.reducer.positions)]
 
-        cells = lines.fold(self.fold, term)
+        cells = lines.reduce(self.reducer, term)
         for at in lines.once():
             state: State = [at[cell] for cell in cells]
             if self.divides:
-                state = [state[0] / lines.k.number("divisor", self.fold.dtype)]
-            for name, value in zip(("y", "found"), self.fold.finish(state) if self.finishes else state, strict=False):
+                state = [state[0] / lines.k.number("divisor", self.reducer.dtype)]
+            for name, value in zip(
+                ("y", "found"), self.reducer.finish(state) if self.finishes else state, strict=False
+            ):
                 if name in lines:
                     at.store(name, value)
 
 
 def add_softmax(builder: PlanBuilder, op: Softmax, x: Tensor, y: Tensor) -> None:
     dtype, axis = arithmetic(y.dtype), op.axis % len(x.shape)
-    body = _Softmax(dtype, total_fold(dtype, x.shape[axis]), op.log, dtype == y.dtype)
+    body = _Softmax(dtype, total_reducer(dtype, x.shape[axis]), op.log, dtype == y.dtype)
     Sweep(builder, {"x": x, "y": y}, [axis], dtype=dtype, is_deep=True).add(op.name, body)
 
 
 @dataclass(frozen=True)
 class _Softmax:
     dtype: DType
-    total: Fold
+    total: Reducer
     log: bool
     y_is_exact: bool  # y has the arithmetic's dtype, so it can hold the exponentials until they are scaled.
 
     def __call__(self, lines: Lines) -> None:
-        (largest,) = lines.fold(Fold("max", self.dtype), lambda at: [at.load("x").astype(self.dtype)])
+        (largest,) = lines.reduce(Reducer("max", self.dtype), lambda at: [at.load("x").astype(self.dtype)])
 
         def below(at: Place) -> Vector:
             return at.load("x").astype(self.dtype) - at[largest]
@@ -106,7 +109,7 @@ class _Softmax:
                 at.store("y", power)
             return [power.astype(self.total.dtype)]
 
-        (total,) = lines.fold(self.total, term)
+        (total,) = lines.reduce(self.total, term)
         (scale,) = lines.remember(lambda at: [1 / at[total]])
         for at in lines.elements():
             power = at.load("y") if self.y_is_exact else exp_of_negative(below(at))
@@ -114,7 +117,7 @@ class _Softmax:
 
     def _logarithms(self, lines: Lines, below: Callable[[Place], Vector]) -> None:
         def summed(term: Callable[[Vector], Vector]) -> Cell:
-            return lines.fold(self.total, lambda at: [term(below(at)).astype(self.total.dtype)])[0]
+            return lines.reduce(self.total, lambda at: [term(below(at)).astype(self.total.dtype)])[0]
 
         ones, others = summed(largest_term), summed(other_term)
         (shift,) = lines.remember(lambda at: [log_of_total(at[ones] - 1 + at[others])])

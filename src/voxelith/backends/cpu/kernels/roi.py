@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxelith.backends.common.folds import SUM, Fold
 from voxelith.backends.common.functions import floor
+from voxelith.backends.common.reducers import SUM, Reducer
 from voxelith.backends.cpu.builder import Builder, Condition, Int, Pointer, Vector
 from voxelith.backends.cpu.kernels.copy import in_c_order
-from voxelith.backends.cpu.kernels.folds import Totals
+from voxelith.backends.cpu.kernels.reducers import Totals
 from voxelith.backends.cpu.kernels.scatter import Scattering, scatter_arguments
 from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import Arguments, KernelCall, Schedule, TensorArgument, lane_dtype
@@ -208,23 +208,23 @@ class Gathering(Schedule):
     def generate(self, k: Builder) -> None:
         reading, outputs = self.reading, k.argument("outputs")
         x = TensorArgument.argument(k, "x", 2 + reading.axes, self.source, reading.dtype)
-        fold = SUM if reading.mode == "avg" else Fold("max", reading.dtype, INT64)
+        reducer = SUM if reading.mode == "avg" else Reducer("max", reading.dtype, INT64)
         with k.tasks() as task:
             box, share = task.digits(k.argument("shares"))
             record = k.pointer("records", INT64) + box * k.argument("pitch")
             with k.loop(share * _TASK_OUTPUTS, ((share + 1) * _TASK_OUTPUTS).min(outputs), k.lanes) as first:
                 mask = k.mask(0, outputs - first)
                 channel, bins = reading.locate(k, k.lane_numbers() + first)
-                totals = Totals(k, fold)
+                totals = Totals(k, reducer)
                 for number, corners in reading.terms(k, record, bins, mask):
                     parts = []
                     for corner in corners:
                         offsets = _offsets([channel, *corner.position], x.strides[1:])
                         value = x.at(record[_BATCH]).gather(offsets, corner.counts)
                         parts.append(value if corner.weight is None else value * corner.weight)
-                    term = [fold.lift(reduce(add, parts)), number][: len(totals.state)]
+                    term = [reducer.as_term(reduce(add, parts)), number][: len(totals.state)]
                     totals.add(term, mask=corners[0].counts if reading.mode == "pool" else None)
-                y, *winners = fold.finish(totals.state)
+                y, *winners = reducer.finish(totals.state)
                 y = y.where(winners[0] >= 0, 0) if winners else y / reading.samples(k, record)
                 (k.pointer("y", self.result) + (box * outputs + first)).store(y, mask)
                 if self.locates:

@@ -1,7 +1,7 @@
 """The generator of maps and reductions: passes over tensors of one shape, with any strides and dtypes.
 
 Some axes are reduced and the others kept. A line is all the elements that share their kept indices, and a kernel's
-body says what happens to each: it can fold a line, compute from the totals, and go over the elements again while they
+body says what happens to each: it can reduce a line, compute from the totals, and go over the elements again while they
 are still in the cache. With no reduced axes, a line is one element and the body is a map.
 
 If the vector's axis is reduced, a line's totals are in registers. If it is kept, each lane has a line of its own, and
@@ -15,10 +15,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from voxelith.backends.common.folds import Fold, choose
+from voxelith.backends.common.reducers import Reducer, choose
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
 from voxelith.backends.cpu.kernels.blocks import Block, cut, each_block, fill_block
-from voxelith.backends.cpu.kernels.folds import State, across_lanes
+from voxelith.backends.cpu.kernels.reducers import State, across_lanes
 from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import KernelCall, Schedule, dot, lane_dtype, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, merge_axes, odd_lines
@@ -192,15 +192,15 @@ class Lines:
             at.update(cells, values)
         return cells
 
-    def fold(self, fold: Fold, terms: Callable[[Place], State], count: int = 1) -> list[Cell]:
-        """Fold the terms of each line, and return the cells of the state. A sum can take `count` values at once."""
-        cells = self.remember(lambda _: [*fold.start(self.k)] * count)
+    def reduce(self, reducer: Reducer, terms: Callable[[Place], State], count: int = 1) -> list[Cell]:
+        """Reduce the terms of each line, and return the cells of the state. A sum can take `count` values at once."""
+        cells = self.remember(lambda _: [*reducer.start(self.k)] * count)
         for at in self.elements():
             old = [at[cell] for cell in cells]
-            at.update(cells, choose(at.mask if self._reduced[-1] else None, fold.combine(old, terms(at)), old))
+            at.update(cells, choose(at.mask if self._reduced[-1] else None, reducer.combine(old, terms(at)), old))
         if self._reduced[-1]:
             for at in self.once():
-                at.update(cells, across_lanes(fold, [at[cell] for cell in cells]))
+                at.update(cells, across_lanes(reducer, [at[cell] for cell in cells]))
         return cells
 
     def _cell(self, like: Vector) -> Cell:

@@ -37,7 +37,7 @@ def _side(size: int, most: int) -> int:
 
 
 def for_product(layer: Layer, dtype: DType, is_tf32: bool, shared_bytes: int) -> Blocks:
-    is_plain, depth = dtype == FLOAT32 and not is_tf32, layer.walks[DEPTH]
+    is_plain, depth = dtype == FLOAT32 and not is_tf32, layer.windows[DEPTH]
     filters = _side(layer.filters, 64 if is_plain else 128)
     may_share = vector_of(layer.x, dtype) > 1 and depth.kernel <= 3 and not is_plain
     planes = depth.run_length(min(128 // filters, 4)) if may_share else 1

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 
 from voxelith.backends.common.chains import Formula
 from voxelith.backends.cuda.boxes import Place
-from voxelith.backends.cuda.kernel import Kernel
-from voxelith.backends.cuda.tiles import Index, Tile
+from voxelith.backends.cuda.kernel import KernelBuilder
+from voxelith.backends.cuda.tiles import GpuTile, Index
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.rounding import ceil_div
 
@@ -23,7 +23,7 @@ _LONGEST_RUN = 16
 
 
 @dataclass(frozen=True)
-class Walk:
+class WindowAxis:
     """A window's geometry along one axis: output o and tap t meet input o × stride + t × dilation - before.
 
     A run is some outputs that lie a dilation apart. Its output j and tap t meet its input number j × stride + t, so
@@ -38,8 +38,8 @@ class Walk:
     before: int = 0
 
     @staticmethod
-    def of(inputs: int, outputs: int, kernel: int, stride: int, dilation: int, before: int) -> Walk:
-        return Walk(inputs, outputs, kernel, stride if outputs > 1 else 1, dilation if kernel > 1 else 1, before)
+    def of(inputs: int, outputs: int, kernel: int, stride: int, dilation: int, before: int) -> WindowAxis:
+        return WindowAxis(inputs, outputs, kernel, stride if outputs > 1 else 1, dilation if kernel > 1 else 1, before)
 
     def run_length(self, most: int) -> int:
         """Return the longest run, a power of two up to `most`, that shares inputs and wastes little."""
@@ -55,17 +55,17 @@ class Walk:
     def _blocks(self, length: int) -> int:
         return ceil_div(self.outputs, length * self.dilation)
 
-    def first(self, k: Kernel, run: Index, length: int) -> Index:
+    def first(self, k: KernelBuilder, run: Index, length: int) -> Index:
         """Return a run's first output. Runs that share inputs are numbered consecutively."""
         if length == 1 or self.dilation == 1:
             return run * length
         residue, block = k.divmod(run, self._blocks(length))
         return k.index(residue).at_most(self._number(k, "dilation")) + self.shift(k, block * length)
 
-    def shift(self, k: Kernel, steps: Index) -> Index:
+    def shift(self, k: KernelBuilder, steps: Index) -> Index:
         return steps if self.dilation == 1 or steps == 0 else self._number(k, "dilation") * steps
 
-    def origin(self, k: Kernel, output: Index) -> Index:
+    def origin(self, k: KernelBuilder, output: Index) -> Index:
         """Return the input that an output's first tap meets."""
         scaled = output if self.stride == 1 else self._number(k, "stride") * output
         return k.index(scaled) - self._number(k, "before") if self.before else scaled
@@ -82,10 +82,10 @@ class Walk:
         """A bound on all the indices that occur along this axis."""
         return self._reach(self.outputs + _LONGEST_RUN * self.dilation) + abs(self.before)
 
-    def size(self, k: Kernel) -> Tile:
+    def size(self, k: KernelBuilder) -> GpuTile:
         return self._number(k, "inputs")
 
-    def _number(self, k: Kernel, name: str) -> Tile:
+    def _number(self, k: KernelBuilder, name: str) -> GpuTile:
         return k.once((id(self), name), lambda: k.number(getattr(self, name)))
 
 
@@ -96,7 +96,7 @@ class Layer:
     x: Tensor
     w: Tensor
     y: Tensor
-    walks: Mapping[int, Walk]
+    windows: Mapping[int, WindowAxis]
     allows_tf32: bool = False
 
     @property
@@ -123,9 +123,9 @@ class Layer:
     def multiply_adds(self) -> int:
         return self.voxels * self.w.size
 
-    def kernel(self, name: str, *tensors: Tensor) -> Kernel:
-        reaches = [2 * self.voxels, *(walk.farthest for walk in self.walks.values())]
-        return Kernel(name, [self.x, self.w, self.y, *tensors], reaches)
+    def kernel(self, name: str, *tensors: Tensor) -> KernelBuilder:
+        reaches = [2 * self.voxels, *(window.farthest for window in self.windows.values())]
+        return KernelBuilder(name, [self.x, self.w, self.y, *tensors], reaches)
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class Epilogue:
         operands = {name: view(x) for name, x in self.operands.items()}
         return replace(self, bias=self.bias and view(self.bias), operands=operands)
 
-    def store(self, at: Place, y: Tensor, total: Tile) -> None:
+    def store(self, at: Place, y: Tensor, total: GpuTile) -> None:
         if self.bias:
             total += at.load(self.bias).astype(total.dtype)
         if self.formula:

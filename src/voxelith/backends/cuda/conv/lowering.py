@@ -13,7 +13,7 @@ from voxelith.backends.cuda.conv.layer import (
     SPATIAL,
     Epilogue,
     Layer,
-    Walk,
+    WindowAxis,
     lifted_data,
     lifted_weights,
     spatial_axes,
@@ -49,10 +49,10 @@ def add_convolution(
         return _add_layer(builder, layer, output)
     # This is the adjoint of a convolution from y to x.
     forward = _layer(builder, op, y, w, x)
-    for phase in product(*(_phases(forward.walks[axis], op, axis, len(x.shape)) for axis in SPATIAL)):
-        outputs, taps, walks = zip(*phase, strict=True)
+    for phase in product(*(_phases(forward.windows[axis], op, axis, len(x.shape)) for axis in SPATIAL)):
+        outputs, taps, windows = zip(*phase, strict=True)
         w = _spatial(taps, forward.w.transpose([0, 2, 1, *SPATIAL]))
-        part = replace(layer, w=w, y=_spatial(outputs, layer.y), walks=dict(zip(SPATIAL, walks, strict=True)))
+        part = replace(layer, w=w, y=_spatial(outputs, layer.y), windows=dict(zip(SPATIAL, windows, strict=True)))
         _add_layer(builder, part, output.viewed(partial(_spatial, outputs)))
 
 
@@ -70,8 +70,8 @@ def add_row_products(builder: PlanBuilder, left: Tensor, right: Tensor, y: Tenso
         return x.with_unit_axes(2, 2).with_unit_axes(0)
 
     def layer(x: Tensor, w: Tensor, y: Tensor) -> Layer:
-        walks = dict(zip(SPATIAL, (Walk(), Walk(), Walk(x.shape[2], x.shape[2])), strict=True))
-        return Layer(as_data(x), w.with_unit_axes(3, 3), as_data(y), walks, builder.algorithm == "tf32")
+        windows = dict(zip(SPATIAL, (WindowAxis(), WindowAxis(), WindowAxis(x.shape[2], x.shape[2])), strict=True))
+        return Layer(as_data(x), w.with_unit_axes(3, 3), as_data(y), windows, builder.algorithm == "tf32")
 
     if left.shape[2] > weight_gradient.LONGEST_SUM:
         _add_gradient(builder, layer(right, y, left))
@@ -97,23 +97,26 @@ def _add_gradient(builder: PlanBuilder, layer: Layer) -> None:
 
 
 def _layer(builder: PlanBuilder, op: Conv | ConvTranspose | WeightGradient, x: Tensor, w: Tensor, y: Tensor) -> Layer:
-    walks = {axis: Walk() for axis in SPATIAL}
+    windows = {axis: WindowAxis() for axis in SPATIAL}
     for index, axis in enumerate(spatial_axes(len(x.shape))):
         along, (inputs, outputs, kernel) = op.window.axis(index), (t.shape[2 + index] for t in (x, y, w))
-        walks[axis] = Walk.of(inputs, outputs, kernel, along.stride, along.dilation, along.pads(inputs, kernel)[0])
+        windows[axis] = WindowAxis.of(
+            inputs, outputs, kernel, along.stride, along.dilation, along.pads(inputs, kernel)[0]
+        )
     asked = {builder.algorithm, op.algorithm}
     x, w, y = lifted_data(x, op.groups), lifted_weights(w, op.groups), lifted_data(y, op.groups)
-    return Layer(x, w, y, walks, "tf32" in asked and "direct" not in asked)
+    return Layer(x, w, y, windows, "tf32" in asked and "direct" not in asked)
 
 
-def _phases(walk: Walk, op: ConvTranspose, axis: int, rank: int) -> Iterator[tuple[range, range, Walk]]:
-    """Yield the phases of an undilated walk's adjoint: outputs a stride apart, their taps, and their own walk."""
+def _phases(window: WindowAxis, op: ConvTranspose, axis: int, rank: int) -> Iterator[tuple[range, range, WindowAxis]]:
+    """Yield the phases of an undilated window's adjoint: outputs a stride apart, their taps and their window."""
     axes = spatial_axes(rank)
     stride = op.window.axis(axes.index(axis)).stride if axis in axes else 1
-    for first in range(min(stride, walk.inputs)):
-        outputs, taps = range(first, walk.inputs, stride), range((first + walk.before) % stride, walk.kernel, stride)
-        before = (taps[-1] - first - walk.before) // stride
-        yield outputs, taps[::-1], Walk(walk.outputs, len(outputs), len(taps), before=before)
+    for first in range(min(stride, window.inputs)):
+        outputs = range(first, window.inputs, stride)
+        taps = range((first + window.before) % stride, window.kernel, stride)
+        before = (taps[-1] - first - window.before) // stride
+        yield outputs, taps[::-1], WindowAxis(window.outputs, len(outputs), len(taps), before=before)
 
 
 def _spatial(ranges: tuple[range, ...], x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from voxelith.backends.cuda.conv.layer import CHANNEL
 from voxelith.backends.cuda.elementwise import add_copy
 from voxelith.backends.cuda.layouts import channels_last, has_vectors_along
 from voxelith.backends.cuda.plan_builder import PlanBuilder
-from voxelith.backends.cuda.tiles import Tile
+from voxelith.backends.cuda.tiles import GpuTile
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT32, INT32, Array, DType, arithmetic, is_half
 
@@ -20,7 +20,7 @@ def factor_dtype(left: Tensor, right: Tensor, result: Tensor) -> DType:
     return left.dtype if is_narrow else arithmetic(result.dtype)
 
 
-def rounded_to_tf32(x: Tile) -> Tile:
+def rounded_to_tf32(x: GpuTile) -> GpuTile:
     """Round to the nearest TF32. The tensor cores would truncate, which shrinks every layer's result a little."""
     return (x.bits() + _TF32_ULP // 2 & -_TF32_ULP).bits(FLOAT32).where(x.equals(x), float("nan"))
 

@@ -13,10 +13,10 @@ from voxelith.backends.cuda.conv import blocks
 from voxelith.backends.cuda.conv.layer import BATCH, CHANNEL, DEPTH, GROUP, SPATIAL, WIDTH, Epilogue, Layer
 from voxelith.backends.cuda.conv.operands import factor_dtype, rounded_to_tf32, weights_as
 from voxelith.backends.cuda.conv.unfolded import Unfolded, numbered, pitch_of, row_count, source_of, voxels
-from voxelith.backends.cuda.kernel import Kernel, Variables
+from voxelith.backends.cuda.kernel import KernelBuilder, Variables
 from voxelith.backends.cuda.layouts import channels_last, vector_lanes
 from voxelith.backends.cuda.plan_builder import PlanBuilder
-from voxelith.backends.cuda.tiles import Index, Tile, every
+from voxelith.backends.cuda.tiles import GpuTile, Index, every
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT32
 from voxelith.shapes.rounding import ceil_div
@@ -28,7 +28,7 @@ def add_product(builder: PlanBuilder, layer: Layer, output: Epilogue) -> None:
     w = weights_as(builder, layer.w, channels_last(layer.w.shape, dtype, CHANNEL, pitch_of(x, dtype)), is_tf32)
     layer = replace(layer, x=x, w=w)
     size = blocks.for_product(layer, dtype, is_tf32, builder.shared_bytes)
-    depth, k = layer.walks[DEPTH], layer.kernel(f"conv_{blocks.precision(dtype, is_tf32)}", *output.tensors)
+    depth, k = layer.windows[DEPTH], layer.kernel(f"conv_{blocks.precision(dtype, is_tf32)}", *output.tensors)
     counts = [ceil_div(row_count(layer, size.planes), size.rows), layer.groups, ceil_div(layer.filters, size.filters)]
     block, group, filter_block = k.unravel(k.program(), counts)
     filters = numbered(k, filter_block, size.filters, 1)
@@ -59,14 +59,14 @@ def add_product(builder: PlanBuilder, layer: Layer, output: Epilogue) -> None:
 
 
 def _store(
-    k: Kernel,
+    k: KernelBuilder,
     layer: Layer,
     output: Epilogue,
     size: blocks.Blocks,
     block: Index,
     group: Index,
     filter_block: Index,
-    sums: list[Tile],
+    sums: list[GpuTile],
 ) -> None:
     y = layer.y
     turns = fastest_axis(y) != CHANNEL
@@ -74,7 +74,7 @@ def _store(
     indices = {**where, GROUP: group, CHANNEL: numbered(k, filter_block, size.filters, 1 - turns)}
     at = Place(k, y.shape, indices, (BATCH, CHANNEL, DEPTH)[: 2 + (size.planes > 1)])
     for index, total in enumerate(sums):
-        plane = at.moved({DEPTH: indices[DEPTH] + layer.walks[DEPTH].shift(k, index)})
+        plane = at.moved({DEPTH: indices[DEPTH] + layer.windows[DEPTH].shift(k, index)})
         output.store(plane, y, total.transposed() if turns else total)
 
 

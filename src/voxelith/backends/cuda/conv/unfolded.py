@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeAlias
 
 from voxelith.backends.cuda.conv.layer import BATCH, CHANNEL, DEPTH, GROUP, HEIGHT, SPATIAL, WIDTH, Layer
 from voxelith.backends.cuda.conv.operands import in_vectors
-from voxelith.backends.cuda.kernel import Kernel
+from voxelith.backends.cuda.kernel import KernelBuilder
 from voxelith.backends.cuda.layouts import extent, has_vectors_along, vector_lanes
 from voxelith.backends.cuda.plan_builder import PlanBuilder
-from voxelith.backends.cuda.tiles import Index, Mask, Tile, along, every
+from voxelith.backends.cuda.tiles import GpuTile, Index, Mask, along, every
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import DType
 
@@ -22,7 +22,7 @@ _FEW_CHANNEL_BYTES = 4  # Padded to a vector, so few channels would be mostly ze
 Indices: TypeAlias = Mapping[int, Index]
 
 
-class Rows(NamedTuple):
+class UnfoldedRows(NamedTuple):
     origins: Indices
     offset: Index
     exist: Mask
@@ -45,20 +45,20 @@ def pitch_of(x: Tensor, dtype: DType) -> int:
 
 
 def row_count(layer: Layer, planes: int) -> int:
-    return layer.voxels // layer.y.shape[DEPTH] * layer.walks[DEPTH].runs(planes)
+    return layer.voxels // layer.y.shape[DEPTH] * layer.windows[DEPTH].runs(planes)
 
 
-def numbered(k: Kernel, block: Index, count: int, axis: int) -> Tile:
+def numbered(k: KernelBuilder, block: Index, count: int, axis: int) -> GpuTile:
     """Return the indices in a block of `count` rows or columns, as a tile along that axis of a matrix."""
     return along(k.lanes(count), axis) + block * count
 
 
-def voxels(k: Kernel, layer: Layer, numbers: Tile, planes: int = 1, vector: int = 1) -> Indices:
+def voxels(k: KernelBuilder, layer: Layer, numbers: GpuTile, planes: int = 1, vector: int = 1) -> Indices:
     """Return the output voxels of the rows with these numbers.
 
     With several `planes`, a row stands for a run. `vector` must divide the width.
     """
-    depth = layer.walks[DEPTH]
+    depth = layer.windows[DEPTH]
     sizes = [layer.y.shape[BATCH], depth.runs(planes), layer.y.shape[HEIGHT], layer.y.shape[WIDTH] // vector]
     batch, run, row, column = k.unravel(numbers // vector, sizes)
     column = column * vector + (numbers % vector if vector > 1 else 0)
@@ -68,32 +68,34 @@ def voxels(k: Kernel, layer: Layer, numbers: Tile, planes: int = 1, vector: int 
 class Unfolded:
     """The unfolded input. Its columns hold the taps along `axes`, and zeros where the channels are padded."""
 
-    def __init__(self, k: Kernel, layer: Layer, group: Index, dtype: DType, axes: Sequence[int] = SPATIAL) -> None:
+    def __init__(
+        self, k: KernelBuilder, layer: Layer, group: Index, dtype: DType, axes: Sequence[int] = SPATIAL
+    ) -> None:
         self._k, self._layer, self._group, self._dtype, self._axes = k, layer, group, dtype, axes
         self._vector, self._pitch = vector_of(layer.x, dtype), pitch_of(layer.x, dtype)
-        self._kernel = [layer.walks[axis].kernel for axis in axes]
+        self._kernel = [layer.windows[axis].kernel for axis in axes]
         self.columns = math.prod(self._kernel) * self._pitch
         # Neighbouring threads take neighbouring places along a tile's last axis.
         self._row_axis = int(self._vector == 1)
 
-    def rows(self, block: Index, count: int, planes: int = 1) -> Rows:
+    def rows(self, block: Index, count: int, planes: int = 1) -> UnfoldedRows:
         k, layer = self._k, self._layer
         outputs = voxels(k, layer, numbered(k, block, count, self._row_axis), planes)
-        origins = {axis: walk.origin(k, outputs[axis]) for axis, walk in layer.walks.items()}
+        origins = {axis: window.origin(k, outputs[axis]) for axis, window in layer.windows.items()}
         offset = k.offset(layer.x, {BATCH: outputs[BATCH], GROUP: self._group, **origins}.items())
         exist = k.index(outputs[BATCH]) < k.number(layer.x.shape[BATCH])
-        return Rows(origins, offset, exist)
+        return UnfoldedRows(origins, offset, exist)
 
-    def load(self, rows: Rows, block: Index, count: int, plane: int | None = None) -> Tile:
+    def load(self, rows: UnfoldedRows, block: Index, count: int, plane: int | None = None) -> GpuTile:
         """Load a block of `count` columns. If the depth is not among the axes, `plane` picks a run's input plane."""
         k, layer = self._k, self._layer
         taps, channel, exist = self._taps(block, count)
         steps = {**taps, **({} if plane is None else {DEPTH: plane})}
-        shifts = {axis: layer.walks[axis].shift(k, step) for axis, step in steps.items()}
+        shifts = {axis: layer.windows[axis].shift(k, step) for axis, step in steps.items()}
         masks = [rows.exist, exist]
-        for axis, walk in reversed(list(layer.walks.items())):
-            if walk.is_padded or axis not in self._axes:
-                masks.append(k.index(rows.origins[axis] + shifts[axis]).is_index_into(walk.size(k)))
+        for axis, window in reversed(list(layer.windows.items())):
+            if window.is_padded or axis not in self._axes:
+                masks.append(k.index(rows.origins[axis] + shifts[axis]).is_index_into(window.size(k)))
         offset = rows.offset + k.offset(layer.x, [*shifts.items(), (CHANNEL, channel)])
         tile = k.load(layer.x, offset, every(*masks), keeps_halves=True).stored_as(self._dtype)
         shape = (rows.exist.shape[self._row_axis], count)

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from itertools import product
 
-from voxelith.backends.common.folds import SUM
+from voxelith.backends.common.reducers import SUM
 from voxelith.backends.cuda.boxes import Boxes, Place
 from voxelith.backends.cuda.conv import blocks
 from voxelith.backends.cuda.conv.layer import BATCH, CHANNEL, DEPTH, GROUP, SPATIAL, Layer
@@ -72,7 +72,7 @@ def add_direct_gradient(builder: PlanBuilder, layer: Layer) -> None:
 
     A program takes a box of weights and of voxels, and all the taps along the last axes if those are few.
     """
-    dw, walks, dtype = layer.w, layer.walks, arithmetic(layer.w.dtype)
+    dw, windows, dtype = layer.w, layer.windows, arithmetic(layer.w.dtype)
     x, y = layer.x, layer.y
     shape = [*x.shape[:DEPTH], *y.shape[DEPTH:], layer.filters]
     dy = y.view(shape, [*y.strides[:CHANNEL], 0, *y.strides[DEPTH:], y.strides[CHANNEL]])
@@ -92,11 +92,11 @@ def add_direct_gradient(builder: PlanBuilder, layer: Layer) -> None:
     with k.loop(first, (first + k.number(share_steps)).at_most(k.number(steps))) as step:
         at = boxes.place(k, corners | boxes.corners(k, step, summed))
         gradient, inside, sums = at.load(dy).astype(dtype), at.inside(), []
-        origins = {axis: walk.origin(k, at.indices[axis]) for axis, walk in walks.items()}
+        origins = {axis: window.origin(k, at.indices[axis]) for axis, window in windows.items()}
         offset = k.offset(x, [*((axis, at.indices[axis]) for axis in range(DEPTH)), *origins.items()])
         for taps, total in zip(all_taps, totals.values, strict=True):
-            shifts = {axis: walks[axis].shift(k, tap) for axis, tap in zip(SPATIAL, taps, strict=True)}
-            exist = (k.index(origins[axis] + shifts[axis]).is_index_into(walks[axis].size(k)) for axis in SPATIAL)
+            shifts = {axis: windows[axis].shift(k, tap) for axis, tap in zip(SPATIAL, taps, strict=True)}
+            exist = (k.index(origins[axis] + shifts[axis]).is_index_into(windows[axis].size(k)) for axis in SPATIAL)
             value = k.load(x, offset + k.offset(x, shifts.items()), every(inside, *exist))
             sums.append(value.astype(dtype).fma(gradient, total))
         totals.values = sums

@@ -10,21 +10,23 @@ from voxelith.backends.cpu.schedule import dot
 Linear: TypeAlias = Callable[[Sequence[Vector]], Sequence[Vector]]
 
 
-class Rows(NamedTuple):
+class ScratchRows(NamedTuple):
     """An array in scratch memory, with up to three axes, whose entries are rows of vectors."""
 
     first: Pointer
     strides: Sequence[Index]
 
     @staticmethod
-    def dense(first: Pointer, shape: Sequence[int], pitch: Index) -> "Rows":
-        return Rows(first, [math.prod(shape[axis + 1 :]) * pitch for axis in range(len(shape))])
+    def dense(first: Pointer, shape: Sequence[int], pitch: Index) -> "ScratchRows":
+        return ScratchRows(first, [math.prod(shape[axis + 1 :]) * pitch for axis in range(len(shape))])
 
     def at(self, *indices: Index) -> Pointer:
         return self.first + dot(list(map(self.first.k.index, self.strides)), indices)
 
 
-def along(axis: int, function: Linear, source: Rows, target: Rows, shape: Sequence[int], length: Index) -> None:
+def along(
+    axis: int, function: Linear, source: ScratchRows, target: ScratchRows, shape: Sequence[int], length: Index
+) -> None:
     """Apply a linear function along one axis. `shape` is the source's, and the target may be the same memory."""
     k = source.first.k
     with k.loops(*(1 if other == axis else size for other, size in enumerate(shape))) as corner:

@@ -109,7 +109,7 @@ class Depthwise(ConvSchedule):
         self, k: Builder, o: Operands, place: Pointer, corner: tuple[Int, ...], rows: Int, columns: Int
     ) -> None:
         n, channel, z, y, x = corner
-        prepare, reach = o.input_stage(n, channel, across=False), columns + (self.layer.kernel[2] - 1)
+        prepare, reach = o.input_stage(n, channel, lanes_are_channels=False), columns + (self.layer.kernel[2] - 1)
         with k.loop(0, reach, k.lanes) as column:
             first, stop = 0 - x - column, o.input[2] - x - column
             is_inside = z.within(o.input[0]) & (stop > 0) & (first < k.lanes)

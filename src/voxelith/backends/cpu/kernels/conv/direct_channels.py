@@ -234,6 +234,6 @@ class DirectChannels(ConvSchedule):
         with k.loop(0, layer.channels, k.lanes) as c:
             for window, exists, source, row in zip(windows, exist, sources, staged, strict=True):
                 mask = k.mask(0, exists.select(layer.channels - c, k.index(0)))
-                prepare = o.input_stage(window[_SAMPLE], group * layer.channels + c, across=True)
+                prepare = o.input_stage(window[_SAMPLE], group * layer.channels + c, lanes_are_channels=True)
                 (row + c).store(prepare((source + c).load(mask), mask))
         return staged

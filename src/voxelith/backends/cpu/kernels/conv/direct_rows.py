@@ -242,7 +242,8 @@ class DirectRows(ConvSchedule):
             inner_stop = (stop // k.lanes * k.lanes).min(columns).max(inner_start)
             with k.loop(layer.channels) as c:
                 channel, place = block.group * layer.channels + c, row + c * channel_stride
-                source, prepare = o.x.at(block.n, channel, z, y) + x, o.input_stage(block.n, channel, across=False)
+                source = o.x.at(block.n, channel, z, y) + x
+                prepare = o.input_stage(block.n, channel, lanes_are_channels=False)
                 with k.loop(inner_start, inner_stop, k.lanes) as column:
                     (source + (column * step + self._ahead(o, block))).prefetch(2)
                     (place + column).store(prepare((source + column * step).load(None, step), None))
@@ -272,7 +273,7 @@ class DirectRows(ConvSchedule):
         left: Int,
     ) -> None:
         """Compute all the filters for one tile of vectors. A last tile that is not full repeats a vector."""
-        layer, vectors, across = self.layer, self.tile.vectors, self.layer.phases[2]
+        layer, vectors, width_phases = self.layer, self.tile.vectors, self.layer.phases[2]
         sources = [section(k, "packed") + places[(left - 1).min(j) * _FIELDS] for j in range(vectors)]
 
         def outputs() -> Iterator[tuple[Int, int, Pointer, Int, Int]]:
@@ -283,13 +284,13 @@ class DirectRows(ConvSchedule):
             """
             with k.loop(left.min(vectors)) as j:
                 offset, columns, y = (places[j * _FIELDS + field] for field in (1, 2, 3))
-                for part in range(across):
+                for part in range(width_phases):
                     with (
                         k.when((y + phase[1] < o.result[1]) & (columns > part * k.lanes))
                         if layer.transposed
                         else nullcontext()
                     ):
-                        scores = section(k, "scores") + (j * across + part) * (layer.filters * k.lanes)
+                        scores = section(k, "scores") + (j * width_phases + part) * (layer.filters * k.lanes)
                         yield (
                             j,
                             part,
@@ -300,7 +301,7 @@ class DirectRows(ConvSchedule):
 
         for start, stop, size in filter_runs(layer.filters, self.tile):
             with k.loop(start, stop, size) as f:
-                sums = [section(k, "sums") + column * size * vectors * k.lanes for column in range(across)]
+                sums = [section(k, "sums") + column * size * vectors * k.lanes for column in range(width_phases)]
                 for column, place in enumerate(sums):
                     self._multiply(k, o, block.group, [*phase, column], f, size, sources, place)
                 filters = [f + i for i in range(size)]

@@ -29,16 +29,20 @@ class FusedChain:
     tabled: tuple[str, ...] = ()
     whole: tuple[str, ...] = ()
 
-    def at(self, k: Builder, side: str, sample: Index, channel: Index, across: bool) -> Callable[..., Vector]:
+    def at(
+        self, k: Builder, side: str, sample: Index, channel: Index, lanes_are_channels: bool
+    ) -> Callable[..., Vector]:
         """Return the chain for one sample and channel, as a function of the data and the whole operands.
 
-        `side` is "prologue" or "epilogue". `across` says that the lanes are consecutive channels.
+        `side` is "prologue" or "epilogue". `lanes_are_channels` says that the lanes are consecutive channels.
         """
         operands = {}
         if self.tabled:
             by_sample, by_operand = k.argument_list(f"{side} strides", 2)
             table = k.pointer(f"{side} table") + (by_sample * sample + channel)
-            operands = {name: (table + by_operand * i).load(None, int(across)) for i, name in enumerate(self.tabled)}
+            operands = {
+                name: (table + by_operand * i).load(None, int(lanes_are_channels)) for i, name in enumerate(self.tabled)
+            }
         names = (self.data, *self.whole)
         return lambda *values: self.formula.evaluate(operands | dict(zip(names, values, strict=True))).astype(k.dtype)
 

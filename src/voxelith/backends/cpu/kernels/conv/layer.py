@@ -155,11 +155,11 @@ class Operands:
         self.result = k.argument_list("result", 3) if layer.transposed else self.output
         self.weights, self.bias = k.pointer("weights"), k.pointer("bias")
 
-    def input_stage(self, sample: Int, channel: Index, across: bool) -> InputStage:
+    def input_stage(self, sample: Int, channel: Index, lanes_are_channels: bool) -> InputStage:
         """Return a function that applies any prologue to a vector from this channel, and keeps masked lanes zero."""
         if not self._layer.prologue:
             return lambda value, _: value
-        function = self._layer.prologue.at(self._k, "prologue", sample, channel, across)
+        function = self._layer.prologue.at(self._k, "prologue", sample, channel, lanes_are_channels)
         return lambda value, mask: function(value).where(mask, 0)
 
 

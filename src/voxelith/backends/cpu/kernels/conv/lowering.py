@@ -32,8 +32,8 @@ _SUITED: WeakKeyDictionary[Tensor, dict[Hashable, bool]] = WeakKeyDictionary()
 class ConvLowering:
     """The choices for one convolution, and its launches once one is made.
 
-    A regret is the extra cycles that a tensor's readers take if some axis is its contiguous one. Regrets come in arrays
-    with an entry for each axis.
+    A layout's penalty is the extra cycles that a tensor's readers take if some axis is its contiguous one. Penalties
+    come in arrays with an entry for each axis.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class ConvLowering:
         """Find the layer's schedules. x and y give only shapes and dtypes, and `all_weights` counts the network's."""
         self._builder, self._rank, self._y = builder, len(x.shape), y
         self._copy_cycles, dtype = builder.traffic(x, x), arithmetic(y.dtype)
-        self._layer, self._extent = as_layer(op, lift(x), w, lift(y))
+        self._layer, self._extent = as_layer(op, as_3d(x), w, as_3d(y))
         may_use_winograd = "direct" not in (builder.algorithm, op.algorithm) and self._allows_winograd(w, dtype)
         kept = Weights.SCARCE if all_weights > _MANY_WEIGHTS else Weights.KEPT
         weights = kept if w.is_constant else Weights.VARYING
@@ -57,19 +57,21 @@ class ConvLowering:
             answers[key] = weights_suit_winograd(w.within().astype(dtype, copy=False))
         return answers[key]
 
-    def regrets(self, result_regrets: Array) -> Array:
-        """Return the input's regrets, given the result's."""
-        least = min(self._cycles(choice, result_regrets) for choice in self._choices)
+    def penalties(self, result_penalties: Array) -> Array:
+        """Return the input's penalties, given the result's."""
+        least = min(self._cycles(choice, result_penalties) for choice in self._choices)
         totals = np.full(self._rank, self._copy_cycles + least)
         for choice in self._choices:
             axis = self._node_axes[choice.best.source_axis]
-            totals[axis] = min(totals[axis], self._cycles(choice, result_regrets))
+            totals[axis] = min(totals[axis], self._cycles(choice, result_penalties))
         if self._layer.groups * self._layer.channels == 1:  # Any kernel reads one channel along its width.
             totals[-1] = totals.min()
         return np.asarray(totals - totals.min())
 
-    def choose(self, x: Tensor, result_regrets: Array) -> Choice:
-        return min(self._choices, key=lambda choice: self._cycles(choice, result_regrets) + self._conversion(choice, x))
+    def choose(self, x: Tensor, result_penalties: Array) -> Choice:
+        return min(
+            self._choices, key=lambda choice: self._cycles(choice, result_penalties) + self._conversion(choice, x)
+        )
 
     def choose_for_head(self, x: Tensor, otherwise: Choice) -> Choice | None:
         """Return a choice that can end in a softmax or arg-max, if it beats `otherwise` plus a pass over the scores."""
@@ -124,22 +126,22 @@ class ConvLowering:
             result=tensors.y.dtype,
         )
         choice = replace(choice, best=replace(choice.best, layer=layer), direct=replace(choice.direct, layer=layer))
-        add_convolution(builder, choice, self._extent, replace(tensors, x=lift(source), y=lift(tensors.y)))
+        add_convolution(builder, choice, self._extent, replace(tensors, x=as_3d(source), y=as_3d(tensors.y)))
 
-    def _cycles(self, choice: Choice, result_regrets: Array) -> float:
-        return choice.cycles + float(result_regrets[self._node_axes[choice.best.result_axis]])
+    def _cycles(self, choice: Choice, result_penalties: Array) -> float:
+        return choice.cycles + float(result_penalties[self._node_axes[choice.best.result_axis]])
 
     def _conversion(self, choice: Choice, x: Tensor) -> float:
         return 0 if _suits(x, choice.best.source_axis) else self._copy_cycles
 
 
-def lift(x: Tensor) -> Tensor:
+def as_3d(x: Tensor) -> Tensor:
     """Return a view as (n, c, z, y, x), with unit axes for those that a 1-D or 2-D tensor lacks."""
     return x.with_unit_axes(2, 5 - len(x.shape))
 
 
 def as_layer(op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor) -> tuple[Layer, Extent]:
-    """Describe a convolution as its kernels see it. x and y have been through `lift`, and w has not."""
+    """Describe a convolution as its kernels see it. x and y have been through `as_3d`, and w has not."""
     missing, ones = 5 - len(w.shape), (1, 1, 1)
     kernel, channels, filters = (1,) * missing + w.shape[2:], x.shape[1] // op.groups, y.shape[1] // op.groups
     axes = [Axis()] * missing + [op.window.axis(index) for index in range(3 - missing)]

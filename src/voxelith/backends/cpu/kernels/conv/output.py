@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import groupby
 
-from voxelith.backends.common.folds import SUM
+from voxelith.backends.common.reducers import SUM
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, ConvSchedule, Operands
-from voxelith.backends.cpu.kernels.folds import across_lanes
+from voxelith.backends.cpu.kernels.reducers import across_lanes
 from voxelith.backends.cpu.schedule import section
 from voxelith.shapes.dtypes import FLOAT64
 
@@ -41,7 +41,9 @@ def output_stage(
     if layer.moments:
         with k.loops(2, layer.filters) as (power, f):
             cell = section(k, "moments", FLOAT64) + power * schedule.moment_cells
-            total = (cell + f).splat() if stage.across else across_lanes(SUM, [(cell + f * k.lanes).load()])[0]
+            total = (
+                (cell + f).splat() if stage.lanes_are_channels else across_lanes(SUM, [(cell + f * k.lanes).load()])[0]
+            )
             (k.pointer("records", FLOAT64) + ((task * 2 + power) * layer.filters + f)).store(total, None, 0)
 
 
@@ -49,7 +51,7 @@ class OutputStage:
     def __init__(self, k: Builder, schedule: ConvSchedule, o: Operands, group: Int, ahead: Index) -> None:
         self._k, self._layer, self._y, self._ahead = k, schedule.layer, o.y.pointer, ahead
         self._first_filter, self._cells = group * schedule.layer.filters, schedule.moment_cells
-        self.across = schedule.vector_axis == CHANNEL_AXIS
+        self.lanes_are_channels = schedule.vector_axis == CHANNEL_AXIS
         names = schedule.layer.epilogue.whole if schedule.layer.epilogue else ()
         self._whole = [k.pointer(f"epilogue {index}", schedule.layer.result) for index in range(len(names))]
         self._noted = Variable(k.vector(0))  # 0 times everything noted: NaN as soon as anything is not finite
@@ -77,7 +79,7 @@ class OutputStage:
         """Apply the epilogue, if there is one, to a sum of filter `f` of the group."""
         epilogue = self._layer.epilogue
         return (
-            epilogue.at(self._k, "epilogue", sample, self._first_filter + f, self.across)(value, *whole)
+            epilogue.at(self._k, "epilogue", sample, self._first_filter + f, self.lanes_are_channels)(value, *whole)
             if epilogue
             else value
         )
@@ -130,7 +132,7 @@ class OutputStage:
         """Add the values and their squares to the moments, lane by lane. float64 leaves the variance enough digits."""
         k = self._k
         for f, pairs in groupby(zip(filters, values, strict=True), lambda pair: pair[0]):
-            cell = section(k, "moments", FLOAT64) + f * (1 if self.across else k.lanes)
+            cell = section(k, "moments", FLOAT64) + f * (1 if self.lanes_are_channels else k.lanes)
             total, squares = cell.load(), (cell + self._cells).load()
             for wide in (value.astype(FLOAT64) for _, value in pairs):
                 total, squares = total + wide, wide.fma(wide, squares)

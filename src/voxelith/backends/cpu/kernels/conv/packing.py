@@ -12,7 +12,7 @@ from itertools import product
 
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
 from voxelith.backends.cpu.kernels.blocks import cut, each_block
-from voxelith.backends.cpu.kernels.conv.axis_passes import Rows, along
+from voxelith.backends.cpu.kernels.conv.axis_passes import ScratchRows, along
 from voxelith.backends.cpu.kernels.conv.layer import ConvSchedule, PackedLayout
 from voxelith.backends.cpu.kernels.conv.transforms import Transform
 from voxelith.backends.cpu.kernels.conv.winograd import LARGEST_WEIGHT, WEIGHTS_UNSUITED, WinogradSchedule
@@ -119,7 +119,7 @@ class WinogradPacking(Schedule):
 
     def generate(self, k: Builder) -> None:
         points, taps = [t.points for t in self.transforms], [t.taps for t in self.transforms]
-        rows, baseline = Rows.dense(section(k, "rows", FLOAT64), points, self.pitch), math.prod(points)
+        rows, baseline = ScratchRows.dense(section(k, "rows", FLOAT64), points, self.pitch), math.prod(points)
         with _each_task(k, self.source) as (task, is_first):
             with k.when(is_first):
                 self._refuse_whole_numbers(k, task.weights)

@@ -31,7 +31,8 @@ class RowsFromChannels(DirectRows):
             width = (z.within(o.input[0]) & y.within(o.input[1])).select(o.input[2], k.index(0))
             with k.loop(0, columns, k.lanes) as column, k.loop(0, layer.channels, k.lanes) as c:
                 channel, start = block.group * layer.channels + c, x + column * step
-                source, prepare = o.x.at(block.n, 0, z, y) + channel, o.input_stage(block.n, channel, across=True)
+                source = o.x.at(block.n, 0, z, y) + channel
+                prepare = o.input_stage(block.n, channel, lanes_are_channels=True)
                 channels = (layer.channels - c).min(k.lanes)
                 is_inside = (
                     start.within(width) & (start + (k.lanes - 1) * step).within(width) & (channels > k.lanes - 1)

@@ -150,7 +150,7 @@ class WinogradChannels(WinogradSchedule):
     def _transform_input(self, k: Builder, task: _Task, tile: TileCursor, points: Pointer, channel: Int) -> None:
         layer, o, depth, halfway = self.layer, task.o, self.transforms[0], section(k, "halfway")
         plane = self.input_plane(o, tile)
-        prepare = o.input_stage(tile.batch, task.group * layer.channels + channel, across=True)
+        prepare = o.input_stage(tile.batch, task.group * layer.channels + channel, lanes_are_channels=True)
         source = o.x.at(tile.batch) + (task.group * layer.channels + channel)
         is_ragged, middle = layer.channels % k.lanes, self.input_position(o, tile, 0, depth.middle_tap)
         existing = k.mask(0, layer.channels - channel) if is_ragged else None

@@ -169,7 +169,7 @@ class WinogradRows(WinogradSchedule):
                 outputs.backward(points, self._slot, old, c, y, bias, o.output[2] - x, task.stage)
             with k.when(new.exists & (c < layer.channels)):
                 source = o.x.at(new.batch, task.group * layer.channels + c) + x
-                prepare = o.input_stage(new.batch, task.group * layer.channels + c, across=False)
+                prepare = o.input_stage(new.batch, task.group * layer.channels + c, lanes_are_channels=False)
                 for mask in k.masks(0 - x, o.input[2] - x):
                     baseline = inputs.baseline(source, mask, new.exists, prepare)
                     (points + self.products * self._slot).store(baseline)

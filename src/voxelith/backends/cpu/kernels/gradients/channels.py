@@ -13,7 +13,7 @@ from functools import cached_property
 
 from voxelith.backends.cpu.builder import Builder, Condition, Int, Pointer, Variable
 from voxelith.backends.cpu.kernels.blocks import Block, cut, each_block
-from voxelith.backends.cpu.kernels.conv.axis_passes import Linear, Rows, along
+from voxelith.backends.cpu.kernels.conv.axis_passes import Linear, ScratchRows, along
 from voxelith.backends.cpu.kernels.conv.costs import step_cycles
 from voxelith.backends.cpu.kernels.conv.layer import Extent, Layer, RegisterTile
 from voxelith.backends.cpu.kernels.conv.product import Accumulators, filter_runs
@@ -150,24 +150,24 @@ class ChannelGradient(Schedule):
         dy = TensorArgument.argument(k, "y", 6, layer.result, self.dtype)
         (across, down), records = self._pitches, section(k, "records")
         self._gather(
-            Rows(x.at(batch, group, first_channel), x.strides[3:]),
+            ScratchRows(x.at(batch, group, first_channel), x.strides[3:]),
             _Window(origin, self._points, layer.dilation, k.argument_list("input", 3), block.counts[3], across),
             [t.forward for t in self.transforms],
-            Rows.dense(records + place * across, self._points, self._record),
+            ScratchRows.dense(records + place * across, self._points, self._record),
         )
         outputs = [t.outputs for t in self.transforms]
         self._gather(
-            Rows(dy.at(batch, group, first_filter), dy.strides[3:]),
+            ScratchRows(dy.at(batch, group, first_filter), dy.strides[3:]),
             _Window(corner, outputs, self._steps, k.argument_list("output", 3), block.counts[2], down),
             [t.spread for t in self.transforms],
-            Rows.dense(records + (_BLOCK_TILES * across + place * down), self._points, self._record),
+            ScratchRows.dense(records + (_BLOCK_TILES * across + place * down), self._points, self._record),
         )
 
-    def _gather(self, source: Rows, window: "_Window", functions: Sequence[Linear], target: Rows) -> None:
+    def _gather(self, source: ScratchRows, window: "_Window", functions: Sequence[Linear], target: ScratchRows) -> None:
         """Load a tile and transform it into `target`. What lies outside the tensor is read from a row of zeros."""
         k, shape = target.first.k, list(window.shape)
         later = [axis for axis in (1, 0) if self.transforms[axis] != IDENTITY]
-        halfway = Rows.dense(section(k, "halfway"), self._points, window.pitch) if later else target
+        halfway = ScratchRows.dense(section(k, "halfway"), self._points, window.pitch) if later else target
         zeros, new = k.pointer("zeros", source.first.stored, self.dtype), self.transforms[2].outputs
         ahead = source.strides[2] * (_AHEAD if self._steps[2] == 1 else 2)
         with k.loops(*shape[:2]) as row:
@@ -196,7 +196,7 @@ class ChannelGradient(Schedule):
     def _multiply(self, k: Builder, tiles: Int, starts: Condition) -> None:
         """Add a block's products to each point's sums, and meanwhile prefetch the next point's record."""
         (across, down), vectors, line = self._pitches, self.tile.vectors, CACHE_LINE // self.dtype.itemsize
-        records = Rows.dense(section(k, "records"), self._points, self._record)
+        records = ScratchRows.dense(section(k, "records"), self._points, self._record)
         with k.loops(*self._points) as point:
             x = records.at(*point)
             # Along an axis with no transform, all taps share one point of dy.
@@ -223,14 +223,14 @@ class ChannelGradient(Schedule):
     def _add_to_totals(self, k: Builder, starts: Condition) -> None:
         """Transform the sums back to taps, and add them to the float64 totals, indexed [channel][tap][filter]."""
         layer, down, totals = self.layer, self._pitches[1], section(k, "totals", FLOAT64)
-        halfway = Rows.dense(section(k, "halfway"), self._points, down)
+        halfway = ScratchRows.dense(section(k, "halfway"), self._points, down)
         with k.loop(layer.channels) as c:
-            rows, shape = Rows.dense(self._sums(k) + c * down, self._points, self._record), list(self._points)
+            rows, shape = ScratchRows.dense(self._sums(k) + c * down, self._points, self._record), list(self._points)
             for axis, transform in enumerate(self.transforms):
                 if transform != IDENTITY:
                     along(axis, transform.collect, rows, halfway, shape, down)
                     rows, shape[axis] = halfway, transform.taps
-            own = Rows.dense(totals + c * (layer.taps * self._total_pitch), layer.kernel, self._total_pitch)
+            own = ScratchRows.dense(totals + c * (layer.taps * self._total_pitch), layer.kernel, self._total_pitch)
             for is_first in k.cases(starts):
                 with k.loops(*layer.kernel) as tap, k.loop(0, down, k.lanes) as f:
                     value, place = (rows.at(*tap) + f).load().astype(FLOAT64), own.at(*tap) + f

@@ -7,11 +7,11 @@ from itertools import product
 
 import numpy as np
 
-from voxelith.backends.common.folds import SUM
+from voxelith.backends.common.reducers import SUM
 from voxelith.backends.cpu.kernels.contraction import add_weight_gradient
 from voxelith.backends.cpu.kernels.conv.choice import suits_winograd
 from voxelith.backends.cpu.kernels.conv.layer import Extent, Layer
-from voxelith.backends.cpu.kernels.conv.lowering import as_layer, lift
+from voxelith.backends.cpu.kernels.conv.lowering import as_3d, as_layer
 from voxelith.backends.cpu.kernels.conv.product import channel_tiles
 from voxelith.backends.cpu.kernels.conv.transforms import IDENTITY, TRANSFORMS
 from voxelith.backends.cpu.kernels.copy import add_copy
@@ -44,7 +44,7 @@ class GradientLowering:
 
     def __init__(self, builder: PlanBuilder, op: WeightGradient, x: Tensor, dy: Tensor, dw: Tensor) -> None:
         self._builder, self._op, self._schedule, width = builder, op, None, len(x.shape) - 1
-        self._layer, self._extent = layer, extent = as_layer(Conv(op.window, op.groups), lift(x), dw, lift(dy))
+        self._layer, self._extent = layer, extent = as_layer(Conv(op.window, op.groups), as_3d(x), dw, as_3d(dy))
         work, dtype = dw.size * extent.voxels, arithmetic(dw.dtype)
         # A contraction packs each input once for each tap, and few filters do not repay that.
         share = 1.2 + 4 * layer.stride[2] / min(layer.filters, 64)
@@ -55,7 +55,7 @@ class GradientLowering:
             self._axis = 1 if isinstance(self._schedule, ChannelGradient) else width
             self._options[self._axis] = self._cycles
 
-    def regrets(self, operand: Tensor) -> Array:
+    def penalties(self, operand: Tensor) -> Array:
         """Return, for each axis, the extra cycles that it takes if that is the operand's contiguous axis."""
         copy, options = self._builder.traffic(operand, operand), self._options.items()
         costs = [
@@ -97,7 +97,7 @@ class GradientLowering:
     def _by_group(self, given: Tensor) -> Tensor:
         x = given if given.is_contiguous_along(self._axis) else working_tensor(given, channels_last=self._axis == 1)
         add_copy(self._builder, given, x)
-        return lift(x).grouped(1, self._layer.groups)
+        return as_3d(x).grouped(1, self._layer.groups)
 
 
 def gradient_schedules(target: Target, dtype: DType, layer: Layer, may_use_winograd: bool) -> Iterator[Gradient]:

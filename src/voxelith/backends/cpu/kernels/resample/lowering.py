@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from voxelith.backends.common.folds import Fold, as_reduction, window_fold
 from voxelith.backends.common.interpolation import is_interpolation
+from voxelith.backends.common.reducers import Reducer, as_reduction, window_reducer
 from voxelith.backends.cpu.kernels.blocks import cut, fill_block
 from voxelith.backends.cpu.kernels.copy import add_copy
 from voxelith.backends.cpu.kernels.reductions import add_reduction
@@ -36,17 +36,17 @@ _TAP_VECTORS_PER_CYCLE = 8  # Windows share much of their work.
 def add_resample(
     builder: PlanBuilder, op: Resample | MaxResample, x: Tensor, y: Tensor | None, found: Tensor | None = None
 ) -> None:
-    fold = window_fold(op, x, locates=found is not None)
-    if whole := as_reduction(fold, op.maps):
-        return add_reduction(builder, whole.fold, x, whole.axes, y, found, whole.divisor)
+    reducer = window_reducer(op, x, locates=found is not None)
+    if whole := as_reduction(reducer, op.maps):
+        return add_reduction(builder, whole.reducer, x, whole.axes, y, found, whole.divisor)
 
-    grid, columns = next(_arrangements(builder, fold, op.maps, x))
+    grid, columns = next(_arrangements(builder, reducer, op.maps, x))
     written = [t if t is None or grid.suits(t) else Tensor.dense(t.shape, t.dtype, x.order) for t in (y, found)]
-    launch = _launch(builder, fold, grid, columns, x, written)
+    launch = _launch(builder, reducer, grid, columns, x, written)
     # Only large windows cost more than their traffic.
     taps = math.prod(along.most_terms for along in op.maps if isinstance(along, Sliding))
-    folding = taps * next(filter(None, written)).size / (_TAP_VECTORS_PER_CYCLE * launch.schedule.lanes)
-    builder.add(op.name, launch, max(builder.traffic(x, *filter(None, written)), folding))
+    reduction = taps * next(filter(None, written)).size / (_TAP_VECTORS_PER_CYCLE * launch.schedule.lanes)
+    builder.add(op.name, launch, max(builder.traffic(x, *filter(None, written)), reduction))
     for source, result in zip(filter(None, written), filter(None, (y, found)), strict=True):
         add_copy(builder, source, result)
 
@@ -72,7 +72,7 @@ class _Grid:
         return t.transpose(row).is_in_c_order
 
 
-def _arrangements(builder: PlanBuilder, fold: Fold, maps: Maps, x: Tensor) -> Iterator[tuple[_Grid, ColumnPlan]]:
+def _arrangements(builder: PlanBuilder, reducer: Reducer, maps: Maps, x: Tensor) -> Iterator[tuple[_Grid, ColumnPlan]]:
     """Yield the feasible grids, best first. In the last, every axis numbers the rows, and a row is one element."""
     axes = [axis for axis in x.order if x.shape[axis] > 1 or maps[axis]]
 
@@ -83,39 +83,39 @@ def _arrangements(builder: PlanBuilder, fold: Fold, maps: Maps, x: Tensor) -> It
     grids = [grid(axes), grid([*axes, None])]
     if len(axes) > 1 and maps[axes[-2]] and not maps[axes[-1]] and grid(axes[:-1], axes[-1]).suits(x):
         grids.insert(0, grid(axes[:-1], axes[-1]))
-    lanes = builder.target.lanes(lane_dtype(fold.dtype))
+    lanes = builder.target.lanes(lane_dtype(reducer.dtype))
     for option in grids:
         width, channels = option.arrange(x).shape[-1], 1 if option.channels is None else x.shape[option.channels]
         if columns := plan_columns(
-            option.maps[-1] or Sliding(width, width), channels, fold.dtype, builder.target, lanes
+            option.maps[-1] or Sliding(width, width), channels, reducer.dtype, builder.target, lanes
         ):
             yield option, columns
 
 
 def _launch(
-    builder: PlanBuilder, fold: Fold, grid: _Grid, plan: ColumnPlan, x: Tensor, results: Sequence[Tensor | None]
+    builder: PlanBuilder, reducer: Reducer, grid: _Grid, plan: ColumnPlan, x: Tensor, results: Sequence[Tensor | None]
 ) -> KernelCall:
     channels, row_maps = plan.columns.channels, grid.maps[:-1]
     outputs = {name: grid.arrange(t) for name, t in zip(("y", "found"), results, strict=True) if t}
     shape, source = next(iter(outputs.values())).shape, grid.arrange(x)
     terms = math.prod(along.most_terms for along in row_maps if along)
-    rows = [taps_of(f"axis {index}", along, fold.dtype) for index, along in enumerate(row_maps)]
+    rows = [taps_of(f"axis {index}", along, reducer.dtype) for index, along in enumerate(row_maps)]
     divisor = math.prod(divisor for *_, divisor in rows) * plan.divisor
     all_taps = [*(taps for taps, *_ in rows), plan.columns.windows]
     # A long row that needs no table gains nothing from batching, and a general power's code is too long to repeat.
     is_long = plan.columns.fetch == "slide" and plan.row > _LONG_ROW
-    batches = shape[-2] > 2 and not is_long and fold.power in (None, 1, 2)
+    batches = shape[-2] > 2 and not is_long and reducer.power in (None, 1, 2)
     schedule = Resampling(
         builder.target,
-        lane_dtype(fold.dtype),
-        fold,
+        lane_dtype(reducer.dtype),
+        reducer,
         tuple(taps for taps, *_ in rows),
         plan.columns,
         batch=_BATCH if batches else 1,
         sources=_sources(row_maps, terms),
         has_more=terms > _MOST_SOURCES,
         divides=divisor != 1 or any(isinstance(taps, SlidingTaps) and taps.divisors_differ for taps in all_taps),
-        interpolates_rows=is_interpolation(fold, row_maps) and terms <= _MOST_SOURCES,
+        interpolates_rows=is_interpolation(reducer, row_maps) and terms <= _MOST_SOURCES,
         source=x.dtype,
         strided=not grid.suits(x),
         results=tuple(t.dtype if t else None for t in results),
@@ -133,7 +133,7 @@ def _launch(
         "x": source,
         "ahead": _ahead(source, plan.row, step),
         "neutral": Tensor.of(
-            np.full(plan.row + schedule.lanes, extremes(x.dtype)[0] if fold.kind == "max" else 0), x.dtype
+            np.full(plan.row + schedule.lanes, extremes(x.dtype)[0] if reducer.kind == "max" else 0), x.dtype
         ),
         "position strides": grid.arrange(positions(x.shape, range(2, len(x.shape)))).strides,
         "width": source.shape[-1],
@@ -142,7 +142,7 @@ def _launch(
     }
     sections = {
         "values": schedule.batch * pitch,
-        "positions": 2 * schedule.batch * pitch if fold.positions else 0,
+        "positions": 2 * schedule.batch * pitch if reducer.positions else 0,
         "divisors": plan.block * channels + 2 * schedule.lanes,
         "listed": 4 * _MOST_SOURCES,
         "weights": _MOST_SOURCES,
@@ -151,7 +151,7 @@ def _launch(
 
 
 def _sources(maps: Maps, terms: int) -> tuple[bool, ...]:
-    """Tell which of the input rows folded at once are new to the cache: where windows overlap, the last taps."""
+    """Tell which of the input rows reduced at once are new to the cache: where windows overlap, the last taps."""
     if terms > _MOST_SOURCES:
         return (True,) * even_share(min(terms, 4 * _MOST_SOURCES), _MOST_SOURCES)
     axes = ([left <= ceil_div(m.inputs, m.outputs) for left in range(m.most_terms, 0, -1)] for m in maps if m)

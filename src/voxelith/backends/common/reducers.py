@@ -29,10 +29,10 @@ def _nowhere(dtype: DType) -> int:
 
 
 @dataclass(frozen=True)
-class Fold:
+class Reducer:
     """A way to combine terms one by one. Their order changes only the rounding.
 
-    A fold's state is a value and, with `positions`, that value's position. Among equal values it takes the least
+    A reducer's state is a value and, with `positions`, that value's position. Among equal values it takes the least
     position. "copy" is for a single term. A sum with a `power` is the root of a sum of powers, as in `ops.Resample`.
     Where no dtype holds those powers, a "norm" of that `order` gives the same more slowly: its state is the norm of the
     terms so far.
@@ -50,7 +50,7 @@ class Fold:
         value = k.vector({"product": 1, "max": lowest, "min": highest}.get(self.kind, 0), self.dtype)
         return [value, k.vector(_nowhere(self.positions), self.positions)] if self.positions else [value]
 
-    def lift(self, x: X) -> X:
+    def as_term(self, x: X) -> X:
         x = x.astype(self.dtype)
         if self.kind == "norm":
             if not self.signed or self.order % 2 == 0:
@@ -85,13 +85,13 @@ class Fold:
         return [fixed_power(total, 1 / self.power)]
 
 
-SUM = Fold("sum", FLOAT64)
+SUM = Reducer("sum", FLOAT64)
 
 
-class Folding(NamedTuple):
-    """A fold along whole axes, and what its result is divided by."""
+class AxisReduction(NamedTuple):
+    """A reduction along whole axes, and what its result is divided by."""
 
-    fold: Fold
+    reducer: Reducer
     axes: Sequence[int]
     divisor: int
 
@@ -104,47 +104,49 @@ def total_dtype(result: DType) -> DType:
     return FLOAT64 if is_float(result) else result
 
 
-def _lp_fold(elements: DType, total: DType, p: float, signed: bool) -> Fold:
-    """Return the quickest fold for Lp pooling that cannot overflow or underflow, in `total` or else in float64."""
+def _lp_reducer(elements: DType, total: DType, p: float, signed: bool) -> Reducer:
+    """Return the quickest reducer for Lp pooling that cannot overflow or underflow, in `total` or else in float64."""
     is_plain_sum = p == 1 and not signed  # No partial sum exceeds the result.
     if is_plain_sum or (p in (1, 2, 3) and holds_powers(total, elements, p)):
-        return Fold("sum", total, power=p, signed=signed)
+        return Reducer("sum", total, power=p, signed=signed)
     if holds_powers(FLOAT64, elements, p):
-        return Fold("sum", FLOAT64, power=p, signed=signed)
-    return Fold("norm", FLOAT64, order=p, signed=signed)
+        return Reducer("sum", FLOAT64, power=p, signed=signed)
+    return Reducer("norm", FLOAT64, order=p, signed=signed)
 
 
-def reduction_folding(op: reduce.Reduction, node: Node) -> Folding:
+def axis_reduction(op: reduce.Reduction, node: Node) -> AxisReduction:
     (x,), (y,) = node.inputs, node.outputs
     axes = op.reduced(len(x.shape))
     if isinstance(op, reduce.Extreme | reduce.ArgExtreme):
         positions = position_dtype(op.count(x)) if isinstance(op, reduce.ArgExtreme) else None
-        return Folding(Fold("max" if op.largest else "min", arithmetic(x.dtype), positions), axes, 1)
+        return AxisReduction(Reducer("max" if op.largest else "min", arithmetic(x.dtype), positions), axes, 1)
     if isinstance(op, LpNorm):
-        return Folding(replace(SUM, power=op.p, signed=op.signed), axes, 1)
-    fold = Fold("product" if isinstance(op, reduce.Product) else "sum", total_dtype(y.dtype))
-    return Folding(fold, axes, op.count(x) if isinstance(op, reduce.Mean) else 1)
+        return AxisReduction(replace(SUM, power=op.p, signed=op.signed), axes, 1)
+    reducer = Reducer("product" if isinstance(op, reduce.Product) else "sum", total_dtype(y.dtype))
+    return AxisReduction(reducer, axes, op.count(x) if isinstance(op, reduce.Mean) else 1)
 
 
-def window_fold(op: Resample | MaxResample, x: Tensor, locates: bool) -> Fold:
+def window_reducer(op: Resample | MaxResample, x: Tensor, locates: bool) -> Reducer:
     if isinstance(op, MaxResample):
-        return Fold("max", arithmetic(x.dtype), position_dtype(math.prod(x.shape[2:])) if locates else None)
+        return Reducer("max", arithmetic(x.dtype), position_dtype(math.prod(x.shape[2:])) if locates else None)
     if all(along.selects for along in op.maps if along) and not op.power:
-        return Fold("copy", arithmetic(op.dtype))
+        return Reducer("copy", arithmetic(op.dtype))
     is_long = math.prod(along.most_terms for along in op.maps if along) > _LONGEST_NARROW_SUM
     total = total_dtype(op.dtype) if is_long else arithmetic(op.dtype)
-    return _lp_fold(x.dtype, total, op.power, op.signed) if op.power else Fold("sum", total)
+    return _lp_reducer(x.dtype, total, op.power, op.signed) if op.power else Reducer("sum", total)
 
 
-def as_reduction(fold: Fold, maps: Maps) -> Folding | None:
+def as_reduction(reducer: Reducer, maps: Maps) -> AxisReduction | None:
     """Return the reduction that resampling amounts to if one window takes all of each mapped axis, or else None.
 
     A "norm" never becomes a reduction, because a GPU cannot combine it across lanes.
     """
     mapped = by_axis(maps)
-    if fold.kind == "norm" or not mapped:
+    if reducer.kind == "norm" or not mapped:
         return None
     if not all(isinstance(along, Sliding) and along.takes_all for along in mapped.values()):
         return None
     divisor = math.prod(m.inputs for m in mapped.values() if isinstance(m, Sliding) and m.counted)
-    return Folding(replace(fold, dtype=total_dtype(fold.dtype)) if fold.kind == "sum" else fold, list(mapped), divisor)
+    return AxisReduction(
+        replace(reducer, dtype=total_dtype(reducer.dtype)) if reducer.kind == "sum" else reducer, list(mapped), divisor
+    )
