@@ -29,12 +29,12 @@ def whole_number(where: str, name: str, value: object, least: int) -> int:
 
 
 def whole_numbers(where: str, name: str, value: object, least: int) -> int | tuple[int, ...]:
-    """One number, or one for each axis."""
+    """Check and return one whole number, or one for each axis."""
     return each(value, lambda item: whole_number(where, name, item, least)) or whole_number(where, name, value, least)
 
 
 def size_or_name(where: str, least: int, value: object) -> int | Dim:
-    """A size, or an expression in named ones, as a graph value's shape holds them."""
+    """Check and return a size, or an expression in named ones, as a graph value's shape holds them."""
     return value if isinstance(value, Dim) else whole_number(where, "a size", value, least)
 
 
@@ -91,12 +91,12 @@ def is_sequence(value: object) -> bool:
 
 
 def listed(value: Any) -> list[Any]:
-    """The items of a sequence, or else the value alone."""
+    """Return the items of a sequence, or else the value alone."""
     return list(value) if is_sequence(value) else [value]
 
 
 def each(value: object, convert: Callable[[object], _Item]) -> tuple[_Item, ...]:
-    """The converted items of a sequence; none for anything else."""
+    """Return the converted items of a sequence, and no items for anything else."""
     return tuple(map(convert, listed(value))) if is_sequence(value) else ()
 
 

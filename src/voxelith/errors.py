@@ -7,7 +7,7 @@ from typing import Any
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out: a name from someone else's file must not drive a terminal."""
+    """Spell out control characters, because a name from someone else's file must not drive a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -98,7 +98,7 @@ def extra(name: str) -> Iterator[None]:
 
 
 def _packages_of(extra: str) -> str:
-    """As pip's arguments. There are none if Voxelith runs from its source without being installed."""
+    """Return an extra's packages as pip's arguments, or none if Voxelith runs without being installed."""
     from importlib import metadata  # It is slow to import.
 
     try:

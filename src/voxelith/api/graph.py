@@ -71,19 +71,20 @@ class Graph:
         return self._state
 
     def infer_shapes(self, shapes: GivenShapes | None = None) -> Shapes:
-        """All the shapes that follow from the given ones, which may be partial and may be those of any value."""
+        """Return all the shapes that follow from the given ones, which may be partial and may be those of any value."""
         types = ir.infer_types(self._ir, parse_shapes(self._ir, shapes))
         by_name = {name: types[value].shape for value, name in self._ir.names.items()}
         return Shapes(by_name, [types[value].shape for value in self._ir.outputs])
 
     def valid_sizes(self, shapes: GivenShapes | None = None) -> ValidSizes:
-        """The sizes that each axis of each input may have, beside any that `shapes` fixes."""
+        """Return the sizes that each axis of each input may have, beside any that `shapes` fixes."""
         return ValidSizes(self._ir, parse_shapes(self._ir, shapes))
 
     def receptive_fields(self, shapes: GivenShapes | None = None, *, statistics: bool = True) -> Fields:
-        """By output, input and the input's axis. None is for an axis on all of which one cell may depend.
+        """Return the receptive fields by output, input and the input's axis.
 
-        A norm makes every cell depend on all that its statistics come from, unless `statistics` is False.
+        None stands for an axis on all of which one cell may depend. A norm makes every cell depend on all that its
+        statistics come from, unless `statistics` is False.
         """
         if (specialised := questions.at_example(self._ir, parse_shapes(self._ir, shapes))) is None:
             raise ShapeError("receptive_fields finds no valid shapes for the inputs by itself: give them.")
@@ -157,7 +158,7 @@ def compile(
     training: bool = False,
     seed: int | None = 0,
 ) -> Compiled:
-    """A fast form of `graph`, for many calls: it takes a snapshot of the weights, and reuses its memory.
+    """Return a fast form of `graph` for many calls, which takes a snapshot of the weights and reuses its memory.
 
     Kernels are generated at the first call. `algorithm="direct"` rules out Winograd's convolution and its rounding.
     On the device "cuda", `algorithm="tf32"` allows the tensor cores for float32, and results go where the inputs are.

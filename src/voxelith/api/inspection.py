@@ -26,7 +26,9 @@ from voxelith.system.cores import default_threads
 
 
 def inspect(graph: Graph, shapes: GivenShapes | None = None, *, threads: int | None = None) -> dict[str, Any]:
-    """What `voxelith inspect --json` prints. Nothing is compiled or run.
+    """Return what `voxelith inspect --json` prints.
+
+    Nothing is compiled or run.
 
     Multiply-adds, kernels and memory need every size. Where `shapes` leaves some open, they are for the valid shapes
     under "planned_for", and None if no such shapes were found.

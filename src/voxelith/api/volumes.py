@@ -20,7 +20,9 @@ from voxelith.volumes.writing import write_file
 
 
 def read_volume(source: AnyPath | Sequence[AnyPath], **options: Any) -> Volume:
-    """A file, a Zarr or DICOM folder, or several as channels. What memory does not hold is read as it is sliced.
+    """Read a file, a Zarr or DICOM folder, or several of these as channels.
+
+    What memory does not hold is read as it is sliced.
 
     `series`, `frame`, `channel`, `input_axes`, `input_spacing`, `input_orient` and `fill_gaps` settle what a file
     leaves open.
@@ -33,7 +35,10 @@ def read_volume(source: AnyPath | Sequence[AnyPath], **options: Any) -> Volume:
 
 
 def prepare(volume: Any, settings: Settings | None = None, **overrides: Any) -> Prepared:
-    """A `Volume` or an array as a network with these settings would be fed it. Its `restore` is the way back."""
+    """Return a `Volume` or an array as a network with these settings would be fed it.
+
+    The result's `restore` is the way back.
+    """
     if not isinstance(settings, Settings | None):
         raise ArgumentError(f"prepare takes a vx.Settings, such as a graph's, not {type(settings).__name__}.")
     steps = (settings or Settings()).overridden(**overrides)._steps
@@ -42,7 +47,7 @@ def prepare(volume: Any, settings: Settings | None = None, **overrides: Any) -> 
 
 
 def write_volume(destination: AnyPath, volume: Any, *, overwrite: bool = False) -> None:
-    """A `Volume` or an array, in the format that the name ends in. It appears whole or not at all."""
+    """Write a `Volume` or an array in the format that the name ends in. The file appears whole or not at all."""
     path = as_path("write_volume", destination)
     if not flag("write_volume", "overwrite", overwrite):
         check_absent(path)
@@ -55,7 +60,7 @@ def as_paths(where: str, given: object) -> list[Path]:
 
 
 def split_reading(options: Mapping[str, Any]) -> tuple[Reading, dict[str, Any]]:
-    """With the options that are not about reading."""
+    """Return the options for reading, and then all the others."""
     names = {field.name for field in fields(Reading)}
     own = {name: value for name, value in options.items() if name in names}
     return Reading(**own), {name: value for name, value in options.items() if name not in names}

@@ -20,7 +20,10 @@ _Command = TypeVar("_Command", bound=Callable[..., None])
 
 
 def _panel(title: str, **flags: tuple[str | None, str]) -> dict[str, Any]:
-    """Each flag has the word for its value, or None if it takes none, and its help."""
+    """Return the parameters of one group of flags.
+
+    Each flag gives the word for its value, or None if it takes none, and its help.
+    """
     return {
         name: Annotated[
             str | None if word else bool,
@@ -92,7 +95,7 @@ def taking(flags: Mapping[str, Any]) -> Callable[[_Command], _Command]:
 
 
 def as_options(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """A value that can never work is wrong usage."""
+    """Turn flags into the options of `predict_file`. A value that can never work is wrong usage."""
     options = {name: value for name, value in flags.items() if value is not None and value is not False}
     if len(kinds := [kind for kind in OUTPUTS if options.pop(kind, False)]) > 1:
         raise typer.BadParameter("choose one of --raw, --probabilities and --labels.")
@@ -114,7 +117,7 @@ def as_options(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def format_settings(settings: Mapping[str, Any]) -> list[str]:
-    """A line for each, as its flag."""
+    """Return a line for each setting, written as its flag."""
 
     def text(value: Any) -> str:
         if isinstance(value, list):

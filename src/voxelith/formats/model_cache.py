@@ -4,72 +4,67 @@ A model's name is a digest of its file's contents and of its external data. No f
 changed model never meets what was kept of an earlier one. The cache is the user's own, and holds machine code too.
 """
 
-import hashlib
 import json
 import math
 import pickle
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
 from blake3 import blake3
 
-from voxelith.system.disk_cache import CONSTANTS, PLANS
+from voxelith.system.disk_cache import CONSTANTS, LEAST_SEPARATE_BYTES, PLANS
+from voxelith.system.files import digest_file
 
 # It reads the file, and returns the model and the names of the files that hold its external data.
 Reader: TypeAlias = Callable[[], tuple[Any, list[str]]]
 
-_LEAST_SEPARATE_BYTES = 1 << 16
-_MOST_MODEL_BYTES = 1 << 31  # No ONNX file is as large, so the reader refuses one that is without reading it.
+MOST_ONNX_BYTES = 1 << 31  # as in any protobuf. Weights may lie in other files.
 
 
 def model_name(path: Path, any_size: bool) -> str | None:
     """Return the name of a model that has been read before. Only reading it tells where its external data is."""
-    if (own := _digest([path], _MOST_MODEL_BYTES)) is None or (entry := PLANS.read(f"data files of {own}")) is None:
+    return _name(path, _digest([path], MOST_ONNX_BYTES), any_size)
+
+
+def read_through_cache(path: Path, any_size: bool, read: Reader) -> tuple[Any, str | None]:
+    """Return a model, and its name if it has one. That is sure only if it was read between two equal digests."""
+    name = _name(path, own := _digest([path], MOST_ONNX_BYTES), any_size)
+    if name and (model := _restore(name)) is not None:
+        return model, name
+    model, data_files = read()
+    if own is None or _digest([path], MOST_ONNX_BYTES) != own:
+        return model, None
+    if name is None:
+        PLANS.write(f"data files of {own}", json.dumps(data_files).encode())
+        name = _name(path, own, any_size)
+        if name and data_files:  # They had no digest before they were read, so they are read again.
+            del model
+            return read_through_cache(path, any_size, read)
+    if name is None or _name(path, own, any_size) != name:
+        return model, None
+    _store(name, model)
+    return model, name
+
+
+def _name(path: Path, own: str | None, any_size: bool) -> str | None:
+    """Return the name of the model whose file has the digest `own`, or None if its external data is unknown."""
+    if own is None or (entry := PLANS.read(f"data files of {own}")) is None:
         return None
     if (data := _digest(files := [path.parent / name for name in json.loads(entry)])) is None:
         return None
     # Whether external data may be read depends on the links that lead to it, so those are part of the name.
     links = [(file.absolute(), file.resolve(), file.stat().st_nlink) for file in [path, *files] if files]
-    return f"{own} {data} {links} {any_size} {sys.implementation.cache_tag} {np.__version__}"
-
-
-def read_through_cache(path: Path, any_size: bool, read: Reader) -> tuple[Any, str | None]:
-    """Return a model, and its name if it has one. That is sure only if it was read between two equal digests."""
-    if name := model_name(path, any_size):
-        if (model := _restore(name)) is not None:
-            return model, name
-        model, _ = read()
-    else:
-        own, (model, data_files) = _digest([path], _MOST_MODEL_BYTES), read()
-        if own is None or _digest([path], _MOST_MODEL_BYTES) != own:
-            return model, None
-        PLANS.write(f"data files of {own}", json.dumps(data_files).encode())
-        if (name := model_name(path, any_size)) is None or not name.startswith(own):
-            return model, None
-        if data_files:  # They had no digest before they were read.
-            del model
-            model, _ = read()
-    if model_name(path, any_size) != name:
-        return model, None
-    _store(name, model)
-    return model, name
+    return f"{own} {data} {links} {any_size}"
 
 
 def _digest(files: Sequence[Path], most_bytes: float = math.inf) -> str | None:
     """Return a digest of regular files, or None. A pipe can be read only once, and the reader explains any error."""
     with suppress(OSError, ValueError):
         if all(file.is_file() and file.stat().st_size < most_bytes for file in files):
-            return blake3(b"".join(map(_digest_file, files))).hexdigest()
+            return blake3(b"".join(digest_file(file, blake3).digest() for file in files)).hexdigest()
     return None
-
-
-def _digest_file(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, blake3).digest()  # type: ignore[type-var]
 
 
 def _store(name: str, model: object) -> None:
@@ -77,7 +72,7 @@ def _store(name: str, model: object) -> None:
     checksums: list[str | None] = []
 
     def keep_inside(buffer: pickle.PickleBuffer) -> bool:
-        if len(buffer.raw()) < _LEAST_SEPARATE_BYTES:
+        if len(buffer.raw()) < LEAST_SEPARATE_BYTES:
             return True
         checksums.append(CONSTANTS.store(buffer.raw()))
         return False

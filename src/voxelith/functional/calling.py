@@ -50,7 +50,7 @@ def operator(function: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
 
 
 def forget_traces() -> None:
-    """A small call does not look at the environment again, so this must follow a change of VOXELITH_TARGET."""
+    """Drop all traces. This must follow a change of VOXELITH_TARGET, which a small call reads only once."""
     for general in _OPERATORS:
         general.traces.clear()
 
@@ -129,7 +129,10 @@ def _without_arrays(value: Any) -> Any:
 
 
 def _describe(args: Iterable[Any], kwargs: dict[str, Any], arrays: list[Any], trusted: bool = False) -> Hashable:
-    """All that a trace depends on; the arrays go to `arrays`. None, unless `trusted`, if anything needs converting."""
+    """Return a key for all that a trace depends on, and add the call's arrays to `arrays`.
+
+    Unless the call is `trusted`, the key is None if any argument needs converting.
+    """
     key: list[Hashable] = [*kwargs]
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)

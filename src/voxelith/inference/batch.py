@@ -28,7 +28,7 @@ from voxelith.volumes.formats import FORMATS, WRITTEN, extension_of
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one case. `status` is "started", "done", "skipped" or "failed"."""
+    """What became of one case. `status` is "started", "done", "skipped" or "failed"."""
 
     name: str
     sources: tuple[Path, ...]
@@ -124,7 +124,7 @@ def _run_case(
 
 
 def is_batch(sources: Sequence[Path], destination: Path) -> bool:
-    """One folder, and a destination that is named as no volume is."""
+    """Tell whether the source is one folder, and the destination is named as no volume is."""
     return len(sources) == 1 and os.path.isdir(sources[0]) and not is_zarr(sources[0]) and not extension_of(destination)  # noqa: PTH112
 
 

@@ -22,7 +22,7 @@ from voxelith.volumes.volume import Volume
 
 
 class Case:
-    """Making one reads no voxel, and checks all that it can. The result has `shape` and `dtype`."""
+    """One volume's run, whose result has `shape` and `dtype`. Making one checks all that it can, and reads no voxel."""
 
     def __init__(self, networks: Networks, source: Volume, keeps_grid: bool = True) -> None:
         """Unless it `keeps_grid` or its voxels are moved, the network may give another grid, which has no geometry."""
@@ -79,7 +79,7 @@ class Case:
         return self._preparation.run(room, self.prediction.input_dtype)
 
     def compute(self, fed: Sliceable, execution: Execution) -> Sliceable:
-        """The network's result, in a scratch file if memory does not hold it."""
+        """Return the network's result, in a scratch file if memory does not hold it."""
         shape, room = self.prediction.shape, execution.room
         fits = room.holds(self.prediction.nbytes)
         out = None if fits else room.scratch.array(shape, self.prediction.dtype, file_order(len(shape)))
@@ -90,7 +90,7 @@ class Case:
         return self._named(volume, volume.data) if self.gives_labels else volume
 
     def labels(self, result: Volume) -> Volume:
-        """Those of a result of any kind."""
+        """Return the labels for a result of any kind."""
         if self.gives_labels:
             return result
         from voxelith.inference.scores import LabelsOf  # It needs the compiler.

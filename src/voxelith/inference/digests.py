@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from voxelith.errors import VolumeError
+from voxelith.system.files import digest_file
 from voxelith.volumes.litter import is_litter
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _ZARR_METADATA = {".zarray", ".zattrs", ".zgroup", ".zmetadata"}  # Version 2 hi
 
 
 def digest_model(model: Any, graph: Graph) -> str:
-    """Of the file, or else of the listing and the ops; and of the weights, which may lie in other files."""
+    """Digest a model's file, or else its listing and ops; and then its weights, which may lie in other files."""
     if isinstance(model, str | os.PathLike):
         digest = digest_file(Path(model))
     else:
@@ -31,7 +32,10 @@ def digest_model(model: Any, graph: Graph) -> str:
 
 
 def digest_volume(path: Path, with_litter: bool = False) -> str:
-    """Of a file; or of a folder's place and its files' names, sizes and times. Reading a teravoxel would take hours."""
+    """Digest a file's contents, or a folder's place and its files' names, sizes and times.
+
+    Reading a folder's teravoxel would take hours.
+    """
     try:
         if not path.is_dir():
             return digest_file(path).hexdigest()
@@ -45,17 +49,12 @@ def digest_volume(path: Path, with_litter: bool = False) -> str:
 
 
 def digest_contents(paths: Sequence[Path]) -> str:
-    """Of one file, or else of several files' digests."""
+    """Digest one file's contents, or else the digests of several files."""
     try:
         digests = [digest_file(file).hexdigest() for path in paths for file in _files_in(path)]
     except OSError as error:
         raise VolumeError(f"Cannot read {error.filename!r} of the volume: {error.strerror}.") from error
     return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
-
-
-def digest_file(path: Path) -> Any:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256")
 
 
 def _files_in(path: Path, with_litter: bool = False) -> Iterator[Path]:

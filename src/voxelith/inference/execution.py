@@ -147,7 +147,7 @@ class Execution:
         return replace(limits if self.options.gpu is None else self._on_gpu(limits), **more)
 
     def _on_gpu(self, limits: TilingLimits) -> TilingLimits:
-        """A tile passes through main memory, so by default it must fit there too."""
+        """Return the limits for a GPU. A tile passes through main memory, so by default it must fit there too."""
         if (host := limits.budget.working - limits.result_bytes) <= 0:
             raise limits.refusal(limits.result_bytes)
         budget = Budget.of_gpu(self.gpu_memory, open_gpu(self.options.gpu).free_bytes(), host)

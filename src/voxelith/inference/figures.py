@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from voxelith.inference.digests import digest_contents, digest_file
+from voxelith.inference.digests import digest_contents
+from voxelith.system.files import digest_file
 from voxelith.volumes.labels import count_labels
 from voxelith.volumes.preparation import Prepared
 from voxelith.volumes.volume import Volume

@@ -7,7 +7,11 @@ from voxelith.errors import ArgumentError
 
 @dataclass(frozen=True)
 class LabelRule:
-    """Under a sigmoid each channel is a label of its own, after the background's. Under a softmax the first is that."""
+    """How scores become the result.
+
+    Under a sigmoid each channel is a label of its own, after the background's. Under a softmax the first channel is the
+    background.
+    """
 
     output: str
     activation: str

@@ -29,7 +29,10 @@ class _Ends(NamedTuple):
 
 
 class Networks:
-    """Each has one input, and one output is chosen. Several are averaged. `ending` is their last activation."""
+    """One network, or several that are averaged.
+
+    Each has one input and one chosen output. `ending` is their last activation.
+    """
 
     def __init__(self, models: Sequence[Model], overrides: Mapping[str, Any]) -> None:
         if not models:

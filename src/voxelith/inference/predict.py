@@ -118,7 +118,7 @@ def _lazily(prediction: Prediction, array: Sliceable, execution: Execution) -> A
 
 
 def _fetched(volume: Any, device: str) -> Array:
-    """Tiles are cut in main memory."""
+    """Copy a volume from a GPU to main memory, where tiles are cut."""
     if device != "cuda":
         raise DeviceError('predict: the volume is on a GPU, so pass device="cuda", or a copy in main memory.')
     array = as_operand(volume, "The volume")

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 
 class Prediction:
-    """Making one checks all that the volume's shape allows.
+    """The networks at the size of one volume.
+
+    Making one checks all that the volume's shape allows.
 
     `batch` is that shape with a batch and a channel axis. The result has `shape` and `dtype`, and its last axes are
     `grid`. `padded` is the size at which the networks run, if that is more than the volume's.

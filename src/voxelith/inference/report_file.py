@@ -86,6 +86,9 @@ class ReportFile:
             os.fsync(file.fileno())
 
     def _check_unchanged(self) -> None:
-        """An editor takes no lock, and some network drives keep each machine's locks to itself."""
+        """Refuse to go on if another program has changed the file.
+
+        An editor takes no lock, and some network drives keep each machine's locks to itself.
+        """
         if self._size is not None and self.path.exists() and self.path.stat().st_size != self._size:
             raise OutputError(f"Cannot write {str(self.path)!r}: another program changed it during the run.")

@@ -41,7 +41,7 @@ def recorded_digests(files: Sequence[Path], digests: list[str], partial: Partial
 def run_to_zarr(
     prediction: Prediction, volume: Sliceable, partial: PartialZarr, execution: Execution, cluster: Cluster | None
 ) -> Sliceable:
-    """The result, which is yet to be published."""
+    """Compute the chunks that are missing, and return the result, which is yet to be published."""
     spatial, earlier = len(prediction.grid), partial.stages
     if earlier and not execution.scratch.is_chosen and Path(earlier.folder).is_dir():
         execution.scratch.parent = Path(earlier.folder).parent

@@ -24,7 +24,7 @@ class ObjectCode(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """Its code is `ObjectCode` for the CPU, or Triton's source for a GPU.
+    """The code that launches call: `ObjectCode` for the CPU, or Triton's source for a GPU.
 
     The code of a kernel that `is_python` is a function, which gets the launch's arguments by name. That serves work
     which may have to raise an exception.

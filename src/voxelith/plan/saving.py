@@ -16,10 +16,9 @@ from voxelith.plan.data import Address, Buffer, Guard, Kernel, Launch, ObjectCod
 from voxelith.plan.lazy import Lazy
 from voxelith.plan.tensor import Tensor, aligned_zeros
 from voxelith.shapes.dtypes import Array, parse_dtype
-from voxelith.system.disk_cache import CONSTANTS, PLANS
+from voxelith.system.disk_cache import CONSTANTS, LEAST_SEPARATE_BYTES, PLANS
 from voxelith.system.thread_pool import map_in_parallel
 
-_LEAST_SEPARATE_BYTES = 1 << 16
 _checksums: WeakKeyDictionary[Tensor, str] = WeakKeyDictionary()  # of the constants that this process has stored
 
 
@@ -30,7 +29,7 @@ def save_plan(plan: Plan, name: str) -> None:
     constants = [plan.buffers[number].tensor for number in plan.numbers(Role.CONSTANT) if number in used]
     if any(kernel.is_python for kernel in plan.kernels) or not all(x.within().flags.forc for x in constants):
         return
-    large = [x for x in constants if x.nbytes >= _LEAST_SEPARATE_BYTES]
+    large = [x for x in constants if x.nbytes >= LEAST_SEPARATE_BYTES]
     if not all(map_in_parallel(_store, large, plan.threads)):
         return
     payload, compiled = bytearray(), {launch.kernel for launch in usual}

@@ -121,7 +121,10 @@ class Tensor:
         return self.shape[axis] == 1 or self.strides[axis] == 1
 
     def can_stream(self, axis: int, lanes: int) -> bool:
-        """Whether stores along `axis` should bypass the caches. That is fast only if each fills a whole cache line."""
+        """Tell whether stores along `axis` should bypass the caches.
+
+        That is fast only if each store fills a whole cache line.
+        """
         others = (stride for index, stride in enumerate(self.strides) if index != axis and self.shape[index] > 1)
         aligned = self.owner.aligned and all(step % lanes == 0 for step in (self.offset, *others))
         return self.nbytes >= _STREAMED_BYTES and lanes * self.dtype.itemsize == CACHE_LINE and aligned

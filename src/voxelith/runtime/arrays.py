@@ -23,7 +23,7 @@ AnyArray: TypeAlias = Array | DeviceArray
 
 
 def as_operand(value: Any, name: str) -> AnyArray:
-    """As `as_array`, but one on a GPU stays there."""
+    """Convert a value as `as_array` does, but leave an array that is on a GPU there."""
     if not is_on_gpu(value):
         return as_array(value, name)
     open_gpu()
@@ -60,7 +60,7 @@ def view_of(value: Any, name: str) -> Array:
 
 
 def in_main_memory(result: AnyArray) -> Array:
-    """A plan's result, as an array of its own. It waits for the GPU."""
+    """Return a plan's result as an array of its own, once any GPU has finished it."""
     if not isinstance(result, DeviceArray):
         return result.copy()
     gpu = open_gpu(result.device)

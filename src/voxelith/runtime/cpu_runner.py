@@ -18,7 +18,7 @@ _NOTHING = np.empty(0)
 
 
 class CpuRunner:
-    """Its first run links the plan, and then tells `on_linked`. Any number of threads may run it at once."""
+    """A plan that any number of threads may run at once. The first run links it, and then tells `on_linked`."""
 
     def __init__(
         self, plan: Plan, target: Target, on_linked: Callable[[Plan], None] | None = None, is_frugal: bool = False

@@ -42,7 +42,9 @@ def random_key(seed: int | None, run: int = 0) -> Array:
 
 
 class GraphFunction:
-    """Any number of threads may call it. Without a `device`, it runs where its arguments are.
+    """A graph that any number of threads may call.
+
+    Without a `device`, it runs where its arguments are.
 
     `parameters` are built in, and must not change while it lives. Without them, they follow the inputs on each call.
     Without a `pool`, no memory of a run outlives it. `transform` is a pass for the graph once its types are known. For

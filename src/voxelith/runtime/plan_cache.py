@@ -26,7 +26,9 @@ _MOST_PLANS = 64
 
 
 class PlanCache:
-    """What its plans pack is shared among them, and lives as long as one that uses it.
+    """The runners for one set of weights.
+
+    A packed weight is shared, and lives as long as a plan that uses it.
 
     It needs no lock: two threads may make the same plan, and either will do.
     """

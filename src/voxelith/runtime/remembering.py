@@ -1,11 +1,8 @@
 """Small results that are kept on disk beside the plans, so that a later process need not open a model to learn them."""
 
 import pickle
-import sys
 from collections.abc import Callable
 from typing import TypeVar, cast
-
-import numpy as np
 
 from voxelith.system.disk_cache import PLANS
 
@@ -16,7 +13,7 @@ def remembered(name: str | None, compute: Callable[[], _Value]) -> _Value:
     """Return what `compute` gives. The name must say all that this depends on; without one, nothing is kept."""
     if name is None:
         return compute()
-    if entry := PLANS.read(key := f"{sys.implementation.cache_tag} {np.__version__} {name}"):
+    if entry := PLANS.read(name):
         return cast(_Value, pickle.loads(entry))  # The cache is the user's own, and holds machine code too.
-    PLANS.write(key, pickle.dumps(value := compute()))
+    PLANS.write(name, pickle.dumps(value := compute()))
     return value

@@ -8,10 +8,12 @@ a write lists few files and needs no lock.
 
 import mmap
 import os
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from blake3 import blake3
 from platformdirs import user_cache_dir
 
@@ -19,11 +21,13 @@ from voxelith.system.files import write_whole
 from voxelith.system.memory import fresh_bytes
 from voxelith.version import __version__
 
+LEAST_SEPARATE_BYTES = 1 << 16  # A smaller constant is kept inside the entry of its plan or graph.
 _LEAST_MAPPED_BYTES = 4 << 20
 
 
 def _digest_source() -> str:
-    digest = blake3(__version__.encode())
+    # Some entries are pickles, which hold only for one version of Python and of NumPy.
+    digest = blake3(f"{__version__} {sys.implementation.cache_tag} {np.__version__}".encode())
     for folder, _, names in sorted(os.walk(Path(__file__).parents[1])):
         for name in sorted(name for name in names if name.endswith(".py")):
             with open(f"{folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 - pathlib doubles the time.

@@ -131,3 +131,9 @@ def _temporary_beside(path: Path) -> Iterator[tuple[Path, Path]]:
             yield target, temporary
     finally:
         remove_temporary(temporary)
+
+
+def digest_file(path: Path, algorithm: Any = "sha256") -> Any:
+    """Return the hash object for a file's contents. `algorithm` is a name that hashlib knows, or a constructor."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm)

@@ -14,7 +14,7 @@ def after_fork(action: Callable[[], object]) -> None:
 
 
 def hold_across_forks(lock: AbstractContextManager[object]) -> None:
-    """For state that a child cannot use half changed: a fork waits for the lock."""
+    """Make every fork wait for a lock, which guards state that a child cannot use half changed."""
 
     def release() -> None:
         lock.__exit__(None, None, None)
@@ -24,7 +24,7 @@ def hold_across_forks(lock: AbstractContextManager[object]) -> None:
 
 
 def freed_by_forks() -> AbstractContextManager[object]:
-    """A lock for work that a child can simply begin again."""
+    """Return a lock that a fork's child finds free, for work that it can simply begin again."""
     lock = Lock()
     # As the standard library does. A lock that is just changing hands does not show as locked.
     after_fork(lambda: lock._at_fork_reinit())  # type: ignore[attr-defined]

@@ -15,7 +15,7 @@ _GRACE_SECONDS = 1.0
 
 @contextmanager
 def ending_on_signals() -> Iterator[None]:
-    """A signal becomes an exception, which lets each step clean up after itself.
+    """Turn a signal to end into an exception, which lets each step clean up after itself.
 
     But Python raises none inside a call of ITK, and drops one that meets a finaliser. So a thread hears of the
     signal too, and ends the process if the block does not end soon.

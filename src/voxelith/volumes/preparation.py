@@ -31,7 +31,7 @@ _MOST_GROWTH, _MANY_VOXELS = 1000, 1 << 33
 
 @dataclass(frozen=True)
 class Steps:
-    """None leaves a step out."""
+    """How a volume is prepared for a network. None leaves a step out."""
 
     nan: float | None = None
     orient: str | None = None
@@ -85,7 +85,7 @@ class Preparation:
         return False
 
     def _axes_in_turn(self) -> Iterator[tuple[Line, int]]:
-        """Each one's new cells, and its size before."""
+        """Yield each axis's new cells, and its size before."""
         return zip(self._lines, self._turned.grid, strict=True)
 
     def unscaled(self, dtype: DType = FLOAT32) -> Volume:
@@ -131,7 +131,10 @@ class Preparation:
 
 
 def _lines(volume: Volume, steps: Steps) -> list[Line]:
-    """The middle voxels of both grids coincide. Without a size nothing is padding, so the edges are repeated."""
+    """Return the new grid's axes, such that the middle voxels of both grids coincide.
+
+    Without a size nothing is padding, so the edges are repeated.
+    """
     lines = []
     for axis, (size, own) in enumerate(zip(volume.grid, volume.geometry.spacing.tolist(), strict=True)):
         step = steps.spacing[axis] / own if steps.spacing else 1
@@ -160,7 +163,7 @@ class Prepared(Volume):
 
     @property
     def ranges(self) -> list[Range]:
-        """Of each channel. Those of a very large volume that was not scaled come from a sample."""
+        """The range of each channel. For a very large volume that was not scaled, it comes from a sample."""
         self._ranges = self._ranges or [value_range(channel, _MOST_PIECES) for channel in self.channels]
         return self._ranges
 

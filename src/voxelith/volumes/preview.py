@@ -38,7 +38,7 @@ def check_preview_writable(path: Path) -> None:
 
 
 def write_preview(path: Path, scan: Volume, result: Volume) -> None:
-    """The slices cross in the middle of what is labelled. Label 0 stays clear."""
+    """Draw three slices, which cross in the middle of what is labelled. Label 0 stays clear."""
     labels, names, is_anatomical = result.data, result.label_names or {}, scan.geometry.is_anatomical
     # Other volumes are shown as their arrays are: the last axis runs to the right, and the others down.
     affine = scan.geometry.affine if is_anatomical else _AS_STORED @ scan.geometry.affine
@@ -84,7 +84,7 @@ def write_preview(path: Path, scan: Volume, result: Volume) -> None:
 
 
 def _legend(shown: Array, names: Mapping[int, str]) -> list[int]:
-    """The named labels that cover most."""
+    """Return the named labels that cover most of the picture."""
     values, counts = np.unique(shown, return_counts=True)
     return sorted([int(x) for x in values[np.argsort(-counts)] if x and names.get(int(x))][:_MOST_NAMES])
 
@@ -103,7 +103,10 @@ def _legible(name: str, label: int) -> tuple[str, Any]:
 
 
 def _sampled(array: Sliceable, box: Box) -> Array:
-    """Of the first channel. A plane may not fit in memory, so no more of it is kept than the picture can show."""
+    """Read a box of the first channel.
+
+    A plane may not fit in memory, so no more of it is kept than the picture can show.
+    """
     taken = [cells[:: ceil_div(len(cells), 2 * _PANEL)] for cells in box]
     found, channel = np.empty(shape_of(tuple(taken)), array.dtype), (range(1),) * (len(array.shape) - 3)
     for part in cut(whole(found.shape), [max(_PANEL // cells.step, 1) for cells in taken]):

@@ -18,7 +18,7 @@ _WIDE_COPIES = 3  # of a piece, in 64 bits
 
 @dataclass(frozen=True)
 class Range:
-    """Of the finite values."""
+    """The least and the greatest of an array's finite values."""
 
     low: float = math.inf
     high: float = -math.inf
@@ -48,7 +48,10 @@ def value_range(array: Sliceable, most_pieces: float = math.inf) -> Range:
 
 
 def mean_and_deviation(array: Sliceable, known: Range) -> tuple[float, float]:
-    """Each piece's squares are about its own mean, so nothing cancels, and in units of the range, so none overflows."""
+    """Return an array's mean and standard deviation.
+
+    Each piece's squares are about its own mean, so nothing cancels, and in units of the range, so none overflows.
+    """
     parts, width = [], known.high - known.low
     for _, piece in pieces(array):
         values = (piece.astype(float) - known.low) / width
@@ -67,7 +70,10 @@ def percentiles(array: Sliceable, percents: Sequence[float]) -> list[float]:
 
 
 def _ranked(array: Sliceable, ranks: set[int]) -> dict[int, float]:
-    """The values at these places in sorted order. Each pass counts the next digit of those with a wanted prefix."""
+    """Return the values at these places in sorted order.
+
+    Each pass counts the next digit of the values that have a wanted prefix.
+    """
     bits = 8 * array.dtype.itemsize
     width, found = min(bits, _DIGIT_BITS), {rank: (0, rank) for rank in ranks}  # a prefix, and the rank among its own
     for shift in range(bits - width, -1, -width):

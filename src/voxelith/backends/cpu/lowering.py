@@ -87,7 +87,10 @@ class CpuLowering(Lowering[PlanBuilder]):
         self._layouts.gradients[node].add_launches(x, dy, dw)
 
     def add_convolution(self, group: Group) -> None:
-        """The kernel takes on the members that it can and that it gains from. The others get launches of their own."""
+        """Add a convolution's group.
+
+        Its kernel takes on the members that it can and that it gains from, and the others get launches of their own.
+        """
         node, conv = group.main, self._layouts.convolutions[group.main]
         (x, *parameters), (y,) = node.inputs, node.outputs
         prologue, source = None, x

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from voxelith import ir
 from voxelith.errors import ModelError
 from voxelith.formats.common import blaming, check_operators, checked_graph, name_result, read_bytes
+from voxelith.formats.model_cache import MOST_ONNX_BYTES
 from voxelith.formats.onnx import (
     domain,
     read_einsum,
@@ -40,13 +41,12 @@ _FAMILIES = (read_einsum, read_elementwise, read_layers, read_moving, read_norms
 OPERATORS = tuple(sorted([*CONVERTERS, "If"]))
 
 _STANDARD = ("", "ai.onnx")
-_MOST_BYTES = 2**31  # as in any protobuf. Weights may lie in other files.
 
 
 def read_onnx(path: Path, any_size: bool) -> tuple[ir.Graph, dict[str, str], list[str]]:
     model = onnx.ModelProto()
     try:
-        model.ParseFromString(read_bytes(path, _MOST_BYTES))
+        model.ParseFromString(read_bytes(path, MOST_ONNX_BYTES))
     except DecodeError:
         model.Clear()
     if not model.graph.output or not model.opset_import:
@@ -111,7 +111,7 @@ class _Reader:
                     self._read_node(proto, wanted)
 
     def outputs(self, names: Sequence[str]) -> list[Value]:
-        """Each under its own name, though it may only have been passed on."""
+        """Return each output under its own name, even one that was only passed on."""
         for name in names:
             if (y := self._look_up(name)).name != name:
                 self.values[name] = (y if op_of(y) and y.name not in names else build(Expect(), x=y)).named(name)
@@ -135,7 +135,7 @@ class _Reader:
                 self._define(name, y)
 
     def _as_arithmetic(self, inputs: Sequence[Value | None]) -> list[Value | None]:
-        """A small array that meets sizes which are not known yet, as scales do, is no weight."""
+        """Make constants of the small arrays, such as scales, that meet sizes which are not known yet."""
         sizes = (size for x in inputs if x is not None and not isinstance(op_of(x), Constant) for size in as_sizes(x))
         if self._source.is_own or not any(isinstance(size, Slot) for size in sizes):
             return list(inputs)

@@ -157,7 +157,10 @@ def _own_budget(total: int | Budget | None, sharers: int) -> Budget:
 
 
 def _is_busy(name: str, dask_worker: Any) -> bool:
-    """A task that has begun runs to its end, and must not write once the output has moved on."""
+    """Tell whether a worker is in one of the job's tasks.
+
+    A task that has begun runs to its end, and must not write once the output has moved on.
+    """
     return any(name in str(task.key) for task in dask_worker.state.executing)
 
 
@@ -183,7 +186,7 @@ def _keeping_environment() -> Iterator[None]:
 
 @contextmanager
 def connect(scheduler: Any, workers: int | None, threads: int | None, scratch: Scratch) -> Iterator[Cluster]:
-    """To a scheduler's address or a client, or else to so many new processes here."""
+    """Connect to a scheduler's address or a client, or else to so many new processes on this machine."""
     with ExitStack() as stack:
         if workers:
             stack.enter_context(_keeping_environment())

@@ -85,7 +85,7 @@ def _shares_name(network: Network, value: Value) -> str:
 
 
 class Combination(TilingStage):
-    """From the tiles' shares of a total to its values."""
+    """The stage that combines the tiles' shares of a total into its values."""
 
     computes_layers = False
 

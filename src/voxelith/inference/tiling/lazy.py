@@ -20,7 +20,7 @@ from voxelith.volumes.arrays.boxes import Grid, Index
 
 
 def as_dask_array(job: Job, volume: Any, batch_rank: int, rank: int, threads: int | None) -> Any:
-    """Of the result's last `rank` axes."""
+    """Return the last `rank` axes of a job's result as a Dask array, which computes nothing yet."""
     name, missing = f"voxelith-{secrets.token_hex(16)}", batch_rank - volume.ndim
     grids = {array: blocks.grid for array, blocks in job.arrays.items()}
     grids[INPUT] = Grid(tuple((0, *accumulate(sizes)) for sizes in [*[(1,)] * missing, *volume.chunks]))

@@ -63,7 +63,10 @@ class Network:
 
 
 def tileable(graph: Graph, constants: Sequence[Array]) -> Network:
-    """In ops that have rules, with every norm over the volume split into its moments and a rescaling."""
+    """Rewrite a graph in ops that have halo rules.
+
+    Every norm over the volume is split into its moments and a rescaling.
+    """
     graph = passes.expand(graph, keeps=_keeps)
     uses = graph.uses()
 
@@ -93,7 +96,7 @@ def _keeps(op: Op) -> bool:
 
 
 def _global_pool(op: Resample | MaxResample, x: Value) -> Value | None:
-    """As a reduction, if it takes each axis whole or leaves it alone."""
+    """Return a pooling as a reduction if it takes each axis whole or leaves it alone, and otherwise None."""
     mapped = {axis: m for axis, m in enumerate(op.maps) if m and m != Sliding(m.inputs, m.inputs, counted=_counted(m))}
     if not mapped or not all(isinstance(m, Sliding) and m.takes_all for m in mapped.values()):
         return None

@@ -16,9 +16,10 @@ Trace: TypeAlias = dict[tuple[Value, int], Cells]  # by a value and its axis
 
 
 class Part:
-    """`follows` says for each value which of the root's axes each of its own is cut with. The others are whole.
+    """The layers of one stage.
 
-    So each of the root's axes can be traced by itself. A node's first output stands for all.
+    `follows` says for each value which of the root's axes each of its own is cut with. The others are whole. So
+    each of the root's axes can be traced by itself. A node's first output stands for all.
     """
 
     def __init__(self, network: Network, root: Value, stored: Collection[Value]) -> None:
@@ -51,7 +52,7 @@ class Part:
         return self._firsts.get(value, value)
 
     def trace(self, leader: int, starts: Array, stops: Array) -> Trace:
-        """For these ranges along one of the root's axes: the ranges that are computed, or read, of each value."""
+        """Return the ranges of each value that are computed or read for these ranges along one of the root's axes."""
         found: Trace = {}
 
         def ask(x: Value, axis: int, cells: Cells) -> None:
@@ -68,14 +69,14 @@ class Part:
         return found
 
     def box(self, value: Value, traces: Mapping[int, Trace], index: tuple[int, ...]) -> Box:
-        """Of the tile that has these places in the traces."""
+        """Return a value's box for the tile that has this index in the traces."""
         box, first = list(whole(value.shape)), self.first(value)
         for axis, leader in self.follows[first].items():
             box[axis] = range(*(int(ends[index[leader]]) for ends in traces[leader][first, axis]))
         return tuple(box)
 
     def build(self, traces: Mapping[int, Trace], index: tuple[int, ...], tile: Box) -> tuple[Value, list[Value]]:
-        """The root's tile, and the new inputs that it comes from: the sources' boxes, and then the constants."""
+        """Build a tile of the root. Return it with its new inputs: the sources' boxes, and then the constants."""
         leaves = [*self.sources, *self.constants]
         boxes = {x: self.box(x, traces, index) for x in leaves}
         new = {x: Value(None, TensorType(shape_of(boxes[x]), x.dtype)) for x in leaves}

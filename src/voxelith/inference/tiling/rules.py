@@ -36,7 +36,7 @@ _OpT = TypeVar("_OpT", bound=Op)
 
 @dataclass(frozen=True)
 class AxisLink:
-    """From ranges along the output's `axis` to those that they read along an input's axis of this `size`."""
+    """A map from ranges along the output's `axis` to those that they read along an input's axis of this `size`."""
 
     axis: int
     size: int
@@ -68,7 +68,7 @@ class HaloRule(Generic[_OpT]):
         return ()
 
     def build(self, inputs: Values, boxes: Sequence[Box], box: Box) -> Values:
-        """The outputs within `box`, from these boxes of the inputs."""
+        """Build the outputs within `box` from these boxes of the inputs."""
         return self.as_op(self.op, inputs, box)
 
     def as_op(self, op: Op, inputs: Values, box: Box) -> Values:
@@ -156,7 +156,7 @@ class _Resample(HaloRule[Resample | MaxResample]):
 
 
 class _Pad(_Local[Pad]):
-    """With a constant."""
+    """The rule for padding with a constant."""
 
     def build(self, inputs: Values, boxes: Sequence[Box], box: Box) -> Values:
         axes = zip(self.op.all_pads(len(box)), boxes[0], box, strict=True)
@@ -188,7 +188,7 @@ class _Slice(HaloRule[Slice]):
 
 
 def _placed(place: range, starts: Any, stops: Any) -> Cells:
-    """Which cells of a piece fall in these ranges of the whole."""
+    """Return the cells of a piece that fall in these ranges of the whole."""
     low, high = (starts, stops - 1) if place.step > 0 else (stops - 1, starts)
     return -((place.start - low) // place.step), (high - place.start) // place.step + 1
 

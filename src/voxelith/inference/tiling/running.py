@@ -37,7 +37,7 @@ def in_this_process(job: Job, stores: Mapping[str, Store], threads: int, timings
 
 
 def pending(job: Job, stores: Mapping[str, Store]) -> list[list[Index]]:
-    """For each stage, the tiles that lack a result which some later tile will read."""
+    """List for each stage the tiles that lack a result which some later tile will read."""
     wanted, found = {RESULT}, []
     for stage in reversed(job.stages):
         results = [(stores[name], blocks) for name, blocks in stage.results.items() if name in wanted]

@@ -28,7 +28,7 @@ class ArrayType(NamedTuple):
 
 @dataclass(frozen=True)
 class Specialised:
-    """`name` says all that the graph and its constants depend on. It is None if that cannot be said."""
+    """A network at one input shape. `name` says all that its graph and constants depend on, or else is None."""
 
     name: str | None
     built: Lazy[Built]

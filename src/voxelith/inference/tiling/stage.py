@@ -20,18 +20,18 @@ class Store:
     """Where one of a job's arrays is. Some can only be read, and some only written."""
 
     def read(self, box: Box, into: Array) -> Array:
-        """`into`, filled; or memory of its own that has the same layout."""
+        """Return a box's contents: in `into`, or in memory of the store's own that has the same layout."""
         raise NotImplementedError
 
     def write(self, box: Box, data: Array) -> None:
         raise NotImplementedError
 
     def has(self, box: Box) -> bool:
-        """Whether an earlier run has written all of it."""
+        """Tell whether an earlier run has written all of a box."""
         return False
 
     def drop(self) -> None:
-        """Nothing will read it again."""
+        """Free the array, which nothing will read again."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class TiledArray:
     dtype: DType
 
     def index(self, tile: Index) -> Index:
-        """A stage of one tile may fill arrays of several ranks."""
+        """Return the index of a tile's box in this array. A stage of one tile may fill arrays of several ranks."""
         return tile if len(self.grid) > 1 else (0,) * len(self.grid.edges)
 
     def box(self, tile: Index) -> Box:
@@ -89,7 +89,7 @@ class TilingStage(ABC):
 
     @abstractmethod
     def needs(self, index: Index) -> Sequence[Box]:
-        """Of each source."""
+        """Return the box that a tile reads of each source."""
 
     @abstractmethod
     def compute(self, index: Index, stores: Mapping[str, Store], worker: WorkerState, progress: Progress) -> None: ...
@@ -136,12 +136,12 @@ class Job:
 
 
 def narrowed(progress: Progress, start: float, share: float) -> Progress:
-    """For a piece of the work."""
+    """Return a callback for a piece of the work, which begins at `start` and makes up `share` of it."""
     return lambda done: progress(start + share * done)
 
 
 def lifetimes(stages: Sequence[TilingStage]) -> dict[str, range]:
-    """The stages during which each array between them exists."""
+    """Return the stages during which each array between them exists."""
     first = {name: number for number, stage in enumerate(stages) for name in stage.results if name != RESULT}
     last = {name: number for number, stage in enumerate(stages) for name in stage.sources}
     return {name: range(start, last.get(name, start) + 1) for name, start in first.items()}

@@ -20,7 +20,7 @@ from voxelith.volumes.arrays.scratch import writing_scratch
 
 
 def _read_converted(array: Sliceable, box: Box, into: Array) -> None:
-    """The array may lack leading axes of size 1."""
+    """Read a box into an array of the network's dtype. The source may lack leading axes of size 1."""
     missing = len(box) - len(array.shape)
     if not is_float(into.dtype) and not np.can_cast(array.dtype, into.dtype):
         array = Mapped(array, partial(_exactly, into.dtype), into.dtype)
@@ -56,7 +56,7 @@ def _same_layout(a: Array, b: Array) -> bool:
 
 
 def is_at_hand(array: Sliceable, dtype: DType) -> bool:
-    """Whether kernels can read it as it is."""
+    """Tell whether kernels can read an array as it is, with no copy."""
     is_plain = isinstance(array, np.ndarray) and not is_mapped(array) and array.flags.aligned and array.flags.forc
     return is_plain and array.dtype == dtype
 
@@ -128,7 +128,7 @@ class _Tiled(Store):
 
 
 class Given(_Tiled):
-    """Those tiles that a reader needs."""
+    """A store of just those tiles that one reader needs."""
 
     def __init__(self, grid: Grid, tiles: Mapping[Index, Array]) -> None:
         super().__init__(grid)

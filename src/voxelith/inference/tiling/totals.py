@@ -20,7 +20,7 @@ COMBINING_BYTES = 48  # for each share: NumPy's temporaries, in float64
 
 @dataclass(frozen=True)
 class Total:
-    """Of a norm, only its mean and variance."""
+    """A value that depends on the whole volume: a reduction's result, or a norm's mean and variance."""
 
     node: Node
 
@@ -35,7 +35,7 @@ class Total:
         return op.axes if isinstance(op, Normalize) else op.reduced(len(self.node.inputs[0].shape))
 
     def shares(self, tile: Value) -> Values:
-        """One for each of `values`, with the reduced axes at size 1."""
+        """Return a tile's share of each of `values`, with the reduced axes at size 1."""
         op = self.node.op
         assert isinstance(op, TOTALS)
         if isinstance(op, Normalize):
@@ -46,7 +46,7 @@ class Total:
         return apply(type(op)(self.axes, True), x, name=self.node.name).outputs
 
     def grid(self, tiles: Grid) -> Grid:
-        """Of an array of shares: along a reduced axis it has a cell for each tile."""
+        """Return the grid of an array of shares, which has a cell for each tile along a reduced axis."""
         axes = enumerate(tiles.edges)
         return Grid(tuple(tuple(range(len(edges))) if axis in self.axes else edges for axis, edges in axes))
 

@@ -75,7 +75,7 @@ class Blending(TilingStage):
         return [model.runner(self.plans, None, self.options_for(threads), self._is_frugal) for model in self._models]
 
     def fixed_bytes(self, threads: int) -> int:
-        """All but the cells: the networks; a window as it was read; its weights; and a cell's temporaries."""
+        """Return the memory for all but the cells: the plans, a window as it was read, its weights, and temporaries."""
         x, itemsize = self._models[0].input, self._dtype.itemsize
         own = 8 * math.prod(x.shape) + 8 * math.prod(x.shape[2:]) + 3 * self._classes * math.prod(self.cell) * itemsize
         return memory_of((runner.plan for runner in self.runners(threads)), overlaps=True).total + own
@@ -121,7 +121,10 @@ class Blending(TilingStage):
     def _run(
         self, window: Box, volume: Store, worker: WorkerState, progress: Progress, blend: Callable[..., None]
     ) -> None:
-        """Each model on each mirror image. `blend` gets a function for the scores, and whether they are the last."""
+        """Run each model on each mirror image of a window.
+
+        `blend` gets a function for the scores, and whether they are the last.
+        """
         runners, box = self.runners(worker.threads), (*whole(self.shape[:2]), *window)
         dtype = np.result_type(*(runner.plan.arguments[0].dtype for runner in runners))
         x, inside = np.zeros(shape_of(box), dtype), common(box, whole(self.shape))
@@ -136,7 +139,10 @@ class Blending(TilingStage):
             del scores  # Its memory serves the next run.
 
     def _reduce(self, sums: Array, finishing: Runner) -> Array:
-        """A cell at the border is filled up with zeros, so that one plan serves every cell of every volume."""
+        """Turn a cell's sums into its result.
+
+        A cell at the border is filled up with zeros, so that one plan serves every cell of every volume.
+        """
         means, own = np.zeros(*self._finishing.input), slices(whole(sums[:-1].shape))
         np.divide(sums[:-1], sums[-1], out=means[0][own])
         (result,) = finishing.start([means], MemoryPool())()
@@ -159,7 +165,7 @@ def _add(sums: Mapping[Box, Array], cells: Iterator[Box], window: Box, scores: A
 
 
 def plan_windows(stage: Blending, limits: TilingLimits) -> Job:
-    """With the tiles that repeat the fewest windows."""
+    """Return the job whose tiles fit the budget and repeat the fewest windows."""
     fixed, options = stage.fixed_bytes(limits.threads) + limits.result_bytes, []
     for axes in product(*(list(_options(stage, axis)) for axis in range(len(stage.cell)))):
         lengths, counts, runs, spans, carried = zip(*axes, strict=True)
@@ -182,7 +188,11 @@ def plan_windows(stage: Blending, limits: TilingLimits) -> Job:
 
 
 def _options(stage: Blending, axis: int) -> Iterator[tuple[int, int, int, int, int]]:
-    """A tile's length; the tiles; the windows that they run; the cells that one spans, and that it hands on."""
+    """Yield each way to cut an axis.
+
+    That is a tile's length, the number of tiles, the windows that they run, the cells that one window spans, and those
+    that it hands on to the next.
+    """
     places, cell = stage.places[axis], stage.cell[axis]
     size = stage.shape[2 + axis]
     ends = [(max(window.start, 0) // cell * cell, round_up(window.stop, cell)) for window in places]

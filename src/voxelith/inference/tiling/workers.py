@@ -14,7 +14,7 @@ _ONE_AT_A_TIME = freed_by_forks()
 
 
 def compute_tile(job: Job, number: int, index: Index, stores: Mapping[str, Store], threads: int | None) -> None:
-    """A worker holds one copy of the job, and with it the stage's plans and packed weights."""
+    """Compute a tile on a worker, which holds one copy of the job, and with it the plans and packed weights."""
     with _ONE_AT_A_TIME:
         for other in (stage for at, stage in enumerate(job.stages) if at != number):
             other.release()

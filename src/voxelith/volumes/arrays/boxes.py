@@ -41,12 +41,12 @@ def within(box: Box, outer: Box) -> Box:
 
 
 def slices(box: Box, outer: Box | None = None) -> tuple[slice, ...]:
-    """An index into an array, or into the part `outer` of it."""
+    """Return a box as an index into an array, or into the part `outer` of that array."""
     return tuple(slice(cells.start, cells.stop) for cells in (box if outer is None else within(box, outer)))
 
 
 def cut(box: Box, block: Sequence[int]) -> Iterator[Box]:
-    """At every multiple of `block`, in row-major order."""
+    """Yield the parts of a box that is cut at every multiple of `block`, in row-major order."""
     axes = (
         [range(max(at, cells.start), min(at + n, cells.stop)) for at in range(cells.start // n * n, cells.stop, n)]
         for cells, n in zip(box, block, strict=True)

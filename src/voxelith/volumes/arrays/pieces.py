@@ -45,7 +45,7 @@ class View(ABC):
     def read(self, box: Box) -> NDArray[Any]: ...
 
     def __getitem__(self, index: Any) -> NDArray[Any]:
-        """As NumPy's basic indexing."""
+        """Read a box, by NumPy's basic indexing."""
         given = list(index) if isinstance(index, tuple) else [index]
         at = given.index(...) if ... in given else len(given)
         given[at : at + 1] = [slice(None)] * (len(self.shape) - len(given) + (at < len(given)))
@@ -61,7 +61,7 @@ class View(ABC):
 
 
 class Mapped(View):
-    """With a function applied to whatever is read of it. The function gets the piece and its box."""
+    """A view that applies a function to whatever is read of an array. The function gets the piece and its box."""
 
     def __init__(self, array: Sliceable, function: Callable[[NDArray[Any], Box], NDArray[Any]], dtype: Any) -> None:
         super().__init__([array], array.shape, dtype)
@@ -72,7 +72,7 @@ class Mapped(View):
 
 
 def axis_order(array: Sliceable) -> tuple[int, ...]:
-    """From the slowest in storage to the fastest."""
+    """Return an array's axes from the slowest in storage to the fastest."""
     if isinstance(array, View):
         return array.order
     if not isinstance(array, np.ndarray):
@@ -82,7 +82,7 @@ def axis_order(array: Sliceable) -> tuple[int, ...]:
 
 
 def chunks_of(array: Sliceable, writing: bool = False) -> tuple[int, ...]:
-    """The least that its library decodes, or encodes, at once."""
+    """Return the shape of the least that an array's library decodes, or encodes, at once."""
     chunks = (writing and getattr(array, "shards", None)) or getattr(array, "chunks", None)
     if not isinstance(chunks, tuple):
         return (1,) * len(array.shape)
@@ -90,7 +90,7 @@ def chunks_of(array: Sliceable, writing: bool = False) -> tuple[int, ...]:
 
 
 def fill_block(shape: Sequence[int], chunks: Sequence[int], order: Sequence[int], elements: int) -> tuple[int, ...]:
-    """As many whole chunks as make up so many elements, taken along the fastest axes first."""
+    """Return a block of as many whole chunks as make up so many elements, taken along the fastest axes first."""
     block = [max(min(chunk, size), 1) for chunk, size in zip(chunks, shape, strict=True)]
     for axis in reversed(order):
         block[axis] = max(min(block[axis] * max(elements // math.prod(block), 1), shape[axis]), 1)
@@ -111,7 +111,7 @@ def piece_bytes(array: Sliceable, writing: bool = False) -> int:
 
 
 def growth_bytes(array: Sliceable, writing: bool = False) -> int:
-    """What may become resident for good: a private map as it is read, or a new array as it is filled."""
+    """Return the bytes that may become resident for good: a private map's when read, or a new array's when filled."""
     if isinstance(array, View):
         return sum(map(growth_bytes, array.sources))
     if not isinstance(array, np.ndarray) or is_mapped(array):
@@ -131,7 +131,7 @@ def in_order(array: Sliceable, order: Sequence[int]) -> Iterator[NDArray[Any]]:
 
 
 def copy_pieces(source: Sliceable, target: Any) -> None:
-    """In whole chunks of the target."""
+    """Copy an array a piece at a time, in whole chunks of the target."""
     chunks = chunks_of(target, writing=True)
     block = block_of(source) if math.prod(chunks) == 1 else block_of(target, writing=True)
     for box in cut(whole(source.shape), block):
@@ -192,7 +192,7 @@ def may_overlap(a: Any, b: Any) -> bool:
 
 
 def _location(array: Any) -> object:
-    """Of a Zarr array, an HDF5 dataset, or anything else."""
+    """Return what identifies the storage of a Zarr array, an HDF5 dataset, or anything else."""
     if (place := getattr(array, "store_path", None)) is None:
         return getattr(array, "id", id(array))
     return Path(root, place.path).resolve() if (root := getattr(place.store, "root", None)) else str(place)
@@ -203,7 +203,7 @@ def is_mapped(array: Sliceable) -> bool:
 
 
 def _any_map(array: Any) -> np.memmap[Any, Any] | None:
-    """The memory map that it is a view of."""
+    """Return the memory map that an array is a view of, or None."""
     while isinstance(array, np.ndarray):
         if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
             return array
@@ -217,7 +217,7 @@ def _file_map(array: Any) -> np.memmap[Any, Any] | None:
 
 
 def _release_pages(array: Any) -> None:
-    """A file's pages count as resident for as long as they are mapped. They stay in the system's cache."""
+    """Unmap a file's pages, which count as resident while they are mapped. They stay in the system's cache."""
     if (mapped := _file_map(array)) is not None and isinstance(mapped.base, mmap.mmap):
         with suppress(AttributeError, OSError):
             mapped.base.madvise(mmap.MADV_DONTNEED)

@@ -23,8 +23,10 @@ _COPIES = 4  # of a piece: its source, the last axis's result, a term and their 
 
 @dataclass(frozen=True)
 class Line:
-    """Of `size` cells. Cell o lies at start + o × step among the source's, and has the fill if that is more than
-    `margin` beyond their centres.
+    """One axis of a new grid, with `size` cells.
+
+    Cell o lies at start + o × step among the source's cells, and has the fill if that is more than `margin` beyond
+    their centres.
     """
 
     size: int
@@ -44,7 +46,7 @@ class Line:
 
 
 def _taps(places: NDArray[np.float64], size: int, interpolation: str) -> tuple[NDArray[np.intp], NDArray[Any] | None]:
-    """The cells that each place draws on, and their weights, as (taps, places)."""
+    """Return the cells that each place draws on, and their weights, both with the shape (taps, places)."""
     places = np.clip(places, 0, size - 1)
     if interpolation == "nearest":
         return np.floor(places + 0.5 + SLACK).astype(np.intp)[None], None
@@ -57,7 +59,10 @@ def _taps(places: NDArray[np.float64], size: int, interpolation: str) -> tuple[N
 
 
 def _cardinal_spline(x: NDArray[Any]) -> NDArray[Any]:
-    """The cubic spline that is 1 at 0 and 0 at other whole numbers: the sum of √3 pole^|k| B(x − k), B the B-spline."""
+    """Evaluate the cubic spline that is 1 at 0 and 0 at other whole numbers.
+
+    It is the sum of √3 pole^|k| B(x − k), where B is the B-spline.
+    """
     knots = np.floor(x).astype(np.intp) + np.arange(-1, 3)[:, None, None]
     b_spline = (np.maximum(2 - abs(x - knots), 0) ** 3 - 4 * np.maximum(1 - abs(x - knots), 0) ** 3) / 6
     return (math.sqrt(3) * _POLE ** abs(knots) * b_spline).sum(0)

@@ -62,7 +62,7 @@ class Scratch:
         return path
 
     def array(self, shape: Sequence[int], dtype: np.dtype[Any], order: Sequence[int]) -> NDArray[Any]:
-        """A memory map, whose axes are in `order` from the slowest to the fastest."""
+        """Return a new memory map, whose axes are in `order` from the slowest to the fastest."""
         with writing_scratch(self.parent):
             flat = np.memmap(self.new_file(), dtype, "w+", shape=math.prod(shape))
             reserve_space(flat)
@@ -71,7 +71,7 @@ class Scratch:
 
 @dataclass(frozen=True)
 class MemoryOrScratch:
-    """For an array: memory, if that `holds` its bytes, or else a scratch file."""
+    """Where arrays go: to memory if that `holds` their bytes, or else to a scratch file."""
 
     scratch: Scratch
     holds: Callable[[int], bool]
@@ -82,7 +82,7 @@ class MemoryOrScratch:
         return self.scratch.array(shape, dtype, range(len(shape)))
 
     def computed(self, array: Sliceable) -> Sliceable:
-        """A view that will be read several times is worked out once, if memory holds it."""
+        """Work a view out once if memory holds it, because it will be read several times."""
         if not isinstance(array, View) or not self.holds(math.prod(array.shape) * array.dtype.itemsize):
             return array
         whole = np.empty([array.shape[axis] for axis in array.order], array.dtype).transpose(np.argsort(array.order))

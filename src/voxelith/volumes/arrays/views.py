@@ -65,7 +65,7 @@ class Stacked(View):
 
 
 def layers(array: Sliceable) -> list[Sliceable]:
-    """What `Stacked` would join again."""
+    """Split an array along its first axis, into the views that `Stacked` would join again."""
     return [arranged(array, range(1, len(array.shape)), fixed={0: index}) for index in range(array.shape[0])]
 
 

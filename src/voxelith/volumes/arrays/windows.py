@@ -23,7 +23,11 @@ class SlidingWindows:
     slides: bool = True  # Otherwise the one window is the volume, with any padding after it.
 
     def along(self, axis: int, length: int) -> list[range]:
-        """The last one is moved back to end with the volume. On a shorter axis, one window overhangs both ends."""
+        """List the windows' places along an axis.
+
+        The last is moved back to end with the volume. On an axis that is shorter than a window, the only one overhangs
+        both ends.
+        """
         size = self.size[axis]
         step = max(int(size * (1 - self.overlap[axis])), 1)
         overhang = (size - length) // 2 * self.slides

@@ -82,7 +82,7 @@ def _read_metaimage(path: Path, room: MemoryOrScratch) -> Stored:
 
 
 def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
-    """The whole volume is gathered, transposed and copied into an image."""
+    """Return the memory that writing takes: the whole volume is gathered, transposed and copied into an image."""
     return 3 * math.prod(shape) * dtype.itemsize
 
 

@@ -173,7 +173,7 @@ def write_voxels(stream: ImageOpener, header: Any, data: Sliceable) -> None:
 
 
 def _place(header: Any, geometry: Geometry) -> None:
-    """In millimetres always, since most programs pay no heed to the unit."""
+    """Write the geometry into a header, always in millimetres, since most programs pay no heed to the unit."""
     header["pixdim"][1:4] = geometry.spacing
     header.set_xyzt_units("mm" if geometry.has_spacing else None)
     if geometry.is_anatomical:

@@ -32,7 +32,7 @@ def check_streamed(declared: int, pieces: Iterator[bytes]) -> None:
 
 
 def plain_voxels(path: Path, offset: int, shape: Sequence[int], dtype: DType, room: MemoryOrScratch) -> Array:
-    """In C order. They are mapped if memory does not hold them."""
+    """Return a file's uncompressed voxels in C order. They are mapped if memory does not hold them."""
     check_held(size := math.prod(shape) * dtype.itemsize, path.stat().st_size - offset, repr(path.name))
     if room.holds(size):
         return np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape)
@@ -40,7 +40,7 @@ def plain_voxels(path: Path, offset: int, shape: Sequence[int], dtype: DType, ro
 
 
 def streamed_voxels(pieces: Iterator[bytes], shape: Sequence[int], dtype: DType, room: MemoryOrScratch) -> Array:
-    """If memory does not hold them, they are mapped from a scratch file."""
+    """Gather a stream of voxels in memory or, if that does not hold them, in a mapped scratch file."""
     if not room.holds(size := math.prod(shape) * dtype.itemsize):
         return np.memmap(room.scratch.write(exactly(size, pieces)), dtype, "r", shape=tuple(shape))
     voxels, start = np.empty(size, np.uint8), 0  # Its pages are taken only as they are filled.

@@ -164,7 +164,7 @@ def _own_geometry(file: Any) -> Geometry | None:
 
 
 def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
-    """A plane is gathered, converted and handed to the library."""
+    """Return the memory that writing takes: a plane is gathered, converted and handed to the library."""
     return 3 * max(math.prod(plane) for plane in combinations(shape[-3:], 2)) * max(dtype.itemsize, 4)
 
 

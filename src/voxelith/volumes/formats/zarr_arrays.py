@@ -100,7 +100,7 @@ def create(folder: Path, shape: tuple[int, ...], dtype: DType, chunks: tuple[int
 
 
 def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
-    """A piece is one chunk at least. It is gathered, cut into chunks and encoded."""
+    """Return the memory that writing takes: a piece of one chunk or more is gathered, cut up and encoded."""
     return 3 * min(max(math.prod(chunks_for(tuple(shape), 3)), PIECE_ELEMENTS), math.prod(shape)) * dtype.itemsize
 
 

@@ -73,7 +73,10 @@ class _Driver:
         k, launch, stop = self._k, Variable(first), self._field(State.STOP)
 
         def is_skipped() -> Condition:
-            """The table has a record after its last launch, so this reads nothing outside it."""
+            """Tell whether a launch's guard skips it.
+
+            The table has a record after its last launch, so this reads nothing outside it.
+            """
             flag = atomic_load(self._state + self._record(launch.value, Record.FLAG))
             is_lowered = flag.equals(0).as_int()
             return (launch.value < stop) & is_lowered.equals(self._record(launch.value, Record.IS_RAISED))
