@@ -7,11 +7,14 @@ lists the names, and the module that each comes from.
 import ast
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
+
+import_module(f"{__name__}.system.forking")  # It lets a child that is forked during a later import start that over.
 
 _HOMES = {
     alias.name: statement.module
-    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
+    for statement in ast.parse(
+        __loader__.get_data(__file__.rpartition(".")[0] + ".pyi")
+    ).body  # It may be in a zip file.
     if isinstance(statement, ast.ImportFrom)
     for alias in statement.names
 }

@@ -71,7 +71,7 @@ def test_the_smallest_budget_does_for_files_that_do_not_fit_it(rng, tmp_path, vo
         *flags,
         "--memory",
     ]
-    least = re.search(r"would do is (\S+B)\.", voxelith(*command, "10MB")[1])[1]
+    least = smallest_budget(voxelith(*command, "10MB")[1])
     peak, said = voxelith(*command, least)
     assert "Wrote" in said and peak <= parse_bytes(least)
 
@@ -96,3 +96,32 @@ vx.predict(vx.load("model.onnx"), np.load("in.npy", "r"), out=out, memory="350MB
     peak, said = python(script)
     assert not said and peak <= 350e6 < (tmp_path / "out.npy").stat().st_size
     assert np.load(tmp_path / "out.npy", "r")[:, -1, -1].any()
+
+
+def smallest_budget(refusal):
+    return max(re.findall(r"would do is (\S+B)\.", refusal), key=parse_bytes)
+
+
+@pytest.mark.parametrize("out", ["None", "np.empty((32, 120, 120, 120), np.float32)"])
+def test_a_result_that_is_turned_back_counts(python, out):
+    script = f"""
+import sys, numpy as np, voxelith as vx
+graph = vx.Graph(vx.conv(vx.input("x", (1, 1, None, None, None)), np.ones((32, 1, 1, 1, 1), np.float32)))
+volume = vx.Volume(np.ones((120, 120, 120), np.float32), np.diag([-1.0, -1, 1, 1]))
+vx.predict(graph, volume, memory=sys.argv[1], orient="RAS", out={out})
+"""
+    least = smallest_budget(python(script, "1MB")[1])
+    peak, said = python(script, least)
+    assert not said and peak <= parse_bytes(least)
+
+
+def test_the_smallest_budget_does_for_every_case_of_a_folder(rng, tmp_path, voxelith):
+    dilated(rng, width=16).save(tmp_path / "model.onnx")
+    (tmp_path / "in").mkdir()
+    for name in "abc":
+        np.save(tmp_path / "in" / f"{name}.npy", normal(rng, 48, 48, 48))
+    command = ["model.onnx", "in", "-o", "out", "--labels", "--overwrite", "--memory"]
+    voxelith(*command, "1MB")  # From now on the model comes from the cache, which takes less memory.
+    least = smallest_budget(voxelith(*command, "1MB")[1])
+    peak, said = voxelith(*command, least)
+    assert len(list((tmp_path / "out").glob("?.*"))) == 3 and peak <= parse_bytes(least), said

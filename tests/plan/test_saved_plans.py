@@ -9,12 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 
 import voxelith as vx
-from tests.support.helpers import normal
+from tests.support.helpers import normal, plan_of
 from tests.support.small_networks import dilated, unet
 from voxelith.backends.cpu import jit
+from voxelith.inference.digests import digest_model
+from voxelith.inference.model import Model
 from voxelith.runtime import compiling
 from voxelith.system import disk_cache
 from voxelith.system.disk_cache import CONSTANTS, PLANS
@@ -146,6 +149,62 @@ def test_a_model_that_changes_before_it_is_needed_is_an_error(rng):
     from_file(threads=1)
     with pytest.raises(vx.ModelError, match="changed during the run"):
         from_file(threads=2, on_input=lambda _: dilated(rng).save("model.onnx"))
+
+
+def test_a_digest_is_never_remembered_for_another_file(rng):
+    dilated(rng).save("model.onnx")
+    original, model = Path("model.onnx").read_bytes(), Model("test", "model.onnx")
+    dilated(rng).save("model.onnx")
+    with pytest.raises(vx.ModelError, match="changed during the run"):
+        model.digest()
+    Path("model.onnx").write_bytes(original)
+    assert Model("test", "model.onnx").digest() == digest_model("model.onnx", vx.load("model.onnx"))
+
+
+def chain(weights):
+    y = vx.input("x", (1, weights[0].shape[1], None, None, None))
+    for w in weights:
+        y = vx.relu(vx.conv(y, w, padding=1))
+    return vx.Graph(y)
+
+
+def test_tied_weights_and_equal_ones_have_plans_of_their_own(rng):
+    w, x = normal(rng, 16, 16, 3, 3, 3) / 15, normal(rng, 16, 24, 24, 32)
+    tied, copies = chain([w] * 9), chain([w.copy() for _ in range(9)])
+    vx.predict(tied, x)
+    x[0, 0, 0, 0] = np.nan
+    np.testing.assert_allclose(vx.predict(copies, x), vx.predict(copies, x, algorithm="direct"), atol=1e-3)
+
+
+def test_weights_that_are_edited_during_a_run_leave_no_plan_under_their_old_name(rng):
+    weights, x = normal(rng, 9, 4, 4, 3, 3, 3) / 7, normal(rng, 4, 8, 8, 16)
+    edited, fresh = chain(weights.copy()), chain(weights.copy())
+
+    def edit(_):
+        for array in edited.parameters.values():
+            array *= 2
+
+    vx.predict(edited, x, on_plan=edit)
+    np.testing.assert_allclose(vx.predict(fresh, x), fresh(x[None])[0], atol=1e-4)
+
+
+def test_loaded_plans_for_several_sizes_share_their_weights(rng, compiled):
+    graph = chain(normal(rng, 9, 32, 32, 3, 3, 3) / 30)
+    inputs = [normal(rng, 1, 32, depth, 4, 4) for depth in (3, 4)]
+    for x in inputs:
+        vx.compile(graph, algorithm="direct")(x)
+    run = vx.compile(graph, algorithm="direct")
+    first, second = ({x for x in plan_of(run, x).constants if x.nbytes > 1 << 16} for x in inputs)
+    assert len(compiled) == 2 and len(first) == 9 and first == second
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it counts file descriptors")
+def test_a_model_from_the_cache_holds_no_file_open(rng, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_LEAST_MAPPED_BYTES", 1)
+    dilated(rng, width=32).save("model.onnx")
+    vx.load("model.onnx")
+    before, graph = psutil.Process().num_fds(), vx.load("model.onnx")
+    assert graph.parameters and files_of(CONSTANTS) and psutil.Process().num_fds() <= before
 
 
 def test_constants_keep_to_their_bound(rng, monkeypatch):

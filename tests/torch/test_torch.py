@@ -40,6 +40,18 @@ def assert_close(got, want):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
 
 
+def test_one_gradient_behind_a_frozen_backbone():
+    """The result leaves with its region after the forward pass, so the backward pass must have nothing there."""
+    layers = nn.Conv3d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv3d(16, 16, 3, padding=1), nn.ReLU()
+    module, x = (
+        nn.Sequential(*layers, nn.Conv3d(16, 4, 3, padding=1)).requires_grad_(False),
+        torch.randn(1, 1, *[48] * 3),
+    )
+    weight = module[-1].weight.requires_grad_(True)
+    want, got = (torch.autograd.grad(m(x).square().mean(), weight) for m in (module, accelerate(copy.copy(module))))
+    assert_close(got, want)
+
+
 class After(nn.Module):
     """A function of a convolution's result, and of the module's input."""
 

@@ -9,13 +9,16 @@ import math
 import pickle
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from blake3 import blake3
 
+from voxelith.system.cores import usable_cpus
 from voxelith.system.disk_cache import CONSTANTS, LEAST_SEPARATE_BYTES, PLANS
 from voxelith.system.files import digest_file
+from voxelith.system.thread_pool import map_in_parallel
 
 # It reads the file, and returns the model and the names of the files that hold its external data.
 Reader: TypeAlias = Callable[[], tuple[Any, list[str]]]
@@ -86,5 +89,5 @@ def _restore(name: str) -> Any:
     if (entry := PLANS.read(f"graph of {name}")) is None:
         return None
     checksums, pickled = entry.split(b"\n", 1)
-    buffers = [CONSTANTS.load(checksum, is_writable=True) for checksum in json.loads(checksums)]
+    buffers = map_in_parallel(partial(CONSTANTS.load, may_map=False), json.loads(checksums), usable_cpus())
     return None if any(buffer is None for buffer in buffers) else pickle.loads(pickled, buffers=buffers)

@@ -61,7 +61,7 @@ class Case:
         def held(shape: Sequence[int], dtype: DType) -> int:
             return size if room.holds(size := math.prod(shape) * dtype.itemsize) else 0
 
-        fed = self._preparation.unscaled(prediction.input_dtype).data
+        fed = self._preparation.in_network_order(self._preparation.unscaled(prediction.input_dtype)).data
         before = piece_bytes(fed) + statistics_bytes(fed)
         kept = held(fed.shape, fed.dtype) * self._preparation.resamples
         computed = np.broadcast_to(np.zeros((), prediction.dtype), prediction.shape)

@@ -16,11 +16,11 @@ from voxelith.inference.tiling.limits import TilingLimits
 from voxelith.inference.tiling.running import between_stages, in_this_process, run_job
 from voxelith.inference.tiling.stage import INPUT, RESULT, Job, Store
 from voxelith.inference.tiling.stores import Held, Input, Output, is_at_hand
-from voxelith.runtime.budget import LARGE_MODEL_BYTES, Budget, format_bytes, parse_bytes
+from voxelith.runtime.budget import LARGE_MODEL_BYTES, RESERVED_BYTES, Budget, format_bytes, parse_bytes
 from voxelith.runtime.options import CompileOptions, check_threads, parse_device
 from voxelith.runtime.plan_cache import PlanCache
 from voxelith.system.cores import default_threads
-from voxelith.system.limits import highest_resident_bytes
+from voxelith.system.limits import highest_resident_bytes, resident_bytes
 from voxelith.system.memory import release_heap
 from voxelith.volumes.arrays.boxes import check_box_count
 from voxelith.volumes.arrays.pieces import Sliceable, axis_order, growth_bytes, piece_bytes
@@ -95,24 +95,41 @@ class Execution:
         self.progress, self._on_plan, self.profile = progress, on_plan, profile
         self._earlier_peak, self._peak_so_far = highest_resident_bytes(), 0
         self._other_bytes, self._unspent_bytes, self._is_refused = 0, 0, False  # See `reserve`.
+        self._spent_reserve = 0  # See `follow`.
         self.plans: PlanCache | None = None  # that a batch's cases share
 
     @property
     def room(self) -> MemoryOrScratch:
-        return MemoryOrScratch(self.scratch, Budget.now(self.memory).holds)
+        return MemoryOrScratch(self.scratch, self.budget_now().holds)
+
+    def budget_now(self) -> Budget:
+        return Budget.now(self.memory).less_buffers(-self._spent_reserve)
+
+    def follow(self, first_resident: int | None) -> int | None:
+        """Count this run as one of a batch, whose first began with so many resident bytes. Return that number.
+
+        What earlier runs have left resident, such as LLVM and the kernels, is what a budget's reserve is for. Counted
+        on top of the reserve, it would refuse every case but the first.
+        """
+        if not self.memory:
+            return None
+        release_heap()
+        resident = resident_bytes()
+        self._spent_reserve = min(max(resident - (first_resident or resident), 0), RESERVED_BYTES // 2)
+        return first_resident or resident
 
     def budget(self, prediction: Prediction) -> Budget:
         if self.memory or prediction.weight_bytes > LARGE_MODEL_BYTES:
             release_heap()
-        budget = Budget.now(self.memory).less(self._unspent_bytes)
+        budget = self.budget_now().less(self._unspent_bytes)
         if (peak := highest_resident_bytes()) > self._earlier_peak:  # Reading or preparing the volume has set it.
             self.note_peak(peak)
         later = self._other_bytes and budget.taken + self._other_bytes
         return replace(budget, other_peak=max(self._peak_so_far, later)) if budget.is_of_process else budget
 
-    def note_peak(self, resident_bytes: int) -> None:
+    def note_peak(self, peak: int) -> None:
         """Count a peak that this run has reached already against its budget."""
-        self._peak_so_far = max(self._peak_so_far, resident_bytes)
+        self._peak_so_far = max(self._peak_so_far, peak)
 
     def reserve(self, before: int, held: int, after: int) -> bool:
         """Note the bytes that are needed before the network runs and after it, and tell whether the budget has them.
@@ -120,7 +137,9 @@ class Execution:
         If it has not, the caller must read no voxel, but go on to plan. That is refused, with a budget that also does
         for the network. `held` is what preparing the volume would have left in memory by then.
         """
-        budget = Budget.now(self.memory)
+        if self.memory:
+            release_heap()  # `budget` does so too, and a refusal must name what this check would accept.
+        budget = self.budget_now()
         fits = self.options.gpu is not None or not budget.is_of_process or held + max(before, after) <= budget.working
         self._other_bytes, self._unspent_bytes = (after, 0) if fits else (max(before, after), held)
         self._is_refused = not fits

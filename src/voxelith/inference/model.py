@@ -11,6 +11,7 @@ from voxelith.arguments import AnyPath, flag
 from voxelith.errors import ModelError
 from voxelith.formats import is_checkpoint
 from voxelith.formats.model_cache import model_name
+from voxelith.inference.digests import digest_model
 from voxelith.runtime.remembering import remembered
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class Model:
     """A network to run. `name` is an ONNX file's key in `formats.model_cache`, and None for any other model."""
 
     def __init__(self, where: str, source: object, params: AnyPath | None = None, any_size: bool = False) -> None:
+        self._source = source
         self.name: str | None = None
         self._graph: Graph | None = None
         if not isinstance(source, str | os.PathLike):
@@ -41,10 +43,24 @@ class Model:
 
             graph = load(self._path, self._params, any_size=self._any_size)
             if self.name and graph._loaded_as != self.name:
-                raise ModelError(f"The model {str(self._path)!r} changed during the run.")
+                raise self._change_error()
             self._graph = graph
         return self._graph
 
     def remembered(self, question: str, answer: Callable[[Graph], _Value]) -> _Value:
         """Return the answer to a question about the graph, from the disk if an earlier process has asked it."""
         return remembered(self.name and f"{self.name} {question}", lambda: answer(self.open()))
+
+    def digest(self) -> str:
+        """Return the digest that users' records hold."""
+
+        def answer(graph: Graph) -> str:
+            digest = digest_model(self._source, graph)
+            if self.name and model_name(self._path, self._any_size) != self.name:  # The digest read the file again.
+                raise self._change_error()
+            return digest
+
+        return self.remembered("digest", answer)
+
+    def _change_error(self) -> ModelError:
+        return ModelError(f"The model {str(self._path)!r} changed during the run.")

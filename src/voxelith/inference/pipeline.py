@@ -14,7 +14,7 @@ from voxelith.api.volumes import as_paths, split_reading
 from voxelith.arguments import AnyPath, as_path, flag, listed, whole_number
 from voxelith.errors import ArgumentError, OutOfMemoryError, OutputError, ShapeError, VolumeError, extra
 from voxelith.inference.case import Case
-from voxelith.inference.digests import digest_contents, digest_model, digest_volume
+from voxelith.inference.digests import digest_contents, digest_volume
 from voxelith.inference.execution import Execution, Tiling
 from voxelith.inference.figures import describe_model, figures
 from voxelith.inference.model import Model
@@ -129,7 +129,7 @@ class Pipeline:
         self._reading, overrides = split_reading(options)
         earlier_peak = highest_resident_bytes()
         self._opened = [Model("predict_file", each, params, any_size) for each in self._models]
-        if memory is not None:  # What loading takes must count against a budget, whatever the cache holds.
+        if memory is not None:  # The weights count against a budget, so they must be resident when it is made.
             self._open_models()
         self._reached_bytes = peak if (peak := highest_resident_bytes()) > earlier_peak else 0
         self.networks = Networks(self._opened, overrides)
@@ -138,6 +138,7 @@ class Pipeline:
         self.networks.check_settings()
         self.gives_labels = self.networks.settings.output == "labels"
         self._plans: PlanCache | None = None
+        self._first_resident: int | None = None
 
     def keep_plans(self) -> None:
         """Keep the models and their plans from case to case. Under a given budget each case starts without plans."""
@@ -166,10 +167,7 @@ class Pipeline:
 
     @cached_property
     def _digests(self) -> list[str]:
-        return [
-            model.remembered("digest", partial(digest_model, x))
-            for x, model in zip(self._models, self._opened, strict=True)
-        ]
+        return [model.digest() for model in self._opened]
 
     @property
     def _deciding(self) -> dict[str, Any]:
@@ -213,7 +211,8 @@ class Pipeline:
             execution = self._execution(stack.enter_context(Scratch(self._scratch)))
             execution.plans = self._plans
             execution.note_peak(self._reached_bytes)
-            partial = stack.enter_context(PartialZarr(destination)) if format_ == ZARR else None
+            self._first_resident = execution.follow(self._first_resident)
+            unfinished = stack.enter_context(PartialZarr(destination)) if format_ == ZARR else None
             room = MemoryOrScratch(execution.scratch, lambda _: False) if self._is_spread else execution.room
             source = read_case(sources, self._reading, room, self.networks.channels)
             outputs = [("output", destination), ("preview", preview), ("report", report.path if report else None)]
@@ -224,22 +223,22 @@ class Pipeline:
             stand_in = (
                 None if self._is_spread else case.reserve_memory(execution, writer_bytes, bool(preview or report))
             )
-            if partial:
+            if unfinished:
                 state = list(map(digest_volume, source.files))
                 options = self._deciding | {name: self._means[name] for name in ("device", "algorithm")}
-                digests = recorded_digests(source.files, state, partial)
-                partial.claim({"model": self._digests, "input": digests, "options": options}, self.overwrite)
+                digests = recorded_digests(source.files, state, unfinished)
+                unfinished.claim({"model": self._digests, "input": digests, "options": options}, self.overwrite)
 
             if stand_in is not None:
-                with _explaining(destination, format_, writer_bytes, Budget.now(execution.memory)):
-                    if partial:
-                        self._to_zarr(case, stand_in, partial, execution, stack)
+                with _explaining(destination, format_, writer_bytes, execution.budget_now()):
+                    if unfinished:
+                        self._to_zarr(case, stand_in, unfinished, execution, stack)
                     case.compute(stand_in, execution)
             fed = case.prepare(room)
             if self._on_input:
                 self._on_input(fed)
-            if partial:
-                result = case.result(self._to_zarr(case, fed.data, partial, execution, stack))
+            if unfinished:
+                result = case.result(self._to_zarr(case, fed.data, unfinished, execution, stack))
                 for path in (p for p, own in zip(source.files, state, strict=True) if digest_volume(p) != own):
                     raise VolumeError(f"The volume {str(path)!r} changed during the run: the result mixes two states.")
             else:
@@ -255,14 +254,14 @@ class Pipeline:
                 write_preview(stack.enter_context(atomic_write(preview, overwrite=self.overwrite)), source, labels)
             if report:
                 report.withdraw_figures(sources, destination)
-            if partial:
-                partial.publish(result, self.overwrite, is_own=case.is_direct)
+            if unfinished:
+                unfinished.publish(result, self.overwrite, is_own=case.is_direct)
             else:
                 write_file(destination, result, self.overwrite)
         return found
 
     def _to_zarr(
-        self, case: Case, fed: Sliceable, partial: PartialZarr, execution: Execution, stack: ExitStack
+        self, case: Case, fed: Sliceable, unfinished: PartialZarr, execution: Execution, stack: ExitStack
     ) -> Sliceable:
         cluster = None
         if self._is_spread:
@@ -271,7 +270,7 @@ class Pipeline:
             )
             for path in case.source.files:
                 cluster.check_shared(path.absolute())
-        return run_to_zarr(case.prediction, fed, partial, execution, cluster)
+        return run_to_zarr(case.prediction, fed, unfinished, execution, cluster)
 
 
 def _check_spread(workers: int | None, scheduler: object, profile: Profile | None, device: str) -> None:

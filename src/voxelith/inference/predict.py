@@ -1,5 +1,6 @@
 """Running a network on one volume, of any size."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -24,7 +25,16 @@ from voxelith.runtime.budget import Budget
 from voxelith.runtime.function import copy_as
 from voxelith.shapes.dtypes import Array, DType, is_float
 from voxelith.volumes.arrays.boxes import cut, whole
-from voxelith.volumes.arrays.pieces import Sliceable, block_of, chunks_of, may_overlap, read_box, reserve_space
+from voxelith.volumes.arrays.pieces import (
+    Sliceable,
+    block_of,
+    chunks_of,
+    growth_bytes,
+    may_overlap,
+    piece_bytes,
+    read_box,
+    reserve_space,
+)
 from voxelith.volumes.arrays.scratch import Scratch
 from voxelith.volumes.arrays.sliceables import as_sliceable, is_dask_array, is_stored
 from voxelith.volumes.preparation import Steps
@@ -91,7 +101,11 @@ def predict(
 
 def _on_own_grid(case: Case, out: Any, execution: Execution) -> Volume:
     target, room = _checked_out(out, case.shape, case.dtype, case.source.data), execution.room
-    stand_in = case.reserve_memory(execution)
+    if target is None:
+        delivering = math.prod(case.shape) * case.dtype.itemsize
+    else:
+        delivering = growth_bytes(target, writing=True) + piece_bytes(target, writing=True)
+    stand_in = case.reserve_memory(execution, 0 if case.is_direct else delivering)
     fed = case.prepare(room).data if stand_in is None else stand_in
     if case.is_direct:
         chunks = _respected_chunks(target, case.prediction)

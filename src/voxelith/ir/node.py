@@ -195,7 +195,8 @@ _OpT = TypeVar("_OpT", bound=Op)
 
 @dataclass_transform(frozen_default=True)
 def register(op: type[_OpT]) -> type[_OpT]:
-    assert op.name not in REGISTRY, f"two ops are called {op.name}"
+    # A module runs twice if its first import was interrupted.
+    assert str(REGISTRY.get(op.name, op)) == str(op), f"two ops are called {op.name}"
     REGISTRY[op.name] = op
     return dataclass(frozen=True)(op)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from voxelith.ir import Graph, Node, Op, Value, Values
+from voxelith.shapes.dtypes import Array
 
 
 def rewrite(graph: Graph, rule: Callable[[Node, Values], Values], leaves: Mapping[Value, Value] = {}) -> list[Value]:
@@ -41,9 +42,15 @@ def without_data(graph: Graph) -> Graph:
 
 
 def snapshot(graph: Graph) -> Graph:
-    """Return a copy of the graph with its own copy of the parameters' data, and no reference to the original's."""
-    leaves = {x: Value(graph.names[x], x.type, data=np.array(x.data, order="C")) for x in graph.parameters}
+    """Return a copy of the graph with a read-only copy of the parameters' data, and no reference to the original's."""
+    leaves = {x: Value(graph.names[x], x.type, data=_frozen_copy(x.data)) for x in graph.parameters}
     return Graph(_on_leaves(graph, leaves), graph.inputs)
+
+
+def _frozen_copy(data: object) -> Array:
+    array = np.array(data, order="C")
+    array.flags.writeable = False
+    return array
 
 
 def _on_leaves(graph: Graph, leaves: Mapping[Value, Value]) -> list[Value]:

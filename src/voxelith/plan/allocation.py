@@ -26,8 +26,13 @@ class Allocation(NamedTuple):
     places: dict[Tensor, tuple[int, int]]  # region and offset
 
 
-def allocate(lifetimes: Mapping[Tensor, range], results: Sequence[Tensor], policy: ResultRegions) -> Allocation:
-    """Place the tensors that have these lifetimes, which count launches. The results are among them."""
+def allocate(
+    lifetimes: Mapping[Tensor, range], results: Sequence[Tensor], policy: ResultRegions, leading: int, pause: int
+) -> Allocation:
+    """Place the tensors that have these lifetimes, which count launches. The results are among them.
+
+    The regions of the first `leading` results may leave at the launch numbered `pause`.
+    """
     allocation = Allocation([0] * (1 + len(results)), {})
     taken: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)  # spans of bytes, by region and launch
 
@@ -43,7 +48,8 @@ def allocate(lifetimes: Mapping[Tensor, range], results: Sequence[Tensor], polic
         options = []
         for region, size in enumerate(allocation.region_bytes[: 1 if policy == ResultRegions.NOTHING else None]):
             may_grow = not region or policy == ResultRegions.ANYTHING
-            if may_grow or size >= tensor.nbytes:
+            has_left = 0 < region <= leading and lifetimes[tensor].stop > pause
+            if not has_left and (may_grow or size >= tensor.nbytes):
                 spans = {span for launch in lifetimes[tensor] for span in taken.get((region, launch), ())}
                 offset = _first_gap(spans, tensor.nbytes)
                 if (growth := offset + round_up(tensor.nbytes, CACHE_LINE) - size) <= 0:

@@ -94,7 +94,7 @@ class PlanDraft:
         for x in lifetimes:
             roles.setdefault(x, Role.CONSTANT if x.is_constant else Role.FLAG if x in self._flags else Role.TEMPORARY)
         placed = {x: lifetime for x, lifetime in lifetimes.items() if roles[x] in (Role.RESULT, Role.TEMPORARY)}
-        region_bytes, places = allocate(placed, results, policy)
+        region_bytes, places = allocate(placed, results, policy, leading, pause)
         buffers = (Buffer(role, x, lifetimes.get(x, range(0)), *places.get(x, ())) for x, role in roles.items())
 
         numbers = {x: number for number, x in enumerate(roles)}

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from voxelith.system.disk_cache import CONSTANTS, LEAST_SEPARATE_BYTES, PLANS
 from voxelith.system.thread_pool import map_in_parallel
 
 _checksums: WeakKeyDictionary[Tensor, str] = WeakKeyDictionary()  # of the constants that this process has stored
+_loaded: WeakValueDictionary[str, Tensor] = WeakValueDictionary()  # the large constants that plans are using
 
 
 def save_plan(plan: Plan, name: str) -> None:
@@ -61,11 +62,19 @@ def load_plan(name: str, compile_again: Callable[[], Plan]) -> Plan | None:
         return None
     heading, payload = entry.split(b"\n", 1)
     target, threads, kernels, buffers, launches, region_bytes, pause = json.loads(heading)
-    checksums = list({content: None for *_, content, _, _, _, _ in buffers if isinstance(content, str)})
-    mapped = dict(zip(checksums, map_in_parallel(CONSTANTS.load, checksums, threads), strict=True))
-    if any(memory is None for memory in mapped.values()):
+    # A buffer's fields 1 to 4 are its layout, and field 6 is its content. A large constant has a checksum there.
+    keys = {n: json.dumps([entry[6], entry[1:5]]) for n, entry in enumerate(buffers) if isinstance(entry[6], str)}
+    distinct = list(dict.fromkeys(keys.values()))
+    large = dict(zip(distinct, map_in_parallel(_large_constant, distinct, threads), strict=True))
+    if not all(large.values()):
         return None
-    whole = cache(compile_again)  # Compiling is deterministic, so its kernels and buffers have the same numbers.
+    launches = tuple(map(_launch, launches))
+
+    @cache
+    def whole() -> Plan:
+        plan = compile_again()
+        assert plan.launches == launches, "compiling is deterministic, so kernels and buffers keep their numbers"
+        return plan
 
     def kernel(number: int, title: str, code: Any) -> Kernel:
         if code is None:
@@ -73,11 +82,12 @@ def load_plan(name: str, compile_again: Callable[[], Plan]) -> Plan | None:
         return Kernel(title, Lazy.of(ObjectCode(tuple(code[0]), payload[slice(*code[1])])))
 
     def buffer(number: int, role: str, *fields: Any) -> Buffer:
-        shape, strides, dtype, is_aligned, is_given, content, start, stop, region, offset = fields
-        x = Tensor(tuple(shape), tuple(strides), parse_dtype("plan", dtype), aligned=is_aligned)
-        if content is not None:
-            memory = mapped[content] if isinstance(content, str) else _aligned_copy(payload[slice(*content)])
-            x = x.with_data(Lazy.of(x.over(memory)))
+        *layout, is_given, content, start, stop, region, offset = fields
+        x = _tensor(*layout)
+        if number in keys:
+            x = large[keys[number]] or x
+        elif content is not None:
+            x = x.with_data(Lazy.of(x.over(_aligned_copy(payload[slice(*content)]))))
         elif role == Role.CONSTANT:
             x = x.with_data(Lazy(lambda: whole().buffers[number].tensor.within()), is_given)
         return Buffer(Role(role), x, range(start, stop), region, offset)
@@ -85,9 +95,23 @@ def load_plan(name: str, compile_again: Callable[[], Plan]) -> Plan | None:
     parts = (
         tuple(kernel(number, *fields) for number, fields in enumerate(kernels)),
         tuple(buffer(number, *fields) for number, fields in enumerate(buffers)),
-        tuple(map(_launch, launches)),
     )
-    return Plan(target, threads, *parts, tuple(region_bytes), pause)
+    return Plan(target, threads, *parts, launches, tuple(region_bytes), pause)
+
+
+def _tensor(shape: list[int], strides: list[int], dtype: str, is_aligned: bool) -> Tensor:
+    return Tensor(tuple(shape), tuple(strides), parse_dtype("plan", dtype), aligned=is_aligned)
+
+
+def _large_constant(key: str) -> Tensor | None:
+    """Return the constant with a checksum and layout, or None if it is lost. Plans for all sizes share one copy."""
+    if constant := _loaded.get(key):
+        return constant
+    checksum, layout = json.loads(key)
+    if (memory := CONSTANTS.load(checksum)) is None:
+        return None
+    x = _tensor(*layout)
+    return _loaded.setdefault(key, x.with_data(Lazy.of(x.over(memory))))
 
 
 def _launch(fields: list[Any]) -> Launch:

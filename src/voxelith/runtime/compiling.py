@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _FEW_RESULTS = 2  # Many, such as gradients, tend to outlive the next run, and would each hold a grown region.
 _LEAST_STORED_NODES = 16  # A smaller graph is compiled about as soon as its plan is read.
-_digests: WeakKeyDictionary[Tensor, bytes] = WeakKeyDictionary()  # of constants
+_digests: WeakKeyDictionary[Tensor, bytes] = WeakKeyDictionary()  # of the constants that cannot change
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,9 @@ class PlanRequest:
         if len(self.graph.nodes) < _LEAST_STORED_NODES:
             return None
         layers = [node.name for node in self.graph.nodes]
-        digest = blake3(ascii((spelled(self._structure()), layers)).encode())
+        firsts: dict[Tensor, int] = {}  # Inputs that are one tensor share a buffer, unlike those that are only equal.
+        ties = [firsts.setdefault(x, index) for index, x in enumerate(self.inputs)]
+        digest = blake3(ascii((spelled(self._structure()), layers, ties)).encode())
         constants = [x for x in self.inputs if x.is_constant]
         digest.update(b"".join(map_in_parallel(_digest, constants, self.options.threads)))
         return digest.hexdigest()
@@ -65,9 +67,11 @@ class PlanRequest:
 
 
 def _digest(constant: Tensor) -> bytes:
-    if constant not in _digests:
-        _digests[constant] = blake3(constant.within().ravel().view(np.uint8).data).digest()
-    return _digests[constant]
+    array = constant.within()
+    digest = _digests.get(constant) or blake3(array.ravel().view(np.uint8).data).digest()
+    if array.flags.owndata and not array.flags.writeable:
+        _digests[constant] = digest
+    return digest
 
 
 def compile_plan(request: PlanRequest, shared: SharedConstants) -> Plan:

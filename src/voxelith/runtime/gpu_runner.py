@@ -42,8 +42,6 @@ class _BoundLaunch:
 class GpuRunner:
     """It has `CpuRunner`'s interface. The results stay on the GPU if any argument is there."""
 
-    is_small = False
-
     def __init__(self, plan: Plan, gpu: Gpu) -> None:
         self.plan, self._gpu, self._argument_numbers = plan, gpu, plan.numbers(Role.ARGUMENT)
         allocated = (number for role in (Role.RESULT, Role.TEMPORARY) for number in plan.numbers(role))

@@ -79,10 +79,13 @@ class PlanCache:
             runner = CpuRunner(compile_it(), jit.host_target(), is_frugal=name is None)
         else:
             whole_name = f"{own} {options} {jit.settings(target := jit.host_target())}"
-            if plan := load_plan(whole_name, compile_it):
-                runner = CpuRunner(plan, target)
-            else:
-                runner = CpuRunner(compile_it(), target, on_linked=partial(save_plan, name=whole_name))
+
+            def save(plan: Plan) -> None:
+                if name() == own:  # A caller's weights may have been edited before they were packed.
+                    save_plan(plan, whole_name)
+
+            loaded = load_plan(whole_name, compile_it)
+            runner = CpuRunner(loaded, target) if loaded else CpuRunner(compile_it(), target, on_linked=save)
         self._runners = dict([*list(self._runners.items())[1 - self._most :], (key, runner)])
         return runner
 

@@ -35,8 +35,8 @@ def _digest_source() -> str:
     return digest.hexdigest()
 
 
-# This is part of every key, so no entry can be stale. It is taken on import, so that a process whose package is
-# upgraded while it runs writes nothing under the new keys.
+# This is part of every key, so another version's entries are never used. It is taken on import, so that a process whose
+# package is upgraded while it runs writes nothing under the new keys.
 SOURCE_DIGEST = _digest_source()
 
 
@@ -116,17 +116,17 @@ class ContentCache(_Cache):
         _mark_used(path)
         return checksum
 
-    def load(self, checksum: str, is_writable: bool = False) -> mmap.mmap | memoryview | None:
+    def load(self, checksum: str, may_map: bool = True) -> mmap.mmap | memoryview | None:
         """Return the content on a cache line, or None if it is missing. A damaged entry is removed.
 
-        Only a large one is mapped, since each map holds a file descriptor. No write reaches the file.
+        A map is read-only and holds a file descriptor, so only a large entry is mapped. Any other is a writable copy.
         """
         with suppress(OSError, ValueError), (path := self._place(checksum)).open("rb") as file:
             content: mmap.mmap | memoryview
-            if (size := path.stat().st_size) < _LEAST_MAPPED_BYTES:
+            if (size := path.stat().st_size) < _LEAST_MAPPED_BYTES or not may_map:
                 file.readinto(content := fresh_bytes(size).data)
             else:
-                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY if is_writable else mmap.ACCESS_READ)
+                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             if blake3(content).hexdigest() == checksum:
                 _mark_used(path)
                 return content

@@ -1,11 +1,13 @@
 """Threads do not survive a fork, so a lock that one of them held would stay held in the child for ever."""
 
+import importlib
 import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
-from threading import Lock, RLock
+from threading import Lock, RLock, get_ident
+from types import ModuleType
 
 
 def after_fork(action: Callable[[], object]) -> None:
@@ -39,5 +41,20 @@ def _free_properties() -> None:
                 vars(member)["lock"] = RLock()
 
 
+def _forget_unfinished_imports() -> None:
+    """Let a child start over with the modules that other threads were importing, as it would after an exception.
+
+    Voxelith imports its parts when they are first needed, so a thread that only runs a network may be importing.
+    """
+    locks = importlib._bootstrap._module_locks  # type: ignore[attr-defined]
+    own = {name for name, lock in locks.copy().items() if getattr(lock(), "owner", None) == get_ident()}
+    for name in locks.keys() - own:
+        del locks[name]
+    for name, module in sys.modules.copy().items():
+        if name not in own and type(module) is ModuleType and getattr(module.__spec__, "_initializing", False):
+            del sys.modules[name]
+
+
+after_fork(_forget_unfinished_imports)
 if sys.version_info < (3, 12):  # There, a cached property computes under one lock for all instances.
     after_fork(_free_properties)

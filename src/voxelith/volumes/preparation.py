@@ -105,6 +105,10 @@ class Preparation:
         starts, strides = [line.start for line in self._lines], [line.step for line in self._lines]
         return Volume(data, volume.geometry.moved([0, 1, 2], starts, strides))
 
+    def in_network_order(self, volume: Volume) -> Volume:
+        """Apply the last step, which orders the axes as the network takes them."""
+        return volume.turned(self._axes)
+
     def run(self, room: MemoryOrScratch, dtype: DType = FLOAT32) -> Prepared:
         """Prepare the volume. Values that this computes have the dtype, or float32 if that is narrower."""
         steps, volume, ranges = self._steps, self.unscaled(dtype), None
@@ -114,7 +118,7 @@ class Preparation:
         if steps.scale:
             data, ranges = scaled(volume.data, volume.channels, Scale.parse(steps.scale), dtype)
             volume = volume.like(data)
-        return Prepared(volume.turned(self._axes), self, ranges)
+        return Prepared(self.in_network_order(volume), self, ranges)
 
     def restore(self, result: Any, label_names: Mapping[int, str] | None = None) -> Volume:
         """Whole numbers come from the nearest voxel, and others are interpolated linearly. What was cropped is 0."""

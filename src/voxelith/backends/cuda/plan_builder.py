@@ -11,7 +11,8 @@ from voxelith.plan.lazy import Lazy
 from voxelith.plan.tensor import Tensor
 
 _MOST_PROGRAMS = (1 << 31) - 1
-_CYCLES_PER_BYTE, _MULTIPLY_ADDS_PER_CYCLE = 1e-3, 1e5  # Only their ratio matters, for reports of progress.
+# A recent card's rates in cycles of the host, against which the tiler weighs halos. They come from data sheets.
+_CYCLES_PER_BYTE, _MULTIPLY_ADDS_PER_CYCLE = 2e-3, 1e4
 
 
 class Code(NamedTuple):

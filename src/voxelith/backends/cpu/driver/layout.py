@@ -16,13 +16,12 @@ class Record(IntEnum):
     """A launch in the table."""
 
     FUNCTION = 0  # This is 0 if Python has to step in, to compile the kernel or because it is Python itself.
-    TASKS = 1
-    HELPERS = 2  # the most threads that it pays to add to the one that opens the launch
-    FLAG = 3  # the position of its guard's flag in the state, or `State.ZERO`
-    IS_RAISED = 4  # 1 if it runs only when that word is not zero, and 0 if only when it is
-    ARGUMENTS = 5  # the position of its arguments in the table
-    ARGUMENT_COUNT = 6
-    SIZE = 7
+    HELPERS = 1  # the most threads that it pays to add to the one that opens the launch
+    FLAG = 2  # the position of its guard's flag in the state, or `State.ZERO`
+    IS_RAISED = 3  # 1 if it runs only when that word is not zero, and 0 if only when it is
+    ARGUMENTS = 4  # the position of its arguments in the table
+    ARGUMENT_COUNT = 5
+    SIZE = 6
 
 
 class State(IntEnum):

@@ -99,8 +99,8 @@ class LinkedPlan:
         self._state[State.TABLE] = address(self._table)
         for index, (launch, start) in enumerate(zip(launches, starts, strict=False)):
             flag, is_raised = (self._positions[launch.guard.flag], launch.is_repair) if launch.guard else (0, False)
-            fields = launch.tasks, threads_that_pay(launch, self.threads) - 1, flag, is_raised, start
-            self._record(index)[Record.TASKS : Record.ARGUMENT_COUNT] = fields
+            fields = threads_that_pay(launch, self.threads) - 1, flag, is_raised, start
+            self._record(index)[Record.HELPERS : Record.ARGUMENT_COUNT] = fields
 
     def _record(self, index: int) -> Array:
         return self._table[Record.SIZE * index : Record.SIZE * (index + 1)]

@@ -115,6 +115,7 @@ class WinogradChannels(WinogradSchedule):
         return self.layer.groups * ceil_div(self.layer.channels, self.lanes) * self.tile_count(extent) * self.points
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> KernelCall:
+        # A layer with moments is cut for threads that may not exist, for which split filters would repeat transforms.
         layer, blocking = self.layer, self._blocking(extent, 1 if self.layer.moments else threads)
         parts, slot = ceil_div(self.panels, blocking.panels), odd_lines(blocking.tiles * self._pitch, self.dtype)
         shares, tiles = self.share_tiles(extent, blocking.tiles, layer.groups * parts, threads)
