@@ -20,8 +20,9 @@ from voxelith.system.disk_cache import KERNELS
 from voxelith.system.forking import hold_across_forks
 from voxelith.system.thread_pool import in_parallel, map_in_parallel, run_uninterrupted
 
-# The generators unroll and vectorise by hand, and LLVM's own attempts only cost time and registers.
-_TUNING = {"speed_level": 2, "loop_vectorization": False, "slp_vectorization": False, "loop_unrolling": False}
+# The generators unroll and vectorise by hand, and LLVM's own attempts only cost time and registers. Level 2 takes a
+# third longer than level 1, and gives no quicker kernels. Below level 1 nothing is hoisted, and networks lose 3 to 17%.
+_TUNING = {"speed_level": 1, "loop_vectorization": False, "slp_vectorization": False, "loop_unrolling": False}
 
 # llvmlite's own lock, which it also takes when the collector frees one of its objects, and for Numba's calls.
 _lock = llvm.ffi.lib._lock
