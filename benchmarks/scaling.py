@@ -21,7 +21,7 @@ from benchmarks.worker import in_new_process, peak_bytes
 _NETWORKS = {case.name: case for case in CASES}
 # Each with a size, and one of ten times the voxels.
 _SIZES = {"meshnet11": ((128, 128, 128), (320, 256, 256)), "nnU-Net": ((64, 128, 128), (160, 256, 256))}
-_ROUNDS = 5
+_ROUNDS, _START_UPS = 5, 3
 
 
 def report(threads: int) -> None:
@@ -37,8 +37,10 @@ def report(threads: int) -> None:
         compileall.compile_dir(Path(find_spec("voxelith").origin).parent, quiet=1)  # as installing it does
         heading("caches", "import", "load and compile", "first run", "in all", "a new size")
         for state in ("empty", "warm"):
-            *parts, resized = in_new_process(_start_up, models["nnU-Net"], folder / "cache", threads)
-            line(state, *(f"{seconds:.2f}" for seconds in (*parts, sum(parts), resized)))
+            caches = (folder / f"cache{number}" for number in range(_START_UPS))
+            rows = [in_new_process(_start_up, models["nnU-Net"], cache, threads) for cache in caches]
+            columns = zip(*((*parts, sum(parts), resized) for *parts, resized in rows), strict=True)
+            line(state, *(f"{statistics.median(column):.2f}" for column in columns))
 
         peak = in_new_process(_labels_peak, _NETWORKS["meshnet21"], models["meshnet21"], folder, threads)
         print(f"\nmeshnet21 from a NIfTI file to its labels: a peak of {peak / 2**30:.2f} GiB.")
