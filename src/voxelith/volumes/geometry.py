@@ -43,7 +43,8 @@ class Geometry:
 
     `affine` takes a voxel's indices to millimetres: towards the right, anterior and superior, if `is_anatomical`.
     Unless `has_spacing`, the lengths are in no known unit. `header` is that of a NIfTI file with this geometry.
-    `axis_names` are the names of the three axes, such as x, y and z, if the file names them.
+    `axis_names` are the names of the three axes, such as x, y and z, if the file names them. `is_scan` says that
+    the file indexes its voxels (i, j, k), so that its slices lie along the last axis, and not (z, y, x) as a stack.
     """
 
     affine: Array = field(default_factory=lambda: np.eye(4))
@@ -51,6 +52,7 @@ class Geometry:
     is_anatomical: bool = False
     header: Any = None
     axis_names: tuple[str, ...] | None = None
+    is_scan: bool = False
 
     @staticmethod
     def of_world(affine: Array, unit: float = 1) -> Geometry:

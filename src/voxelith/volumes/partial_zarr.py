@@ -147,11 +147,16 @@ class PartialZarr:
         """The scratch record of the run that this one continues, if there is one."""
         return self._stages if self._continues else None
 
-    def outline(self, shape: tuple[int, ...], dtype: DType, spatial: int) -> Any:
-        """Return an empty array in memory with the result's shape and chunks, for planning the tiles."""
+    def outline(
+        self, shape: tuple[int, ...], dtype: DType, spatial: int, *, chunks: tuple[int, ...] | None = None
+    ) -> Any:
+        """Return an empty array in memory with the result's shape and chunks, for planning the tiles.
+
+        `chunks` replaces the default of a new run. A run that continues keeps the chunks that it has.
+        """
         import zarr
 
-        chunks = self._format.chunks_for(shape, spatial)
+        chunks = chunks or self._format.chunks_for(shape, spatial)
         if self._continues:
             chunks = zarr.open_array(self._array_path, mode="r").chunks
         self._layout = {"shape": shape, "dtype": dtype, "chunks": chunks}

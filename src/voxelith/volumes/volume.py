@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +17,41 @@ from voxelith.volumes.arrays.sliceables import as_sliceable
 from voxelith.volumes.arrays.views import arranged, layers
 from voxelith.volumes.axis_names import named_axes
 from voxelith.volumes.geometry import Geometry
+from voxelith.volumes.options import number
 
 
 class Volume:
-    """A 3-D image, with one channel or several, and its place in space.
+    """A 3-D image, with one channel or several, and its place in space. A series has such an image for each time.
 
-    `data` is (i, j, k) or (channels, i, j, k). It may be lazy, and read only as it is sliced: `np.asarray` reads it
-    all.
+    `data` is (i, j, k), (channels, i, j, k) or (time, channels, i, j, k). It may be lazy, and read only as it is
+    sliced: `np.asarray` reads it all.
 
     `affine` takes a voxel's indices to millimetres towards the right, anterior and superior, as nibabel's does.
-    `label_names` marks the voxels as labels, and gives the name of each value, or "".
+    `label_names` marks the voxels as labels, and gives the name of each value, or "". `time_step` is the seconds from
+    one frame of a series to the next. `channel_names` has a name for each channel, or "".
     """
 
-    def __init__(self, data: Any, affine: Any = None, label_names: Mapping[int, str] | None = None) -> None:
+    def __init__(
+        self,
+        data: Any,
+        affine: Any = None,
+        label_names: Mapping[int, str] | None = None,
+        *,
+        time_step: float | None = None,
+        channel_names: Sequence[str] | None = None,
+    ) -> None:
         self.data: Sliceable = as_sliceable(data)
-        if len(self.data.shape) not in (3, 4) or 0 in self.data.shape:
-            raise ShapeError(f"A volume has three axes, or four with the channels first, not {self.data.shape}.")
-        if label_names is not None and (len(self.data.shape) != 3 or self.data.dtype.kind not in "bui"):
-            raise ArgumentError(f"Labels are whole numbers on three axes, not {self.data.dtype} {self.data.shape}.")
+        shape = tuple(self.data.shape)
+        if len(shape) not in (3, 4, 5) or 0 in shape:
+            raise ShapeError(
+                "A volume has three axes, four with the channels first, or five with time and then the channels first, "
+                f"not {shape}."
+            )
+        if label_names is not None and self.data.dtype.kind not in "bui":
+            raise ArgumentError(f"Labels are whole numbers, not {self.data.dtype}.")
         self.geometry, self.label_names = _as_geometry(affine), label_names
+        self.time_step = None if time_step is None else _as_time_step(time_step, shape)
+        self.channel_names = None if channel_names is None else _as_channel_names(channel_names, shape)
         self.files: Sequence[Path] = ()  # the files that it was read from
 
     @property
@@ -58,14 +75,35 @@ class Volume:
         return tuple(self.data.shape[-3:])
 
     @property
+    def is_series(self) -> bool:
+        """Whether the volume has an axis of time."""
+        return len(self.data.shape) == 5
+
+    @property
     def channels(self) -> list[Sliceable]:
-        """A list of the channels, each with three axes."""
+        """A list of the channels, each with three axes. Those of a series have time before these."""
+        if self.is_series:
+            return layers(arranged(self.data, [1, 0, 2, 3, 4]))
         return layers(self.data) if len(self.data.shape) == 4 else [self.data]
 
+    @property
+    def frames(self) -> list[Volume]:
+        """A list of a series' time points, as views. A volume that is no series is its own only frame."""
+        if not self.is_series:
+            return [self]
+        count, channels = frames_and_channels(self.data.shape)
+        axes = range(1 if channels > 1 else 2, 5)
+        views = (arranged(self.data, axes, fixed={0: time}) for time in range(count))
+        frames = [Volume(view, self.geometry, self.label_names, channel_names=self.channel_names) for view in views]
+        for frame in frames:
+            frame.files = self.files
+        return frames
+
     def like(self, data: Any, label_names: Mapping[int, str] | None = None) -> Volume:
-        """Return a volume of other values on the same grid, with the same geometry."""
+        """Return a volume of other values on the same grid, with the same geometry. A series keeps the time step."""
         if (other := Volume(data, self.geometry, label_names)).grid != self.grid:
             raise ShapeError(f"The volume's grid is {self.grid}, and the values have the shape {other.data.shape}.")
+        other.time_step = self.time_step if other.is_series else None
         return other
 
     def turned(self, axes: Sequence[int], flipped: Sequence[int] = ()) -> Volume:
@@ -74,13 +112,19 @@ class Volume:
         data = arranged(self.data, [*range(lead), *(lead + axis for axis in axes)], [lead + n for n in flipped])
         starts = [(self.grid[axis] - 1) * (n in flipped) for n, axis in enumerate(axes)]
         geometry = self.geometry.moved(axes, starts, [-1 if n in flipped else 1 for n in range(3)])
-        return Volume(data, geometry, self.label_names)
+        return Volume(data, geometry, self.label_names, time_step=self.time_step, channel_names=self.channel_names)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(read_box(self.data, whole(self.data.shape)), dtype)
 
     def __repr__(self) -> str:
-        return f"<Volume {self.data.dtype} {describe(self.data.shape, self.geometry)}>"
+        return f"<Volume {self.data.dtype} {describe(self.data.shape, self.geometry, self.time_step)}>"
+
+
+def frames_and_channels(shape: Sequence[int]) -> tuple[int, int]:
+    """Return how many time points and how many channels a volume of this shape has."""
+    frames, channels = (1, 1, *shape[:-3])[-2:]
+    return frames, channels
 
 
 def in_order_of(volume: Volume, axis_names: Sequence[str] | None) -> Volume:
@@ -100,13 +144,30 @@ def _as_geometry(affine: Any) -> Geometry:
     return Geometry.of_world(matrix)
 
 
+def _as_time_step(step: object, shape: tuple[int, ...]) -> float:
+    if len(shape) != 5:
+        raise ArgumentError(f"time_step is for a series, whose axes are (time, channels, i, j, k), not for {shape}.")
+    return float(number("time_step", step, float, "seconds above 0", lambda seconds: 0 < seconds < math.inf))
+
+
+def _as_channel_names(given: object, shape: tuple[int, ...]) -> Sequence[str]:
+    _, count = frames_and_channels(shape)
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else ()
+    if len(names) != count or not all(isinstance(name, str) for name in names):
+        raise ArgumentError(f"channel_names takes a list with a name for each of {count} channel(s), not {given!r}.")
+    return names
+
+
 def format_sizes(sizes: Sequence[float]) -> str:
     return " x ".join(str(size) if isinstance(size, int) else f"{size:.4g}" for size in sizes)
 
 
-def describe(shape: Sequence[int], geometry: Geometry) -> str:
-    channels = f"{shape[0]} channels of " if len(shape) == 4 and shape[0] > 1 else ""
+def describe(shape: Sequence[int], geometry: Geometry, time_step: float | None = None) -> str:
+    frame_count, channel_count = frames_and_channels(shape)
+    frames = f"{frame_count} time point{'s' * (frame_count > 1)} of " if len(shape) == 5 else ""
+    channels = f"{channel_count} channels of " if channel_count > 1 else ""
+    timing = f", time step {time_step:.4g} s" if time_step else ""
     steps = geometry.spacing * (1 if geometry.unit == "mm" else 1e3)
     spacing = f"{format_sizes(steps.tolist())} {geometry.unit}" if geometry.has_spacing else "unknown"
     orientation = geometry.orientation or "unknown"
-    return f"{channels}{format_sizes(shape[-3:])} voxels, orientation {orientation}, spacing {spacing}"
+    return f"{frames}{channels}{format_sizes(shape[-3:])} voxels, orientation {orientation}, spacing {spacing}{timing}"

@@ -31,15 +31,15 @@ class Format(NamedTuple):
             return import_module(f"{__name__}.{self.module}")
 
 
-_NIFTI, _MGH, _TIFF = Format("nifti"), Format("mgh"), Format("tiff", "tiff")
+_NIFTI, MGH, _TIFF = Format("nifti"), Format("mgh"), Format("tiff", "tiff")
 DICOM, ITK, ZARR = Format("dicom", "itk", False), Format("itk", "itk"), Format("zarr_arrays", "zarr")
 FORMATS = {
     extension: format_
     for extensions, format_ in {
         ".nii .nii.gz": _NIFTI,
         ".hdr .hdr.gz": _NIFTI._replace(is_written=False),
-        ".mgz .mgh": _MGH,
-        ".mgh.gz": _MGH._replace(is_written=False),
+        ".mgz .mgh": MGH,
+        ".mgh.gz": MGH._replace(is_written=False),
         ".nrrd .seg.nrrd .mha": ITK,
         ".nhdr .mhd": ITK._replace(is_written=False),
         ".tif .tiff .ome.tif .ome.tiff .btf .ome.btf": _TIFF,
