@@ -45,6 +45,7 @@ class Geometry:
     Unless `has_spacing`, the lengths are in no known unit. `header` is that of a NIfTI file with this geometry.
     `axis_names` are the names of the three axes, such as x, y and z, if the file names them. `is_scan` says that
     the file indexes its voxels (i, j, k), so that its slices lie along the last axis, and not (z, y, x) as a stack.
+    `moved_origin` is the `origin` of a grid that was shifted or rescaled since it was read, and otherwise None.
     """
 
     affine: Array = field(default_factory=lambda: np.eye(4))
@@ -53,6 +54,7 @@ class Geometry:
     header: Any = None
     axis_names: tuple[str, ...] | None = None
     is_scan: bool = False
+    moved_origin: Array | None = None
 
     @staticmethod
     def of_world(affine: Array, unit: float = 1) -> Geometry:
@@ -83,6 +85,29 @@ class Geometry:
     @property
     def spacing(self) -> Array:
         return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @property
+    def origin(self) -> Array:
+        """The place of the first voxel along the grid's own axes, for formats that cannot state a rotation.
+
+        Such a format shows a scan from its first voxel on, so the grids that are moved from a scan count from there.
+        """
+        if self.moved_origin is not None:
+            return self.moved_origin
+        if self.is_anatomical:
+            return np.zeros(3)
+        _, world_axes = np.nonzero(self.affine[:3, :3].T)
+        return self.affine[world_axes if len(world_axes) == 3 else [0, 1, 2], 3]
+
+    @property
+    def is_moved(self) -> bool:
+        """Whether the grid was shifted or rescaled, so that it lies over its source only if its origin is written."""
+        return self.moved_origin is not None
+
+    @property
+    def units_per_millimetre(self) -> float:
+        """The factor that takes lengths from the affine to `unit`."""
+        return 1 if self.unit == "mm" else 1e3
 
     @property
     def unit(self) -> str:
@@ -119,16 +144,26 @@ class Geometry:
         # Names move with their axes, except the usual ones: whoever reorders those wants the new order written.
         names = self.axis_names and tuple(self.axis_names[axis] for axis in axes)
         names = None if self.axis_names == USUAL_NAMES and names != USUAL_NAMES else names
-        return replace(self, affine=self.affine @ change, header=None, axis_names=names)
+        origin = np.sign(steps) * (self.origin[list(axes)] + self.spacing[list(axes)] * starts)
+        is_moved = self.is_moved or any(starts) or any(step != 1 for step in steps)
+        return replace(
+            self, affine=self.affine @ change, header=None, axis_names=names, moved_origin=origin if is_moved else None
+        )
 
     def with_spacing(self, spacing: Sequence[float]) -> Geometry:
-        return replace(self.moved([0, 1, 2], [0] * 3, (spacing / self.spacing).tolist()), has_spacing=True)
+        """Return the geometry with its spacing corrected, which does not count as moving the grid."""
+        corrected = self.moved([0, 1, 2], [0] * 3, (spacing / self.spacing).tolist())
+        return replace(corrected, has_spacing=True, moved_origin=self.moved_origin)
 
     def with_orientation(self, orientation: str) -> Geometry:
         affine = np.diag([0.0, 0, 0, 1])
         for axis, side in enumerate(orientation):
             affine[_world_axis(side), axis] = self.spacing[axis] * (1 if side in "RAS" else -1)
-        return replace(self, affine=affine, is_anatomical=True, header=None)
+        return replace(self, affine=affine, is_anatomical=True, header=None, moved_origin=None)
+
+    def with_origin(self, origin: Sequence[float]) -> Geometry:
+        """Return the geometry with the `origin` that a file states beside its record, unless that is 0."""
+        return replace(self, moved_origin=np.array(origin, float)) if any(origin) else self
 
     def as_record(self) -> dict[str, Any]:
         """Return the geometry as JSON data, for formats that have no place of their own for an affine."""

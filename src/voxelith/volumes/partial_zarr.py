@@ -100,8 +100,7 @@ class PartialZarr:
         if self._target.exists() and not _is_empty(self._target):
             try:
                 node = zarr.open(self._target, mode="r")
-                is_own_image = self._is_ome and self._format.OWN_KEY in node.attrs
-                if isinstance(node, zarr.Group) and not (is_own_image and list(node) == ["0"]):
+                if isinstance(node, zarr.Group) and not (self._is_ome and self._format.is_own_image(node)):
                     raise TypeError("a group may hold other data")
             except (OSError, ValueError, TypeError, KeyError) as error:
                 inside = f" To write inside it, name {str(self.path / 'result.zarr')!r}." * is_zarr(self._target)
@@ -129,6 +128,7 @@ class PartialZarr:
         # The array is named after the identity, since a cluster may still be writing the tiles of a killed run.
         digest = hashlib.sha256(json.dumps(self._identity, sort_keys=True).encode()).hexdigest()
         self._array_path = self.folder / f"array-{digest[:16]}"
+        self._own_image = self.folder / f"result-{digest[:8]}" / self._target.name  # where OME-Zarr gathers around it
         self._continues = self._record_path.exists()
         try:
             record = json.loads(self._record_path.read_bytes())
@@ -140,6 +140,9 @@ class PartialZarr:
             reason = "its record is damaged"
         if self._continues and reason and not overwrite:
             raise OutputError(f"Cannot continue the unfinished run in {where}: {reason}. --overwrite starts afresh.")
+        if not reason and (level := self._own_image / "0").is_dir() and not self._array_path.exists():
+            with writing(self.path):  # The run stopped between moving its array into the image, and moving the image.
+                level.rename(self._array_path)
         self._continues &= not reason and _can_open(self._array_path)
 
     @property
@@ -152,7 +155,8 @@ class PartialZarr:
     ) -> Any:
         """Return an empty array in memory with the result's shape and chunks, for planning the tiles.
 
-        `chunks` replaces the default of a new run. A run that continues keeps the chunks that it has.
+        `chunks` replaces the default of a new run, and a pyramid keeps to `writing_bytes` if they have at most 2^20
+        voxels. A run that continues keeps the chunks that it has.
         """
         import zarr
 
@@ -206,11 +210,8 @@ class PartialZarr:
                 shutil.rmtree(earlier)
             for left in self.folder.glob("array-*/**/*.partial"):  # from a process that was killed as it wrote
                 left.unlink()
-            staged, replaced = (
-                Path(tempfile.mkdtemp(prefix=prefix, dir=self.folder), self._target.name)
-                for prefix in ("result-", "replaced-")
-            )
-            staged = self._array_path if is_own and not self._is_ome else staged
+            replaced = self._new_place("replaced-")
+            staged = (self._own_image if self._is_ome else self._array_path) if is_own else self._new_place("result-")
             self._format.write(staged, volume, self._is_ome, self._array_path if is_own else None)
             try:
                 if not overwrite:
@@ -223,6 +224,9 @@ class PartialZarr:
                     replaced.rename(self._target)
             if self._layout:
                 self._record_path.unlink()
+
+    def _new_place(self, prefix: str) -> Path:
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=self.folder), self._target.name)
 
     def _scratch_arrays(self) -> list[Path]:
         """Return the run's scratch arrays. Names are checked, so that an edited record cannot lead to other files."""

@@ -167,7 +167,7 @@ def describe(shape: Sequence[int], geometry: Geometry, time_step: float | None =
     frames = f"{frame_count} time point{'s' * (frame_count > 1)} of " if len(shape) == 5 else ""
     channels = f"{channel_count} channels of " if channel_count > 1 else ""
     timing = f", time step {time_step:.4g} s" if time_step else ""
-    steps = geometry.spacing * (1 if geometry.unit == "mm" else 1e3)
+    steps = geometry.spacing * geometry.units_per_millimetre
     spacing = f"{format_sizes(steps.tolist())} {geometry.unit}" if geometry.has_spacing else "unknown"
     orientation = geometry.orientation or "unknown"
     return f"{frames}{channels}{format_sizes(shape[-3:])} voxels, orientation {orientation}, spacing {spacing}{timing}"

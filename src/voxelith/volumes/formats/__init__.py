@@ -75,8 +75,8 @@ def is_zarr_name(path: Path) -> bool:
 
 
 def file_order(rank: int) -> tuple[int, ...]:
-    """Return the axes of (channels, i, j, k) or (i, j, k), from the slowest in a NIfTI file to the fastest."""
-    return (0, 3, 2, 1) if rank == 4 else (2, 1, 0)
+    """Return a volume's axes from the slowest in a NIfTI file to the fastest: channels, time, k, j and i."""
+    return (*reversed(range(rank - 3)), *reversed(range(rank - 3, rank)))
 
 
 def widened(dtype: DType) -> DType:

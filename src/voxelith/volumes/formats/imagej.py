@@ -1,4 +1,4 @@
-"""The calibration that ImageJ keeps in a TIFF file's description: of lengths, and of values.
+"""The calibration that ImageJ keeps in a TIFF file's description: of lengths, of time and of values.
 
 ImageJ stores 8-bit and 16-bit values unsigned, and shows each through a function. The key `cf` gives the function's
 number, and `c0`, `c1` and so on its coefficients.
@@ -17,7 +17,8 @@ from voxelith.errors import VolumeError
 from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.boxes import Box
 from voxelith.volumes.arrays.pieces import Mapped, Sliceable
-from voxelith.volumes.geometry import millimetres
+from voxelith.volumes.geometry import Geometry, millimetres
+from voxelith.volumes.time_steps import in_seconds
 
 
 class _Calibration(NamedTuple):
@@ -61,6 +62,24 @@ def steps(metadata: Mapping[str, Any], page: Any) -> dict[str, float]:
 def origins(metadata: Mapping[str, Any], spacing: Mapping[str, float]) -> dict[str, float]:
     """Return the first voxel's place. ImageJ states the reverse: the voxel at which the coordinates are 0."""
     return {axis: -metadata[key] * step for axis, step in spacing.items() if metadata.get(key := f"{axis}origin")}
+
+
+def time_step(metadata: Mapping[str, Any]) -> float | None:
+    return in_seconds(metadata.get("finterval"), _unescaped(str(metadata.get("tunit", "sec"))))
+
+
+def options_for(geometry: Geometry, seconds: float | None) -> dict[str, Any]:
+    """Return the options with which tifffile writes the calibration of a stack with the axes z, y and x."""
+    z, y, x = (geometry.spacing * geometry.units_per_millimetre).tolist()
+    metadata: dict[str, Any] = {"axes": "TZCYXS", "spacing": z}
+    if geometry.has_spacing:
+        metadata["unit"] = geometry.unit.replace("µm", "micron")
+    if geometry.is_moved:
+        zero = (-geometry.origin / geometry.spacing).tolist()
+        metadata |= {f"{axis}origin": voxel for axis, voxel in zip("zyx", zero, strict=True) if voxel}
+    if seconds:
+        metadata["finterval"] = seconds
+    return {"imagej": True, "resolution": (1 / x, 1 / y), "metadata": metadata}
 
 
 def _unescaped(text: str) -> str:

@@ -22,7 +22,8 @@ from voxelith.volumes.formats import extension_of, metaimage, nrrd, payload, wid
 from voxelith.volumes.geometry import Geometry, millimetres
 from voxelith.volumes.labels import colour
 from voxelith.volumes.stored import Reading, Stored
-from voxelith.volumes.volume import Volume
+from voxelith.volumes.time_steps import in_seconds
+from voxelith.volumes.volume import Volume, frames_and_channels
 
 itk: Any = SimpleITK
 
@@ -78,32 +79,54 @@ def _read_metaimage(path: Path, room: MemoryOrScratch) -> Stored:
         warnings.warn(message, VolumeWarning, stacklevel=2)
     geometry = Geometry.of_lps(lps_affine(reader), millimetres(header.fields.get("DistanceUnits")) or 1)
     axes = "ijk".ljust(rank, "?") + "c" * (components > 1)
-    return Stored(array, axes, geometry, files=list(dict.fromkeys([path, *data.paths])))
+    time_step = in_seconds(reader.GetSpacing()[3], header.fields.get(nrrd.TIME_UNIT_KEY)) if rank > 3 else None
+    return Stored(array, axes, geometry, files=list(dict.fromkeys([path, *data.paths])), time_step=time_step)
 
 
 def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
-    """Return the memory that writing takes: the whole volume is gathered, transposed and copied into an image."""
-    return 3 * math.prod(shape) * dtype.itemsize
+    """Return the memory that writing takes: the whole volume is gathered, transposed and copied into an image.
+
+    The file is then read back in pieces, to check it.
+    """
+    return 3 * math.prod(shape) * widened(dtype).itemsize + payload.READING_BYTES
 
 
 def write(path: Path, volume: Volume) -> None:
+    if extension_of(path) == ".seg.nrrd":  # It has three axes, even for a series of one frame.
+        (volume,) = volume.frames
+    voxels = np.asarray(volume, widened(volume.data.dtype))
+    voxels = voxels.reshape(*frames_and_channels(voxels.shape), *volume.grid).transpose(0, 4, 3, 2, 1)
     # ITK would transpose the voxels while it holds the GIL, which keeps a signal waiting.
-    voxels = np.ascontiguousarray(np.asarray(volume, widened(volume.data.dtype)).reshape(-1, *volume.grid).T)
+    voxels = np.ascontiguousarray(voxels if volume.is_series else voxels[0])
     is_vector = voxels.shape[-1] > 1
     image = itk.GetImageFromArray(voxels if is_vector else voxels[..., 0], isVector=is_vector)
-    geometry = volume.geometry
-    image.SetSpacing(geometry.spacing.tolist())
-    image.SetOrigin(geometry.lps[:3, 3].tolist())
-    image.SetDirection((geometry.lps[:3, :3] / geometry.spacing).ravel().tolist())
-    if extension_of(path) == ".seg.nrrd":
-        for key, value in _segments(volume).items():
-            image.SetMetaData(key, value)
+    _place(image, volume)
+    for key, value in _metadata(volume, extension_of(path)).items():
+        image.SetMetaData(key, value)
     with _quietly():
         itk.WriteImage(image, _utf8_path(path), volume.label_names is not None)
     try:  # MetaIO says nothing of a full disk.
         _check_whole(path, voxels)
     except (VolumeError, EOFError) as error:
         raise OutputError("ITK wrote only a part of it. The disk may be full.") from error
+
+
+def _place(image: Any, volume: Volume) -> None:
+    """Give an image the volume's geometry. Time is the fourth axis of a series, with a step of 1 if that is unknown."""
+    geometry, rank, directions = volume.geometry, image.GetDimension(), np.eye(image.GetDimension())
+    directions[:3, :3] = geometry.lps[:3, :3] / geometry.spacing
+    image.SetSpacing([*geometry.spacing.tolist(), volume.time_step or 1][:rank])
+    image.SetOrigin([*geometry.lps[:3, 3].tolist(), 0][:rank])
+    image.SetDirection(directions.ravel().tolist())
+
+
+def _metadata(volume: Volume, extension: str | None) -> dict[str, str]:
+    keys = _segments(volume) if extension == ".seg.nrrd" else {}
+    if volume.time_step:
+        keys[nrrd.TIME_UNIT_KEY] = "s"
+    if volume.is_series and extension == ".nrrd":  # ITK would call four axes spatial, and drop the orientation.
+        keys |= {"NRRD_space": "left-posterior-superior-time", "NRRD_kinds[3]": "time"}
+    return keys
 
 
 def _check_whole(path: Path, voxels: Array) -> None:

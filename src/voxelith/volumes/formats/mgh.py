@@ -1,6 +1,8 @@
 """Reads and writes FreeSurfer's MGH and MGZ files through nibabel. They lay out their voxels as NIfTI does."""
 
+import math
 from collections.abc import Sequence
+from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,15 @@ from voxelith.volumes.formats import payload
 from voxelith.volumes.formats.nifti import open_unpacked, read_voxels, write_voxels
 from voxelith.volumes.geometry import Geometry
 from voxelith.volumes.stored import Reading, Stored
+from voxelith.volumes.time_steps import in_seconds
 from voxelith.volumes.volume import Volume
 
 _INTEGERS = (np.uint8, np.int16, np.int32)
+_TIME_DTYPE = np.dtype(">f4")
 _VERSION_BITS = 0xFF  # Newer files keep an intent, such as labels or a warp, in the bits above these.
 
 
-def read(path: Path, _: Reading, room: MemoryOrScratch) -> Stored:
+def read(path: Path, reading: Reading, room: MemoryOrScratch) -> Stored:
     with open_unpacked(path) as stream:
         start = stream.read(header_dtype.itemsize)
         header: Any = MGHHeader(start.ljust(header_dtype.itemsize, b"\0"), check=False)
@@ -31,8 +35,17 @@ def read(path: Path, _: Reading, room: MemoryOrScratch) -> Stored:
         if (code := int(header["type"])) not in data_type_codes.value_set():
             raise VolumeError(f"has voxels of FreeSurfer's type {code}, which nibabel does not read")
         voxels = read_voxels(path, stream, header, room)
+        time_step = _repetition_time(stream, header) if reading.frame == "all" and voxels.ndim > 3 else None
     is_placed = np.frombuffer(start, header_dtype)["goodRASFlag"][0] > 0
-    return Stored(voxels, "ijk?"[: voxels.ndim], Geometry.of_world(header.get_affine()) if is_placed else Geometry())
+    geometry = Geometry.of_world(header.get_affine()) if is_placed else Geometry()
+    return Stored(voxels, "ijk?"[: voxels.ndim], geometry, time_step=time_step)
+
+
+def _repetition_time(stream: BufferedIOBase, header: Any) -> float | None:
+    """Return the seconds between frames. They follow the voxels, in milliseconds, unless the file ends there."""
+    stream.seek(header.get_footer_offset())
+    field = stream.read(_TIME_DTYPE.itemsize).ljust(_TIME_DTYPE.itemsize, b"\0")
+    return in_seconds(str(np.frombuffer(field, _TIME_DTYPE)[0]), "ms")
 
 
 def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
@@ -40,8 +53,10 @@ def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
 
 
 def write(path: Path, volume: Volume) -> None:
-    shape, dtype = (*volume.grid, *(channels for channels in volume.data.shape[:-3] if channels > 1)), _dtype(volume)
+    count = math.prod(volume.data.shape[:-3])  # of frames or of channels, which share the fourth axis
+    shape, dtype = (*volume.grid, *[count] * (count > 1)), _dtype(volume)
     header: Any = MGHImage(np.broadcast_to(np.zeros((), dtype), shape), volume.geometry.affine).header
+    header["tr"] = 1e3 * (volume.time_step or 0)
     with ImageOpener(str(path), "wb") as stream:
         header.writehdr_to(stream.fobj)
         stream.write(bytes(header.get_data_offset() - stream.tell()))

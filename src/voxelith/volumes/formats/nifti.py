@@ -12,6 +12,7 @@ from typing import Any
 
 import nibabel
 import numpy as np
+from nibabel.nifti1 import unit_codes
 from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
@@ -23,11 +24,15 @@ from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import file_order, pairs, payload, widened
 from voxelith.volumes.geometry import Geometry, millimetres
 from voxelith.volumes.stored import Reading, Stored
-from voxelith.volumes.volume import Volume
+from voxelith.volumes.time_steps import in_seconds
+from voxelith.volumes.volume import Volume, frames_and_channels
 
 _LONGEST_NIFTI1_AXIS = 32767
 _MILLIMETRES = {1: 1e3, 3: 1e-3}  # by the code of a unit. Files that name none are in millimetres.
-_SPACE_BITS = 0b111
+_TIME_UNITS = {0: None, 8: "s", 16: "ms", 24: "us"}  # The other codes are for spectra.
+_SPACE_BITS, _TIME_BITS = 0b111, 0b111000
+# Only a matrix can state an origin, and it implies an orientation. This description says that the file has none.
+_UNORIENTED = b"Voxelith: the orientation is not known"
 _QUATERNION = ("quatern_b", "quatern_c", "quatern_d")
 _LONGEST_QUATERNION = 1.01  # Rounding a unit quaternion to two digits makes it no longer than this.
 
@@ -50,18 +55,18 @@ def read(path: Path, _: Reading, room: MemoryOrScratch) -> Stored:
     with voxel_file.open("rb") if voxel_file.suffix.lower() == ".img" else open_unpacked(voxel_file) as stream:
         array = read_voxels(voxel_file, stream, header, room)
     if isinstance(header, nibabel.Nifti1Header):
-        geometry = replace(_geometry(header), header=header)
+        geometry, time_step = replace(_geometry(header), header=header), _time_step(header)
     else:
-        geometry = _analyze_geometry(header, header_file)
+        geometry, time_step = _analyze_geometry(header, header_file), None
     # The standard has time fourth and channels fifth, but channels are often fourth.
     axes, files = "ijk?c??"[: array.ndim], list(dict.fromkeys([header_file, voxel_file]))
     if colours := array.dtype.names:  # RGB or RGBA, to which no slope applies
-        return Stored(array.view((np.uint8, len(colours))), axes + "c", geometry, files=files)
+        return Stored(array.view((np.uint8, len(colours))), axes + "c", geometry, files=files, time_step=time_step)
     voxels: Sliceable = array
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept) != (1, 0) and array.dtype.kind in "uif":
         voxels = Mapped(array, partial(_rescaled, slope, intercept), float)
-    return Stored(voxels, axes, geometry, files=files)
+    return Stored(voxels, axes, geometry, files=files, time_step=time_step)
 
 
 def open_unpacked(path: Path) -> BufferedIOBase:
@@ -90,6 +95,8 @@ def _geometry(header: Any) -> Geometry:
     """Take the sform, or else the qform, or else only the spacing."""
     unit = _MILLIMETRES.get(int(header["xyzt_units"]) & _SPACE_BITS, 1)
     if header["sform_code"] and (world := Geometry.of_world(header.get_sform(), unit)).is_anatomical:
+        if header["descrip"] == _UNORIENTED:
+            return replace(world, is_anatomical=False).with_origin(world.affine[:3, 3].tolist())
         return world
     if header["qform_code"]:
         if (length := _quaternion_length(header)) > _LONGEST_QUATERNION:
@@ -97,6 +104,12 @@ def _geometry(header: Any) -> Geometry:
         if (world := Geometry.of_world(header.get_qform(), unit)).is_anatomical:
             return world
     return Geometry.of_spacing(header["pixdim"][1:4].astype(float) * unit)
+
+
+def _time_step(header: Any) -> float | None:
+    code = int(header["xyzt_units"]) & _TIME_BITS
+    # The field's shortest text gives 0.8, and not the nearest float32.
+    return in_seconds(str(header["pixdim"][4]), _TIME_UNITS[code]) if code in _TIME_UNITS else None
 
 
 def _analyze_geometry(header: Any, path: Path) -> Geometry:
@@ -147,7 +160,7 @@ def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
 
 def write(path: Path, volume: Volume) -> None:
     data, source = volume.data, volume.geometry.header
-    shape = (*volume.grid, *(channels for channels in data.shape[:-3] if channels > 1))
+    shape = _file_shape(volume)
     is_nifti2 = isinstance(source, nibabel.Nifti2Header) or max(shape) > _LONGEST_NIFTI1_AXIS
     header: Any = nibabel.Nifti2Header() if is_nifti2 else nibabel.Nifti1Header()
     header.set_data_shape(shape)
@@ -159,12 +172,31 @@ def write(path: Path, volume: Volume) -> None:
         for field in _GEOMETRY:
             header[field] = source[field]
         header["pixdim"][:4] = source["pixdim"][:4]
-        header["xyzt_units"] = source["xyzt_units"] & _SPACE_BITS  # The fourth axis is not time.
+        header["xyzt_units"] = source["xyzt_units"] & _SPACE_BITS
+        header["descrip"] = _UNORIENTED if source["descrip"] == _UNORIENTED else b""
+    if volume.time_step:
+        _set_time_step(header, volume.time_step, source)
     if volume.label_names is not None:
         header.set_intent("label")
     with ImageOpener(str(path), "wb") as stream:
         header.write_to(stream.fobj)
         write_voxels(stream, header, data)
+
+
+def _file_shape(volume: Volume) -> tuple[int, ...]:
+    """Return the shape to write. Any channels come fourth, but fifth in a series, which has time fourth."""
+    frames, channels = frames_and_channels(volume.data.shape)
+    return (*volume.grid, *[frames] * volume.is_series, *[channels] * (channels > 1))
+
+
+def _set_time_step(header: Any, seconds: float, source: Any) -> None:
+    """Write the time step. One that the input's header has stays in that header's unit, with its offset."""
+    if source is not None and _time_step(source) == seconds:
+        header["pixdim"][4], header["toffset"] = source["pixdim"][4], source["toffset"]
+        header["xyzt_units"] |= source["xyzt_units"] & _TIME_BITS
+    else:
+        header["pixdim"][4] = seconds
+        header["xyzt_units"] |= unit_codes["sec"]
 
 
 def write_voxels(stream: ImageOpener, header: Any, data: Sliceable) -> None:
@@ -181,3 +213,8 @@ def _place(header: Any, geometry: Geometry) -> None:
         directions = geometry.affine[:3, :3] / geometry.spacing
         if np.allclose(directions.T @ directions, np.eye(3), atol=1e-4):  # A qform cannot shear.
             header.set_qform(geometry.affine, "scanner")
+    elif geometry.is_moved and geometry.origin.any():
+        affine = Geometry.of_spacing(geometry.spacing.tolist(), geometry.origin.tolist()).affine
+        header.set_sform(affine, "aligned")
+        header.set_qform(affine, "aligned")
+        header["descrip"] = _UNORIENTED

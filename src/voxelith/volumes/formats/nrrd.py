@@ -20,7 +20,9 @@ from voxelith.volumes.formats import payload
 from voxelith.volumes.formats.data_files import DataFiles, Encoding, find_data_files, header_lines, numbered_names
 from voxelith.volumes.geometry import Geometry, millimetres
 from voxelith.volumes.stored import Stored, check_grid
+from voxelith.volumes.time_steps import in_seconds
 
+TIME_UNIT_KEY = "TimeUnits"  # ITK writes no units, so a series gets a key for its unit of time.
 _ENCODINGS: dict[str, Encoding] = {
     **{"raw": "raw", "txt": "text", "text": "text", "ascii": "text", "hex": "hex"},
     **{"gz": "deflate", "gzip": "deflate", "bz2": "bzip2", "bzip2": "bzip2"},
@@ -43,7 +45,7 @@ _TYPES = {
 }
 _SPATIAL_KINDS = ("domain", "space", "none", "???")
 _ANATOMICAL_SPACE = re.compile(r"(r|l)(?:ight|eft)?[-_ ]?(a|p)(?:nterior|osterior)?[-_ ]?s")
-_QUOTED = r'"(.*?)"'
+_QUOTED, _COORDINATE = r'"(.*?)"', r"[^(),\s]+"
 _LIST = re.compile(r"LIST(?:\s+(\d+))?")  # with the number of axes in each file
 _NUMBERED = re.compile(r"(.*%\d*d\S*)\s+(-?\d+)\s+(-?\d+)\s+(-?\d+)(?:\s+(\d+))?")  # first, last, step, and axes
 
@@ -56,6 +58,7 @@ class NrrdHeader:
     fields: Mapping[str, str]
     length: int  # in bytes
     listed: Sequence[str]
+    time_unit: str | None
 
     @property
     def sizes(self) -> list[int]:
@@ -118,7 +121,7 @@ class NrrdHeader:
 
 
 def read_header(path: Path) -> NrrdHeader:
-    lines, fields, listed = header_lines(path), {}, []
+    lines, fields, listed, time_unit = header_lines(path), {}, [], None
     magic, end = next(lines, ("", 0))
     if not magic.startswith("NRRD"):
         raise VolumeError("is not an NRRD file")
@@ -127,9 +130,11 @@ def read_header(path: Path) -> NrrdHeader:
             break
         if field := re.fullmatch(r"([A-Za-z ]+):(?!=)\s*(.*)", line):  # Others are comments, or key:=value.
             fields[field[1].lower().replace(" ", "")] = field[2]
+        elif line.startswith(f"{TIME_UNIT_KEY}:="):
+            time_unit = line.partition("=")[2]
         if _LIST.fullmatch(fields.get("datafile", "")):
             listed = [name for name, _ in lines if name]
-    return NrrdHeader(path, fields, end, listed)
+    return NrrdHeader(path, fields, end, listed, time_unit)
 
 
 def read(path: Path, room: MemoryOrScratch) -> Stored:
@@ -148,7 +153,18 @@ def read(path: Path, room: MemoryOrScratch) -> Stored:
     array = data.read(sizes[::-1], dtype, room).T.transpose(*spatial, *others)
     array = np.expand_dims(array, list(range(len(spatial), 3)))
     geometry = _geometry(header, spatial, [directions[axis] for axis in spatial])
-    return Stored(array, "ijk" + letters, geometry, files=list(dict.fromkeys([path, *data.paths])))
+    time = next((others[letters.index(letter)] for letter in "t?" if letter in letters), None)
+    time_step = None if time is None else _time_step(header, time, directions[time])
+    return Stored(array, "ijk" + letters, geometry, files=list(dict.fromkeys([path, *data.paths])), time_step=time_step)
+
+
+def _time_step(header: NrrdHeader, axis: int, direction: str) -> float | None:
+    """Return the seconds along an axis, from the fourth coordinate of its direction or else from its spacing."""
+    steps = header.fields.get("spacings", "").split()[axis:]
+    units = re.findall(_QUOTED, header.fields.get("units", ""))[axis:]
+    if len(coordinates := re.findall(_COORDINATE, direction)) == 4:
+        steps, units = coordinates[3:], re.findall(_QUOTED, header.fields.get("spaceunits", ""))[3:]
+    return in_seconds(steps[0], next(iter(units), None) or header.time_unit) if steps else None
 
 
 def _geometry(header: NrrdHeader, spatial: Sequence[int], directions: Sequence[str]) -> Geometry:
@@ -171,7 +187,7 @@ def _geometry(header: NrrdHeader, spatial: Sequence[int], directions: Sequence[s
 
 def _vector(text: str) -> Array:
     """Parse a vector, and keep or pad it to three coordinates. A fourth one is time."""
-    return np.array([*map(float, re.findall(r"[^(),\s]+", text.lower().replace("none", ""))), 0, 0, 0][:3])
+    return np.array([*map(float, re.findall(_COORDINATE, text.lower().replace("none", ""))), 0, 0, 0][:3])
 
 
 def _units(names: Sequence[str]) -> list[float]:

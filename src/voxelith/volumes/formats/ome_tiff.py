@@ -1,20 +1,28 @@
-"""Parses OME-TIFF's XML, to find which images it describes and which files hold their planes.
+"""Parses OME-TIFF's XML, to find which images it describes and which files hold their planes, and fills it in.
 
 The planes of one image may lie in several files. Each of those has the whole XML, or only the name of a file that has.
 """
 
+import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
+from xml.sax.saxutils import quoteattr
 
 import tifffile
 
 from voxelith.errors import VolumeError
 from voxelith.volumes.geometry import millimetres
 from voxelith.volumes.stored import choose_image
+from voxelith.volumes.time_steps import in_seconds
+from voxelith.volumes.volume import Volume
 
 _XML_SUFFIXES = (".ome", ".xml")  # of a file that holds only the metadata
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,21 @@ class OmeImage:
     @property
     def sizes(self) -> dict[str, int]:
         return {axis: int(self.pixels.attrib[f"Size{axis}"]) for axis in "TCZYX"}
+
+    @property
+    def time_step(self) -> float | None:
+        return in_seconds(self.pixels.get("TimeIncrement"), self.pixels.get("TimeIncrementUnit", "s"))
+
+    @property
+    def channel_names(self) -> list[str]:
+        return [channel.get("Name", "") for channel in self.pixels.findall("{*}Channel")]
+
+    @property
+    def first_position(self) -> list[float]:
+        """The z, y and x of the first plane, in millimetres unless they are in pixels."""
+        plane = next((each.attrib for each in self.pixels.iterfind("{*}Plane")), {})
+        keys = [f"Position{axis}" for axis in "ZYX"]
+        return [float(plane.get(key, 0)) * (millimetres(plane.get(f"{key}Unit")) or 1) for key in keys]
 
     @property
     def first_file(self) -> Path | None:
@@ -116,6 +139,31 @@ def steps(element: Element) -> dict[str, float]:
     sizes = {axis: pixels.get(f"PhysicalSize{axis}") for axis in "XYZ"}
     units = {axis: millimetres(pixels.get(f"PhysicalSize{axis}Unit", "um")) for axis in "XYZ"}
     return {axis.lower(): float(size) * unit for axis, size in sizes.items() if size and (unit := units[axis])}
+
+
+def metadata_for(volume: Volume) -> dict[str, Any]:
+    """Return what tifffile puts into the XML of a volume with the axes z, y and x."""
+    geometry, metadata = volume.geometry, dict[str, Any](axes="TCZYX")
+    unit = geometry.unit if geometry.has_spacing else "pixel"
+    spacing, origin = (geometry.units_per_millimetre * lengths for lengths in (geometry.spacing, geometry.origin))
+    if geometry.has_spacing or geometry.is_moved:
+        for axis, step in zip("ZYX", spacing.tolist(), strict=True):
+            metadata |= {f"PhysicalSize{axis}": step, f"PhysicalSize{axis}Unit": unit}
+    if geometry.is_moved and origin.any():
+        (z, y, x), units = origin.tolist(), {f"Position{axis}Unit": unit for axis in "ZYX"}
+        heights = (z + k * spacing.item(0) for k in range(volume.grid[0]))
+        stack = [{"PositionZ": height, "PositionY": y, "PositionX": x, **units} for height in heights]
+        metadata["Plane"] = stack * math.prod(volume.data.shape[:-3])
+    if volume.time_step:
+        metadata |= {"TimeIncrement": volume.time_step, "TimeIncrementUnit": "s"}
+    return metadata
+
+
+def name_channels(path: Path, names: Sequence[str]) -> None:
+    """Add channel names to a written file. Not every version of tifffile would escape them."""
+    texts = (f" Name={quoteattr(_NOT_IN_XML.sub(' ', name))}" * bool(name) for name in names)
+    xml = re.sub(r'<Channel ID="[^"]*"', lambda tag: tag[0] + next(texts), str(tifffile.tiffcomment(path)))
+    tifffile.tiffcomment(path, xml.encode())
 
 
 def _xml_in(path: Path) -> Element | None:

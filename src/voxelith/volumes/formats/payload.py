@@ -14,6 +14,7 @@ from voxelith.volumes.arrays.pieces import PIECE_ELEMENTS
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 
 _PIECE_BYTES, _PACKED_BYTES = 4 << 20, 1 << 17
+READING_BYTES = 2 * _PIECE_BYTES  # what reading a stream takes: a piece, and the one before it
 GZIP_MAGIC = b"\x1f\x8b"
 
 

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,13 @@ from voxelith.volumes.axis_names import USUAL_NAMES
 from voxelith.volumes.formats import imagej, ome_tiff, payload, widened
 from voxelith.volumes.geometry import Geometry
 from voxelith.volumes.stored import Reading, Stored, choose_image
-from voxelith.volumes.volume import Volume, in_order_of
+from voxelith.volumes.volume import Volume, frames_and_channels, in_order_of
 
 _GEOMETRY_TAG, _GEOMETRY_KEY = 65333, "voxelith"  # The tag is in TIFF's range for private use.
 _LETTERS = {"X": "x", "Y": "y", "Z": "z", "T": "t", "C": "c", "S": "c"}
 _IMAGEJ_DTYPES = ("uint8", "uint16", "float32")
 _CLASSIC_BYTES = 2**32 - 2**28
+_PAGE_BYTES = 2048  # at most, for a page's entries in the table of pages and in the XML, as those are built
 _MOST_COMPRESSION = 1 << 15  # about the best that any of TIFF's codecs does on a blank page
 
 
@@ -90,6 +91,9 @@ def _read_ome(path: Path, dataset: ome_tiff.OmeDataset, reading: Reading, room: 
             raise VolumeError(f"has OME metadata for {image}, which does not fit its pages of {series.keyframe.shape}")
         stored = _read_series(file, series, room)
     steps, files = ome_tiff.steps(image.element), sorted({dataset.path, *image.files})
+    if stored.geometry:  # Other programs' positions are those of the microscope's stage.
+        stored = replace(stored, geometry=stored.geometry.with_origin(image.first_position))
+    stored = replace(stored, time_step=image.time_step, channel_names=image.channel_names)
     # A writer that spreads an image over several files can be trusted to name its axes.
     return replace(stored, steps=steps, files=files, may_misname_depth=len(files) == 1)
 
@@ -117,12 +121,17 @@ def _read_series(file: Any, series: Any, room: MemoryOrScratch) -> Stored:
     axes = "".join(_LETTERS.get(letter, "?") for letter in series.axes)
     is_named = series.kind != "shaped" or "?" not in axes or ("c" in axes and series.shape[axes.index("c")] > 1)
     array, geometry = _voxels(series, room), _own_geometry(file)
-    if geometry and axes == "cyx":  # tifffile drops a depth of 1. In other files, c may stand for slices.
-        array, axes = array[:, None], "czyx"
+    # tifffile drops a depth of 1. In other files, c or t may stand for slices.
+    if geometry and axes in ("cyx", "tyx", "tcyx"):
+        array, axes = array[..., None, :, :], axes.replace("yx", "zyx")
     metadata = file.imagej_metadata or {}
     steps = imagej.steps(metadata, file.pages.first) if metadata else {}  # Other files' resolutions are for printing.
     values, origins = imagej.calibrated(array, metadata, series.keyframe), imagej.origins(metadata, steps)
-    return Stored(values, axes if is_named else None, geometry, steps, origins, may_misname_depth=True)
+    if geometry:
+        first = imagej.origins(metadata, dict(zip(USUAL_NAMES, geometry.spacing.tolist(), strict=True)))
+        geometry = geometry.with_origin([first.get(axis, 0) for axis in USUAL_NAMES])
+    named, time_step = axes if is_named else None, imagej.time_step(metadata)
+    return Stored(values, named, geometry, steps, origins, may_misname_depth=True, time_step=time_step)
 
 
 def _voxels(series: Any, room: MemoryOrScratch) -> Array:
@@ -164,38 +173,45 @@ def _own_geometry(file: Any) -> Geometry | None:
 
 
 def writing_bytes(shape: Sequence[int], dtype: DType) -> int:
-    """Return the memory that writing takes: a plane is gathered, converted and handed to the library."""
-    return 3 * max(math.prod(plane) for plane in combinations(shape[-3:], 2)) * max(dtype.itemsize, 4)
+    """Return the memory that writing takes: a plane is gathered, converted and handed to the library, which lists all.
+
+    Any of the three axes may turn out to be z.
+    """
+    plane = max(math.prod(sides) for sides in combinations(shape[-3:], 2))
+    return 3 * plane * max(dtype.itemsize, 4) + _PAGE_BYTES * math.prod(shape[:-3]) * max(shape[-3:])
 
 
 def write(path: Path, volume: Volume) -> None:
     """Write ImageJ's format, or OME-TIFF if the name, the dtype or the size calls for it.
 
-    Both have the axes z, y and x.
+    Both have the axes z, y and x, after any time and channels.
     """
     volume = in_order_of(volume, USUAL_NAMES)
-    geometry, dtype, channels = volume.geometry, widened(volume.data.dtype), volume.channels
+    geometry, dtype = volume.geometry, widened(volume.data.dtype)
+    (frames, channels), (depth, height, width) = frames_and_channels(volume.data.shape), volume.grid
     is_big = ".btf" in path.suffixes or math.prod(volume.data.shape) * dtype.itemsize > _CLASSIC_BYTES
     is_ome = ".ome" in path.suffixes or is_big or dtype.name not in _IMAGEJ_DTYPES
-    z, y, x = (geometry.spacing * (1 if geometry.unit == "mm" else 1e3)).tolist()
-    depth, height, width = volume.grid
     options: dict[str, Any]
+    planes: Iterator[tuple[int, int, int]]  # the time, the channel and the slice of each page
     if is_ome:
         dtype = np.dtype(np.float64) if dtype.itemsize == 8 else dtype  # OME has no whole numbers of 64 bits.
-        planes = [(channel, k) for channel in channels for k in range(depth)]
-        options = {"ome": True, "bigtiff": is_big, "shape": (len(channels), depth, height, width)}
-        sizes = {f"PhysicalSize{axis}": step for axis, step in zip("ZYX", (z, y, x), strict=True)}
-        metadata = {"axes": "CZYX"} | (
-            sizes | {f"{key}Unit": geometry.unit for key in sizes} if geometry.has_spacing else {}
-        )
+        planes = product(range(frames), range(channels), range(depth))
+        shape = (frames, channels, depth, height, width)
+        options = {"ome": True, "bigtiff": is_big, "shape": shape, "metadata": ome_tiff.metadata_for(volume)}
     else:
-        planes = [(channel, k) for k in range(depth) for channel in channels]
+        planes = ((t, c, k) for t, k, c in product(range(frames), range(depth), range(channels)))
         # Without an axis of samples, a width of 1 would be taken for it.
-        options = {"imagej": True, "resolution": (1 / x, 1 / y), "shape": (depth, len(channels), height, width, 1)}
-        unit = {"unit": geometry.unit.replace("µm", "micron")} if geometry.has_spacing else {}
-        metadata = {"axes": "ZCYXS", "spacing": z, **unit}
+        options = imagej.options_for(geometry, volume.time_step) | {
+            "shape": (frames, depth, channels, height, width, 1)
+        }
     tag = (_GEOMETRY_TAG, "s", 0, json.dumps({_GEOMETRY_KEY: geometry.as_record()}), True)
-    pages = (
-        read_box(channel, (range(k, k + 1), range(height), range(width)))[0].astype(dtype) for channel, k in planes
-    )
-    tifffile.imwrite(path, pages, dtype=dtype, photometric="minisblack", metadata=metadata, extratags=[tag], **options)
+    pages = (_plane(volume, place).astype(dtype) for place in planes)
+    tifffile.imwrite(path, pages, dtype=dtype, photometric="minisblack", extratags=[tag], **options)
+    if is_ome and volume.channel_names:
+        ome_tiff.name_channels(path, volume.channel_names)
+
+
+def _plane(volume: Volume, place: tuple[int, int, int]) -> Array:
+    """Read the plane at a time, a channel and a slice."""
+    box = (*(range(index, index + 1) for index in place), *map(range, volume.grid[1:]))
+    return read_box(volume.data, box[-len(volume.data.shape) :]).reshape(volume.grid[1:])

@@ -27,7 +27,7 @@ from voxelith.volumes.formats.dicom.copies import without_copies
 from voxelith.volumes.formats.dicom.folder import scan_files
 from voxelith.volumes.formats.dicom.frames import DicomFrame, file_names, files_of
 from voxelith.volumes.formats.dicom.grid import SliceGrid, grid_of, interpolated
-from voxelith.volumes.formats.dicom.order import sorted_planes
+from voxelith.volumes.formats.dicom.order import sorted_planes, time_step
 from voxelith.volumes.formats.dicom.series import choose_stack
 from voxelith.volumes.formats.dicom.values import ValueMap, read_values
 from voxelith.volumes.stored import Reading, Stored
@@ -52,7 +52,8 @@ def read(path: Path, reading: Reading, room: MemoryOrScratch) -> Stored:
     for note in dict.fromkeys(filter(None, [left_out, *notes, *file_notes])):
         warnings.warn(f"The volume {str(path)!r} {note}.", VolumeWarning, stacklevel=2)
     files = files_of(sorted((frame for plane in planes for frame in plane), key=lambda frame: frame.file.path))
-    return Stored(voxels.transpose(3, 2, 1, 0, 4), "ijk?c", grid.geometry, files=[file.path for file in files])
+    paths, step = [file.path for file in files], time_step(planes[0]) if reading.frame == "all" else None
+    return Stored(voxels.transpose(3, 2, 1, 0, 4), "ijk?c", grid.geometry, files=paths, time_step=step)
 
 
 def _check_is_volume(stack: Sequence[DicomFrame], path: Path, notes: list[str]) -> None:

@@ -33,6 +33,13 @@ _COUNTERS = ("ReferencedSegmentNumber", "ImageIndex", "AcquisitionNumber")
 DISTINGUISHING = (*_TIME_INDICES, *_PHASES, "TriggerTime", "FrameReferenceTime", *_KINDS, *_COUNTERS)
 _SHORTEST_PHASE = 5  # ms. Trigger times that lie closer are one phase of different heartbeats.
 _DAY = 86400  # s
+_CLOCKS = {  # the tags that time a frame, with the seconds in the unit of each
+    "TemporalPositionTimeOffset": 1,
+    "NominalCardiacTriggerDelayTime": 1e-3,
+    "TriggerTime": 1e-3,
+    "FrameReferenceTime": 1e-3,
+}
+_UNEVEN = 0.05  # of a time step, by which rounding and the scanner's clock may vary it
 _JITTER = 0.02  # of a pixel, by which rounding may move a slice between time points
 
 
@@ -90,6 +97,20 @@ def _by_number(stack: Sequence[DicomFrame], reading: Reading) -> list[DicomFrame
     normal = stack[0].normal
     ordered = enumerate(sorted(stack, key=instance_order))
     return [replace(frame, position=k * normal, has_distance=False, is_anatomical=False) for k, frame in ordered]
+
+
+def time_step(plane: Plane) -> float | None:
+    """Return the seconds between a plane's frames, if the most trusted tag that times them spaces them evenly."""
+    if len(plane) < 2 or any(len({frame.tags.number(kind) for frame in plane}) > 1 for kind in _KINDS):
+        return None
+    clocks = [(_tag(keyword), [seconds]) for keyword, seconds in _CLOCKS.items()] + [(acquisition_time, [_DAY, 1])]
+    for key, seconds in clocks:
+        readings = list(map(key, plane))
+        if all(len(reading) == len(seconds) for reading in readings):
+            steps = np.diff(readings, axis=0) @ seconds
+            if steps.min() >= _SHORTEST_PHASE / 1e3:
+                return float(steps.mean()) if np.ptp(steps) <= _UNEVEN * steps.mean() else None
+    return None
 
 
 def _tag(keyword: str) -> _Key:
