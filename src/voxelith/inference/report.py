@@ -16,12 +16,11 @@ from typing import Any, Self
 
 from voxelith.errors import OutputError
 from voxelith.inference.paths import folded, is_same_path
-from voxelith.inference.report_file import ReportFile
+from voxelith.inference.report_file import FORMAT, CannotContinue, JsonFile
+from voxelith.inference.report_table import TableFile
 from voxelith.system.files import check_absent, exists, real_path
 from voxelith.version import __version__
-
-_FORMAT = 1
-_DECIDING = ("models", "settings", "reading")  # what the results depend on
+from voxelith.volumes.formats import extension_of
 
 
 @dataclass(frozen=True)
@@ -56,13 +55,14 @@ class Entry:
 class Report:
     """The caller holds the lock on the path. The file is first written with a case, and is tidied when the block ends.
 
-    If it `continues`, a report that exists keeps its heading and its cases.
+    If it `continues`, a report that exists keeps its heading and its cases. A name that ends in .csv makes it a table.
     """
 
     def __init__(self, path: Path, heading: Mapping[str, Any], continues: bool, overwrite: bool) -> None:
-        self.path, self._real_path, self._file = path, real_path(path), ReportFile(path, overwrite)
-        self._own_heading = json.loads(json.dumps({"format": _FORMAT, "version": __version__, **heading}))
+        self.path, self._real_path, self._is_table = path, real_path(path), path.suffix.lower() == ".csv"
+        self._own_heading = json.loads(json.dumps({"format": FORMAT, "version": __version__, **heading}))
         self._heading = self._own_heading
+        self._file = (TableFile if self._is_table else JsonFile)(path, self._heading, overwrite)
         self._entries: dict[int, Entry] = {}  # by number, in the file's order
         self._numbers_by_output = defaultdict[str, list[int]](list)
         self._new_numbers = count()
@@ -97,11 +97,16 @@ class Report:
 
     def withdraw_figures(self, sources: Sequence[Path], destination: Path) -> None:
         """Call this before a result is written, so that after a kill no older figures pass for the new result's."""
-        if self.entry_of_result(destination) or self._file.is_outdated:
-            self.add(sources, destination, "started")
+        if (entry := self.entry_of_result(destination)) or self._file.is_outdated:
+            self.add(sources, destination, "started", name=entry.keys.get("name") if entry else None)
 
-    def add(self, sources: Sequence[Path], destination: Path, status: str, **more: Any) -> None:
-        """Put a case on the disk. Only a new start or new figures take the place of those of a result that exists."""
+    def add(
+        self, sources: Sequence[Path], destination: Path, status: str, *, name: str | None = None, **more: Any
+    ) -> None:
+        """Put a case on the disk. Only a new start or new figures take the place of those of a result that exists.
+
+        A table calls the case by its `name`, which by default is the output's without its extension.
+        """
         if status == "skipped" and self.entry_of_result(destination):
             return
         if status == "failed" and self.has_figures(sources, destination) and exists(destination):
@@ -110,6 +115,8 @@ class Report:
         keys = {"inputs": list(map(str, sources)), "output": str(destination), "status": status, **more}
         keys["resolved"] = {"inputs": list(map(str, inputs)), "output": str(output), "report": str(self._real_path)}
         keys |= {key: own for key in ("version", "options") if (own := self._own_heading[key]) != self._heading[key]}
+        if self._is_table:
+            keys["name"] = name or _stem(destination)
         entry = Entry(keys, inputs, output, is_located=True)
         for earlier in filter(entry.repeats, self._entries_with(output).values()):
             if not entry.is_done and (figures := earlier.keys if earlier.is_done else earlier.keys.get("earlier")):
@@ -143,12 +150,10 @@ class Report:
     def _read_earlier(self) -> None:
         try:
             earlier = self._file.read()
-            if earlier["format"] != _FORMAT:
-                raise self._refusal("a later version of Voxelith wrote it")
-            if changed := [key for key in _DECIDING if _deciding(earlier[key]) != _deciding(self._heading[key])]:
-                raise self._refusal(f"the {' and '.join(changed)} changed")
             for keys in earlier.pop("cases"):
                 self._insert(_locate(keys, self._real_path))
+        except CannotContinue as cause:
+            raise self._refusal(str(cause)) from None
         except OSError as error:
             raise self._refusal(f"it cannot be read ({error.strerror})") from error
         except (ValueError, TypeError, LookupError) as error:
@@ -159,9 +164,8 @@ class Report:
         return OutputError(f"Cannot continue the report {str(self.path)!r}: {cause}. Name another file.")
 
 
-def _deciding(entry: Any) -> Any:
-    """Return what must not change of a part of the heading. A model may have moved."""
-    return [model["digest"] for model in entry] if isinstance(entry, list) else entry
+def _stem(path: Path) -> str:
+    return path.name[: -len(extension)] if (extension := extension_of(path)) else path.stem
 
 
 def _locate(keys: dict[str, Any], report: Path) -> Entry:
