@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from voxelith import ir, passes
 from voxelith.api import shapes as questions
+from voxelith.api.composing import call_on_values
 from voxelith.api.parameters import Parameters, Statistics, arrays_of, initialise, is_initialised
 from voxelith.api.settings import METADATA_KEY, Settings
 from voxelith.api.shapes import Fields, GivenShapes, Shapes, ValidSizes, list_inputs, parse_shapes
@@ -95,8 +96,14 @@ class Graph:
         arrays_of(self._ir)
         write_model(self._ir, as_path("save", path), self._metadata | self._settings._as_metadata())
 
-    def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
-        """Run on inputs given by position or by name, with the parameters as they are now. See also `compile`."""
+    def __call__(self, /, *arrays: ArrayLike | Value, **named: ArrayLike | Value) -> Any:
+        """Run on inputs given by position or by name, with the parameters as they are now. See also `compile`.
+
+        If any input is a graph value, the results are graph values too. A graph that is made of them shares this one's
+        parameters and state.
+        """
+        if any(isinstance(x, Value) for x in (*arrays, *named.values())):
+            return one_or_tuple(call_on_values(self._ir, _by_name(self._ir, arrays, named)))
         self._function = self._function or GraphFunction(self._ir)
         inputs = bind(self._ir, arrays, named)
         return _like_inputs(self._function.run([*inputs, *self._arrays(inputs)]), arrays, named)
@@ -199,7 +206,12 @@ def _unwrap(role: str, values: Value | Sequence[Value]) -> list[ir.Value]:
     return [value._value for value in listed]
 
 
-def bind(graph: ir.Graph, arrays: Sequence[Any], named: Mapping[str, ArrayLike]) -> list[AnyArray]:
+def bind(graph: ir.Graph, arrays: Sequence[Any], named: Mapping[str, Any]) -> list[AnyArray]:
+    return [as_operand(x, f"Input {name!r}") for name, x in _by_name(graph, arrays, named).items()]
+
+
+def _by_name(graph: ir.Graph, arrays: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a call's arguments by the names of the graph's inputs, and in their order."""
     names = [graph.names[value] for value in graph.inputs]
     if len(arrays) > len(names) or set(named) != set(names[len(arrays) :]):
         by_name = f" and {', '.join(map(repr, named))} by name" if named else ""
@@ -207,10 +219,10 @@ def bind(graph: ir.Graph, arrays: Sequence[Any], named: Mapping[str, ArrayLike])
             f"The graph's inputs are {list_inputs(graph)}, but it got {len(arrays)} by position{by_name}."
         )
     given = dict(zip(names, arrays, strict=False)) | dict(named)
-    return [as_operand(given[name], f"Input {name!r}") for name in names]
+    return {name: given[name] for name in names}
 
 
-def _like_inputs(results: Sequence[AnyArray], arrays: Sequence[ArrayLike], named: Mapping[str, ArrayLike]) -> Any:
+def _like_inputs(results: Sequence[AnyArray], arrays: Sequence[Any], named: Mapping[str, Any]) -> Any:
     return one_or_tuple(list(map(result_converter([*arrays, *named.values()]), results)))
 
 

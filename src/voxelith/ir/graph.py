@@ -1,11 +1,11 @@
 """A graph: the nodes that some outputs need, in order, with a unique name for every value."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from itertools import count
+from itertools import chain, count
 
 from voxelith.errors import ArgumentError, printable
-from voxelith.ir.node import Node, Scope, Value
+from voxelith.ir.node import InnerName, Node, Scope, Value
 from voxelith.shapes import TensorType
 from voxelith.shapes.limits import MOST_NODES
 
@@ -94,9 +94,13 @@ def _name(values: Sequence[Value]) -> dict[Value, str]:
     """Return a unique name for each value.
 
     Values without a name are numbered by their kind. A layer that is applied again gives 'name', then 'name:2'.
+    So does an inner graph whose names are taken.
     """
-    layers = {value.scope for value in values if value.scope}
-    given = {value.name for value in values} | {layer.name for layer in layers}
+    inner = {value: value.inner_name for value in values if value.inner_name and _keeps_inner_name(value)}
+    own = [value for value in values if value not in inner]
+    layers = {value.scope for value in own if value.scope}
+    given = {value.name for value in own} | {layer.name for layer in layers}
+    given |= {part for name in inner.values() for part in (name.text, name.text.rpartition(".")[0])}
     fresh: dict[str, Iterator[str]] = {}
 
     def number(stem: str) -> str:
@@ -107,7 +111,7 @@ def _name(values: Sequence[Value]) -> dict[Value, str]:
     # Layers are numbered in the order in which they run, and their parameters share their numbers.
     names: dict[Value | Scope, str] = {}
     results: Counter[Scope] = Counter()
-    for value in sorted(values, key=lambda value: value.node is None):
+    for value in sorted(own, key=lambda value: value.node is None):
         if (layer := value.scope) and layer not in names:
             names[layer] = layer.name or number(layer.stem)
         if value.name is not None:
@@ -119,6 +123,28 @@ def _name(values: Sequence[Value]) -> dict[Value, str]:
         else:
             results[layer] += 1
             names[value] = names[layer] + f":{results[layer]}" * (results[layer] > 1)
+    if inner:
+        names |= _name_inner(values, inner, {names[value] for value in own})
     if repeated := [name for name, times in Counter(names[value] for value in values).items() if times > 1]:
         raise ArgumentError(f"Names in a graph must differ, but {repeated[0]!r} is used twice.")
     return {value: names[value] for value in values}
+
+
+def _keeps_inner_name(value: Value) -> bool:
+    """Tell whether a value has been given no other name since. A parameter's own name is that in the inner graph."""
+    return value.is_parameter or (value.name is None and value.scope is None)
+
+
+def _name_inner(values: Sequence[Value], inner: Mapping[Value, InnerName], taken: set[str]) -> dict[Value | Scope, str]:
+    """Name the values of inner graphs. Of two groups with a name in common, the one that runs later gets a suffix."""
+    groups = defaultdict[Scope, dict[Value, str]](dict)
+    for value in chain((x for y in values if y.node for x in (*y.node.inputs, y)), inner):
+        if name := inner.get(value):
+            groups[name.group][value] = name.text
+    names: dict[Value | Scope, str] = {}
+    for texts in groups.values():
+        suffixes = chain([""], map(":{}".format, count(2)))
+        suffix = next(each for each in suffixes if taken.isdisjoint(text + each for text in texts.values()))
+        names |= {value: text + suffix for value, text in texts.items()}
+        taken.update(text + suffix for text in texts.values())
+    return names

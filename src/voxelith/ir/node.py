@@ -38,6 +38,17 @@ class Scope:
     name: str | None = None
 
 
+@dataclass(frozen=True)
+class InnerName:
+    """What a value is called in a graph that was called on graph values.
+
+    The outer graph keeps the names of a `group` if they are all free, and otherwise gives them all one suffix.
+    """
+
+    text: str
+    group: Scope
+
+
 class Initialiser(Protocol):
     def __call__(self, value: Value, types: Mapping[Value, TensorType], name: str, seed: int) -> Array | None:
         """Return a parameter's initial data, or None if `types` does not determine it yet."""
@@ -54,6 +65,7 @@ class Value:
     initialiser: Initialiser | None = None
     scope: Scope | None = None
     role: str = ""  # a parameter's name within its layer, such as "weight"
+    inner_name: InnerName | None = None
 
     @property
     def is_parameter(self) -> bool:
