@@ -127,7 +127,7 @@ def run_both_ways(sample, arrays, dtype, layout=guarded_copy):
         gradients = [found[index] for index in sources(sample)]
         assert [dx.dtype for dx in gradients] == [arrays[index].dtype for index in sources(sample)]
         assert_close(gradients, by_reference(lowered(gradient_graph(sample, graph)), [*arrays, *seeds]), dtype, slack=2)
-    assert all(np.array_equal(x, original) for x, original in zip(given, arrays, strict=True))
+    assert all(np.array_equal(x, original, equal_nan=True) for x, original in zip(given, arrays, strict=True))
     assert not any(np.shares_memory(y, x) for y in (*outputs, *gradients) for x in given)
     return outputs, seeds, gradients
 
@@ -137,7 +137,7 @@ def test_every_op_has_samples():
     for sample in ALL.values():
         graph = graph_of(sample, make(sample, np.float32))
         for whole in (graph._ir, gradient_graph(sample, graph)):
-            for stage in (whole, passes.expand(specialised(whole)), lowered(specialised(whole))):
+            for stage in (whole, specialised(whole), passes.expand(specialised(whole)), lowered(specialised(whole))):
                 seen |= {node.op.name for node in stage.nodes}
     assert seen == set(ir.REGISTRY)
     operators = {name for name in vx.__all__ if hasattr(getattr(vx, name), "__wrapped__")}

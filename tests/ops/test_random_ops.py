@@ -20,10 +20,11 @@ from tests.support.samples import Fixed, Sample
 from voxelith.backends.common import reducers
 from voxelith.backends.cpu.driver import linking
 from voxelith.backends.cpu.jit import runnable_targets
-from voxelith.backends.cpu.kernels import contraction, copy, norm, resample, roi, sweep
+from voxelith.backends.cpu.kernels import contraction, copy, grid_sample, norm, resample, roi, sweep
 from voxelith.backends.cpu.kernels.resample import lowering, unpool
 from voxelith.ops import conv
 from voxelith.ops.axis_maps import COORDINATES, ROUNDINGS
+from voxelith.ops.grid_sample import MODES, PADDING_MODES
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
 
@@ -46,6 +47,9 @@ BLOCKINGS = [
     (reducers, "_LONGEST_NARROW_SUM", 18),
     (unpool, "_BLOCK_ELEMENTS", 20),
     (roi, "_BLOCK_ELEMENTS", 20),
+    (grid_sample, "_RUN", 16),
+    (grid_sample, "_MOST_BLOCK_ELEMENTS", 20),
+    (grid_sample, "_MOST_NARROW_TERMS", 0),
     (contraction, "_MOST_ROWS", 3),
     (contraction, "_MOST_COLUMNS", 7),
     (contraction, "_LEAST_RUNS", 1),
@@ -111,8 +115,8 @@ def resizing(rng, sizes):
         {"size": (*numbers(sizes, 1, 7, axes - 1), int(sizes.integers(1, 99)))},
         {"scale_factor": pick(rng, 1, 1.3, 2)},
     )
-    options |= {"mode": pick(rng, "nearest", "linear"), "coordinates": pick(sizes, *COORDINATES)}
-    options |= {"nearest_mode": pick(sizes, *ROUNDINGS)}
+    options |= {"mode": pick(rng, "nearest", "linear", "cubic"), "coordinates": pick(sizes, *COORDINATES)}
+    options |= {"nearest_mode": pick(sizes, *ROUNDINGS), "exclude_outside": pick(sizes, False, True)}
     return lambda x: vx.resize(x, **options, **layout), shape
 
 
@@ -152,6 +156,15 @@ def regions(rng, sizes):
     options = {"aligned": pick(rng, False, True), "sampling_ratio": pick(rng, -1, 2)}
     (function, options), size = pick(rng, (vx.roi_pool, {}), (vx.roi_align, options)), numbers(rng, 1, 3, axes)
     return lambda *x: function(*x, size, **options, **layout), shape, boxes
+
+
+def sampling(rng, sizes):
+    axes = pick(rng, 2, 3)
+    shape, outputs = (pick(sizes, 1, 2), pick(rng, 1, 3), *numbers(sizes, 1, 9, axes)), numbers(sizes, 1, 7, axes)
+    modes = pick(rng, *MODES[: 5 - axes]), pick(rng, *PADDING_MODES), pick(rng, False, True)
+    # Sixty-fourths are exact in every dtype, so the kernels and the reference choose the same cells.
+    grid = shape[0], *outputs, axes
+    return lambda *x: vx.grid_sample(*x, *modes), shape, lambda values: values.integers(-100, 101, grid) / 64
 
 
 def reduction(rng, sizes):
@@ -203,9 +216,9 @@ def moving(rng, sizes):
 
 
 FAMILIES = [pooling, adaptive, resizing, padding, columns, convolution, regions, reduction, normalisation, products]
-FAMILIES += [arithmetic, moving]
+FAMILIES += [arithmetic, moving, sampling]
 SEEDS = int(os.environ.get("VOXELITH_SEEDS", scaled(12, 14)))
-CONFIGURATIONS = scaled(1, 120)  # for each family and seed: 20,160 in all
+CONFIGURATIONS = scaled(1, 120)  # for each family and seed: 21,840 in all
 
 
 def configurations(family, seed, dtype):

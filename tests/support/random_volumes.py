@@ -45,7 +45,7 @@ def random_volume_network(rng, sizes, steps=6, statistics=True):
         return pick(
             lambda: vx.conv_transpose(x, weight(channels, channels, *each(1, 2, 3, 4)), weight(channels), **geometry),
             lambda: vx.conv_transpose(x, weight(channels, channels, *each(1, 2, 3, 4)), stride=scale, padding="same"),
-            lambda: vx.resize(x, scale_factor=pick(scale, 1.7), mode=pick("nearest", "linear")),
+            lambda: vx.resize(x, scale_factor=pick(scale, 1.7), mode=pick("nearest", "linear", "cubic")),
             lambda: vx.resize(x, scale_factor=scale, mode="linear", align_corners=True),
             lambda: vx.repeat(x, scale, pick(*spatial)),
             lambda: vx.depth_to_space(conv(x, filters=channels * scale**rank), scale),

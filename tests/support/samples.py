@@ -6,6 +6,7 @@ no gradient and keeps its dtype.
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from voxelith.ops.classes import Labels, Softmax, TemperedSoftmax
 from voxelith.ops.joining import Gather
 from voxelith.ops.lp_norm import LpNorm
 from voxelith.ops.pad import Pad
-from voxelith.ops.sizes import ShapeOf, Slot
+from voxelith.ops.sizes import Arange, ShapeOf, Slot
 from voxelith.ops.views import Broadcast, Expect
 
 LAST = {"layout": "channels_last"}
@@ -40,7 +41,7 @@ class Fixed:
 
 SAMPLES = {}
 # The ops that have no public function.
-INTERNAL = {"crop", "expect", "gather", "labels", "lp_norm", "quotient", "sized", "tempered_softmax"}
+INTERNAL = {"arange", "crop", "expect", "gather", "labels", "lp_norm", "quotient", "sized", "tempered_softmax"}
 
 
 def add(name, theirs, *inputs, call=None, batched=(0,), integers=False, **options):
@@ -157,6 +158,27 @@ for shape, options in [
         add("resize", partial(F.interpolate, **options, **extra), shape, integers=len(shape) == 3, **options, **extra)
 for options in [{"size": (9, 4), "mode": "nearest-exact"}, {"scale_factor": 2, "mode": "bilinear"}]:
     add("resize", last(partial(F.interpolate, **options)), (2, 4, 7, 18), **options, **LAST)
+for options in [{"size": (9, 31)}, {"scale_factor": (0.7, 2), "align_corners": True}, {"scale_factor": 1.7}]:
+    add("resize", partial(F.interpolate, mode="bicubic", **options), (2, 2, 6, 19), mode="bicubic", **options)
+add("resize", None, (2, 5, 20, 3), size=(7, 33), mode="cubic", cubic_coeff_a=-0.5, exclude_outside=True, **LAST)
+add("resize", None, (1, 2, 3, 5, 9), scale_factor=2, mode="cubic", coordinates="asymmetric")
+
+
+def positions(*shape):
+    """A grid that reaches far enough outside to be reflected twice."""
+    return lambda rng: rng.uniform(-1.2, 1.2, shape) * rng.choice([1, 1, 1, 3], shape)
+
+
+for shape, grid, modes in [
+    ((2, 3, 4, 5, 6), (2, 3, 2, 7, 3), ("bilinear", "nearest")),
+    ((2, 2, 5, 7), (2, 3, 13, 2), ("bilinear", "nearest", "bicubic")),
+]:
+    for index, (mode, padding) in enumerate(product(modes, ("zeros", "border", "reflection"))):
+        options = {"mode": mode, "padding_mode": padding, "align_corners": (index + len(shape)) % 2 == 0}
+        theirs = partial(F.grid_sample, **options)
+        add("grid_sample", theirs, shape, positions(*grid), batched=(0, 1), integers=mode == "nearest", **options)
+theirs = last(partial(F.grid_sample, align_corners=False))
+add("grid_sample", theirs, (2, 4, 1, 5), positions(2, 6, 3, 2), batched=(0, 1), **LAST)
 
 
 def boxes(axes):
@@ -351,3 +373,10 @@ def stretched_to_width(x, like):
 
 
 add("sized", lambda x, like: x.expand(2, 3, 6), (2, 3, 1), (4, 5), call=stretched_to_width, integers=True)
+
+
+def plus_position(x):
+    return x + build(Arange(Slot(build(ShapeOf(), x=x)._value, 1)))
+
+
+add("arange", lambda x: x + torch.arange(19), (2, 19), call=plus_position, integers=True)

@@ -1,4 +1,4 @@
-"""Pooling, regions of interest and resizing."""
+"""Pooling, regions of interest, resizing and sampling."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 from voxelith.arguments import (
     each,
+    finite_number,
     flag,
     is_channels_last,
     one_of,
@@ -19,7 +20,8 @@ from voxelith.errors import ArgumentError
 from voxelith.functional.calling import Operand, Out, operator
 from voxelith.functional.values import build, elementwise
 from voxelith.ops.arithmetic import Abs, Multiply
-from voxelith.ops.axis_maps import COORDINATES, ROUNDINGS
+from voxelith.ops.axis_maps import COORDINATES, CUBIC_COEFFICIENT, ROUNDINGS
+from voxelith.ops.grid_sample import MODES, PADDING_MODES, GridSample
 from voxelith.ops.pool import Adaptive, AvgPool, LpPool, MaxPool, SumPool, Windows
 from voxelith.ops.resize import Resize
 from voxelith.ops.roi import RoiAlign, RoiPool
@@ -27,7 +29,7 @@ from voxelith.ops.window import PaddingArgument, PerAxis, Window
 from voxelith.shapes import Dim
 
 _DEFAULT_COORDINATES = {"nearest": "asymmetric", "nearest-exact": "tf_half_pixel_for_nn"} | dict.fromkeys(
-    ("linear", "bilinear", "trilinear"), "half_pixel"
+    ("linear", "bilinear", "trilinear", "cubic", "bicubic"), "half_pixel"
 )
 
 
@@ -231,11 +233,15 @@ def resize(
     nearest_mode: str = "floor",
     layout: str = "channels_first",
     out: Out = None,
+    cubic_coeff_a: float = CUBIC_COEFFICIENT,
+    exclude_outside: bool = False,
 ) -> Any:
     """Resize x to a spatial `size`, or to floor(its size × `scale_factor`), with no antialiasing.
 
-    `mode` is "nearest", "nearest-exact" or "linear" (or "bilinear" or "trilinear"), which by default place their
-    samples as in PyTorch. `coordinates` and `nearest_mode` take ONNX's coordinate and rounding modes instead.
+    `mode` is "nearest", "nearest-exact", "linear" (or "bilinear" or "trilinear") or "cubic" (or "bicubic"), which by
+    default place their samples as in PyTorch. `coordinates` and `nearest_mode` take ONNX's coordinate and rounding
+    modes instead. The cubic mode has ONNX's options too: `cubic_coeff_a`, from -3 to 0, is the kernel's slope one cell
+    from its centre, and `exclude_outside` leaves out the cells beyond a border, which otherwise repeat the last one.
     """
     if (size is None) == (scale_factor is None):
         raise ArgumentError(f"resize takes either size or scale_factor, but got {size} and {scale_factor}.")
@@ -243,6 +249,7 @@ def resize(
         raise ArgumentError(f"resize: align_corners contradicts coordinates={coordinates!r}.")
     default = _DEFAULT_COORDINATES[one_of("resize", "mode", mode, _DEFAULT_COORDINATES)]
     scale = partial(positive_number, "resize", "scale_factor")
+    coefficient = finite_number("resize", "cubic_coeff_a", cubic_coeff_a, -3, 0)
     op = Resize(
         None
         if size is None
@@ -250,9 +257,38 @@ def resize(
         None if scale_factor is None else each(scale_factor, scale) or scale(scale_factor),
         "align_corners" if align_corners else one_of("resize", "coordinates", coordinates or default, COORDINATES),
         one_of("resize", "nearest_mode", nearest_mode, ROUNDINGS) if "nearest" in mode else None,
+        coefficient if "cubic" in mode else None,
+        flag("resize", "exclude_outside", exclude_outside) and "cubic" in mode,
         channels_last=is_channels_last("resize", layout),
     )
     return build(op, x=x)
+
+
+@operator
+def grid_sample(
+    x: Operand,
+    grid: Operand,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = False,
+    *,
+    layout: str = "channels_first",
+    out: Out = None,
+) -> Any:
+    """Sample an image or a volume at the positions in a grid, as PyTorch's function of this name does.
+
+    The grid is (batch, *output sizes, 2 or 3), and the result is (batch, channels, *output sizes). A position is
+    (x, y) or (x, y, z), x being the last axis. -1 and 1 are an axis's outer edges or, with `align_corners`, the centres
+    of its first and last cells. `mode` is "bilinear" (in 3-D too), "nearest" or, in 2-D, "bicubic". `padding_mode` says
+    what lies outside: "zeros", the "border" or a "reflection". A coordinate that is NaN gives NaN.
+    """
+    op = GridSample(
+        one_of("grid_sample", "mode", mode, MODES),
+        one_of("grid_sample", "padding_mode", padding_mode, PADDING_MODES),
+        align_corners is not None and flag("grid_sample", "align_corners", align_corners),
+        channels_last=is_channels_last("grid_sample", layout),
+    )
+    return build(op, x=x, grid=grid)
 
 
 def _windows(

@@ -256,6 +256,11 @@ class Interpolation(AxisMap):
                 return ((o - (self.outputs - 1) / 2) * inputs + (self.inputs - 1) / 2 * outputs) / outputs
         return ((o + 0.5) * inputs - outputs / 2) / outputs
 
+    def cells(self) -> tuple[Array, Array]:
+        """Return the first and the last cell that each output reads, as if the axis had no ends."""
+        first, last = (ROUNDINGS[self.rounding or end](self.positions()).astype(np.int64) for end in ("floor", "ceil"))
+        return first, last
+
     def entries(self) -> Entries:
         targets, positions = np.arange(self.outputs), np.clip(self.positions(), 0, self.inputs - 1)
         if self.rounding:
@@ -264,6 +269,56 @@ class Interpolation(AxisMap):
         weights = np.stack([1 - fraction, fraction], 1).ravel()
         used = weights > 0  # An infinite neighbour times a weight of 0 would be NaN.
         return Entries(targets.repeat(2)[used], np.stack([below, below + 1], 1).ravel()[used], weights[used])
+
+
+CUBIC_COEFFICIENT = -0.75  # PyTorch's, and ONNX's default
+
+
+def cubic_weight(distance: Array, a: float) -> Any:
+    """Return Keys' cubic convolution kernel, whose slope at 1 is a, at distances from 0 to 2."""
+    inner = (distance - 1) * ((a + 2) * distance**2 - distance - 1)
+    return np.where(distance <= 1, inner, a * (distance - 1) * (distance - 2) ** 2)
+
+
+def cubic_slope(distance: Array, a: float) -> Any:
+    """Return the derivative of `cubic_weight` by the distance."""
+    inner = (3 * (a + 2) * distance - 2 * (a + 3)) * distance
+    return np.where(distance <= 1, inner, a * (distance - 2) * (3 * distance - 4))
+
+
+@dataclass(frozen=True)
+class CubicInterpolation(Interpolation):
+    """Cubic convolution over the four nearest cells.
+
+    A cell beyond an end has that end's value. With `excludes_outside` it is left out, and the other weights are scaled
+    to add up to 1.
+    """
+
+    coefficient: float = CUBIC_COEFFICIENT
+    excludes_outside: bool = False
+
+    @property
+    def interpolates(self) -> bool:
+        return False  # It reads more than two inputs, and may overshoot them.
+
+    def cells(self) -> tuple[Array, Array]:
+        first, last = super().cells()
+        outer = (first < last) & (self.coefficient != 0)
+        return first - outer, last + outer
+
+    def entries(self) -> Entries:
+        positions = self.positions()[:, None]
+        cells = np.floor(positions).astype(np.int64) + np.arange(-1, 3)
+        weights, sources = cubic_weight(np.abs(positions - cells), self.coefficient), np.clip(cells, 0, self.inputs - 1)
+        if self.excludes_outside:
+            weights = weights * (sources == cells)
+            weights /= weights.sum(1, keepdims=True)
+        for tap in range(3):  # Taps that fall on the same cell at an end become one.
+            repeats = sources[:, tap] == sources[:, tap + 1]
+            weights[repeats, tap + 1] += weights[repeats, tap]
+            weights[repeats, tap] = 0
+        used = weights != 0
+        return Entries(np.nonzero(used)[0], sources[used], weights[used])
 
 
 def _as_ratio(scale: float) -> tuple[float, float]:

@@ -77,3 +77,8 @@ class Spatial(Op):
     def simplify(self, node: Node) -> list[Value] | None:
         """Do the work of `expand` for tensors with the channels first."""
         return None
+
+
+def empty_axis(name: str, x: Operand, size: Dim, _: Dim) -> str:
+    """Return the complaint of an op that needs a cell along the spatial axis of this name."""
+    return f"needs a {name} of at least 1, but {x} has {size}"

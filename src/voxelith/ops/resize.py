@@ -1,4 +1,4 @@
-"""Resizing one to three spatial axes, from the nearest input or linearly."""
+"""Resizing one to three spatial axes, from the nearest input, linearly or cubically."""
 
 import math
 from fractions import Fraction
@@ -9,11 +9,11 @@ import numpy as np
 
 from voxelith.arguments import LARGEST
 from voxelith.ir import Node, Operands, Reach, Value, register
-from voxelith.ops.axis_maps import ROUNDINGS, Interpolation
-from voxelith.ops.layout import Spatial
+from voxelith.ops.axis_maps import ROUNDINGS, CubicInterpolation, Interpolation, cubic_weight
+from voxelith.ops.layout import Spatial, empty_axis
 from voxelith.ops.resample import Resample
 from voxelith.ops.window import along
-from voxelith.shapes import Dim, Operand, Solver
+from voxelith.shapes import Dim, Solver
 from voxelith.shapes.dtypes import Array
 
 _LARGEST_EXACT_DENOMINATOR = 1024
@@ -23,7 +23,7 @@ _LARGEST_EXACT_DENOMINATOR = 1024
 class Resize(Spatial):
     """Resizes to `size`, or else by `scale`, which makes floor(n * scale) outputs of n inputs.
 
-    It interpolates linearly if there is no `rounding`.
+    With no `rounding` it interpolates: by cubic convolution if `cubic` gives the coefficient, and otherwise linearly.
     """
 
     name = "resize"
@@ -32,6 +32,8 @@ class Resize(Spatial):
     scale: float | tuple[float, ...] | None = None
     coordinates: str = "asymmetric"
     rounding: str | None = "floor"
+    cubic: float | None = None
+    excludes_outside: bool = False
 
     def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
         (x,), (y,) = inputs, outputs
@@ -44,7 +46,7 @@ class Resize(Spatial):
             self.gives(s, y, [batch, channels, *(self._count(s, i, size) for i, size in enumerate(sizes))])
             for operand in (x, y):
                 for name, size in zip(names, self.sizes(operand)[2:], strict=True):
-                    s.at_least(size, 1, partial(_empty, name, operand))
+                    s.at_least(size, 1, partial(empty_axis, name, operand))
 
     def _count(self, s: Solver, index: int, size: Dim) -> Dim | int | None:
         if self.scale is None:
@@ -61,7 +63,9 @@ class Resize(Spatial):
     def _map(self, index: int, size: int, outputs: Any = None) -> Interpolation:
         scale = along(self.scale, index)
         outputs = outputs or along(self.size, index) or math.floor(size * (scale or 1))
-        return Interpolation(size, outputs, self.coordinates, self.rounding, scale)
+        if self.cubic is None:
+            return Interpolation(size, outputs, self.coordinates, self.rounding, scale)
+        return CubicInterpolation(size, outputs, self.coordinates, None, scale, self.cubic, self.excludes_outside)
 
     def reach(self, node: Node, index: int, size: int) -> Reach:
         """Return the narrowest band about the line o × inputs / outputs that holds every cell which is read."""
@@ -69,9 +73,8 @@ class Resize(Spatial):
         ratio = (
             1 / Fraction(samples.scale).limit_denominator(1000) if samples.scale else Fraction(size, samples.outputs)
         )
-        positions, line = samples.positions(), np.arange(samples.outputs) * ratio.numerator
-        ends = (ROUNDINGS[self.rounding or end](positions).astype(int) * ratio.denominator for end in ("floor", "ceil"))
-        first, last = (cells - line for cells in ends)
+        line = np.arange(samples.outputs) * ratio.numerator
+        first, last = (cells * ratio.denominator - line for cells in samples.cells())
         first = first.min() + ratio.denominator - 1
         return Reach(0, int(first), int(max(last.max(), first)), ratio.numerator, ratio.denominator)
 
@@ -82,14 +85,17 @@ class Resize(Spatial):
             if self.rounding:
                 y = y.take(ROUNDINGS[self.rounding](positions).astype(int), axis, mode="clip")
             else:
-                weights = np.stack([np.interp(positions, np.arange(size), unit) for unit in np.eye(size)])
-                y = np.moveaxis(np.tensordot(y, weights, (axis, 0)), -1, axis)
+                y = np.moveaxis(np.tensordot(y, self._weights(positions, size), (axis, 0)), -1, axis)
         return (y,)
+
+    def _weights(self, positions: Array, size: int) -> Any:
+        """Return, for the reference, the weight of each input in each output."""
+        if self.cubic is None:
+            return np.stack([np.interp(positions, np.arange(size), unit) for unit in np.eye(size)])
+        padded = cubic_weight(np.abs(np.arange(-2, size + 2)[:, None] - positions).clip(0, 2), self.cubic)
+        weights = np.pad(np.eye(size), ((0, 0), (2, 2)), "constant" if self.excludes_outside else "edge") @ padded
+        return weights / weights.sum(0)
 
     def simplify(self, node: Node) -> list[Value]:
         maps = (self._map(i, size, node.outputs[0].shape[2 + i]) for i, size in enumerate(node.inputs[0].shape[2:]))
         return [Resample((None, None, *maps), node.outputs[0].dtype)(*node.inputs)]
-
-
-def _empty(name: str, x: Operand, size: Dim, _: Dim) -> str:
-    return f"needs a {name} of at least 1, but {x} has {size}"

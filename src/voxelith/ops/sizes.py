@@ -27,6 +27,7 @@ Entry: TypeAlias = Number | Dim | None
 
 MOST_ENTRIES = 256
 _MOST_NODES = 1000
+_LONGEST_RANGE = 1 << 20  # Each number of a constant is a Python object.
 
 
 @register
@@ -47,6 +48,28 @@ class ShapeOf(Op):
 
     def footprints(self, node: Node) -> Sequence[Footprint | None]:
         return [None]
+
+
+@register
+class Arange(Op):
+    """The whole numbers from 0 up to `count`, as int64. Models build coordinates from them."""
+
+    name = "arange"
+
+    count: int | Dim
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        s.has_dtype(outputs[0], INT64)
+        s.gives_shape(outputs[0], [self.count])
+        if (count := s.known(Dim.of(self.count)) or 0) > _LONGEST_RANGE:
+            s.fail(f"would count to {count:,}, and the limit is {_LONGEST_RANGE:,}")
+
+    def reference(self, *inputs: Array) -> tuple[Array]:
+        count: Any = self.count
+        return (np.arange(count, dtype=INT64),)
+
+    def expand(self, node: Node) -> Values:
+        return (Constant.of(np.arange(node.outputs[0].shape[0], dtype=INT64))(),)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,8 @@ def codes_of(sample, arrays, capability, algorithm="auto"):
 def instructions(code, capability):
     compiled = binary(code, capability)
     assert compiled.metadata.shared <= SHARED_BYTES[capability], code.name
-    assert not re.search(r"\b(atom|red)\.", compiled.asm["ptx"]), "the order of atomic sums would vary"
+    for atomic in re.findall(r"\b(?:atom|red)\.\S+", compiled.asm["ptx"]):
+        assert re.search(r"\.(add|max|or)\.[bsu](32|64)$", atomic), "the result would depend on the programs' order"
     return compiled.asm["ptx"]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import voxelith as vx
 from tests.backends.cuda.on_gpu import channels_last, dense, fetch, run_both_ways, some, unaligned
+from tests.ops.test_grid_sample import SAMPLING_MODES, wild_sample
 from tests.ops.test_ops import ALL, assert_close, graph_of, make, odd_strides, sources
 from tests.ops.test_random_ops import FAMILIES, pick
 from tests.support.samples import SAMPLES, Sample
@@ -109,6 +110,32 @@ def test_linear_resizing_keeps_a_constant_to_the_bit(rng):
     levels = rng.standard_normal((2, 5, 1, 1, 1), np.float32)
     (y,) = fetch(vx.resize(dense(np.broadcast_to(levels, (2, 5, 3, 4, 5))), (7, 6, 11), mode="linear"))
     assert (y == levels).all()
+
+
+@pytest.mark.parametrize("options", some(SAMPLING_MODES, 2), ids=str)
+def test_wild_coordinates_as_on_the_cpu(options, rng):
+    x, grid = wild_sample(rng, options[0])
+    y, pullback = vx.vjp(lambda *arrays: vx.grid_sample(*arrays, *options[1:]), x, grid)
+    found, on_gpu = vx.vjp(lambda *arrays: vx.grid_sample(*arrays, *options[1:]), dense(x), dense(grid))
+    dy = rng.standard_normal(y.shape, np.float32)
+    assert_close(fetch([found, *on_gpu(dense(dy))]), [y, *pullback(dy)], np.float32)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sums_in_fixed_point_keep_each_cell_s_own_digits_and_infinities(dtype):
+    limits, inf = np.finfo(dtype), np.inf
+    terms = [[limits.max / 3, -limits.max / 7], [limits.tiny * 1e9, limits.tiny * 3e9], [1 / 3, 1e-5], [0, 0]]
+    terms = np.array([*terms, [inf, 1], [-inf, -inf], [inf, -inf], [np.nan, inf]], dtype)
+    grid = np.stack(np.meshgrid([0, 0], np.linspace(-1, 1, len(terms))), -1)[None].astype(dtype)
+    x = np.zeros((1, 1, len(terms), 1), dtype)
+    _, pullback = vx.vjp(lambda x: vx.grid_sample(x, grid, "nearest", align_corners=True), dense(x))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(fetch(pullback(dense(terms[None, None])))[0].ravel(), terms.sum(1), limits.eps)
+
+
+def test_a_single_sample(rng):
+    arrays = [rng.standard_normal((1, 3, 4, 5), np.float32), np.float32([[[[0.3, -0.4]]]])]
+    run_both_ways(Sample(vx.grid_sample, None, (None, None)), arrays, np.float32)
 
 
 def test_bad_boxes_are_refused_in_main_memory_and_give_nan_on_the_gpu():

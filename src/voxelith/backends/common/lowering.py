@@ -20,6 +20,7 @@ from voxelith.ops.columns import OverlapAdd
 from voxelith.ops.conv import WeightGradient
 from voxelith.ops.dropout import RandomMask
 from voxelith.ops.fused import Chain, unfuse
+from voxelith.ops.grid_sample import GridGradient, GridSample, GridSpread
 from voxelith.ops.matmul import RowProducts
 from voxelith.ops.norm import Normalize
 from voxelith.ops.pad import Pad
@@ -51,6 +52,9 @@ class Generators(Generic[Builder]):
     unpool: Callable[[Builder, Unpool, Tensor, Tensor, Tensor], None]
     roi: Callable[[Builder, Roi, Tensor, Tensor, Tensor, Tensor | None], None]
     roi_spread: Callable[[Builder, RoiSpread, Tensor, Tensor, Tensor | None, Tensor], None]
+    grid_sample: Callable[[Builder, GridSample, Tensor, Tensor, Tensor], None]
+    grid_spread: Callable[[Builder, GridSpread, Tensor, Tensor, Tensor], None]
+    grid_gradient: Callable[[Builder, GridGradient, Tensor, Tensor, Tensor, Tensor], None]
     row_products: Callable[[Builder, Tensor, Tensor, Tensor], None]
 
 
@@ -172,6 +176,12 @@ class Lowering(ABC, Generic[Builder]):
                 add.roi(plan, op, inputs[0], inputs[1], self.place(y), next(iter(self._place_used(later)), None))
             case RoiSpread():
                 add.roi_spread(plan, op, inputs[0], inputs[1], next(iter(inputs[2:]), None), self.place(y))
+            case GridSample():
+                add.grid_sample(plan, op, inputs[0], inputs[1], self.place(y))
+            case GridSpread():
+                add.grid_spread(plan, op, inputs[0], inputs[1], self.place(y))
+            case GridGradient():
+                add.grid_gradient(plan, op, inputs[0], inputs[1], inputs[2], self.place(y))
             case WeightGradient():
                 self.add_weight_gradient(node, inputs[0], inputs[1], self.place(y))
             case RowProducts():

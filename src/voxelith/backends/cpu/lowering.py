@@ -10,6 +10,7 @@ from voxelith.backends.cpu.kernels.conv import BoundChain, ConvLowering, ConvTen
 from voxelith.backends.cpu.kernels.conv.choice import Choice
 from voxelith.backends.cpu.kernels.copy import add_copy, contiguous
 from voxelith.backends.cpu.kernels.elementwise import add_chain, add_random_mask
+from voxelith.backends.cpu.kernels.grid_sample import add_grid_gradient, add_grid_sample, add_grid_spread
 from voxelith.backends.cpu.kernels.norm import add_normalize
 from voxelith.backends.cpu.kernels.overlap import add_overlapping
 from voxelith.backends.cpu.kernels.reductions import add_reduction, add_softmax
@@ -22,6 +23,7 @@ from voxelith.ir import Graph, Node, Value
 from voxelith.ops.columns import Patches
 from voxelith.ops.conv import WeightGradient
 from voxelith.ops.fused import Chain
+from voxelith.ops.grid_sample import GridGradient, GridSample, GridSpread
 from voxelith.ops.matmul import RowProducts
 from voxelith.ops.norm import Normalize
 from voxelith.ops.reduce import Reduction
@@ -44,9 +46,12 @@ _GENERATORS = Generators(
     unpool=add_unpool,
     roi=add_roi,
     roi_spread=add_roi_spread,
+    grid_sample=add_grid_sample,
+    grid_spread=add_grid_spread,
+    grid_gradient=add_grid_gradient,
     row_products=add_row_products,
 )
-_WRITTEN_IN_C_ORDER = (Unpool, Roi, RoiSpread, WeightGradient, RowProducts)
+_WRITTEN_IN_C_ORDER = (Unpool, Roi, RoiSpread, GridSample, GridSpread, GridGradient, WeightGradient, RowProducts)
 
 
 class CpuLowering(Lowering[PlanBuilder]):

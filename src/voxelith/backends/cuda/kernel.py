@@ -125,6 +125,12 @@ class KernelBuilder(SourceWriter):
         pointers, stored = self._pointers(y, offset, value, mask), value.stored_as(y.dtype)
         self.write(f"tl.store({pointers}, {stored}{'' if mask is None else f', mask={mask}'})")
 
+    def update(self, y: Tensor, offset: Index, operation: str, value: GpuTile, mask: Mask | None = None) -> None:
+        """Combine integers with those in y atomically, by "add", "max" or "or". Floats would depend on the order."""
+        assert not value.is_float
+        pointers, operand = self._pointers(y, offset, value, mask), value.broadcast(common_shape(offset, value, mask))
+        self.write(f"tl.atomic_{operation}({pointers}, {operand}, mask={mask}, sem='relaxed')")
+
     # Control
 
     @contextmanager

@@ -12,6 +12,7 @@ from voxelith.backends.common.reducers import as_reduction, window_reducer
 from voxelith.backends.cuda.conv import lowering as conv
 from voxelith.backends.cuda.conv.layer import Epilogue
 from voxelith.backends.cuda.elementwise import add_chain, add_copy, add_random_mask
+from voxelith.backends.cuda.grid_sample import add_grid_gradient, add_grid_sample, add_grid_spread
 from voxelith.backends.cuda.layouts import channels_last, padded_axis
 from voxelith.backends.cuda.norm import add_normalize
 from voxelith.backends.cuda.plan_builder import PlanBuilder
@@ -40,6 +41,9 @@ _GENERATORS = Generators(
     unpool=add_unpool,
     roi=add_roi,
     roi_spread=add_roi_spread,
+    grid_sample=add_grid_sample,
+    grid_spread=add_grid_spread,
+    grid_gradient=add_grid_gradient,
     row_products=conv.add_row_products,
 )
 
