@@ -85,6 +85,12 @@ TAKEN = {
         f.interpolate(y, 5, mode="trilinear", align_corners=True),
         f.interpolate(y, scale_factor=1.5, mode="trilinear"),
         f.interpolate(y, 3, mode="area"),
+        f.interpolate(y[:, 0], (7, 11), mode="bicubic"),
+    ),
+    "sampling": lambda m, y, x: (
+        f.grid_sample(y, y[:, :3].permute(0, 2, 3, 4, 1), padding_mode="border", align_corners=True),
+        f.grid_sample(y[:, 0], y[:, 1, :, :, :2], "bicubic", align_corners=False),
+        torch.grid_sampler_3d(y, y[..., :3], 0, 2, False),
     ),
     "padding": lambda m, y, x: (
         f.pad(y, (1, 2, 0, 3), value=2.0),

@@ -13,7 +13,7 @@ from voxelith import ir
 from voxelith.errors import ModelError
 from voxelith.functional import elementwise, moving, reductions
 from voxelith.functional.values import Value, build
-from voxelith.ops.sizes import ShapeOf, Slot, arithmetic_behind, known_entries
+from voxelith.ops.sizes import Arange, ShapeOf, Slot, arithmetic_behind, known_entries
 from voxelith.ops.views import Constant, Reshape
 from voxelith.shapes import Dim, TensorType
 from voxelith.shapes.dtypes import Array, DType, parse_dtype
@@ -77,6 +77,13 @@ def as_sizes(x: Value) -> list[Any]:
 def shape_of(x: Value) -> Any:
     rank(x)
     return build(ShapeOf(), x=x)
+
+
+def counting(count: Value) -> Any:
+    """Return the whole numbers from 0 up to a count that is a constant or follows from sizes."""
+    if not (sizes := as_sizes(count)):
+        raise ModelError("its length must be a constant, or follow from shapes.")
+    return build(Arange(sizes[0]))
 
 
 def flatten(x: Value, axis: int) -> Any:

@@ -17,6 +17,7 @@ from torch.nn import functional
 from voxelith.errors import ArgumentError
 from voxelith.functional import convolution, elementwise, moving, norms, pooling, reductions
 from voxelith.functional.values import Value
+from voxelith.ops.grid_sample import MODES, PADDING_MODES
 from voxelith.shapes.dtypes import DType
 
 _RANKS = (1, 2, 3)
@@ -270,6 +271,25 @@ def _interpolate(
         is_whole = all(old * factor == new for (old, new), factor in zip(sizes, factors, strict=True))
         _require(is_whole, "PyTorch's rounding at a scale that gives no whole size")
     return pooling.resize(input, call.shape[2:], mode=mode, align_corners=bool(align_corners))
+
+
+@_translates("grid_sample", starts_region=True)
+def _grid_sample(
+    call: CallContext,
+    input: Any,
+    grid: Any,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = None,
+) -> Value:
+    return pooling.grid_sample(call.cast(input), grid, mode, padding_mode, align_corners)
+
+
+@_translates("grid_sampler grid_sampler_2d grid_sampler_3d", starts_region=True)
+def _grid_sampler(
+    call: CallContext, input: Any, grid: Any, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Value:
+    return _grid_sample(call, input, grid, MODES[interpolation_mode], PADDING_MODES[padding_mode], align_corners)
 
 
 @_translates("pad")

@@ -97,7 +97,9 @@ def as_call(op: ir.Op) -> FunctionCall | None:
             name, options = _pool_call(op)
             return FunctionCall(name, ["x"], layout | options)
         case resize.Resize():
-            mode = {"nearest_mode": op.rounding} if op.rounding else {"mode": "linear"}
+            mode: dict[str, Any] = {"nearest_mode": op.rounding} if op.rounding else {"mode": "linear"}
+            if op.cubic is not None:
+                mode = {"mode": "cubic", "cubic_coeff_a": op.cubic, "exclude_outside": op.excludes_outside}
             options = mode | _fields(op, "size", "coordinates") | {"scale_factor": op.scale}
             return FunctionCall(op.name, ["x"], layout | options)
         case roi.Roi():

@@ -1,24 +1,27 @@
-"""Converters for matrix products, softmax, dropout, regions of interest and resizing."""
+"""Converters for matrix products, softmax, dropout, regions of interest, resizing and sampling."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxelith.arguments import one_of
+from voxelith.arguments import finite_number, one_of
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.domain import FOLLOWS_MODE, SKIPS_BAD_BATCH
 from voxelith.formats.onnx.node import OnnxNode, as_written, reads, rounding_once
 from voxelith.formats.onnx.read_elementwise import is_integer, widen_integers
-from voxelith.formats.values import as_sizes, fixed, joint_softmax, rank, shape_of, with_dtype
+from voxelith.formats.values import as_sizes, counting, fixed, joint_softmax, rank, shape_of, with_dtype
 from voxelith.functional import convolution, elementwise, moving, norms, pooling
 from voxelith.functional.values import build
 from voxelith.ops.axis_maps import COORDINATES, ROUNDINGS
 from voxelith.ops.classes import Softmax
+from voxelith.ops.grid_sample import MODES
 from voxelith.ops.resize import Resize
 from voxelith.ops.sizes import Slot, is_shape_of
 from voxelith.ops.views import Broadcast, Expect
 from voxelith.ops.window import channel_order
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64
 
 reads("MatMul")(lambda node: with_dtype(convolution.matmul(*map(widen_integers, node.inputs)), node.x.dtype))
 
@@ -91,14 +94,44 @@ def _roi_align(node: OnnxNode) -> Any:
     )
 
 
+def _interpolation_mode(node: OnnxNode, modes: Sequence[str]) -> str:
+    if (mode := one_of(node.op_type, "mode", node["mode"], modes)) != "nearest" and is_integer(node.x):
+        raise ModelError("Voxelith interpolates floats only.")
+    return mode
+
+
+@reads("GridSample")
+def _grid_sample(node: OnnxNode) -> Any:
+    # Opset 20 renamed the modes.
+    mode = _interpolation_mode(node, (*MODES, "linear", "cubic"))
+    mode = mode if mode in MODES else f"bi{mode}"
+    return pooling.grid_sample(node.x, node.inputs[1], mode, node["padding_mode"], bool(node["align_corners"]))
+
+
+@reads("AffineGrid")
+def _affine_grid(node: OnnxNode) -> Any:
+    """Apply each matrix to the cells' coordinates. The grid is built one coordinate after another, and transposed."""
+    (theta, sizes), axes = node.inputs, len(node.sizes(1)) - 2
+    if axes not in (2, 3) or is_integer(theta):
+        raise ModelError("it needs matrices of floats, and 4 or 5 sizes.")
+    dtype = FLOAT64 if theta.dtype == FLOAT64 else FLOAT32
+    matrices = with_dtype(build(Expect((None, axes, axes + 1)), x=theta), dtype)
+    columns = moving.expand_dims(matrices, range(2, 2 + axes))
+    grid = columns[..., axes]
+    for axis in range(axes):
+        size = sizes[2 + axis]
+        span = elementwise.maximum(size - 1, 1) if node["align_corners"] else size
+        coordinates = elementwise.cast(counting(size) * 2 + 1 - size, dtype) / elementwise.cast(span, dtype)
+        grid = grid + columns[..., axes - 1 - axis] * coordinates[:, *[None] * (axes - 1 - axis)]
+    return moving.transpose(with_dtype(grid, theta.dtype), (0, *range(2, 2 + axes), 1))
+
+
 @reads("Resize")
 def _resize(node: OnnxNode) -> Any:
     if node.opset < 11:
         raise ModelError("Voxelith has it from opset 11 on.")
-    x, is_nearest = node.x, one_of("Resize", "mode", node["mode"], ("nearest", "linear")) == "nearest"
-    if is_integer(x) and not is_nearest:
-        raise ModelError("Voxelith interpolates floats only.")
-    node.ignore("cubic_coeff_a", "exclude_outside", "extrapolation_value")  # They are for the modes that are refused.
+    x, mode = node.x, _interpolation_mode(node, ("nearest", "linear", "cubic"))
+    node.ignore("cubic_coeff_a", "exclude_outside", "extrapolation_value")  # They have no effect in some modes.
     coordinates = one_of("Resize", "its coordinates", node["coordinate_transformation_mode"], COORDINATES)
     rounding = one_of("Resize", "nearest_mode", node["nearest_mode"], ROUNDINGS)
     by_size = node.inputs[3] is not None and node.inputs[3].shape != (0,)
@@ -115,7 +148,12 @@ def _resize(node: OnnxNode) -> Any:
     else:
         raise ModelError("Voxelith resizes up to three axes, beside a batch and the channels.")
     values: Any = tuple(targets[a].value for a in spatial)
-    op = Resize(values if by_size else None, None if by_size else values, coordinates, rounding if is_nearest else None)
+    op = Resize(
+        values if by_size else None, None if by_size else values, coordinates, rounding if mode == "nearest" else None
+    )
+    if mode == "cubic":
+        coefficient = finite_number("Resize", "cubic_coeff_a", node.number("cubic_coeff_a"), -3, 0)
+        op = replace(op, cubic=coefficient, excludes_outside=bool(node["exclude_outside"]))
     y = build(replace(op, channels_last=axis != 1), x=moving.expand_dims(x, added) if added else x)
     y = moving.squeeze(y, added) if added else y
     if unverified := {a: targets[a].value for a in range(rank(x)) if a not in spatial and targets[a].changes is None}:

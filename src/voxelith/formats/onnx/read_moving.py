@@ -14,25 +14,16 @@ from voxelith.formats.onnx.node import OnnxNode, reads
 from voxelith.formats.onnx.read_norms import as_group_norm
 from voxelith.formats.onnx.read_windows import as_pairs
 from voxelith.formats.onnx.tensors import as_value, to_array
-from voxelith.formats.values import as_sizes, constant_value, fixed, flatten, shape_of
+from voxelith.formats.values import as_sizes, fixed, flatten, shape_of
 from voxelith.functional import moving, reductions
 from voxelith.functional.values import Value, build, build_all, elementwise
 from voxelith.ops.arithmetic import Maximum, Quotient
 from voxelith.ops.elementwise import Scalar
-from voxelith.ops.joining import Gather, Split, Tile
+from voxelith.ops.joining import Split, Tile
 from voxelith.ops.pad import Pad
 from voxelith.ops.sizes import Slot
 from voxelith.ops.slicing import Cut, Slice
 from voxelith.ops.views import Broadcast, Expect, Reshape
-
-_MOST_INDICES = 4096  # Each may become a copy of its own.
-_SCATTERS: dict[str, Any] = {
-    "none": operator.setitem,
-    "add": np.add.at,
-    "mul": np.multiply.at,
-    "max": np.maximum.at,
-    "min": np.minimum.at,
-}
 
 reads("Concat")(lambda node: moving.concat(node.inputs, node["axis"]))
 reads("Transpose")(lambda node: moving.transpose(node.x, node["perm"]))
@@ -66,16 +57,6 @@ def _constant(node: OnnxNode) -> Value:
 def _filled(node: OnnxNode) -> Any:
     value = np.zeros((), np.float32) if node["value"] is None else to_array(node["value"]).reshape(())
     return build(Broadcast(_sizes(node, 0, 0)), x=fixed(value))
-
-
-@reads("Range")
-def _range(node: OnnxNode) -> Value:
-    node.ignore("stash_type")
-    start, limit, step = (np.asarray(node.array(index)).item() for index in range(3))
-    if not step or not math.isfinite(steps := (limit - start) / step):
-        raise ModelError(f"it cannot count from {start} to {limit} in steps of {step}.")
-    node.source.count_computed(count := max(math.ceil(steps), 0))
-    return as_value((start + np.arange(count) * step).astype(node.x.dtype), node.outputs[0], True)
 
 
 @reads("Shape")
@@ -178,36 +159,6 @@ def _slice(node: OnnxNode) -> Any:
         for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
     )
     return build(Slice(tuple(cuts)), x=node.x)
-
-
-@reads("Gather")
-def _gather(node: OnnxNode) -> Any:
-    x, axis, shape = node.x, node["axis"], node.inputs[1].shape
-    indices: Any = as_sizes(node.inputs[1]) or np.asarray(node.array(1)).ravel()
-    if node.inputs[1].dtype.kind != "i":
-        raise ModelError("its indices must be integers.")
-    if len(indices) <= _MOST_INDICES:
-        return build(Gather(axis, tuple(node.sizes(1)), shape), x=x)
-    if (table := constant_value(x)) is None:
-        raise ModelError(f"Voxelith gathers at most {_MOST_INDICES} indices, except from a constant.")
-    node.source.count_computed(table.size // table.shape[axis] * len(indices))
-    return as_value(table.take(np.reshape(indices, shape), axis), node.outputs[0])
-
-
-@reads("ScatterND")
-def _scatter(node: OnnxNode) -> Value:
-    """Evaluate ScatterND on constants, which is how exporters write a mask, as in a Swin transformer."""
-    data, indices, updates = (np.asarray(node.array(index)) for index in range(3))
-    combine = _SCATTERS[one_of("ScatterND", "reduction", node.get("reduction", "none"), _SCATTERS)]
-    is_index = indices.dtype.kind == "i" and indices.ndim and 0 < indices.shape[-1] <= data.ndim
-    if not is_index or updates.shape != indices.shape[:-1] + data.shape[indices.shape[-1] :]:
-        raise ModelError(f"indices of shape {indices.shape} cannot put {updates.shape} into {data.shape}.")
-    if ((indices < -(sizes := np.array(data.shape[: indices.shape[-1]]))) | (indices >= sizes)).any():
-        raise ModelError(f"it has an index outside the shape {data.shape}.")
-    node.source.count_computed(data.size)
-    with np.errstate(all="ignore"):
-        combine(result := data.copy(), tuple(np.moveaxis(indices, -1, 0)), updates)
-    return as_value(result, node.outputs[0])
 
 
 @reads("Split")

@@ -6,6 +6,8 @@ An op that has the channels last is put between two transposes before it gets he
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from voxelith.arguments import listed
 from voxelith.formats.onnx import domain
 from voxelith.formats.onnx.emitter import NodeEmitter, NotStandard, OnnxTensor, writes
@@ -14,6 +16,7 @@ from voxelith.formats.onnx.write_moving import pad
 from voxelith.ops import conv, linear, matmul, norm, pool, roi
 from voxelith.ops.columns import Fold
 from voxelith.ops.dropout import Dropout
+from voxelith.ops.grid_sample import GridSample
 from voxelith.ops.pad import Pad
 from voxelith.ops.resize import Resize
 from voxelith.ops.views import inverse
@@ -211,8 +214,19 @@ def _resize(emit: NodeEmitter, op: Resize, x: OnnxTensor) -> OnnxTensor:
         target = [None, emit.vector([emit("Shape", x, end=2), *_per_axis(op.size, x)])]
     else:
         target = [emit.vector([1, 1, *scales], FLOAT32)]
-    modes = {"mode": "nearest", "nearest_mode": rounding} if rounding else {"mode": "linear"}
+    modes: dict[str, Any] = {"mode": "nearest", "nearest_mode": rounding} if rounding else {"mode": "linear"}
+    if op.cubic is not None:
+        if x.rank != 4 or as_written(op.cubic) != op.cubic:
+            raise NotStandard  # ONNX Runtime resizes only images cubically.
+        modes = {"mode": "cubic", "cubic_coeff_a": op.cubic, "exclude_outside": int(op.excludes_outside)}
     return emit("Resize", emit.cast(x), None, *target, coordinate_transformation_mode=coordinates, **modes)
+
+
+@writes(GridSample)
+def _grid_sample(emit: NodeEmitter, op: GridSample, x: OnnxTensor, grid: OnnxTensor) -> OnnxTensor:
+    grid = grid if is_float(np.dtype(grid.type.dtype)) else emit.cast(grid, FLOAT32)
+    options: dict[str, Any] = {"padding_mode": op.padding_mode, "align_corners": int(op.align_corners)}
+    return emit("GridSample", emit.cast(x), grid, mode=op.mode.removeprefix("bi"), **options)
 
 
 @writes(roi.RoiPool, roi.RoiAlign)

@@ -7,7 +7,7 @@ import numpy as np
 from voxelith.formats.onnx.emitter import NodeEmitter, NotStandard, OnnxTensor, writes
 from voxelith.ops import blocks, joining, slicing, views
 from voxelith.ops.pad import Pad
-from voxelith.ops.sizes import ShapeOf
+from voxelith.ops.sizes import Arange, ShapeOf
 
 _END = int(np.iinfo(np.int64).max)
 
@@ -20,6 +20,11 @@ writes(views.Squeeze)(
 )
 writes(joining.Concat)(lambda emit, op, *inputs: emit("Concat", *map(emit.cast, inputs), axis=op.axis))
 writes(ShapeOf)(lambda emit, op, x: emit("Shape", x))
+
+
+@writes(Arange)
+def _arange(emit: NodeEmitter, op: Arange) -> OnnxTensor:
+    return emit("Range", emit.constant(0), emit("Squeeze", emit.vector([op.count])), emit.constant(1))
 
 
 @writes(views.Reshape)
