@@ -19,6 +19,7 @@ nav:
   - Reference:
       - Command line: command-line.md
       - Volumes: volumes.md
+      - Any network: networks.md
       - Batches and reports: batches.md
       - Large volumes: large-volumes.md
       - Models: models.md

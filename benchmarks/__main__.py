@@ -9,7 +9,18 @@ from pathlib import Path
 def main() -> None:
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch then allocates in huge pages, as Voxelith does.
     # Imported here because each worker imports this module, and a peer's memory must not include Voxelith.
-    from benchmarks import chart, convolutions, files, large, operators, products, scaling, threads, training
+    from benchmarks import (
+        chart,
+        convolutions,
+        files,
+        large,
+        operators,
+        predicting,
+        products,
+        scaling,
+        threads,
+        training,
+    )
     from benchmarks.cases import CASES
     from voxelith.backends.cpu.jit import host_target
     from voxelith.runtime.ceilings import ceilings
@@ -29,6 +40,7 @@ def main() -> None:
     big, tiny = ([c for c in group if is_wanted(c.name, "operator")] for group in (operators.LARGE, operators.TINY))
     reports = {"scaling": scaling.report, "threads": threads.report, "simulation": threads.report_simulation}
     reports |= {"files": files.report, "tiles": large.report_tiles, "windows": large.report_windows}
+    reports |= {"predictor": predicting.report}
     jobs = [job for job in training.JOBS if is_wanted(job.name, "training")]
     matrices = [case for case in products.PRODUCTS if is_wanted(case.name, "products")]
     if not (cases or big or tiny or jobs or matrices or is_wanted(*reports)):

@@ -6,7 +6,7 @@ from voxelith.api.graph import Compiled, Graph, compile, load
 from voxelith.api.inspection import inspect
 from voxelith.api.settings import Settings
 from voxelith.api.shapes import Shapes, ValidSizes
-from voxelith.api.volumes import prepare, read_volume, write_volume
+from voxelith.api.volumes import read_volume, write_volume
 from voxelith.errors import (
     ArgumentError,
     BatchError,
@@ -89,6 +89,7 @@ from voxelith.functional.pooling import (
     global_lp_pool,
     global_max_pool,
     global_sum_pool,
+    grid_sample,
     lp_pool,
     max_pool,
     resize,
@@ -100,12 +101,12 @@ from voxelith.functional.reductions import amax, amin, argmax, argmin, log_softm
 from voxelith.functional.sizes import conv_output_size, conv_transpose_output_size, pool_output_size
 from voxelith.functional.values import Value, input
 from voxelith.inference.batch import Outcome, predict_folder
-from voxelith.inference.execution import Tiling
-from voxelith.inference.pipeline import predict_file
-from voxelith.inference.predict import predict
+from voxelith.inference.predictor import Predictor, predict, predict_file
 from voxelith.inference.profile import Profile
+from voxelith.inference.recipe.prepared import Prepared
+from voxelith.inference.recipe.recipes import prepare
+from voxelith.inference.tiling.summary import Tiling
 from voxelith.version import __version__ as __version__
-from voxelith.volumes.preparation import Prepared
 from voxelith.volumes.volume import Volume
 
 __all__ = [
@@ -124,6 +125,7 @@ __all__ = [
     "Outcome",
     "OutputError",
     "PaddingWarning",
+    "Predictor",
     "Prepared",
     "Profile",
     "Settings",
@@ -174,6 +176,7 @@ __all__ = [
     "grad",
     "greater",
     "greater_equal",
+    "grid_sample",
     "group_norm",
     "input",
     "inspect",

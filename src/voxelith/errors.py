@@ -1,6 +1,7 @@
 """Every error that Voxelith raises on purpose."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -82,6 +83,14 @@ class OutOfMemoryError(VoxelithError, MemoryError):
 
 class MissingExtraError(VoxelithError, ImportError):
     """An optional library is not installed."""
+
+
+def warn_caller(message: str, category: type[Warning]) -> None:
+    """Give a warning that points at the first line outside Voxelith, however deep inside it arises."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "voxelith":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 @contextmanager

@@ -119,11 +119,11 @@ def test_other_metadata_survives_and_damaged_settings_are_refused(scan):
     onnx.save(model, "m.onnx")
     voxelith("convert m.onnx -o new.onnx --labels")
     assert {entry.key for entry in onnx.load("new.onnx").metadata_props} == {"licence", "voxelith.settings"}
-    faults = ["{", "[]", "{}", '{"version": 1, "orient": "RAR"}', '{"version": 1, "colour": 3}', '{"version": 2}']
+    faults = ["{", "[]", "{}", '{"version": 1, "orient": "RAR"}', '{"version": 1, "colour": 3}', '{"version": 9}']
     for text in faults:
         onnx.helper.set_model_props(model, {"voxelith.settings": text})
         onnx.save(model, "m.onnx")
-        with pytest.raises(vx.ModelError, match="a newer Voxelith" if "2" in text else r"'m\.onnx'.*are damaged"):
+        with pytest.raises(vx.ModelError, match="a newer Voxelith" if "9" in text else r"'m\.onnx'.*are damaged"):
             vx.load("m.onnx")
 
 
@@ -146,7 +146,7 @@ def test_names_stay_with_their_class():
     [
         *("--orient RAP", "--spacing 0", "--spacing 1,2", "--spacing 1kg", "--size 1.5", "--axes xyz", "--nan nan"),
         *("--scale percentile:95,5", "--scale percentile:1,101", "--scale window:1", "--scale window:0,1,0,0"),
-        *("--threshold 1", "--activation relu", "--label-values 0,-1,2", "--frame -1", "--input-axes yx", "--blend x"),
+        *("--threshold 1", "--activation relu", "--label-values 0,-1,2", "--frame -1", "--input-axes x", "--blend x"),
     ],
 )
 def test_a_value_that_can_never_work_is_wrong_usage(scan, flags):

@@ -162,7 +162,7 @@ def unsupported_ops():
         (None, {"model": "scan.nii.gz"}, "'scan.nii.gz' is not an ONNX model"),
         (lambda: cut("model.onnx", 300), {}, "'model.onnx' is not an ONNX model, or is truncated"),
         (unsupported_ops, {}, "lacks: Cos, Sin"),
-        (lambda: onnx.save(small_network(np.random.default_rng(0), padding=0), "model.onnx"), {}, "cannot keep"),
+        (lambda: vx.Graph(vx.amax(vx.input("x"), 2)).save("model.onnx"), {}, "no place on the input's grid"),
         (None, {"input": "absent.nii"}, "Cannot read the volume 'absent.nii': No such file"),
         (None, {"input": "model.onnx"}, "'model.onnx' is not NIfTI, MGZ"),
         (lambda: Path("scan.nii.gz").write_text("text" * 200), {}, "is not a NIfTI file"),
@@ -172,7 +172,7 @@ def unsupported_ops():
         (spoil_checksum, {}, "CRC check failed"),
         (lambda: save(np.ones((4, 4, 4, 3)), "scan.nii.gz"), {}, "may be time or channels"),
         (lambda: save(np.ones((4, 4, 4), np.complex64), "scan.nii.gz"), {}, "not a grid of real numbers"),
-        (lambda: onnx.save(onnx_model([RELU], {}, (1, 1, 8, 8)), "model.onnx"), {}, "needs a 3-D network"),
+        (lambda: onnx.save(onnx_model([RELU], {}, (1, 1, 8)), "model.onnx"), {}, "needs a 2-D or a 3-D network"),
         (lambda: save(np.full((4, 4, 4), np.nan), "scan.nii.gz"), {}, "NaN or infinite. --nan"),
         (None, {"output": "absent/out.nii"}, "The folder 'absent' does not exist"),
         (None, {"output": "model.onnx/out.nii"}, "Cannot write 'model.onnx/out.nii'"),
@@ -281,7 +281,11 @@ def test_cuda_without_its_extra_never_falls_back_to_the_cpu(monkeypatch):
 @pytest.mark.parametrize(
     ("build", "words"),
     [
-        (lambda x: x + vx.input("mask"), "A volume needs a network with one input, and this one takes 'x', 'mask'."),
+        (
+            lambda x: x + vx.input("mask"),
+            "The network takes 2 inputs, with 1 and 1 channel(s), but 'scan.nii.gz' has 1. Name one file for each "
+            "input in that order, one file for each channel, or one file with all the channels.",
+        ),
         (lambda x: vx.concat([x, x]), "One volume must give one result, but the network gives (2, 1, 9, 12, 20)."),
     ],
 )

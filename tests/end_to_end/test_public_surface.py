@@ -14,9 +14,8 @@ import voxelith as vx
 import voxelith.torch
 from voxelith.cli import app
 from voxelith.cli.commands import Algorithm, Device
-from voxelith.inference.execution import TiledStage
-from voxelith.inference.pipeline import Pipeline
 from voxelith.inference.profile import LayerTime
+from voxelith.inference.tiling.summary import TiledStage
 from voxelith.volumes.stored import Reading
 
 RECORD = Path(__file__).parents[1] / "released" / "surface.txt"
@@ -56,7 +55,8 @@ def python_lines():
                 yield path + signature(value)
     yield "an optimiser's step" + signature(vx.nn.SGD.step, skipped=1)
     yield "options of read_volume" + signature(Reading)
-    yield "options of predict_file" + signature(Pipeline)
+    own = inspect.signature(vx.Predictor).parameters
+    yield "options of predict_file" + signature(inspect.Signature([own[name] for name in own if name != "output"]))
     yield "a stage of a Tiling" + signature(TiledStage)
     yield "a layer of a Profile" + signature(LayerTime)
 
@@ -65,8 +65,8 @@ def command_lines():
     group = typer.main.get_command(app)
     for title, command in {"voxelith": group, **{f"voxelith {n}": c for n, c in group.commands.items()}}.items():
         for each in command.params:
-            flags = "/".join(each.opts) if each.opts[0].startswith("-") else each.name.upper()
-            takes_value = flags.startswith("-") and each.default is not False
+            flags = "/".join(each.opts + each.secondary_opts) if each.opts[0].startswith("-") else each.name.upper()
+            takes_value = flags.startswith("-") and each.default is not False and not each.secondary_opts
             default = "(required)" if each.required else f"= {each.default}" * bool(each.default)
             yield " ".join(filter(None, [title, flags, "VALUE" * takes_value, default]))
     yield from (f"choices of --{kind.__name__.lower()}: {' '.join(kind)}" for kind in (Algorithm, Device))

@@ -68,8 +68,6 @@ def in_onnx_runtime(path, *arrays):
     ],
 )
 def test_exported_networks_match_pytorch(grid, is_dynamic, dynamo, rng, path):
-    if dynamo:
-        pytest.importorskip("onnxscript")
     torch.manual_seed(0)
     module, options = Registration(grid).eval(), {}
     if is_dynamic and dynamo:

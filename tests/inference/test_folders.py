@@ -11,7 +11,7 @@ import zarr
 import voxelith as vx
 from tests.support.batches import batch, counted, entries, save_cases, save_model, save_scan, state
 from tests.support.scans import save_dicom, voxelith
-from voxelith.inference import pipeline
+from voxelith.inference import files
 from voxelith.inference.digests import digest_volume
 
 
@@ -138,7 +138,7 @@ def test_a_run_whose_record_counted_litter_continues(monkeypatch):
     zarr.create_array("in.zarr", data=np.ones((4, 4, 4), np.float32))
     Path("in.zarr/.DS_Store").write_text("litter")
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "digest_volume", lambda path: digest_volume(path, with_litter=True))
+        patch.setattr(files, "digest_volume", lambda path: digest_volume(path, with_litter=True))
         stop_a_zarr_run()
     vx.predict_file("m.onnx", "in.zarr", "out.zarr")
     assert np.all(zarr.open("out.zarr")[1] == 1)

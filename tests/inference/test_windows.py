@@ -105,7 +105,8 @@ def test_misuse(rng, options, words):
 def test_networks_that_cannot_slide_or_be_averaged(rng):
     x, volume = vx.input("x"), normal(rng, 8, 8, 8)
     for graphs, words in [
-        ([vx.Graph(vx.max_pool(x, 2))], "on the input's grid"),
+        ([vx.Graph(vx.amax(x, 2))], "no place on the input's grid"),
+        ([vx.Graph(vx.mean(x, (2, 3, 4)))], "nothing to blend"),
         ([dilated(rng), vx.Graph(vx.relu(x))], "must give one shape"),
         ([vx.Graph(vx.sigmoid(x)), vx.Graph(vx.relu(x))], "all end in a softmax or sigmoid"),
         ([vx.Graph(vx.argmax(x, 1, True))], "gives whole numbers"),

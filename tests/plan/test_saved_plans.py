@@ -61,7 +61,7 @@ def test_a_second_process_gives_the_same_bits_without_onnx_or_the_compiler(rng, 
 
     def run():
         modules = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-        heavy = {"onnx", "voxelith.ir", "voxelith.ops", "voxelith.shapes.solver", "voxelith.backends.cpu.builder"}
+        heavy = {"onnx", "voxelith.ir", "voxelith.ops", "voxelith.shapes.solver", "voxelith.backends.cpu.lowering"}
         return Path("out.npy").read_bytes(), heavy.intersection(modules)
 
     (first, imported), second = run(), run()

@@ -6,23 +6,25 @@ import json
 import math
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from voxelith.arguments import is_sequence
+from voxelith.arguments import flag, is_sequence, listed
 from voxelith.errors import ArgumentError, ModelError
 from voxelith.volumes.arrays.resampling import INTERPOLATIONS
 from voxelith.volumes.arrays.windows import BLENDS, SlidingWindows
 from voxelith.volumes.geometry import parse_orientation
 from voxelith.volumes.options import number, numbers, parse_spacing, per_axis
-from voxelith.volumes.preparation import Steps
 from voxelith.volumes.scaling import Scale
 
 OUTPUTS, ACTIVATIONS = ("raw", "probabilities", "labels"), ("softmax", "sigmoid")
-METADATA_KEY, _VERSION = "voxelith.settings", 1
+LAYOUTS, RESTORES = ("channels_first", "channels_last"), ("labels", "scores")
+DTYPES = ("uint8", "uint16", "uint32", "int8", "int16", "int32", "float16", "float32", "float64")
+METADATA_KEY, _VERSION = "voxelith.settings", 2
+_SINCE_VERSION_2 = {"crop", "layout", "slice_axis", "restore", "largest_component", "fill_holes", "unscale", "dtype"}
 _OVERLAP, _BLEND = 0.25, "constant"
 _LARGEST_SIZE, _LARGEST_LABEL = 2**48, 2**32 - 1
 
@@ -40,7 +42,7 @@ class Settings:
     size: int | Sequence[int] | None = None
     interpolation: str | None = None
     fill: float | None = None  # the value of the voxels that `size` pads with
-    scale: str | None = None
+    scale: str | Sequence[str] | None = None  # one rule, or one for each channel
     axes: str | None = None
     window: int | Sequence[int] | None = None
     overlap: float | Sequence[float] | None = None
@@ -52,6 +54,14 @@ class Settings:
     threshold: float | None = None
     label_values: Sequence[int] | None = None  # the value to write for each label, from label 0 on
     label_names: Sequence[str] | Mapping[int, str] | None = None  # for each label from 0, or by the value written
+    crop: str | None = None
+    layout: str | None = None  # of the network's own tensors
+    slice_axis: str | int | None = None  # along which a 2-D network's slices follow each other
+    restore: str | None = None  # what is brought back to the input's grid after resampling
+    largest_component: bool | None = None
+    fill_holes: bool | None = None
+    unscale: bool | None = None
+    dtype: Any = None  # of the result
 
     def __post_init__(self) -> None:
         for name, value in self.as_dict().items():
@@ -75,10 +85,6 @@ class Settings:
             pairs = zip(self.label_values or range(count), new.label_values or range(count), strict=False)
             kept["label_names"] = {value: names[old] for old, value in pairs if old in names} if count else names
         return Settings(**kept | changes)
-
-    @property
-    def _steps(self) -> Steps:
-        return Steps(**{field.name: getattr(self, field.name) for field in fields(Steps)})
 
     def _windows(self, size: Sequence[int]) -> SlidingWindows:
         """Return the sliding windows that the settings describe. Without a `window`, they have this size."""
@@ -116,7 +122,9 @@ class Settings:
         return {value: " + ".join(filter(None, own)) for value, own in joined.items()}
 
     def _as_metadata(self) -> dict[str, str]:
-        return {METADATA_KEY: json.dumps({"version": _VERSION, **self.as_dict()})} if self.as_dict() else {}
+        """Return them in the earliest version that can hold them, so that earlier releases open what they can run."""
+        version = 2 if _SINCE_VERSION_2 & self.as_dict().keys() or isinstance(self.scale, tuple) else 1
+        return {METADATA_KEY: json.dumps({"version": version, **self.as_dict()})} if self.as_dict() else {}
 
     @staticmethod
     def _of_metadata(metadata: Mapping[str, str]) -> Settings:
@@ -142,6 +150,35 @@ def _axes(name: str, value: object) -> str:
     if not isinstance(value, str) or sorted(value.lower()) != list("ijk"):
         raise ArgumentError(f"{name} takes the letters i, j and k in some order, as in kji, not {value!r}.")
     return value.lower()
+
+
+def _scale(_: str, value: Any) -> str | tuple[str, ...] | None:
+    rules = tuple(
+        "none" if str(rule).lower() == "none" else str(Scale.parse(rule)) for rule in listed(value) or [value]
+    )
+    return None if set(rules) == {"none"} else rules if len(rules) > 1 else rules[0]
+
+
+def _layout(name: str, value: object) -> str:
+    text = str(value).replace("-", "_")
+    return _choice(
+        LAYOUTS, name, text if text in LAYOUTS else f"channels_{text}" if text in ("first", "last") else value
+    )
+
+
+def _slice_axis(name: str, value: object) -> str:
+    if (text := str(value).lower()) not in tuple("ijkzyx012"):
+        raise ArgumentError(f"{name} takes i, j or k, which are the axes 0, 1 and 2, or z, y or x, not {value!r}.")
+    return "ijk"[int(text)] if text.isdecimal() else text
+
+
+def _switch(name: str, value: object) -> bool | None:
+    return flag("settings", name, value) or None
+
+
+def _dtype(name: str, value: Any) -> str:
+    is_numpys = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.number))
+    return _choice(DTYPES, name, np.dtype(value).name if is_numpys else value)
 
 
 def _one_or_each(name: str, value: object, **how: Any) -> Any:
@@ -187,7 +224,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "size": partial(per_axis, **_SIZES),
     "interpolation": partial(_choice, INTERPOLATIONS),
     "fill": _finite,
-    "scale": lambda _, value: str(Scale.parse(value)),
+    "scale": _scale,
     "axes": _axes,
     "window": partial(_one_or_each, **_SIZES),
     "overlap": partial(
@@ -203,4 +240,12 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     ),
     "label_values": partial(numbers, kind=int, wanted="whole numbers from 0 to 2^32 − 1", accepts=_is_label),
     "label_names": _label_names,
+    "crop": partial(_choice, ["nonzero"]),
+    "layout": _layout,
+    "slice_axis": _slice_axis,
+    "restore": partial(_choice, RESTORES),
+    "largest_component": _switch,
+    "fill_holes": _switch,
+    "unscale": _switch,
+    "dtype": _dtype,
 }

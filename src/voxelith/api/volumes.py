@@ -1,18 +1,16 @@
-"""Reading, preparing and writing volumes."""
+"""Reading and writing volumes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from voxelith.api.settings import Settings
 from voxelith.arguments import AnyPath, as_path, flag, listed
 from voxelith.errors import ArgumentError
 from voxelith.runtime.budget import Budget
 from voxelith.system.files import check_absent
 from voxelith.system.locks import locked
 from voxelith.volumes.arrays.scratch import MemoryOrScratch, Scratch
-from voxelith.volumes.preparation import Preparation, Prepared
 from voxelith.volumes.reading import read_case
 from voxelith.volumes.stored import Reading
 from voxelith.volumes.volume import Volume
@@ -32,18 +30,6 @@ def read_volume(source: AnyPath | Sequence[AnyPath], **options: Any) -> Volume:
         raise ArgumentError(f"read_volume has no option {name!r}.")
     with Scratch() as scratch:  # A file that is mapped outlives its name.
         return read_case(as_paths("read_volume", source), reading, MemoryOrScratch(scratch, Budget.now(None).holds))
-
-
-def prepare(volume: Any, settings: Settings | None = None, **overrides: Any) -> Prepared:
-    """Return a `Volume` or an array as a network with these settings would be fed it.
-
-    The result's `restore` is the way back.
-    """
-    if not isinstance(settings, Settings | None):
-        raise ArgumentError(f"prepare takes a vx.Settings, such as a graph's, not {type(settings).__name__}.")
-    steps = (settings or Settings()).overridden(**overrides)._steps
-    preparation = Preparation(volume if isinstance(volume, Volume) else Volume(volume), steps)
-    return preparation.run(MemoryOrScratch(Scratch(), Budget.now(None).holds))
 
 
 def write_volume(destination: AnyPath, volume: Any, *, overwrite: bool = False) -> None:

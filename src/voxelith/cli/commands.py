@@ -9,14 +9,14 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from voxelith.cli.options import READING, SETTINGS, as_options, taking
+from voxelith.cli.options import BEFORE, NETWORK, READING, SETTINGS, as_options, taking
 from voxelith.cli.terminal import failures_as_messages, progress_bar, say, warnings_as_notes
 from voxelith.errors import ArgumentError
-from voxelith.inference.batch import Outcome, is_batch, predict_folder
+from voxelith.inference.batch import Outcome, is_batch, run_batch
 from voxelith.inference.model import Model
 from voxelith.inference.networks import Networks
 from voxelith.inference.paths import check_distinct
-from voxelith.inference.pipeline import predict_file
+from voxelith.inference.predictor import Predictor, predict_file
 from voxelith.inference.profile import Profile
 from voxelith.inference.skipping import continue_file
 from voxelith.runtime.budget import parse_bytes
@@ -38,9 +38,17 @@ Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress and no me
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 
 ModelPath = Annotated[Path, Argument(readable=False, help="An ONNX model, or an MXNet checkpoint's -symbol.json file.")]
-Params = Annotated[Path | None, Option(readable=False, help="A checkpoint's weights. By default, the latest epoch's.")]
-AnySize = Annotated[bool, Option("--any-size", help="Free the input sizes that the model declares.")]
-Threads = Annotated[int | None, Option(min=1, max=MOST_THREADS, help="By default, one for each physical core.")]
+_BATCHES, _SPEED = "Folders of cases", "Speed and memory"
+Params = Annotated[
+    Path | None,
+    Option(readable=False, help="A checkpoint's weights. By default, the latest epoch's.", rich_help_panel=NETWORK),
+]
+AnySize = Annotated[
+    bool, Option("--any-size", help="Free the input sizes that the model declares.", rich_help_panel=NETWORK)
+]
+Threads = Annotated[
+    int | None, Option(min=1, max=MOST_THREADS, help="By default, one for each physical core.", rich_help_panel=_SPEED)
+]
 
 
 class Device(StrEnum):
@@ -55,7 +63,7 @@ class Algorithm(StrEnum):
 
 
 def _large(text: str, metavar: str, **more: Any) -> Any:
-    return Option(help=text, metavar=metavar, rich_help_panel="Large volumes", **more)
+    return Option(help=text, metavar=metavar, rich_help_panel=_SPEED, **more)
 
 
 def _show_version(asked: bool) -> None:
@@ -77,21 +85,53 @@ def run(
     model: ModelPath,
     inputs: Annotated[
         list[Path],
-        Argument(metavar="INPUT...", readable=False, help="A scan, several as its channels, or a folder of cases."),
+        Argument(
+            metavar="INPUT...", readable=False, help="A scan, several as its channels or inputs, or a folder of cases."
+        ),
     ],
     output: Annotated[
-        Path, Option("--output", "-o", readable=False, help=f"A file that ends in {WRITTEN}; or a batch's folder.")
+        Path,
+        Option(
+            "--output",
+            "-o",
+            readable=False,
+            help=f"A file that ends in {WRITTEN}; .json or .csv for a classifier; or a batch's folder.",
+        ),
     ],
     preview: Annotated[
         Path | None, Option(metavar="PNG", help="Also draw three slices with the labels. A batch takes a folder.")
     ] = None,
-    report: Annotated[Path | None, Option(metavar="JSON", help="Also record the run, and each label's volume.")] = None,
+    report: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Also record each label's volume, in a .csv table or with the whole run in .json."),
+    ] = None,
     overwrite: Overwrite = False,
+    mask: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            readable=False,
+            help="Set the scan and the result to 0 where this is 0. A batch may take a folder.",
+            rich_help_panel=BEFORE,
+        ),
+    ] = None,
+    pattern: Annotated[
+        str | None,
+        Option(
+            metavar="GLOB",
+            help="Take what matches, such as '**/*_T1w.nii.gz', and keep its subfolders.",
+            rich_help_panel=_BATCHES,
+        ),
+    ] = None,
     skip_existing: Annotated[
-        bool, Option("--skip-existing", help="Make only what is missing, and continue the report.")
+        bool,
+        Option("--skip-existing", help="Make only what is missing, and continue the report.", rich_help_panel=_BATCHES),
     ] = False,
     format: Annotated[
-        str | None, Option(metavar="EXTENSION", help="Of a batch's results. By default, that of each input.")
+        str | None,
+        Option(
+            metavar="EXTENSION", help="Of a batch's results. By default, that of each input.", rich_help_panel=_BATCHES
+        ),
     ] = None,
     memory: Annotated[
         str | None, _large("The most that the process may use, such as 2GB. By default, most of what is free.", "SIZE")
@@ -100,22 +140,29 @@ def run(
     workers: Annotated[int | None, _large("Spread Zarr-to-Zarr work over so many new processes.", "N", min=1)] = None,
     scheduler: Annotated[str | None, _large("Spread it over this Dask scheduler's workers.", "ADDRESS")] = None,
     ensemble: Annotated[
-        list[Path] | None, Option(metavar="MODEL", help="Average with this model too. May be repeated.")
+        list[Path] | None,
+        Option(metavar="MODEL", help="Average with this model too. May be repeated.", rich_help_panel=NETWORK),
     ] = None,
     threads: Threads = None,
     device: Annotated[
-        Device, Option(help="cuda runs on an NVIDIA GPU, whose memory --memory then bounds.")
+        Device, Option(help="cuda runs on an NVIDIA GPU, whose memory --memory then bounds.", rich_help_panel=_SPEED)
     ] = Device.cpu,
     algorithm: Annotated[
-        Algorithm, Option(help="direct rules out Winograd's convolution. tf32 lets a GPU round factors to 10 bits.")
+        Algorithm,
+        Option(
+            help="direct rules out Winograd's convolution. tf32 lets a GPU round factors to 10 bits.",
+            rich_help_panel=_SPEED,
+        ),
     ] = Algorithm.auto,
     params: Params = None,
     any_size: AnySize = False,
-    profile: Annotated[bool, Option("--profile", help="Print each layer's time, against the ceilings.")] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Print each layer's time, against the ceilings.", rich_help_panel=_SPEED)
+    ] = False,
     quiet: Quiet = False,
     **flags: Any,
 ) -> None:
-    """Run a network on a scan, with the settings that the model carries. The output has the scan's grid."""
+    """Run a network on a scan, with the settings that the model carries. The output has its place in the scan."""
     try:
         parse_bytes(1 if memory is None else memory)
     except ArgumentError as error:
@@ -124,6 +171,8 @@ def run(
         raise typer.BadParameter("choose either --skip-existing or --overwrite.")
     if not (many := is_batch(inputs, output)) and format:
         raise typer.BadParameter("it is for a folder of cases. One output has it in its name.", param_hint="--format")
+    if not many and pattern is not None:
+        raise typer.BadParameter("it needs one folder as the input, and one as the output.", param_hint="--pattern")
 
     def tell(message: object) -> None:
         if not quiet:
@@ -138,13 +187,12 @@ def run(
         if case.status == "started":
             note_existing(case.destination)
         if case.status != "done":
-            tell({"started": f"{case.name}:", "skipped": f"{case.name}: skipped."}.get(case.status, "Failed."))
+            tell(f"{case.name}:" + f" {case.status}." * (case.status != "started"))
 
     start, times, models = time.perf_counter(), Profile() if profile else None, [model, *(ensemble or ())]
     with failures_as_messages(), warnings_as_notes(quiet), progress_bar("Running", quiet) as progress:
         options: dict[str, Any] = as_options(flags) | {
-            "preview": preview,
-            "report": report,
+            "mask": mask,
             "overwrite": overwrite,
             "memory": memory,
             "scratch": scratch,
@@ -162,16 +210,19 @@ def run(
         }
         check_distinct([("label file", flags["label_file"])], [("report", report)])
         if many:
-            options |= {"format": format, "skip_existing": skip_existing, "on_case": tell_case}
-            done = [case for case in predict_folder(models, inputs[0], output, **options) if case.status == "done"]
+            places = inputs[0], output, preview, report
+            outcomes = run_batch(
+                Predictor(models, **options), *places, pattern, format, skip_existing, tell_case, may_overlap=True
+            )
+            done = [case for case in outcomes if case.status == "done"]
             completed = sum(case.destination in kept for case in done)
             written = f"{len(done) - completed} result(s) to {output}"
             written += f", and what {completed} earlier result(s) lacked," if completed else ""
         else:
             note_existing(output, preview)
             if not skip_existing:
-                predict_file(models, inputs, output, **options)
-            elif not continue_file(models, inputs, output, **options):
+                predict_file(models, inputs, output, preview=preview, report=report, **options)
+            elif not continue_file(models, inputs, output, preview=preview, report=report, **options):
                 return tell(f"Skipped, since {output} exists.")
             written = " and ".join(str(path) for path in (output, preview, report) if path and path not in kept)
     tell(f"Wrote {written} in {time.perf_counter() - start:.1f} s.")

@@ -9,6 +9,7 @@ import typer
 
 from voxelith.backends.cpu.driver.linking import Progress
 from voxelith.errors import PaddingWarning, VolumeWarning, VoxelithError, printable
+from voxelith.inference.batch import BACKGROUND_CASE
 from voxelith.system.signals import ending_on_signals
 
 FAILED = 1
@@ -36,8 +37,12 @@ def warnings_as_notes(quiet: bool) -> Iterator[None]:
     with warnings.catch_warnings():
         for category in (PaddingWarning, VolumeWarning):
             warnings.simplefilter("always", category)
-        warnings.showwarning = lambda message, *_, **__: None if quiet else say(f"Note: {message}")
+        warnings.showwarning = lambda message, *_, **__: None if quiet else say(_note(message))
         yield
+
+
+def _note(message: object) -> str:
+    return f"Note on {case}: {message}" if (case := BACKGROUND_CASE.get()) else f"Note: {message}"
 
 
 @contextmanager

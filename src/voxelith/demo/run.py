@@ -14,7 +14,7 @@ from voxelith.backends.cpu.driver.linking import Progress
 from voxelith.demo.template import HELD_OUT, load_template
 from voxelith.errors import OutputError, VolumeError
 from voxelith.inference.comparing import is_same_result
-from voxelith.inference.predict import predict
+from voxelith.inference.predictor import predict
 from voxelith.shapes.dtypes import Array
 from voxelith.system.files import check_writable, exists, make_folder
 from voxelith.system.locks import locked

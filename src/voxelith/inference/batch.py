@@ -1,29 +1,37 @@
-"""A folder of cases."""
+"""Runs a folder of cases.
 
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+While the network runs on one case, another thread may write the last result and read the next scan. Both mostly
+compress and decompress on one core, which would leave the others idle.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 from voxelith.arguments import AnyPath, as_path, flag
-from voxelith.errors import (
-    ArgumentError,
-    BatchError,
-    CancelledError,
-    DeviceError,
-    OutputError,
-    VolumeError,
-    VoxelithError,
-)
-from voxelith.inference.paths import folded, is_same_path
-from voxelith.inference.pipeline import Models, Pipeline
+from voxelith.errors import ArgumentError, BatchError, CancelledError, DeviceError, VolumeError, VoxelithError
+from voxelith.inference.cohort import PlannedCase, check_apart, is_folder_of_cases, plan_cases
+from voxelith.inference.figures import Figures
+from voxelith.inference.files import FileRun, Inputs, OnFiles
+from voxelith.inference.predictor import Models, Predictor
 from voxelith.inference.report import Report
-from voxelith.inference.skipping import Figures, finish_case, skip_if_finished
-from voxelith.system.files import exists, is_zarr, make_folder, real_path
+from voxelith.inference.scores_table import is_table
+from voxelith.inference.skipping import finish_case, skip_if_finished
+from voxelith.runtime.budget import Budget
+from voxelith.system.files import is_zarr, make_folder
 from voxelith.system.locks import locked
-from voxelith.volumes.folders import ListedCase, list_cases
-from voxelith.volumes.formats import FORMATS, WRITTEN, extension_of
+from voxelith.system.thread_pool import beside
+from voxelith.volumes.arrays.scratch import MemoryOrScratch, Scratch
+from voxelith.volumes.formats import extension_of
+
+_Result = TypeVar("_Result")
+
+_BACKGROUND_SHARE = 10  # The default budget leaves a fifth of the memory free. Reading and writing each get half of it.
+BACKGROUND_CASE: ContextVar[str | None] = ContextVar("background case", default=None)  # which a warning is about
 
 
 @dataclass(frozen=True)
@@ -37,14 +45,6 @@ class Outcome:
     error: str | None = None
 
 
-class _Planned(NamedTuple):
-    """A case, and where its outputs go."""
-
-    listed: ListedCase
-    destination: Path
-    preview: Path | None
-
-
 def predict_folder(
     model: Models,
     source: AnyPath,
@@ -56,34 +56,54 @@ def predict_folder(
     preview: AnyPath | None = None,
     report: AnyPath | None = None,
     on_case: Callable[[Outcome], object] | None = None,
+    pattern: str | None = None,
     **options: Any,
 ) -> list[Outcome]:
     """`predict_file` for each volume and each subfolder of `source`, into the folder `destination`.
 
+    With a `pattern` such as "**/*_T1w.nii.gz", the cases are what matches it, and the results keep their subfolders.
     A result has its case's name, and the extension `format`: by default the input's, or .nii.gz if that is only read.
-    `preview` names a folder. `on_case` is told as each case starts and ends. A case that fails stops no other, and
-    `BatchError` is raised at the end. `skip_existing` replaces nothing: it continues the report, and makes only the
-    results, previews and figures that are missing.
+    `preview` names a folder, and so may `mask`. A case that fails stops no other, and `BatchError` is raised at the
+    end. `skip_existing` replaces nothing: it continues the report, and makes only the results, previews and figures
+    that are missing.
+
+    `on_case` is told as each case starts and ends, and each then ends before the next starts. Without it, reading and
+    writing overlap the network.
     """
-    inputs, outputs = as_path("predict_folder", source), as_path("predict_folder", destination)
     pictures, record = (None if path is None else as_path("predict_folder", path) for path in (preview, report))
-    pipeline = Pipeline(model, output=output, **options)
-    if flag("predict_folder", "skip_existing", skip_existing) and pipeline.overwrite:
+    folders = as_path("predict_folder", source), as_path("predict_folder", destination)
+    predictor, skips = Predictor(model, output, **options), flag("predict_folder", "skip_existing", skip_existing)
+    return run_batch(
+        predictor, *folders, pictures, record, pattern, format, skips, on_case, may_overlap=on_case is None
+    )
+
+
+def run_batch(
+    predictor: Predictor,
+    inputs: Path,
+    outputs: Path,
+    pictures: Path | None,
+    record: Path | None,
+    pattern: str | None,
+    format: str | None,
+    skip_existing: bool,
+    on_case: Callable[[Outcome], object] | None,
+    may_overlap: bool,
+) -> list[Outcome]:
+    """Do what `predict_folder` does. If it `may_overlap`, another thread may tell of a case's end during the next."""
+    runner, options = predictor._on_files, predictor._options
+    if skip_existing and options.overwrite:
         raise ArgumentError("Choose either to skip existing results or to overwrite them.")
-    extension = None if format is None else _extension(format, pipeline.gives_labels)
-    ours = [path for path in (outputs, pictures) if path]
-    if is_same_path(real_path(outputs), real_path(inputs)):
-        raise OutputError(f"The results need another folder than the cases', {str(inputs)!r}.")
-    cases = [
-        _Planned(case, outputs / _file_name(case, extension), pictures and pictures / f"{case.name}.png")
-        for case in list_cases(inputs, pipeline.networks.channels, ours)
-    ]
-    _check_apart(pipeline, cases, record)
-    for folder in ours:
+    check_apart(runner, cases := plan_cases(runner, inputs, outputs, pictures, pattern, format), record)
+    for folder in filter(None, (outputs, pictures)):
         make_folder(folder)
-    pipeline.keep_plans()
-    with pipeline.open_report(record, continues=skip_existing) as opened:
-        outcomes = [_run_case(pipeline, case, opened, skip_existing, on_case or (lambda _: None)) for case in cases]
+    with runner.open_report(record, continues=skip_existing) as report:
+        batch = _Batch(runner, report, on_case or (lambda _: None))
+        if skip_existing:
+            batch.finish(cases)
+        else:
+            batch.run(cases, overlaps=may_overlap and options.process_bytes is None and not options.is_spread)
+    outcomes = [batch.outcomes[case.files.sources] for case in cases]
     if failed := [outcome for outcome in outcomes if outcome.error]:
         lines = (f"\n  {outcome.name}: {outcome.error}" for outcome in failed)
         summary = BatchError(f"{len(failed)} of {len(outcomes)} cases failed:{''.join(lines)}")
@@ -92,66 +112,128 @@ def predict_folder(
     return outcomes
 
 
-def _run_case(
-    pipeline: Pipeline, case: _Planned, report: Report | None, skip_existing: bool, tell: Callable[[Outcome], object]
-) -> Outcome:
-    """Run a case and record it. Only then is it told as done."""
-    listed, destination, preview = case
-    outcome = Outcome(listed.name, listed.paths, destination, "started")
-    if skip_existing and skip_if_finished(listed.paths, destination, preview, report):
-        tell(outcome := replace(outcome, status="skipped"))
-        return outcome
-    tell(outcome)
-    found: Figures | None
+def is_batch(sources: Sequence[Path], destination: Path) -> bool:
+    """Tell whether the source is one folder, and the destination is named as no result is."""
+    return (
+        len(sources) == 1
+        and is_folder_of_cases(sources[0])
+        and not (extension_of(destination) or is_table(destination))
+    )
+
+
+class _Batch:
+    """Runs cases and records them. A case is told as done only once the report has it."""
+
+    def __init__(self, runner: OnFiles, report: Report | None, on_case: Callable[[Outcome], object]) -> None:
+        self._runner, self._report, self._on_case = runner, report, on_case
+        self.outcomes: dict[Sequence[Path], Outcome] = {}
+        self._read_ahead: dict[Sequence[Path], Inputs] = {}
+        self._waiting: list[tuple[PlannedCase, FileRun]] = []  # at most one, whose result is yet to be written
+
+    def finish(self, cases: Sequence[PlannedCase]) -> None:
+        """Make what each case lacks."""
+
+        def finish(case: PlannedCase) -> Figures | None:
+            _make_ready(case)
+            return finish_case(self._runner, case.files, self._report)
+
+        for case in cases:
+            if skip_if_finished(case.files, self._report):
+                self._tell(case, "skipped")
+            else:
+                self._tell(case, "started")
+                self._record(case, _attempt(partial(finish, case)))
+
+    def run(self, cases: Sequence[PlannedCase], overlaps: bool) -> None:
+        with ExitStack() as self._locks_of_waiting:
+            try:
+                for case, following in zip(cases, [*cases[1:], None], strict=True):
+                    self._run(case, following, Budget.now(None).working // _BACKGROUND_SHARE if overlaps else 0)
+            finally:
+                self._write_waiting()  # After an interrupt too, since its work is done.
+
+    def _run(self, case: PlannedCase, following: PlannedCase | None, spare: int) -> None:
+        """Compute a case. With bytes to `spare`, its neighbours are written and read meanwhile, and it then waits."""
+        self._tell(case, "started")
+        meanwhile = [self._write_waiting] * bool(self._waiting)
+        meanwhile += [partial(self._read, following, spare)] if following and spare else []
+        with ExitStack() as stack:
+            computed: list[FileRun | str] = []
+            beside(lambda: computed.append(self._compute(case, stack)), meanwhile)
+            self._locks_of_waiting.close()
+            if spare and isinstance(run := computed[0], FileRun) and run.writer_bytes <= spare:
+                self._waiting.append((case, run))
+                self._locks_of_waiting.enter_context(stack.pop_all())
+                return
+            ending = _attempt(run.write) if isinstance(run := computed[0], FileRun) else run
+        self._record(case, ending)
+
+    def _compute(self, case: PlannedCase, stack: ExitStack) -> FileRun | str:
+        def compute() -> FileRun:
+            _make_ready(case)
+            stack.enter_context(locked(case.files.destination, case.files.preview))
+            run = FileRun(self._runner, case.files, self._report, stack)
+            run.compute(inputs)
+            return run
+
+        inputs = self._read_ahead.pop(case.files.sources, None)
+        return _attempt(compute)
+
+    def _write_waiting(self) -> None:
+        while self._waiting:
+            case, run = self._waiting.pop()
+            with _in_background(case):
+                self._record(case, _attempt(run.write))
+
+    def _read(self, case: PlannedCase, spare: int) -> None:
+        """Read a case ahead. If that fails, it is read again in its turn. A Zarr array is only read as it runs."""
+        if case.fault or any(map(is_zarr, case.files.sources)):
+            return
+        with (
+            _in_background(case),
+            suppress(VoxelithError, MemoryError),
+            Scratch(self._runner.options.scratch) as scratch,
+        ):
+            room = MemoryOrScratch(scratch, lambda size: size * len(case.files.sources) <= spare)
+            self._read_ahead[case.files.sources] = self._runner.read(
+                case.files, room
+            )  # A mapped file outlives its name.
+
+    def _record(self, case: PlannedCase, ending: Figures | str | None) -> None:
+        """Record how a case has ended: with its figures, with an error's text, or skipped."""
+        status = "skipped" if ending is None else "failed" if isinstance(ending, str) else "done"
+        if self._report:
+            found = {"error": ending} if isinstance(ending, str) else ending or {}
+            self._report.add(case.files.sources, case.files.destination, status, name=case.name, **found)
+        self._tell(case, status, ending if isinstance(ending, str) else None)
+
+    def _tell(self, case: PlannedCase, status: str, error: str | None = None) -> None:
+        outcome = Outcome(case.name, tuple(case.files.sources), case.files.destination, status, error)
+        self.outcomes[case.files.sources] = outcome
+        self._on_case(outcome)
+
+
+def _attempt(work: Callable[[], _Result]) -> _Result | str:
+    """Return what the work gives, or the text of an error that concerns only its own case."""
     try:
-        if listed.fault:
-            raise VolumeError(listed.fault)
-        if skip_existing:
-            found = finish_case(pipeline, listed.paths, destination, preview, report)
-        else:
-            with locked(destination, preview):
-                found = pipeline.run(listed.paths, destination, preview, report)
-        outcome = replace(outcome, status="skipped" if found is None else "done")
+        return work()
     except (CancelledError, DeviceError):
         raise
     except (VoxelithError, MemoryError) as error:
-        outcome = replace(outcome, status="failed", error=str(error) or "There is not enough memory.")
-        found = {"error": outcome.error}
-    if report:
-        report.add(listed.paths, destination, outcome.status, **found or {})
-    tell(outcome)
-    return outcome
+        return str(error) or "There is not enough memory."
 
 
-def is_batch(sources: Sequence[Path], destination: Path) -> bool:
-    """Tell whether the source is one folder, and the destination is named as no volume is."""
-    return len(sources) == 1 and os.path.isdir(sources[0]) and not is_zarr(sources[0]) and not extension_of(destination)  # noqa: PTH112
+def _make_ready(case: PlannedCase) -> None:
+    if case.fault:
+        raise VolumeError(case.fault)
+    for path in filter(None, (case.files.destination, case.files.preview)):
+        make_folder(path.parent)
 
 
-def _extension(format: object, are_labels: bool) -> str:
-    if (extension := "." + str(format).lower().lstrip(".")) not in FORMATS or not FORMATS[extension].is_written:
-        raise ArgumentError(f"format must be {WRITTEN}, not {format!r}.")
-    if extension == ".seg.nrrd" and not are_labels:
-        raise ArgumentError("A .seg.nrrd file holds labels, so ask for --labels.")
-    FORMATS[extension].load()
-    return extension
-
-
-def _file_name(case: ListedCase, extension: str | None) -> str:
-    own = extension_of(case.paths[0])
-    return case.name + (extension or (own if own and FORMATS[own].is_written else ".nii.gz"))
-
-
-def _check_apart(pipeline: Pipeline, cases: Sequence[_Planned], report: Path | None) -> None:
-    """Refuse a batch in which one file would be written twice, or written over an input. A faulty case writes none."""
-    sound = [case for case in cases if not case.listed.fault]
-    seen: dict[str, ListedCase] = {}
-    for listed in (case.listed for case in sound):
-        if (first := seen.setdefault(folded(listed.name), listed)) is not listed:
-            raise OutputError(
-                f"{str(first.paths[0])!r} and {str(listed.paths[0])!r} would both be the case {listed.name!r}. "
-                "Rename one, or move it away."
-            )
-    outputs = [output for case in sound for output in (("output", case.destination), ("preview", case.preview))]
-    sources = [path for case in cases for path in case.listed.paths if exists(path)]
-    pipeline.check_distinct(sources, [*outputs, ("report", report)])
+@contextmanager
+def _in_background(case: PlannedCase) -> Iterator[None]:
+    token = BACKGROUND_CASE.set(case.name)
+    try:
+        yield
+    finally:
+        BACKGROUND_CASE.reset(token)

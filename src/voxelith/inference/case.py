@@ -1,115 +1,199 @@
-"""One volume's way through its preparation and the networks, and back to its own grid."""
+"""One volume's way through a recipe and the networks, and back to its own grid."""
 
-import math
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from voxelith.errors import ShapeError
 from voxelith.inference.execution import Execution
 from voxelith.inference.networks import Networks
-from voxelith.inference.prediction import Prediction
-from voxelith.shapes.dtypes import Array, DType
-from voxelith.volumes.arrays.boxes import Box
-from voxelith.volumes.arrays.pieces import Mapped, Sliceable, piece_bytes, read_box
-from voxelith.volumes.arrays.scratch import MemoryOrScratch
+from voxelith.inference.recipe.cropping import Mask, masked
+from voxelith.inference.recipe.prepared import Prepared
+from voxelith.inference.recipe.recipes import Recipe
+from voxelith.inference.recipe.step import Context, Needs, Step
+from voxelith.inference.recipe.turning import OrderAxes
+from voxelith.inference.restoring import restored
+from voxelith.inference.result_grid import warn_of_guesses
+from voxelith.inference.scores_table import ScoresTable
+from voxelith.inference.sized import FEATURES, SizedNetworks, at_size
+from voxelith.shapes import format_shape
+from voxelith.shapes.dtypes import FLOAT32, Array
+from voxelith.volumes.arrays.pieces import Mapped, Sliceable, piece_bytes
 from voxelith.volumes.formats import file_order
-from voxelith.volumes.preparation import Preparation, Prepared, Steps
 from voxelith.volumes.statistics import statistics_bytes
 from voxelith.volumes.volume import Volume
 
+Result: TypeAlias = Volume | ScoresTable
+# Runs the networks on what they are fed, and returns the array that it has put their result in.
+Computing: TypeAlias = Callable[[SizedNetworks, Sliceable], Sliceable]
+
+
+class Prediction(NamedTuple):
+    """A case's result, its labels if they were wanted, and what the network was fed."""
+
+    result: Result
+    labels: Volume | None
+    fed: Prepared
+
 
 class Case:
-    """One volume's run, whose result has `shape` and `dtype`. Making one checks all that it can, and reads no voxel."""
+    """One volume's run. Making one checks all that it can, and reads no voxel unless the recipe crops by them.
 
-    def __init__(self, networks: Networks, source: Volume, keeps_grid: bool = True) -> None:
-        """Unless it `keeps_grid` or its voxels are moved, the network may give another grid, which has no geometry."""
-        settings, self.source = networks.settings, source
-        self._preparation = Preparation(source, Steps() if isinstance(source, Prepared) else settings._steps)
-        self._is_scaled = bool(settings.scale) and not isinstance(source, Prepared)
-        self.prediction = prediction = Prediction(networks, self._preparation.shape, on_grid=True)
-        self.is_on_grid = prediction.grid == self._preparation.grid
-        if len(prediction.grid) != 3 or (not self.is_on_grid and (keeps_grid or self._preparation.moves_voxels)):
-            raise ShapeError(
-                f"The network turns a grid of {self._preparation.grid} into {prediction.grid}, so its result cannot "
-                "keep the scan's geometry. Use vx.predict on the array instead."
-            )
-        self.label_names = settings._labels(prediction.rule.label_count(prediction.classes))
-        values, dtype = settings.label_values, np.min_scalar_type(max(self.label_names))
-        self._values = None if values is None else np.array(values, dtype)
-        self.gives_labels = prediction.rule.output == "labels"
-        self.shape = (*prediction.shape[:-3], *source.grid) if self.is_on_grid else prediction.shape
-        self.dtype = self._values.dtype if self.gives_labels and self._values is not None else prediction.dtype
+    `outline` is a prediction that has the right shapes and geometry, but no meaningful values. It `wants_labels` even
+    if the result is of another kind. A result of one voxel is a table only if it is asked for `as_table`.
+    """
+
+    def __init__(
+        self,
+        networks: Networks,
+        source: Volume,
+        execution: Execution,
+        mask: Sliceable | None = None,
+        *,
+        recipe: Recipe | None = None,
+        wants_labels: bool = False,
+        as_table: bool = False,
+    ) -> None:
+        check_takes_volumes(networks)
+        self._networks, self._execution, self._wants_labels, self._as_table = (
+            networks,
+            execution,
+            wants_labels,
+            as_table,
+        )
+        self.source, self._recipe = source, recipe or networks.recipe
+        self._before: Sequence[Step] = self._recipe.before
+        if isinstance(source, Prepared):
+            self._before = [replace(s, letters="ijk") for s in self._before if isinstance(s, OrderAxes)]
+        self._before = [*([] if mask is None else [Mask(mask)]), *self._before]
+        dtype = networks.ends[0].input.dtype
+        self._context = Context(execution.room, execution.options.cpu_threads, FLOAT32 if dtype is None else dtype)
+        self._needs = Needs(), Needs()  # before the network, and after it
+
+        fed = Prepared(source, self._before, replace(self._context, needs=self._needs[0]))
+        shape = (len(fed.channels), *fed.grid)
+        self.sized = sized = at_size(networks, shape, on_grid=True)
+        self._rule, self._is_on_grid = sized.rule, sized.grid == fed.grid
+        self.label_names = networks.settings._labels(sized.rule.label_count(sized.classes))
+        is_asked = networks.settings.restore == "scores" and sized.rule.output != "raw" and sized.gives_floats
+        self._restores_scores = is_asked and self._is_on_grid and fed._interpolates
+        if self._restores_scores:
+            self.sized = sized = at_size(networks, shape, True, FEATURES if sized.rule.is_arg_max else "raw")
+        if not self._is_on_grid:
+            warn_of_guesses(sized.axes)
+        blank = np.broadcast_to(np.zeros((), sized.dtype), sized.shape)
+        outlining = replace(self._context, needs=self._needs[1])
+        outlining.note(0, sized.nbytes)
+        self.outline = self._finish(fed, blank if self.is_table else Mapped(blank, _unchanged, sized.dtype), outlining)
+
+    @property
+    def is_table(self) -> bool:
+        return len(self.sized.grid) < 3 or (self._as_table and self.sized.has_no_grid)
 
     @property
     def is_direct(self) -> bool:
-        """Whether the network's result is the case's as it stands."""
-        return not self._preparation.moves_voxels and not (self.gives_labels and self._values is not None)
+        """Whether the networks' result is the case's as it stands."""
+        steps = self._recipe.after + self._recipe.for_labels * (self._rule.output == "labels")
+        return not (steps or self.outline.fed._has_way_back or self.is_table)
 
-    def reserve_memory(
-        self, execution: Execution, writer_bytes: int = 0, needs_labels: bool = False
-    ) -> Sliceable | None:
-        """Tell the execution what preparing the volume and delivering the result will take, before a voxel is read.
+    def check_memory(self, delivering: int, computing: Computing | None = None, held: int = 0) -> None:
+        """Refuse a budget that is too small for the steps, or for `delivering` the result, before a voxel is read.
 
-        Each view on the way states its own need, and so does the file's writer. If the budget is too small, return an
-        unread stand-in for the network's input, with which the caller goes on to the refusal.
+        Each view on the way states its own need. The refusal names a budget that also does for the network. `held`
+        is what the caller will hold throughout.
         """
-        room, prediction = execution.room, self.prediction
+        (before, after), (result, labels, fed) = self._needs, self.outline
+        delivering = max(delivering + piece_bytes(result.data), after.working)
+        if labels:
+            reading = max(piece_bytes(labels.data), piece_bytes(self.source.data))
+            delivering = max(delivering, reading + statistics_bytes(labels.data))
+        preparing = max(before.working, piece_bytes(fed.data) + statistics_bytes(fed.data))
+        if not self._execution.reserve(preparing, before.held + held, delivering + after.held):
+            (computing or self._compute)(self.sized, fed.data)
 
-        def held(shape: Sequence[int], dtype: DType) -> int:
-            return size if room.holds(size := math.prod(shape) * dtype.itemsize) else 0
+    def run(self, computing: Computing | None = None) -> Prediction:
+        fed = Prepared(self.source, self._before, self._context)
+        if (on_input := self._execution.options.on_input) and self._execution.is_first_part:
+            on_input(fed)
+        return self._finish(fed, (computing or self._compute)(self.sized, fed.data), self._context)
 
-        fed = self._preparation.in_network_order(self._preparation.unscaled(prediction.input_dtype)).data
-        before = piece_bytes(fed) + statistics_bytes(fed)
-        kept = held(fed.shape, fed.dtype) * self._preparation.resamples
-        computed = np.broadcast_to(np.zeros((), prediction.dtype), prediction.shape)
-        result = self.result(Mapped(computed, lambda piece, _: piece, prediction.dtype))  # It is read as a file's is.
-        after = piece_bytes(result.data) + writer_bytes
-        if needs_labels:
-            labels = self.labels(result).data
-            reading = max(piece_bytes(labels), piece_bytes(self.source.data)) + statistics_bytes(labels)
-            after = max(after, reading) + held(labels.shape, labels.dtype)
-        if execution.reserve(before, kept, after + held(prediction.shape, prediction.dtype)):
-            return None
-        return Mapped(fed, lambda piece, _: piece, prediction.input_dtype) if self._is_scaled else fed
+    def _compute(self, sized: SizedNetworks, fed: Sliceable) -> Sliceable:
+        """Return the networks' result, in a scratch file if memory does not hold it."""
+        if self.is_table or (room := self._execution.room).holds(sized.nbytes):
+            return self._execution.compute(sized, fed)
+        order = range(len(sized.shape)) if self._restores_scores else file_order(len(sized.shape))
+        return self._execution.compute(sized, fed, room.scratch.array(sized.shape, sized.dtype, order))
 
-    def prepare(self, room: MemoryOrScratch) -> Prepared:
-        return self._preparation.run(room, self.prediction.input_dtype)
+    def _finish(self, fed: Prepared, computed: Sliceable, context: Context) -> Prediction:
+        if self.is_table:
+            return Prediction(self._table(np.asarray(computed)), None, fed)
+        if self._is_on_grid:
+            interpolating = partial(restored, self._rule, self.sized.head, context) if self._restores_scores else None
+            result = self.source.like(fed._back(Volume(computed), interpolating).data)
+        else:
+            starts, steps, _ = zip(*self.sized.axes, strict=True)
+            geometry = fed.geometry.moved([0, 1, 2], list(map(float, starts)), list(map(float, steps)))
+            result = fed._back_on_own_grid(Volume(computed, geometry))
+        labels = None
+        if self._rule.output == "labels":
+            result = labels = self._named(result, result.data, context)
+        elif self._wants_labels:
+            from voxelith.inference.scores import RuleApplied  # It needs the compiler.
 
-    def compute(self, fed: Sliceable, execution: Execution) -> Sliceable:
-        """Return the network's result, in a scratch file if memory does not hold it."""
-        shape, room = self.prediction.shape, execution.room
-        fits = room.holds(self.prediction.nbytes)
-        out = None if fits else room.scratch.array(shape, self.prediction.dtype, file_order(len(shape)))
-        return execution.compute(self.prediction, fed, out)
+            labels = result.like(RuleApplied(result.data, self._rule.labelling(), context.threads))
+            if self._is_on_grid and (seen := fed._seen()) is not None:  # A raw 0 may be above a threshold.
+                labels = masked(seen, labels)
+            labels = self._named(result, labels.data, context)
+        for step in self._recipe.after:
+            result = step.apply(result, context).volume
+        if self._rule.output != "labels":
+            result.channel_names = self._channel_names(len(result.channels))
+        return Prediction(result, labels if self._wants_labels else None, fed)
 
-    def result(self, computed: Sliceable) -> Volume:
-        volume = self._preparation.restore(computed) if self.is_on_grid else Volume(computed)
-        return self._named(volume, volume.data) if self.gives_labels else volume
+    def _named(self, like: Volume, data: Sliceable, context: Context) -> Volume:
+        labels = like.like(data, self.label_names)
+        for step in self._recipe.for_labels:
+            labels = step.apply(labels, context).volume
+        return labels.like(context.computed(labels.data), self.label_names) if self._wants_labels else labels
 
-    def labels(self, result: Volume) -> Volume:
-        """Return the labels for a result of any kind."""
-        if self.gives_labels:
-            return result
-        from voxelith.inference.scores import LabelsOf  # It needs the compiler.
+    def _class_names(self) -> list[str]:
+        """Return a name or "" for each of the network's channels. Under a sigmoid, the background has no channel."""
+        names: Any = self._networks.settings.label_names or {}
+        values = self._networks.settings.label_values or range(self._rule.label_count(self.sized.classes))
+        each = [names.get(value, "") for value in values] if isinstance(names, dict) else list(names)
+        return each[-self.sized.classes :]
 
-        labels: Sliceable = LabelsOf(result.data, self.prediction.rule)
-        if self._preparation.crops:  # The raw value 0 of what was cropped may be above a threshold.
-            seen = self._preparation.restore(np.broadcast_to(np.uint8(1), self._preparation.grid)).data
-            labels = Mapped(labels, partial(_masked, seen), labels.dtype)
-        return self._named(result, labels)
+    def _channel_names(self, count: int) -> Sequence[str] | None:
+        """Return the names of the classes, or else those of the input's channels for an image that has as many."""
+        if any(names := self._class_names()):
+            return names
+        is_image = self._rule.output == "raw" and count == len(self.source.channels)
+        return self.source.channel_names if is_image else None
 
-    def _named(self, like: Volume, labels: Sliceable) -> Volume:
-        if self._values is not None:
-            labels = Mapped(labels, partial(_looked_up, self._values), self._values.dtype)
-        return Volume(labels, like.geometry, self.label_names)
+    def _table(self, values: Array) -> ScoresTable:
+        if not self.sized.has_no_grid:
+            _ = self.sized.axes  # It says why the result has no place.
+        settings, slices = self._networks.settings, self.sized.grid[: self.sized.in_slices]
+        if self._rule.output == "labels":
+            values = values.reshape(slices)
+            values = np.asarray(settings.label_values)[values] if settings.label_values else values
+        else:
+            values = values.reshape(-1, *slices).T
+        axes = ("slice",) * len(slices)
+        return ScoresTable(np.asarray(values), self._rule.output, axes, self.label_names, self._class_names())
 
 
-def _masked(mask: Sliceable, piece: Array, box: Box) -> Array:
-    return piece * read_box(mask, box)
+def check_takes_volumes(networks: Networks) -> None:
+    if networks.rank not in (2, 3):
+        shape = format_shape(networks.ends[0].input.shape)
+        raise ShapeError(f"A scan needs a 2-D or a 3-D network, and this one takes {shape}.")
 
 
-def _looked_up(values: Any, piece: Array, _: Box) -> Array:
-    return values[piece]
+def _unchanged(piece: Array, _: object) -> Array:
+    """Let an outline's blank result be read as a file's is, with the memory that this takes."""
+    return piece

@@ -1,6 +1,8 @@
 """Telling whether a result on the disk is the one that a run gives. Another CPU, budget or device rounds otherwise."""
 
+import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from voxelith.volumes.labels import count_labels
 from voxelith.volumes.volume import Volume
 
 _TOLERANCE = 1e-3
+_FRACTION = re.compile(rb"(-?\d+(?:\.\d+)?e[-+]\d+|-?\d+\.\d+)")
 
 
 def is_same_result(stored: Volume, computed: Volume, are_labels: bool) -> bool:
@@ -19,6 +22,18 @@ def is_same_result(stored: Volume, computed: Volume, are_labels: bool) -> bool:
     if not np.allclose(stored.geometry.affine, computed.geometry.affine, _TOLERANCE, _TOLERANCE):
         return False
     return _have_same_labels(stored, computed) if are_labels else _have_same_values(stored, computed)
+
+
+def is_same_table(stored: Path, computed: Path) -> bool:
+    """Tell whether two files of a classifier's scores have the same text, and numbers that only rounding sets apart."""
+    try:
+        first, second = (_FRACTION.split(path.read_bytes()) for path in (stored, computed))
+    except OSError:
+        return False
+    if first[::2] != second[::2]:
+        return False
+    own, wanted = (np.array(list(map(float, parts[1::2]))) for parts in (first, second))
+    return np.allclose(own, wanted, 0, _TOLERANCE * abs(wanted).max(initial=0))
 
 
 def _have_same_labels(stored: Volume, computed: Volume) -> bool:

@@ -12,7 +12,9 @@ import numpy as np
 
 from voxelith.errors import VolumeError
 from voxelith.system.files import digest_file
+from voxelith.volumes.arrays.pieces import in_order
 from voxelith.volumes.litter import is_litter
+from voxelith.volumes.volume import Volume
 
 if TYPE_CHECKING:
     from voxelith.api.graph import Graph
@@ -45,6 +47,14 @@ def digest_volume(path: Path, with_litter: bool = False) -> str:
             digest.update(os.fsencode(f"{file.relative_to(path)} {status.st_size} {status.st_mtime_ns}\n"))
     except OSError as error:
         raise VolumeError(f"Cannot read {error.filename!r} of the volume: {error.strerror}.") from error
+    return digest.hexdigest()
+
+
+def digest_mask(mask: Volume) -> str:
+    """Digest a mask that is in no file."""
+    digest = hashlib.sha256(repr(mask.data.shape).encode())
+    for piece in in_order(mask.data, range(len(mask.data.shape))):
+        digest.update(piece.tobytes())
     return digest.hexdigest()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -24,7 +25,7 @@ class Model:
     """A network to run. `name` is an ONNX file's key in `formats.model_cache`, and None for any other model."""
 
     def __init__(self, where: str, source: object, params: AnyPath | None = None, any_size: bool = False) -> None:
-        self._source = source
+        self.source = source
         self.name: str | None = None
         self._graph: Graph | None = None
         if not isinstance(source, str | os.PathLike):
@@ -47,6 +48,10 @@ class Model:
             self._graph = graph
         return self._graph
 
+    def take_snapshot(self) -> None:
+        """Make the model independent of later changes to its file, or to the weights of the caller's graph."""
+        self._graph = deepcopy(self._graph) if self.source is self._graph else self.open()
+
     def remembered(self, question: str, answer: Callable[[Graph], _Value]) -> _Value:
         """Return the answer to a question about the graph, from the disk if an earlier process has asked it."""
         return remembered(self.name and f"{self.name} {question}", lambda: answer(self.open()))
@@ -55,7 +60,7 @@ class Model:
         """Return the digest that users' records hold."""
 
         def answer(graph: Graph) -> str:
-            digest = digest_model(self._source, graph)
+            digest = digest_model(self.source, graph)
             if self.name and model_name(self._path, self._any_size) != self.name:  # The digest read the file again.
                 raise self._change_error()
             return digest

@@ -5,38 +5,48 @@ What is remembered of a model needs no graph, so the modules that work on graphs
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from voxelith.arguments import listed
 from voxelith.errors import ArgumentError
 from voxelith.inference.label_rule import LabelRule
 from voxelith.inference.model import Model
+from voxelith.inference.recipe.intensities import Rescale
+from voxelith.inference.recipe.recipes import Recipe
 from voxelith.inference.tiling.specialised import Built, Specialised
 from voxelith.runtime.remembering import remembered
 from voxelith.shapes import TensorType
 
 if TYPE_CHECKING:
     from voxelith.api.graph import Graph
+    from voxelith.inference.adapting import Adapted
+
+_Value = TypeVar("_Value")
 
 
-class _Ends(NamedTuple):
-    """What a network declares of its input and its chosen output, and the activation that it ends in."""
+class Ends(NamedTuple):
+    """What a network declares of its input and its chosen output, and the activation that it ends in.
+
+    Both types have the channels first. The last three fields are those of `Adapted`.
+    """
 
     input: TensorType
     output: TensorType
     activation: str | None
+    channels: tuple[int | None, ...]
+    has_channels_last: bool
+    is_layout_known: bool
 
 
 class Networks:
-    """One network, or several that are averaged.
-
-    Each has one input and one chosen output. `ending` is their last activation.
-    """
+    """One network, or several that are averaged. `ends` has an entry for each."""
 
     def __init__(self, models: Sequence[Model], overrides: Mapping[str, Any]) -> None:
         if not models:
             raise ArgumentError("predict needs a network.")
+        self.models, self._overrides = models, overrides
         own = [model.remembered("settings", lambda graph: graph.settings) for model in models]
         carried = [settings for settings in own if settings.as_dict()] or own[:1]
         self.settings, *others = (settings.overridden(**overrides) for settings in carried)
@@ -45,30 +55,58 @@ class Networks:
                 raise ArgumentError(
                     f"Networks that are averaged need the same settings, but these differ in {', '.join(differing)}."
                 )
-        output = self.settings.output_name
-        self._names = [model.name and f"{model.name} output {output!r}" for model in models]
-        self._graph = cache(lambda index: _with_one_output(models[index].open(), output))
-        self._ends = [
+        chosen = f"output {self.settings.output_name!r}, layout {self.settings.layout}"
+        self._names = [model.name and f"{model.name} {chosen}" for model in models]
+        self._adapted = cache(self._adapt)
+        self.ends = [
             remembered(name and f"ends of {name}", partial(self._ends_of, index))
             for index, name in enumerate(self._names)
         ]
-        self.input_types = [ends.input for ends in self._ends]
-        self.ending, *endings = (ends.activation for ends in self._ends)
-        if any(bool(ending) != bool(self.ending) for ending in endings):
+        if len({bool(ends.activation) for ends in self.ends}) > 1:
             raise ArgumentError("Networks that are averaged must all end in a softmax or sigmoid, or none may.")
+        self.rank = 3 if (shape := self.ends[0].input.shape) is None else len(shape) - 2  # of the spatial axes
+        self.recipe = Recipe.of(self.settings, in_slices=self.rank == 2)
+        self.output = self.settings.output or "raw"
+        self.sized: dict[object, Any] = {}  # See `sized.at_size`.
+        self.as_declared = cache(lambda: Networks(models, {**overrides, "layout": "channels_first"}))
 
     @property
-    def channels(self) -> int | None:
-        """The number of channels that they take, if they say."""
-        return _channels(self.input_types[0])
+    def channels(self) -> int | tuple[int | None, ...] | None:
+        """The number of channels that they take, if they say. With several inputs there is one for each."""
+        first, *others = channels = self.ends[0].channels
+        return channels if others else first
+
+    @property
+    def declares_no_grid(self) -> bool:
+        """Whether they are known to give one score for each class, as a classifier or a regressor does."""
+        shape = self.ends[0].output.shape
+        return shape is not None and all(size == 1 for size in shape[2:])
+
+    def rule(self, output: str, classes: int) -> LabelRule:
+        return LabelRule.of(output, self.settings.activation, self.settings.threshold, self.ends[0].activation, classes)
 
     def check_settings(self) -> None:
         """Check the settings as far as the network's own shapes allow."""
-        if shape := self.input_types[0].shape:
-            self.settings._windows([1] * (len(shape) - 2))
-        if classes := _channels(self._ends[0].output):
-            rule = LabelRule.of("labels", self.settings.activation, self.settings.threshold, self.ending, classes)
-            self.settings._labels(rule.label_count(classes))
+        settings, ends = self.settings, self.ends[0]
+        if ends.input.shape:
+            settings._windows([1] * self.rank)
+        if classes := _channels(ends.output):
+            settings._labels(self.rule("labels", classes).label_count(classes))
+        if (channels := _channels(ends.input)) and channels > 1 and len(listed(settings.scale)) > 1:
+            next(step for step in self.recipe.before if isinstance(step, Rescale)).for_each(channels)
+        self.check_fit()
+
+    def check_fit(self) -> None:
+        """Refuse settings that could have no effect on these networks, or on the output that is asked for."""
+        settings = self.settings
+        if settings.slice_axis and self.rank != 2:
+            raise ArgumentError(f"--slice-axis is for a 2-D network, and this one has {self.rank} spatial axes.")
+        if settings.unscale and not settings.scale:
+            raise ArgumentError("--unscale undoes --scale, so give a rule for that too.")
+        # A model's own settings give way to another choice of output, but a caller's must agree with it.
+        for name, output in {"unscale": "raw", "largest_component": "labels", "fill_holes": "labels"}.items():
+            if getattr(settings, name) and self.output != output and (self._overrides.get(name) or not settings.output):
+                raise ArgumentError(f"--{name.replace('_', '-')} applies only to the output --{output}.")
 
     def specialised(self, index: int, given: TensorType) -> Specialised:
         """Return one of the networks for exactly this input."""
@@ -76,7 +114,7 @@ class Networks:
         def build() -> Built:
             from voxelith.inference.padding import specialised
 
-            return specialised(self._graph(index), given)
+            return specialised(self._adapted(index).graph, given)
 
         return Specialised.named((name := self._names[index]) and f"{name} on {given}", build)
 
@@ -86,37 +124,30 @@ class Networks:
         def build() -> Built:
             from voxelith.inference.padding import at_accepted_size
 
-            return at_accepted_size(self._graph(0), given, on_grid)
+            return at_accepted_size(self._adapted(0).graph, given, on_grid)
 
         return Specialised.named((name := self._names[0]) and f"{name} near {given}, on its grid: {on_grid}", build)
 
-    def _ends_of(self, index: int) -> _Ends:
+    def ask_each(self, question: str, answer: Callable[[Graph], _Value]) -> list[_Value]:
+        """Return each network's answer to a question about its graph, from the disk if it has been asked before."""
+        return [
+            remembered(name and f"{name}: {question}", lambda index=index: answer(self._adapted(index).graph))  # type: ignore[misc]
+            for index, name in enumerate(self._names)
+        ]
+
+    def _adapt(self, index: int) -> Adapted:
+        from voxelith.inference.adapting import adapt
+
+        return adapt(self.models[index].open(), self.settings.output_name, self.settings.layout)
+
+    def _ends_of(self, index: int) -> Ends:
         from voxelith.inference.scores import final_activation
         from voxelith.ir import infer_types
 
-        graph = self._graph(index)
+        graph = (adapted := self._adapted(index)).graph
         types = infer_types(graph._ir, {})
-        return _Ends(types[graph._ir.inputs[0]], types[graph._ir.outputs[0]], final_activation(graph))
+        return Ends(types[graph._ir.inputs[0]], types[graph._ir.outputs[0]], final_activation(graph), *adapted[1:])
 
 
 def _channels(known: TensorType) -> int | None:
     return next((size for size in (known.shape or ())[1:2] if isinstance(size, int)), None)
-
-
-def _with_one_output(graph: Graph, wanted: str | int | None) -> Graph:
-    from voxelith.api.graph import Graph
-    from voxelith.api.shapes import list_inputs
-
-    if len(graph.inputs) != 1:
-        raise ArgumentError(f"A volume needs a network with one input, and this one takes {list_inputs(graph._ir)}.")
-    names = [y.name for y in graph.outputs]
-    outputs = {str(index): y for index, y in enumerate(graph.outputs)}
-    if isinstance(wanted, str):
-        outputs |= dict(zip(map(str, names), graph.outputs, strict=True))
-    if str(wanted) not in outputs and (wanted is not None or len(names) > 1):
-        cause = f"has {len(names)} outputs" if wanted is None else f"has no output {wanted!r}"
-        raise ArgumentError(
-            f"The network {cause}. --output-name, or output_name, picks one by its index or its name: "
-            f"{', '.join(map(repr, names))}."
-        )
-    return graph if len(names) == 1 else Graph(outputs[str(wanted)], graph.inputs)

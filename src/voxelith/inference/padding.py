@@ -12,10 +12,11 @@ from voxelith.errors import ShapeError
 from voxelith.inference.tiling.specialised import Built
 from voxelith.ops.pad import pad_spatial
 from voxelith.ops.slicing import Cut, take
+from voxelith.ops.views import reshape
 from voxelith.passes.rewriting import copy, rewrite
 from voxelith.runtime.function import random_key
 from voxelith.shapes import TensorType, format_shape
-from voxelith.shapes.rounding import ceil_div
+from voxelith.shapes.rounding import ceil_div, round_up
 
 _MOST_VOXELS = 2**56
 
@@ -27,7 +28,9 @@ def specialised(graph: Graph, given: Any) -> Built:
     constants = graph._arrays([np.broadcast_to(np.zeros((), given.dtype), given.shape)])
     types = [given, *(TensorType(array.shape, array.dtype) for array in constants)]
     special = passes.set_mode(passes.specialise(graph._ir, types), training=False)
-    if len(shape := special.outputs[0].shape) < 2 or shape[0] != 1:
+    if (y := special.outputs[0]).shape == given.shape[:1]:  # A regressor may give a bare number for each volume.
+        special = ir.Graph([reshape(y, (*y.shape, 1))], special.inputs)
+    if len(shape := special.outputs[0].shape) < 2 or shape[0] != given.shape[0]:
         raise ShapeError(f"One volume must give one result, but the network gives {format_shape(shape)}.")
     return special, constants + [random_key(None) for _ in special.inputs[len(types) :]]
 
@@ -45,19 +48,27 @@ def at_accepted_size(graph: Graph, given: Any, on_grid: bool) -> Built:
             raise
         found, on_grid = specialised(graph, TensorType(above, given.dtype)), True
 
-    # A U-Net with no skip at its finest level accepts an odd size, and gives the next even one.
     (x, *_), (y,) = found[0].inputs, found[0].outputs
     if on_grid and len(x.shape) == len(y.shape) and x.shape[2:] != y.shape[2:]:
-        fields = passes.receptive_fields(found[0], y, statistics=False).get(x, ())
-        axes = zip(fields[2:], x.shape[2:], y.shape[2:], strict=False)
-        if all(n == m or (n < m and field and field.stride == 1) for field, n, m in axes):
+        sizes = list(map(_size_that_is_kept, passes.placements(found[0], y, x)[2:], x.shape[2:], y.shape[2:]))
+        if all(sizes):
             with suppress(ShapeError):
-                larger = specialised(graph, TensorType((*x.shape[:2], *y.shape[2:]), given.dtype))
-                return larger if larger[0].outputs[0].shape == y.shape else found
+                larger = specialised(graph, TensorType((*x.shape[:2], *sizes), given.dtype))
+                return larger if list(larger[0].outputs[0].shape[2:]) == sizes else found
     return found
 
 
-def on_true_size(graph: ir.Graph, batch: tuple[int, ...]) -> ir.Graph:
+def _size_that_is_kept(placement: passes.Placement | None, size: int, result: int) -> int:
+    """Return a size that a network may keep along an axis on which it turns `size` into `result`, or else 0.
+
+    A U-Net with no skip at its finest level accepts an odd size, and gives an even one next to it.
+    """
+    if size == result or not placement or placement.step != 1:
+        return size * (size == result)
+    return result if result > size else round_up(size, placement.period) * (size - result < placement.period)
+
+
+def on_true_size(batch: tuple[int, ...], graph: ir.Graph) -> ir.Graph:
     """Zeros go after the volume, so its corner stays where it is. The outputs that lie over them are cut off."""
     (padded, *constants), (y,) = graph.inputs, graph.outputs
     if padded.shape == batch:

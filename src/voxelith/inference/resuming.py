@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from voxelith.errors import OutputError
 from voxelith.inference.digests import digest_volume
 from voxelith.inference.execution import Execution
-from voxelith.inference.prediction import Prediction
+from voxelith.inference.sized import SizedNetworks
 from voxelith.inference.tiling.running import run_job
 from voxelith.inference.tiling.stage import Job
 from voxelith.inference.tiling.stores import Output
@@ -23,6 +23,7 @@ from voxelith.volumes.partial_zarr import PartialZarr
 if TYPE_CHECKING:
     from voxelith.inference.tiling.cluster import Cluster
 
+_SLICE_CHUNK_EDGE = 512
 _WEIGHT_COPIES = 3  # in a worker: as they arrive, as they are pickled, and as arrays
 
 
@@ -38,20 +39,25 @@ def recorded_digests(files: Sequence[Path], digests: list[str], partial: Partial
     return digests
 
 
+def _slice_chunks(sized: SizedNetworks) -> tuple[int, ...]:
+    """Return chunks that are one slice thick, so that any batch of slices fills whole ones."""
+    return (*[1] * (len(sized.shape) - 2), *(min(size, _SLICE_CHUNK_EDGE) for size in sized.shape[-2:]))
+
+
 def run_to_zarr(
-    prediction: Prediction, volume: Sliceable, partial: PartialZarr, execution: Execution, cluster: Cluster | None
+    partial: PartialZarr, execution: Execution, cluster: Cluster | None, sized: SizedNetworks, volume: Sliceable
 ) -> Sliceable:
     """Compute the chunks that are missing, and return the result, which is yet to be published."""
-    spatial, earlier = len(prediction.grid), partial.stages
+    spatial, earlier = len(sized.grid), partial.stages
     if earlier and not execution.scratch.is_chosen and Path(earlier.folder).is_dir():
         execution.scratch.parent = Path(earlier.folder).parent
-    out = partial.outline(prediction.shape, prediction.dtype, spatial)
+    out = partial.outline(sized.shape, sized.dtype, spatial, chunks=_slice_chunks(sized) if sized.in_slices else None)
     if cluster:
-        budget = cluster.budget(execution.memory).less(_WEIGHT_COPIES * prediction.weight_bytes)
+        budget = cluster.budget(execution.options.process_bytes).less(_WEIGHT_COPIES * sized.weight_bytes)
     else:
-        budget = execution.budget(prediction)
+        budget = execution.budget(sized)
     chunks = dict(enumerate(out.chunks[len(out.shape) - spatial :], start=2))
-    limits = execution.limits(prediction, budget, volume, out, result_chunks=chunks, may_hold=False)
+    limits = execution.limits(sized, budget, volume, out, result_chunks=chunks, may_hold=False)
     if cluster:
         limits = replace(limits, workers=cluster.size, threads=cluster.threads)
 
@@ -61,7 +67,7 @@ def run_to_zarr(
         used = folder_bytes(Path(earlier.folder)) if Path(earlier.folder).parent == execution.scratch.parent else 0
         limits = replace(limits, budget=replace(budget, taken=budget.total - earlier.working_bytes))
     limits = replace(limits, scratch_free=limits.scratch_free + used)
-    execution.announce(prediction, job := prediction.job(limits), limits)
+    execution.announce(sized, job := sized.job(limits), limits)
 
     out, folder = partial.begin(), None
     if len(job.stages) > 1:

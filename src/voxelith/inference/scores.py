@@ -1,13 +1,15 @@
 """From a network's scores to probabilities or labels."""
 
 import math
-from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from voxelith import ir
 from voxelith.api.graph import Graph
 from voxelith.inference.label_rule import LabelRule
+from voxelith.inference.tiling.specialised import Built
 from voxelith.ops.activation import Sigmoid
 from voxelith.ops.classes import Labels, Softmax
 from voxelith.ops.elementwise import Cast, cast, widen
@@ -16,7 +18,7 @@ from voxelith.ops.slicing import Cut, take
 from voxelith.ops.views import Expect, Transpose
 from voxelith.runtime.function import GraphFunction
 from voxelith.shapes import TensorType
-from voxelith.shapes.dtypes import Array
+from voxelith.shapes.dtypes import Array, DType
 from voxelith.shapes.rounding import ceil_div
 from voxelith.volumes.arrays.boxes import Box, cut, shape_of, slices
 from voxelith.volumes.arrays.pieces import PIECE_ELEMENTS, Sliceable, View, fill_block, piece_bytes, read_box
@@ -37,7 +39,17 @@ def final_activation(graph: Graph) -> str | None:
     return "sigmoid" if isinstance(last, Sigmoid) else "softmax" if is_softmax else None
 
 
-def apply_rule(rule: LabelRule, scores: ir.Value) -> ir.Value:
+def with_rule(rule: LabelRule, graph: ir.Graph) -> ir.Graph:
+    return ir.Graph([_apply_rule(rule, graph.outputs[0])], graph.inputs)
+
+
+def rule_alone(rule: LabelRule, scores: tuple[tuple[int, ...], DType]) -> Built:
+    """Return the graph that applies a rule to scores of this shape and dtype."""
+    x = ir.Value(None, TensorType(*scores))
+    return with_rule(rule, ir.Graph([x], [x])), []
+
+
+def _apply_rule(rule: LabelRule, scores: ir.Value) -> ir.Value:
     if rule.output == "labels":
         return _labels(rule, scores)
     return scores if rule.output == "raw" else _probabilities(rule, scores)
@@ -63,29 +75,29 @@ def _labels(rule: LabelRule, scores: ir.Value) -> ir.Value:
     return (count - 1 - ArgMax((1,), True, dtype=dtype)(backwards)) * Max((1,), True)(backwards)
 
 
-class LabelsOf(View):
-    """The labels that go with a rule's raw values or probabilities."""
+class RuleApplied(View):
+    """What a rule makes of an array of scores. All classes of a voxel are read together."""
 
-    def __init__(self, values: Sliceable, rule: LabelRule) -> None:
-        classes, *grid = values.shape
-        super().__init__([values], grid, np.min_scalar_type(rule.label_count(classes) - 1))
-        self.order = tuple(axis - 1 for axis in self.order if axis)
-        self.chunks, self._runs = self.chunks[1:], dict[tuple[int, ...], GraphFunction]()
-        self._block = list(fill_block(self.shape, self.chunks, self.order, PIECE_ELEMENTS // classes))
+    def __init__(self, scores: Sliceable, rule: LabelRule, threads: int) -> None:
+        classes, *grid = scores.shape
+        is_labels = rule.output == "labels"
+        dtype = np.min_scalar_type(rule.label_count(classes) - 1) if is_labels else scores.dtype
+        super().__init__([scores], grid if is_labels else scores.shape, dtype)
+        order = tuple(axis - 1 for axis in self.order if axis)
+        self._block = list(fill_block(grid, self.chunks[1:], order, PIECE_ELEMENTS // classes))
         while classes * math.prod(self._block) > _MOST_SCORES and max(self._block) > 1:  # A chunk of each is too much.
             longest = int(np.argmax(self._block))
             self._block[longest] = ceil_div(self._block[longest], 2)
-        self.working_bytes += piece_bytes(values) - getattr(values, "working_bytes", 0)
-        self.working_bytes += _SCORE_COPIES * classes * math.prod(self._block) * max(values.dtype.itemsize, 4)
-        are_probabilities = rule.are_probabilities or rule.output == "probabilities"
-        self._rule = replace(rule, output="labels", are_probabilities=are_probabilities)
+        self.order, self.chunks = (order, self.chunks[1:]) if is_labels else (self.order, (classes, *self._block))
+        self.working_bytes += piece_bytes(scores) - getattr(scores, "working_bytes", 0)
+        self.working_bytes += _SCORE_COPIES * classes * math.prod(self._block) * max(scores.dtype.itemsize, 4)
+        self._function = cache(lambda shape: GraphFunction(rule_alone(rule, (shape, scores.dtype))[0], threads=threads))
 
     def read(self, box: Box) -> Array:
-        (values,), labels = self.sources, np.empty(shape_of(box), self.dtype)
-        for part in cut(box, self._block):
+        (values,), result = self.sources, np.empty(shape_of(box), self.dtype)
+        channels: Any = slices(box[:-3]) or (0,)
+        for part in cut(box[-3:], self._block):
             scores = read_box(values, (range(values.shape[0]), *part))[None]
-            if scores.shape not in self._runs:
-                x = ir.Value("scores", TensorType(scores.shape, scores.dtype))
-                self._runs[scores.shape] = GraphFunction(ir.Graph([apply_rule(self._rule, x)], [x]))
-            labels[slices(part, box)] = np.asarray(self._runs[scores.shape].run([scores])[0])[0, 0]
-        return labels
+            place: Any = (..., *slices(part, box[-3:]))
+            result[place] = np.asarray(self._function(scores.shape).run([scores])[0])[0][channels]
+        return result

@@ -75,13 +75,26 @@ class Reshape(Rearrangement):
         return _reshaped_footprints(node)
 
 
+def reshape_reaches(x: Sequence[int], y: Sequence[int]) -> dict[int, Reach]:
+    """Return a reshape's reach along the axes that are longer than 1, from the shape x to the shape y.
+
+    Two axes go together if as many elements lie before both, and one's size is a multiple of the other's.
+    """
+    old, new = ({math.prod(s[:axis]): axis for axis, size in enumerate(s) if size > 1} for s in (x, y))
+    reaches = {}
+    for axis, to in ((old[before], new[before]) for before in old if before in new and 0 not in x):
+        if x[axis] % y[to] == 0:
+            reaches[axis] = Reach(to, 0, x[axis] // y[to] - 1, x[axis] // y[to])
+        elif y[to] % x[axis] == 0:
+            reaches[axis] = Reach(to, divisor=y[to] // x[axis])
+    return reaches
+
+
 def _reshaped_footprints(node: Node) -> list[Footprint]:
-    """Return a reshape's footprint. An axis carries over if it keeps its size and the product of the earlier sizes."""
-    old, new = (
-        {(math.prod(x.shape[:axis]), size): axis for axis, size in reversed(list(enumerate(x.shape)))}
-        for x in (node.inputs[0], node.outputs[0])
-    )
-    return [{axis: Reach(new[place]) for place, axis in old.items() if place in new}]
+    """Return a reshape's footprint. An axis of 1 carries over too, if as many elements lie before one in the result."""
+    shapes = node.inputs[0].shape, node.outputs[0].shape
+    old, new = ({(math.prod(s[:axis]), size): axis for axis, size in reversed(list(enumerate(s)))} for s in shapes)
+    return [reshape_reaches(*shapes) | {axis: Reach(new[place]) for place, axis in old.items() if place in new}]
 
 
 def _without_common(s: Solver, old: Sequence[Dim], new: Sequence[Dim]) -> tuple[list[Dim], list[Dim]]:

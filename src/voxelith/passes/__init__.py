@@ -5,7 +5,7 @@ from voxelith.passes.expansion import expand, expand_to_differentiate, specialis
 from voxelith.passes.fusion import fuse
 from voxelith.passes.grouping import FusedGraph, FusionRules, Group
 from voxelith.passes.mode import running_statistics, set_mode
-from voxelith.passes.receptive_field import Field, receptive_fields
+from voxelith.passes.receptive_field import Field, Placement, placements, receptive_fields
 from voxelith.passes.recomputing import differentiate_with_recomputing
 from voxelith.passes.rewriting import snapshot, without_data
 
@@ -14,12 +14,14 @@ __all__ = [
     "FusedGraph",
     "FusionRules",
     "Group",
+    "Placement",
     "Pullback",
     "differentiate",
     "differentiate_with_recomputing",
     "expand",
     "expand_to_differentiate",
     "fuse",
+    "placements",
     "receptive_fields",
     "running_statistics",
     "set_mode",

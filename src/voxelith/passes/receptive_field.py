@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,18 @@ class Field:
     stride: Fraction
     offset: int
     halo: tuple[int, int]
+
+
+class Placement(NamedTuple):
+    """Cell o along the output's `axis` lies at start + o × step among an input's cells.
+
+    That is the middle of its receptive field, on average over the `period` after which the fields repeat.
+    """
+
+    axis: int
+    start: Fraction
+    step: Fraction
+    period: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +84,11 @@ class _Intervals:
         halo = int((line - self.first).max()), int((self.last - line).max())
         return Field(self.axis, int((self.last - self.first).max()) + 1, self.stride, int(self.first[0]), halo)
 
+    def placement(self) -> Placement:
+        period = len(self.first)
+        middle = Fraction(int((self.first + self.last).sum()), 2 * period)
+        return Placement(self.axis, middle - self.stride * Fraction(period - 1, 2), self.stride, period)
+
 
 def _through(after: list[_Intervals | None], reach: Reach | None) -> _Intervals | None:
     return along.through(reach) if reach and (along := after[reach.axis]) else None
@@ -81,6 +99,23 @@ def receptive_fields(graph: Graph, output: Value, statistics: bool = True) -> di
 
     Without `statistics`, a norm counts as if its mean and variance were given.
     """
+    seen = _trace(graph, output, statistics, keeps_local=False)
+    return {x: tuple(along.field() if along else None for along in seen[x]) for x in graph.inputs if x in seen}
+
+
+def placements(graph: Graph, output: Value, x: Value) -> list[Placement | None]:
+    """Return where the output's cells lie along each axis of an input, or None where no path says so.
+
+    Paths that take in a whole axis, as a norm's statistics or a squeeze-and-excitation block do, move nothing.
+    """
+    seen = _trace(graph, output, statistics=False, keeps_local=True)
+    return [along.placement() if along else None for along in seen.get(x, [None] * len(x.shape))]
+
+
+def _trace(graph: Graph, output: Value, statistics: bool, keeps_local: bool) -> dict[Value, list[_Intervals | None]]:
+    def join(a: _Intervals | None, b: _Intervals | None) -> _Intervals | None:
+        return (a and a.joined(b)) or ((b or a) if keeps_local else None)
+
     cell = np.zeros(1, np.int64)
     seen: dict[Value, list[_Intervals | None]] = {
         output: [_Intervals(axis, Fraction(1), cell, cell) for axis in range(len(output.shape))]
@@ -93,10 +128,12 @@ def receptive_fields(graph: Graph, output: Value, statistics: bool = True) -> di
             if (footprint := footprints[index] if index < len(footprints) else {}) is None:
                 continue
             reaches = footprint if len(y.shape) == len(node.outputs[0].shape) else {}
+            if keeps_local:  # One cell that stands for a whole axis has no place on it.
+                reaches = {axis: r for axis, r in reaches.items() if x.shape[axis] > 1 or y.shape[r.axis] == 1}
             new = [_through(seen[y], reaches.get(axis)) for axis in range(len(x.shape))]
-            seen[x] = [a.joined(b) if a else None for a, b in zip(new, seen[x], strict=True)] if x in seen else new
+            seen[x] = list(map(join, new, seen[x])) if x in seen else new
 
     for node in reversed(graph.nodes):
         for y in filter(seen.__contains__, node.outputs):
             carry(node, y)
-    return {x: tuple(along.field() if along else None for along in seen[x]) for x in graph.inputs if x in seen}
+    return seen

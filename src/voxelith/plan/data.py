@@ -127,6 +127,11 @@ class Plan:
         """The scratch memory of one thread."""
         return round_up(max((launch.scratch_bytes for launch in self.launches), default=0), CACHE_LINE)
 
+    @cached_property
+    def memory(self) -> "Memory":
+        """What one run of this plan alone takes."""
+        return memory_of([self])
+
     @property
     def is_for_gpu(self) -> bool:
         return self.target == "cuda"

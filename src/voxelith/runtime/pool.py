@@ -20,6 +20,13 @@ class MemoryPool:
         self._spares: dict[int, MemoryBlock] = {}
         self._loans: dict[int, _Loan] = {}
 
+    @property
+    def spare_bytes(self) -> int:
+        return sum(block.bytes.size for block in list(self._spares.values()))
+
+    def clear(self) -> None:
+        self._spares = {}
+
     def take(self, region: int, size: int) -> MemoryBlock:
         self._loans.pop(region, None)
         block = self._spares.pop(region, None)

@@ -25,9 +25,9 @@ def hold_across_forks(lock: AbstractContextManager[object]) -> None:
         os.register_at_fork(before=lock.__enter__, after_in_parent=release, after_in_child=release)
 
 
-def freed_by_forks() -> AbstractContextManager[object]:
+def freed_by_forks(kind: Callable[[], AbstractContextManager[object]] = Lock) -> AbstractContextManager[object]:
     """Return a lock that a fork's child finds free, for work that it can simply begin again."""
-    lock = Lock()
+    lock = kind()
     # As the standard library does. A lock that is just changing hands does not show as locked.
     after_fork(lambda: lock._at_fork_reinit())  # type: ignore[attr-defined]
     return lock

@@ -34,7 +34,7 @@ def in_parallel(
     Any caller only waits if it has something to do `meanwhile`, which is called ten times a second.
     """
     waits = stop is not None and (meanwhile is not None or current_thread() is main_thread())
-    turns, first_ended, errors = [RLock() for _ in range(threads)], Lock(), list[Exception]()
+    turns, first_ended, errors = [RLock() for _ in range(threads)], Lock(), list[BaseException]()
     first_ended.acquire()
     deadline = None
 
@@ -42,7 +42,7 @@ def in_parallel(
         if turns[index].acquire(blocking=False):
             try:
                 work(index)
-            except Exception as error:
+            except BaseException as error:
                 errors.append(error)
             finally:
                 turns[index].release()
@@ -96,6 +96,24 @@ def map_in_parallel(function: Callable[[_Item], _Result], items: Sequence[_Item]
     if items:
         in_parallel(work, min(threads, len(items)), stop=todo.clear)
     return [results[index] for index in range(len(items))]
+
+
+def beside(main: Callable[[], object], others: Sequence[Callable[[], object]]) -> None:
+    """Call `main` on this thread, and meanwhile the others in turn on another. After an error, none begins."""
+    todo, lock = deque(others), Lock()
+
+    def work(index: int) -> None:
+        try:
+            if not index:
+                main()
+            with lock:
+                while todo:
+                    todo.popleft()()
+        except BaseException:
+            todo.clear()
+            raise
+
+    in_parallel(work, 1 + bool(others))
 
 
 class _Pool:

@@ -7,15 +7,13 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
-import numpy as np
-
+from voxelith.backends.cpu.kernels.volumes.intensities import IntensityMap, rescale
 from voxelith.errors import ArgumentError, VolumeError, VolumeWarning
 from voxelith.shapes.dtypes import Array, DType
-from voxelith.volumes.arrays.boxes import Box
-from voxelith.volumes.arrays.pieces import Mapped, Sliceable
-from voxelith.volumes.statistics import Range, mean_and_deviation, percentiles, value_range
+from voxelith.volumes.arrays.boxes import Box, shape_of
+from voxelith.volumes.arrays.pieces import Mapped, Sliceable, View, empty_in_order, read_piece
+from voxelith.volumes.statistics import Range, percentiles, value_range
 
 SCALES = "minmax, zscore, percentile:LOW,HIGH, percentile:LOW,HIGH,clip, window:LOW,HIGH or window:LOW,HIGH,MEAN,STD"
 _COUNTS = {"minmax": (0,), "zscore": (0,), "percentile": (2,), "window": (2, 4)}
@@ -45,68 +43,58 @@ class Scale:
         return f"{self.kind}:{','.join(words + ['clip'] * (self.clips and self.kind == 'percentile'))}".rstrip(":")
 
 
-@dataclass(frozen=True)
-class _Map:
-    """Takes x to (clip(x × factor) − zero) / unit."""
+class Rescaled(View):
+    """A volume with a map applied to each channel."""
 
-    zero: float
-    unit: float
-    limits: tuple[float, ...] | None = None
-    factor: float = 1
+    def __init__(self, data: Sliceable, maps: Sequence[IntensityMap], dtype: DType, threads: int) -> None:
+        super().__init__([data], data.shape, dtype)
+        self._maps, self._threads = maps, threads
 
-    def __call__(self, piece: Array) -> Array:
-        values = piece.astype(float)
-        if self.factor != 1:
-            values *= self.factor
-        if self.limits:
-            np.clip(values, *self.limits, out=values)
-        return np.divide(np.subtract(values, self.zero, out=values), self.unit, out=values)
+    def read(self, box: Box) -> Array:
+        self.read_into(box, piece := empty_in_order(shape_of(box), self.dtype, self.order))
+        return piece
 
-
-def scaled(data: Sliceable, channels: Sequence[Sliceable], scale: Scale, dtype: DType) -> tuple[Sliceable, list[Range]]:
-    """Return the scaled data and each channel's new range."""
-    maps, ranges = [], []
-    for index, channel in enumerate(channels):
-        which, known = f"channel {index} of the volume" if len(channels) > 1 else "the volume", value_range(channel)
-        if known.not_finite:
-            raise VolumeError(
-                f"Scaling needs finite values, but {which} has {known.not_finite:,} voxel(s) that are NaN or infinite. "
-                "--nan VALUE replaces them."
-            )
-        maps.append(_fitted(scale, channel, known, which))
-        low, high = maps[-1](np.array([known.low, known.high])).tolist()
-        ranges.append(replace(known, low=low, high=high))
-        if known.low == known.high:
-            message = f"Every voxel of {which} is {known.low:g}, so --scale {scale} makes them all {low:g}."
-            warnings.warn(message, VolumeWarning, stacklevel=2)
-    return Mapped(data, partial(_apply, maps, dtype), dtype), ranges
+    def read_into(self, box: Box, into: Array) -> None:
+        if into.dtype != self.dtype:
+            return super().read_into(box, into)
+        piece = read_piece(self.sources[0], box)
+        for x, index, y in zip(piece, box[0], into, strict=True) if len(box) > 3 else [(piece, 0, into)]:
+            rescale(x, self._maps[index], y, self._threads)
 
 
-def _fitted(scale: Scale, channel: Sliceable, known: Range, which: str) -> _Map:
+def fit(scale: Scale | None, channel: Sliceable, which: str, threads: int) -> tuple[IntensityMap, Range]:
+    """Return the map that a rule gives for a channel, and the channel's new range. `which` names it in messages."""
+    known = value_range(channel, threads=threads)
+    if scale is None:
+        return IntensityMap(), known
+    if known.not_finite:
+        raise VolumeError(
+            f"Scaling needs finite values, but {which} has {known.not_finite:,} voxel(s) that are NaN or infinite. "
+            "--nan VALUE replaces them."
+        )
+    found = _map_for(scale, channel, known, which)
+    if known.low == known.high:
+        message = f"Every voxel of {which} is {known.low:g}, so --scale {scale} makes them all {found(known.low):g}."
+        warnings.warn(message, VolumeWarning, stacklevel=2)
+    return found, Range(found(known.low), found(known.high))
+
+
+def _map_for(scale: Scale, channel: Sliceable, known: Range, which: str) -> IntensityMap:
     if scale.kind == "window":
         low, high, *moments = scale.numbers
         zero, unit = moments or (low, high - low)
-        return _Map(zero, unit, (low, high))
+        return IntensityMap(zero, unit, low, high)
     if known.low == known.high:
-        return _Map(known.low, 1)
+        return IntensityMap(known.low)
     if math.isinf(known.high - known.low):  # No difference of halves overflows, and halving is exact.
         halves = Mapped(channel, lambda piece, _: piece / 2, float)
-        return replace(_fitted(scale, halves, Range(known.low / 2, known.high / 2), which), factor=0.5)
+        return replace(_map_for(scale, halves, value_range(halves), which), factor=0.5)
     if scale.kind == "zscore":
-        return _Map(*mean_and_deviation(channel, known))
+        return IntensityMap(known.mean, known.deviation)
     low, high = percentiles(channel, scale.numbers) if scale.numbers else (known.low, known.high)
     if low == high:
         raise VolumeError(
             f"--scale {scale} needs a range, but both percentiles of {which} are {low:g}. --scale minmax takes the "
             "whole range, and --scale window:LOW,HIGH a fixed one."
         )
-    return _Map(low, high - low, (low, high) if scale.clips else None)
-
-
-def _apply(maps: Sequence[_Map], dtype: DType, piece: Array, box: Box) -> Array:
-    if piece.ndim == 3:
-        return maps[0](piece).astype(dtype, copy=False)
-    result = np.empty_like(piece, dtype)
-    for into, channel, index in zip(result, piece, box[0], strict=True):
-        into[...] = maps[index](channel)
-    return result
+    return IntensityMap(low, high - low, *((low, high) if scale.clips else ()))

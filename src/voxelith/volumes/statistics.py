@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from voxelith.backends.cpu.kernels.volumes.intensities import Summaries, summarise
 from voxelith.shapes.dtypes import Array
-from voxelith.volumes.arrays.boxes import Grid
+from voxelith.volumes.arrays.boxes import Grid, Index
 from voxelith.volumes.arrays.pieces import Sliceable, block_of, pieces, read_piece
 
 _DIGIT_BITS = 16
+_NARROWEST = 2.0**-300  # A range whose width has a square that float64 holds with room to spare.
 _WIDE_COPIES = 3  # of a piece, in 64 bits
 
 
 @dataclass(frozen=True)
 class Range:
-    """The least and the greatest of an array's finite values."""
+    """The least and the greatest of an array's finite values. Its mean and deviation need all values to be finite."""
 
     low: float = math.inf
     high: float = -math.inf
     not_finite: int = 0
     is_sampled: bool = False
+    mean: float = field(default=math.nan, compare=False, repr=False)
+    deviation: float = field(default=math.nan, compare=False, repr=False)
 
 
 def statistics_bytes(array: Sliceable) -> int:
@@ -31,34 +36,40 @@ def statistics_bytes(array: Sliceable) -> int:
     return _WIDE_COPIES * 8 * math.prod(block_of(array))
 
 
-def value_range(array: Sliceable, most_pieces: float = math.inf) -> Range:
-    grid, low, high, not_finite = Grid.regular(array.shape, block_of(array)), math.inf, -math.inf, 0
-    is_sampled = len(grid) > most_pieces
-    chosen = np.random.default_rng(0).choice(len(grid), int(most_pieces)) if is_sampled else range(len(grid))
-    for number in chosen:
-        piece = read_piece(array, grid.box(tuple(map(int, np.unravel_index(number, grid.counts)))))
-        if not all(map(math.isfinite, ends := (float(piece.min()), float(piece.max())))):
-            finite = piece[np.isfinite(piece)].astype(float)
-            ends, not_finite = (
-                (finite.min(initial=low), finite.max(initial=high)),
-                not_finite + piece.size - finite.size,
-            )
-        low, high = min(low, float(ends[0])), max(high, float(ends[1]))
-    return Range(low, high, not_finite, is_sampled)
+def value_range(array: Sliceable, most_pieces: float = math.inf, threads: int = 1) -> Range:
+    """Return the range of an array. It comes from a sample if the array has more than so many pieces."""
+    found = _summary(array, threads, most_pieces)
+    if found.not_finite or not (width := found.high - found.low) or _NARROWEST < width < 1 / _NARROWEST:
+        return found
+    # The squares have left the range of float64, so they are taken again in other units.
+    factor = _NARROWEST**2 if width > 1 else _NARROWEST**-2
+    again = _summary(array, threads, most_pieces, found.low, factor) if math.isfinite(width) else found
+    return replace(found, mean=found.low + again.mean / factor, deviation=again.deviation / factor)
 
 
-def mean_and_deviation(array: Sliceable, known: Range) -> tuple[float, float]:
-    """Return an array's mean and standard deviation.
+def _summary(array: Sliceable, threads: int, most_pieces: float, zero: float = 0, factor: float = 1) -> Range:
+    """Return the range, with the mean and deviation of (x − zero) × factor."""
+    grid = Grid.regular(array.shape, block_of(array))
+    chosen: Iterable[Index] = grid
+    if is_sampled := len(grid) > most_pieces:
+        numbers = np.random.default_rng(0).choice(len(grid), int(most_pieces))
+        chosen = (tuple(map(int, np.unravel_index(number, grid.counts))) for number in numbers)
+    total = None
+    for index in chosen:
+        parts = summarise(read_piece(array, grid.box(index)), threads, zero, factor)
+        total = _merged(parts if total is None else Summaries(*map(np.append, parts, total)))
+    assert total is not None
+    _, low, high, not_finite, mean, variance = map(float, total)
+    return Range(low, high, int(not_finite), is_sampled, mean, math.sqrt(max(variance, 0)))
 
-    Each piece's squares are about its own mean, so nothing cancels, and in units of the range, so none overflows.
-    """
-    parts, width = [], known.high - known.low
-    for _, piece in pieces(array):
-        values = (piece.astype(float) - known.low) / width
-        parts.append((values.size, values.mean(), values.var()))
-    counts, means, variances = np.transpose(parts)
-    mean = np.average(means, weights=counts)
-    return known.low + width * mean, width * math.sqrt(np.average(variances + (means - mean) ** 2, weights=counts))
+
+def _merged(parts: Summaries) -> tuple[Any, ...]:
+    """Return the figures of all runs as one. The variance is the mean of theirs, plus the variance of their means."""
+    shares = parts.counts / (count := parts.counts.sum())
+    with np.errstate(all="ignore"):
+        mean = parts.means[0] + (shares * (parts.means - parts.means[0])).sum()
+        variance = (shares * (parts.variances + (parts.means - mean) ** 2)).sum()
+    return count, parts.lows.min(), parts.highs.max(), parts.not_finite.sum(), mean, variance
 
 
 def percentiles(array: Sliceable, percents: Sequence[float]) -> list[float]:

@@ -10,7 +10,7 @@ IS_FULL = os.environ.get("VOXELITH_STRESS") == "1"
 PATIENCE = 900 if IS_FULL else 120  # seconds, after which a process counts as hung
 
 # Its children are as fresh as spawned ones, but need not import these again.
-multiprocessing.set_forkserver_preload(["pytest", "voxelith.inference.predict"])
+multiprocessing.set_forkserver_preload(["pytest", "voxelith.inference.predictor"])
 
 
 def only_in_full(test):

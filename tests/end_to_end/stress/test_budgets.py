@@ -37,14 +37,17 @@ def pick(rng, *choices):
 
 def network(rng, classes):
     def layer(x, filters, size=3, **options):
-        return vx.conv(x, normal(rng, filters, x.shape[1], *[size] * 3) / (x.shape[1] * size**3) ** 0.5, **options)
+        return vx.conv(
+            x, normal(rng, filters, x.shape[1], *[size] * rank) / (x.shape[1] * size**rank) ** 0.5, **options
+        )
 
-    x, kind = vx.input("x", (1, 1, None, None, None)), pick(rng, "shallow", "dilated", "normed", "wide")
+    kind, rank = pick(rng, "shallow", "dilated", "normed", "wide", "strided"), pick(rng, 3, 3, 3, 2)
+    x = vx.input("x", (None, 1, *[None] * rank))
     if kind == "wide":
         y = vx.relu(layer(x, 64, stride=2, padding=1))
-        y = vx.relu(vx.conv_transpose(y, normal(rng, 64, 8, 2, 2, 2) / 10, stride=2))
+        y = vx.relu(vx.conv_transpose(y, normal(rng, 64, 8, *[2] * rank) / 10, stride=2))
     else:
-        y = layer(x, 8, padding=1)
+        y = layer(x, 8, padding=1, stride=2 if kind == "strided" else 1)
         y = vx.relu(vx.instance_norm(y) if kind == "normed" else y)
         y = y if kind == "shallow" else vx.relu(layer(y, 8, padding=4, dilation=4))
     return vx.Graph(layer(y, classes, 1))
@@ -74,7 +77,16 @@ def random_arguments(rng, folder):
         ["--window", 48, "--blend", "gaussian"],
         ["--report", "report.json"],
         ["--preview", "preview.png"],
+        ["--restore", "scores"],
+        ["--crop", "nonzero"],
+        ["--mask", words[1]],
+        ["--largest-component", "--fill-holes"] if output == "--labels" else ["--dtype", "int16"],
     ]
+    if rng.random() < 0.2:  # The scan is the mask, so it cannot be one as a series.
+        optional.remove(["--mask", words[1]])
+        scan = np.asarray(vx.read_volume(words[1]))[:, :, : max(vx.read_volume(words[1]).grid[2] // 6 * 2, 2)]
+        vx.write_volume(folder / "series.nii.gz", vx.Volume(np.stack([scan[None]] * 3), np.eye(4)))
+        words[1:2] = ["series.nii.gz", "--frame", "all"]
     return words + [word for flags in optional if rng.random() < 0.3 for word in flags]
 
 

@@ -8,6 +8,7 @@ from voxelith.inference.tiling.limits import TilingLimits
 from voxelith.inference.tiling.specialised import Specialised
 from voxelith.inference.tiling.stage import INPUT, RESULT, Store, TiledArray, TilingStage, WorkerState
 from voxelith.runtime.plan_cache import Runner
+from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.boxes import Box, Grid, Index, whole
 
 
@@ -16,6 +17,10 @@ class CompiledStage(TilingStage):
 
     @abstractmethod
     def tile_runner(self, index: Index, threads: int) -> Runner: ...
+
+    def own_part(self, index: Index, result: Array) -> Array:
+        """Return what belongs to a tile of one of its plan's results."""
+        return result
 
     def compute(self, index: Index, stores: Mapping[str, Store], worker: WorkerState, progress: Progress) -> None:
         runner, pool = self.tile_runner(index, worker.threads), worker.pool
@@ -26,7 +31,7 @@ class CompiledStage(TilingStage):
 
         def write() -> None:
             for (name, blocks), result in zip(self.results.items(), results(), strict=True):
-                stores[name].write(blocks.box(index), result)
+                stores[name].write(blocks.box(index), self.own_part(index, result))
 
         worker.defer(write)
 

@@ -11,6 +11,7 @@ from voxelith.errors import OutOfMemoryError
 from voxelith.runtime.budget import Budget
 from voxelith.runtime.options import CompileOptions
 from voxelith.runtime.plan_cache import PlanCache
+from voxelith.shapes.dtypes import DType
 from voxelith.shapes.rounding import ceil_div, round_up
 
 SHORTEST_TILE = 4
@@ -27,6 +28,8 @@ class TilingLimits:
     input_order: tuple[int, ...]  # of its axes in storage
     scratch_free: float = math.inf
     input_is_at_hand: bool = False  # A run on all of it needs no copy.
+    slow_input: DType | None = None  # The network's dtype, if the input is worth reading ahead.
+    has_slow_result: bool = False
     result_bytes: int = 0  # if it is gathered in memory
     result_chunks: Mapping[int, int] = field(default_factory=dict)  # by axis: no two tiles may share one
     may_hold: bool = True  # arrays between stages, in memory

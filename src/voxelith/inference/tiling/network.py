@@ -49,7 +49,7 @@ class Network:
         pairs = zip(node.inputs, rule.links, strict=True)
         axes = {link.axis for x, links in pairs for axis, link in links.items() if axis in self.spatial[x]}
         if isinstance(node.op, Conv | ConvTranspose):
-            axes = rule.free - {0}
+            axes = rule.free - ({0} - axes)  # The batch is cut only where it stands for the slices of a volume.
         self.spatial |= {y: {axis for axis in axes if y.shape[axis] > 1} for y in node.outputs}
         if isinstance(node.op, TOTALS) and self.spatial[x := node.inputs[0]] & {*Total(node).axes} and all(x.shape):
             if isinstance(node.op, Normalize) and (self.readers[node.outputs[0]] or node.inputs[1:]):

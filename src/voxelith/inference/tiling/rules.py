@@ -3,7 +3,6 @@
 Inside the volume a window reads its neighbours and has no padding. At the volume's true borders it keeps its own.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +14,7 @@ from voxelith.ir import Footprint, Node, Op, Reach, Value, Values
 from voxelith.ops.classes import Softmax
 from voxelith.ops.conv import Conv, ConvTranspose
 from voxelith.ops.elementwise import Elementwise, broadcast_footprints
+from voxelith.ops.grid_sample import GridSample
 from voxelith.ops.linear import Linear
 from voxelith.ops.matmul import MatMul
 from voxelith.ops.norm import Normalize
@@ -22,7 +22,7 @@ from voxelith.ops.pad import Pad
 from voxelith.ops.reduce import Reduction
 from voxelith.ops.resample import MaxResample, Resample
 from voxelith.ops.slicing import Assemble, Cut, Slice, ranges
-from voxelith.ops.views import Broadcast, Reshape, Transpose
+from voxelith.ops.views import Broadcast, Reshape, Transpose, reshape_reaches
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.boxes import Box, shape_of, whole, within
@@ -214,18 +214,8 @@ class _Assemble(HaloRule[Assemble]):
 
 
 class _Reshape(HaloRule[Reshape]):
-    """Two axes go together if as many elements lie before both, and one's size is a multiple of the other's."""
-
     def _reaches(self) -> dict[int, Reach]:
-        x, y = self.node.inputs[0].shape, self.node.outputs[0].shape
-        old, new = ({math.prod(s[:axis]): axis for axis, size in enumerate(s) if size > 1} for s in (x, y))
-        reaches = {}
-        for axis, to in ((old[before], new[before]) for before in old if before in new and 0 not in x):
-            if x[axis] % y[to] == 0:
-                reaches[axis] = Reach(to, 0, x[axis] // y[to] - 1, x[axis] // y[to])
-            elif y[to] % x[axis] == 0:
-                reaches[axis] = Reach(to, divisor=y[to] // x[axis])
-        return reaches
+        return reshape_reaches(self.node.inputs[0].shape, self.node.outputs[0].shape)
 
     def readers(self) -> Readers:
         return _by_footprints([self._reaches()])
@@ -240,7 +230,7 @@ class _Reshape(HaloRule[Reshape]):
 
 
 _RULES: tuple[tuple[Any, type[HaloRule[Any]]], ...] = (
-    (Elementwise | Transpose | Reduction | Softmax | Linear | MatMul, _Local),
+    (Elementwise | Transpose | Reduction | Softmax | Linear | MatMul | GridSample, _Local),
     (Normalize, _Normalize),
     (Broadcast, _Broadcast),
     (Conv, _Conv),

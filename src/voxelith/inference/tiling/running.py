@@ -8,8 +8,10 @@ import numpy as np
 
 from voxelith.backends.cpu.driver.linking import Progress, Timings
 from voxelith.errors import CancelledError
+from voxelith.inference.tiling.overlapping import run_overlapped
 from voxelith.inference.tiling.stage import RESULT, Job, Store, WorkerState, lifetimes, narrowed
 from voxelith.inference.tiling.stores import Filed, Held
+from voxelith.runtime.pool import MemoryPool
 from voxelith.system.memory import release_heap
 from voxelith.volumes.arrays.boxes import Index
 
@@ -22,12 +24,23 @@ def between_stages(job: Job, folder: Callable[[], Path]) -> dict[str, Store]:
     return {name: Held(b) if name in job.held else Filed(b, folder() / name) for name, b in arrays.items()}
 
 
-def in_this_process(job: Job, stores: Mapping[str, Store], threads: int, timings: Timings | None) -> TileRunner:
+def in_this_process(
+    job: Job, stores: Mapping[str, Store], threads: int, timings: Timings | None, pool: MemoryPool | None
+) -> TileRunner:
+    """Return a runner that uses the memory of this pool, or else of one that ends with each stage."""
+
     def run(number: int, tiles: Sequence[Index], progress: Progress) -> None:
         stage = job.stages[number]
-        worker = WorkerState(threads, timings, overlaps=stage.options.gpu is not None)
-        for done, index in enumerate(tiles):
-            stage.compute(index, stores, worker, narrowed(progress, done / len(tiles), 1 / len(tiles)))
+        worker = WorkerState(threads, timings, pool or MemoryPool(), overlaps=stage.options.gpu is not None)
+
+        def compute(done: int, stores: Mapping[str, Store]) -> None:
+            stage.compute(tiles[done], stores, worker, narrowed(progress, done / len(tiles), 1 / len(tiles)))
+
+        if stage.overlap.input_dtype is not None or stage.overlap.writes_behind:
+            run_overlapped(stage, tiles, stores, compute)
+        else:
+            for done in range(len(tiles)):
+                compute(done, stores)
         worker.defer(None)
         stage.release()
         if number + 1 < len(job.stages) and stage.work:

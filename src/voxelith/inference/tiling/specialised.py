@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from voxelith.plan.lazy import Lazy
 from voxelith.plan.tensor import Tensor
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # A specialised graph with one output, and its constants, which are its inputs after the first.
 Built: TypeAlias = "tuple[Graph, Sequence[Array]]"
+_Value = TypeVar("_Value")
 
 
 class ArrayType(NamedTuple):
@@ -36,23 +37,31 @@ class Specialised:
     output: ArrayType
     last_layer: str
     weight_bytes: int
+    is_random: bool  # whether it has a key for dropout, which must differ from run to run
 
     @staticmethod
     def named(name: str | None, build: Callable[[], Built]) -> Specialised:
         built = Lazy(build)
-        is_random, *facts = remembered(name and f"outline of {name}", lambda: _outline(*built.get()))
-        return Specialised(None if is_random else name, built, *facts)
+        facts = remembered(name and f"outline of {name}", lambda: _outline(*built.get()))
+        return Specialised(None if facts[-1] else name, built, *facts)
 
     @staticmethod
     def of(graph: Graph, constants: Sequence[Array]) -> Specialised:
         return Specialised.named(None, lambda: (graph, constants))
 
-    def changed(self, description: str, change: Callable[[Graph], Graph]) -> Specialised:
-        """Return it with its graph changed in the way that the description says in full."""
-        built = self.built
-        return Specialised.named(
-            self.name and f"{self.name}, {description}", lambda: (change(built.get()[0]), built.get()[1])
-        )
+    def changed(self, changes: Mapping[str, Callable[[Graph], Graph]]) -> Specialised:
+        """Return it with its graph changed by each function in turn. A function's key says in full what it does."""
+
+        def build() -> Built:
+            graph, constants = self.built.get()
+            for change in changes.values():
+                graph = change(graph)
+            return graph, constants
+
+        return Specialised.named(self.name and ", ".join([self.name, *changes]), build) if changes else self
+
+    def remembered(self, question: str, answer: Callable[[Built], _Value]) -> _Value:
+        return remembered(self.name and f"{question} of {self.name}", lambda: answer(self.built.get()))
 
     def runner(self, plans: PlanCache, order: Sequence[int] | None, options: CompileOptions, is_frugal: bool) -> Runner:
         """Return its runner for a dense input whose axes lie in this order."""
@@ -63,18 +72,19 @@ class Specialised:
 
         if self.name and not is_frugal:
             return plans.named_runner(f"{self.name}, with axes {order}", options, request)
-        return plans.runner(request(), is_frugal=is_frugal)
+        key = self.built, order and tuple(order), options
+        return plans.find(key) or plans.runner(request(), key, is_frugal)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Specialised.of, self.built.get()  # Another machine may not have the model's file.
 
 
 def _outline(graph: Graph, constants: Sequence[Array]) -> tuple[Any, ...]:
-    """Return whether the graph has a key for dropout, which differs from run to run, and its other facts."""
+    """Return the fields of a `Specialised` from `input` on."""
     x, (y,) = graph.inputs[0], graph.outputs
     is_random = any(array.dtype == UINT64 and not array.shape for array in constants)
     types = ArrayType(x.shape, x.dtype), ArrayType(y.shape, y.dtype)
-    return is_random, *types, graph.names[y], sum(array.nbytes for array in constants)
+    return *types, graph.names[y], sum(array.nbytes for array in constants), is_random
 
 
 def dense_request(

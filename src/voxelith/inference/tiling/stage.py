@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from voxelith.backends.cpu.driver.linking import Progress, Timings
 from voxelith.runtime.options import CompileOptions
@@ -49,6 +49,14 @@ class TiledArray:
         return self.grid.box(self.index(tile))
 
 
+class Overlap(NamedTuple):
+    """What a stage does while its kernels run. With a dtype, it reads the next tile's input in that and this order."""
+
+    input_dtype: DType | None = None
+    input_order: tuple[int, ...] = ()
+    writes_behind: bool = False
+
+
 @dataclass
 class WorkerState:
     """What one process keeps from tile to tile of a stage."""
@@ -83,7 +91,7 @@ class TilingStage(ABC):
         options: CompileOptions | None = None,
     ) -> None:
         self.name, self.tiles, self.sources, self.results = name, tiles, list(sources), dict(results)
-        self.peak_bytes, self.work = 0, 0.0
+        self.peak_bytes, self.work, self.overlap = 0, 0.0, Overlap()
         self.options = options or CompileOptions(1)
         self._plans: PlanCache | None = None
 

@@ -6,12 +6,14 @@ Scores are summed in small cells. Once the last window that touches a cell is do
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from functools import partial
 from itertools import pairwise, product
 
 import numpy as np
 
 from voxelith.backends.cpu.driver.linking import Progress
+from voxelith.backends.cpu.kernels.volumes.blending import blend
 from voxelith.errors import OutOfMemoryError
 from voxelith.inference.tiling.limits import TilingLimits, tile_lengths
 from voxelith.inference.tiling.specialised import ArrayType, Specialised
@@ -31,7 +33,7 @@ from voxelith.runtime.plan_cache import Runner
 from voxelith.runtime.pool import MemoryPool
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, Array, DType
 from voxelith.shapes.rounding import round_up
-from voxelith.system.thread_pool import in_parallel
+from voxelith.system.thread_pool import in_parallel, map_in_parallel
 from voxelith.volumes.arrays.boxes import Box, Grid, Index, common, cut, shape_of, slices, whole
 from voxelith.volumes.arrays.windows import SlidingWindows
 
@@ -44,7 +46,10 @@ def scores_dtype(models: Sequence[Specialised]) -> DType:
 
 
 class Blending(TilingStage):
-    """A tile runs every window that touches it. `finishing` gives what turns mean scores into the result."""
+    """A tile runs every window that touches it. `finishing` gives what turns mean scores into the result.
+
+    Windows, cells and tiles all lie on the result's `grid`. One of its voxels is `steps` voxels of the input.
+    """
 
     def __init__(
         self,
@@ -52,23 +57,25 @@ class Blending(TilingStage):
         windows: SlidingWindows,
         finishing: Callable[[ArrayType], Specialised],
         shape: Sequence[int],
+        grid: Sequence[int],
+        steps: Sequence[Fraction],
         limits: TilingLimits,
     ) -> None:
         self._models, self._windows, self.shape, self._is_frugal = models, windows, tuple(shape), limits.is_frugal
-        self.slides = windows.slides
+        self.slides, self.grid, self._steps = windows.slides, tuple(grid), steps
         self._classes = models[0].output.shape[1]
         self._dtype = scores_dtype(models)
         edge = 2 ** (CELL_VOXELS.bit_length() // len(windows.size))
         chunks = (limits.result_chunks.get(axis, 1) for axis in range(2, len(shape)))
-        self.cell = tuple(min(n * max(edge // n, 1), size) for n, size in zip(chunks, shape[2:], strict=True))
+        self.cell = tuple(min(n * max(edge // n, 1), size) for n, size in zip(chunks, grid, strict=True))
         self._finishing = finishing(ArrayType((1, self._classes, *self.cell), self._dtype))
-        self.places = [windows.along(axis, size) for axis, size in enumerate(shape[2:])]
+        self.places = [windows.along(axis, size) for axis, size in enumerate(grid)]
         super().__init__("windows", Grid(()), [INPUT], {}, limits.options)
         self.share(limits.plans)
 
     def cut_into(self, lengths: Sequence[int]) -> None:
         y = self._finishing.output
-        self.tiles = Grid.regular((*y.shape[:2], *self.shape[2:]), (*y.shape[:2], *lengths))
+        self.tiles = Grid.regular((*y.shape[:2], *self.grid), (*y.shape[:2], *lengths))
         self.results = {RESULT: TiledArray(self.tiles, y.dtype)}
 
     def runners(self, threads: int) -> list[Runner]:
@@ -77,8 +84,17 @@ class Blending(TilingStage):
     def fixed_bytes(self, threads: int) -> int:
         """Return the memory for all but the cells: the plans, a window as it was read, its weights, and temporaries."""
         x, itemsize = self._models[0].input, self._dtype.itemsize
-        own = 8 * math.prod(x.shape) + 8 * math.prod(x.shape[2:]) + 3 * self._classes * math.prod(self.cell) * itemsize
+        cells = 3 * self._classes * math.prod(self.cell) * itemsize * self._finishers(threads)
+        own = 8 * math.prod(x.shape) + 8 * math.prod(self._windows.size) + cells
         return memory_of((runner.plan for runner in self.runners(threads)), overlaps=True).total + own
+
+    def _finishers(self, threads: int) -> int:
+        """Return how many cells are finished at once. Under a budget, more would raise the least that will do."""
+        return 1 if self._is_frugal else threads
+
+    def _input_box(self, window: Box) -> Box:
+        starts = (int(cells.start * step) for cells, step in zip(window, self._steps, strict=True))
+        return tuple(range(at, at + size) for at, size in zip(starts, self._models[0].input.shape[2:], strict=True))
 
     @property
     def voxel_bytes(self) -> int:
@@ -90,8 +106,9 @@ class Blending(TilingStage):
         return places[first : bisect_left(places, cells.stop, key=lambda window: window.start)]
 
     def needs(self, index: Index) -> list[Box]:
-        spans = (self.touching(axis, cells) for axis, cells in enumerate(self.tiles.box(index)[2:]))
-        hull = tuple(range(windows[0].start, windows[-1].stop) for windows in spans)
+        spans = [self.touching(axis, cells) for axis, cells in enumerate(self.tiles.box(index)[2:])]
+        first, last = (self._input_box(tuple(windows[end] for windows in spans)) for end in (0, -1))
+        hull = tuple(range(a.start, b.stop) for a, b in zip(first, last, strict=True))
         return [common((*whole(self.shape[:2]), *hull), whole(self.shape))]
 
     def compute(self, index: Index, stores: Mapping[str, Store], worker: WorkerState, progress: Progress) -> None:
@@ -102,30 +119,36 @@ class Blending(TilingStage):
         # The sums are in main memory, so the CPU finishes them.
         finishing = self._finishing.runner(self.plans, None, CompileOptions(threads=1), self._is_frugal)
 
-        def blend(window: Box, cells: Sequence[Box], scores: Callable[[], Array], is_last: bool) -> None:
+        def add(window: Box, cells: Sequence[Box], scores: Callable[[], Array], is_last: bool) -> None:
             in_parallel(partial(_add, sums, iter(cells), window, scores(), weights), worker.threads)
-            for cell in cells if is_last else ():
-                if window == tuple(self.touching(axis, at)[-1] for axis, at in enumerate(cell)):
-                    result.write((*leading, *cell), self._reduce(sums.pop(cell), finishing))
+            ended = [cell for cell in cells if is_last and window == self._last_window(cell)]
+            for first in range(0, len(ended), at_once := self._finishers(worker.threads)):
+                some = ended[first : first + at_once]
+                found = map_in_parallel(partial(self._reduce, finishing), [sums.pop(cell) for cell in some], at_once)
+                for cell, values in zip(some, found, strict=True):
+                    result.write((*leading, *cell), values)
 
         for number, window in enumerate(product(*axes)):
             touched = cut(common(self._rounded_out(window), tile), self.cell)
             if cells := [cell for cell in touched if cell in sums or not result.has((*leading, *cell))]:
                 sums |= {c: np.zeros((self._classes + 1, *shape_of(c)), self._dtype) for c in cells if c not in sums}
                 share = narrowed(progress, number / count, 1 / count)
-                self._run(window, stores[INPUT], worker, share, partial(blend, window, cells))
+                self._run(window, stores[INPUT], worker, share, partial(add, window, cells))
+
+    def _last_window(self, cell: Box) -> Box:
+        return tuple(self.touching(axis, cells)[-1] for axis, cells in enumerate(cell))
 
     def _rounded_out(self, box: Box) -> Box:
         return tuple(range(r.start // n * n, round_up(r.stop, n)) for r, n in zip(box, self.cell, strict=True))
 
     def _run(
-        self, window: Box, volume: Store, worker: WorkerState, progress: Progress, blend: Callable[..., None]
+        self, window: Box, volume: Store, worker: WorkerState, progress: Progress, add: Callable[..., None]
     ) -> None:
         """Run each model on each mirror image of a window.
 
-        `blend` gets a function for the scores, and whether they are the last.
+        `add` gets a function for the scores, and whether they are the last.
         """
-        runners, box = self.runners(worker.threads), (*whole(self.shape[:2]), *window)
+        runners, box = self.runners(worker.threads), (*whole(self.shape[:2]), *self._input_box(window))
         dtype = np.result_type(*(runner.plan.arguments[0].dtype for runner in runners))
         x, inside = np.zeros(shape_of(box), dtype), common(box, whole(self.shape))
         x[slices(inside, box)] = volume.read(inside, x[slices(inside, box)])
@@ -135,10 +158,10 @@ class Blending(TilingStage):
                 buffer[...] = np.flip(x, axes)
                 share = narrowed(progress, number / len(runs), 1 / len(runs))
                 scores = partial(_turned_back, runner.start([buffer], worker.pool, share, worker.timings), axes)
-            worker.defer(partial(blend, scores, number + 1 == len(runs)))
+            worker.defer(partial(add, scores, number + 1 == len(runs)))
             del scores  # Its memory serves the next run.
 
-    def _reduce(self, sums: Array, finishing: Runner) -> Array:
+    def _reduce(self, finishing: Runner, sums: Array) -> Array:
         """Turn a cell's sums into its result.
 
         A cell at the border is filled up with zeros, so that one plan serves every cell of every volume.
@@ -157,11 +180,7 @@ def _add(sums: Mapping[Box, Array], cells: Iterator[Box], window: Box, scores: A
     """Threads share the iterator."""
     for cell in cells:
         part = common(cell, window)
-        total, weight = sums[cell][:, *slices(part, cell)], np.ascontiguousarray(weights[slices(part, window)])
-        with np.errstate(invalid="ignore", over="ignore"):
-            for sum_, own in zip(total, scores[:, *slices(part, window)], strict=False):
-                sum_ += own * weight
-        total[-1] += weight
+        blend(sums[cell][:, *slices(part, cell)], scores[:, *slices(part, window)], weights[slices(part, window)])
 
 
 def plan_windows(stage: Blending, limits: TilingLimits) -> Job:
@@ -194,7 +213,7 @@ def _options(stage: Blending, axis: int) -> Iterator[tuple[int, int, int, int, i
     that it hands on to the next.
     """
     places, cell = stage.places[axis], stage.cell[axis]
-    size = stage.shape[2 + axis]
+    size = stage.grid[axis]
     ends = [(max(window.start, 0) // cell * cell, round_up(window.stop, cell)) for window in places]
     span = max(stop - start for start, stop in ends)
     carried = max((stop - start for (_, stop), (start, _) in pairwise(ends)), default=0)

@@ -7,7 +7,7 @@ import mmap
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -43,6 +43,10 @@ class View(ABC):
 
     @abstractmethod
     def read(self, box: Box) -> NDArray[Any]: ...
+
+    def read_into(self, box: Box, into: NDArray[Any]) -> None:
+        """Read a box into an array. A view whose kernel can write there spares the copy."""
+        into[...] = self.read(box)
 
     def __getitem__(self, index: Any) -> NDArray[Any]:
         """Read a box, by NumPy's basic indexing."""
@@ -87,6 +91,15 @@ def chunks_of(array: Sliceable, writing: bool = False) -> tuple[int, ...]:
     if not isinstance(chunks, tuple):
         return (1,) * len(array.shape)
     return tuple(max(sizes) if isinstance(sizes, tuple) else int(sizes) for sizes in chunks)  # Dask lists them all.
+
+
+def empty_in_order(shape: Sequence[int], dtype: Any, order: Sequence[int]) -> NDArray[Any]:
+    """Return a new array whose axes lie in this order, from the slowest to the fastest."""
+    return np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
+
+
+def size_in_bytes(array: Sliceable) -> int:
+    return math.prod(array.shape) * int(array.dtype.itemsize)
 
 
 def fill_block(shape: Sequence[int], chunks: Sequence[int], order: Sequence[int], elements: int) -> tuple[int, ...]:
@@ -149,14 +162,24 @@ def read_piece(array: Sliceable, box: Box) -> NDArray[Any]:
 def read_box(array: Sliceable, box: Box, into: NDArray[Any] | None = None) -> NDArray[Any]:
     into = np.empty(shape_of(box), array.dtype) if into is None else into
     for piece in cut(box, block_of(array)):
-        into[slices(piece, box)] = _get(array, piece)
-        _release_pages(array)
+        if isinstance(array, View):
+            with _naming_box(piece):
+                array.read_into(piece, into[slices(piece, box)])
+        else:
+            into[slices(piece, box)] = _get(array, piece)
+            _release_pages(array)
     return into
 
 
 def _get(array: Sliceable, box: Box) -> NDArray[Any]:
-    try:
+    with _naming_box(box):
         return np.asarray(array[slices(box)])
+
+
+@contextmanager
+def _naming_box(box: Box) -> Iterator[None]:
+    try:
+        yield
     except (VoxelithError, MemoryError, FloatingPointError):
         raise
     except Exception as error:  # Each library and codec has its own.

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from voxelith.backends.cpu.kernels.volumes.interpolation import interpolate
+from voxelith.shapes.dtypes import FLOAT64
 from voxelith.volumes.arrays.boxes import Box, cut, shape_of, slices
-from voxelith.volumes.arrays.pieces import PIECE_ELEMENTS, Sliceable, View, fill_block, read_box
+from voxelith.volumes.arrays.pieces import PIECE_ELEMENTS, Sliceable, View, empty_in_order, fill_block, read_box
 
 INTERPOLATIONS = ("nearest", "linear", "cubic")
 
@@ -44,6 +46,10 @@ class Line:
     def places(self, cells: range) -> NDArray[np.float64]:
         return self.start + self.step * np.arange(cells.start, cells.stop, dtype=np.float64)
 
+    def is_outside(self, places: NDArray[np.float64], size: int) -> NDArray[np.bool_]:
+        """Tell which of these places have the fill, for a source with so many cells."""
+        return (places < -self.margin - SLACK) | (places > size - 1 + self.margin + SLACK)
+
 
 def _taps(places: NDArray[np.float64], size: int, interpolation: str) -> tuple[NDArray[np.intp], NDArray[Any] | None]:
     """Return the cells that each place draws on, and their weights, both with the shape (taps, places)."""
@@ -69,25 +75,26 @@ def _cardinal_spline(x: NDArray[Any]) -> NDArray[Any]:
 
 
 class Resampled(View):
-    """`lines` are by axis. Interpolation is in float64, so the result does not depend on how the values are stored."""
+    """`lines` are for the last axes. Interpolation is in float64, so the result does not depend on the stored dtype."""
 
     def __init__(
-        self, array: Sliceable, lines: Mapping[int, Line], interpolation: str, fill: float, dtype: Any
+        self, array: Sliceable, lines: Sequence[Line], interpolation: str, fill: float, dtype: Any, threads: int = 1
     ) -> None:
-        shape = [lines[axis].size if axis in lines else size for axis, size in enumerate(array.shape)]
+        self._lines, self._threads = dict(enumerate(lines, len(array.shape) - len(lines))), threads
+        self._interpolation, self._fill, by_axis = interpolation, fill, self._lines
+        shape = [by_axis[axis].size if axis in by_axis else size for axis, size in enumerate(array.shape)]
         super().__init__([array], shape, dtype)
-        self._lines, self._interpolation, self._fill = lines, interpolation, fill
-        steps = [lines[axis].step if axis in lines else 1 for axis in range(len(shape))]
+        steps = [by_axis[axis].step if axis in by_axis else 1 for axis in range(len(shape))]
         # A block has about a piece of the source behind it, and is thick, since each face costs a halo.
         thick = [max(chunk / step, 1) for chunk, step in zip(self.chunks, steps, strict=True)]
-        for axis in (axis for axis, line in lines.items() if not line.is_shift):
+        for axis in (axis for axis, line in by_axis.items() if not line.is_shift):
             thick[axis] = max(thick[axis], (4 * _CUBIC_REACH if interpolation == "cubic" else 8) / steps[axis])
         elements = int(PIECE_ELEMENTS / math.prod(max(step, 1) for step in steps))
         self.chunks = fill_block(shape, [min(round(n), 128) for n in thick], self.order, elements)
         self.working_bytes += _COPIES * 8 * min(PIECE_ELEMENTS, max(math.prod(shape), math.prod(array.shape)))
 
     def read(self, box: Box) -> NDArray[Any]:
-        piece = np.empty([len(box[axis]) for axis in self.order], self.dtype).transpose(np.argsort(self.order))
+        piece = empty_in_order(shape_of(box), self.dtype, self.order)
         for block in cut(box, self.chunks):
             piece[slices(block, box)] = self._block(block)
         return piece
@@ -97,7 +104,7 @@ class Resampled(View):
         for axis, line in self._lines.items():
             places, size = line.places(box[axis]), array.shape[axis]
             taps[axis] = _taps(places, size, "nearest" if line.is_shift else self._interpolation)
-            outside[axis] = (places < -line.margin - SLACK) | (places > size - 1 + line.margin + SLACK)
+            outside[axis] = line.is_outside(places, size)
             hull[axis] = range(taps[axis][0].min(), taps[axis][0].max() + 1)
         if any(beyond.all() for beyond in outside.values()):
             return np.full(shape_of(box), self._fill, self.dtype)
@@ -107,21 +114,11 @@ class Resampled(View):
         read_box(array, tuple(hull), piece.transpose(back := np.argsort(self.order)))
         for axis in sorted(taps, key=lambda axis: -self._lines[axis].step):
             cells, weights = taps[axis]
-            piece = _interpolated(piece, back[axis], cells - hull[axis].start, weights)
+            if weights is None:
+                piece = piece.take(cells[0] - hull[axis].start, back[axis])
+            else:
+                piece = interpolate(piece, back[axis], cells - hull[axis].start, weights, FLOAT64, self._threads)
         piece = piece.astype(self.dtype, copy=False).transpose(back)
         for axis, beyond in outside.items():
             np.moveaxis(piece, axis, 0)[beyond] = self._fill
         return piece
-
-
-def _interpolated(piece: NDArray[Any], axis: int, cells: NDArray[np.intp], weights: Any) -> NDArray[Any]:
-    if weights is None:
-        return piece.take(cells[0], axis)
-    weights = weights.reshape(*cells.shape, *[1] * (piece.ndim - 1 - axis))
-    first = piece.take(cells[0], axis).astype(np.float64, copy=False)
-    total = first.copy() if len(cells) > 2 else first
-    with np.errstate(invalid="ignore"):  # By differences, so that a constant stays exactly that.
-        for others, weight in zip(cells[1:], weights[1:], strict=True):
-            term = piece.take(others, axis) - first
-            total += np.multiply(term, weight, out=term)
-    return total

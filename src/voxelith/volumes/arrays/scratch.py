@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from voxelith.errors import ArgumentError, OutputError
 from voxelith.system.files import TEMPORARIES, remove_temporary
-from voxelith.volumes.arrays.pieces import Sliceable, View, copy_pieces, reserve_space
+from voxelith.volumes.arrays.pieces import Sliceable, View, copy_pieces, empty_in_order, reserve_space, size_in_bytes
 
 PREFIX = "voxelith-"
 
@@ -76,17 +76,17 @@ class MemoryOrScratch:
     scratch: Scratch
     holds: Callable[[int], bool]
 
-    def array(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+    def array(self, shape: Sequence[int], dtype: np.dtype[Any], order: Sequence[int] | None = None) -> NDArray[Any]:
+        order = range(len(shape)) if order is None else order
         if self.holds(math.prod(shape) * dtype.itemsize):
-            return np.empty(shape, dtype)
-        return self.scratch.array(shape, dtype, range(len(shape)))
+            return empty_in_order(shape, dtype, order)
+        return self.scratch.array(shape, dtype, order)
 
-    def computed(self, array: Sliceable) -> Sliceable:
-        """Work a view out once if memory holds it, because it will be read several times."""
-        if not isinstance(array, View) or not self.holds(math.prod(array.shape) * array.dtype.itemsize):
+    def computed(self, array: Sliceable, even_on_disk: bool = False) -> Sliceable:
+        """Work a view out once, because it will be read several times. By default that is only if memory holds it."""
+        if not isinstance(array, View) or not (even_on_disk or self.holds(size_in_bytes(array))):
             return array
-        whole = np.empty([array.shape[axis] for axis in array.order], array.dtype).transpose(np.argsort(array.order))
-        copy_pieces(array, whole)
+        copy_pieces(array, whole := self.array(array.shape, array.dtype, array.order))
         return whole
 
 

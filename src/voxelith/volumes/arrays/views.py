@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from voxelith.volumes.arrays.boxes import Box, shape_of
+from voxelith.volumes.arrays.boxes import Box, shape_of, slices
 from voxelith.volumes.arrays.pieces import Mapped, Sliceable, View, read_box, read_piece
 
 
@@ -48,6 +48,20 @@ class _Arranged(View):
             if axis is not None:
                 own[axis] = range(size - cells.stop, size - cells.start) if n in self._flipped else cells
         return _turned(self._axes, self._flipped, read_piece(array, tuple(own)))
+
+
+def cropped(array: Sliceable, box: Box) -> Sliceable:
+    return array[slices(box)] if isinstance(array, np.ndarray) else _Cropped(array, box)
+
+
+class _Cropped(View):
+    def __init__(self, array: Sliceable, box: Box) -> None:
+        super().__init__([array], shape_of(box), array.dtype)
+        self._box = box
+
+    def read(self, box: Box) -> NDArray[Any]:
+        own = (cells[at.start : at.stop] for cells, at in zip(self._box, box, strict=True))
+        return read_piece(self.sources[0], tuple(own))
 
 
 class Stacked(View):

@@ -1,0 +1,69 @@
+"""The step that gives a volume another spacing or size.
+
+Axes keep their directions in the world, so an oblique or sheared grid stays so, and resampling takes one axis at a
+time. The grid is that of `nibabel.processing.conform`.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from voxelith.errors import VolumeError
+from voxelith.inference.recipe.step import Applied, Context, Step
+from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType
+from voxelith.volumes.arrays.resampling import SLACK, Line, Resampled
+from voxelith.volumes.volume import Volume, describe, format_sizes
+
+_SAME_GRID = 0.01  # voxels, by which a change of spacing must move the last one
+_MOST_GROWTH, _MANY_VOXELS = 1000, 1 << 33
+
+
+@dataclass(frozen=True)
+class Resample(Step):
+    """Resamples to a spacing, and pads or crops to a size. If scaling follows, values must stay `unrounded` for it."""
+
+    spacing: tuple[float, ...] | None
+    size: tuple[int, ...] | None
+    interpolation: str = "linear"
+    fill: float = 0
+    unrounded: bool = False
+
+    def apply(self, volume: Volume, context: Context) -> Applied:
+        if self.spacing and not volume.geometry.has_spacing:
+            raise VolumeError(
+                f"The volume has no spacing, so it cannot be resampled to {format_sizes(self.spacing)} mm. "
+                "--input-spacing gives it one, as does an affine for vx.Volume, and --spacing none leaves it as it is."
+            )
+        lines = self._lines(volume)
+        if math.prod(grid := [line.size for line in lines]) > max(_MOST_GROWTH * math.prod(volume.grid), _MANY_VOXELS):
+            raise VolumeError(
+                f"The volume has {describe(volume.grid, volume.geometry)}, and would become {format_sizes(grid)}. "
+                "If its spacing is wrong, --input-spacing corrects it."
+            )
+        starts, steps = [line.start for line in lines], [line.step for line in lines]
+        if (tuple(grid), starts, steps) == (volume.grid, [0, 0, 0], [1, 1, 1]):
+            return Applied(volume)
+        dtype = self._dtype(volume.data.dtype, all(line.is_shift for line in lines), context)
+        data = context.computed(Resampled(volume.data, lines, self.interpolation, self.fill, dtype, context.threads))
+        back = [line.inverse(n, 0.5 if self.size else math.inf) for line, n in zip(lines, volume.grid, strict=True)]
+        return Applied(Volume(data, volume.geometry.moved([0, 1, 2], starts, steps)), lines_back=back)
+
+    def _lines(self, volume: Volume) -> list[Line]:
+        """Return the new grid's axes, such that the middle voxels of both grids coincide.
+
+        Without a size nothing is padding, so the edges are repeated.
+        """
+        lines = []
+        for axis, (size, own) in enumerate(zip(volume.grid, volume.geometry.spacing.tolist(), strict=True)):
+            step = self.spacing[axis] / own if self.spacing else 1
+            step = 1 if abs(step - 1) * size < _SAME_GRID else step
+            new = self.size[axis] if self.size else max(math.floor(size / step + 0.5 + SLACK), 1)
+            lines.append(Line(new, (size - 1) // 2 - (new - 1) // 2 * step, step, 0 if self.size else math.inf))
+        return lines
+
+    def _dtype(self, own: DType, only_shifts: bool, context: Context) -> DType:
+        with np.errstate(all="ignore"):
+            if (only_shifts or self.interpolation == "nearest") and np.array(self.fill).astype(own) == self.fill:
+                return own
+        return FLOAT64 if self.unrounded or context.dtype == FLOAT64 else FLOAT32

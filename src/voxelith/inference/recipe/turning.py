@@ -1,0 +1,59 @@
+"""The steps that reorder and flip a volume's axes. Every voxel keeps its place in the world."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from voxelith.errors import VolumeError
+from voxelith.inference.recipe.step import Applied, Context, Step
+from voxelith.volumes.axis_names import USUAL_NAMES, named_axes
+from voxelith.volumes.volume import Volume
+
+
+@dataclass(frozen=True)
+class Orient(Step):
+    """Turns the axes to point as an orientation code such as "RAS" says."""
+
+    orientation: str
+
+    def apply(self, volume: Volume, context: Context) -> Applied:
+        if not volume.geometry.is_anatomical:
+            raise VolumeError(
+                f"The volume does not say how it is oriented, so it cannot be turned to {self.orientation}. "
+                "--input-orient says how it is, as does an affine for vx.Volume, and --orient none leaves it as it is."
+            )
+        return _turned(volume, *volume.geometry.turn_to(self.orientation))
+
+
+@dataclass(frozen=True)
+class OrderAxes(Step):
+    """Puts the axes in the order in which the network takes them.
+
+    For a 2-D network, which runs `in_slices`, the axis along which the slices follow each other then comes first.
+    """
+
+    letters: str = "ijk"
+    in_slices: bool = False
+    slice_axis: str | None = None
+
+    def apply(self, volume: Volume, context: Context) -> Applied:
+        axes = ["ijk".index(letter) for letter in self.letters]
+        if self.in_slices:
+            axes.sort(key=self._slice_axis(volume).__ne__)
+        return _turned(volume, axes)
+
+    def _slice_axis(self, volume: Volume) -> int:
+        """By default it is k of a scan and z of a stack."""
+        geometry = volume.geometry
+        named = named_axes(geometry.axis_names)
+        is_scan = geometry.is_scan or geometry.is_anatomical
+        if self.slice_axis in tuple("ijk"):
+            return "ijk".index(self.slice_axis)
+        letters = named if named and set(named) == set(USUAL_NAMES) else "xyz" if is_scan else "zyx"
+        return letters.index(self.slice_axis or "z")
+
+
+def _turned(volume: Volume, axes: Sequence[int], flipped: Sequence[int] = ()) -> Applied:
+    if list(axes) == [0, 1, 2] and not flipped:
+        return Applied(volume)
+    back = [list(axes).index(axis) for axis in range(3)], [axes[n] for n in flipped]
+    return Applied(volume.turned(axes, flipped), lambda result: result.turned(*back))
