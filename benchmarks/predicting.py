@@ -5,6 +5,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -73,15 +74,11 @@ def _smooth_borders(threads: int) -> None:
             (coarse.like(np.asarray(coarse)), {}),
             *((fine, {"spacing": spacing, "restore": kind}) for kind in ("labels", "scores")),
         ]
-        times = [_time_alone(graph, scan, threads, options) for scan, options in runs]
+        predictor = partial(vx.Predictor, graph, "labels", scale="minmax", threads=threads)
+        times = _medians(
+            [partial(predictor(**options), scan) for scan, options in runs], 5 if coarse.grid[0] > 128 else 15
+        )
         line(name, *(f"{seconds:.2f}" for seconds in times), f"{(times[2] - times[1]) / times[0]:.0%}")
-
-
-def _time_alone(graph: object, scan: object, threads: int, options: dict) -> float:
-    import voxelith as vx
-
-    predictor = vx.Predictor(graph, "labels", scale="minmax", threads=threads, **options)
-    return _medians([lambda: predictor(scan)], 3)[0]
 
 
 def _folder(folder: Path, threads: int) -> None:

@@ -31,6 +31,7 @@ from voxelith.volumes.arrays.pieces import Sliceable, axis_order, growth_bytes, 
 from voxelith.volumes.arrays.scratch import MemoryOrScratch, Scratch
 from voxelith.volumes.volume import format_sizes
 
+_SMALL_SHARE = 16
 _RECENT_SECONDS = 0.25  # Asking the system for its free memory takes as long as a small network does.
 
 
@@ -194,7 +195,11 @@ class Execution:
         self.announce(sized, job := sized.job(limits), limits)
         result = Held(job.arrays[RESULT], adopts=job.is_whole) if out is None else Output(out)
         self.run(job, limits, self.stores(job, volume, result))
-        return result.array.reshape(sized.shape) if isinstance(result, Held) else out
+        if not isinstance(result, Held):
+            return out
+        # A small result is copied, since it would keep a large block of the pool's from the next run.
+        is_copied = job.is_whole and self._kept.pool and _SMALL_SHARE * sized.nbytes < job.peak_bytes
+        return (result.array.copy() if is_copied else result.array).reshape(sized.shape)
 
     def stores(self, job: Job, volume: Sliceable, result: Store, folder: Path | None = None) -> dict[str, Store]:
         return {**between_stages(job, lambda: folder or self.scratch.folder()), INPUT: Input(volume), RESULT: result}

@@ -8,10 +8,11 @@ import numpy as np
 
 from voxelith.backends.cpu import jit
 from voxelith.backends.cpu.schedule import KernelCall, compile_schedule
+from voxelith.plan.tensor import CACHE_LINE
 from voxelith.shapes.dtypes import Array
+from voxelith.shapes.rounding import round_up
 from voxelith.system.addresses import address
 from voxelith.system.cores import allowed_cpus
-from voxelith.system.memory import fresh_bytes
 from voxelith.system.thread_pool import in_parallel
 
 TASK_ELEMENTS = 1 << 14
@@ -29,8 +30,8 @@ def call_kernel(call: KernelCall, arrays: Mapping[str, Array], cycles: float, th
     next_task = ctypes.c_int64()
 
     def work(_: int) -> None:
-        scratch = fresh_bytes(call.scratch_bytes) if call.scratch_bytes else None
-        kernel(table, None if scratch is None else address(scratch), ctypes.byref(next_task))
+        scratch = np.empty(call.scratch_bytes + CACHE_LINE, np.uint8)
+        kernel(table, round_up(address(scratch), CACHE_LINE), ctypes.byref(next_task))
 
     if (useful := min(threads, call.tasks, int(cycles / _WAKING_CYCLES))) > 1:
         in_parallel(work, min(useful, len(allowed_cpus())))
