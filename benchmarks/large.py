@@ -1,6 +1,7 @@
 """Volumes larger than the memory that they are given, and sliding windows beside MONAI's."""
 
 import math
+import statistics
 import tempfile
 import time
 import warnings
@@ -32,15 +33,34 @@ def report_tiles(threads: int) -> None:
     print("\nFrom a Zarr array of bytes to one of labels, with the kernels in the cache:\n")
     heading("case", "budget", "stages", "tiles", "work", "scratch GB", "peak GB", "seconds", "ns a voxel")
     with tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
-        folder = Path(name)
+        folder, ratios = Path(name), []
         for network, edge, memory in _TILED:
             model, source = _NETWORKS[network].write_model(folder), _write_volume(folder, edge)
+            bare = []
             for _ in range(2):
                 seconds, peak, plan = in_new_process(_tiled, model, source, memory, threads)
+                bare += [in_new_process(_bare_rate, model, threads)] if edge > _VOLUME else []
+            if bare:  # It is timed just before the run that counts, and just after.
+                ratio = seconds / edge**3 / statistics.mean(bare)
+                ratios.append(f"{network} at {edge}³ takes {ratio:.2f}× as long a voxel as vx.compile at {_VOLUME}³.")
             tiles = sum(stage.tiles for stage in plan.stages)
             figures = f"{plan.work:.2f}×", f"{plan.scratch_bytes / 1e9:.1f}", f"{peak / 1e9:.2f}", f"{seconds:.1f}"
             rate = f"{1e9 * seconds / edge**3:.0f}"
             line(f"{network}, {edge}³", memory or "none", len(plan.stages), tiles, *figures, rate)
+    print("", *ratios, sep="\n")
+
+
+def _bare_rate(model: Path, threads: int) -> float:
+    """Return the seconds for each voxel that a compiled network takes, warm and in one piece."""
+    import voxelith as vx
+
+    graph, x = vx.load(model), np.random.default_rng(0).random((1, 1, *[_VOLUME] * 3), np.float32)
+    run, times = vx.compile(graph, threads=threads), []
+    for _ in range(10):
+        start = time.perf_counter()
+        run(x)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:]) / x.size
 
 
 def _write_volume(folder: Path, edge: int) -> Path:

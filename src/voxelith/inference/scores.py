@@ -16,9 +16,10 @@ from voxelith.ops.elementwise import Cast, cast, widen
 from voxelith.ops.reduce import ArgMax, Max
 from voxelith.ops.slicing import Cut, take
 from voxelith.ops.views import Expect, Transpose
+from voxelith.passes.rewriting import copy, rewrite
 from voxelith.runtime.function import GraphFunction
 from voxelith.shapes import TensorType
-from voxelith.shapes.dtypes import Array, DType
+from voxelith.shapes.dtypes import Array, DType, is_half
 from voxelith.shapes.rounding import ceil_div
 from voxelith.volumes.arrays.boxes import Box, cut, shape_of, slices
 from voxelith.volumes.arrays.pieces import PIECE_ELEMENTS, Sliceable, View, fill_block, piece_bytes, read_box
@@ -29,18 +30,27 @@ _SCORE_COPIES = 3  # The scores are read, turned into probabilities, and compare
 
 def final_activation(graph: Graph) -> str | None:
     """Return "softmax" or "sigmoid" if the graph ends in that activation."""
-    (y,) = graph._ir.outputs
-    axis = 1
+    node = _activating_node(graph._ir)
+    return None if node is None else "sigmoid" if isinstance(node.op, Sigmoid) else "softmax"
+
+
+def _activating_node(graph: ir.Graph) -> ir.Node | None:
+    (y,), axis = graph.outputs, 1
     while y.node and isinstance(op := y.node.op, Cast | Expect | Transpose):  # Exporters put these after a softmax.
         axis = op.order(len(y.type.shape or range(5)))[axis] if isinstance(op, Transpose) else axis
         y = y.node.inputs[0]
     last, rank = y.node.op if y.node else None, len(y.type.shape or range(5))
     is_softmax = isinstance(last, Softmax) and not last.log and last.axis % rank == axis
-    return "sigmoid" if isinstance(last, Sigmoid) else "softmax" if is_softmax else None
+    return y.node if is_softmax or isinstance(last, Sigmoid) else None
 
 
 def with_rule(rule: LabelRule, graph: ir.Graph) -> ir.Graph:
-    return ir.Graph([_apply_rule(rule, graph.outputs[0])], graph.inputs)
+    """Append a rule to a graph. A softmax keeps the order of the scores, so an arg-max does without it."""
+    (y,), last = graph.outputs, _activating_node(graph)
+    is_exact = last and last.inputs[0].dtype == y.dtype and not is_half(y.dtype)  # Rounding to 16 bits makes ties.
+    if rule.is_arg_max and last and isinstance(last.op, Softmax) and is_exact:
+        (y,) = rewrite(graph, lambda node, inputs: inputs if node is last else copy(node, inputs))
+    return ir.Graph([_apply_rule(rule, y)], graph.inputs)
 
 
 def rule_alone(rule: LabelRule, scores: tuple[tuple[int, ...], DType]) -> Built:

@@ -17,6 +17,7 @@ class MemoryPool:
 
     def __init__(self, largest: float = math.inf) -> None:
         self.largest = largest
+        self.expected: Sequence[int] = ()  # by region: the most that runs will ask, which spares growing step by step
         self._spares: dict[int, MemoryBlock] = {}
         self._loans: dict[int, _Loan] = {}
 
@@ -30,6 +31,7 @@ class MemoryPool:
     def take(self, region: int, size: int) -> MemoryBlock:
         self._loans.pop(region, None)
         block = self._spares.pop(region, None)
+        size = max(size, self.expected[region]) if 0 <= region < len(self.expected) else size
         # One that is much too large is dropped, or a result would hold on to the memory of an earlier, larger scan.
         if block is None or not size <= block.bytes.size <= 2 * size:
             del block

@@ -154,7 +154,9 @@ class TilePlanner:
     def _measure(self, tiles: Tiles) -> int:
         """Set the tiles' peak. Return it, or that of combining their totals if that is higher."""
         if not tiles.peak_bytes:
-            tiles.peak_bytes = memory_of(tiles.sample_plans(self._limits.threads, thoroughly=True), overlaps=True).total
+            plans = tiles.sample_plans(self._limits.threads, thoroughly=True)
+            tiles.peak_bytes = memory_of(plans, overlaps=True).total
+            tiles.region_bytes = list(map(max, zip(*(plan.region_bytes for plan in plans), strict=True)))
         return max(tiles.peak_bytes, *_peaks(self._combinations(tiles)))
 
     def _tiles(self, key: _Goal, part: Part, shape: TileShape) -> Tiles:

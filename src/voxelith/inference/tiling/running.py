@@ -32,6 +32,7 @@ def in_this_process(
     def run(number: int, tiles: Sequence[Index], progress: Progress) -> None:
         stage = job.stages[number]
         worker = WorkerState(threads, timings, pool or MemoryPool(), overlaps=stage.options.gpu is not None)
+        worker.pool.expected = stage.region_bytes if stage.options.gpu is None else ()
 
         def compute(done: int, stores: Mapping[str, Store]) -> None:
             stage.compute(tiles[done], stores, worker, narrowed(progress, done / len(tiles), 1 / len(tiles)))

@@ -92,6 +92,7 @@ class TilingStage(ABC):
     ) -> None:
         self.name, self.tiles, self.sources, self.results = name, tiles, list(sources), dict(results)
         self.peak_bytes, self.work, self.overlap = 0, 0.0, Overlap()
+        self.region_bytes: Sequence[int] = ()  # the most that any tile's plan has in each region, if they differ
         self.options = options or CompileOptions(1)
         self._plans: PlanCache | None = None
 

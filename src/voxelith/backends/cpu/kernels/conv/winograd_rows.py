@@ -8,6 +8,7 @@ its halos, and keeps the alignment that the columns have in the input.
 import math
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 from voxelith.backends.cpu.builder import Builder, Int, Variable
 from voxelith.backends.cpu.kernels.conv.costs import row_step_cycles, spill_cycles
@@ -31,6 +32,14 @@ class Blocking:
     span: int  # vectors of output in a line
     pitch: int  # vectors from one line to the next in a slot
     lines: int  # in a block
+
+
+class _Row(NamedTuple):
+    """All that a blocking depends on of a layer's size. Many sizes share one, as the tiles of a volume do."""
+
+    vectors: int  # of the output
+    holds_input: bool  # whether the input is no wider than those
+    most_lines: int
 
 
 @dataclass(frozen=True)
@@ -89,26 +98,35 @@ class WinogradRows(WinogradSchedule):
         return odd_lines(self._rows * self._capacity * self.lanes, self.dtype)
 
     def blockings(self, extent: Extent) -> list[Blocking]:
-        halo, width = self._lead + self._trail, ceil_div(extent.output[2], self.lanes)
-        options = []
+        return self._blockings(self._row(extent))
+
+    def _row(self, extent: Extent) -> _Row:
+        width = ceil_div(extent.output[2], self.lanes)
+        return _Row(width, extent.input[2] <= width * self.lanes, min(self.tile_count(extent), self._capacity))
+
+    def _blockings(self, row: _Row) -> list[Blocking]:
+        halo, width, options = self._lead + self._trail, row.vectors, []
         for span in sorted({even_share(width, most) for most in range(1, self._capacity - halo + 1)}):
             # Where both halos are padding, one line's trail is the next one's lead.
-            shares = span == width and extent.input[2] <= span * self.lanes
+            shares = span == width and row.holds_input
             pitch = span + (max(self._lead, self._trail) if shares else halo)
-            most_lines = min((self._capacity - span - halo) // pitch + 1, self.tile_count(extent))
+            most_lines = min((self._capacity - span - halo) // pitch + 1, row.most_lines)
             options += [Blocking(span, pitch, lines) for lines in range(1, most_lines + 1)]
         return options
 
-    @lru_cache(maxsize=4096)  # noqa: B019 - Schedules are small values.
     def _blocking(self, extent: Extent) -> Blocking:
-        return min(self.blockings(extent), key=partial(self._cycles, extent))
+        return self._best_blocking(self._row(extent))
+
+    @lru_cache(maxsize=4096)  # noqa: B019 - Schedules are small values.
+    def _best_blocking(self, row: _Row) -> Blocking:
+        return min(self._blockings(row), key=partial(self._line_cycles, row.vectors))
 
     def cycles(self, extent: Extent) -> float:
-        return self._cycles(extent, self._blocking(extent))
+        row = self._row(extent)
+        return self.layer.groups * self.tile_count(extent) * self._line_cycles(row.vectors, self._best_blocking(row))
 
-    def _cycles(self, extent: Extent, blocking: Blocking) -> float:
-        layer, width = self.layer, ceil_div(extent.output[2], self.lanes)
-        spans = ceil_div(width, blocking.span)
+    def _line_cycles(self, width: int, blocking: Blocking) -> float:
+        layer, spans = self.layer, ceil_div(width, blocking.span)
         forward, backward = (arithmetic + 2 * self.points for arithmetic in self.transform_cycles)
         written = width + spans * _SPAN_START_VECTORS
         read = written + (spans - 1) * (self._lead + self._trail)
@@ -119,7 +137,7 @@ class WinogradRows(WinogradSchedule):
         products = round_up(blocking.lines * blocking.span, self.tile.vectors) * per_vector
         slot_bytes = self.products * self._rows * blocking.lines * blocking.pitch * self.target.vector_bytes
         spills = spill_cycles(self.target, slot_bytes, self.packed_weights // layer.groups * self.dtype.itemsize)
-        return layer.groups * self.tile_count(extent) * (transforms + spans * (products + spills) / blocking.lines)
+        return transforms + spans * (products + spills) / blocking.lines
 
     def input_loads(self, extent: Extent) -> float:
         vectors = ceil_div(extent.output[2], self.lanes) + self._lead + self._trail
