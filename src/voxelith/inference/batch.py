@@ -114,11 +114,8 @@ def run_batch(
 
 def is_batch(sources: Sequence[Path], destination: Path) -> bool:
     """Tell whether the source is one folder, and the destination is named as no result is."""
-    return (
-        len(sources) == 1
-        and is_folder_of_cases(sources[0])
-        and not (extension_of(destination) or is_table(destination))
-    )
+    is_file = extension_of(destination) or (is_table(destination) and not destination.is_dir())
+    return len(sources) == 1 and is_folder_of_cases(sources[0]) and not is_file
 
 
 class _Batch:
@@ -189,15 +186,10 @@ class _Batch:
         """Read a case ahead. If that fails, it is read again in its turn. A Zarr array is only read as it runs."""
         if case.fault or any(map(is_zarr, case.files.sources)):
             return
-        with (
-            _in_background(case),
-            suppress(VoxelithError, MemoryError),
-            Scratch(self._runner.options.scratch) as scratch,
-        ):
+        scratch = Scratch(self._runner.options.scratch)  # A file that is mapped outlives its name.
+        with _in_background(case), suppress(VoxelithError, MemoryError), scratch:
             room = MemoryOrScratch(scratch, lambda size: size * len(case.files.sources) <= spare)
-            self._read_ahead[case.files.sources] = self._runner.read(
-                case.files, room
-            )  # A mapped file outlives its name.
+            self._read_ahead[case.files.sources] = self._runner.read(case.files, room)
 
     def _record(self, case: PlannedCase, ending: Figures | str | None) -> None:
         """Record how a case has ended: with its figures, with an error's text, or skipped."""

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cache, cached_property
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING
 
 from voxelith.errors import DTypeError, OutOfMemoryError, ShapeError
+from voxelith.inference.label_rule import LabelRule
 from voxelith.inference.networks import Networks
 from voxelith.inference.result_grid import ResultAxis, result_axes
 from voxelith.inference.tiling.limits import TilingLimits
@@ -25,6 +25,8 @@ from voxelith.shapes.dtypes import FLOAT32, is_float
 from voxelith.volumes.arrays.windows import SlidingWindows
 
 if TYPE_CHECKING:
+    from voxelith import ir
+    from voxelith.api.graph import Graph
     from voxelith.backends.cpu.kernels.volumes.labelling import Head
 
 _MOST_SIZES = 16
@@ -53,7 +55,7 @@ class SizedNetworks:
 
     def __init__(self, networks: Networks, volume: tuple[int, ...], on_grid: bool, output: str) -> None:
         """If the result should be `on_grid`, a size that the network would round is padded too."""
-        self._networks, self._output = networks, output
+        self._networks = networks
         self.in_slices = networks.rank == 2 and len(volume) == 4
         self.batch, *others = (_batch_shape(volume, ends.input, self.in_slices) for ends in networks.ends)
         if any(other != self.batch for other in others):
@@ -83,9 +85,8 @@ class SizedNetworks:
         if is_blended:
             self.windows, grid = self._result_windows(windows)
             channels = self.classes if self.head is None else self.head.weights.shape[1]
-            result = self._finishing(
-                ArrayType((1, channels, *[1] * len(self.batch[2:])), scores_dtype(self._models))
-            ).output
+            one_voxel = ArrayType((1, channels, *[1] * len(self.batch[2:])), scores_dtype(self._models))
+            result = self._finishing(one_voxel).output
         else:
             result = self._finished(1)[0].output
             grid = result.shape[2 + self.in_slices :]
@@ -153,7 +154,7 @@ class SizedNetworks:
     @cached_property
     def _takes_batches(self) -> bool:
         given = TensorType(*self._models[0].input)
-        return all(self._networks.ask_each(f"batches of {given}", _later("reshaping.keeps_samples_apart", given)))
+        return all(self._networks.ask_each(f"batches of {given}", partial(_keeps_samples_apart, given)))
 
     @property
     def _most_slices(self) -> int:
@@ -162,25 +163,20 @@ class SizedNetworks:
 
     def _head(self) -> Head | None:
         """Return the last layer if it is worth taking off. That of one network in an ensemble is not the others'."""
-        return None if self._models[1:] else self._models[0].remembered("head", _later("reshaping.head_of"))
+        return None if self._models[1:] else self._models[0].remembered("head", _head_of)
 
     def _finish(self, count: int) -> list[Specialised]:
         """Return the networks as a job runs them, on so many slices at once."""
         models = self._models if count == 1 else self._for_batch(count)
-        changes = {"without its head": _later("reshaping.without_head")} if self.head else {}
-        if self.windows is None:
-            batch = (count, self.batch[1], *self._size)
-            changes[f"cropped to {batch}"] = _later("padding.on_true_size", batch)
-            changes[f"then {self.rule}"] = _later("scores.with_rule", self.rule)
-        elif len(models[0].output.shape) == 2:
-            changes["as one voxel"] = _later("reshaping.as_one_voxel")
-        if self.in_slices:
-            changes["in slices"] = _later("reshaping.in_slices")
-        return [model.changed(changes) for model in models]
+        if self.windows:  # The windows are padded as they are cut, and the rule comes after blending.
+            changes = _Changes(bool(self.head), None, None, len(models[0].output.shape) == 2, self.in_slices)
+        else:
+            changes = _Changes(bool(self.head), (count, self.batch[1], *self._size), self.rule, False, self.in_slices)
+        return [model.changed(repr(changes), changes) for model in models]
 
     def _finishing_for(self, scores: ArrayType) -> Specialised:
         """Return the graph that applies the rule to scores of this type."""
-        build: Callable[[], Built] = _later("scores.rule_alone", self.rule, scores)
+        build = partial(_rule_alone, self.rule, scores)
         return Specialised.named(self._models[0].name and f"{self.rule} on {scores}", build)
 
     def _result_windows(self, windows: SlidingWindows) -> tuple[SlidingWindows, tuple[int, ...]]:
@@ -208,13 +204,45 @@ class SizedNetworks:
         return windows.in_slices(self._most_slices) if self.in_slices else windows, grid[: len(shapes[0]) - 2]
 
 
-def _later(function: str, *first: Any) -> Callable[..., Any]:
-    """Return a function of this package that is imported only when it is called, with its first arguments bound.
+# These import what they need themselves, since a run whose plan is on disk builds no graph and needs no compiler.
 
-    A run whose plan is on disk builds no graph, and is spared importing the compiler.
-    """
-    module, name = function.split(".")
-    return lambda *others: getattr(import_module(f"{__package__}.{module}"), name)(*first, *others)
+
+@dataclass(frozen=True)
+class _Changes:
+    """What is done to a network at one size before a job runs it, in this order. Its repr names the result's plan."""
+
+    drops_head: bool
+    true_size: tuple[int, ...] | None  # to which the input is cut, if it is padded
+    rule: LabelRule | None
+    as_one_voxel: bool
+    in_slices: bool
+
+    def __call__(self, graph: ir.Graph) -> ir.Graph:
+        from voxelith.inference import padding, reshaping, scores
+
+        graph = reshaping.without_head(graph) if self.drops_head else graph
+        graph = graph if self.true_size is None else padding.on_true_size(self.true_size, graph)
+        graph = scores.with_rule(self.rule, graph) if self.rule else graph
+        graph = reshaping.as_one_voxel(graph) if self.as_one_voxel else graph
+        return reshaping.in_slices(graph) if self.in_slices else graph
+
+
+def _keeps_samples_apart(given: TensorType, graph: Graph) -> bool:
+    from voxelith.inference.reshaping import keeps_samples_apart
+
+    return keeps_samples_apart(given, graph)
+
+
+def _head_of(built: Built) -> Head | None:
+    from voxelith.inference.reshaping import head_of
+
+    return head_of(built)
+
+
+def _rule_alone(rule: LabelRule, scores: ArrayType) -> Built:
+    from voxelith.inference.scores import rule_alone
+
+    return rule_alone(rule, scores)
 
 
 @contextmanager

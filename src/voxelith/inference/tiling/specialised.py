@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -49,16 +49,10 @@ class Specialised:
     def of(graph: Graph, constants: Sequence[Array]) -> Specialised:
         return Specialised.named(None, lambda: (graph, constants))
 
-    def changed(self, changes: Mapping[str, Callable[[Graph], Graph]]) -> Specialised:
-        """Return it with its graph changed by each function in turn. A function's key says in full what it does."""
-
-        def build() -> Built:
-            graph, constants = self.built.get()
-            for change in changes.values():
-                graph = change(graph)
-            return graph, constants
-
-        return Specialised.named(self.name and ", ".join([self.name, *changes]), build) if changes else self
+    def changed(self, description: str, change: Callable[[Graph], Graph]) -> Specialised:
+        """Return it with its graph changed in the way that the description says in full."""
+        name, built = self.name and f"{self.name}, {description}", self.built
+        return Specialised.named(name, lambda: (change(built.get()[0]), built.get()[1]))
 
     def remembered(self, question: str, answer: Callable[[Built], _Value]) -> _Value:
         return remembered(self.name and f"{question} of {self.name}", lambda: answer(self.built.get()))
