@@ -144,13 +144,19 @@ def test_names_stay_with_their_class():
 @pytest.mark.parametrize(
     "flags",
     [
-        *("--orient RAP", "--spacing 0", "--spacing 1,2", "--spacing 1kg", "--size 1.5", "--axes xyz", "--nan nan"),
+        *("--orient RAP", "--spacing 0", "--spacing 1,2,3,4", "--spacing 1kg", "--size 1.5", "--axes xyz"),
+        "--nan nan",
         *("--scale percentile:95,5", "--scale percentile:1,101", "--scale window:1", "--scale window:0,1,0,0"),
         *("--threshold 1", "--activation relu", "--label-values 0,-1,2", "--frame -1", "--input-axes x", "--blend x"),
     ],
 )
 def test_a_value_that_can_never_work_is_wrong_usage(scan, flags):
     assert flags.split()[0] in voxelith(f"run plain.onnx scan.nii -o o.nii {flags}", 2)
+
+
+@pytest.mark.parametrize("flag", ["--spacing", "--size"])
+def test_two_numbers_do_not_suit_a_3d_network(scan, flag):
+    assert f"{flag} takes one number or three" in voxelith(f"run plain.onnx scan.nii -o o.nii {flag} 1,2", 1)
 
 
 @pytest.mark.parametrize(

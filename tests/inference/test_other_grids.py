@@ -119,6 +119,21 @@ def test_mirroring_needs_a_result_in_the_middle(rng):
         vx.predict(vx.load("model.onnx"), volume, mirror=[0])
 
 
+def test_averaged_networks_must_place_their_results_alike(rng):
+    x = vx.input("x", (1, 1, None, None, None))
+    with pytest.raises(vx.ShapeError, match="must give one grid"):
+        vx.predict([vx.Graph(vx.avg_pool(x, 2)), vx.Graph(vx.avg_pool(x, 1, stride=2))], normal(rng, 4, 4, 4))
+
+
+def test_a_mask_follows_the_result_to_its_grid(rng):
+    graph, mask = (
+        vx.Graph(vx.resize(vx.input("x", (1, 1, None, None, None)), scale_factor=2) + 1),
+        rng.random((4, 5, 6)) > 0.5,
+    )
+    got = vx.predict(graph, vx.Volume(np.ones((4, 5, 6)), OBLIQUE), mask=mask, orient="LIA")
+    assert np.array_equal(got.data[0], np.kron(mask, np.full((2, 2, 2), 2)))
+
+
 def test_a_network_that_rounds_sizes_down_keeps_the_grid(rng):
     module = exported(seeded(nn.MaxPool3d(4), nn.Upsample(scale_factor=4)), "model.onnx", (1, 1, 8, 8, 8))
     save_nifti("scan.nii", volume := normal(rng, 9, 12, 15))

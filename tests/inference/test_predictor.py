@@ -1,6 +1,9 @@
 """A predictor gives what the functions give, and keeps its plans."""
 
+import json
+import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -53,6 +56,24 @@ def test_it_has_a_snapshot_of_the_weights_and_of_the_file(rng):
     assert not np.allclose(vx.predict(graph, x), want)
 
 
+def test_its_records_are_of_the_file_that_it_opened(rng):
+    dilated(rng).save("model.onnx"), np.save("in.npy", normal(rng, 4, 4, 4))
+    vx.predict_file("model.onnx", "in.npy", "first.npy", report="first.json")
+    predictor = vx.Predictor("model.onnx")
+    Path("model.onnx").unlink()
+    predictor.run("in.npy", "second.zarr", report="second.json")
+    first, second = (json.loads(Path(f"{name}.json").read_text())["models"] for name in ("first", "second"))
+    assert first == second
+
+
+def test_it_and_a_prepared_volume_can_be_pickled(rng):
+    volume, options = vx.Volume(normal(rng, 6, 7, 8), OBLIQUE), {"orient": "LIA", "spacing": 2, "scale": "zscore"}
+    predictor, fed = vx.Predictor(dilated(rng), "labels", **options), vx.prepare(volume, **options)
+    want = predictor(volume)
+    copy, fed = pickle.loads(pickle.dumps((predictor, fed)))
+    assert np.array_equal(copy(volume), want) and np.array_equal(fed.restore(copy(fed)), want)
+
+
 @pytest.mark.parametrize("options", [{}, {"window": 8}, {"memory": work_budget(800_000)}])
 def test_threads_may_share_one(rng, options):
     graph, volumes = unet(rng, norm=True), [normal(rng, 16, 8 + 4 * (n % 3), 20) for n in range(24)]
@@ -90,6 +111,41 @@ def test_tiles_are_read_and_written_while_the_network_runs(rng, monkeypatch):
     assert np.mean(out[...] == want.argmax(0)) > 0.9999
 
 
+def test_a_callers_own_kind_of_array_stays_on_its_thread(rng):
+    class Own:
+        shape, dtype = (40, 50, 60), np.dtype("f4")
+
+        def __getitem__(self, index):
+            assert threading.current_thread() is threading.main_thread()
+            return x[index]
+
+    graph, x = dilated(rng), normal(rng, *Own.shape)
+    np.testing.assert_allclose(vx.predict(graph, Own(), memory=work_budget(4_000_000)), vx.predict(graph, x), atol=1e-5)
+
+
+def test_an_interrupt_stops_the_writer_before_the_batch_ends(rng, monkeypatch):
+    Path("cases").mkdir()
+    for name in "ab":
+        save_nifti(f"cases/{name}.nii", normal(rng, 4, 4, 4))
+    began, plans = threading.Event(), []
+
+    def endless(path, volume, overwrite):
+        began.set()
+        for _ in range(60_000):
+            np.asarray(volume), time.sleep(0.001)
+        path.touch()
+
+    def interrupting(plan):
+        plans.append(plan)
+        if plans[1:] and began.wait(60):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(files, "write_file", endless)
+    with pytest.raises(KeyboardInterrupt):
+        vx.predict_folder(dilated(rng), "cases", "out", on_plan=interrupting)
+    assert list(Path("out").iterdir()) == []
+
+
 def test_a_batch_reads_and_writes_while_the_network_runs(rng, monkeypatch):
     Path("cases").mkdir()
     (graph := dilated(rng)).save("model.onnx")
@@ -103,8 +159,8 @@ def test_a_batch_reads_and_writes_while_the_network_runs(rng, monkeypatch):
         write(path, *others)
         written[path.name[0]].set()
 
-    def waiting(fed):
-        if earlier := {9: "a", 11: "d"}.get(fed.grid[2]):
+    def waiting(plan):
+        if earlier := {9: "a", 11: "d"}.get(plan.stages[0].tile_shape[3]):
             assert written[earlier].wait(60)
             seen.append(earlier)
 
@@ -115,7 +171,7 @@ def test_a_batch_reads_and_writes_while_the_network_runs(rng, monkeypatch):
     seen = []
     monkeypatch.setattr(files, "write_file", slow_to_write)
     with pytest.raises(vx.BatchError) as failure:
-        vx.predict_folder("model.onnx", "cases", "out", report="report.csv", on_input=waiting)
+        vx.predict_folder("model.onnx", "cases", "out", report="report.csv", on_plan=waiting)
     assert [each.status for each in failure.value.outcomes] == ["done", "done", "failed", "done", "done"]
     assert seen == ["a", "d"] and sorted(path.name[0] for path in Path("out").iterdir()) == list(scans)
     for name, scan in scans.items():

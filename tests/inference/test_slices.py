@@ -152,6 +152,63 @@ def test_an_array_in_the_models_own_layout_keeps_it(rng):
     np.testing.assert_allclose(tiled, np.moveaxis(want, -1, 0), atol=1e-5)
 
 
+def test_an_array_with_its_channels_last_takes_any_option(rng):
+    network, image = keras_like(rng, 2, 2), normal(rng, 6, 7, 2)
+    graph, want = vx.load("model.onnx"), network(image[None])[0]
+    mirrored = (want + network(image[None, :, ::-1])[0, :, ::-1]) / 2
+    np.testing.assert_allclose(vx.predict(graph, image, mirror=[1], out=np.empty_like(want)), mirrored, atol=1e-5)
+    np.testing.assert_allclose(vx.predict(graph, image, "probabilities", scale="window:-9,9,0,1"), want, atol=1e-5)
+    assert_labels(vx.predict(graph, image, "labels"), np.moveaxis(want, -1, 0))
+
+
+def spelled_softmax(y):
+    powers = vx.exp(y - vx.amax(y, -1, True))
+    return powers / vx.sum(powers, -1, True)
+
+
+@pytest.mark.parametrize(
+    ("classes", "ending"),
+    [
+        (1, lambda y: vx.reshape(vx.sigmoid(y), (1, 6, 7, 1))),
+        (1, lambda y: vx.squeeze(vx.sigmoid(y), 1)),
+        (3, lambda y: spelled_softmax(vx.transpose(y, (0, 2, 3, 1)))),
+        (3, lambda y: vx.reshape(vx.softmax(vx.reshape(vx.transpose(y, (0, 2, 3, 1)), (42, 3)), 1), (1, 6, 7, 3))),
+    ],
+)
+def test_a_final_activation_is_seen_however_it_is_written(rng, classes, ending):
+    x = vx.reshape(vx.input("x", (1, 6, 7, 1)), (1, 1, 6, 7))
+    (graph := vx.Graph(ending(vx.conv(x, normal(rng, classes, 1, 3, 3), padding=1)))).save("model.onnx")
+    np.save("image.npy", image := normal(rng, 6, 7))
+    voxelith("run model.onnx image.npy -o shares.npy --probabilities")
+    voxelith("run model.onnx image.npy -o labels.npy --labels")
+    want = graph(image[None, ..., None]).reshape(6, 7, classes)
+    np.testing.assert_allclose(np.load("shares.npy")[:, 0], np.moveaxis(want, -1, 0), atol=1e-6)
+    assert np.array_equal(np.load("labels.npy")[0], want.argmax(-1) if classes > 1 else want[..., 0] > 0.5)
+
+
+@pytest.mark.parametrize(("size", "box"), [("8", np.s_[2:10, 3:11]), ("8,12", np.s_[2:10, 1:13])])
+def test_a_size_is_that_of_a_slice(rng, flat, size, box):
+    save_nifti("scan.nii", volume := normal(rng, 11, 14, 13))
+    voxelith(f"convert model.onnx -o own.onnx --size {size}")
+    voxelith("run own.onnx scan.nii -o out.nii")
+    want = np.zeros((3, 11, 14, 13))
+    want[:, *box] = by_slices(flat, volume[box], 2)
+    np.testing.assert_allclose(load("out.nii")[0], want, atol=1e-5)
+
+
+def test_an_image_is_one_slice_in_any_format(rng, flat):
+    save_nifti("image.nii", image := normal(rng, 1, 14, 13))
+    voxelith("run model.onnx image.nii -o out.nii")
+    np.testing.assert_allclose(load("out.nii")[0], by_slices(flat, image, 0), atol=1e-5)
+
+
+def test_a_fixed_size_names_the_flags_that_fit_a_scan_to_it(rng):
+    keras_like(rng, 3, 1, (6, 7, 8)), save_nifti("scan.nii", normal(rng, 9, 9, 9))
+    assert "--size 6,7,8 crops or pads the scan to that, and --window 6,7,8" in voxelith(
+        "run model.onnx scan.nii -o o.nii", 1
+    )
+
+
 def test_an_unclear_layout_is_asked_for(rng):
     weights, volume = {"w": normal(rng, 2, 3)}, normal(rng, 6, 7, 8, 2)
     onnx.save(onnx_model([make_node("MatMul", ["x", "w"], ["y"])], weights, ("n", "d", "h", "w", 2)), "model.onnx")

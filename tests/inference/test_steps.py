@@ -122,6 +122,23 @@ def test_each_channel_of_an_image_comes_back_with_its_intensities_and_name(rng):
     assert list(vx.read_volume("out.ome.tif").channel_names) == ["DAPI", "µ & <b>"]
 
 
+def test_a_stored_dtype_goes_with_its_output(rng):
+    network(), save_nifti("scan.nii", normal(rng, 4, 4, 4))
+    voxelith("convert model.onnx -o own.onnx --labels --dtype uint16")
+    voxelith("run own.onnx scan.nii -o labels.nii"), voxelith("run own.onnx scan.nii -o shares.nii --probabilities")
+    assert (load("labels.nii")[0].dtype, load("shares.nii")[0].dtype) == (np.uint16, np.float32)
+
+
+def test_the_holes_of_a_mask_are_not_filled():
+    identity()
+    mask = np.ones((5, 5, 5), bool)
+    mask[2, 2, 2] = False
+    got = vx.predict(
+        vx.load("model.onnx"), np.ones((5, 5, 5)), "labels", mask=mask, fill_holes=True, label_values=[7, 1]
+    )
+    assert np.array_equal(got, np.where(mask, 1, 7))
+
+
 def test_dtype_rounds_and_clips_values_but_never_labels(rng):
     identity(), save_nifti("scan.nii", np.array([-3, 0.4, 0.6, 254.6, 1e9, np.inf], "f4").reshape(1, 2, 3))
     voxelith("run model.onnx scan.nii -o out.zarr --dtype uint8")
@@ -137,6 +154,8 @@ def test_dtype_rounds_and_clips_values_but_never_labels(rng):
     [
         ("--unscale", "give a rule"),
         ("--unscale --scale minmax --labels", "only to the output --raw"),
+        ("--probabilities --dtype uint8", "would lose them"),
+        ("--size 4,4", "slices of a 2-D network"),
         ("--fill-holes", "only to the output --labels"),
         ("--scale minmax --unscale", "has 2 channels and the result 3"),
         ("--channel each", "network of one channel"),

@@ -80,6 +80,8 @@ class Settings:
         new = Settings(**changes)
         if "window" in changes and new.window is None:
             kept |= {"overlap": None, "blend": None}
+        if "output" in changes and (new.output or "raw") != (self.output or "raw"):  # The dtype suited the old one.
+            kept["dtype"] = None
         if "label_values" in changes and isinstance(names := self.label_names, Mapping):  # Names stay with their class.
             count = len(self.label_values or new.label_values or ())
             pairs = zip(self.label_values or range(count), new.label_values or range(count), strict=False)
@@ -123,7 +125,8 @@ class Settings:
 
     def _as_metadata(self) -> dict[str, str]:
         """Return them in the earliest version that can hold them, so that earlier releases open what they can run."""
-        version = 2 if _SINCE_VERSION_2 & self.as_dict().keys() or isinstance(self.scale, tuple) else 1
+        is_flat = 2 in (len(listed(self.spacing)), len(listed(self.size)))
+        version = 2 if _SINCE_VERSION_2 & self.as_dict().keys() or isinstance(self.scale, tuple) or is_flat else 1
         return {METADATA_KEY: json.dumps({"version": version, **self.as_dict()})} if self.as_dict() else {}
 
     @staticmethod
@@ -220,8 +223,8 @@ _finite = partial(number, kind=float, wanted="a finite number", accepts=math.isf
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "nan": _finite,
     "orient": parse_orientation,
-    "spacing": parse_spacing,
-    "size": partial(per_axis, **_SIZES),
+    "spacing": partial(parse_spacing, may_be_flat=True),
+    "size": partial(per_axis, may_be_flat=True, **_SIZES),
     "interpolation": partial(_choice, INTERPOLATIONS),
     "fill": _finite,
     "scale": _scale,

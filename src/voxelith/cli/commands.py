@@ -16,7 +16,7 @@ from voxelith.inference.batch import Outcome, is_batch, run_batch
 from voxelith.inference.model import Model
 from voxelith.inference.networks import Networks
 from voxelith.inference.paths import check_distinct
-from voxelith.inference.predictor import Predictor, predict_file
+from voxelith.inference.predictor import OneBatch, predict_file
 from voxelith.inference.profile import Profile
 from voxelith.inference.skipping import continue_file
 from voxelith.runtime.budget import parse_bytes
@@ -210,9 +210,17 @@ def run(
         }
         check_distinct([("label file", flags["label_file"])], [("report", report)])
         if many:
-            places = inputs[0], output, preview, report
             outcomes = run_batch(
-                Predictor(models, **options), *places, pattern, format, skip_existing, tell_case, may_overlap=True
+                OneBatch(models, **options)._on_files,
+                inputs[0],
+                output,
+                pictures=preview,
+                record=report,
+                pattern=pattern,
+                format=format,
+                skip_existing=skip_existing,
+                on_case=tell_case,
+                may_overlap=True,
             )
             done = [case for case in outcomes if case.status == "done"]
             completed = sum(case.destination in kept for case in done)

@@ -29,7 +29,8 @@ class Adapted(NamedTuple):
 
     graph: Graph
     channels: tuple[int | None, ...]
-    has_channels_last: bool  # on its only input or on its output
+    takes_last: bool  # whether the model has a single input, with the channels last
+    gives_last: bool
     is_layout_known: bool
 
 
@@ -47,13 +48,18 @@ def adapt(graph: Graph, output_name: str | int | None, layout: str | None) -> Ad
     if layout and [layout == "channels_last"] * len(inputs) != are_last:
         gives_last = layout == "channels_last"
         are_last = [gives_last] * len(inputs)
-    gives_last &= layout != "channels_first" and len(types[y].shape or range(rank)) > 2
+    result_rank = len(types[y].shape or range(rank))
+    is_squeezed = are_last[0] and result_rank == rank - 1 > 2  # It has lost its axis of channels, as after an arg-max.
+    gives_last &= layout != "channels_first" and result_rank == rank
     channels = [_size(known, -1 if last else 1) for known, last in zip(inputs, are_last, strict=True)]
     channels = [count or 1 for count in channels] if channels.count(None) > 1 else channels
-    is_known = bool(layout) or all(x in found or not _may_be_last(types[x]) for x in graph._ir.inputs)
+    has_convolutions = any(isinstance(node.op, Conv | ConvTranspose) for node in graph._ir.nodes)
+    is_known = bool(layout) or all(
+        x in found or not (has_convolutions or _may_be_last(types[x])) for x in graph._ir.inputs
+    )
     if len(inputs) > 1 or are_last[0] or gives_last:
-        graph = _wrapped(graph, inputs, rank, channels, are_last, len(types[y].shape or range(rank)) * gives_last)
-    return Adapted(graph, tuple(channels), len(inputs) == 1 and (are_last[0] or gives_last), is_known)
+        graph = _wrapped(graph, inputs, rank, channels, are_last, gives_last, is_squeezed)
+    return Adapted(graph, tuple(channels), are_last == [True], gives_last, is_known)
 
 
 def _wrapped(
@@ -62,9 +68,9 @@ def _wrapped(
     rank: int,
     channels: Sequence[int | None],
     are_last: Sequence[bool],
-    turned_axes: int,
+    gives_last: bool,
+    is_squeezed: bool,
 ) -> Graph:
-    """`turned_axes` is the rank of an output with the channels last, and otherwise 0."""
     dtypes = {known.dtype for known in inputs}
     dtype = inputs[0].dtype if len(dtypes) == 1 else FLOAT64 if FLOAT64 in dtypes else FLOAT32
     total = None if None in channels else sum(filter(None, channels))
@@ -81,8 +87,8 @@ def _wrapped(
         part = moving.transpose(part, (0, *range(2, rank), 1)) if is_last else part
         parts.append(part if known.dtype is None or known.dtype == dtype else elementwise.cast(part, known.dtype))
     y = graph(*parts)
-    if turned_axes:
-        y = moving.transpose(y, (0, turned_axes - 1, *range(1, turned_axes - 1)))
+    y = moving.transpose(y, (0, rank - 1, *range(1, rank - 1))) if gives_last else y
+    y = moving.expand_dims(y, 1) if is_squeezed else y
     return Graph(y, [x], seed=graph._seed)
 
 
@@ -141,10 +147,11 @@ def _order(node: ir.Node, x: TensorType, y: TensorType) -> Sequence[int] | None:
     if not isinstance(node.op, Reshape):
         return range(rank)
     # tf2onnx moves a single channel by a reshape.
-    ends = [(_size(known, 1) == 1, _size(known, -1) == 1) for known in (x, y)]
-    if ends == [(False, True), (True, False)]:
+    if _size(y, 1) == 1 != _size(x, 1) and _size(x, -1) in (1, None) and _size(y, -1) != 1:
         return [0, rank - 1, *range(1, rank - 1)]
-    return [0, *range(2, rank), 1] if ends == [(True, False), (False, True)] else None
+    if _size(x, 1) == 1 != _size(y, 1) and _size(y, -1) == 1 != _size(x, -1):
+        return [0, *range(2, rank), 1]
+    return None
 
 
 def _with_one_output(graph: Graph, wanted: str | int | None) -> Graph:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -73,23 +73,52 @@ def _loops_at_most(reading: Reading) -> bool:
 
 
 def _on_array(networks: Networks, array: Sliceable, out: Any, execution: Execution, are_images: bool) -> Any:
-    recipe, options = networks.recipe, execution.options
+    """An array that has its channels last, as the model has, gives a result in the model's own layout."""
+    ends, rank = networks.ends[0], len(array.shape)
+    feeds_last = ends.takes_last and rank == networks.rank + 1 and networks.channels in (None, array.shape[-1])
+    gives_last = ends.gives_last and networks.output != "labels" and (feeds_last or not ends.takes_last)
+    if not (feeds_last or gives_last):
+        return _with_channels_first(networks, array, out, execution, are_images)
+    is_bare = networks.settings.as_dict().keys() <= {"output", "output_name"} and networks.output == "raw"
+    is_bare &= len(ends.channels) == len(networks.ends) == 1 and _has_no_steps(networks, execution)
+    if is_bare and (feeds_last or networks.rank != 2 or _is_image(networks, array, Reading())):
+        return _without_steps(networks.as_declared(), array, out, execution)  # Nothing need be turned.
+    if feeds_last:
+        order = [rank - 1, *range(rank - 1)]
+        array = cast(Any, array).transpose(order) if is_dask_array(array) else arranged(array, order)
+    if gives_last and out is not None:
+        out = np.moveaxis(view_of(out, "out"), -1, 0)
+    result = _with_channels_first(networks, array, out, execution, are_images)
+    return np.moveaxis(result, 0, -1) if gives_last else result
+
+
+def _has_no_steps(networks: Networks, execution: Execution) -> bool:
+    recipe, options = Recipe.of(networks.settings), execution.options
+    steps = recipe.before + recipe.after + recipe.for_labels * (networks.output == "labels")
+    return not steps and options.mask is None and options.reading == Reading()
+
+
+def _with_channels_first(networks: Networks, array: Sliceable, out: Any, execution: Execution, are_images: bool) -> Any:
+    options = execution.options
     is_image = are_images or _is_image(networks, array, options.reading)
-    steps = Recipe.of(networks.settings).before + recipe.after + recipe.for_labels * (networks.output == "labels")
     is_stack = networks.rank == 2 and not is_image
-    if steps or options.mask is not None or options.reading != Reading() or is_stack or are_images:
+    if is_stack or are_images or not _has_no_steps(networks, execution):
         if out is None and is_dask_array(array):
             raise ArgumentError("A Dask array is not prepared, sliced or relabelled lazily: pass an array as out.")
         if len(array.shape) > 4 and options.reading.frame != "all":
             raise ShapeError(f"A volume has three axes, or four with the channels first, not {tuple(array.shape)}.")
         volume = Volume(array) if are_images else _as_volume(networks, array, is_image)
-        if is_image and isinstance(out, np.ndarray):
-            out = np.expand_dims(out, -3)
+        if is_image and out is not None and len(np.shape(out)) > 1:
+            out = np.expand_dims(view_of(out, "out"), -3)
         result = _on_own_grid(networks, volume, out, execution)
         if not isinstance(result, Volume):
             return result[0] if is_image else result
         return np.asarray(result)[..., 0, :, :] if is_image else result.data
-    sized = at_size(networks.as_declared() if _is_as_declared(networks, array) else networks, tuple(array.shape), False)
+    return _without_steps(networks, array, out, execution)
+
+
+def _without_steps(networks: Networks, array: Sliceable, out: Any, execution: Execution) -> Any:
+    sized = at_size(networks, tuple(array.shape), False)
     if out is None and is_dask_array(array):
         return _lazily(sized, array, execution)
     return _into(_checked_out(out, sized.shape, sized.dtype, array), execution, sized, array)
@@ -99,21 +128,8 @@ def _is_image(networks: Networks, array: Sliceable, reading: Reading) -> bool:
     """Tell whether an array is one image for a 2-D network, and no stack of slices."""
     if networks.rank != 2 or len(array.shape) > 3:
         return False
-    is_stack = networks.settings.slice_axis or (
-        networks.channels == 1 and array.shape[0] > 1 and reading.channel != "each"
-    )
-    return len(array.shape) < 3 or not is_stack or _is_as_declared(networks, array)
-
-
-def _is_as_declared(networks: Networks, array: Sliceable) -> bool:
-    """Tell whether an array fits a model with the channels last as it is. Its raw result then keeps that layout."""
-    if not networks.ends[0].has_channels_last or networks.settings.layout or networks.output != "raw":
-        return False
-    declared = networks.as_declared().ends[0].input.shape or ()
-    sizes = zip(declared[::-1], (1, *array.shape)[::-1][: len(declared) - 1], strict=False)
-    return len(array.shape) + 2 >= len(declared) > len(array.shape) and all(
-        n == size for n, size in sizes if isinstance(n, int)
-    )
+    has_slices = networks.channels == 1 and array.shape[0] > 1 and reading.channel != "each"
+    return len(array.shape) < 3 or not (has_slices or networks.settings.slice_axis)
 
 
 def _as_volume(networks: Networks, array: Sliceable, is_image: bool) -> Volume:

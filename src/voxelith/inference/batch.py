@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from threading import RLock
 from typing import Any, TypeVar
 
 from voxelith.arguments import AnyPath, as_path, flag
@@ -17,7 +18,7 @@ from voxelith.errors import ArgumentError, BatchError, CancelledError, DeviceErr
 from voxelith.inference.cohort import PlannedCase, check_apart, is_folder_of_cases, plan_cases
 from voxelith.inference.figures import Figures
 from voxelith.inference.files import FileRun, Inputs, OnFiles
-from voxelith.inference.predictor import Models, Predictor
+from voxelith.inference.predictor import Models, OneBatch
 from voxelith.inference.report import Report
 from voxelith.inference.scores_table import is_table
 from voxelith.inference.skipping import finish_case, skip_if_finished
@@ -67,21 +68,29 @@ def predict_folder(
     end. `skip_existing` replaces nothing: it continues the report, and makes only the results, previews and figures
     that are missing.
 
-    `on_case` is told as each case starts and ends, and each then ends before the next starts. Without it, reading and
-    writing overlap the network.
+    `on_case` is told as each case starts and ends, and each then ends before the next starts. Without it and
+    `on_input`, reading and writing overlap the network.
     """
     pictures, record = (None if path is None else as_path("predict_folder", path) for path in (preview, report))
-    folders = as_path("predict_folder", source), as_path("predict_folder", destination)
-    predictor, skips = Predictor(model, output, **options), flag("predict_folder", "skip_existing", skip_existing)
     return run_batch(
-        predictor, *folders, pictures, record, pattern, format, skips, on_case, may_overlap=on_case is None
+        OneBatch(model, output, **options)._on_files,
+        as_path("predict_folder", source),
+        as_path("predict_folder", destination),
+        pictures=pictures,
+        record=record,
+        pattern=pattern,
+        format=format,
+        skip_existing=flag("predict_folder", "skip_existing", skip_existing),
+        on_case=on_case,
+        may_overlap=on_case is None and options.get("on_input") is None,
     )
 
 
 def run_batch(
-    predictor: Predictor,
+    runner: OnFiles,
     inputs: Path,
     outputs: Path,
+    *,
     pictures: Path | None,
     record: Path | None,
     pattern: str | None,
@@ -91,7 +100,7 @@ def run_batch(
     may_overlap: bool,
 ) -> list[Outcome]:
     """Do what `predict_folder` does. If it `may_overlap`, another thread may tell of a case's end during the next."""
-    runner, options = predictor._on_files, predictor._options
+    options = runner.options
     if skip_existing and options.overwrite:
         raise ArgumentError("Choose either to skip existing results or to overwrite them.")
     check_apart(runner, cases := plan_cases(runner, inputs, outputs, pictures, pattern, format), record)
@@ -126,6 +135,7 @@ class _Batch:
         self.outcomes: dict[Sequence[Path], Outcome] = {}
         self._read_ahead: dict[Sequence[Path], Inputs] = {}
         self._waiting: list[tuple[PlannedCase, FileRun]] = []  # at most one, whose result is yet to be written
+        self._writing, self._is_interrupted = RLock(), False
 
     def finish(self, cases: Sequence[PlannedCase]) -> None:
         """Make what each case lacks."""
@@ -144,26 +154,40 @@ class _Batch:
     def run(self, cases: Sequence[PlannedCase], overlaps: bool) -> None:
         with ExitStack() as self._locks_of_waiting:
             try:
-                for case, following in zip(cases, [*cases[1:], None], strict=True):
-                    self._run(case, following, Budget.now(None).working // _BACKGROUND_SHARE if overlaps else 0)
-            finally:
-                self._write_waiting()  # After an interrupt too, since its work is done.
+                with self._noting_interrupts():
+                    for case, following in zip(cases, [*cases[1:], None], strict=True):
+                        self._run(case, following, Budget.now(None).working // _BACKGROUND_SHARE if overlaps else 0)
+                    self._write_waiting()
+            except BaseException:
+                with suppress(CancelledError):  # A result that waits is written, unless this is an interrupt.
+                    self._write_waiting()
+                raise
 
     def _run(self, case: PlannedCase, following: PlannedCase | None, spare: int) -> None:
         """Compute a case. With bytes to `spare`, its neighbours are written and read meanwhile, and it then waits."""
         self._tell(case, "started")
-        meanwhile = [self._write_waiting] * bool(self._waiting)
-        meanwhile += [partial(self._read, following, spare)] if following and spare else []
+        meanwhile: list[Callable[[], None]] = [self._write_waiting] if self._waiting else []
+        if following and spare:
+            meanwhile.append(partial(self._read, following, spare))
         with ExitStack() as stack:
             computed: list[FileRun | str] = []
             beside(lambda: computed.append(self._compute(case, stack)), meanwhile)
             self._locks_of_waiting.close()
-            if spare and isinstance(run := computed[0], FileRun) and run.writer_bytes <= spare:
-                self._waiting.append((case, run))
+            (run,) = computed
+            if spare and isinstance(run, FileRun) and run.writer_bytes <= spare:
                 self._locks_of_waiting.enter_context(stack.pop_all())
+                self._waiting.append((case, run))
                 return
-            ending = _attempt(run.write) if isinstance(run := computed[0], FileRun) else run
+            ending = _attempt(run.write) if isinstance(run, FileRun) else run
         self._record(case, ending)
+
+    @contextmanager
+    def _noting_interrupts(self) -> Iterator[None]:
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            self._is_interrupted = True
+            raise
 
     def _compute(self, case: PlannedCase, stack: ExitStack) -> FileRun | str:
         def compute() -> FileRun:
@@ -174,13 +198,16 @@ class _Batch:
             return run
 
         inputs = self._read_ahead.pop(case.files.sources, None)
-        return _attempt(compute)
+        with self._noting_interrupts():
+            return _attempt(compute)
 
     def _write_waiting(self) -> None:
-        while self._waiting:
-            case, run = self._waiting.pop()
-            with _in_background(case):
-                self._record(case, _attempt(run.write))
+        """Write the result that waits, or wait until another thread has done so."""
+        with self._writing:
+            while self._waiting:
+                case, run = self._waiting.pop()
+                with _in_background(case):
+                    self._record(case, _attempt(partial(run.write, lambda: self._is_interrupted)))
 
     def _read(self, case: PlannedCase, spare: int) -> None:
         """Read a case ahead. If that fails, it is read again in its turn. A Zarr array is only read as it runs."""

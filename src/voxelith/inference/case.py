@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from voxelith.errors import ShapeError
+from voxelith.api.settings import Settings
+from voxelith.errors import ArgumentError, ShapeError
 from voxelith.inference.execution import Execution
 from voxelith.inference.networks import Networks
-from voxelith.inference.recipe.cropping import Mask, masked
+from voxelith.inference.recipe.cropping import Mask
 from voxelith.inference.recipe.prepared import Prepared
 from voxelith.inference.recipe.recipes import Recipe
-from voxelith.inference.recipe.step import Context, Needs, Step
-from voxelith.inference.recipe.turning import OrderAxes
+from voxelith.inference.recipe.step import Context, Needs
 from voxelith.inference.restoring import restored
 from voxelith.inference.result_grid import warn_of_guesses
 from voxelith.inference.scores_table import ScoresTable
@@ -25,8 +25,11 @@ from voxelith.shapes import format_shape
 from voxelith.shapes.dtypes import FLOAT32, Array
 from voxelith.volumes.arrays.pieces import Mapped, Sliceable, piece_bytes
 from voxelith.volumes.formats import file_order
+from voxelith.volumes.joining import sampled_on_grid_of
 from voxelith.volumes.statistics import statistics_bytes
 from voxelith.volumes.volume import Volume
+
+_FOR_VOLUMES = ("dtype", "unscale", "largest_component", "fill_holes")
 
 Result: TypeAlias = Volume | ScoresTable
 # Runs the networks on what they are fed, and returns the array that it has put their result in.
@@ -60,17 +63,13 @@ class Case:
         as_table: bool = False,
     ) -> None:
         check_takes_volumes(networks)
-        self._networks, self._execution, self._wants_labels, self._as_table = (
-            networks,
-            execution,
-            wants_labels,
-            as_table,
-        )
+        self._networks, self._execution, self._mask = networks, execution, mask
+        self._wants_labels, self._as_table = wants_labels, as_table
         self.source, self._recipe = source, recipe or networks.recipe
-        self._before: Sequence[Step] = self._recipe.before
-        if isinstance(source, Prepared):
-            self._before = [replace(s, letters="ijk") for s in self._before if isinstance(s, OrderAxes)]
-        self._before = [*([] if mask is None else [Mask(mask)]), *self._before]
+        steps = self._recipe.before
+        if isinstance(source, Prepared):  # It has been through them all, but for the turn that a 2-D network needs.
+            steps = Recipe.of(Settings(slice_axis=networks.settings.slice_axis), networks.rank == 2).before
+        self._before = [*([] if mask is None else [Mask(mask)]), *steps]
         dtype = networks.ends[0].input.dtype
         self._context = Context(execution.room, execution.options.cpu_threads, FLOAT32 if dtype is None else dtype)
         self._needs = Needs(), Needs()  # before the network, and after it
@@ -99,7 +98,7 @@ class Case:
     def is_direct(self) -> bool:
         """Whether the networks' result is the case's as it stands."""
         steps = self._recipe.after + self._recipe.for_labels * (self._rule.output == "labels")
-        return not (steps or self.outline.fed._has_way_back or self.is_table)
+        return not (steps or self.outline.fed._has_way_back or self.is_table or self._mask is not None)
 
     def check_memory(self, delivering: int, computing: Computing | None = None, held: int = 0) -> None:
         """Refuse a budget that is too small for the steps, or for `delivering` the result, before a voxel is read.
@@ -114,7 +113,7 @@ class Case:
             delivering = max(delivering, reading + statistics_bytes(labels.data))
         preparing = max(before.working, piece_bytes(fed.data) + statistics_bytes(fed.data))
         if not self._execution.reserve(preparing, before.held + held, delivering + after.held):
-            (computing or self._compute)(self.sized, fed.data)
+            (computing or self._compute)(self.sized, fed.data)  # This plans, and is refused before it runs.
 
     def run(self, computing: Computing | None = None) -> Prediction:
         fed = Prepared(self.source, self._before, self._context)
@@ -139,25 +138,31 @@ class Case:
             starts, steps, _ = zip(*self.sized.axes, strict=True)
             geometry = fed.geometry.moved([0, 1, 2], list(map(float, starts)), list(map(float, steps)))
             result = fed._back_on_own_grid(Volume(computed, geometry))
-        labels = None
+        labels, mask = None, self._mask
+        if mask is not None:
+            mask = mask if self._is_on_grid else sampled_on_grid_of(result, self.source.like(mask)).data
+            result = Mask(mask).apply(result, context).volume
         if self._rule.output == "labels":
-            result = labels = self._named(result, result.data, context)
+            result = labels = self._as_labels(result, mask, context)
         elif self._wants_labels:
             from voxelith.inference.scores import RuleApplied  # It needs the compiler.
 
             labels = result.like(RuleApplied(result.data, self._rule.labelling(), context.threads))
-            if self._is_on_grid and (seen := fed._seen()) is not None:  # A raw 0 may be above a threshold.
-                labels = masked(seen, labels)
-            labels = self._named(result, labels.data, context)
+            for seen in (mask, fed._seen() if self._is_on_grid else None):  # A raw 0 may be above a threshold.
+                labels = labels if seen is None else Mask(seen).apply(labels, context).volume
+            labels = self._as_labels(labels, mask, context)
         for step in self._recipe.after:
             result = step.apply(result, context).volume
         if self._rule.output != "labels":
             result.channel_names = self._channel_names(len(result.channels))
         return Prediction(result, labels if self._wants_labels else None, fed)
 
-    def _named(self, like: Volume, data: Sliceable, context: Context) -> Volume:
-        labels = like.like(data, self.label_names)
-        for step in self._recipe.for_labels:
+    def _as_labels(self, classes: Volume, mask: Sliceable | None, context: Context) -> Volume:
+        labels, settings = classes.like(classes.data, self.label_names), self._networks.settings
+        steps = list(self._recipe.for_labels)
+        if mask is not None and settings.fill_holes:  # The mask's own holes stay open.
+            steps.append(Mask(mask, (settings.label_values or [0])[0]))
+        for step in steps:
             labels = step.apply(labels, context).volume
         return labels.like(context.computed(labels.data), self.label_names) if self._wants_labels else labels
 
@@ -179,6 +184,8 @@ class Case:
         if not self.sized.has_no_grid:
             _ = self.sized.axes  # It says why the result has no place.
         settings, slices = self._networks.settings, self.sized.grid[: self.sized.in_slices]
+        for name in (name for name in _FOR_VOLUMES if getattr(settings, name)):
+            raise ArgumentError(f"--{name.replace('_', '-')} is for a volume, and the network gives one score a class.")
         if self._rule.output == "labels":
             values = values.reshape(slices)
             values = np.asarray(settings.label_values)[values] if settings.label_values else values

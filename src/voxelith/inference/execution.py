@@ -27,7 +27,7 @@ from voxelith.runtime.pool import MemoryPool
 from voxelith.system.limits import highest_resident_bytes, resident_bytes
 from voxelith.system.memory import release_heap
 from voxelith.volumes.arrays.boxes import check_box_count, whole
-from voxelith.volumes.arrays.pieces import Sliceable, axis_order, growth_bytes, piece_bytes
+from voxelith.volumes.arrays.pieces import Sliceable, axis_order, growth_bytes, piece_bytes, works_on_any_thread
 from voxelith.volumes.arrays.scratch import MemoryOrScratch, Scratch
 from voxelith.volumes.volume import format_sizes
 
@@ -54,7 +54,7 @@ class Execution:
         self._earlier_peak = highest_resident_bytes() if self._memory else math.inf
         self._peak_so_far, self._spent_reserve = kept.loading_peak, 0
         self._other_bytes, self._unspent_bytes, self._is_refused = 0, 0, False  # See `reserve`.
-        self._part = 0, 1
+        self._part, self._expected_resident = (0, 1), 0  # The latter is for when the volume has been prepared.
         self._credit_reserve()
 
     def _credit_reserve(self) -> None:
@@ -108,6 +108,9 @@ class Execution:
         """Return the budget for the network's own work."""
         if self._memory or (sized.weight_bytes > LARGE_MODEL_BYTES and not self._kept.plans):
             release_heap()
+        if self._memory and self._expected_resident:  # The steps' kernels have begun to spend the reserve.
+            spent = self._spent_reserve + max(resident_bytes() - self._expected_resident, 0)
+            self._spent_reserve, self._expected_resident = min(spent, RESERVED_BYTES // 2), 0
         budget = self.budget_now().less(self._unspent_bytes)
         if self._memory and (peak := highest_resident_bytes()) > self._earlier_peak:  # Reading the volume has set it.
             self._peak_so_far = max(self._peak_so_far, peak)
@@ -127,6 +130,7 @@ class Execution:
         fits = not is_bounded or held + max(before, after) <= budget.working
         self._other_bytes, self._unspent_bytes = (after, 0) if fits else (max(before, after), held)
         self._is_refused = not fits
+        self._expected_resident = budget.resident + held if budget.resident else 0
         return fits
 
     def limits(
@@ -136,6 +140,10 @@ class Execution:
         missing = len(sized.batch) - len(volume.shape)
         reading, writing = piece_bytes(volume), 0 if out is None else piece_bytes(out, writing=True)
         growth = growth_bytes(volume) + (0 if out is None else growth_bytes(out, writing=True))
+
+        def overlaps(array: Any) -> bool:
+            return not self.options.is_spread and works_on_any_thread(array)
+
         limits = TilingLimits(
             budget.less_buffers(max(reading, writing)).less(growth),
             self.options.cpu_threads,
@@ -143,8 +151,8 @@ class Execution:
             (*range(missing), *(missing + axis for axis in axis_order(volume))),
             self.scratch.free_bytes,
             is_at_hand(volume, sized.input_dtype),
-            sized.input_dtype if reading and not self.options.is_spread else None,
-            has_slow_result=bool(writing) and not self.options.is_spread,
+            sized.input_dtype if reading and overlaps(volume) else None,
+            has_slow_result=bool(writing) and overlaps(out),
             result_bytes=sized.nbytes if out is None else 0,
             plans=self._kept.plans,
         )

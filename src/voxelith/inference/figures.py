@@ -1,26 +1,17 @@
-"""What a report says of a model, and of a case that is done: its grids, and how much there is of each label."""
+"""What a report says of a case that is done: its grids, and how much there is of each label."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from voxelith.inference.digests import digest_contents
 from voxelith.inference.recipe.prepared import Prepared
 from voxelith.inference.scores_table import ScoresTable
-from voxelith.system.files import digest_file
 from voxelith.volumes.labels import count_labels
 from voxelith.volumes.volume import Volume
 
 Figures = dict[str, Any]
-
-
-def describe_model(model: object, digest: str) -> dict[str, Any]:
-    """`digest` covers weights in other files too."""
-    path = Path(model) if isinstance(model, str | os.PathLike) else None
-    return {"path": path and str(path), "sha256": path and digest_file(path).hexdigest(), "digest": digest}
 
 
 def figures(source: Volume, fed: Prepared, result: Volume | ScoresTable, axes: Sequence[str]) -> Figures:

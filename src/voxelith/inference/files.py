@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxelith.errors import ArgumentError, OutOfMemoryError, OutputError, ShapeError, VolumeError
+from voxelith.errors import ArgumentError, CancelledError, OutOfMemoryError, OutputError, ShapeError, VolumeError
 from voxelith.inference.case import Case, Computing, check_takes_volumes
 from voxelith.inference.digests import digest_contents, digest_mask, digest_volume
 from voxelith.inference.execution import Execution, Kept
-from voxelith.inference.figures import Figures, describe_model, figures
+from voxelith.inference.figures import Figures, figures
 from voxelith.inference.looping import Loop, case_for
 from voxelith.inference.masks import on_grid, open_mask
 from voxelith.inference.networks import Networks
@@ -24,8 +24,10 @@ from voxelith.inference.report import Report
 from voxelith.inference.resuming import recorded_digests, run_to_zarr
 from voxelith.inference.scores_table import ScoresTable, is_table, write_table
 from voxelith.runtime.budget import format_bytes
+from voxelith.shapes.dtypes import Array
 from voxelith.system.files import atomic_write, check_absent, check_writable, is_zarr
 from voxelith.system.locks import locked
+from voxelith.volumes.arrays.pieces import Mapped
 from voxelith.volumes.arrays.scratch import MemoryOrScratch, Scratch
 from voxelith.volumes.formats import ITK, ZARR, is_zarr_name
 from voxelith.volumes.partial_zarr import PartialZarr
@@ -89,10 +91,6 @@ class OnFiles:
         inputs = [*(("input", source) for source in files.sources), ("mask", files.mask)]
         self.check_distinct(inputs, [("output", files.destination), ("preview", files.preview), ("report", report)])
 
-    @cached_property
-    def digests(self) -> list[str]:
-        return [model.digest() for model in self.networks.models]
-
     @property
     def deciding(self) -> dict[str, Any]:
         """The options on which a result depends, as reports and unfinished runs record them."""
@@ -108,9 +106,7 @@ class OnFiles:
             return
         check_writable(path)
         options = self.options
-        models = [
-            describe_model(model.source, own) for model, own in zip(self.networks.models, self.digests, strict=True)
-        ]
+        models = [model.description() for model in self.networks.models]
         means: dict[str, Any] = {"device": options.device, "algorithm": options.algorithm}
         means |= {"memory": getattr(options.total_bytes, "total", options.total_bytes)}
         heading = {
@@ -160,12 +156,17 @@ class FileRun:
         for path in (path for path, own in zip(self._read, state, strict=False) if digest_volume(path) != own):
             raise VolumeError(f"The volume {str(path)!r} changed during the run: the result mixes two states.")
 
-    def write(self) -> Figures:
-        """Write the result and the preview. Return the case's figures if there is a report."""
+    def write(self, is_cancelled: Callable[[], bool] | None = None) -> Figures:
+        """Write the result and the preview. Return the case's figures if there is a report.
+
+        No interrupt reaches another thread, so there the writing asks before each piece whether it `is_cancelled`.
+        """
         (result, labels, fed), files, overwrite = self._prediction, self._files, self._owner.options.overwrite
         self._check_absent()  # Again, since a run can take days.
         axes = self._case.axes if isinstance(self._case, Loop) else ()
         found = figures(self._scan, fed, labels or result, axes) if self._report else {}
+        if is_cancelled and isinstance(result, Volume):
+            result.data = Mapped(result.data, partial(_unless, is_cancelled), result.data.dtype)
         with ExitStack() as stack:
             if files.preview and labels:
                 from voxelith.volumes.preview import write_preview
@@ -214,7 +215,8 @@ class FileRun:
             [digest_mask(mask)] if mask and not mask.files else []
         )
         deciding = owner.deciding | {"device": options.device, "algorithm": options.algorithm}
-        unfinished.claim({"model": owner.digests, "input": digests, "options": deciding}, options.overwrite)
+        models = [model.description()["digest"] for model in owner.networks.models]
+        unfinished.claim({"model": models, "input": digests, "options": deciding}, options.overwrite)
         cluster = None
         if options.is_spread:
             from voxelith.inference.tiling.cluster import connect
@@ -239,3 +241,9 @@ class FileRun:
                 f"{format_bytes(self.writer_bytes)} here. Allow more, or choose NIfTI, TIFF or Zarr, which are written "
                 f"in pieces. {refusal}"
             ) from None
+
+
+def _unless(is_cancelled: Callable[[], bool], piece: Array, _: object) -> Array:
+    if is_cancelled():
+        raise CancelledError("The run was cancelled.")
+    return piece

@@ -43,7 +43,7 @@ class Loop:
     The results for a volume's channels follow each other as the channels of one result.
     """
 
-    is_direct = False
+    is_direct = False  # So no caller has a way of `computing` for it, and those arguments are always None.
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from voxelith.arguments import AnyPath, flag
 from voxelith.errors import ModelError
@@ -14,6 +14,7 @@ from voxelith.formats import is_checkpoint
 from voxelith.formats.model_cache import model_name
 from voxelith.inference.digests import digest_model
 from voxelith.runtime.remembering import remembered
+from voxelith.system.files import digest_file
 
 if TYPE_CHECKING:
     from voxelith.api.graph import Graph
@@ -28,6 +29,7 @@ class Model:
         self.source = source
         self.name: str | None = None
         self._graph: Graph | None = None
+        self._digests: tuple[str | None, str] | None = None
         if not isinstance(source, str | os.PathLike):
             from voxelith.api.graph import check_graph
 
@@ -50,22 +52,28 @@ class Model:
 
     def take_snapshot(self) -> None:
         """Make the model independent of later changes to its file, or to the weights of the caller's graph."""
-        self._graph = deepcopy(self._graph) if self.source is self._graph else self.open()
+        if self.source is self._graph:
+            self._graph = deepcopy(self._graph)
+        else:
+            self.open()
+            self.description()
 
     def remembered(self, question: str, answer: Callable[[Graph], _Value]) -> _Value:
         """Return the answer to a question about the graph, from the disk if an earlier process has asked it."""
         return remembered(self.name and f"{self.name} {question}", lambda: answer(self.open()))
 
-    def digest(self) -> str:
-        """Return the digest that users' records hold."""
+    def description(self) -> dict[str, Any]:
+        """Return what users' records hold of the model. Its `digest` covers weights in other files too."""
 
-        def answer(graph: Graph) -> str:
-            digest = digest_model(self.source, graph)
-            if self.name and model_name(self._path, self._any_size) != self.name:  # The digest read the file again.
+        def digests(graph: Graph) -> tuple[str | None, str]:
+            found = None if path is None else digest_file(path).hexdigest(), digest_model(self.source, graph)
+            if self.name and model_name(self._path, self._any_size) != self.name:  # They read the file again.
                 raise self._change_error()
-            return digest
+            return found
 
-        return self.remembered("digest", answer)
+        path = Path(self.source) if isinstance(self.source, str | os.PathLike) else None
+        self._digests = self._digests or self.remembered("digests", digests)
+        return {"path": path and str(path), "sha256": self._digests[0], "digest": self._digests[1]}
 
     def _change_error(self) -> ModelError:
         return ModelError(f"The model {str(self._path)!r} changed during the run.")

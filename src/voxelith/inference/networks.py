@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from voxelith.arguments import listed
 from voxelith.errors import ArgumentError
 from voxelith.inference.label_rule import LabelRule
@@ -29,14 +31,15 @@ _Value = TypeVar("_Value")
 class Ends(NamedTuple):
     """What a network declares of its input and its chosen output, and the activation that it ends in.
 
-    Both types have the channels first. The last three fields are those of `Adapted`.
+    Both types have the channels first. The last four fields are those of `Adapted`.
     """
 
     input: TensorType
     output: TensorType
     activation: str | None
     channels: tuple[int | None, ...]
-    has_channels_last: bool
+    takes_last: bool
+    gives_last: bool
     is_layout_known: bool
 
 
@@ -46,7 +49,7 @@ class Networks:
     def __init__(self, models: Sequence[Model], overrides: Mapping[str, Any]) -> None:
         if not models:
             raise ArgumentError("predict needs a network.")
-        self.models, self._overrides = models, overrides
+        self.models, self.overrides = models, overrides
         own = [model.remembered("settings", lambda graph: graph.settings) for model in models]
         carried = [settings for settings in own if settings.as_dict()] or own[:1]
         self.settings, *others = (settings.overridden(**overrides) for settings in carried)
@@ -101,11 +104,16 @@ class Networks:
         settings = self.settings
         if settings.slice_axis and self.rank != 2:
             raise ArgumentError(f"--slice-axis is for a 2-D network, and this one has {self.rank} spatial axes.")
+        for name in ("spacing", "size"):
+            if len(listed(getattr(settings, name))) == 2 != self.rank:
+                raise ArgumentError(f"--{name} takes one number or three. Two are for the slices of a 2-D network.")
+        if self.output == "probabilities" and np.dtype(settings.dtype or float).kind != "f":
+            raise ArgumentError(f"Probabilities lie between 0 and 1, so --dtype {settings.dtype} would lose them.")
         if settings.unscale and not settings.scale:
             raise ArgumentError("--unscale undoes --scale, so give a rule for that too.")
         # A model's own settings give way to another choice of output, but a caller's must agree with it.
         for name, output in {"unscale": "raw", "largest_component": "labels", "fill_holes": "labels"}.items():
-            if getattr(settings, name) and self.output != output and (self._overrides.get(name) or not settings.output):
+            if getattr(settings, name) and self.output != output and (self.overrides.get(name) or not settings.output):
                 raise ArgumentError(f"--{name.replace('_', '-')} applies only to the output --{output}.")
 
     def specialised(self, index: int, given: TensorType) -> Specialised:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from dataclasses import fields
+from functools import cached_property, partial
 from threading import RLock
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -46,7 +47,7 @@ class Predictor:
     may call it. Under a `memory` budget it keeps neither, and calls take turns, so that the budget holds for them all.
     """
 
-    _is_reused = True
+    _takes_snapshot = _keeps_plans = True
 
     def __init__(
         self,
@@ -78,21 +79,22 @@ class Predictor:
         has_budget, earlier_peak = self._options.process_bytes is not None, highest_resident_bytes()
         models = [Model("predict", each, params, any_size) for each in listed(model)]
         for each in models:
-            if self._is_reused:
+            if self._takes_snapshot:
                 each.take_snapshot()
-            elif memory is not None:  # The weights count against a budget, so they must be resident when it is made.
+            elif self._keeps_plans or memory is not None:  # Weights must be resident before a budget is made.
                 each.open()
         self._kept = Kept(loading_peak=peak if (peak := highest_resident_bytes()) > earlier_peak else 0)
         self._networks = Networks(models, settings | {"output": output})
         self._networks.check_fit()
-        if not has_budget and (self._is_reused or reading.frame == "all" or reading.channel == "each"):
+        if not has_budget and (self._keeps_plans or reading.frame == "all" or reading.channel == "each"):
             self._kept.plans, self._kept.pool = PlanCache(), MemoryPool()
-        self._turn = _ONE_BUDGET if has_budget and self._is_reused else nullcontext()
+        self._turn = _ONE_BUDGET if has_budget and self._takes_snapshot else nullcontext()
 
     def __call__(self, volume: Any, /, *others: Any, out: Any = None) -> Any:
         """Return what `predict` does. A network with several inputs takes a volume for each, in its order."""
         has_list = not others and isinstance(self._networks.channels, tuple) and isinstance(volume, list | tuple)
-        with self._turn, Scratch(self._options.scratch) as scratch:
+        turn = nullcontext() if is_dask_array(volume) else self._turn  # Its tasks may be other predictors' calls.
+        with turn, Scratch(self._options.scratch) as scratch:
             execution = Execution(self._options, self._kept, scratch)
             return run_in_memory(self._networks, volume if has_list else [volume, *others], out, execution)
 
@@ -114,6 +116,12 @@ class Predictor:
             if opened:
                 opened.add(sources, result, "done", **found)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the weights and the options, and makes its own plans."""
+        options = {field.name: getattr(self._options, field.name) for field in fields(RunOptions)}
+        options |= {**vars(options.pop("reading")), **self._networks.overrides, "params": None}
+        return partial(Predictor, **options), ([model.open() for model in self._networks.models],)
+
     @cached_property
     def _on_files(self) -> OnFiles:
         return OnFiles(self._networks, self._options, self._kept)
@@ -122,7 +130,13 @@ class Predictor:
 class OneRun(Predictor):
     """A predictor for a single call, which needs no snapshot. If its plan is on disk, it opens no model."""
 
-    _is_reused = False
+    _takes_snapshot = _keeps_plans = False
+
+
+class OneBatch(Predictor):
+    """A predictor for the cases of a single call, which share their plans."""
+
+    _takes_snapshot = False
 
 
 def predict(
@@ -165,6 +179,8 @@ def predict(
     from voxelith.api.graph import check_graph  # The caller has a graph, so the compiler is there already.
 
     graphs = [check_graph("predict", each) for each in listed(graph)]
+    for name in settings.keys() & {"overwrite", "params", "any_size"}:
+        raise ArgumentError(f"There is no option {name!r} for arrays. It is one of predict_file's.")
     settings |= {"memory": memory, "scratch": scratch, "threads": threads, "device": device, "algorithm": algorithm}
     settings |= {"progress": progress, "on_plan": on_plan, "profile": profile}
     kind = Predictor if out is None and is_dask_array(volume) else OneRun  # A lazy result needs the weights of now.

@@ -40,7 +40,8 @@ class ResultAxis(NamedTuple):
 def result_axes(built: Built) -> list[ResultAxis]:
     """Return the place of a result along each spatial axis, from the network's receptive field.
 
-    An axis that keeps its size keeps its grid. If the layers show no place, the result covers what the input does.
+    An axis that keeps its size and its step keeps its grid.
+    If the layers show no place, the result covers what the input does.
     """
     from voxelith.passes import placements
 
@@ -50,7 +51,7 @@ def result_axes(built: Built) -> list[ResultAxis]:
         ratio = Fraction(x.shape[axis], y.shape[axis])
         if found and found.axis != axis and y.shape[found.axis] > 1:
             raise ShapeError("The network reorders its spatial axes, so its result has no place on the input's grid.")
-        if ratio == 1:
+        if ratio == 1 and (not found or found.step == 1 or y.shape[axis] == 1):
             axes.append(ResultAxis())
         elif found and found.axis == axis:
             axes.append(ResultAxis(found.start, found.step))

@@ -1,6 +1,7 @@
 """From a network's scores to probabilities or labels."""
 
 import math
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -11,11 +12,12 @@ from voxelith.api.graph import Graph
 from voxelith.inference.label_rule import LabelRule
 from voxelith.inference.tiling.specialised import Built
 from voxelith.ops.activation import Sigmoid
+from voxelith.ops.arithmetic import Divide, Exp
 from voxelith.ops.classes import Labels, Softmax
 from voxelith.ops.elementwise import Cast, cast, widen
-from voxelith.ops.reduce import ArgMax, Max
+from voxelith.ops.reduce import ArgMax, Max, Sum
 from voxelith.ops.slicing import Cut, take
-from voxelith.ops.views import Expect, Transpose
+from voxelith.ops.views import ExpandDims, Expect, Reshape, Squeeze, Transpose
 from voxelith.passes.rewriting import copy, rewrite
 from voxelith.runtime.function import GraphFunction
 from voxelith.shapes import TensorType
@@ -30,23 +32,38 @@ _SCORE_COPIES = 3  # The scores are read, turned into probabilities, and compare
 
 def final_activation(graph: Graph) -> str | None:
     """Return "softmax" or "sigmoid" if the graph ends in that activation."""
-    node = _activating_node(graph._ir)
+    node = _activating_node(graph._ir, ir.infer_types(graph._ir, {}))
     return None if node is None else "sigmoid" if isinstance(node.op, Sigmoid) else "softmax"
 
 
-def _activating_node(graph: ir.Graph) -> ir.Node | None:
-    (y,), axis = graph.outputs, 1
-    while y.node and isinstance(op := y.node.op, Cast | Expect | Transpose):  # Exporters put these after a softmax.
-        axis = op.order(len(y.type.shape or range(5)))[axis] if isinstance(op, Transpose) else axis
-        y = y.node.inputs[0]
-    last, rank = y.node.op if y.node else None, len(y.type.shape or range(5))
-    is_softmax = isinstance(last, Softmax) and not last.log and last.axis % rank == axis
-    return y.node if is_softmax or isinstance(last, Sigmoid) else None
+def _activating_node(graph: ir.Graph, types: Mapping[ir.Value, TensorType]) -> ir.Node | None:
+    """Return the last node of an activation that only moves and casts follow, as exporters add them."""
+
+    def rank(x: ir.Value) -> int:
+        return len(types[x].shape or range(5))
+
+    (y,) = graph.outputs
+    axis: int | None = 1  # of the channels, as far as it can be followed
+    while y.node and isinstance(op := y.node.op, Cast | Expect | Transpose | Reshape | Squeeze | ExpandDims):
+        x = y.node.inputs[0]
+        if isinstance(op, Transpose):
+            axis = axis if axis is None else op.order(rank(y))[axis]
+        elif not isinstance(op, Cast | Expect):  # A softmax of old ONNX flattens all axes but the last.
+            axis = rank(x) - 1 if axis == rank(y) - 1 else None
+        y = x
+    last, axes = y.node.op if y.node else None, []
+    if isinstance(last, Softmax) and not last.log:
+        axes = [last.axis % rank(y)]
+    elif isinstance(last, Divide) and y.node and (total := y.node.inputs[1].node) and isinstance(total.op, Sum):
+        shares = y.node.inputs[0]  # Keras spells a softmax out: exp(x) / Σ exp(x).
+        is_softmax = total.inputs[0] is shares and shares.node and isinstance(shares.node.op, Exp)
+        axes = list(total.op.reduced(rank(y))) if is_softmax else []
+    return y.node if axes == [axis] or isinstance(last, Sigmoid) else None
 
 
 def with_rule(rule: LabelRule, graph: ir.Graph) -> ir.Graph:
     """Append a rule to a graph. A softmax keeps the order of the scores, so an arg-max does without it."""
-    (y,), last = graph.outputs, _activating_node(graph)
+    (y,), last = graph.outputs, _activating_node(graph, {x: x.type for x in graph.names})
     is_exact = last and last.inputs[0].dtype == y.dtype and not is_half(y.dtype)  # Rounding to 16 bits makes ties.
     if rule.is_arg_max and last and isinstance(last.op, Softmax) and is_exact:
         (y,) = rewrite(graph, lambda node, inputs: inputs if node is last else copy(node, inputs))

@@ -37,7 +37,7 @@ FEATURES = "features"
 def at_size(networks: Networks, volume: tuple[int, ...], on_grid: bool, output: str | None = None) -> SizedNetworks:
     """Return the networks for a volume of this shape. They keep those for the latest few shapes."""
     if (found := networks.sized.get(key := (volume, on_grid, output))) is None:
-        with _hinting_at_layout(networks):
+        with _giving_hints(networks, volume):
             found = SizedNetworks(networks, volume, on_grid, output or networks.output)
         if not found.is_random:
             networks.sized = dict([*list(networks.sized.items())[1 - _MOST_SIZES :], (key, found)])
@@ -121,14 +121,18 @@ class SizedNetworks:
         if len(model.output.shape) not in (2, len(model.input.shape)):
             raise ShapeError(
                 f"The network turns a grid of {model.input.shape[2:]} into {model.output.shape[2:]}, so its result has "
-                "no place on the input's grid. Use vx.predict on the array instead, without windows or averaging."
+                "no place on the input's grid. vx.predict runs it on a bare array, with no settings."
             )
         if self.has_no_grid:
             own = [ResultAxis((size - 1) / 2, size) for size in map(Fraction, self._run_size)]
         elif model.output.shape[2:] == model.input.shape[2:]:
             own = [ResultAxis()] * len(self._size)
         else:
-            own = model.remembered("result axes", result_axes)
+            own, *others = (each.remembered("result axes", result_axes) for each in self._models)
+            if any(other != own for other in others):
+                raise ShapeError(
+                    "Networks that are averaged must give one grid, but their results lie in other places."
+                )
         return [ResultAxis()] * self.in_slices + own
 
     def job(self, limits: TilingLimits) -> Job:
@@ -246,13 +250,21 @@ def _rule_alone(rule: LabelRule, scores: ArrayType) -> Built:
 
 
 @contextmanager
-def _hinting_at_layout(networks: Networks) -> Iterator[None]:
+def _giving_hints(networks: Networks, volume: tuple[int, ...]) -> Iterator[None]:
+    """Add the flags that may help to an error about shapes."""
     try:
         yield
     except ShapeError as error:
-        if networks.ends[0].is_layout_known:
+        ends, sizes = networks.ends[0], (networks.ends[0].input.shape or ())[2:]
+        is_fixed = bool(sizes) and all(isinstance(size, int) for size in sizes)
+        if not ends.is_layout_known:
+            hint = "The model does not show where its channels are. If they come last, --layout channels_last says so."
+        elif is_fixed and not networks.settings.window and sizes != volume[-len(sizes) :] and not networks.ends[1:]:
+            size = ",".join(map(str, sizes))
+            hint = f"The model takes a fixed size. --size {size} crops or pads the scan to that"
+            hint += "." if networks.declares_no_grid else f", and --window {size} slides over it."
+        else:
             raise
-        hint = "The model does not show where its channels are. If they come last, --layout channels_last says so."
         raise type(error)(f"{error}\n{hint}") from error
 
 

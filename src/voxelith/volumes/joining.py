@@ -1,4 +1,4 @@
-"""Joins volumes that lie on one grid as the channels of one. In messages, each goes by a name such as its file's."""
+"""Brings volumes onto one grid, and joins them as channels. In messages, each goes by a name such as its file's."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 
 from voxelith.errors import VolumeError
+from voxelith.volumes.arrays.resampling import Line, Resampled
 from voxelith.volumes.arrays.views import Stacked, arranged
 from voxelith.volumes.volume import Volume, describe, frames_and_channels, in_order_of
 
@@ -81,3 +82,12 @@ def on_grid_of(first: Volume, other: Volume, first_name: str, name: str) -> Volu
         apart = f" Their voxels lie up to {distance:.3g} voxels apart." * (turned.grid == first.grid)
         raise VolumeError(f"The files of a case must be on one grid, but {', and '.join(grids)}.{apart}")
     return turned
+
+
+def sampled_on_grid_of(first: Volume, other: Volume) -> Volume:
+    """Return the nearest voxels of `other` on the grid of `first`, whose axes have the same directions."""
+    change = np.linalg.solve(other.geometry.affine, first.geometry.affine)
+    if other.grid == first.grid and np.allclose(change, np.eye(4)):
+        return other
+    lines = [Line(size, change[axis, 3], change[axis, axis]) for axis, size in enumerate(first.grid)]
+    return Volume(Resampled(other.data, lines, "nearest", 0, other.data.dtype), first.geometry)

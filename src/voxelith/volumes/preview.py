@@ -17,7 +17,7 @@ from voxelith.shapes.rounding import ceil_div
 from voxelith.system.files import atomic_write, check_writable
 from voxelith.volumes.arrays.boxes import Box, cut, shape_of, slices, whole
 from voxelith.volumes.arrays.pieces import Sliceable, pieces, read_box
-from voxelith.volumes.arrays.resampling import Line, Resampled
+from voxelith.volumes.joining import sampled_on_grid_of
 from voxelith.volumes.labels import colour
 from voxelith.volumes.volume import Volume
 
@@ -44,7 +44,7 @@ def write_preview(path: Path, scan: Volume, result: Volume) -> None:
     Of several time points or channels, they show the first.
     """
     labels, names, is_anatomical = result.frames[0].channels[0], result.label_names or {}, scan.geometry.is_anatomical
-    scan = _on_grid_of(result, scan.like(scan.frames[0].channels[0]))
+    scan = sampled_on_grid_of(result, scan.like(scan.frames[0].channels[0]))
     # Other volumes are shown as their arrays are: the last axis runs to the right, and the others down.
     affine = scan.geometry.affine if is_anatomical else _AS_STORED @ scan.geometry.affine
     turn = orientations.io_orientation(affine)
@@ -86,15 +86,6 @@ def write_preview(path: Path, scan: Volume, result: Volume) -> None:
         picture.paste(entry, (index % _COLUMNS * entry.width, _PANEL + index // _COLUMNS * _LINE))
     with atomic_write(path) as temporary:
         picture.save(temporary, "PNG")
-
-
-def _on_grid_of(result: Volume, scan: Volume) -> Volume:
-    """Return the scan on the result's grid, whose axes have the same directions."""
-    change = np.linalg.solve(scan.geometry.affine, result.geometry.affine)
-    if scan.grid == result.grid and np.allclose(change, np.eye(4)):
-        return scan
-    lines = [Line(size, change[axis, 3], change[axis, axis]) for axis, size in enumerate(result.grid)]
-    return Volume(Resampled(scan.data, lines, "nearest", 0, scan.data.dtype), result.geometry)
 
 
 def _legend(shown: Array, names: Mapping[int, str]) -> list[int]:

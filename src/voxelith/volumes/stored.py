@@ -212,6 +212,8 @@ def _axis_letters(stored: Stored, reading: Reading, channels: int | None) -> str
         raise VolumeError(
             f"has the shape {shape} and calls its axes {letters}, so it has no depth. "
             f"--input-axes says what they are, as in {'tczyx'[-len(shape) :]}, or without z for a 2-D image"
+            + f". The network takes {channels} channel(s), and --channel each runs it on each"
+            * (channels == 1)
         )
     return letters
 

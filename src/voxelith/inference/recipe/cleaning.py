@@ -37,9 +37,8 @@ class Clean(Step):
         from voxelith.volumes import components  # Its library is slow to import.
 
         labels = volume.data
-        for clean in [components.largest_components] * self.keeps_largest + [
-            components.filled_holes
-        ] * self.fills_holes:
+        cleaners = {components.largest_components: self.keeps_largest, components.filled_holes: self.fills_holes}
+        for clean in filter(cleaners.get, cleaners):
             working = piece_bytes(labels) + components.cleaning_bytes(labels.shape, labels.dtype)
             if not context.note(working, size_in_bytes(labels)):
                 labels = clean(labels, self.background, context.room)

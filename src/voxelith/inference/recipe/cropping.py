@@ -1,7 +1,6 @@
 """The steps that keep the network's work to a part of the volume."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -16,24 +15,21 @@ from voxelith.volumes.volume import Volume
 
 @dataclass(frozen=True, eq=False)
 class Mask(Step):
-    """Sets the volume to 0 where a mask on its grid is 0 or NaN, and does the same to the result."""
+    """Gives a volume the value `outside` where a mask on its grid is 0 or NaN."""
 
     mask: Sliceable
+    outside: int = 0
 
     def apply(self, volume: Volume, context: Context) -> Applied:
-        return Applied(masked(self.mask, volume), partial(masked, self.mask), hides=True)
+        view = Mapped(volume.data, self._masked, volume.data.dtype)
+        view.sources = [volume.data, self.mask]
+        view.working_bytes += piece_bytes(self.mask) + piece_bytes(view) // 2
+        return Applied(volume.like(view, volume.label_names))
 
-
-def masked(mask: Sliceable, volume: Volume) -> Volume:
-    view = Mapped(volume.data, partial(_masked_piece, mask), volume.data.dtype)
-    view.working_bytes += piece_bytes(mask) + piece_bytes(view) // 2
-    return volume.like(view)
-
-
-def _masked_piece(mask: Sliceable, piece: Array, box: Box) -> Array:
-    values, kept = read_box(mask, box[-3:]), np.zeros_like(piece)
-    np.copyto(kept, piece, where=(values != 0) & ~np.isnan(values) if is_float(values.dtype) else values != 0)
-    return kept
+    def _masked(self, piece: Array, box: Box) -> Array:
+        values, kept = read_box(self.mask, box[-3:]), np.full_like(piece, self.outside)
+        np.copyto(kept, piece, where=(values != 0) & ~np.isnan(values) if is_float(values.dtype) else values != 0)
+        return kept
 
 
 @dataclass(frozen=True)

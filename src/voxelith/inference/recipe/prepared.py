@@ -62,14 +62,12 @@ class Prepared(Volume):
     def _back_on_own_grid(self, result: Volume) -> Volume:
         """Undo the steps that apply to any grid, for a result that lies on one of its own and has that geometry."""
         for step in reversed(self._steps):
-            result = step.undo(result) if step.undo and not step.hides else result
+            result = step.undo(result) if step.undo else result
         return Volume(result.data, replace(result.geometry, axis_names=self._source.geometry.axis_names))
 
     def _seen(self) -> Sliceable | None:
         """Return an array on the source's grid that is 0 where the network sees nothing, or None if it sees all."""
-        if not (self._crops or any(step.hides for step in self._steps)):
-            return None
-        return self._back(Volume(np.broadcast_to(np.uint8(1), self.grid))).data
+        return self._back(Volume(np.broadcast_to(np.uint8(1), self.grid))).data if self._crops else None
 
     @property
     def _has_way_back(self) -> bool:

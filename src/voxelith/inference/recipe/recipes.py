@@ -16,7 +16,7 @@ from voxelith.inference.recipe.intensities import Convert, ReplaceNan, Rescale
 from voxelith.inference.recipe.prepared import Prepared
 from voxelith.inference.recipe.resampling import Resample
 from voxelith.inference.recipe.step import Context, Step
-from voxelith.inference.recipe.turning import OrderAxes, Orient
+from voxelith.inference.recipe.turning import ChooseSlices, OrderAxes, Orient
 from voxelith.runtime.budget import Budget
 from voxelith.system.cores import default_threads
 from voxelith.volumes.arrays.scratch import MemoryOrScratch, Scratch
@@ -36,14 +36,17 @@ class Recipe:
     def of(settings: Settings, in_slices: bool = False) -> Recipe:
         """Return the recipe that the settings describe, for a 3-D network or one that runs `in_slices`."""
         own: Any = settings  # They are parsed, which their public types do not show.
+        is_flat = in_slices or 2 in (len(own.spacing or ()), len(own.size or ()))
+        slices = ChooseSlices(own.slice_axis) if is_flat else None
         before: list[Step | None] = [
             None if own.nan is None else ReplaceNan(own.nan),
             own.orient and Orient(own.orient),
+            slices,
             own.crop and CropToNonzero(),
             (own.spacing or own.size)
-            and Resample(own.spacing, own.size, own.interpolation or "linear", own.fill or 0, bool(own.scale)),
+            and Resample(own.spacing, own.size, own.interpolation or "linear", own.fill or 0, bool(own.scale), slices),
             own.scale and Rescale(tuple(map(_rule, listed(own.scale))), bool(own.unscale) and _is_raw(settings)),
-            OrderAxes(own.axes or "ijk", in_slices, own.slice_axis) if own.axes or in_slices else None,
+            OrderAxes(own.axes or "ijk", slices if in_slices else None) if own.axes or in_slices else None,
         ]
         cleaning = bool(own.largest_component), bool(own.fill_holes)
         for_labels: list[Step | None] = [

@@ -54,13 +54,12 @@ class Applied:
     """The volume after a step, and the way back for a result.
 
     A step that changes the grid gives `lines_back`, which place the old voxels among the new. Any other gives a
-    function to `undo` it, unless there is nothing to undo. One that `hides` voxels from the network leaves 0 there.
+    function to `undo` it, unless there is nothing to undo.
     """
 
     volume: Volume
     undo: Callable[[Volume], Volume] | None = None
     lines_back: Sequence[Line] = ()
-    hides: bool = False
     ranges: list[Range] | None = None  # of each channel, if the step knows them
 
 

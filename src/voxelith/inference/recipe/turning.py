@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import methodcaller
 
 from voxelith.errors import VolumeError
 from voxelith.inference.recipe.step import Applied, Context, Step
@@ -25,35 +26,41 @@ class Orient(Step):
 
 
 @dataclass(frozen=True)
-class OrderAxes(Step):
-    """Puts the axes in the order in which the network takes them.
+class ChooseSlices(Step):
+    """Decides along which axis a 2-D network's slices follow each other, for the later steps to look up.
 
-    For a 2-D network, which runs `in_slices`, the axis along which the slices follow each other then comes first.
+    By default that is k of a scan and z of a stack, or the only axis of length 1, which a 2-D image has.
     """
 
+    axis: str | None = None
+
+    def apply(self, volume: Volume, context: Context) -> Applied:
+        geometry, named = volume.geometry, named_axes(volume.geometry.axis_names)
+        is_scan = geometry.is_scan or geometry.is_anatomical
+        letters = named if named and set(named) == set(USUAL_NAMES) else "xyz" if is_scan else "zyx"
+        if self.axis is None and volume.grid.count(1) == 1:
+            context.found[self] = volume.grid.index(1)
+        else:
+            context.found[self] = ("ijk" + letters).index(self.axis or "z") % 3
+        return Applied(volume)
+
+
+@dataclass(frozen=True)
+class OrderAxes(Step):
+    """Puts the axes in the order in which the network takes them. That of any `slices` then comes first."""
+
     letters: str = "ijk"
-    in_slices: bool = False
-    slice_axis: str | None = None
+    slices: ChooseSlices | None = None
 
     def apply(self, volume: Volume, context: Context) -> Applied:
         axes = ["ijk".index(letter) for letter in self.letters]
-        if self.in_slices:
-            axes.sort(key=self._slice_axis(volume).__ne__)
+        if self.slices:
+            axes.sort(key=context.found[self.slices].__ne__)
         return _turned(volume, axes)
-
-    def _slice_axis(self, volume: Volume) -> int:
-        """By default it is k of a scan and z of a stack."""
-        geometry = volume.geometry
-        named = named_axes(geometry.axis_names)
-        is_scan = geometry.is_scan or geometry.is_anatomical
-        if self.slice_axis in tuple("ijk"):
-            return "ijk".index(self.slice_axis)
-        letters = named if named and set(named) == set(USUAL_NAMES) else "xyz" if is_scan else "zyx"
-        return letters.index(self.slice_axis or "z")
 
 
 def _turned(volume: Volume, axes: Sequence[int], flipped: Sequence[int] = ()) -> Applied:
     if list(axes) == [0, 1, 2] and not flipped:
         return Applied(volume)
     back = [list(axes).index(axis) for axis in range(3)], [axes[n] for n in flipped]
-    return Applied(volume.turned(axes, flipped), lambda result: result.turned(*back))
+    return Applied(volume.turned(axes, flipped), methodcaller("turned", *back))

@@ -25,15 +25,17 @@ _SAMPLES = 3  # tiles from each end of each axis and from its middle, among whic
 def with_overlap(job: Job, limits: TilingLimits) -> Job:
     """Return the job with its reading and writing overlapped, as far as the budget has memory to spare for that."""
     spare, most = limits.budget.working - job.peak_bytes, 0
-    for stage in (stage for stage in job.stages if len(stage.tiles) > 1 and limits.options.gpu is None):
+    for stage in job.stages:
+        if len(stage.tiles) == 1 or limits.options.gpu is not None:
+            continue
         reading = writing = 0
         if limits.slow_input is not None and INPUT in stage.sources:
             reading = _most_read(stage) * limits.slow_input.itemsize
-            reading *= reading <= spare
+            reading = reading if reading <= spare else 0
         if limits.has_slow_result and (blocks := stage.results.get(RESULT)):
             # One tile's result may still be waiting as the next is handed over.
             writing = 2 * math.prod(map(max, blocks.grid.lengths)) * blocks.dtype.itemsize
-            writing *= reading + writing <= spare
+            writing = writing if reading + writing <= spare else 0
         stage.overlap = Overlap(limits.slow_input if reading else None, limits.input_order, bool(writing))
         most = max(most, reading + writing)
     return replace(job, peak_bytes=job.peak_bytes + most)
@@ -52,18 +54,19 @@ class _ReadAhead(Store):
 
     def __init__(self, store: Store, overlap: Overlap) -> None:
         self._store, self._overlap, self._pool = store, overlap, MemoryPool()
-        self._ready: dict[int, tuple[Box, Array]] = {}
+        self._ready: dict[int, Array] = {}
+        self.current = 0  # the number of the tile that is computed
 
     def fetch(self, number: int, box: Box) -> None:
         assert self._overlap.input_dtype is not None
-        self._ready.pop(number % 2, None)
+        self._ready.pop(number - 2, None)
         like = Tensor.dense(shape_of(box), self._overlap.input_dtype, self._overlap.input_order)
         self._pool.give_back(number % 2, block := self._pool.take(number % 2, like.nbytes))
-        self._ready[number % 2] = box, self._store.read(box, like.over(block.bytes))
+        self._ready[number] = self._store.read(box, like.over(block.bytes))
 
     def read(self, box: Box, into: Array) -> Array:
-        found = next(array for own, array in list(self._ready.values()) if own == box)
-        assert found.dtype == into.dtype
+        found = self._ready[self.current]
+        assert (found.shape, found.dtype) == (into.shape, into.dtype)
         return found
 
 
@@ -107,7 +110,7 @@ def run_overlapped(
     for fetch in fetching(0):
         fetch()
     for number in range(len(tiles)):
-        write_last = writer.handed_over()
+        write_last, reader.current = writer.handed_over(), number
         try:
             beside(partial(compute, number, own), [write_last, *fetching(number + 1)])
         except CancelledError:

@@ -132,6 +132,13 @@ def growth_bytes(array: Sliceable, writing: bool = False) -> int:
     return array.nbytes if writing or _any_map(array) is not None else 0
 
 
+def works_on_any_thread(array: Sliceable) -> bool:
+    """Tell whether an array is known to allow that. A caller's own class may hold a connection that does not."""
+    if isinstance(array, View):
+        return all(map(works_on_any_thread, array.sources))
+    return type(array).__module__.partition(".")[0] in ("numpy", "zarr", "h5py")
+
+
 def pieces(array: Sliceable) -> Iterator[tuple[Box, NDArray[Any]]]:
     return ((box, read_piece(array, box)) for box in cut(whole(array.shape), block_of(array)))
 

@@ -264,7 +264,7 @@ def interpolated_labels(x: Array, head: Head | None, places: Sequence[Array], dt
     x, shape, classes = with_dense_rows(x), x.shape[1:], len(x if head is None else head.bias)
     kind = jit.host_target(), lane_dtype(x.dtype), x.dtype, dtype, classes, None if head is None else len(x)
     borders, corners = _BorderLabels(*kind), np.empty(shape, dtype)
-    arrays = {"x": x, "corners": corners} | ({"table": _table(head, borders)} if head else {})
+    arrays = {"x": x, "corners": corners, "table": _table(head, borders) if head else np.empty((0, 0))}
     call = KernelCall(
         _CornerLabels(*kind), shape[0] * shape[1], {"shape": shape}, {"channels": len(x) * _VECTORS * borders.lanes}
     )
