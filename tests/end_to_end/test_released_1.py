@@ -1,4 +1,4 @@
-"""What users stored with a release opens whole. See `released/README.md`."""
+"""What users stored in format version 1 opens whole. See `released/README.md`."""
 
 import hashlib
 import json
