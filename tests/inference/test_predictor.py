@@ -76,7 +76,8 @@ def test_it_and_a_prepared_volume_can_be_pickled(rng):
 
 @pytest.mark.parametrize("options", [{}, {"window": 8}, {"memory": work_budget(800_000)}])
 def test_threads_may_share_one(rng, options):
-    graph, volumes = unet(rng, norm=True), [normal(rng, 16, 8 + 4 * (n % 3), 20) for n in range(24)]
+    count = 6 if "memory" in options else 24  # Under a budget the calls take turns, and each plans anew.
+    graph, volumes = unet(rng, norm=True), [normal(rng, 16, 8 + 4 * (n % 3), 20) for n in range(count)]
     predictor = vx.Predictor(graph, "probabilities", scale="minmax", **options)
     with ThreadPoolExecutor(6) as pool:
         got = list(pool.map(predictor, volumes))

@@ -152,9 +152,9 @@ class Networks:
         from voxelith.inference.scores import final_activation
         from voxelith.ir import infer_types
 
-        graph = (adapted := self._adapted(index)).graph
-        types = infer_types(graph._ir, {})
-        return Ends(types[graph._ir.inputs[0]], types[graph._ir.outputs[0]], final_activation(graph), *adapted[1:])
+        graph = (adapted := self._adapted(index)).graph._ir
+        types = infer_types(graph, {})
+        return Ends(types[graph.inputs[0]], types[graph.outputs[0]], final_activation(graph, types), *adapted[1:])
 
 
 def _channels(known: TensorType) -> int | None:

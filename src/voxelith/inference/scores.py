@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from voxelith import ir
-from voxelith.api.graph import Graph
 from voxelith.inference.label_rule import LabelRule
 from voxelith.inference.tiling.specialised import Built
 from voxelith.ops.activation import Sigmoid
@@ -30,9 +29,9 @@ _MOST_SCORES = 2 * PIECE_ELEMENTS
 _SCORE_COPIES = 3  # The scores are read, turned into probabilities, and compared.
 
 
-def final_activation(graph: Graph) -> str | None:
+def final_activation(graph: ir.Graph, types: Mapping[ir.Value, TensorType]) -> str | None:
     """Return "softmax" or "sigmoid" if the graph ends in that activation."""
-    node = _activating_node(graph._ir, ir.infer_types(graph._ir, {}))
+    node = _activating_node(graph, types)
     return None if node is None else "sigmoid" if isinstance(node.op, Sigmoid) else "softmax"
 
 
