@@ -80,7 +80,11 @@ def random_arguments(rng, folder):
         ["--restore", "scores"],
         ["--crop", "nonzero"],
         ["--mask", words[1]],
-        ["--largest-component", "--fill-holes"] if output == "--labels" else ["--dtype", "int16"],
+        {
+            "--labels": ["--largest-component", "--fill-holes"],
+            "--probabilities": ["--dtype", "float16"],
+            "--raw": ["--dtype", "int16"],
+        }[output],
     ]
     if rng.random() < 0.2:  # The scan is the mask, so it cannot be one as a series.
         optional.remove(["--mask", words[1]])
