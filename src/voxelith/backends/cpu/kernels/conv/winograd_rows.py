@@ -22,7 +22,7 @@ from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 LONGEST_HALO = 128
 
-_CACHE_SHARE = 0.3  # the slots' share of the cache; the rest is for the input on its way in
+_CACHE_SHARE = 0.31  # the slots' share of the cache; the rest is for the input on its way in
 _MOST_BLOCK_VECTORS = 48
 _SPAN_START_VECTORS = 3  # what it costs, in vectors, to start on new rows of memory
 
