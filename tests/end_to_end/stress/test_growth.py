@@ -12,6 +12,7 @@ import voxelith as vx
 from tests.end_to_end.stress.harness import IS_FULL, Child, scaled
 from tests.support.small_networks import dilated
 from voxelith.functional import calling
+from voxelith.ir import node
 from voxelith.runtime import function
 from voxelith.system import disk_cache as cache
 from voxelith.system.limits import resident_bytes
@@ -69,6 +70,7 @@ def footprint():
 
 def growth(make, calls):
     """Over the second half of the calls."""
+    node._MOST_INFERRED = 32  # That cache is emptied when full, so at its own bound two marks differ by chance.
     if not IS_FULL:
         calling._MOST_TRACES = function._MOST_PLANS = 4
     call, marks = make(np.random.default_rng(0)), []
