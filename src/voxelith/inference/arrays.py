@@ -73,7 +73,7 @@ def _loops_at_most(reading: Reading) -> bool:
 
 
 def _on_array(networks: Networks, array: Sliceable, out: Any, execution: Execution, are_images: bool) -> Any:
-    """An array that has its channels last, as the model has, gives a result in the model's own layout."""
+    """Run the networks on an array. If its channels are last, as the model's are, the result keeps that layout."""
     ends, rank = networks.ends[0], len(array.shape)
     feeds_last = ends.takes_last and rank == networks.rank + 1 and networks.channels in (None, array.shape[-1])
     gives_last = ends.gives_last and networks.output != "labels" and (feeds_last or not ends.takes_last)

@@ -25,7 +25,8 @@ _MOST_GROWTH, _MANY_VOXELS = 1000, 1 << 33
 class Resample(Step):
     """Resamples to a spacing, and pads or crops to a size. If scaling follows, values must stay `unrounded` for it.
 
-    With `slices`, two numbers are for a slice's axes, and so are equal ones. New slices would be blends or blank.
+    For a 2-D network, two numbers or three equal ones apply within each slice. The slice axis stays as it is, since
+    a new slice would be a blend of its neighbours, or blank.
     """
 
     spacing: tuple[float, ...] | None

@@ -47,7 +47,7 @@ class ChooseSlices(Step):
 
 @dataclass(frozen=True)
 class OrderAxes(Step):
-    """Puts the axes in the order in which the network takes them. That of any `slices` then comes first."""
+    """Puts the axes in the order in which the network takes them. A 2-D network's slice axis comes first."""
 
     letters: str = "ijk"
     slices: ChooseSlices | None = None

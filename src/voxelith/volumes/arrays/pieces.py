@@ -133,7 +133,7 @@ def growth_bytes(array: Sliceable, writing: bool = False) -> int:
 
 
 def works_on_any_thread(array: Sliceable) -> bool:
-    """Tell whether an array is known to allow that. A caller's own class may hold a connection that does not."""
+    """Tell whether any thread may read and write an array. A caller's own class may be tied to its thread."""
     if isinstance(array, View):
         return all(map(works_on_any_thread, array.sources))
     return type(array).__module__.partition(".")[0] in ("numpy", "zarr", "h5py")
