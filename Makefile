@@ -25,12 +25,12 @@ stress: $(VENV)/installed-test
 test-large: $(VENV)/installed-test
 	$(BIN)/pytest tests/end_to_end/large --durations 0
 
-# The PyTorch bridge in nnU-Net's own code, which brings many more packages.
+# Results folders and the PyTorch bridge against nnU-Net itself, which brings many more packages.
 test-nnunet: $(VENV)/installed-test-nnunet
 	$(BIN)/python -m pytest tests/end_to_end/nnunet
 
 bench-nnunet: $(VENV)/installed-test-nnunet
-	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.nnunet
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.nnunet $(CASE)
 
 # The CUDA back end without a GPU. Triton cannot interpret and compile in one process.
 test-cuda: $(VENV)/installed-test $(VENV)/installed-cuda

@@ -158,7 +158,9 @@ def test_a_digest_is_never_remembered_for_another_file(rng):
     with pytest.raises(vx.ModelError, match="changed during the run"):
         model.description()
     Path("model.onnx").write_bytes(original)
-    assert Model("test", "model.onnx").description()["digest"] == digest_model("model.onnx", vx.load("model.onnx"))
+    assert Model("test", "model.onnx").description()["digest"] == digest_model(
+        [Path("model.onnx")], vx.load("model.onnx")
+    )
 
 
 def chain(weights):

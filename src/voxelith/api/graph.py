@@ -9,12 +9,14 @@ from voxelith import ir, passes
 from voxelith.api import shapes as questions
 from voxelith.api.composing import call_on_values
 from voxelith.api.parameters import Parameters, Statistics, arrays_of, initialise, is_initialised
-from voxelith.api.settings import METADATA_KEY, Settings
+from voxelith.api.settings import Settings
 from voxelith.api.shapes import Fields, GivenShapes, Shapes, ValidSizes, list_inputs, parse_shapes
 from voxelith.arguments import AnyPath, as_path, flag, one_of
-from voxelith.errors import ArgumentError, ShapeError
+from voxelith.errors import ArgumentError, ShapeError, extra
 from voxelith.formats import read_model, write_model
 from voxelith.formats.common import blaming
+from voxelith.formats.metadata import EARLIER, SETTINGS
+from voxelith.formats.options import LoadOptions
 from voxelith.functional.values import Value
 from voxelith.ir.graph import check_node_count
 from voxelith.ops.dropout import parse_seed
@@ -30,6 +32,8 @@ class Graph:
 
     Layers that have no weights yet draw them from `seed` and their names.
     """
+
+    _earlier: "Graph | None" = None  # In a cascade, the stage whose labels this one takes beside the scan.
 
     def __init__(
         self, outputs: Value | Sequence[Value], inputs: Sequence[Value] | None = None, *, seed: int | None = 0
@@ -94,7 +98,12 @@ class Graph:
     def save(self, path: AnyPath) -> None:
         """Write it as an ONNX file, whole or not at all."""
         arrays_of(self._ir)
-        write_model(self._ir, as_path("save", path), self._metadata | self._settings._as_metadata())
+        graph, metadata = self._ir, self._metadata | self._settings._as_metadata()
+        if earlier := self._earlier:
+            graph = ir.Graph([*graph.outputs, *earlier._ir.outputs], [*graph.inputs, *earlier._ir.inputs])
+            own = earlier._metadata | earlier._settings._as_metadata()
+            metadata |= {EARLIER + key: text for key, text in own.items()}
+        write_model(graph, as_path("save", path), metadata)
 
     def __call__(self, /, *arrays: ArrayLike | Value, **named: ArrayLike | Value) -> Any:
         """Run on inputs given by position or by name, with the parameters as they are now. See also `compile`.
@@ -176,20 +185,60 @@ def compile(
     return Compiled(check_graph("compile", graph), threads, device, algorithm, training, seed)
 
 
-def load(path: AnyPath, params: AnyPath | None = None, *, any_size: bool = False) -> Graph:
-    """Open an ONNX model, or an MXNet checkpoint by its `-symbol.json` file.
+def load(
+    path: AnyPath,
+    params: AnyPath | None = None,
+    *,
+    any_size: bool = False,
+    folds: Sequence[int | str] | int | str | None = None,
+    checkpoint: str | None = None,
+    postprocess: bool = False,
+) -> Graph:
+    """Open an ONNX model, an nnU-Net results folder, a TorchScript or `torch.export` file, or an MXNet checkpoint.
 
-    A checkpoint's weights come from `params`, or else from the latest epoch beside it. Weights that no file supplies
-    are inputs. `any_size` frees the sizes that the model declares for its inputs.
+    A results folder gives the mean of its `folds`, by default all, with nnU-Net's recipe as its settings. `checkpoint`
+    names the file in each fold, and `postprocess` adds what the folder's postprocessing.json says.
+
+    TorchScript and `torch.export` files need the extra `torch`. They are programs, so open only those that you trust.
+
+    An MXNet checkpoint is named by its `-symbol.json` file. Its weights come from `params`, or else from the latest
+    epoch beside it. Weights that no file supplies are inputs.
+
+    `any_size` frees the sizes that the model declares for its inputs.
     """
-    weights = None if params is None else as_path("load", params)
-    read, metadata, name = read_model(as_path("load", path), weights, flag("load", "any_size", any_size))
-    graph = Graph([Value(y) for y in read.outputs], [Value(x) for x in read.inputs])
+    options = LoadOptions.parse(params, any_size, folds, checkpoint, postprocess)
+    read, metadata, name = read_model(as_path("load", path), options)
     with blaming(f"Cannot use the model {str(path)!r}"):
-        graph.settings = Settings._of_metadata(metadata)
+        graph = _with_metadata(read.outputs, read.inputs, metadata)
     graph._loaded_as = name
-    graph._metadata = {key: text for key, text in metadata.items() if key != METADATA_KEY}
     return graph
+
+
+def _with_metadata(outputs: Sequence[ir.Value], inputs: Sequence[ir.Value], metadata: Mapping[str, str]) -> Graph:
+    """Return the graph with its settings. If it is a cascade, its second input and output are the earlier stage's."""
+    if EARLIER + SETTINGS in metadata:
+        (y, earlier_y), (x, earlier_x) = outputs, inputs
+        own = {key: text for key, text in metadata.items() if not key.startswith(EARLIER)}
+        earlier = {key.removeprefix(EARLIER): text for key, text in metadata.items() if key not in own}
+        graph = _with_metadata([y], [x], own)
+        graph._earlier = _with_metadata([earlier_y], [earlier_x], earlier)
+        return graph
+    settings, graph = Settings._of_metadata(metadata), Graph(list(map(Value, outputs)), list(map(Value, inputs)))
+    graph.settings, graph._metadata = settings, {key: text for key, text in metadata.items() if key != SETTINGS}
+    return graph
+
+
+def from_torch(module: Any, example: Any) -> Graph:
+    """Return the graph of a PyTorch module in evaluation mode, with a copy of its weights. It needs the extra `torch`.
+
+    `example` is an input that the module takes, or a tuple of them. The graph takes other sizes too, as far as
+    PyTorch's exporter finds that the module does.
+    """
+    with extra("torch"):
+        from voxelith.formats.pytorch.programs import read_module
+
+    read = read_module(module, example)
+    return _with_metadata(read.outputs, read.inputs, {})
 
 
 def check_graph(where: str, graph: object) -> Graph:

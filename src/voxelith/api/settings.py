@@ -14,8 +14,9 @@ import numpy as np
 
 from voxelith.arguments import flag, is_sequence, listed
 from voxelith.errors import ArgumentError, ModelError
+from voxelith.formats.metadata import SETTINGS
 from voxelith.volumes.arrays.resampling import INTERPOLATIONS
-from voxelith.volumes.arrays.windows import BLENDS, SlidingWindows
+from voxelith.volumes.arrays.windows import BLENDS, NnunetWindows, SlidingWindows
 from voxelith.volumes.geometry import parse_orientation
 from voxelith.volumes.options import number, numbers, parse_spacing, per_axis
 from voxelith.volumes.scaling import Scale
@@ -23,8 +24,10 @@ from voxelith.volumes.scaling import Scale
 OUTPUTS, ACTIVATIONS = ("raw", "probabilities", "labels"), ("softmax", "sigmoid")
 LAYOUTS, RESTORES = ("channels_first", "channels_last"), ("labels", "scores")
 DTYPES = ("uint8", "uint16", "uint32", "int8", "int16", "int32", "float16", "float32", "float64")
-METADATA_KEY, _VERSION = "voxelith.settings", 2
+CONVENTIONS, COARSE_AXES = ("nnunet", "nnunet-tiff"), ("auto", "always", "never")
+_VERSION = 3
 _SINCE_VERSION_2 = {"crop", "layout", "slice_axis", "restore", "largest_component", "fill_holes", "unscale", "dtype"}
+_SINCE_VERSION_3 = {"convention", "coarse_axis", "largest_of"}
 _OVERLAP, _BLEND = 0.25, "constant"
 _LARGEST_SIZE, _LARGEST_LABEL = 2**48, 2**32 - 1
 
@@ -62,6 +65,9 @@ class Settings:
     fill_holes: bool | None = None
     unscale: bool | None = None
     dtype: Any = None  # of the result
+    convention: str | None = None  # the tool whose reading, resampling and windows are reproduced
+    coarse_axis: str | None = None  # when nnU-Net's resampling takes the nearest slice along the coarsest axis
+    largest_of: Sequence[int | Sequence[int] | str] | None = None  # groups of values that keep their largest component
 
     def __post_init__(self) -> None:
         for name, value in self.as_dict().items():
@@ -82,11 +88,19 @@ class Settings:
             kept |= {"overlap": None, "blend": None}
         if "output" in changes and (new.output or "raw") != (self.output or "raw"):  # The dtype suited the old one.
             kept["dtype"] = None
+        count = len(self.label_values or new.label_values or ())
+        pairs = list(zip(self.label_values or range(count), new.label_values or range(count), strict=False))
         if "label_values" in changes and isinstance(names := self.label_names, Mapping):  # Names stay with their class.
-            count = len(self.label_values or new.label_values or ())
-            pairs = zip(self.label_values or range(count), new.label_values or range(count), strict=False)
             kept["label_names"] = {value: names[old] for old, value in pairs if old in names} if count else names
+        if "label_values" in changes and self.largest_of:  # So do the groups.
+            groups: Any = self.largest_of
+            kept["largest_of"] = [[dict(pairs).get(value, value) for value in group] for group in groups]
         return Settings(**kept | changes)
+
+    @property
+    def _is_flat(self) -> bool:
+        """Whether the spacing or the size has two numbers, which are for the slices of a 2-D network."""
+        return 2 in (len(listed(self.spacing)), len(listed(self.size)))
 
     def _windows(self, size: Sequence[int]) -> SlidingWindows:
         """Return the sliding windows that the settings describe. Without a `window`, they have this size."""
@@ -104,7 +118,8 @@ class Settings:
         if self.window is None and (set(overlap), self.blend or _BLEND) != ({_OVERLAP}, _BLEND):
             raise ArgumentError("overlap and blend are for sliding windows, so give a window too.")
         mirror = tuple(sorted({axis % rank for axis in axes}))
-        return SlidingWindows(per_axis("window", self.window or tuple(size)), overlap, self.blend or _BLEND, mirror)
+        kind = NnunetWindows if self.convention else SlidingWindows
+        return kind(per_axis("window", self.window or tuple(size)), overlap, self.blend or _BLEND, mirror)
 
     def _labels(self, count: int) -> dict[int, str]:
         """Return the values that a network's labels are written as, each with its name or an empty string."""
@@ -125,19 +140,20 @@ class Settings:
 
     def _as_metadata(self) -> dict[str, str]:
         """Return them in the earliest version that can hold them, so that earlier releases open what they can run."""
-        is_flat = 2 in (len(listed(self.spacing)), len(listed(self.size)))
-        version = 2 if _SINCE_VERSION_2 & self.as_dict().keys() or isinstance(self.scale, tuple) or is_flat else 1
-        return {METADATA_KEY: json.dumps({"version": version, **self.as_dict()})} if self.as_dict() else {}
+        own = self.as_dict()
+        version = 2 if _SINCE_VERSION_2 & own.keys() or isinstance(self.scale, tuple) or self._is_flat else 1
+        version = 3 if _SINCE_VERSION_3 & own.keys() or {"rgb", "zscore:nonzero"} & {*listed(self.scale)} else version
+        return {SETTINGS: json.dumps({"version": version, **own})} if own else {}
 
     @staticmethod
     def _of_metadata(metadata: Mapping[str, str]) -> Settings:
         try:
-            stored = json.loads(metadata.get(METADATA_KEY, f'{{"version": {_VERSION}}}'))
+            stored = json.loads(metadata.get(SETTINGS, f'{{"version": {_VERSION}}}'))
             if (version := stored.pop("version")) > _VERSION:
                 raise ModelError(f"a newer Voxelith saved its settings, in version {version}.")
             return Settings().overridden(**stored)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise ModelError(f"its settings, under {METADATA_KEY!r}, are damaged: {error}") from error
+            raise ModelError(f"its settings, under {SETTINGS!r}, are damaged: {error}") from error
 
     def __repr__(self) -> str:
         return f"Settings({', '.join(f'{name}={value!r}' for name, value in self.as_dict().items())})"
@@ -214,6 +230,14 @@ def _label_names(name: str, value: Any) -> tuple[str, ...] | dict[int, str]:
     return tuple(map(str, value))
 
 
+def _groups(name: str, value: object) -> tuple[tuple[int, ...], ...] | None:
+    if list(map(str, groups := listed(value))) == ["none"]:
+        return None
+    return (
+        tuple(numbers(name, group, int, "groups of label values, such as 1,2", _is_label) for group in groups) or None
+    )
+
+
 def _is_label(value: int) -> bool:
     return 0 <= value <= _LARGEST_LABEL
 
@@ -251,4 +275,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "fill_holes": _switch,
     "unscale": _switch,
     "dtype": _dtype,
+    "convention": partial(_choice, CONVENTIONS),
+    "coarse_axis": partial(_choice, COARSE_AXES),
+    "largest_of": _groups,
 }

@@ -37,14 +37,29 @@ app = typer.Typer(
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress and no messages, only errors.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 
-ModelPath = Annotated[Path, Argument(readable=False, help="An ONNX model, or an MXNet checkpoint's -symbol.json file.")]
-_BATCHES, _SPEED = "Folders of cases", "Speed and memory"
+ModelPath = Annotated[
+    Path,
+    Argument(
+        readable=False, help="An ONNX file, an nnU-Net results folder, a .pt or .pt2 program, or MXNet's -symbol.json."
+    ),
+]
+_BATCHES, _SPEED, _NNUNET = "Folders of cases", "Speed and memory", "An nnU-Net results folder"
 Params = Annotated[
     Path | None,
     Option(readable=False, help="A checkpoint's weights. By default, the latest epoch's.", rich_help_panel=NETWORK),
 ]
 AnySize = Annotated[
     bool, Option("--any-size", help="Free the input sizes that the model declares.", rich_help_panel=NETWORK)
+]
+Folds = Annotated[
+    str | None, Option(metavar="N,...", help="Which folds to average. By default, all.", rich_help_panel=_NNUNET)
+]
+CheckpointName = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Each fold's file. By default, checkpoint_final.pth.", rich_help_panel=_NNUNET),
+]
+Postprocess = Annotated[
+    bool, Option("--postprocess", help="Apply the folder's postprocessing.json.", rich_help_panel=_NNUNET)
 ]
 Threads = Annotated[
     int | None, Option(min=1, max=MOST_THREADS, help="By default, one for each physical core.", rich_help_panel=_SPEED)
@@ -156,6 +171,9 @@ def run(
     ] = Algorithm.auto,
     params: Params = None,
     any_size: AnySize = False,
+    folds: Folds = None,
+    checkpoint: CheckpointName = None,
+    postprocess: Postprocess = False,
     profile: Annotated[
         bool, Option("--profile", help="Print each layer's time, against the ceilings.", rich_help_panel=_SPEED)
     ] = False,
@@ -200,6 +218,9 @@ def run(
             "scheduler": scheduler,
             "params": params,
             "any_size": any_size,
+            "folds": folds,
+            "checkpoint": checkpoint,
+            "postprocess": postprocess,
             "threads": threads,
             "device": device.value,
             "algorithm": algorithm.value,
@@ -252,6 +273,9 @@ def inspect(
     plan: Annotated[bool, Option("--plan", help="Print the kernels, buffers and launches that would run.")] = False,
     params: Params = None,
     any_size: AnySize = False,
+    folds: Folds = None,
+    checkpoint: CheckpointName = None,
+    postprocess: Postprocess = False,
     threads: Threads = None,
 ) -> None:
     """Show a model's layers, the input sizes that it accepts, its receptive field, its memory and its settings."""
@@ -263,7 +287,7 @@ def inspect(
         raise typer.BadParameter("choose either --json or --plan.")
     parsed = list(map(_parse_shape, shapes or ()))
     with failures_as_messages():
-        graph = load(model, params, any_size=any_size)
+        graph = load(model, params, any_size=any_size, folds=folds, checkpoint=checkpoint, postprocess=postprocess)
         free = [str(x.name) for x in graph.inputs if x.name not in dict(parsed)]
         if sum(not name for name, _ in parsed) > len(free):
             raise typer.BadParameter(f"the model has {len(graph.inputs)} input(s).", param_hint="--shape")
@@ -290,6 +314,9 @@ def convert(
     overwrite: Overwrite = False,
     params: Params = None,
     any_size: AnySize = False,
+    folds: Folds = None,
+    checkpoint: CheckpointName = None,
+    postprocess: Postprocess = False,
     quiet: Quiet = False,
     **flags: Any,
 ) -> None:
@@ -300,10 +327,10 @@ def convert(
         options = as_options(flags)
         weights = output.parent / f"{output.name}.data"  # where those of a model past 2 GB go
         inputs = [("model", model), ("weights", params), ("label file", flags["label_file"])]
-        check_distinct(inputs, [("output", output)])
+        check_distinct([*inputs, *(("model", path) for path in model.glob("fold_*/*"))], [("output", output)])
         with locked(output):
             check_absent(*(kept := [] if overwrite else [output, weights]))
-            graph = load(model, params, any_size=any_size)
+            graph = load(model, params, any_size=any_size, folds=folds, checkpoint=checkpoint, postprocess=postprocess)
             graph.settings = graph.settings.overridden(**options)
             if graph.settings.as_dict():
                 Networks([Model("convert", graph)], {}).check_settings()

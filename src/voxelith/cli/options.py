@@ -67,6 +67,8 @@ SETTINGS = (
         fill=("VALUE", "What --size pads with. By default, 0."),
         scale=(["RULE"], f"{SCALES}. Give it once, or once for each channel."),
         axes=("ORDER", "Feed the axes in this order: kji reverses them."),
+        convention=("TOOL", "nnunet or nnunet-tiff: scale first, and resample and place windows as nnU-Net does."),
+        coarse_axis=("WHEN", "auto, always or never: when that takes the nearest slice along the coarsest axis."),
     )
     | _panel(
         NETWORK,
@@ -92,6 +94,7 @@ SETTINGS = (
         label_names=("NAME,...", "The name of each label, the background first."),
         label_file=("JSON", "The names as a JSON list or object, or nnU-Net's dataset.json."),
         largest_component=(bool, "Keep only each label's largest connected part."),
+        largest_of=(["N,..."], "Keep only the largest connected part of these labels together. May be repeated."),
         fill_holes=(bool, "Fill the background that a label encloses."),
     )
     | _panel(
@@ -158,6 +161,6 @@ def format_settings(settings: Mapping[str, Any]) -> list[str]:
     lines = [
         f"--{name.replace('_', '-')}" + f" {text(own)}" * (name not in _SWITCHES)
         for name, value in shown.items()
-        for own in (listed(value) if name == "scale" else [value])
+        for own in (listed(value) if name in ("scale", "largest_of") else [value])
     ] + [f"--{kind}"] * bool(kind)
     return lines + [f"label names: {json.dumps(names, ensure_ascii=False)}"] * bool(names)

@@ -53,7 +53,15 @@ def progress_bar(title: str, quiet: bool) -> Iterator[Progress]:
     from rich import progress as bars  # It is slow to import.
     from rich.console import Console
 
-    columns = (bars.TextColumn(title), bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn())
-    with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(title, total=1)
-        yield lambda done: bar.update(task, completed=done)
+    times = bars.TimeElapsedColumn(), bars.TextColumn("elapsed,"), bars.TimeRemainingColumn(), bars.TextColumn("left")
+    columns = (bars.TextColumn(title), bars.BarColumn(), bars.TaskProgressColumn(), *times)
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True, speed_estimate_period=600) as bar:
+        bar.add_task(title, total=1)
+        (task,) = bar.tasks
+
+        def show(done: float) -> None:
+            if done < task.completed:  # The next case of a batch has begun.
+                bar.reset(task.id)
+            bar.update(task.id, completed=done)
+
+        yield show

@@ -28,16 +28,16 @@ MOST_ONNX_BYTES = 1 << 31  # as in any protobuf. Weights may lie in other files.
 
 def model_name(path: Path, any_size: bool) -> str | None:
     """Return the name of a model that has been read before. Only reading it tells where its external data is."""
-    return _name(path, _digest([path], MOST_ONNX_BYTES), any_size)
+    return _name(path, digest_files([path], MOST_ONNX_BYTES), any_size)
 
 
 def read_through_cache(path: Path, any_size: bool, read: Reader) -> tuple[Any, str | None]:
     """Return a model, and its name if it has one. That is sure only if it was read between two equal digests."""
-    name = _name(path, own := _digest([path], MOST_ONNX_BYTES), any_size)
+    name = _name(path, own := digest_files([path], MOST_ONNX_BYTES), any_size)
     if name and (model := _restore(name)) is not None:
         return model, name
     model, data_files = read()
-    if own is None or _digest([path], MOST_ONNX_BYTES) != own:
+    if own is None or digest_files([path], MOST_ONNX_BYTES) != own:
         return model, None
     if name is None:
         PLANS.write(f"data files of {own}", json.dumps(data_files).encode())
@@ -55,18 +55,19 @@ def _name(path: Path, own: str | None, any_size: bool) -> str | None:
     """Return the name of the model whose file has the digest `own`, or None if its external data is unknown."""
     if own is None or (entry := PLANS.read(f"data files of {own}")) is None:
         return None
-    if (data := _digest(files := [path.parent / name for name in json.loads(entry)])) is None:
+    if (data := digest_files(files := [path.parent / name for name in json.loads(entry)])) is None:
         return None
     # Whether external data may be read depends on the links that lead to it, so those are part of the name.
     links = [(file.absolute(), file.resolve(), file.stat().st_nlink) for file in [path, *files] if files]
     return f"{own} {data} {links} {any_size}"
 
 
-def _digest(files: Sequence[Path], most_bytes: float = math.inf) -> str | None:
+def digest_files(files: Sequence[Path], most_bytes: float = math.inf) -> str | None:
     """Return a digest of regular files, or None. A pipe can be read only once, and the reader explains any error."""
     with suppress(OSError, ValueError):
         if all(file.is_file() and file.stat().st_size < most_bytes for file in files):
-            return blake3(b"".join(digest_file(file, blake3).digest() for file in files)).hexdigest()
+            digests = map_in_parallel(partial(digest_file, algorithm=blake3), files, usable_cpus())
+            return blake3(b"".join(each.digest() for each in digests)).hexdigest()
     return None
 
 

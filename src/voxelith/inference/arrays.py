@@ -93,9 +93,9 @@ def _on_array(networks: Networks, array: Sliceable, out: Any, execution: Executi
 
 
 def _has_no_steps(networks: Networks, execution: Execution) -> bool:
-    recipe, options = Recipe.of(networks.settings), execution.options
+    recipe, options = networks.recipe if networks.rank != 2 else Recipe.of(networks.settings), execution.options
     steps = recipe.before + recipe.after + recipe.for_labels * (networks.output == "labels")
-    return not steps and options.mask is None and options.reading == Reading()
+    return not steps and not networks.earlier and options.mask is None and options.reading == Reading()
 
 
 def _with_channels_first(networks: Networks, array: Sliceable, out: Any, execution: Execution, are_images: bool) -> Any:

@@ -13,7 +13,8 @@ from voxelith.api.settings import Settings
 from voxelith.errors import ArgumentError, ShapeError
 from voxelith.inference.execution import Execution
 from voxelith.inference.networks import Networks
-from voxelith.inference.recipe.cropping import Mask
+from voxelith.inference.recipe.cropping import BackgroundOutside, Mask
+from voxelith.inference.recipe.nnunet import AppendLabels
 from voxelith.inference.recipe.prepared import Prepared
 from voxelith.inference.recipe.recipes import Recipe
 from voxelith.inference.recipe.step import Context, Needs
@@ -23,13 +24,13 @@ from voxelith.inference.scores_table import ScoresTable
 from voxelith.inference.sized import FEATURES, SizedNetworks, at_size
 from voxelith.shapes import format_shape
 from voxelith.shapes.dtypes import FLOAT32, Array
-from voxelith.volumes.arrays.pieces import Mapped, Sliceable, piece_bytes
+from voxelith.volumes.arrays.pieces import Mapped, Sliceable, piece_bytes, size_in_bytes
 from voxelith.volumes.formats import file_order
 from voxelith.volumes.joining import sampled_on_grid_of
 from voxelith.volumes.statistics import statistics_bytes
 from voxelith.volumes.volume import Volume
 
-_FOR_VOLUMES = ("dtype", "unscale", "largest_component", "fill_holes")
+_FOR_VOLUMES = ("dtype", "unscale", "largest_component", "largest_of", "fill_holes")
 
 Result: TypeAlias = Volume | ScoresTable
 # Runs the networks on what they are fed, and returns the array that it has put their result in.
@@ -51,6 +52,8 @@ class Case:
     if the result is of another kind. A result of one voxel is a table only if it is asked for `as_table`.
     """
 
+    outline: Prediction
+
     def __init__(
         self,
         networks: Networks,
@@ -63,18 +66,23 @@ class Case:
         as_table: bool = False,
     ) -> None:
         check_takes_volumes(networks)
+        _check_channels(networks, source)
         self._networks, self._execution, self._mask = networks, execution, mask
         self._wants_labels, self._as_table = wants_labels, as_table
         self.source, self._recipe = source, recipe or networks.recipe
         steps = self._recipe.before
         if isinstance(source, Prepared):  # It has been through them all, but for the turn that a 2-D network needs.
-            steps = Recipe.of(Settings(slice_axis=networks.settings.slice_axis), networks.rank == 2).before
+            steps = Recipe.of(Settings(slice_axis=_prepared_slice_axis(networks.settings)), networks.rank == 2).before
         self._before = [*([] if mask is None else [Mask(mask)]), *steps]
         dtype = networks.ends[0].input.dtype
-        self._context = Context(execution.room, execution.options.cpu_threads, FLOAT32 if dtype is None else dtype)
+        options, dtype = execution.options, FLOAT32 if dtype is None else dtype
+        self._context = Context(execution.room, options.cpu_threads, dtype, options.reading.input_spacing is not None)
         self._needs = Needs(), Needs()  # before the network, and after it
+        self._earlier: Case | None = Case(networks.earlier, source, execution, mask) if networks.earlier else None
 
-        fed = Prepared(source, self._before, replace(self._context, needs=self._needs[0]))
+        fed = self._prepared(
+            self._earlier.outline if self._earlier else None, replace(self._context, needs=self._needs[0])
+        )
         shape = (len(fed.channels), *fed.grid)
         self.sized = sized = at_size(networks, shape, on_grid=True)
         self._rule, self._is_on_grid = sized.rule, sized.grid == fed.grid
@@ -82,7 +90,7 @@ class Case:
         is_asked = networks.settings.restore == "scores" and sized.rule.output != "raw" and sized.gives_floats
         self._restores_scores = is_asked and self._is_on_grid and fed._interpolates
         if self._restores_scores:
-            self.sized = sized = at_size(networks, shape, True, FEATURES if sized.rule.is_arg_max else "raw")
+            self.sized = sized = at_size(networks, shape, True, FEATURES)
         if not self._is_on_grid:
             warn_of_guesses(sized.axes)
         blank = np.broadcast_to(np.zeros((), sized.dtype), sized.shape)
@@ -93,6 +101,12 @@ class Case:
     @property
     def is_table(self) -> bool:
         return len(self.sized.grid) < 3 or (self._as_table and self.sized.has_no_grid)
+
+    @property
+    def _has_certain_outside(self) -> bool:
+        """Whether what was cropped is background with a probability of 1, as in nnU-Net, and not 0 in every class."""
+        is_softmax = (self._rule.output, self._rule.activation) == ("probabilities", "softmax")
+        return is_softmax and bool(self._networks.settings.convention)
 
     @property
     def is_direct(self) -> bool:
@@ -106,6 +120,8 @@ class Case:
         Each view on the way states its own need. The refusal names a budget that also does for the network. `held`
         is what the caller will hold throughout.
         """
+        if self._earlier:
+            self._earlier.check_memory(size_in_bytes(self._earlier.outline.result.data), held=held)
         (before, after), (result, labels, fed) = self._needs, self.outline
         delivering = max(delivering + piece_bytes(result.data), after.working)
         if labels:
@@ -116,10 +132,21 @@ class Case:
             (computing or self._compute)(self.sized, fed.data)  # This plans, and is refused before it runs.
 
     def run(self, computing: Computing | None = None) -> Prediction:
-        fed = Prepared(self.source, self._before, self._context)
+        share = self._earlier.sized.work / (self._earlier.sized.work + self.sized.work) if self._earlier else 0
+        with self._execution.within(0, share):
+            fed = self._prepared(self._earlier.run() if self._earlier else None, self._context)
         if (on_input := self._execution.options.on_input) and self._execution.is_first_part:
             on_input(fed)
-        return self._finish(fed, (computing or self._compute)(self.sized, fed.data), self._context)
+        with self._execution.within(share, 1 - share):
+            return self._finish(fed, (computing or self._compute)(self.sized, fed.data), self._context)
+
+    def _prepared(self, earlier: Prediction | None, context: Context) -> Prepared:
+        """Return what the networks are fed, which in a cascade includes the labels of the earlier stage."""
+        if earlier is None:
+            return Prepared(self.source, self._before, context)
+        count = (self._networks.ends[0].channels[0] or 0) - len(self.source.channels)
+        labels = context.computed(earlier.result.data, even_on_disk=True)
+        return Prepared(self.source, [*self._before, AppendLabels(self.source, labels, count, self._before)], context)
 
     def _compute(self, sized: SizedNetworks, fed: Sliceable) -> Sliceable:
         """Return the networks' result, in a scratch file if memory does not hold it."""
@@ -138,6 +165,8 @@ class Case:
             starts, steps, _ = zip(*self.sized.axes, strict=True)
             geometry = fed.geometry.moved([0, 1, 2], list(map(float, starts)), list(map(float, steps)))
             result = fed._back_on_own_grid(Volume(computed, geometry))
+        if self._has_certain_outside and self._is_on_grid and (seen := fed._seen()) is not None:
+            result = BackgroundOutside(seen).apply(result, context).volume
         labels, mask = None, self._mask
         if mask is not None:
             mask = mask if self._is_on_grid else sampled_on_grid_of(result, self.source.like(mask)).data
@@ -199,6 +228,22 @@ def check_takes_volumes(networks: Networks) -> None:
     if networks.rank not in (2, 3):
         shape = format_shape(networks.ends[0].input.shape)
         raise ShapeError(f"A scan needs a 2-D or a 3-D network, and this one takes {shape}.")
+
+
+def _check_channels(networks: Networks, source: Volume) -> None:
+    """Refuse the wrong number of channels before a step does, whose message would be about its own setting."""
+    wanted, count = networks.channels, len(source.channels)
+    if isinstance(wanted, int) and wanted != count and (networks.settings.convention or networks.earlier):
+        raise ShapeError(
+            f"The network takes {wanted} channel(s), but the volume has {count}. Name a file for each, in the order of "
+            "channel_names in the model's dataset.json."
+        )
+
+
+def _prepared_slice_axis(settings: Settings) -> str | int | None:
+    """Return where the slice axis lies once the axes have been put in order."""
+    axis, axes = settings.slice_axis, settings.axes or "ijk"
+    return axes.index(axis) if isinstance(axis, str) and axis in axes else axis
 
 
 def _unchanged(piece: Array, _: object) -> Array:

@@ -33,7 +33,8 @@ def plan_cases(
     if isinstance(channels, tuple):  # NAME_0000, NAME_0001 and so on are then its inputs.
         channels = len(channels)
     cases = []
-    for listed in list_cases(inputs, channels, list(filter(None, (outputs, pictures, masks))), pattern):
+    others, is_numbered = list(filter(None, (outputs, pictures, masks))), bool(runner.networks.settings.convention)
+    for listed in list_cases(inputs, channels, others, pattern, is_numbered):
         own, fault = _mask_in(masks, listed.name) if masks else (mask, None)
         preview = pictures and pictures / f"{listed.name}.png"
         files = CaseFiles(listed.paths, outputs / _file_name(listed, extension), preview, own)

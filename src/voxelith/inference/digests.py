@@ -6,7 +6,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,14 +22,13 @@ if TYPE_CHECKING:
 _ZARR_METADATA = {".zarray", ".zattrs", ".zgroup", ".zmetadata"}  # Version 2 hides these, but they are no litter.
 
 
-def digest_model(model: Any, graph: Graph) -> str:
-    """Digest a model's file, or else its listing and ops; and then its weights, which may lie in other files."""
-    if isinstance(model, str | os.PathLike):
-        digest = digest_file(Path(model))
-    else:
-        digest = hashlib.sha256(f"{graph}{[node.op for node in graph._ir.nodes]}".encode())
+def digest_model(files: Sequence[Path], graph: Graph) -> str:
+    """Digest a model's first file, or else its listing and ops; and then its weights, which may lie in other files."""
+    digest = digest_file(files[0]) if files else hashlib.sha256(f"{graph}{[x.op for x in graph._ir.nodes]}".encode())
     for array in (value.data for value in graph._ir.parameters if value.data is not None):
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    if graph._earlier:
+        digest.update(f"{graph._earlier.settings}{digest_model((), graph._earlier)}".encode())
     return digest.hexdigest()
 
 

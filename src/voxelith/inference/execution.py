@@ -55,6 +55,7 @@ class Execution:
         self._peak_so_far, self._spent_reserve = kept.loading_peak, 0
         self._other_bytes, self._unspent_bytes, self._is_refused = 0, 0, False  # See `reserve`.
         self._part, self._expected_resident = (0, 1), 0  # The latter is for when the volume has been prepared.
+        self._span = 0.0, 1.0  # where the present work begins within its part's progress, and its share of that
         self._credit_reserve()
 
     def _credit_reserve(self) -> None:
@@ -77,6 +78,14 @@ class Execution:
         with Scratch(self.options.scratch) as self.scratch:
             yield
         self.scratch = whole
+
+    @contextmanager
+    def within(self, start: float, share: float) -> Iterator[None]:
+        """Make the block's progress a share of the progress around it."""
+        outer = first, length = self._span
+        self._span = first + start * length, share * length
+        yield
+        self._span = outer
 
     @property
     def is_first_part(self) -> bool:
@@ -178,7 +187,7 @@ class Execution:
                 f"{format_bytes(limits.scratch_free)} free. Choose another scratch folder, or allow more memory."
             )
         check_box_count(max(math.prod(stage.tiles.counts) for stage in job.stages))
-        if sized.padded and self.is_first_part:
+        if sized.padded and sized.warns_of_padding and self.is_first_part:
             own, padded = format_sizes(sized.batch[2:]), format_sizes(sized.padded)
             slides = sized.windows and sized.windows.slides
             reason = "is smaller than the window" if slides else "does not suit the network"
@@ -190,9 +199,8 @@ class Execution:
             stages = tuple(TiledStage(s.name, len(s.tiles), shape) for s, shape in zip(tiled, shapes, strict=True))
             count, budget = int(job.least_work) if sized.windows else 0, limits.budget
             work = sum(stage.work for stage in job.stages) / (job.least_work or 1)
-            self.options.on_plan(
-                Tiling(stages, count, work, budget.total, budget.taken + job.peak_bytes, job.scratch_bytes)
-            )
+            sizes, mirrors = (budget.total, budget.taken + job.peak_bytes, job.scratch_bytes), sized.mirrors
+            self.options.on_plan(Tiling(stages, count, work, *sizes, mirrors, sized.folds))
 
     def compute(self, sized: SizedNetworks, volume: Sliceable, out: Any = None, **more: Any) -> Any:
         """Run the networks into `out`, or else into a new array, and return that."""
@@ -219,8 +227,8 @@ class Execution:
         run_job(job, stores, in_this_process(job, stores, limits.threads, self._timings, pool), self.progress)
 
     def progress(self, share: float) -> object:
-        index, count = self._part
-        return self.options.progress((index + share) / count) if self.options.progress else None
+        (index, count), (first, length) = self._part, self._span
+        return self.options.progress((index + first + share * length) / count) if self.options.progress else None
 
     @cached_property
     def _timings(self) -> Timings | None:

@@ -84,7 +84,7 @@ class OnFiles:
             return digest_contents(self.read(files._replace(mask=None), room).scan.files)
 
     def check_distinct(self, inputs: Iterable[tuple[str, object]], outputs: Iterable[tuple[str, Path | None]]) -> None:
-        models = [("model", model.source) for model in self.networks.models]
+        models = [("model", path) for model in self.networks.models for path in (model.source, *model.files)]
         check_distinct([*models, ("weights", self.options.params), *inputs], outputs)
 
     def check_case_distinct(self, files: CaseFiles, report: Path | None) -> None:

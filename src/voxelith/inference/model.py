@@ -8,13 +8,11 @@ from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from voxelith.arguments import AnyPath, flag
 from voxelith.errors import ModelError
-from voxelith.formats import is_checkpoint
-from voxelith.formats.model_cache import model_name
-from voxelith.inference.digests import digest_model
+from voxelith.formats import locate_model
+from voxelith.formats.options import LoadOptions
+from voxelith.inference.digests import digest_contents, digest_model
 from voxelith.runtime.remembering import remembered
-from voxelith.system.files import digest_file
 
 if TYPE_CHECKING:
     from voxelith.api.graph import Graph
@@ -23,10 +21,10 @@ _Value = TypeVar("_Value")
 
 
 class Model:
-    """A network to run. `name` is an ONNX file's key in `formats.model_cache`, and None for any other model."""
+    """A network to run. `name` is the key of its files in the caches, or None. A graph has no `files`."""
 
-    def __init__(self, where: str, source: object, params: AnyPath | None = None, any_size: bool = False) -> None:
-        self.source = source
+    def __init__(self, where: str, source: object, options: LoadOptions = LoadOptions()) -> None:  # noqa: B008
+        self.source, self.files = source, list[Path]()
         self.name: str | None = None
         self._graph: Graph | None = None
         self._digests: tuple[str | None, str] | None = None
@@ -34,17 +32,18 @@ class Model:
             from voxelith.api.graph import check_graph
 
             self._graph = check_graph(where, source)
+            options.check_none_is_for_folders("a graph")
             return
-        self._path, self._params, self._any_size = Path(source), params, flag("load", "any_size", any_size)
-        if not is_checkpoint(self._path, params):
-            self.name = model_name(self._path, self._any_size) or self.open()._loaded_as
+        self._path, self._options = Path(source), options
+        self.files, self.name = locate_model(self._path, options)
+        self.name = self.name or self.open()._loaded_as
 
     def open(self) -> Graph:
         """Return the graph. A file is read on the first call."""
         if self._graph is None:
             from voxelith.api.graph import load  # It brings the whole compiler with it.
 
-            graph = load(self._path, self._params, any_size=self._any_size)
+            graph = load(self._path, **self._options._asdict())
             if self.name and graph._loaded_as != self.name:
                 raise self._change_error()
             self._graph = graph
@@ -62,18 +61,31 @@ class Model:
         """Return the answer to a question about the graph, from the disk if an earlier process has asked it."""
         return remembered(self.name and f"{self.name} {question}", lambda: answer(self.open()))
 
+    def earlier_stage(self) -> Model | None:
+        """Return the model whose labels this one takes, if it is the last stage of a cascade."""
+        return _EarlierStage(self) if self.remembered("is a cascade", lambda graph: bool(graph._earlier)) else None
+
     def description(self) -> dict[str, Any]:
         """Return what users' records hold of the model. Its `digest` covers weights in other files too."""
 
         def digests(graph: Graph) -> tuple[str | None, str]:
-            found = None if path is None else digest_file(path).hexdigest(), digest_model(self.source, graph)
-            if self.name and model_name(self._path, self._any_size) != self.name:  # They read the file again.
+            found = digest_contents(self.files) if self.files else None, digest_model(self.files, graph)
+            if self.name and locate_model(self._path, self._options).name != self.name:  # They read the files again.
                 raise self._change_error()
             return found
 
-        path = Path(self.source) if isinstance(self.source, str | os.PathLike) else None
         self._digests = self._digests or self.remembered("digests", digests)
-        return {"path": path and str(path), "sha256": self._digests[0], "digest": self._digests[1]}
+        return {"path": str(self._path) if self.files else None, "sha256": self._digests[0], "digest": self._digests[1]}
 
     def _change_error(self) -> ModelError:
         return ModelError(f"The model {str(self._path)!r} changed during the run.")
+
+
+class _EarlierStage(Model):
+    def __init__(self, later: Model) -> None:
+        self._later, self.name = later, later.name and f"the earlier stage of {later.name}"
+
+    def open(self) -> Graph:
+        graph = self._later.open()._earlier
+        assert graph is not None
+        return graph

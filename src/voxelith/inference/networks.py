@@ -13,6 +13,7 @@ import numpy as np
 
 from voxelith.arguments import listed
 from voxelith.errors import ArgumentError
+from voxelith.formats.metadata import FOLDS
 from voxelith.inference.label_rule import LabelRule
 from voxelith.inference.model import Model
 from voxelith.inference.recipe.intensities import Rescale
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
     from voxelith.inference.adapting import Adapted
 
 _Value = TypeVar("_Value")
+
+_FOR_ONE_OUTPUT = {"unscale": "raw", "largest_component": "labels", "largest_of": "labels", "fill_holes": "labels"}
+_FOR_ALL_STAGES = ("nan", "mirror", "overlap", "blend")  # the settings that a caller changes for the whole of a cascade
 
 
 class Ends(NamedTuple):
@@ -71,11 +75,24 @@ class Networks:
         self.recipe = Recipe.of(self.settings, in_slices=self.rank == 2)
         self.output = self.settings.output or "raw"
         self.sized: dict[object, Any] = {}  # See `sized.at_size`.
+        self.folds = sum(model.remembered("folds", _fold_count) for model in models)
+        self.earlier = self._earlier_stage()
         self.as_declared = cache(lambda: Networks(models, {**overrides, "layout": "channels_first"}))
+
+    def _earlier_stage(self) -> Networks | None:
+        """Return the networks whose labels these take, if they are the last stage of a cascade."""
+        if not any(stages := [model.earlier_stage() for model in self.models]):
+            return None
+        if not all(stages):
+            raise ArgumentError("A cascade can be averaged only with other cascades.")
+        shared = {name: value for name, value in self.overrides.items() if name in _FOR_ALL_STAGES}
+        return Networks(list(filter(None, stages)), shared)
 
     @property
     def channels(self) -> int | tuple[int | None, ...] | None:
-        """The number of channels that they take, if they say. With several inputs there is one for each."""
+        """The number of channels that a scan needs, if they say. With several inputs there is one for each."""
+        if self.earlier:
+            return self.earlier.channels
         first, *others = channels = self.ends[0].channels
         return channels if others else first
 
@@ -95,7 +112,11 @@ class Networks:
             settings._windows([1] * self.rank)
         if classes := _channels(ends.output):
             settings._labels(self.rule("labels", classes).label_count(classes))
-        if (channels := _channels(ends.input)) and channels > 1 and len(listed(settings.scale)) > 1:
+        if (
+            (channels := _channels((self.earlier or self).ends[0].input))
+            and channels > 1
+            and listed(settings.scale)[1:]
+        ):
             next(step for step in self.recipe.before if isinstance(step, Rescale)).for_each(channels)
         self.check_fit()
 
@@ -109,10 +130,12 @@ class Networks:
                 raise ArgumentError(f"--{name} takes one number or three. Two are for the slices of a 2-D network.")
         if self.output == "probabilities" and np.dtype(settings.dtype or float).kind != "f":
             raise ArgumentError(f"Probabilities lie between 0 and 1, so --dtype {settings.dtype} would lose them.")
+        if settings.coarse_axis and not settings.convention and "convention" not in self.overrides:
+            raise ArgumentError("--coarse-axis is for nnU-Net's resampling, so give --convention nnunet too.")
         if settings.unscale and not settings.scale:
             raise ArgumentError("--unscale undoes --scale, so give a rule for that too.")
         # A model's own settings give way to another choice of output, but a caller's must agree with it.
-        for name, output in {"unscale": "raw", "largest_component": "labels", "fill_holes": "labels"}.items():
+        for name, output in _FOR_ONE_OUTPUT.items():
             if getattr(settings, name) and self.output != output and (self.overrides.get(name) or not settings.output):
                 raise ArgumentError(f"--{name.replace('_', '-')} applies only to the output --{output}.")
 
@@ -155,6 +178,10 @@ class Networks:
         graph = (adapted := self._adapted(index)).graph._ir
         types = infer_types(graph, {})
         return Ends(types[graph.inputs[0]], types[graph.outputs[0]], final_activation(graph, types), *adapted[1:])
+
+
+def _fold_count(graph: Graph) -> int:
+    return graph._metadata.get(FOLDS, "").count(",") + 1
 
 
 def _channels(known: TensorType) -> int | None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from voxelith.api.volumes import as_paths, split_reading
 from voxelith.arguments import AnyPath, as_path, listed
 from voxelith.errors import ArgumentError
+from voxelith.formats.options import LoadOptions
 from voxelith.inference.arrays import run_in_memory
 from voxelith.inference.execution import Execution, Kept
 from voxelith.inference.files import CaseFiles, OnFiles
@@ -57,6 +58,9 @@ class Predictor:
         overwrite: bool = False,
         params: AnyPath | None = None,
         any_size: bool = False,
+        folds: Sequence[int | str] | int | str | None = None,
+        checkpoint: str | None = None,
+        postprocess: bool = False,
         memory: int | str | None = None,
         scratch: AnyPath | None = None,
         workers: int | None = None,
@@ -77,7 +81,8 @@ class Predictor:
         means = memory, scratch, workers, scheduler, threads, device, algorithm
         self._options = RunOptions(overwrite, params, reading, mask, *means, progress, on_input, on_plan, profile)
         has_budget, earlier_peak = self._options.process_bytes is not None, highest_resident_bytes()
-        models = [Model("predict", each, params, any_size) for each in listed(model)]
+        loading = LoadOptions.parse(params, any_size, folds, checkpoint, postprocess)
+        models = [Model("predict", each, loading) for each in listed(model)]
         for each in models:
             if self._takes_snapshot:
                 each.take_snapshot()
@@ -86,6 +91,8 @@ class Predictor:
         self._kept = Kept(loading_peak=peak if (peak := highest_resident_bytes()) > earlier_peak else 0)
         self._networks = Networks(models, settings | {"output": output})
         self._networks.check_fit()
+        if postprocess and self._networks.output != "labels":
+            raise ArgumentError("--postprocess applies only to the output --labels.")
         if not has_budget and (self._keeps_plans or reading.frame == "all" or reading.channel == "each"):
             self._kept.plans, self._kept.pool = PlanCache(), MemoryPool()
         self._turn = _ONE_BUDGET if has_budget and self._takes_snapshot else nullcontext()
@@ -179,7 +186,7 @@ def predict(
     from voxelith.api.graph import check_graph  # The caller has a graph, so the compiler is there already.
 
     graphs = [check_graph("predict", each) for each in listed(graph)]
-    for name in settings.keys() & {"overwrite", "params", "any_size"}:
+    for name in settings.keys() & {"overwrite", *LoadOptions._fields}:
         raise ArgumentError(f"There is no option {name!r} for arrays. It is one of predict_file's.")
     settings |= {"memory": memory, "scratch": scratch, "threads": threads, "device": device, "algorithm": algorithm}
     settings |= {"progress": progress, "on_plan": on_plan, "profile": profile}
@@ -200,9 +207,9 @@ def predict_file(
     """`predict`, from a volume's file or folder, or several as channels or inputs, to a file with its geometry.
 
     A classifier's destination ends in .json or .csv. `preview` names a PNG file for three slices with the labels laid
-    over them, and `report` a JSON or CSV file for the run's record. `options` are `overwrite`, `params` and `any_size`
-    for `load`, those of `read_volume`, and those of `predict` but for `out`. `on_input` is given what the network will
-    be fed. From Zarr to Zarr, the work can go to so many new `workers`, or to the Dask `scheduler` with this address or
+    over them, and `report` a JSON or CSV file for the run's record. `options` are `overwrite`, those of `load` and of
+    `read_volume`, and those of `predict` but for `out`. `on_input` is given what the network will be fed.
+    From Zarr to Zarr, the work can go to so many new `workers`, or to the Dask `scheduler` with this address or
     client; `memory` and `threads` are then each's.
 
     All that can be checked is checked before the network runs. Each output appears whole or not at all, and replaces

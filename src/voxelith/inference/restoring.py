@@ -42,7 +42,9 @@ def restored(
     else:
         from voxelith.inference.scores import RuleApplied  # It needs the compiler.
 
-        view = RuleApplied(Resampled(scores, inner, "linear", 0, scores.dtype, context.threads), rule, context.threads)
+        view = RuleApplied(
+            Resampled(scores, inner, "linear", 0, scores.dtype, context.threads), rule, context.threads, head
+        )
     result = context.computed(view, even_on_disk=True)  # A writer's thin slabs would each need a thick one of scores.
     if all(line.size == own.size for line, own in zip(lines, inner, strict=True)):
         return result

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 
 from voxelith import ir
+from voxelith.backends.cpu.kernels.volumes.labelling import Head
+from voxelith.functional.convolution import conv
+from voxelith.functional.values import Value
 from voxelith.inference.label_rule import LabelRule
 from voxelith.inference.tiling.specialised import Built
 from voxelith.ops.activation import Sigmoid
@@ -69,10 +72,15 @@ def with_rule(rule: LabelRule, graph: ir.Graph) -> ir.Graph:
     return ir.Graph([_apply_rule(rule, y)], graph.inputs)
 
 
-def rule_alone(rule: LabelRule, scores: tuple[tuple[int, ...], DType]) -> Built:
-    """Return the graph that applies a rule to scores of this shape and dtype."""
+def rule_alone(rule: LabelRule, scores: tuple[tuple[int, ...], DType], head: Head | None = None) -> Built:
+    """Return the graph that applies a rule to scores of this shape and dtype, or to what a `head` makes of them."""
     x = ir.Value(None, TensorType(*scores))
-    return with_rule(rule, ir.Graph([x], [x])), []
+    if head is None:
+        return with_rule(rule, ir.Graph([x], [x])), []
+    arrays = [head.weights.reshape(*head.weights.shape, *[1] * len(x.shape[2:])), head.bias]
+    arrays = [array.astype(x.dtype) for array in arrays]
+    inputs = [x, *(ir.Value(None, TensorType(array.shape, array.dtype)) for array in arrays)]
+    return with_rule(rule, ir.Graph([conv(*map(Value, inputs))._value], inputs)), arrays
 
 
 def _apply_rule(rule: LabelRule, scores: ir.Value) -> ir.Value:
@@ -102,13 +110,13 @@ def _labels(rule: LabelRule, scores: ir.Value) -> ir.Value:
 
 
 class RuleApplied(View):
-    """What a rule makes of an array of scores. All classes of a voxel are read together."""
+    """What a rule makes of an array of scores, or of a `head`'s input. All classes of a voxel are read together."""
 
-    def __init__(self, scores: Sliceable, rule: LabelRule, threads: int) -> None:
-        classes, *grid = scores.shape
+    def __init__(self, scores: Sliceable, rule: LabelRule, threads: int, head: Head | None = None) -> None:
+        classes, grid = scores.shape[0] if head is None else len(head.bias), scores.shape[1:]
         is_labels = rule.output == "labels"
         dtype = np.min_scalar_type(rule.label_count(classes) - 1) if is_labels else scores.dtype
-        super().__init__([scores], grid if is_labels else scores.shape, dtype)
+        super().__init__([scores], grid if is_labels else (classes, *grid), dtype)
         order = tuple(axis - 1 for axis in self.order if axis)
         self._block = list(fill_block(grid, self.chunks[1:], order, PIECE_ELEMENTS // classes))
         while classes * math.prod(self._block) > _MOST_SCORES and max(self._block) > 1:  # A chunk of each is too much.
@@ -117,7 +125,12 @@ class RuleApplied(View):
         self.order, self.chunks = (order, self.chunks[1:]) if is_labels else (self.order, (classes, *self._block))
         self.working_bytes += piece_bytes(scores) - getattr(scores, "working_bytes", 0)
         self.working_bytes += _SCORE_COPIES * classes * math.prod(self._block) * max(scores.dtype.itemsize, 4)
-        self._function = cache(lambda shape: GraphFunction(rule_alone(rule, (shape, scores.dtype))[0], threads=threads))
+
+        def function(shape: tuple[int, ...]) -> GraphFunction:
+            graph, constants = rule_alone(rule, (shape, scores.dtype), head)
+            return GraphFunction(graph, constants or None, threads)
+
+        self._function = cache(function)
 
     def read(self, box: Box) -> Array:
         (values,), result = self.sources, np.empty(shape_of(box), self.dtype)

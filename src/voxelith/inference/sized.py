@@ -79,12 +79,14 @@ class SizedNetworks:
 
         self.classes = self._models[0].output.shape[1]
         self.rule = networks.rule("raw" if output == FEATURES else output, self.classes)
-        self.head = self._head() if output == FEATURES else None
+        # Blending carries a head's input in place of the scores. The caller applies `head`, and else the rule does.
+        self._carried = self._head() if output == FEATURES or (is_blended and self.gives_floats) else None
+        self.head = self._carried if output == FEATURES else None
         self._finished, self._finishing = cache(self._finish), cache(self._finishing_for)
         self.windows: SlidingWindows | None = None
         if is_blended:
             self.windows, grid = self._result_windows(windows)
-            channels = self.classes if self.head is None else self.head.weights.shape[1]
+            channels = self.classes if self._carried is None else self._carried.weights.shape[1]
             one_voxel = ArrayType((1, channels, *[1] * len(self.batch[2:])), scores_dtype(self._models))
             result = self._finishing(one_voxel).output
         else:
@@ -104,6 +106,27 @@ class SizedNetworks:
     @property
     def is_random(self) -> bool:
         return any(model.is_random for model in self._models)
+
+    @property
+    def warns_of_padding(self) -> bool:
+        """nnU-Net trains its networks on scans that are padded to the window, so for them that is no news."""
+        return not (self._networks.settings.convention and self._networks.settings.window)
+
+    @property
+    def mirrors(self) -> int:
+        return len(self.windows.flips()) if self.windows else 1
+
+    @property
+    def folds(self) -> int:
+        return self._networks.folds
+
+    @property
+    def work(self) -> int:
+        """Roughly, the voxels that go through a network."""
+        covered = self.grid
+        if windows := self.windows:
+            covered = tuple(len(windows.along(axis, size)) * windows.size[axis] for axis, size in enumerate(covered))
+        return self.mirrors * self.folds * math.prod(covered)
 
     @property
     def nbytes(self) -> int:
@@ -173,15 +196,18 @@ class SizedNetworks:
         """Return the networks as a job runs them, on so many slices at once."""
         models = self._models if count == 1 else self._for_batch(count)
         if self.windows:  # The windows are padded as they are cut, and the rule comes after blending.
-            changes = _Changes(bool(self.head), None, None, len(models[0].output.shape) == 2, self.in_slices)
+            changes = _Changes(bool(self._carried), None, None, len(models[0].output.shape) == 2, self.in_slices)
         else:
             changes = _Changes(bool(self.head), (count, self.batch[1], *self._size), self.rule, False, self.in_slices)
         return [model.changed(repr(changes), changes) for model in models]
 
     def _finishing_for(self, scores: ArrayType) -> Specialised:
         """Return the graph that applies the rule to scores of this type."""
-        build = partial(_rule_alone, self.rule, scores)
-        return Specialised.named(self._models[0].name and f"{self.rule} on {scores}", build)
+        head, name = None if self.head else self._carried, self._models[0].name
+        source = f" through the head of {name}" if head else ""
+        return Specialised.named(
+            name and f"{self.rule} on {scores}{source}", partial(_rule_alone, self.rule, scores, head)
+        )
 
     def _result_windows(self, windows: SlidingWindows) -> tuple[SlidingWindows, tuple[int, ...]]:
         """Return the windows as they lie on the result, and the result's grid without any axis of slices."""
@@ -243,10 +269,10 @@ def _head_of(built: Built) -> Head | None:
     return head_of(built)
 
 
-def _rule_alone(rule: LabelRule, scores: ArrayType) -> Built:
+def _rule_alone(rule: LabelRule, scores: ArrayType, head: Head | None) -> Built:
     from voxelith.inference.scores import rule_alone
 
-    return rule_alone(rule, scores)
+    return rule_alone(rule, scores, head)
 
 
 @contextmanager

@@ -21,10 +21,13 @@ _MOST_LABELS = 1 << 16  # that are cleaned at once, which bounds the tables that
 _BYTES_PER_LABEL = 80
 
 
-def largest_components(labels: Sliceable, background: int, room: MemoryOrScratch) -> Sliceable:
+def largest_components(
+    labels: Sliceable, background: int, room: MemoryOrScratch, keeps_ties: bool = False
+) -> Sliceable:
     """Return the labels with only the largest 26-connected component of each. The rest becomes background.
 
-    Of components with one size, that one is kept whose first voxel comes first in (i, j, k) order.
+    Of components with one size, that one is kept whose first voxel comes first in (i, j, k) order, unless it
+    `keeps_ties`.
     """
     if not math.prod(labels.shape):
         return labels
@@ -32,7 +35,7 @@ def largest_components(labels: Sliceable, background: int, room: MemoryOrScratch
     result = _copy(labels, order, room)
     steps = [math.prod(labels.shape[axis + 1 :]) for axis in order]
     for values in _label_groups(result, background):
-        _keep_largest(result, values, background, steps, room)
+        _keep_largest(result, values, background, steps, room, keeps_ties)
     return result.transpose(np.argsort(order))
 
 
@@ -125,7 +128,12 @@ def _runs_of(labels: NDArray[Any], box: Box, values: Numbers, background: int) -
 
 
 def _keep_largest(
-    labels: NDArray[Any], values: Numbers, background: int, steps: Sequence[int], room: MemoryOrScratch
+    labels: NDArray[Any],
+    values: Numbers,
+    background: int,
+    steps: Sequence[int],
+    room: MemoryOrScratch,
+    keeps_ties: bool,
 ) -> None:
     """Erase all but the largest component of each of these labels. `steps` numbers the voxels in (i, j, k) order."""
     sweep, unknown = Sweep(room, diagonally=True), np.iinfo(np.int64).max
@@ -143,7 +151,8 @@ def _keep_largest(
     for box in slabs(whole(labels.shape), overlap=1):
         add(_runs_of(labels, box, values, background))
     for runs, totals in sweep.backwards():
-        if (is_stray := totals.marks != first_voxel[runs.values]).any():
+        is_stray = totals.sizes < largest[runs.values] if keeps_ties else totals.marks != first_voxel[runs.values]
+        if is_stray.any():
             voxels = read_box(labels, runs.box)
             voxels.flat[runs.where(is_stray).voxels()] = background
             write_box(labels, runs.box, voxels)

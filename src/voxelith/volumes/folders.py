@@ -31,19 +31,20 @@ class ListedCase:
 
 
 def list_cases(
-    folder: Path, channels: int | None, outputs: Collection[Path], pattern: str | None = None
+    folder: Path, channels: int | None, outputs: Collection[Path], pattern: str | None = None, is_numbered: bool = False
 ) -> list[ListedCase]:
     """Return a folder's volumes and subfolders, but for those that only hold the batch's `outputs` folders.
 
     With a glob `pattern`, the cases are the volumes that match it, and a name is a relative path such as 'sub-01/T1w'.
-    For a network of several channels, NAME_0000, NAME_0001 and so on are one case.
+    For a network of several channels, NAME_0000, NAME_0001 and so on are one case. If every case
+    `is_numbered`, as nnU-Net's are, so is a single NAME_0000, which may hold all the channels.
     """
     own = list(map(real_path, outputs))
     try:
         cases = _direct_cases(folder, own) if pattern is None else _Search(folder, pattern, own).cases()
     except OSError as error:
         raise VolumeError(_cannot_read(folder, error)) from error
-    joined = _join_channels(cases, channels) if channels and channels > 1 else cases
+    joined = _join_channels(cases, channels, is_numbered) if channels and (channels > 1 or is_numbered) else cases
     return sorted(joined, key=lambda case: case.name)
 
 
@@ -191,7 +192,7 @@ def _as_case(path: Path) -> ListedCase | None:
     return ListedCase(name, (path,), f"{str(path)!r} is neither a file nor a folder.") if extension else None
 
 
-def _join_channels(cases: Iterable[ListedCase], channels: int) -> Iterator[ListedCase]:
+def _join_channels(cases: Iterable[ListedCase], channels: int, takes_single: bool) -> Iterator[ListedCase]:
     numbered = defaultdict[str, list[ListedCase]](list)
     for case in cases:
         if match := re.fullmatch(r"(.*[^/])_\d{4}", case.name):
@@ -200,6 +201,7 @@ def _join_channels(cases: Iterable[ListedCase], channels: int) -> Iterator[Liste
             yield case
     for name, parts in numbered.items():
         fault = next((part.fault for part in parts if part.fault), None)
-        if (numbers := [int(part.name[-4:]) for part in parts]) != list(range(channels)):
+        numbers = [int(part.name[-4:]) for part in parts]
+        if numbers != list(range(channels)) and not (takes_single and numbers == [0]):
             fault = f"Its files have the channels {numbers}, and the network takes 0 to {channels - 1}."
         yield ListedCase(name, tuple(part.paths[0] for part in parts), fault)

@@ -15,8 +15,12 @@ from voxelith.volumes.arrays.boxes import Box, shape_of
 from voxelith.volumes.arrays.pieces import Mapped, Sliceable, View, empty_in_order, read_piece
 from voxelith.volumes.statistics import Range, percentiles, value_range
 
-SCALES = "minmax, zscore, percentile:LOW,HIGH, percentile:LOW,HIGH,clip, window:LOW,HIGH or window:LOW,HIGH,MEAN,STD"
-_COUNTS = {"minmax": (0,), "zscore": (0,), "percentile": (2,), "window": (2, 4)}
+SCALES = (
+    "minmax, zscore, zscore:nonzero, percentile:LOW,HIGH, percentile:LOW,HIGH,clip, window:LOW,HIGH, "
+    "window:LOW,HIGH,MEAN,STD or rgb"
+)
+_COUNTS = {"minmax": (0,), "zscore": (0,), "rgb": (0,), "percentile": (2,), "window": (2, 4)}
+_ROUNDING = 1e-12  # of a variance that is the difference of two squares
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,13 @@ class Scale:
     kind: str
     numbers: tuple[float, ...]
     clips: bool
+    is_masked: bool = False  # whether only the voxels count that are not 0, or that such voxels enclose
 
     @staticmethod
     def parse(text: object) -> Scale:
         kind, _, rest = str(text).lower().replace(" ", "").partition(":")
+        if (kind, rest) == ("zscore", "nonzero"):
+            return Scale(kind, (), False, True)
         words = rest.split(",") if rest else []
         clips = kind == "percentile" and words[-1:] == ["clip"]
         with suppress(ValueError):
@@ -39,7 +46,7 @@ class Scale:
         raise ArgumentError(f"scale takes {SCALES}, with LOW below HIGH, not {text!r}.")
 
     def __str__(self) -> str:
-        words = [repr(number).removesuffix(".0") for number in self.numbers]
+        words = [repr(number).removesuffix(".0") for number in self.numbers] + ["nonzero"] * self.is_masked
         return f"{self.kind}:{','.join(words + ['clip'] * (self.clips and self.kind == 'percentile'))}".rstrip(":")
 
 
@@ -62,8 +69,11 @@ class Rescaled(View):
             rescale(x, self._maps[index], y, self._threads)
 
 
-def fit(scale: Scale | None, channel: Sliceable, which: str, threads: int) -> tuple[IntensityMap, Range]:
-    """Return the map that a rule gives for a channel, and the channel's new range. `which` names it in messages."""
+def fit(scale: Scale | None, channel: Sliceable, which: str, threads: int, share: float) -> tuple[IntensityMap, Range]:
+    """Return the map that a rule gives for a channel, and the channel's new range. `which` names it in messages.
+
+    A masked rule counts only a `share` of the voxels. All others are 0.
+    """
     known = value_range(channel, threads=threads)
     if scale is None:
         return IntensityMap(), known
@@ -72,6 +82,14 @@ def fit(scale: Scale | None, channel: Sliceable, which: str, threads: int) -> tu
             f"Scaling needs finite values, but {which} has {known.not_finite:,} voxel(s) that are NaN or infinite. "
             "--nan VALUE replaces them."
         )
+    if scale.kind == "rgb" and not 0 <= known.low <= known.high <= 255:
+        raise VolumeError(f"--scale rgb is for values from 0 to 255, and {which} has {known.low:g} to {known.high:g}.")
+    if scale.is_masked and 0 < share < 1:  # Zeros add nothing to the sum of the values, or to that of their squares.
+        mean = known.mean / share
+        variance = (known.deviation**2 - mean**2 * share * (1 - share)) / share
+        is_even = variance <= _ROUNDING * mean**2
+        found = IntensityMap(mean, math.inf if is_even else math.sqrt(variance))
+        return found, Range(found(known.low), found(known.high))
     found = _map_for(scale, channel, known, which)
     if known.low == known.high:
         message = f"Every voxel of {which} is {known.low:g}, so --scale {scale} makes them all {found(known.low):g}."
@@ -84,6 +102,8 @@ def _map_for(scale: Scale, channel: Sliceable, known: Range, which: str) -> Inte
         low, high, *moments = scale.numbers
         zero, unit = moments or (low, high - low)
         return IntensityMap(zero, unit, low, high)
+    if scale.kind == "rgb":
+        return IntensityMap(0, 255)
     if known.low == known.high:
         return IntensityMap(known.low)
     if math.isinf(known.high - known.low):  # No difference of halves overflows, and halving is exact.

@@ -58,6 +58,12 @@ def read_onnx(path: Path, any_size: bool) -> tuple[ir.Graph, dict[str, str], lis
         return convert(model, any_size), {entry.key: entry.value for entry in model.metadata_props}, data_files
 
 
+def read_exported(serialized: bytes, any_size: bool) -> ir.Graph:
+    """Read what an exporter has just made, with its weights inside."""
+    check_model(model := inline_functions(onnx.ModelProto.FromString(serialized)))
+    return convert(model, any_size)
+
+
 def check_model(model: onnx.ModelProto) -> None:
     versions = _versions(model)
     if (opset := versions.get("", 0)) > (newest := onnx.defs.onnx_opset_version()):

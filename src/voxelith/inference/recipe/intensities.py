@@ -8,12 +8,14 @@ import numpy as np
 
 from voxelith.backends.cpu.kernels.volumes.intensities import IntensityMap
 from voxelith.errors import ArgumentError, DTypeError, OutputError, ShapeError, VolumeError
+from voxelith.inference.recipe.cropping import Mask, enclosed_nonzero
 from voxelith.inference.recipe.step import Applied, Context, Step
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, Array, DType, is_float
 from voxelith.volumes.arrays.boxes import Box
 from voxelith.volumes.arrays.pieces import Mapped, piece_bytes
+from voxelith.volumes.arrays.views import Stacked
 from voxelith.volumes.scaling import Rescaled, Scale, fit
-from voxelith.volumes.statistics import statistics_bytes
+from voxelith.volumes.statistics import statistics_bytes, value_range
 from voxelith.volumes.volume import Volume
 
 
@@ -41,14 +43,22 @@ class Rescale(Step):
     def apply(self, volume: Volume, context: Context) -> Applied:
         channels, dtype = volume.channels, FLOAT64 if context.dtype == FLOAT64 else FLOAT32
         rules, maps, ranges = self.for_each(len(channels)), [IntensityMap()] * len(channels), None
+        are_masked = [bool(rule and rule.is_masked) for rule in rules]
+        mask = enclosed_nonzero(volume, context) if any(are_masked) else None
         if not context.note(piece_bytes(volume.data) + statistics_bytes(volume.data)):
+            share = 1 if mask is None else value_range(mask, threads=context.threads).mean
             names = [f"channel {n} of the volume" for n in range(len(channels))] if channels[1:] else ["the volume"]
-            fitted = [fit(*each, context.threads) for each in zip(rules, channels, names, strict=True)]
+            fitted = [fit(*each, context.threads, share) for each in zip(rules, channels, names, strict=True)]
             maps, ranges = [mapping for mapping, _ in fitted], [found for _, found in fitted]
             if any(max(-found.low, found.high) > float(np.finfo(dtype).max) for found in ranges):
                 raise VolumeError(f"The scaled volume has values too large for the network's {dtype}.")
         undo = partial(_unscaled, maps, context.threads) if self.is_undone else None
-        return Applied(volume.like(Rescaled(volume.data, maps, dtype, context.threads)), undo, ranges=ranges)
+        scaled = volume.like(Rescaled(volume.data, maps, dtype, context.threads))
+        if mask is not None:
+            masked = Mask(mask).apply(scaled, context).volume
+            each = [(masked if is_masked else scaled).channels[n] for n, is_masked in enumerate(are_masked)]
+            scaled, ranges = masked if all(are_masked) else volume.like(Stacked(each)), None
+        return Applied(scaled, undo, ranges=ranges)
 
     def for_each(self, channels: int) -> tuple[Scale | None, ...]:
         if len(self.rules) not in (1, channels):

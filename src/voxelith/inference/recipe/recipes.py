@@ -10,9 +10,10 @@ import numpy as np
 from voxelith.api.settings import Settings
 from voxelith.arguments import listed
 from voxelith.errors import ArgumentError, ShapeError
-from voxelith.inference.recipe.cleaning import Clean, Relabel
+from voxelith.inference.recipe.cleaning import Clean, KeepLargestOf, Relabel
 from voxelith.inference.recipe.cropping import CropToNonzero
 from voxelith.inference.recipe.intensities import Convert, ReplaceNan, Rescale
+from voxelith.inference.recipe.nnunet import ReadAsNnunet, Resize
 from voxelith.inference.recipe.prepared import Prepared
 from voxelith.inference.recipe.resampling import Resample
 from voxelith.inference.recipe.step import Context, Step
@@ -36,22 +37,26 @@ class Recipe:
     def of(settings: Settings, in_slices: bool = False) -> Recipe:
         """Return the recipe that the settings describe, for a 3-D network or one that runs `in_slices`."""
         own: Any = settings  # They are parsed, which their public types do not show.
-        is_flat = in_slices or 2 in (len(own.spacing or ()), len(own.size or ()))
-        slices = ChooseSlices(own.slice_axis) if is_flat else None
-        before: list[Step | None] = [
-            None if own.nan is None else ReplaceNan(own.nan),
-            own.orient and Orient(own.orient),
-            slices,
-            own.crop and CropToNonzero(),
-            (own.spacing or own.size)
-            and Resample(own.spacing, own.size, own.interpolation or "linear", own.fill or 0, bool(own.scale), slices),
-            own.scale and Rescale(tuple(map(_rule, listed(own.scale))), bool(own.unscale) and _is_raw(settings)),
-            OrderAxes(own.axes or "ijk", slices if in_slices else None) if own.axes or in_slices else None,
-        ]
-        cleaning = bool(own.largest_component), bool(own.fill_holes)
+        slices = ChooseSlices(own.slice_axis) if in_slices or settings._is_flat else None
+        nan = None if own.nan is None else ReplaceNan(own.nan)
+        crop, interpolation = own.crop and CropToNonzero(), own.interpolation or "linear"
+        rescale = own.scale and Rescale(tuple(map(_rule, listed(own.scale))), bool(own.unscale) and _is_raw(settings))
+        order = OrderAxes(own.axes or "ijk", slices if in_slices else None) if own.axes or in_slices else None
+        before: list[Step | None]
+        if own.convention:  # nnU-Net scales before it resamples.
+            reading = ReadAsNnunet(own.orient, own.convention == "nnunet-tiff")
+            resize = own.spacing and Resize(own.spacing, interpolation, own.coarse_axis or "auto", reading, slices)
+            pad = own.size and Resample(None, own.size, fill=own.fill or 0, slices=slices)
+            before = [reading, nan, slices, crop, rescale, resize, pad, order]
+        else:
+            resample = Resample(own.spacing, own.size, interpolation, own.fill or 0, bool(own.scale), slices)
+            turn = own.orient and Orient(own.orient)
+            before = [nan, turn, slices, crop, (own.spacing or own.size) and resample, rescale, order]
+        cleaning, background = (bool(own.largest_component), bool(own.fill_holes)), (own.label_values or [0])[0]
         for_labels: list[Step | None] = [
             own.label_values and Relabel(own.label_values),
-            Clean((own.label_values or [0])[0], *cleaning) if any(cleaning) else None,
+            own.largest_of and KeepLargestOf(own.largest_of, background),
+            Clean(background, *cleaning) if any(cleaning) else None,
         ]
         after = [own.dtype and Convert(np.dtype(own.dtype))]
         return Recipe(*(tuple(filter(None, steps)) for steps in (before, for_labels, after)))

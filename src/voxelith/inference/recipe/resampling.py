@@ -5,6 +5,7 @@ time. The grid is that of `nibabel.processing.conform`.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,16 +39,9 @@ class Resample(Step):
 
     def apply(self, volume: Volume, context: Context) -> Applied:
         if self.spacing and not volume.geometry.has_spacing:
-            raise VolumeError(
-                f"The volume has no spacing, so it cannot be resampled to {format_sizes(self.spacing)} mm. "
-                "--input-spacing gives it one, as does an affine for vx.Volume, and --spacing none leaves it as it is."
-            )
+            raise no_spacing_error(self.spacing)
         lines = self._lines(volume, context.found[self.slices] if self.slices else None)
-        if math.prod(grid := [line.size for line in lines]) > max(_MOST_GROWTH * math.prod(volume.grid), _MANY_VOXELS):
-            raise VolumeError(
-                f"The volume has {describe(volume.grid, volume.geometry)}, and would become {format_sizes(grid)}. "
-                "If its spacing is wrong, --input-spacing corrects it."
-            )
+        check_plausible(volume, grid := [line.size for line in lines])
         starts, steps = [line.start for line in lines], [line.step for line in lines]
         if (tuple(grid), starts, steps) == (volume.grid, [0, 0, 0], [1, 1, 1]):
             return Applied(volume)
@@ -61,7 +55,7 @@ class Resample(Step):
 
         Without a size nothing is padding, so the edges are repeated.
         """
-        lines, (spacings, sizes) = [], (_by_axis(numbers, slice_axis) for numbers in (self.spacing, self.size))
+        lines, (spacings, sizes) = [], (by_axis(numbers, slice_axis) for numbers in (self.spacing, self.size))
         for axis, (size, own) in enumerate(zip(volume.grid, volume.geometry.spacing.tolist(), strict=True)):
             step = (spacings[axis] or own) / own
             step = 1 if abs(step - 1) * size < _SAME_GRID else step
@@ -76,7 +70,22 @@ class Resample(Step):
         return FLOAT64 if self.unrounded or context.dtype == FLOAT64 else FLOAT32
 
 
-def _by_axis(numbers: tuple[Any, ...] | None, slice_axis: int | None) -> list[Any]:
+def no_spacing_error(wanted: Sequence[float]) -> VolumeError:
+    return VolumeError(
+        f"The volume has no spacing, so it cannot be resampled to {format_sizes(wanted)} mm. "
+        "--input-spacing gives it one, as does an affine for vx.Volume, and --spacing none leaves it as it is."
+    )
+
+
+def check_plausible(volume: Volume, grid: Sequence[int]) -> None:
+    if not 0 < math.prod(grid) <= max(_MOST_GROWTH * math.prod(volume.grid), _MANY_VOXELS):
+        raise VolumeError(
+            f"The volume has {describe(volume.grid, volume.geometry)}, and would become {format_sizes(grid)}. "
+            "If its spacing is wrong, --input-spacing corrects it."
+        )
+
+
+def by_axis(numbers: tuple[Any, ...] | None, slice_axis: int | None) -> list[Any]:
     """Return a number for each axis, or None for an axis that stays as it is."""
     if numbers is None:
         return [None] * 3

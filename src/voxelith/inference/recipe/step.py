@@ -34,6 +34,7 @@ class Context:
     room: MemoryOrScratch
     threads: int
     dtype: DType = FLOAT32
+    is_spacing_given: bool = False  # whether the caller has stated the volume's spacing, in place of its file
     needs: Needs | None = None  # only for an outline
     found: dict[Step, Any] = field(default_factory=dict)  # what a step had to read even for the outline
 

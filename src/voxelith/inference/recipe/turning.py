@@ -22,7 +22,7 @@ class Orient(Step):
                 f"The volume does not say how it is oriented, so it cannot be turned to {self.orientation}. "
                 "--input-orient says how it is, as does an affine for vx.Volume, and --orient none leaves it as it is."
             )
-        return _turned(volume, *volume.geometry.turn_to(self.orientation))
+        return turned(volume, *volume.geometry.turn_to(self.orientation))
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,10 @@ class ChooseSlices(Step):
     axis: str | None = None
 
     def apply(self, volume: Volume, context: Context) -> Applied:
-        geometry, named = volume.geometry, named_axes(volume.geometry.axis_names)
-        is_scan = geometry.is_scan or geometry.is_anatomical
-        letters = named if named and set(named) == set(USUAL_NAMES) else "xyz" if is_scan else "zyx"
         if self.axis is None and volume.grid.count(1) == 1:
             context.found[self] = volume.grid.index(1)
         else:
-            context.found[self] = ("ijk" + letters).index(self.axis or "z") % 3
+            context.found[self] = ("ijk" + spatial_letters(volume)).index(self.axis or "z") % 3
         return Applied(volume)
 
 
@@ -56,10 +53,17 @@ class OrderAxes(Step):
         axes = ["ijk".index(letter) for letter in self.letters]
         if self.slices:
             axes.sort(key=context.found[self.slices].__ne__)
-        return _turned(volume, axes)
+        return turned(volume, axes)
 
 
-def _turned(volume: Volume, axes: Sequence[int], flipped: Sequence[int] = ()) -> Applied:
+def spatial_letters(volume: Volume) -> str:
+    """Return which axis is x, y and z. Unless the file says, a scan has them in that order and a stack reversed."""
+    geometry, named = volume.geometry, named_axes(volume.geometry.axis_names)
+    is_scan = geometry.is_scan or geometry.is_anatomical
+    return named if named and set(named) == set(USUAL_NAMES) else "xyz" if is_scan else "zyx"
+
+
+def turned(volume: Volume, axes: Sequence[int], flipped: Sequence[int] = ()) -> Applied:
     if list(axes) == [0, 1, 2] and not flipped:
         return Applied(volume)
     back = [list(axes).index(axis) for axis in range(3)], [axes[n] for n in flipped]

@@ -15,7 +15,10 @@ class TiledStage:
 
 @dataclass(frozen=True)
 class Tiling:
-    """How a prediction will run. Sizes are in bytes. `work` is 1 if no tile repeats any of another's work."""
+    """How a prediction will run. Sizes are in bytes. `work` is 1 if no tile repeats any of another's work.
+
+    Each window runs on so many `mirrors`, itself included, in so many `folds`, which are networks that are averaged.
+    """
 
     stages: tuple[TiledStage, ...]
     windows: int
@@ -23,6 +26,13 @@ class Tiling:
     budget: int
     peak_bytes: int
     scratch_bytes: int
+    mirrors: int = 1
+    folds: int = 1
+
+    @property
+    def passes(self) -> int:
+        """How often a network runs, apart from the work that tiles repeat."""
+        return max(self.windows, 1) * self.mirrors * self.folds
 
     @property
     def is_whole(self) -> bool:
@@ -33,7 +43,13 @@ class Tiling:
         if len(self.stages) > 1:
             parts = [f"{tiles:,} exact tiles in {len(self.stages)} stages"]
         elif self.windows:
-            parts = [f"{self.windows:,} window{'s' * (self.windows > 1)}" + f" in {tiles:,} tiles" * (tiles > 1)]
+            windows = f"{self.windows:,} window{'s' * (self.windows > 1)}"
+            windows += f" x {self.mirrors} mirrors" * (self.mirrors > 1) + f" x {self.folds} folds" * (self.folds > 1)
+            parts = [
+                windows
+                + f" = {self.passes:,} passes" * (self.passes > self.windows)
+                + f" in {tiles:,} tiles" * (tiles > 1)
+            ]
         else:
             parts = [f"{tiles:,} exact tiles of {size}" if tiles > 1 else "the whole volume at once"]
         parts += [f"{self.work:.2f} times the work"] * (tiles > 1)

@@ -1,6 +1,9 @@
-"""Sliding windows, placed and blended as by MONAI's `sliding_window_inference`.
+"""Runs sliding windows, and blends their scores.
 
 Scores are summed in small cells. Once the last window that touches a cell is done, the cell is reduced and let go.
+
+A window in which each channel has one value, such as air in a clipped CT, is its own mirror image, and is often like
+others. The networks run on it once, and their scores are kept for the next such window if the budget has room.
 """
 
 import math
@@ -62,6 +65,7 @@ class Blending(TilingStage):
         limits: TilingLimits,
     ) -> None:
         self._models, self._windows, self.shape, self._is_frugal = models, windows, tuple(shape), limits.is_frugal
+        self.keeps_constant = False  # See `plan_windows`.
         self.slides, self.grid, self._steps = windows.slides, tuple(grid), steps
         self._classes = models[0].output.shape[1]
         self._dtype = scores_dtype(models)
@@ -87,6 +91,11 @@ class Blending(TilingStage):
         cells = 3 * self._classes * math.prod(self.cell) * itemsize * self._finishers(threads)
         own = 8 * math.prod(x.shape) + 8 * math.prod(self._windows.size) + cells
         return memory_of((runner.plan for runner in self.runners(threads)), overlaps=True).total + own
+
+    @property
+    def scores_bytes(self) -> int:
+        """The size of one window's scores from all the networks."""
+        return sum(math.prod(model.output.shape) * model.output.dtype.itemsize for model in self._models)
 
     def _finishers(self, threads: int) -> int:
         """Return how many cells are finished at once. Under a budget, more would raise the least that will do."""
@@ -116,6 +125,7 @@ class Blending(TilingStage):
         axes = [self.touching(axis, cells) for axis, cells in enumerate(tile)]
         count, weights, result = math.prod(map(len, axes)), self._windows.weights(), stores[RESULT]
         sums: dict[Box, Array] = {}  # the classes' weighted scores, and then the weight
+        kept: dict[tuple[bytes, int], Array] = {}  # by the latest constant window's values and a network's number
         # The sums are in main memory, so the CPU finishes them.
         finishing = self._finishing.runner(self.plans, None, CompileOptions(threads=1), self._is_frugal)
 
@@ -133,7 +143,7 @@ class Blending(TilingStage):
             if cells := [cell for cell in touched if cell in sums or not result.has((*leading, *cell))]:
                 sums |= {c: np.zeros((self._classes + 1, *shape_of(c)), self._dtype) for c in cells if c not in sums}
                 share = narrowed(progress, number / count, 1 / count)
-                self._run(window, stores[INPUT], worker, share, partial(add, window, cells))
+                self._run(window, stores[INPUT], worker, share, partial(add, window, cells), kept)
 
     def _last_window(self, cell: Box) -> Box:
         return tuple(self.touching(axis, cells)[-1] for axis, cells in enumerate(cell))
@@ -142,7 +152,13 @@ class Blending(TilingStage):
         return tuple(range(r.start // n * n, round_up(r.stop, n)) for r, n in zip(box, self.cell, strict=True))
 
     def _run(
-        self, window: Box, volume: Store, worker: WorkerState, progress: Progress, add: Callable[..., None]
+        self,
+        window: Box,
+        volume: Store,
+        worker: WorkerState,
+        progress: Progress,
+        add: Callable[..., None],
+        kept: dict[tuple[bytes, int], Array],
     ) -> None:
         """Run each model on each mirror image of a window.
 
@@ -152,14 +168,21 @@ class Blending(TilingStage):
         dtype = np.result_type(*(runner.plan.arguments[0].dtype for runner in runners))
         x, inside = np.zeros(shape_of(box), dtype), common(box, whole(self.shape))
         x[slices(inside, box)] = volume.read(inside, x[slices(inside, box)])
-        runs = list(product(runners, self._windows.flips()))
-        for number, (runner, axes) in enumerate(runs):
-            with worker.pool.arguments(runner.plan.arguments) as (buffer,):
-                buffer[...] = np.flip(x, axes)
-                share = narrowed(progress, number / len(runs), 1 / len(runs))
-                scores = partial(_turned_back, runner.start([buffer], worker.pool, share, worker.timings), axes)
-            worker.defer(partial(add, scores, number + 1 == len(runs)))
-            del scores  # Its memory serves the next run.
+        flips, constant = self._windows.flips(), _constant_values(x)
+        if constant and (constant, 0) not in kept:
+            kept.clear()
+        for number, (index, axes) in enumerate(runs := list(product(range(len(runners)), flips))):
+            share = narrowed(progress, number / len(runs), 1 / len(runs))
+            if not constant:
+                results = _start(runners[index], np.flip(x, axes), worker, share)
+            else:
+                if (constant, index) not in kept:
+                    (kept[constant, index],) = _start(runners[index], x, worker, share)()
+                results = partial(list, [kept[constant, index]])
+                if not self.keeps_constant and axes == flips[-1]:
+                    kept.clear()
+            worker.defer(partial(add, partial(_turned_back, results, axes), number + 1 == len(runs)))
+            del results  # Its memory serves the next run.
 
     def _reduce(self, finishing: Runner, sums: Array) -> Array:
         """Turn a cell's sums into its result.
@@ -170,6 +193,18 @@ class Blending(TilingStage):
         np.divide(sums[:-1], sums[-1], out=means[0][own])
         (result,) = finishing.start([means], MemoryPool())()
         return result[slices(whole((*result.shape[:2], *sums.shape[1:])))]
+
+
+def _constant_values(x: Array) -> bytes | None:
+    """Return the channels' values if each has only one. A sparse sample rules that out for nearly all windows."""
+    rows = x.reshape(x.shape[1], -1)
+    return rows[:, 0].tobytes() if all((some == rows[:, :1]).all() for some in (rows[:, ::997], rows)) else None
+
+
+def _start(runner: Runner, x: Array, worker: WorkerState, progress: Progress) -> Callable[[], list[Array]]:
+    with worker.pool.arguments(runner.plan.arguments) as (buffer,):
+        buffer[...] = x
+        return runner.start([buffer], worker.pool, progress, worker.timings)
 
 
 def _turned_back(results: Callable[[], list[Array]], axes: tuple[int, ...]) -> Array:
@@ -203,6 +238,9 @@ def plan_windows(stage: Blending, limits: TilingLimits) -> Job:
         raise limits.refusal(min(option[2] for option in options), advice)
     *_, stage.peak_bytes, stage.work, lengths = min(fitting)
     stage.cut_into(lengths)
+    room = limits.budget.working - stage.peak_bytes if limits.host_bytes is None else limits.host_bytes // 4
+    stage.keeps_constant = stage.work > 1 and stage.scores_bytes <= room
+    stage.peak_bytes += stage.scores_bytes * (stage.keeps_constant and limits.host_bytes is None)
     return Job([], [stage], least_work=math.prod(map(len, stage.places)), peak_bytes=stage.peak_bytes)
 
 

@@ -51,9 +51,32 @@ class Line:
         return (places < -self.margin - SLACK) | (places > size - 1 + self.margin + SLACK)
 
 
-def _taps(places: NDArray[np.float64], size: int, interpolation: str) -> tuple[NDArray[np.intp], NDArray[Any] | None]:
-    """Return the cells that each place draws on, and their weights, both with the shape (taps, places)."""
-    places = np.clip(places, 0, size - 1)
+@dataclass(frozen=True)
+class Stretched(Line):
+    """An axis whose outer edges are the source's, as in scikit-image's `resize`. A spline sees the last cell repeated.
+
+    If it `is_nearest`, its cells lie on the nearest of the source's, whatever the interpolation.
+    """
+
+    is_nearest: bool = False
+
+    @staticmethod
+    def between(old: int, new: int, is_nearest: bool = False) -> Stretched:
+        return Stretched(new, old / new / 2 - 0.5, old / new, is_nearest=is_nearest)
+
+    def places(self, cells: range) -> NDArray[np.float64]:
+        # Rounding decides which of two equally near cells is taken, so this is computed in SciPy's order.
+        places = (np.arange(cells.start, cells.stop) + 0.5) * self.step - 0.5
+        return np.floor(places + 0.5) if self.is_nearest else places
+
+
+def _taps(line: Line, outputs: range, size: int, interpolation: str) -> tuple[NDArray[np.intp], NDArray[Any] | None]:
+    """Return the cells that each output draws on, and their weights, both with the shape (taps, outputs)."""
+    is_stretched = isinstance(line, Stretched)
+    if line.is_shift or (isinstance(line, Stretched) and line.is_nearest):
+        interpolation = "nearest"
+    places = line.places(outputs)
+    places = places if is_stretched and interpolation == "cubic" else np.clip(places, 0, size - 1)
     if interpolation == "nearest":
         return np.floor(places + 0.5 + SLACK).astype(np.intp)[None], None
     below = np.floor(places).astype(np.intp)
@@ -61,7 +84,8 @@ def _taps(places: NDArray[np.float64], size: int, interpolation: str) -> tuple[N
         return np.stack([below, np.ceil(places).astype(np.intp)]), np.stack([1 - (places - below), places - below])
     cells, period = below + np.arange(1 - _CUBIC_REACH, _CUBIC_REACH + 1)[:, None], max(2 * size - 2, 1)
     weights = _cardinal_spline(places - cells)
-    return np.minimum(cells % period, -cells % period), weights / weights.sum(0)  # The ends are mirrors.
+    mirrored = np.minimum(cells % period, -cells % period)
+    return np.clip(cells, 0, size - 1) if is_stretched else mirrored, weights / weights.sum(0)
 
 
 def _cardinal_spline(x: NDArray[Any]) -> NDArray[Any]:
@@ -102,9 +126,8 @@ class Resampled(View):
     def _block(self, box: Box) -> NDArray[Any]:
         (array,), hull, taps, outside = self.sources, list(box), {}, {}
         for axis, line in self._lines.items():
-            places, size = line.places(box[axis]), array.shape[axis]
-            taps[axis] = _taps(places, size, "nearest" if line.is_shift else self._interpolation)
-            outside[axis] = line.is_outside(places, size)
+            taps[axis] = _taps(line, box[axis], array.shape[axis], self._interpolation)
+            outside[axis] = line.is_outside(line.places(box[axis]), array.shape[axis])
             hull[axis] = range(taps[axis][0].min(), taps[axis][0].max() + 1)
         if any(beyond.all() for beyond in outside.values()):
             return np.full(shape_of(box), self._fill, self.dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -17,7 +17,10 @@ _SIGMA, _LEAST_WEIGHT = 0.125, 1e-3  # of the window's size; of the weight at it
 
 @dataclass(frozen=True)
 class SlidingWindows:
-    """Each tuple has an entry for each spatial axis, but `mirror`, which lists some."""
+    """Windows that are placed and weighted as MONAI's are.
+
+    Each tuple has an entry for each spatial axis, but `mirror`, which lists some.
+    """
 
     size: tuple[int, ...]
     overlap: tuple[float, ...]
@@ -30,27 +33,49 @@ class SlidingWindows:
     def along(self, axis: int, length: int) -> list[range]:
         """List the windows' places along an axis.
 
-        The last is moved back to end with the volume. On an axis that is shorter than a window, the only one overhangs
-        both ends.
+        The last ends with the volume. On an axis that is shorter than a window, the only one overhangs both ends.
         """
         size, unit = self.size[axis], self.multiples[axis] if self.multiples else 1
-        step = max(int(size * (1 - self.overlap[axis])) // unit, 1) * unit
         overhang, last = (size - length) // (2 * unit) * unit * self.slides, round_up(length - size, unit)
-        starts = [*range(0, last, step), last] if length >= size else [-overhang]
+        starts = self._starts(last, size, self.overlap[axis], unit) if length > size else [-overhang]
         return [range(start, start + size) for start in starts]
+
+    def _starts(self, last: int, size: int, overlap: float, unit: int) -> list[int]:
+        return [*range(0, last, max(int(size * (1 - overlap)) // unit, 1) * unit), last]
 
     def weights(self) -> Array:
         if self.blend == "constant":
             return np.ones(self.size, np.float32)
-        bells = [np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (_SIGMA * n)) ** 2, dtype=np.float32) for n in self.size]
+        return self._gaussian()
+
+    def _gaussian(self) -> Array:
+        return np.maximum(self._bell([(n - 1) / 2 for n in self.size]), np.float32(_LEAST_WEIGHT))
+
+    def _bell(self, centres: list[float]) -> Array:
+        axes = zip(self.size, centres, strict=True)
+        bells = [np.exp(-0.5 * ((np.arange(n) - centre) / (_SIGMA * n)) ** 2, dtype=np.float32) for n, centre in axes]
         bells[0] = np.ones_like(bells[0]) if self.has_slices else bells[0]
-        return np.maximum(math.prod(np.ix_(*bells)), np.float32(_LEAST_WEIGHT))
+        return np.asarray(math.prod(np.ix_(*bells)))
 
     def in_slices(self, count: int) -> SlidingWindows:
         """Return these windows for so many slices at once, which lie along a new first axis."""
         size, mirror = (count, *self.size), tuple(axis + 1 for axis in self.mirror)
-        return SlidingWindows(size, (0, *self.overlap), self.blend, mirror, self.slides, (1, *self.multiples), True)
+        overlap, multiples = (0, *self.overlap), (1, *self.multiples)
+        return replace(self, size=size, overlap=overlap, mirror=mirror, multiples=multiples, has_slices=True)
 
     def flips(self) -> list[tuple[int, ...]]:
         axes = [2 + axis for axis in self.mirror]
         return [some for count in range(len(axes) + 1) for some in combinations(axes, count)]
+
+
+class NnunetWindows(SlidingWindows):
+    """Windows that are spread evenly, and weighted by nnU-Net's Gaussian."""
+
+    def _starts(self, last: int, size: int, overlap: float, unit: int) -> list[int]:
+        steps = min(math.ceil(last / (size * round(1 - overlap, 12) or 1)), last // unit)
+        return [round(last / unit / steps * number) * unit for number in range(steps + 1)]
+
+    def _gaussian(self) -> Array:
+        """nnU-Net keeps ten times the bell in float16, where the least weight is the least number above 0."""
+        weights = (10 * self._bell([n // 2 for n in self.size])).astype(np.float16).astype(np.float32)
+        return np.maximum(weights, weights.min(where=weights > 0, initial=10))

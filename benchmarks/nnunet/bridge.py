@@ -1,4 +1,4 @@
-"""nnU-Net's own predictor, from array to labels, with and without `accelerate`. Run it as `make bench-nnunet`."""
+"""nnU-Net's own predictor, from array to labels, with and without `accelerate`."""
 
 import copy
 import time
@@ -56,7 +56,7 @@ def predict(predictor: nnUNetPredictor, shape: tuple[int, ...]) -> tuple[np.ndar
     return predictor.predict_single_npy_array(image, {"spacing": _SPACING}, save_or_return_probabilities=True)
 
 
-def main() -> None:
+def report() -> None:
     predictor, rows = two_folds([32, 64, 128, 256, 320], 64), []
 
     def measure(name: str) -> None:
@@ -73,7 +73,3 @@ def main() -> None:
     heading("engine", "seconds", "equal labels")
     for name, seconds, labels in rows:
         line(name, f"{seconds:.1f}", f"{np.mean(labels == rows[0][2]):.4%}")
-
-
-if __name__ == "__main__":
-    main()

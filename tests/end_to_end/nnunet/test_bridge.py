@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.nnunet import network, predict, two_folds
+from benchmarks.nnunet.bridge import network, predict, two_folds
 from tests.support.bridge import assert_all_convolutions_taken, assert_as_pytorch, assert_same_training
 from voxelith.torch import accelerate
 

@@ -1,0 +1,1 @@
+"""Voxelith beside nnU-Net itself. Run it as `make bench-nnunet`."""
