@@ -14,7 +14,7 @@ from voxelith.api.shapes import Fields, GivenShapes, Shapes, ValidSizes, list_in
 from voxelith.arguments import AnyPath, as_path, flag, one_of
 from voxelith.errors import ArgumentError, ShapeError, extra
 from voxelith.formats import read_model, write_model
-from voxelith.formats.common import blaming
+from voxelith.formats.files import blaming
 from voxelith.formats.metadata import EARLIER, SETTINGS
 from voxelith.formats.options import LoadOptions
 from voxelith.functional.values import Value

@@ -163,7 +163,7 @@ class SizedNetworks:
             models = self._finished(self.windows.size[0] if self.in_slices else 1)
             grid, steps = (*self.grid, *[1] * (len(self.batch) - 2 - len(self.grid))), [a.step for a in self.axes]
             stage = Blending(models, self.windows, self._finishing, self.batch, grid, steps, limits)
-            return plan_windows(stage, limits)
+            return plan_windows(stage, limits, gives_means=self.rule.output == "raw" and self.head is self._carried)
         if not self.in_slices:
             return plan_exact(self._finished(1)[0], limits)
         depth = self.batch[2]

@@ -4,13 +4,16 @@ Region 0 is the arena. Every result starts a region of its own, which leaves wit
 region is as good a place as any for earlier tensors. So a chain of layers needs two tensors' worth, result included.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
+from itertools import accumulate
 from typing import NamedTuple
 
 from voxelith.plan.tensor import CACHE_LINE, Tensor
 from voxelith.shapes.rounding import round_up
+
+_GOOD_ENOUGH = 1.05
 
 
 class ResultRegions(Enum):
@@ -32,7 +35,38 @@ def allocate(
     """Place the tensors that have these lifetimes, which count launches. The results are among them.
 
     The regions of the first `leading` results may leave at the launch numbered `pause`.
+
+    The largest tensors go first. Among equals, the latest is most tightly bound by the results, but the earliest by the
+    skips of a U-Net. Either order can leave a gap of a whole tensor where the other leaves none, so both are tried.
     """
+    fixed = set(results)
+    others = [tensor for tensor in lifetimes if tensor not in fixed]
+    latest_first = sorted(others, key=lambda tensor: (-tensor.nbytes, -lifetimes[tensor].stop))
+    earliest_first = sorted(others, key=lambda tensor: (-tensor.nbytes, lifetimes[tensor].start))
+    first = _in_order(latest_first, lifetimes, results, policy, leading, pause)
+    if sum(first.region_bytes) <= _GOOD_ENOUGH * _most_alive(lifetimes):
+        return first
+    second = _in_order(earliest_first, lifetimes, results, policy, leading, pause)
+    return min(first, second, key=lambda allocation: sum(allocation.region_bytes))
+
+
+def _most_alive(lifetimes: Mapping[Tensor, range]) -> int:
+    """Return the most bytes that are in use at once, which no allocation can undercut."""
+    changes = Counter[int]()
+    for tensor, launches in lifetimes.items():
+        changes[launches.start] += tensor.nbytes
+        changes[launches.stop] -= tensor.nbytes
+    return max(accumulate(changes[launch] for launch in sorted(changes)), default=0)
+
+
+def _in_order(
+    others: Sequence[Tensor],
+    lifetimes: Mapping[Tensor, range],
+    results: Sequence[Tensor],
+    policy: ResultRegions,
+    leading: int,
+    pause: int,
+) -> Allocation:
     allocation = Allocation([0] * (1 + len(results)), {})
     taken: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)  # spans of bytes, by region and launch
 
@@ -59,9 +93,7 @@ def allocate(
 
     for region, result in enumerate(results, start=1):
         put(result, region, 0)
-    # The largest go first, and among equals the latest, which is the one most tightly bound by the results.
-    others = [tensor for tensor in lifetimes if tensor not in allocation.places]
-    for tensor in sorted(others, key=lambda tensor: (-tensor.nbytes, -lifetimes[tensor].stop)):
+    for tensor in others:
         put(tensor, *best_place(tensor))
     return allocation
 

@@ -67,5 +67,6 @@ def test_blending(rng, stored, summed, shape, at_end):
         guarded_copy(a, at_end) for a in (rng.random((3, *shape)).astype(stored), rng.random(shape, "f4"))
     )
     for mirrored in (scores, scores[..., ::-1], scores[:, ::-1]):
-        blend(sums := guarded_copy(np.ones((4, *shape), summed), at_end), mirrored, weights)
+        sums = guarded_copy(np.ones((4, *shape), summed), at_end)
+        blend(sums[:3], sums[3], mirrored, weights)
         assert np.array_equal(sums, [*(1 + mirrored * weights), 1 + weights.astype(summed)])

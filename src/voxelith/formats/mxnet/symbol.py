@@ -11,7 +11,8 @@ from typing import Any
 
 from voxelith import ir
 from voxelith.errors import ModelError, ModelShapeError
-from voxelith.formats.common import blaming, check_operators, checked_graph, name_result, read_bytes
+from voxelith.formats.common import check_operators, checked_graph, name_result
+from voxelith.formats.files import blaming, read_bytes
 from voxelith.formats.mxnet import layers, tensors
 from voxelith.formats.mxnet.node import CONVERTERS, MxnetNode
 from voxelith.formats.mxnet.params import DTYPES, parse_params

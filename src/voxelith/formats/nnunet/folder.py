@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from voxelith.errors import ModelError
-from voxelith.formats.common import blaming, read_bytes
+from voxelith.formats.files import blaming, read_bytes
 from voxelith.formats.model_cache import digest_files
 from voxelith.formats.nnunet.plans import Plans
 from voxelith.formats.options import LoadOptions

@@ -13,7 +13,7 @@ import numpy as np
 
 from voxelith import ir
 from voxelith.errors import ModelError
-from voxelith.formats.common import blaming
+from voxelith.formats.files import blaming
 from voxelith.formats.nnunet.plans import Plans, one_known, refusal
 from voxelith.formats.pytorch.checkpoint import Checkpoint
 from voxelith.functional import convolution, elementwise, moving, norms, pooling

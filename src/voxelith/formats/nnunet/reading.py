@@ -7,7 +7,8 @@ from typing import Any
 from voxelith import ir
 from voxelith.errors import ModelError
 from voxelith.formats import metadata
-from voxelith.formats.common import blaming, checked_graph
+from voxelith.formats.common import checked_graph
+from voxelith.formats.files import blaming
 from voxelith.formats.nnunet.folder import ResultsFolder, read_json
 from voxelith.formats.nnunet.network import Fold, UNet, averaged
 from voxelith.formats.nnunet.plans import Plans, postprocessing_groups, refusal

@@ -11,7 +11,7 @@ from onnx.backend import base
 
 from voxelith import ir
 from voxelith.errors import ArgumentError, ModelError
-from voxelith.formats.common import blaming
+from voxelith.formats.files import blaming
 from voxelith.formats.onnx.functions import inline_functions
 from voxelith.formats.onnx.node import NotConstant
 from voxelith.formats.onnx.reading import check_model, convert

@@ -12,7 +12,8 @@ from google.protobuf.message import DecodeError
 
 from voxelith import ir
 from voxelith.errors import ModelError
-from voxelith.formats.common import blaming, check_operators, checked_graph, name_result, read_bytes
+from voxelith.formats.common import check_operators, checked_graph, name_result
+from voxelith.formats.files import blaming, read_bytes
 from voxelith.formats.model_cache import MOST_ONNX_BYTES
 from voxelith.formats.onnx import (
     domain,

@@ -11,19 +11,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from voxelith.errors import ModelError
 from voxelith.formats.pytorch.unpickling import Call, Name, Reference, unpickle
-from voxelith.shapes.dtypes import Array
+from voxelith.shapes.dtypes import Array, parse_dtype
 
 _MOST_PICKLE_BYTES = 1 << 26
 _FLOATS = {
-    "torch.FloatStorage": np.float32,
-    "torch.HalfStorage": np.float16,
-    "torch.DoubleStorage": np.float64,
-    "torch.BFloat16Storage": ml_dtypes.bfloat16,
+    "torch.FloatStorage": "float32",
+    "torch.HalfStorage": "float16",
+    "torch.DoubleStorage": "float64",
+    "torch.BFloat16Storage": "bfloat16",
 }
 
 
@@ -50,7 +49,7 @@ class Checkpoint:
                 "torch._utils._rebuild_tensor_v2",
                 (Reference((_, Name(kind), str(key), *_)), int(offset), tuple(shape), tuple(strides), *_),
             ) if kind in _FLOATS:
-                storage = np.frombuffer(self._read(f"data/{key}", self._size), _FLOATS[kind])
+                storage = np.frombuffer(self._read(f"data/{key}", self._size), parse_dtype(kind, _FLOATS[kind]))
                 return _view(storage, offset, shape, strides).astype(np.float32, order="C")
         raise ModelError("it is not a tensor of floats.")
 
@@ -71,7 +70,9 @@ def _view(storage: Array, offset: int, shape: tuple[Any, ...], strides: tuple[An
         raise ModelError("its shape does not fit its data.")
     if offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) >= len(storage):
         raise ModelError("it reaches beyond its data.")
-    return np.lib.stride_tricks.as_strided(storage[offset:], shape, [n * storage.itemsize for n in strides])
+    return np.ndarray(
+        shape, storage.dtype, storage[offset:].view(np.uint8), strides=[n * storage.itemsize for n in strides]
+    )
 
 
 @contextmanager

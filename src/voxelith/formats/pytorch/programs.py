@@ -18,7 +18,7 @@ import torch
 
 from voxelith import ir
 from voxelith.errors import ArgumentError, ModelError, VoxelithError
-from voxelith.formats.common import blaming
+from voxelith.formats.files import blaming
 from voxelith.formats.onnx.reading import read_exported
 from voxelith.formats.pytorch.archives import TORCHSCRIPT
 

@@ -1,7 +1,5 @@
 """Runs sliding windows, and blends their scores.
 
-Scores are summed in small cells. Once the last window that touches a cell is done, the cell is reduced and let go.
-
 A window in which each channel has one value, such as air in a clipped CT, is its own mirror image, and is often like
 others. The networks run on it once, and their scores are kept for the next such window if the budget has room.
 """
@@ -12,11 +10,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
 from itertools import pairwise, product
+from typing import TypeAlias
 
 import numpy as np
 
 from voxelith.backends.cpu.driver.linking import Progress
-from voxelith.backends.cpu.kernels.volumes.blending import blend
 from voxelith.errors import OutOfMemoryError
 from voxelith.inference.tiling.limits import TilingLimits, tile_lengths
 from voxelith.inference.tiling.specialised import ArrayType, Specialised
@@ -30,15 +28,17 @@ from voxelith.inference.tiling.stage import (
     WorkerState,
     narrowed,
 )
+from voxelith.inference.tiling.stores import Held
+from voxelith.inference.tiling.sums import Sums, SumsInCells, SumsInPlace
 from voxelith.plan.data import memory_of
 from voxelith.runtime.options import CompileOptions
 from voxelith.runtime.plan_cache import Runner
-from voxelith.runtime.pool import MemoryPool
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, Array, DType
 from voxelith.shapes.rounding import round_up
-from voxelith.system.thread_pool import in_parallel, map_in_parallel
-from voxelith.volumes.arrays.boxes import Box, Grid, Index, common, cut, shape_of, slices, whole
+from voxelith.volumes.arrays.boxes import Box, Grid, Index, common, shape_of, slices, whole
 from voxelith.volumes.arrays.windows import SlidingWindows
+
+_Kept: TypeAlias = dict[tuple[bytes, int], list[Array]]  # results, by a constant window's values and a model's number
 
 CELL_VOXELS = 1 << 15
 _MOST_TILES = 1 << 10  # along one axis. Nor is one under half a window, which would repeat each many times.
@@ -65,14 +65,14 @@ class Blending(TilingStage):
         limits: TilingLimits,
     ) -> None:
         self._models, self._windows, self.shape, self._is_frugal = models, windows, tuple(shape), limits.is_frugal
-        self.keeps_constant = False  # See `plan_windows`.
+        self.keeps_constant = self.sums_in_place = False  # See `plan_windows`.
         self.slides, self.grid, self._steps = windows.slides, tuple(grid), steps
         self._classes = models[0].output.shape[1]
-        self._dtype = scores_dtype(models)
+        self.dtype = scores_dtype(models)
         edge = 2 ** (CELL_VOXELS.bit_length() // len(windows.size))
         chunks = (limits.result_chunks.get(axis, 1) for axis in range(2, len(shape)))
         self.cell = tuple(min(n * max(edge // n, 1), size) for n, size in zip(chunks, grid, strict=True))
-        self._finishing = finishing(ArrayType((1, self._classes, *self.cell), self._dtype))
+        self._finishing = finishing(ArrayType((1, self._classes, *self.cell), self.dtype))
         self.places = [windows.along(axis, size) for axis, size in enumerate(grid)]
         super().__init__("windows", Grid(()), [INPUT], {}, limits.options)
         self.share(limits.plans)
@@ -87,7 +87,7 @@ class Blending(TilingStage):
 
     def fixed_bytes(self, threads: int) -> int:
         """Return the memory for all but the cells: the plans, a window as it was read, its weights, and temporaries."""
-        x, itemsize = self._models[0].input, self._dtype.itemsize
+        x, itemsize = self._models[0].input, self.dtype.itemsize
         cells = 3 * self._classes * math.prod(self.cell) * itemsize * self._finishers(threads)
         own = 8 * math.prod(x.shape) + 8 * math.prod(self._windows.size) + cells
         return memory_of((runner.plan for runner in self.runners(threads)), overlaps=True).total + own
@@ -107,7 +107,7 @@ class Blending(TilingStage):
 
     @property
     def voxel_bytes(self) -> int:
-        return (self._classes + 1) * self._dtype.itemsize
+        return (self._classes + 1) * self.dtype.itemsize
 
     def touching(self, axis: int, cells: range) -> list[range]:
         places = self.places[axis]
@@ -121,49 +121,31 @@ class Blending(TilingStage):
         return [common((*whole(self.shape[:2]), *hull), whole(self.shape))]
 
     def compute(self, index: Index, stores: Mapping[str, Store], worker: WorkerState, progress: Progress) -> None:
-        leading, tile = self.tiles.box(index)[:2], self.tiles.box(index)[2:]
-        axes = [self.touching(axis, cells) for axis, cells in enumerate(tile)]
-        count, weights, result = math.prod(map(len, axes)), self._windows.weights(), stores[RESULT]
-        sums: dict[Box, Array] = {}  # the classes' weighted scores, and then the weight
-        kept: dict[tuple[bytes, int], Array] = {}  # by the latest constant window's values and a network's number
+        tile = self.tiles.box(index)
+        axes = [self.touching(axis, cells) for axis, cells in enumerate(tile[2:])]
+        count, sums = math.prod(map(len, axes)), self._sums(tile, stores[RESULT], worker.threads)
+        kept: _Kept = {}
+        for number, window in enumerate(product(*axes)):
+            if sums.is_needed(window):
+                self._run(window, stores[INPUT], sums, kept, worker, narrowed(progress, number / count, 1 / count))
+
+    def _sums(self, tile: Box, result: Store, threads: int) -> Sums:
+        weights = self._windows.weights()
+        if self.sums_in_place:
+            assert isinstance(result, Held)
+            return SumsInPlace(result.array, weights, self._last_window(tile[2:]), threads)
         # The sums are in main memory, so the CPU finishes them.
         finishing = self._finishing.runner(self.plans, None, CompileOptions(threads=1), self._is_frugal)
-
-        def add(window: Box, cells: Sequence[Box], scores: Callable[[], Array], is_last: bool) -> None:
-            in_parallel(partial(_add, sums, iter(cells), window, scores(), weights), worker.threads)
-            ended = [cell for cell in cells if is_last and window == self._last_window(cell)]
-            for first in range(0, len(ended), at_once := self._finishers(worker.threads)):
-                some = ended[first : first + at_once]
-                found = map_in_parallel(partial(self._reduce, finishing), [sums.pop(cell) for cell in some], at_once)
-                for cell, values in zip(some, found, strict=True):
-                    result.write((*leading, *cell), values)
-
-        for number, window in enumerate(product(*axes)):
-            touched = cut(common(self._rounded_out(window), tile), self.cell)
-            if cells := [cell for cell in touched if cell in sums or not result.has((*leading, *cell))]:
-                sums |= {c: np.zeros((self._classes + 1, *shape_of(c)), self._dtype) for c in cells if c not in sums}
-                share = narrowed(progress, number / count, 1 / count)
-                self._run(window, stores[INPUT], worker, share, partial(add, window, cells), kept)
+        cell, at_once = self._finishing.input, self._finishers(threads)
+        return SumsInCells(result, tile, weights, cell, finishing, self._last_window, threads, at_once)
 
     def _last_window(self, cell: Box) -> Box:
         return tuple(self.touching(axis, cells)[-1] for axis, cells in enumerate(cell))
 
-    def _rounded_out(self, box: Box) -> Box:
-        return tuple(range(r.start // n * n, round_up(r.stop, n)) for r, n in zip(box, self.cell, strict=True))
-
     def _run(
-        self,
-        window: Box,
-        volume: Store,
-        worker: WorkerState,
-        progress: Progress,
-        add: Callable[..., None],
-        kept: dict[tuple[bytes, int], Array],
+        self, window: Box, volume: Store, sums: Sums, kept: _Kept, worker: WorkerState, progress: Progress
     ) -> None:
-        """Run each model on each mirror image of a window.
-
-        `add` gets a function for the scores, and whether they are the last.
-        """
+        """Run each model on each mirror image of a window, and add the scores."""
         runners, box = self.runners(worker.threads), (*whole(self.shape[:2]), *self._input_box(window))
         dtype = np.result_type(*(runner.plan.arguments[0].dtype for runner in runners))
         x, inside = np.zeros(shape_of(box), dtype), common(box, whole(self.shape))
@@ -171,28 +153,18 @@ class Blending(TilingStage):
         flips, constant = self._windows.flips(), _constant_values(x)
         if constant and (constant, 0) not in kept:
             kept.clear()
-        for number, (index, axes) in enumerate(runs := list(product(range(len(runners)), flips))):
+        for number, (model, axes) in enumerate(runs := list(product(range(len(runners)), flips))):
             share = narrowed(progress, number / len(runs), 1 / len(runs))
             if not constant:
-                results = _start(runners[index], np.flip(x, axes), worker, share)
+                results = _start(runners[model], np.flip(x, axes), worker, share)
             else:
-                if (constant, index) not in kept:
-                    (kept[constant, index],) = _start(runners[index], x, worker, share)()
-                results = partial(list, [kept[constant, index]])
+                if (constant, model) not in kept:
+                    kept[constant, model] = _start(runners[model], x, worker, share)()
+                results = kept[constant, model].copy
                 if not self.keeps_constant and axes == flips[-1]:
                     kept.clear()
-            worker.defer(partial(add, partial(_turned_back, results, axes), number + 1 == len(runs)))
+            worker.defer(partial(_add, sums, window, results, axes, number + 1 == len(runs)))
             del results  # Its memory serves the next run.
-
-    def _reduce(self, finishing: Runner, sums: Array) -> Array:
-        """Turn a cell's sums into its result.
-
-        A cell at the border is filled up with zeros, so that one plan serves every cell of every volume.
-        """
-        means, own = np.zeros(*self._finishing.input), slices(whole(sums[:-1].shape))
-        np.divide(sums[:-1], sums[-1], out=means[0][own])
-        (result,) = finishing.start([means], MemoryPool())()
-        return result[slices(whole((*result.shape[:2], *sums.shape[1:])))]
 
 
 def _constant_values(x: Array) -> bytes | None:
@@ -207,20 +179,30 @@ def _start(runner: Runner, x: Array, worker: WorkerState, progress: Progress) ->
         return runner.start([buffer], worker.pool, progress, worker.timings)
 
 
-def _turned_back(results: Callable[[], list[Array]], axes: tuple[int, ...]) -> Array:
-    return np.flip(results()[0], axes)[0]
+def _add(sums: Sums, window: Box, results: Callable[[], list[Array]], axes: tuple[int, ...], is_last_run: bool) -> None:
+    sums.add(window, np.flip(results()[0], axes)[0], is_last_run)
 
 
-def _add(sums: Mapping[Box, Array], cells: Iterator[Box], window: Box, scores: Array, weights: Array, _: int) -> None:
-    """Threads share the iterator."""
-    for cell in cells:
-        part = common(cell, window)
-        blend(sums[cell][:, *slices(part, cell)], scores[:, *slices(part, window)], weights[slices(part, window)])
+def plan_windows(stage: Blending, limits: TilingLimits, gives_means: bool) -> Job:
+    """Return the job whose tiles fit the budget and repeat the fewest windows.
+
+    It `gives_means` if the result is the mean scores as they are.
+    """
+    fixed, windows = stage.fixed_bytes(limits.threads) + limits.result_bytes, math.prod(map(len, stage.places))
+    in_place = fixed + math.prod(stage.grid) * stage.dtype.itemsize
+    stage.sums_in_place = gives_means and limits.result_bytes > 0 and in_place <= limits.budget.working
+    best = (in_place, windows, stage.grid) if stage.sums_in_place else _best_tiles(stage, limits, fixed)
+    stage.peak_bytes, stage.work, lengths = best
+    stage.cut_into(lengths)
+    room = limits.budget.working - stage.peak_bytes if limits.host_bytes is None else limits.host_bytes // 4
+    stage.keeps_constant = stage.work > 1 and stage.scores_bytes <= room
+    stage.peak_bytes += stage.scores_bytes * (stage.keeps_constant and limits.host_bytes is None)
+    return Job([], [stage], least_work=windows, peak_bytes=stage.peak_bytes)
 
 
-def plan_windows(stage: Blending, limits: TilingLimits) -> Job:
-    """Return the job whose tiles fit the budget and repeat the fewest windows."""
-    fixed, options = stage.fixed_bytes(limits.threads) + limits.result_bytes, []
+def _best_tiles(stage: Blending, limits: TilingLimits, fixed: int) -> tuple[int, int, tuple[int, ...]]:
+    """Return the memory, the windows that are run and the lengths of the best tiles for sums in cells."""
+    options = []
     for axes in product(*(list(_options(stage, axis)) for axis in range(len(stage.cell)))):
         lengths, counts, runs, spans, carried = zip(*axes, strict=True)
         # Open cells: a slab that waits for the next layer of windows, a row that waits for the next row, and a window.
@@ -236,12 +218,7 @@ def plan_windows(stage: Blending, limits: TilingLimits) -> Job:
     if not (fitting := [option for option in options if option[2] <= limits.budget.working]):
         advice = "A smaller window needs less." if stage.slides else "In sliding windows it needs less."
         raise limits.refusal(min(option[2] for option in options), advice)
-    *_, stage.peak_bytes, stage.work, lengths = min(fitting)
-    stage.cut_into(lengths)
-    room = limits.budget.working - stage.peak_bytes if limits.host_bytes is None else limits.host_bytes // 4
-    stage.keeps_constant = stage.work > 1 and stage.scores_bytes <= room
-    stage.peak_bytes += stage.scores_bytes * (stage.keeps_constant and limits.host_bytes is None)
-    return Job([], [stage], least_work=math.prod(map(len, stage.places)), peak_bytes=stage.peak_bytes)
+    return min(fitting)[2:]
 
 
 def _options(stage: Blending, axis: int) -> Iterator[tuple[int, int, int, int, int]]:
