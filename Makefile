@@ -27,7 +27,7 @@ test-large: $(VENV)/installed-test
 
 # Results folders and the PyTorch bridge against nnU-Net itself, which brings many more packages.
 test-nnunet: $(VENV)/installed-test-nnunet
-	$(BIN)/python -m pytest tests/end_to_end/nnunet
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal tests/end_to_end/nnunet
 
 bench-nnunet: $(VENV)/installed-test-nnunet
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.nnunet $(CASE)

@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, test-thorough, test-cuda, lint, docs]
+        target: [test, test-thorough, test-cuda, test-nnunet, lint, docs]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -6,22 +6,21 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.label_handling.label_handling import determine_num_input_channels
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from tests.support.nnunet_plans import write_json_files
 
 
-def write_folder(root, name, plans, dataset, *, folds=(0,), mirror=None, trainer="nnUNetTrainer") -> Path:
+def write_folder(root, name, plans, dataset, *, folds=(0,), mirror=None) -> Path:
     """Each checkpoint has what a trainer saves, the optimiser's state and a log of NumPy scalars included."""
-    folder, manager = write_json_files(root, name, plans, dataset, trainer), PlansManager(plans)
+    folder, manager = write_json_files(root, name, plans, dataset), PlansManager(plans)
     configuration, classes = manager.get_configuration(name), manager.get_label_manager(dataset).num_segmentation_heads
     channels = determine_num_input_channels(manager, configuration, dataset)
-    build = recursive_find_trainer_class_by_name(trainer).build_network_architecture
     for seed, fold in enumerate(folds):
         torch.manual_seed(seed)
-        network = build(manager, configuration, channels, classes, True)
+        network = nnUNetTrainer.build_network_architecture(manager, configuration, channels, classes, True)
         for vector in (x for x in network.state_dict(keep_vars=True).values() if x.ndim == 1):
             vector.data += 0.2 * torch.rand_like(vector) - 0.1
         moments = {n: {"momentum_buffer": torch.zeros_like(x)} for n, x in enumerate(network.parameters())}
@@ -30,7 +29,7 @@ def write_folder(root, name, plans, dataset, *, folds=(0,), mirror=None, trainer
             "optimizer_state": {"state": moments},
             "logging": {f"curve {n}": list(np.linspace(0, 1, 1000, dtype=np.float32)) for n in range(6)},
             "init_args": {"plans": plans, "configuration": name, "fold": fold, "device": torch.device("cuda")},
-            "trainer_name": trainer,
+            "trainer_name": "nnUNetTrainer",
             "inference_allowed_mirroring_axes": mirror,
         }
         (folder / f"fold_{fold}").mkdir()

@@ -1,6 +1,9 @@
-"""The JSON files of an nnU-Net results folder, with small defaults that a test changes."""
+"""The JSON files of an nnU-Net results folder, with small defaults that a test changes, and a scan to run it on."""
 
 import json
+
+import numpy as np
+from scipy import ndimage
 
 LABELS = {"background": 0, "liver": 1, "tumour": 2}
 _CT = {"mean": 60.0, "std": 150.0, "percentile_00_5": -300.0, "percentile_99_5": 350.0}
@@ -92,3 +95,10 @@ def write_json_files(root, name, plans, dataset, trainer="nnUNetTrainer"):
     (folder / "plans.json").write_text(json.dumps(plans))
     (folder / "dataset.json").write_text(json.dumps(dataset))
     return folder
+
+
+def phantom(shape, seed=0):
+    """Smooth noise in an ellipsoid with a hole, and 0 around it, as in a skull-stripped scan."""
+    noise = ndimage.gaussian_filter(np.random.default_rng(seed).standard_normal(shape), 1.5)
+    radius = sum(x**2 for x in np.ix_(*(np.linspace(-1.1, 1.25, n) * (n > 1) for n in shape)))
+    return np.float32((100 + 150 * noise / noise.std()) * ((radius > 0.05) & (radius < 1)))

@@ -129,6 +129,8 @@ class ContentCache(_Cache):
                 content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             if blake3(content).hexdigest() == checksum:
                 _mark_used(path)
+                if isinstance(content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+                    content.madvise(mmap.MADV_DONTNEED)  # Weights that only a repair reads need not stay resident.
                 return content
             del content
             file.close()
