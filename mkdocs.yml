@@ -11,6 +11,7 @@ theme:
 nav:
   - Install: index.md
   - Recipes:
+      - nnU-Net: nnunet.md
       - From DICOM: from-dicom.md
       - Skull-strip and parcellate: brain.md
       - Filter a stack: filtering.md

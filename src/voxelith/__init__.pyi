@@ -2,7 +2,7 @@
 
 from voxelith import nn
 from voxelith.api.gradients import grad, value_and_grad, vjp
-from voxelith.api.graph import Compiled, Graph, compile, load
+from voxelith.api.graph import Compiled, Graph, compile, from_torch, load
 from voxelith.api.inspection import inspect
 from voxelith.api.settings import Settings
 from voxelith.api.shapes import Shapes, ValidSizes
@@ -168,6 +168,7 @@ __all__ = [
     "expand_dims",
     "floor",
     "fold",
+    "from_torch",
     "gelu",
     "global_avg_pool",
     "global_lp_pool",

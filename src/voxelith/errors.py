@@ -80,6 +80,8 @@ class FallbackWarning(UserWarning):
 class OutOfMemoryError(VoxelithError, MemoryError):
     """The work needs more memory than the system grants, or than its budget."""
 
+    _least = 0  # the smallest budget that would do, if that is known
+
 
 class MissingExtraError(VoxelithError, ImportError):
     """An optional library is not installed."""

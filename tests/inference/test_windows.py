@@ -10,7 +10,8 @@ from monai.inferers import sliding_window_inference
 import voxelith as vx
 from tests.support.helpers import least_budget, normal, relative_error, work_budget
 from tests.support.small_networks import dilated, unet
-from voxelith.inference.tiling import windows
+from voxelith.backends.cpu.kernels.volumes.blending import blend
+from voxelith.inference.tiling import sums, windows
 from voxelith.volumes.arrays.windows import BLENDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::voxelith.PaddingWarning")
@@ -114,3 +115,36 @@ def test_networks_that_cannot_slide_or_be_averaged(rng):
     ]:
         with pytest.raises(vx.VoxelithError, match=words):
             vx.predict(graphs, volume, window=4)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_constant_window_runs_once(rng, monkeypatch, has_room):
+    graphs, starts, start = [unet(rng), unet(rng)], [], windows._start
+    monkeypatch.setattr(windows, "_start", lambda *arguments: starts.append(1) or start(*arguments))
+    volume = np.repeat(np.float32([2, 2, 0, 2, -1, -1]), 16)[:, None, None] * np.ones((1, 1, 16, 16), "f4")
+    volume[0, 40, 3, 3] = 1
+    if not has_room:
+        monkeypatch.setattr(windows.Blending, "scores_bytes", 1 << 60)
+    got = vx.predict(graphs, volume, window=16, overlap=0, mirror=(0, 2))
+    assert relative_error(got, by_monai(graphs, volume, 16, 0, mirror=(0, 2))) < 1e-5
+    assert len(starts) == 2 * (4 + (2 if has_room else 5))
+
+
+@pytest.mark.parametrize("output", ["raw", "probabilities", "labels"])
+def test_the_input_of_a_wide_last_layer_is_blended(rng, monkeypatch, output):
+    features = vx.relu(vx.conv(vx.input("x"), normal(rng, 3, 1, 3, 3, 3), padding=1))
+    graph, blended = vx.Graph(vx.conv(features, normal(rng, 11, 3, 1, 1, 1), normal(rng, 11))), set()
+    monkeypatch.setattr(sums, "blend", lambda *arrays: blended.add(len(arrays[0])) or blend(*arrays))
+    got = vx.predict(graph, volume := normal(rng, 1, 20, 13, 17), output, window=8, blend="gaussian", mirror=[1])
+    want = by_monai([graph], volume, 8, blend="gaussian", mirror=[1])
+    assert blended == {3}
+    if output == "labels":
+        assert np.array_equal(got, want.argmax(0))
+    else:
+        assert relative_error(got, want if output == "raw" else vx.softmax(want, 0)) < 1e-5
+
+
+def test_sums_in_the_result_equal_sums_in_cells(rng):
+    graph, volume, options = dilated(rng), normal(rng, 1, 20, 7, 27), {"window": 12, "blend": "gaussian", "mirror": [2]}
+    want = vx.predict(graph, volume, **options)
+    assert np.array_equal(vx.predict(graph, volume, out=np.empty_like(want), **options), want)

@@ -35,7 +35,7 @@ def inspect(graph: Graph, shapes: GivenShapes | None = None, *, threads: int | N
     """
     network = check_graph("inspect", graph)._ir
     given = parse_shapes(network, shapes)
-    types, valid, example = ir.infer_types(network, given), graph.valid_sizes(), at_example(network, given)
+    types, valid, example = ir.infer_types(network, given), graph.valid_sizes(), _example(graph, shapes)
     if None in valid.values():  # The given shapes may supply the ranks.
         ranks = {network.names[x]: types[x].shape and (None,) * len(types[x].shape or ()) for x in network.inputs}
         valid = graph.valid_sizes(ranks)
@@ -51,6 +51,18 @@ def inspect(graph: Graph, shapes: GivenShapes | None = None, *, threads: int | N
         "settings": json.loads(json.dumps(graph.settings.as_dict())),
     } | dict.fromkeys(["planned_for", "multiply_adds", "peak_memory", "receptive_fields"])
     return report if example is None else report | _costs(network, example, layers, valid, threads)
+
+
+def _example(graph: Graph, shapes: GivenShapes | None) -> ir.Graph | None:
+    """Return the graph at valid sizes. If none are given, those are its window's, if it has one and takes that."""
+    network, window = graph._ir, graph.settings.window
+    if not shapes and isinstance(window, tuple) and len(network.inputs) == 1:
+        with suppress(ShapeError):
+            if found := at_example(
+                network, parse_shapes(network, {network.names[network.inputs[0]]: (1, None, *window)})
+            ):
+                return found
+    return at_example(network, parse_shapes(network, shapes))
 
 
 def _short_names(graph: ir.Graph, given: Types, types: Types, valid: ValidSizes) -> Types:
@@ -130,7 +142,7 @@ def _plan(graph: ir.Graph, example: ir.Graph, threads: int | None) -> Plan:
 def plan_listing(graph: Graph, shapes: GivenShapes | None = None, *, threads: int | None = None) -> str:
     """Return what `voxelith inspect --plan` prints: the kernels, buffers and launches of the graph's plan."""
     network = check_graph("inspect", graph)._ir
-    if (example := at_example(network, parse_shapes(network, shapes))) is None:
+    if (example := _example(graph, shapes)) is None:
         raise ShapeError("A plan needs every size of the model's inputs, and no valid ones were found: give a shape.")
     return listing(_plan(network, example, threads))
 

@@ -52,8 +52,11 @@ def read_model(path: Path, options: LoadOptions) -> tuple[ir.Graph, dict[str, st
         return graph, metadata, name if _stages_of(path, options)[1] == name else None  # It may have changed meanwhile.
     options.check_none_is_for_folders(repr(str(path)))
     if path.suffix.lower() == ".json":
+        from voxelith.formats.advice import check_is_no_part_of
         from voxelith.formats.mxnet.symbol import read_checkpoint
 
+        if path.name in ("plans.json", "dataset.json"):
+            check_is_no_part_of(path.absolute().parent, path)
         return read_checkpoint(path, options.params, options.any_size), {}, None
     if is_mxnet(path, options.params):
         raise _params_error(path)

@@ -14,10 +14,9 @@ _STATE_DICT = f"""holds weights, but not the network that they belong to. In Pyt
     network = MyNetwork()
     network.load_state_dict(torch.load("weights.pt", map_location="cpu"))
 {_FROM_TORCH}"""
-_KERAS = """is a Keras model. In Python, with Keras and tf2onnx:
+_KERAS = """is a Keras model. In Python, with Keras 3 and KERAS_BACKEND=torch in the environment:
     network = keras.saving.load_model("model.keras", compile=False)
-    network(np.zeros((1, 96, 96, 96, 1), "float32"))  # with a shape that it takes
-    network.export("model.onnx", format="onnx")"""
+    vx.from_torch(network, torch.zeros(1, 96, 96, 96, 1)).save("model.onnx")  # a shape that it takes"""
 _BUNDLE = f"""is a MONAI bundle, whose network is made by Python code. In Python, with MONAI:
     parser = monai.bundle.ConfigParser()
     parser.read_config("bundle/configs/inference.json")
@@ -42,9 +41,13 @@ def check_is_no_other_format(path: Path) -> None:
     if is_zip and suffix == ".zip":
         raise ModelError(f"{str(path)!r} is a zip archive. Unpack it, and name the model or results folder in it.")
     if is_zip or start.startswith(b"\x80\x02\x8a") or (suffix, start[8:]) == (".safetensors", b"{"):
-        if is_results_folder(folder):
-            raise ModelError(f"{str(path)!r} is a part of an nnU-Net model. Name its results folder, {str(folder)!r}.")
+        check_is_no_part_of(folder, path)
         raise ModelError(f"{str(folder)!r} {_BUNDLE}" if _is_bundle(folder) else f"{str(path)!r} {_STATE_DICT}")
+
+
+def check_is_no_part_of(folder: Path, file: Path) -> None:
+    if is_results_folder(folder):
+        raise ModelError(f"{str(file)!r} is a part of an nnU-Net model. Name its results folder, {str(folder)!r}.")
 
 
 def for_folder(path: Path) -> ModelError:

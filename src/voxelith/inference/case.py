@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from voxelith.api.settings import Settings
-from voxelith.errors import ArgumentError, ShapeError
+from voxelith.errors import ArgumentError, OutOfMemoryError, ShapeError
 from voxelith.inference.execution import Execution
 from voxelith.inference.networks import Networks
 from voxelith.inference.recipe.cropping import BackgroundOutside, Mask
@@ -80,8 +80,9 @@ class Case:
         self._needs = Needs(), Needs()  # before the network, and after it
         self._earlier: Case | None = Case(networks.earlier, source, execution, mask) if networks.earlier else None
 
+        outlining = replace(self._context, needs=self._needs[0])
         fed = self._prepared(
-            self._earlier.outline if self._earlier else None, replace(self._context, needs=self._needs[0])
+            outlining.computed(self._earlier.outline.result.data) if self._earlier else None, outlining
         )
         shape = (len(fed.channels), *fed.grid)
         self.sized = sized = at_size(networks, shape, on_grid=True)
@@ -96,7 +97,8 @@ class Case:
         blank = np.broadcast_to(np.zeros((), sized.dtype), sized.shape)
         outlining = replace(self._context, needs=self._needs[1])
         outlining.note(0, sized.nbytes)
-        self.outline = self._finish(fed, blank if self.is_table else Mapped(blank, _unchanged, sized.dtype), outlining)
+        self._blank: Sliceable = blank if self.is_table else Mapped(blank, _unchanged, sized.dtype)
+        self.outline = self._finish(fed, self._blank, outlining)
 
     @property
     def is_table(self) -> bool:
@@ -120,8 +122,21 @@ class Case:
         Each view on the way states its own need. The refusal names a budget that also does for the network. `held`
         is what the caller will hold throughout.
         """
-        if self._earlier:
-            self._earlier.check_memory(size_in_bytes(self._earlier.outline.result.data), held=held)
+        if not self._earlier:
+            return self._reserve(delivering, computing, held)
+        # A cascade is refused before its first stage runs, and with a budget that suits both stages.
+        refusals, labels = [], size_in_bytes(self._earlier.outline.result.data)
+        for case, own, its_computing in ((self, delivering, computing), (self._earlier, labels, None)):
+            try:
+                case._reserve(own, its_computing, held)
+                out = None if self._execution.room.holds(case.sized.nbytes) else case._blank
+                self._execution.check_plan(case.sized, case.outline.fed.data, out, held + case._needs[0].held)
+            except OutOfMemoryError as refusal:
+                refusals.append(refusal)
+        if refusals:
+            raise max(refusals, key=lambda refusal: refusal._least)
+
+    def _reserve(self, delivering: int, computing: Computing | None, held: int) -> None:
         (before, after), (result, labels, fed) = self._needs, self.outline
         delivering = max(delivering + piece_bytes(result.data), after.working)
         if labels:
@@ -132,20 +147,22 @@ class Case:
             (computing or self._compute)(self.sized, fed.data)  # This plans, and is refused before it runs.
 
     def run(self, computing: Computing | None = None) -> Prediction:
-        share = self._earlier.sized.work / (self._earlier.sized.work + self.sized.work) if self._earlier else 0
-        with self._execution.within(0, share):
-            fed = self._prepared(self._earlier.run() if self._earlier else None, self._context)
+        share, labels = 0.0, None
+        if earlier := self._earlier:
+            with self._execution.within(0, share := earlier.sized.work / (earlier.sized.work + self.sized.work)):
+                labels = self._context.computed(earlier.run().result.data, even_on_disk=True)
+            self._execution.credit_reserve()
+        fed = self._prepared(labels, self._context)
         if (on_input := self._execution.options.on_input) and self._execution.is_first_part:
             on_input(fed)
         with self._execution.within(share, 1 - share):
             return self._finish(fed, (computing or self._compute)(self.sized, fed.data), self._context)
 
-    def _prepared(self, earlier: Prediction | None, context: Context) -> Prepared:
+    def _prepared(self, labels: Sliceable | None, context: Context) -> Prepared:
         """Return what the networks are fed, which in a cascade includes the labels of the earlier stage."""
-        if earlier is None:
+        if labels is None:
             return Prepared(self.source, self._before, context)
         count = (self._networks.ends[0].channels[0] or 0) - len(self.source.channels)
-        labels = context.computed(earlier.result.data, even_on_disk=True)
         return Prepared(self.source, [*self._before, AppendLabels(self.source, labels, count, self._before)], context)
 
     def _compute(self, sized: SizedNetworks, fed: Sliceable) -> Sliceable:

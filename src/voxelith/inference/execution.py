@@ -56,9 +56,9 @@ class Execution:
         self._other_bytes, self._unspent_bytes, self._is_refused = 0, 0, False  # See `reserve`.
         self._part, self._expected_resident = (0, 1), 0  # The latter is for when the volume has been prepared.
         self._span = 0.0, 1.0  # where the present work begins within its part's progress, and its share of that
-        self._credit_reserve()
+        self.credit_reserve()
 
-    def _credit_reserve(self) -> None:
+    def credit_reserve(self) -> None:
         """Count what earlier runs have left resident, such as LLVM and the kernels, as part of the budget's reserve.
 
         That is what the reserve is for. Counted on top of it, it would refuse every run but the first.
@@ -74,7 +74,7 @@ class Execution:
         """Make the block one of several parts of the run, which has its share of the progress and its own scratch."""
         whole, self._part = self.scratch, (index, count)
         if index:
-            self._credit_reserve()
+            self.credit_reserve()
         with Scratch(self.options.scratch) as self.scratch:
             yield
         self.scratch = whole
@@ -141,6 +141,11 @@ class Execution:
         self._is_refused = not fits
         self._expected_resident = budget.resident + held if budget.resident else 0
         return fits
+
+    def check_plan(self, sized: SizedNetworks, volume: Sliceable, out: Sliceable | None, held: int) -> None:
+        """Refuse a given budget in which the networks will find no plan, once so many more bytes are `held`."""
+        if self._memory:
+            sized.job(self.limits(sized, self.budget_now().less(held), volume, out))
 
     def limits(
         self, sized: SizedNetworks, budget: Budget, volume: Sliceable, out: Sliceable | None, **more: Any

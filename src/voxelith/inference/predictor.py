@@ -58,9 +58,6 @@ class Predictor:
         overwrite: bool = False,
         params: AnyPath | None = None,
         any_size: bool = False,
-        folds: Sequence[int | str] | int | str | None = None,
-        checkpoint: str | None = None,
-        postprocess: bool = False,
         memory: int | str | None = None,
         scratch: AnyPath | None = None,
         workers: int | None = None,
@@ -73,6 +70,9 @@ class Predictor:
         on_plan: Callable[[Tiling], object] | None = None,
         profile: Profile | None = None,
         mask: Any = None,
+        folds: Sequence[int | str] | int | str | None = None,
+        checkpoint: str | None = None,
+        postprocess: bool = False,
         **options: Any,
     ) -> None:
         if params is not None and len(listed(model)) > 1:

@@ -92,7 +92,9 @@ class Budget:
         grown = 0 if self.resident is None else max(limits.resident_bytes() - self.resident, 0)
         least = max(self.taken + grown + working, self.other_peak) + self.jitter
         given = "A memory budget of {}" if self.is_given else "The default budget of {}, most of the free memory,"
-        return OutOfMemoryError(
+        error = OutOfMemoryError(
             f"{given.format(format_bytes(self.total))} is too small for this network and volume. "
             f"The smallest that would do is {format_bytes(least)}. {advice}".strip()
         )
+        error._least = least
+        return error

@@ -28,7 +28,7 @@ from voxelith.formats.onnx import (
 from voxelith.formats.onnx.external_data import load_external_data
 from voxelith.formats.onnx.functions import inline_functions
 from voxelith.formats.onnx.node import CONVERTERS, OnnxNode, Source
-from voxelith.formats.onnx.subgraphs import all_nodes, defined_names, in_order, used_names
+from voxelith.formats.onnx.subgraphs import all_nodes, defined_names, drop_unused_nodes, in_order, used_names
 from voxelith.formats.onnx.tensors import as_value, to_array
 from voxelith.formats.values import as_sizes, fixed, op_of
 from voxelith.functional.values import Value, build
@@ -61,7 +61,9 @@ def read_onnx(path: Path, any_size: bool) -> tuple[ir.Graph, dict[str, str], lis
 
 def read_exported(serialized: bytes, any_size: bool) -> ir.Graph:
     """Read what an exporter has just made, with its weights inside."""
-    check_model(model := inline_functions(onnx.ModelProto.FromString(serialized)))
+    model = inline_functions(onnx.ModelProto.FromString(serialized))
+    drop_unused_nodes(model.graph)  # TorchScript's checks of sizes leave loops behind.
+    check_model(model)
     return convert(model, any_size)
 
 

@@ -39,6 +39,16 @@ def _names_read_by(node: onnx.NodeProto) -> set[str]:
     return set(filter(None, node.input)).union(*captured)
 
 
+def drop_unused_nodes(graph: onnx.GraphProto) -> None:
+    """Remove the nodes that no output depends on, from a graph whose nodes are in order."""
+    needed = {y.name for y in graph.output}
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+        else:
+            needed |= _names_read_by(graph.node[index])
+
+
 def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     """Return the nodes so that each follows those that it reads. Nodes that are in order already stay as they are."""
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}

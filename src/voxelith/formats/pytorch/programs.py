@@ -1,15 +1,15 @@
 """Turns TorchScript, a `torch.export` program or a live module into a graph, through PyTorch's exporters to ONNX.
 
-Each is exported with free sizes first. If PyTorch cannot do that, the graph keeps the sizes of its example.
+Sizes are left free where PyTorch can export the network so. Otherwise the graph keeps the sizes of its example.
 """
 
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from io import BytesIO
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from voxelith.formats.files import blaming
 from voxelith.formats.onnx.reading import read_exported
 from voxelith.formats.pytorch.archives import TORCHSCRIPT
 
+_UNBOUNDED = 1 << 20
 _TRIED_SIZES = (64, 96, 128, 32, 160, 192, 224, 256)
 # Operators whose arguments cannot hide a size of the example, as those of a reshape, a padding or a division can.
 _SIZE_FREE = re.compile(
@@ -34,7 +35,7 @@ def read_program(path: Path, kind: str, any_size: bool) -> ir.Graph:
     with blaming(f"Cannot use the {kind} model {str(path)!r}"), _in_pytorch():
         if kind == TORCHSCRIPT:
             module = torch.jit.load(path, map_location="cpu").eval()  # type: ignore[no-untyped-call]
-            return _first_that_works(partial(_from_script, module, _example_for(module)), any_size)
+            return _read_script(module, any_size)
         with path.open("rb") as file:  # By its name, PyTorch would insist on the ending .pt2.
             program = torch.export.load(file)
         if not program.range_constraints and program.example_inputs and _hides_no_size(program):
@@ -52,19 +53,33 @@ def read_module(module: Any, example: Any) -> ir.Graph:
     if not given or not all(hasattr(x, "__dlpack__") for x in given):
         raise ArgumentError("from_torch takes a tensor or an array as its example, or a tuple with one for each input.")
     modes = {each: each.training for each in module.modules() if hasattr(each, "training")}
-    export = _from_script if isinstance(module, torch.jit.ScriptModule) else _from_module
+    # The older exporter is the only one for TorchScript, and has a few operators that the newer one lacks.
+    exports = [(_from_module, True), (_from_module, False), (_from_script, False)]
+    if isinstance(module, torch.jit.ScriptModule):
+        exports = [(_from_script, True), (_from_script, False)]
     try:
         with blaming(f"Cannot use the module {type(module).__name__}"), _in_pytorch():
-            return _first_that_works(partial(export, module.eval(), tuple(map(torch.as_tensor, given))), False)
+            example, errors = tuple(map(torch.as_tensor, given)), list[Exception]()
+            for export, has_free_sizes in exports:
+                try:
+                    return read_exported(export(module.eval(), example, has_free_sizes), False)
+                except Exception as error:
+                    errors.append(error)
+            raise errors[1]
     finally:
         for each, is_training in modes.items():
             each.training = is_training
 
 
-def _first_that_works(export: Callable[[bool], bytes], any_size: bool) -> ir.Graph:
-    with suppress(Exception):
-        return read_exported(export(True), any_size)
-    return read_exported(export(False), any_size)
+def _read_script(module: Any, any_size: bool) -> ir.Graph:
+    """TorchScript does not say at which size it is meant to run, so it must be exported for any."""
+    advice = 'In Python, give it an input: vx.from_torch(torch.jit.load("model.pt"), example).save("model.onnx").'
+    if (example := _example_for(module)) is None:
+        raise ModelError(f"it does not show what input it takes. {advice}")
+    try:
+        return read_exported(_from_script(module, [example], True), any_size)
+    except torch.onnx.OnnxExporterError as error:
+        raise ModelError(f"PyTorch cannot export it for free sizes: {_cause(error)}\n{advice}") from error
 
 
 def _free_axes(x: torch.Tensor) -> list[int]:
@@ -72,18 +87,25 @@ def _free_axes(x: torch.Tensor) -> list[int]:
 
 
 def _from_script(module: Any, example: Sequence[torch.Tensor], has_free_sizes: bool) -> bytes:
-    inputs = dict(zip((each.name for each in module.forward.schema.arguments[1:]), example, strict=False))
+    inputs = {"input" + f"_{number}" * (len(example) > 1): x for number, x in enumerate(example)}
     free = {name: {axis: f"{name}_{axis}" for axis in _free_axes(x)} for name, x in inputs.items() if has_free_sizes}
     file: Any = BytesIO()
-    torch.onnx.export(module, tuple(example), file, input_names=list(inputs), dynamic_axes=free, dynamo=False)
+    torch._C._jit_set_onnx_log_output_stream("stderr")  # On a failure it prints the graph, which is no result.
+    torch.onnx.export(
+        module, tuple(x.clone() for x in example), file, input_names=list(inputs), dynamic_axes=free, dynamo=False
+    )
     return file.getvalue()
 
 
 def _from_module(module: torch.nn.Module, example: Sequence[torch.Tensor], has_free_sizes: bool) -> bytes:
+    example = [x.clone() for x in example]  # PyTorch would take one tensor that is given twice for one input.
     sizes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     for x in example if has_free_sizes else ():
         sizes[x] = dict.fromkeys(_free_axes(x), torch.export.Dim.AUTO)
-    return _from_program(torch.export.export(module, tuple(example), dynamic_shapes=sizes))  # type: ignore[arg-type]
+    program = torch.export.export(module, tuple(example), dynamic_shapes=sizes)  # type: ignore[arg-type]
+    if any(bounds.upper < _UNBOUNDED for bounds in program.range_constraints.values()):
+        raise ModelError("it does something else at larger sizes.")
+    return _from_program(program)
 
 
 def _from_program(program: torch.export.ExportedProgram) -> bytes:
@@ -105,20 +127,24 @@ def _hides_no_size(program: torch.export.ExportedProgram) -> bool:
     return all(is_free(node) for node in program.graph.nodes if node.op == "call_function")
 
 
-def _example_for(module: Any) -> Sequence[torch.Tensor]:
-    """Return the inputs that a module was traced on, or else the first cube that it takes, by its first convolution."""
-    if traced := module._c._retrieve_traced_inputs().get("forward"):
-        return [torch.zeros_like(x, device="cpu") for x in traced]
-    for weight in [x for x in module.state_dict().values() if x.ndim in (3, 4, 5)][:1]:
-        for size in _TRIED_SIZES:
-            x = torch.zeros(1, weight.shape[1], *[size] * (weight.ndim - 2), dtype=weight.dtype)
-            with suppress(RuntimeError, torch.jit.Error), torch.no_grad():
-                module(x)
-                return [x]
-    raise ModelError(
-        "it does not say what input it takes. In Python, give it one: "
-        'vx.from_torch(torch.jit.load("model.pt"), example).save("model.onnx").'
-    )
+def _example_for(module: Any) -> torch.Tensor | None:
+    """Return an input that a module takes: a cube with the channels of its first convolution, or its narrowest."""
+    weights = [x for x in module.state_dict().values() if x.ndim in (3, 4, 5)]
+    likely = [*weights[:1], *sorted(weights, key=lambda x: x.shape[1])[:1]]
+    for size, (channels, rank, dtype) in product(
+        _TRIED_SIZES, dict.fromkeys((x.shape[1], x.ndim, x.dtype) for x in likely)
+    ):
+        with suppress(RuntimeError, torch.jit.Error), torch.no_grad():
+            module(x := torch.zeros(1, channels, *[size] * (rank - 2), dtype=dtype))
+            return x
+    return None
+
+
+def _cause(error: BaseException) -> str:
+    """Return the one line of PyTorch's long message that says what went wrong."""
+    cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__ else error
+    lines = [line.strip() for line in str(cause).splitlines() if line.strip()] or [type(cause).__name__]
+    return lines[-1 if "TorchScript interpreter" in lines[0] else 0].partition("  [Caused by")[0]
 
 
 @contextmanager
@@ -133,8 +159,6 @@ def _in_pytorch() -> Iterator[None]:
     except (VoxelithError, MemoryError):
         raise
     except Exception as error:
-        cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__ else error
-        lines = [line.strip() for line in str(cause).splitlines() if line.strip()] or [type(cause).__name__]
-        raise ModelError(f"PyTorch cannot export it: {lines[-1 if 'TorchScript' in lines[0] else 0]}") from error
+        raise ModelError(f"PyTorch cannot export it: {_cause(error)}") from error
     finally:
         logging.disable(disabled)
