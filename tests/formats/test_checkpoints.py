@@ -143,6 +143,6 @@ def test_any_damage_gives_a_model_or_a_model_error(rng, rounds, part):
         try:
             vx.load(folder)
         except vx.ModelError as error:
-            assert "checkpoint_final.pth" in str(error) and len(str(error)) < 2000
+            assert folder.name in str(error) and len(str(error)) < 2000
             refused += 1
     assert refused > count // 2

@@ -96,6 +96,27 @@ def test_every_way_in_gives_the_same_labels(is_cascade):
     assert report["planned_for"]["scan"][2:] == [8, 12, 10] and report["settings"]["convention"] == "nnunet"
 
 
+def test_options_reach_both_stages_of_a_cascade():
+    folder, flags = save_cascade()[1], "--mirror none --overlap 0 --blend constant --orient RAS --nan 0"
+    volume = vx.read_volume(save_scan())
+    vx.write_volume(
+        "turned.nii", vx.Volume(np.where(volume.data, volume.data, np.nan), volume.affine).turned([0, 1, 2], [0, 1])
+    )
+    assert "mirrors" not in voxelith(f"run {folder} scan.nii.gz -o want.nii {flags}")
+    voxelith(f"convert {folder} -o one.onnx {flags}")
+    for model, more in ((folder, flags), ("one.onnx", "")):
+        voxelith(f"run {model} turned.nii -o got.nii --overwrite {more}")
+        assert np.array_equal(read("got.nii")[::-1, ::-1], read("want.nii"))
+    assert "first stage of a cascade" in voxelith("inspect one.onnx")
+
+
+def test_a_folder_in_an_ensemble_with_a_file():
+    folder, volume = save_folder(), vx.read_volume(save_scan())
+    vx.load(folder, folds=1).save("other.onnx")
+    got = vx.Predictor([folder, "other.onnx"], "raw", folds=0)(volume)
+    assert relative_error(got.data, vx.Predictor(folder, "raw")(volume).data) < 1e-5
+
+
 def test_a_changed_checkpoint_is_noticed_by_the_caches():
     (first, second), scan = save_cascade(), save_scan()
     voxelith(f"run {second} {scan} -o before.nii.gz")
@@ -111,10 +132,10 @@ def test_neither_pytorch_nor_nnunet_is_imported():
 
 
 def test_a_batch_is_named_as_in_nnunet():
-    for name in ("a_0000", "b.1_0000", "plain", "two_0000", "two_0001"):
+    for name in ("a_0000", "b.1_0000", "plain_2021", "two_0000", "two_0001"):
         save_scan(f"cases/{name}.nii.gz")
     said = voxelith(f"run {save_folder()} cases -o results", code=1)
-    assert sorted(path.name for path in Path("results").iterdir()) == ["a.nii.gz", "b.1.nii.gz", "plain.nii.gz"]
+    assert sorted(path.name for path in Path("results").iterdir()) == ["a.nii.gz", "b.1.nii.gz", "plain_2021.nii.gz"]
     assert "two: Its files have the channels [0, 1]" in said
 
 
@@ -174,6 +195,10 @@ def _replan(folder, **configurations):
     (folder / "plans.json").write_text(json.dumps(described.plans(configurations)))
 
 
+def _relabel(folder, labels):
+    (folder / "dataset.json").write_text(json.dumps(described.dataset(labels=labels)))
+
+
 CHECKPOINT = "fold_1/checkpoint_final.pth"
 FAULTS = {
     "checkpoint_final.pth': it is truncated or damaged": (lambda folder: _truncate(folder / CHECKPOINT), ""),
@@ -185,6 +210,14 @@ FAULTS = {
     "it has no postprocessing.json": (None, "--postprocess"),
     "it has no dataset.json": (lambda folder: (folder / "dataset.json").unlink(), ""),
     "plans.json' is not JSON, or is truncated": (lambda folder: _truncate(folder / "plans.json"), ""),
+    "patch_size must be a list of 2 or 3 numbers": (lambda x: _replan(x, **{"3d": SMALL | {"patch_size": None}}), ""),
+    "spacing must be a list of 3 numbers": (lambda folder: _replan(folder, **{"3d": SMALL | {"spacing": [1, 1]}}), ""),
+    "__3d': the labels of dataset.json must lead from names": (lambda x: _relabel(x, {"0": "background"}), ""),
+    "gives 3 classes, and the labels of dataset.json call for 2": (
+        lambda x: _relabel(x, {"background": 0, "a": 1}),
+        "",
+    ),
+    "largest_of names the value 7": (None, "--largest-of 7"),
     "plans.json lacks '3d'": (lambda folder: _replan(folder, other=SMALL), ""),
     "inherits from itself": (lambda folder: _replan(folder, **{"3d": {"inherits_from": "3d"}}), ""),
     "'nnUNetTrainer__nnUNetPlans__low', beside it": (

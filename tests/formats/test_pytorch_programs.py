@@ -60,9 +60,9 @@ def test_a_fixed_program_that_may_hide_its_size_keeps_it():
     assert_as_pytorch(vx.from_torch(module, EXAMPLE), module, (1, 1, 5, 6, 7))
 
 
-def test_a_branch_on_the_size_fixes_it():
-    graph = vx.from_torch(Calling(lambda x: x.relu() if x.shape[2] > 20 else x), EXAMPLE)
-    assert graph.inputs[0].shape == EXAMPLE.shape
+@pytest.mark.parametrize("function", [lambda x: x.relu() if x.shape[2] > 20 else x, lambda x: x / int(x.numel())])
+def test_what_does_not_hold_for_larger_inputs_fixes_the_size(function):
+    assert vx.from_torch(Calling(function), EXAMPLE).inputs[0].shape == EXAMPLE.shape
 
 
 def test_a_module_is_exported_for_evaluation_and_left_as_it_was():

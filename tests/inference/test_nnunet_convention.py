@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
 from scipy import ndimage
@@ -99,6 +100,28 @@ def test_a_stack_is_taken_as_z_y_x():
         predictor(vx.read_volume("stack.npy"))
     stack = vx.read_volume("stack.npy", input_spacing=volume.spacing[::-1])
     assert np.array_equal(predictor(stack).data.T, predictor(volume).data)
+
+
+@pytest.mark.parametrize("name", ["copy.ome.zarr", "copy.zarr", "copy.tif", "copy.nrrd"])
+def test_a_scan_that_was_saved_in_another_format_gives_the_same_labels(name):
+    predictor, volume = vx.Predictor(save_folder()), vx.read_volume(save_scan())
+    vx.write_volume(name, volume)
+    assert np.array_equal(predictor(vx.read_volume(name)), predictor(volume))
+
+
+def test_the_spacing_is_the_headers_pixdim():
+    image = nibabel.Nifti1Image(phantom((4, 6, 8)), np.eye(4))
+    image.header["pixdim"][1:4] = 2
+    nibabel.save(image, "scan.nii")
+    with pytest.warns(vx.VolumeWarning, match="pixdim is 2 x 2 x 2 mm, but its affine has 1 x 1 x 1"):
+        assert vx.prepare(vx.read_volume("scan.nii"), convention="nnunet", spacing=1).grid == (8, 12, 16)
+
+
+def test_workers_run_a_cascade():
+    folder, options = save_cascade()[1], {"scale": "zscore:nonzero", "mirror": False}
+    vx.write_volume("scan.zarr", volume := vx.read_volume(save_scan()))
+    vx.predict_file(folder, "scan.zarr", "labels.zarr", workers=1, **options)
+    assert np.array_equal(vx.read_volume("labels.zarr"), vx.Predictor(folder, **options)(volume))
 
 
 def test_a_model_of_tiff_files_takes_the_spacing_beside_them_or_the_callers():

@@ -1,6 +1,7 @@
 """Graphs as users hold them: building, loading, saving, asking for shapes, running and compiling."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -9,7 +10,7 @@ from voxelith import ir, passes
 from voxelith.api import shapes as questions
 from voxelith.api.composing import call_on_values
 from voxelith.api.parameters import Parameters, Statistics, arrays_of, initialise, is_initialised
-from voxelith.api.settings import Settings
+from voxelith.api.settings import FOR_ALL_STAGES, Settings
 from voxelith.api.shapes import Fields, GivenShapes, Shapes, ValidSizes, list_inputs, parse_shapes
 from voxelith.arguments import AnyPath, as_path, flag, one_of
 from voxelith.errors import ArgumentError, ShapeError, extra
@@ -63,6 +64,10 @@ class Graph:
     def settings(self, settings: Settings) -> None:
         if not isinstance(settings, Settings):
             raise ArgumentError(f"A graph's settings must be a vx.Settings, not {type(settings).__name__}.")
+        if self._earlier:
+            new = {name: getattr(settings, name) for name in FOR_ALL_STAGES}
+            changes = {name: value for name, value in new.items() if value != getattr(self._settings, name)}
+            self._earlier.settings = replace(self._earlier.settings, **changes)
         self._settings = settings
 
     @property

@@ -13,6 +13,7 @@ from voxelith import ir, passes
 from voxelith.api.graph import Graph, check_graph
 from voxelith.api.shapes import GivenShapes, ValidSizes, at_example, parse_shapes, receptive_fields
 from voxelith.errors import ShapeError
+from voxelith.formats.metadata import FOLDS
 from voxelith.ir.inference import Types
 from voxelith.ir.valid_sizes import AxisSizes
 from voxelith.ops.sizes import arithmetic_behind
@@ -50,6 +51,8 @@ def inspect(graph: Graph, shapes: GivenShapes | None = None, *, threads: int | N
         "valid_sizes_exact": valid.exact,
         "settings": json.loads(json.dumps(graph.settings.as_dict())),
     } | dict.fromkeys(["planned_for", "multiply_adds", "peak_memory", "receptive_fields"])
+    report |= {"folds": graph._metadata[FOLDS].split(",")} if FOLDS in graph._metadata else {}
+    report |= {"earlier_stage": inspect(graph._earlier, threads=threads)} if graph._earlier else {}
     return report if example is None else report | _costs(network, example, layers, valid, threads)
 
 

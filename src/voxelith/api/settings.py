@@ -28,6 +28,7 @@ CONVENTIONS, COARSE_AXES = ("nnunet", "nnunet-tiff"), ("auto", "always", "never"
 _VERSION = 3
 _SINCE_VERSION_2 = {"crop", "layout", "slice_axis", "restore", "largest_component", "fill_holes", "unscale", "dtype"}
 _SINCE_VERSION_3 = {"convention", "coarse_axis", "largest_of"}
+FOR_ALL_STAGES = ("nan", "orient", "mirror", "overlap", "blend")  # A change to these applies to the whole of a cascade.
 _OVERLAP, _BLEND = 0.25, "constant"
 _LARGEST_SIZE, _LARGEST_LABEL = 2**48, 2**32 - 1
 
@@ -129,6 +130,9 @@ class Settings:
                 raise ArgumentError(
                     f"{name} has {len(given)} entries, but there are {count} labels, counting the background."
                 )
+        groups: Any = self.largest_of or ()
+        if unknown := sorted(set().union(*groups) - set(values)):
+            raise ArgumentError(f"largest_of names the value {unknown[0]}, which no label is written as.")
         if isinstance(names, Mapping):
             if unknown := sorted(set(names) - set(values)):
                 raise ArgumentError(f"label_names names the value {unknown[0]}, which no label is written as.")

@@ -24,7 +24,12 @@ def format_report(report: dict[str, Any]) -> str:
         "Settings:" + " none" * (not report["settings"]),
         *(f"  {x}" for x in format_settings(report["settings"])),
     ]
-    return "\n".join(map(printable, lines))
+    lines += ["", f"Folds: {', '.join(report['folds'])}"] if "folds" in report else []
+    text = "\n".join(map(printable, lines))
+    if "earlier_stage" not in report:
+        return text
+    between = "That is the first stage of a cascade. The second takes the scan, and a channel for each of its labels:"
+    return f"{format_report(report['earlier_stage'])}\n\n{between}\n\n{text}"
 
 
 def format_profile(profile: Profile) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -79,6 +79,15 @@ class Model:
 
     def _change_error(self) -> ModelError:
         return ModelError(f"The model {str(self._path)!r} changed during the run.")
+
+
+def open_models(where: str, sources: Sequence[object], options: LoadOptions) -> list[Model]:
+    """Return the models of an ensemble. If some are results folders, the options for those apply to no other."""
+    are_folders = [isinstance(source, str | os.PathLike) and os.path.isdir(source) for source in sources]  # noqa: PTH112
+    for_files = LoadOptions(options.params, options.any_size) if any(are_folders) else options
+    return [
+        Model(where, x, options if is_folder else for_files) for x, is_folder in zip(sources, are_folders, strict=True)
+    ]
 
 
 class _EarlierStage(Model):

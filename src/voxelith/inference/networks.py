@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from voxelith.api.settings import FOR_ALL_STAGES
 from voxelith.arguments import listed
 from voxelith.errors import ArgumentError
 from voxelith.formats.metadata import FOLDS
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 _Value = TypeVar("_Value")
 
 _FOR_ONE_OUTPUT = {"unscale": "raw", "largest_component": "labels", "largest_of": "labels", "fill_holes": "labels"}
-_FOR_ALL_STAGES = ("nan", "mirror", "overlap", "blend")  # the settings that a caller changes for the whole of a cascade
 
 
 class Ends(NamedTuple):
@@ -85,7 +85,7 @@ class Networks:
             return None
         if not all(stages):
             raise ArgumentError("A cascade can be averaged only with other cascades.")
-        shared = {name: value for name, value in self.overrides.items() if name in _FOR_ALL_STAGES}
+        shared = {name: value for name, value in self.overrides.items() if name in FOR_ALL_STAGES}
         return Networks(list(filter(None, stages)), shared)
 
     @property

@@ -16,7 +16,7 @@ from voxelith.formats.options import LoadOptions
 from voxelith.inference.arrays import run_in_memory
 from voxelith.inference.execution import Execution, Kept
 from voxelith.inference.files import CaseFiles, OnFiles
-from voxelith.inference.model import Model
+from voxelith.inference.model import open_models
 from voxelith.inference.networks import Networks
 from voxelith.inference.options import RunOptions
 from voxelith.inference.profile import Profile
@@ -82,7 +82,7 @@ class Predictor:
         self._options = RunOptions(overwrite, params, reading, mask, *means, progress, on_input, on_plan, profile)
         has_budget, earlier_peak = self._options.process_bytes is not None, highest_resident_bytes()
         loading = LoadOptions.parse(params, any_size, folds, checkpoint, postprocess)
-        models = [Model("predict", each, loading) for each in listed(model)]
+        models = open_models("predict", listed(model), loading)
         for each in models:
             if self._takes_snapshot:
                 each.take_snapshot()

@@ -202,6 +202,10 @@ def _join_channels(cases: Iterable[ListedCase], channels: int, takes_single: boo
     for name, parts in numbered.items():
         fault = next((part.fault for part in parts if part.fault), None)
         numbers = [int(part.name[-4:]) for part in parts]
+        if channels == 1 and 0 not in numbers:  # These number patients or years.
+            yield from parts
+            continue
         if numbers != list(range(channels)) and not (takes_single and numbers == [0]):
             fault = f"Its files have the channels {numbers}, and the network takes 0 to {channels - 1}."
+            fault += " If they are different cases, add _0000 to each name." * (channels == 1)
         yield ListedCase(name, tuple(part.paths[0] for part in parts), fault)

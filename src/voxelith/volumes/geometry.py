@@ -37,6 +37,11 @@ def millimetres(unit: object) -> float | None:
     return _MILLIMETRES.get(str(unit).strip().casefold())
 
 
+def nifti_unit(header: Any) -> float:
+    """Return the millimetres in a NIfTI header's unit of length, by its three lowest bits. Naming none means 1."""
+    return {1: 1e3, 3: 1e-3}.get(int(header["xyzt_units"]) % 8, 1.0)
+
+
 @dataclass(frozen=True, eq=False)
 class Geometry:
     """The place of a grid of voxels in space.
@@ -85,6 +90,13 @@ class Geometry:
     @property
     def spacing(self) -> Array:
         return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @property
+    def stated_spacing(self) -> tuple[float, ...] | None:
+        """A NIfTI header's own field for the spacing, in millimetres. An oblique affine has that only rounded."""
+        if self.header is None or not all(0 < step < np.inf for step in self.header["pixdim"][1:4]):
+            return None
+        return tuple(step * nifti_unit(self.header) for step in self.header["pixdim"][1:4].tolist())
 
     @property
     def origin(self) -> Array:

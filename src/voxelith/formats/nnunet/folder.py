@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from voxelith.errors import ModelError
 from voxelith.formats.files import blaming, read_bytes
@@ -16,13 +16,31 @@ from voxelith.formats.nnunet.plans import Plans
 from voxelith.formats.options import LoadOptions
 from voxelith.formats.pytorch.checkpoint import Checkpoint, open_checkpoint
 from voxelith.runtime.remembering import remembered
-from voxelith.volumes.litter import is_litter
 
 _FINAL, _POSTPROCESSING, _MOST_JSON_BYTES = "checkpoint_final.pth", "postprocessing.json", 1 << 26
 
 
 def is_results_folder(path: Path) -> bool:
     return any((path / name).is_file() for name in ("plans.json", "dataset.json")) and any(path.glob("fold_*"))
+
+
+class Training(NamedTuple):
+    """What a checkpoint says beside its weights."""
+
+    trainer: str
+    configuration: str
+    mirror_axes: list[int]
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> Training:
+        match checkpoint.contents:
+            case {"trainer_name": str(trainer), "init_args": {"configuration": str(name)}, "network_weights": dict()}:
+                axes = checkpoint.contents.get("inference_allowed_mirroring_axes") or ()
+                if isinstance(axes, tuple | list) and all(type(axis) is int and 0 <= axis < 3 for axis in axes):
+                    return Training(trainer, name, list(axes))
+        raise ModelError(
+            "it is not a checkpoint of nnU-Net v2, which names its trainer, configuration and mirror axes."
+        )
 
 
 @dataclass(frozen=True)
@@ -47,15 +65,17 @@ class ResultsFolder:
         described = self.path / "plans.json", self.path / "dataset.json", self.postprocessing
         return [*filter(None, described), *self.checkpoints.values()]
 
-    def plans(self, checkpoint: Checkpoint) -> Plans:
-        """Return the plans of the configuration that a checkpoint was trained in."""
-        match checkpoint.contents:
-            case {"init_args": {"configuration": str(name)}, "network_weights": dict(), "trainer_name": str()}:
-                return Plans(self._json("plans.json"), self._json("dataset.json"), name)
-        raise ModelError("it is not a checkpoint of nnU-Net v2, which names its trainer and its configuration.")
+    def training(self) -> Training:
+        """Return how the first fold was trained."""
+        with self.opened(next(iter(self.checkpoints))) as checkpoint:
+            return Training.of(checkpoint)
 
-    def _json(self, name: str) -> Any:
-        return read_json(self.path / name)
+    def plans(self, configuration: str) -> Plans:
+        with self.blamed():
+            return Plans(read_json(self.path / "plans.json"), read_json(self.path / "dataset.json"), configuration)
+
+    def blamed(self) -> AbstractContextManager[None]:
+        return blaming(f"Cannot use the results folder {str(self.path)!r}")
 
     @contextmanager
     def opened(self, fold: str) -> Iterator[Checkpoint]:
@@ -75,9 +95,8 @@ def stages_of(path: Path, options: LoadOptions) -> tuple[list[ResultsFolder], st
     digests = [digest_files((last := ResultsFolder.of(path, options)).files)]
 
     def earlier_stage() -> str | None:
-        with last.opened(next(iter(last.checkpoints))) as checkpoint:
-            plans = last.plans(checkpoint)
-            return plans.earlier_stage and f"{checkpoint.contents['trainer_name']}__{plans.name}__{plans.earlier_stage}"
+        plans = last.plans((training := last.training()).configuration)
+        return plans.earlier_stage and f"{training.trainer}__{plans.name}__{plans.earlier_stage}"
 
     stages = [last]
     if name := remembered(digests[0] and f"earlier stage of {digests[0]}", earlier_stage):
@@ -100,9 +119,7 @@ def _checkpoints(path: Path, options: LoadOptions) -> dict[str, Path]:
     folds = options.folds or numbered or ["all"]
     for fold in (fold for fold in folds if fold not in there):
         raise ModelError(f"it has no fold_{fold}. Its folds are: {', '.join(sorted(there)) or 'none'}.")
-    names = {
-        fold: sorted(x.name for x in there[fold].iterdir() if x.suffix == ".pth" and not is_litter(x)) for fold in folds
-    }
+    names = {fold: sorted(file.name for file in there[fold].glob("[!.]*.pth")) for fold in folds}
     kinds = {name for own in names.values() for name in own}
     name = options.checkpoint or (min(kinds) if len(kinds) == 1 else _FINAL)
     name = f"{name}.pth" if f"{name}.pth" in kinds else name

@@ -26,6 +26,7 @@ _ARGUMENTS = {
     *("norm_op", "norm_op_kwargs", "dropout_op", "dropout_op_kwargs", "nonlin", "nonlin_kwargs", "deep_supervision"),
 }
 _OWN_ARGUMENTS = {_PLAIN: {"n_conv_per_stage", "nonlin_first"}, _RESIDUAL: {"n_blocks_per_stage", "stem_channels"}}
+_FIRST_WEIGHTS = ("encoder.stages.0.0.convs.0.conv.weight", "encoder.stem.convs.0.conv.weight")
 # Second names of weights, the heads for deep supervision, and a counter.
 _NOT_NEEDED = re.compile(r"^decoder\.(encoder|seg_layers)\.|\.all_modules\.|\.num_batches_tracked$")
 
@@ -65,12 +66,10 @@ def _constant(data: Array, name: str) -> Value:
 
 
 class UNet:
-    """Builds one fold. Its layers have the names that they have in PyTorch, after a prefix."""
+    """The planned network. Making one checks its description."""
 
-    def __init__(self, plans: Plans, checkpoint: Checkpoint, prefix: str) -> None:
-        self._plans, self._checkpoint, self._prefix = plans, checkpoint, prefix
-        self._records: dict[str, Any] = checkpoint.contents["network_weights"]
-        self._unused = {name: None for name in self._records if not _NOT_NEEDED.search(name)}
+    def __init__(self, plans: Plans) -> None:
+        self._plans = plans
         kind, self._arguments = plans.architecture()
         package, _, self._kind = kind.rpartition(".")
         if self._kind not in _OWN_ARGUMENTS or package.partition(".")[0] not in ("", "dynamic_network_architectures"):
@@ -83,20 +82,25 @@ class UNet:
         self._layer("dropout_op", [None, "Dropout", f"Dropout{rank}d"])  # It does nothing in inference.
         self._norm_kind = self._layer("norm_op", [None, f"InstanceNorm{rank}d", f"BatchNorm{rank}d"])
         self._activation = self._layer("nonlin", [None, "LeakyReLU", "ReLU"])
+        self._depths = self._by_stage("n_conv_per_stage" if self._kind == _PLAIN else "n_blocks_per_stage")
+        self._decoder_depths = self._by_stage("n_conv_per_stage_decoder", self._stages - 1)
+        self._sizes = [self._by_stage(name) for name in ("features_per_stage", "kernel_sizes", "strides")]
 
-    def build(self, x: Value) -> Fold:
-        widths, kernels, strides = map(self._by_stage, ("features_per_stage", "kernel_sizes", "strides"))
+    def build(self, x: Value, checkpoint: Checkpoint, prefix: str) -> Fold:
+        """Build one fold. Its layers have the names that they have in PyTorch, after the prefix."""
+        self._checkpoint, self._prefix, (widths, kernels, strides) = checkpoint, prefix, self._sizes
+        self._records: dict[str, Any] = checkpoint.contents["network_weights"]
+        self._unused = {name: None for name in self._records if not _NOT_NEEDED.search(name)}
         skips, channels = [], self._plans.channels
         if self._kind == _RESIDUAL:
             stem = self._arguments.get("stem_channels") or widths[0]
             x, channels = self._stack(x, "encoder.stem", 1, channels, stem, kernels[0], 1), stem
-        depths = self._by_stage("n_conv_per_stage" if self._kind == _PLAIN else "n_blocks_per_stage")
-        for stage, (depth, *sizes) in enumerate(zip(depths, widths, kernels, strides, strict=True)):
+        for stage, (depth, *sizes) in enumerate(zip(self._depths, widths, kernels, strides, strict=True)):
             layers = self._stack if self._kind == _PLAIN else self._residual_blocks
             x = layers(x, f"encoder.stages.{stage}" + ".0" * (self._kind == _PLAIN), depth, channels, *sizes)
             skips.append(x)
             channels = widths[stage]
-        for step, depth in enumerate(self._by_stage("n_conv_per_stage_decoder", self._stages - 1)):
+        for step, depth in enumerate(self._decoder_depths):
             stage, name = self._stages - 2 - step, f"decoder.transpconvs.{step}"
             width, stride = widths[stage], self._per_axis(strides[stage + 1])
             weights = self._weights(name, (widths[stage + 1], width, *stride), width * self._has_bias)
@@ -173,6 +177,10 @@ class UNet:
             raise self._other_network(f"lacks the weight {name!r}")
         with blaming(f"the weight {name!r}"):
             array = self._checkpoint.array(self._records[name])
+        if ".seg_layers." in name and array.shape[1:] == shape[1:] and array.shape != shape:
+            raise ModelError(f"it gives {len(array)} classes, and the labels of dataset.json call for {shape[0]}.")
+        if name in _FIRST_WEIGHTS and array.shape != shape == (len(array), shape[1], *array.shape[2:]):
+            raise ModelError(f"it takes {array.shape[1]} channel(s), and dataset.json calls for {shape[1]}.")
         if array.shape != shape:
             raise self._other_network(f"has the shape {array.shape} for {name!r}, in place of {shape}")
         self._unused.pop(name, None)
@@ -180,9 +188,7 @@ class UNet:
 
     def _other_network(self, sign: str) -> ModelError:
         trainer = self._checkpoint.contents["trainer_name"]
-        return refusal(
-            f"the network of the trainer {trainer!r}, which differs from the plans and dataset.json: it {sign}"
-        )
+        return refusal(f"the network of the trainer {trainer!r}, which differs from the plans: it {sign}")
 
     def _layer(self, argument: str, known: Sequence[str | None]) -> str | None:
         """Return the name of one of PyTorch's layers without its module."""
@@ -193,7 +199,10 @@ class UNet:
         given, count = self._arguments[argument], count or self._stages
         if isinstance(given, list) and len(given) != count:
             raise ModelError(f"in plans.json, {argument} has {len(given)} entries in place of {count}.")
-        return given if isinstance(given, list) else [given] * count
+        listed = given if isinstance(given, list) else [given] * count
+        if not all(type(n) is int and n > 0 for each in listed for n in self._per_axis(each)):
+            raise ModelError(f"in plans.json, {argument} must have whole numbers from 1, unlike {given}.")
+        return listed
 
     def _per_axis(self, sizes: Any) -> tuple[int, ...]:
         return tuple(sizes) if isinstance(sizes, list) else (sizes,) * self._plans.rank

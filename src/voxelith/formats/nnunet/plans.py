@@ -52,6 +52,15 @@ class _Required(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
         raise ModelError(f"{self._file} lacks {key!r}.")
 
+    def listed(self, key: str, kind: Any, *lengths: int) -> list[Any]:
+        """Return a list that must have one of these lengths, and entries of this type."""
+        if not (
+            isinstance(found := self[key], list) and len(found) in lengths and all(isinstance(x, kind) for x in found)
+        ):
+            wanted = f"{' or '.join(map(str, lengths))} {'names' if kind is str else 'numbers'}"
+            raise ModelError(f"in {self._file}, {key} must be a list of {wanted}, unlike {found!r}.")
+        return found
+
     def part(self, key: str) -> _Required:
         return _Required(self._file, self[key])
 
@@ -64,16 +73,13 @@ class Plans:
         self._own = _inherited(self._plans.part("configurations"), configuration)
         one_known("preprocessor", self._own["preprocessor_name"], ["DefaultPreprocessor"])
         one_known("label manager", self._plans.get("label_manager", "LabelManager"), ["LabelManager"])
-        self.configuration, self.rank = configuration, len(self._own["patch_size"])
+        self.rank = len(self._own.listed("patch_size", int, 2, 3))
         self.earlier_stage: str | None = self._own.get("previous_stage")
-        self._scans = len(self._dataset.get("modality") or self._dataset["channel_names"])
+        self._scans = len(self._dataset.part("modality" if "modality" in self._dataset else "channel_names"))
+        self.name = self._plans["plans_name"] if self.earlier_stage else None  # It is part of that stage's folder's.
         self._labels, count = _label_settings(self._dataset)
         self.channels = self._scans + (count - 1) * bool(self.earlier_stage)
         self.classes = len(self._labels["label_names"]) - (self._labels["activation"] == "sigmoid")
-
-    @property
-    def name(self) -> str:
-        return self._plans["plans_name"]
 
     def architecture(self) -> tuple[str, Mapping[str, Any]]:
         """Return the name of the network's class, and its arguments."""
@@ -99,11 +105,16 @@ class Plans:
     def settings(self) -> dict[str, Any]:
         """Return the settings, but for the mirror axes, which a checkpoint holds."""
         reader = one_known("reader", self._plans["image_reader_writer"], _READERS)
-        forward, backward = self._plans["transpose_forward"], self._plans["transpose_backward"]
-        if sorted(forward) != [0, 1, 2] or [forward[axis] for axis in backward] != [0, 1, 2]:
+        forward, backward = (self._plans.listed(f"transpose_{way}", int, 3) for way in ("forward", "backward"))
+        if sorted(forward) != [0, 1, 2] or [forward.index(axis) for axis in range(3)] != backward:
             raise ModelError("in plans.json, transpose_backward does not undo transpose_forward.")
         axes = "".join("kji"[axis] for axis in forward)
-        spacing = [step for _, step in sorted(zip(axes[-self.rank :], self._own["spacing"], strict=True))]
+        spacing = [
+            step
+            for _, step in sorted(
+                zip(axes[-self.rank :], self._own.listed("spacing", int | float, self.rank), strict=True)
+            )
+        ]
         if reader == _IMAGES and spacing != [1, 1]:  # Its images all have that spacing, whatever their files say.
             raise refusal(f"the reader {reader!r} with the spacing {spacing}")
         return {
@@ -122,8 +133,8 @@ class Plans:
         }
 
     def _scale(self, channel: int) -> str:
-        if (scheme := self._own["normalization_schemes"][channel]) == "ZScoreNormalization":
-            return "zscore:nonzero" if self._own["use_mask_for_norm"][channel] else "zscore"
+        if (scheme := self._own.listed("normalization_schemes", str, self._scans)[channel]) == "ZScoreNormalization":
+            return "zscore:nonzero" if self._own.listed("use_mask_for_norm", int, self._scans)[channel] else "zscore"
         if scheme != "CTNormalization":
             return _SCALES[one_known("normalisation", scheme, _SCALES)]
         found = self._plans.part("foreground_intensity_properties_per_channel").part(str(channel))
@@ -163,6 +174,8 @@ def _label_settings(dataset: _Required) -> tuple[dict[str, Any], int]:
     A region is a set of labels. It has a sigmoid of its own, and is painted as the value in `regions_class_order`.
     """
     given = {name: own if isinstance(own, list) else [own] for name, own in dataset.part("labels").items()}
+    if not all(str(value).isdecimal() for values in given.values() for value in values):
+        raise ModelError('the labels of dataset.json must lead from names to numbers, as {"background": 0} does.')
     groups = {name: list(map(int, values)) for name, values in given.items() if name != "ignore"}
     values = sorted({value for group in groups.values() for value in group})
     if groups.get("background") != [0] or values != list(range(len(values))):

@@ -17,12 +17,12 @@ import onnxscript  # noqa: F401  The exporter would miss it only later, and with
 import torch
 
 from voxelith import ir
-from voxelith.errors import ArgumentError, ModelError, VoxelithError
+from voxelith.errors import ArgumentError, ModelError, ModelShapeError, ShapeError, VoxelithError
 from voxelith.formats.files import blaming
 from voxelith.formats.onnx.reading import read_exported
 from voxelith.formats.pytorch.archives import TORCHSCRIPT
 
-_UNBOUNDED = 1 << 20
+_UNBOUNDED, _GROWTH = 1 << 20, 384  # The latter is a multiple of any stride that a network is likely to have.
 _TRIED_SIZES = (64, 96, 128, 32, 160, 192, 224, 256)
 # Operators whose arguments cannot hide a size of the example, as those of a reshape, a padding or a division can.
 _SIZE_FREE = re.compile(
@@ -78,7 +78,7 @@ def _read_script(module: Any, any_size: bool) -> ir.Graph:
         raise ModelError(f"it does not show what input it takes. {advice}")
     try:
         return read_exported(_from_script(module, [example], True), any_size)
-    except torch.onnx.OnnxExporterError as error:
+    except (torch.onnx.OnnxExporterError, ShapeError, ModelShapeError) as error:
         raise ModelError(f"PyTorch cannot export it for free sizes: {_cause(error)}\n{advice}") from error
 
 
@@ -103,9 +103,24 @@ def _from_module(module: torch.nn.Module, example: Sequence[torch.Tensor], has_f
     for x in example if has_free_sizes else ():
         sizes[x] = dict.fromkeys(_free_axes(x), torch.export.Dim.AUTO)
     program = torch.export.export(module, tuple(example), dynamic_shapes=sizes)  # type: ignore[arg-type]
+    _check_holds_when_larger(program, example)
+    return _from_program(program)
+
+
+def _check_holds_when_larger(program: torch.export.ExportedProgram, example: Sequence[torch.Tensor]) -> None:
+    """ONNX drops the guards with which PyTorch ties free sizes to the example's, as after `int(x.numel())`."""
     if any(bounds.upper < _UNBOUNDED for bounds in program.range_constraints.values()):
         raise ModelError("it does something else at larger sizes.")
-    return _from_program(program)
+    inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    larger = [
+        torch.empty(
+            [n + _GROWTH * (type(size) is not int) for n, size in zip(x.shape, traced.shape, strict=True)],
+            device="meta",
+        )
+        for x, traced in zip(example, inputs, strict=True)
+    ]
+    if guards := getattr(program.module(), "_guards_fn", None):
+        guards(*larger)
 
 
 def _from_program(program: torch.export.ExportedProgram) -> bytes:

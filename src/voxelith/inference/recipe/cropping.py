@@ -1,7 +1,8 @@
 """The steps that keep the network's work to a part of the volume."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -70,16 +71,17 @@ def enclosed_nonzero(volume: Volume, context: Context) -> Sliceable:
     """Return 1 where any channel is not 0, and in the holes that those voxels enclose; and 0 elsewhere."""
     from voxelith.volumes import components  # Its library is slow to import.
 
-    def is_nonzero(piece: Array, box: Box) -> Array:
-        return reduce(np.logical_or, (read_box(other, box) != 0 for other in others), piece != 0).view(np.uint8)
-
     first, *others = volume.channels
-    mask = Mapped(first, is_nonzero, np.uint8)
+    mask = Mapped(first, partial(_is_nonzero, others), np.uint8)
     mask.working_bytes += piece_bytes(volume.data) + piece_bytes(mask)
     working = piece_bytes(mask) + components.cleaning_bytes(mask.shape, mask.dtype)
     if 1 in volume.grid or context.note(working, size_in_bytes(mask)):  # A single slice encloses nothing.
         return mask
     return components.filled_holes(mask, 0, context.room)
+
+
+def _is_nonzero(others: Sequence[Sliceable], piece: Array, box: Box) -> Array:
+    return reduce(np.logical_or, (read_box(other, box) != 0 for other in others), piece != 0).view(np.uint8)
 
 
 def _nonzero_box(volume: Volume) -> Box:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,20 +12,20 @@ from pathlib import Path
 
 import numpy as np
 
-from voxelith.errors import ArgumentError, VolumeError
-from voxelith.inference.recipe.cropping import enclosed_nonzero
+from voxelith.errors import ArgumentError, VolumeError, VolumeWarning
+from voxelith.inference.recipe.cropping import Mask, enclosed_nonzero
 from voxelith.inference.recipe.intensities import ReplaceNan, Rescale
 from voxelith.inference.recipe.resampling import by_axis, check_plausible, no_spacing_error
 from voxelith.inference.recipe.step import Applied, Context, Step
 from voxelith.inference.recipe.turning import ChooseSlices, Orient, spatial_letters, turned
-from voxelith.shapes.dtypes import FLOAT32, Array
+from voxelith.shapes.dtypes import FLOAT32, Array, DType
 from voxelith.volumes.arrays.boxes import Box, slices
 from voxelith.volumes.arrays.pieces import Mapped, Sliceable, piece_bytes, pieces, read_box
 from voxelith.volumes.arrays.resampling import Resampled, Stretched
 from voxelith.volumes.arrays.views import Stacked
 from voxelith.volumes.arrays.voting import Voted
 from voxelith.volumes.options import parse_spacing
-from voxelith.volumes.volume import Volume
+from voxelith.volumes.volume import Volume, format_sizes
 
 _MOST_ANISOTROPY = 3  # the coarsest spacing over the finest, beyond which slices are resampled one by one
 
@@ -47,21 +48,41 @@ class ReadAsNnunet(Step):
                 volume.geometry.turn_to(self.orientation),
             )
         else:
-            applied = turned(volume, axes := [spatial_letters(volume).index(letter) for letter in "xyz"])
+            applied = turned(volume, axes := [self._letters(volume).index(letter) for letter in "xyz"])
         if self not in context.found:
             spacing = self._spacing(volume, context)
             context.found[self] = spacing and [spacing[axis] for axis in axes]
         return applied
 
+    def _letters(self, volume: Volume) -> str:
+        """Return which axis is x, y and z.
+
+        A scan that was written as a stack has the names z, y and x for its i, j and k. Its orientation gives that away.
+        """
+        letters, sides = spatial_letters(volume), volume.orientation
+        is_misnamed = sides and letters == "zyx" and not (sides[0] in "SI" and sides[2] in "LR")
+        return "xyz" if is_misnamed and not (self.reads_tiff and _is_tiff(volume)) else letters
+
     def _spacing(self, volume: Volume, context: Context) -> Sequence[float] | None:
-        is_tiff = bool(volume.files) and volume.files[0].suffix.lower() in (".tif", ".tiff")
-        if self.reads_tiff and not context.is_spacing_given and (is_tiff or not volume.spacing):
-            stated = _spacing_beside(volume.files[0]) if is_tiff else (1, 1, 1)
-            return [stated["zyx".index(letter)] for letter in spatial_letters(volume)]
-        if volume.spacing and (header := volume.geometry.header) is not None:  # An oblique affine has it only rounded.
-            stated = header["pixdim"][1:4].tolist()
-            return stated if np.allclose(stated, volume.spacing, rtol=1e-4, atol=0) else volume.spacing
-        return volume.spacing
+        if context.is_spacing_given:
+            return volume.spacing
+        if self.reads_tiff and (_is_tiff(volume) or not volume.spacing):
+            beside = _spacing_beside(volume.files[0]) if _is_tiff(volume) else (1, 1, 1)
+            return [beside["zyx".index(letter)] for letter in self._letters(volume)]
+        if not volume.spacing or (stated := volume.geometry.stated_spacing) is None:
+            return volume.spacing
+        if not np.allclose(stated, volume.spacing, rtol=1e-3, atol=0):
+            warnings.warn(
+                f"The header's pixdim is {format_sizes(stated)} mm, but its affine has {format_sizes(volume.spacing)} "
+                "mm. nnU-Net goes by the first, and so does this run. --input-spacing gives another.",
+                VolumeWarning,
+                stacklevel=2,
+            )
+        return stated
+
+
+def _is_tiff(volume: Volume) -> bool:
+    return bool(volume.files) and volume.files[0].suffix.lower() in (".tif", ".tiff")
 
 
 def _spacing_beside(tiff: Path) -> tuple[float, ...]:
@@ -129,20 +150,25 @@ def _clipped(resized: Sliceable, source: Sliceable, lines: Sequence[Stretched], 
     lead = len(source.shape) - 3
     within = tuple(lead + axis for axis in range(3) if axis not in coarse)
 
-    def own_part(box: Box) -> tuple[slice, ...]:
-        return tuple(slice(1) if axis in within else cells for axis, cells in enumerate(slices(box)))
-
     shape = [1 if axis in within else size for axis, size in enumerate(source.shape)]
     lows, highs = np.full(shape, np.inf, FLOAT32), np.full(shape, -np.inf, FLOAT32)
     for box, piece in pieces(source):
         for ends, extreme in ((lows, np.fmin), (highs, np.fmax)):
-            ends[own_part(box)] = extreme(ends[own_part(box)], extreme.reduce(piece, within, keepdims=True))
+            ends[_own_part(ends, box)] = extreme(
+                ends[_own_part(ends, box)], extreme.reduce(piece, within, keepdims=True)
+            )
     for axis in coarse:
         taken = lines[axis].places(range(lines[axis].size)).astype(np.intp)
         lows, highs = lows.take(taken, lead + axis), highs.take(taken, lead + axis)
-    return Mapped(
-        resized, lambda piece, box: np.clip(piece, lows[own_part(box)], highs[own_part(box)], out=piece), FLOAT32
-    )
+    return Mapped(resized, partial(_clip, lows, highs), FLOAT32)
+
+
+def _clip(lows: Array, highs: Array, piece: Array, box: Box) -> Array:
+    return np.clip(piece, lows[_own_part(lows, box)], highs[_own_part(highs, box)], out=piece)
+
+
+def _own_part(ends: Array, box: Box) -> tuple[slice, ...]:
+    return tuple(cells if size > 1 else slice(1) for size, cells in zip(ends.shape, slices(box), strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,12 +185,11 @@ class AppendLabels(Step):
     steps: Sequence[Step]
 
     def apply(self, volume: Volume, context: Context) -> Applied:
-        inside, dtype = enclosed_nonzero(self.scan, context), np.min_scalar_type(self.count + 1)
-
-        def with_outside(piece: Array, box: Box) -> Array:
-            return piece.astype(dtype) + ((piece != 0) | (read_box(inside, box) != 0))
-
-        labels = self.scan.like(view := Mapped(self.labels, with_outside, dtype))
+        scan = self.scan
+        for step in (step for step in self.steps if isinstance(step, Mask | ReplaceNan)):
+            scan = step.apply(scan, context).volume
+        inside, dtype = enclosed_nonzero(scan, context), np.min_scalar_type(self.count + 1)
+        labels = self.scan.like(view := Mapped(self.labels, partial(_with_outside, inside, dtype), dtype))
         view.working_bytes += piece_bytes(inside) + piece_bytes(view)
         for step in (step for step in self.steps if not isinstance(step, ReplaceNan | Rescale)):
             labels = (
@@ -176,6 +201,11 @@ class AppendLabels(Step):
             Mapped(labels.data, partial(_is_label, value + 1), np.bool_) for value in range(1, self.count + 1)
         ]
         return Applied(volume.like(Stacked([*volume.channels, *indicators])))
+
+
+def _with_outside(inside: Sliceable, dtype: DType, piece: Array, box: Box) -> Array:
+    """Return each label plus 1, and 0 for background that is not `inside`."""
+    return piece.astype(dtype) + ((piece != 0) | (read_box(inside, box) != 0))
 
 
 def _is_label(value: int, piece: Array, _: Box) -> Array:

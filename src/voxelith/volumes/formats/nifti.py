@@ -22,13 +22,12 @@ from voxelith.volumes.arrays.boxes import Box
 from voxelith.volumes.arrays.pieces import Mapped, Sliceable, in_order
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import file_order, pairs, payload, widened
-from voxelith.volumes.geometry import Geometry, millimetres
+from voxelith.volumes.geometry import Geometry, millimetres, nifti_unit
 from voxelith.volumes.stored import Reading, Stored
 from voxelith.volumes.time_steps import in_seconds
 from voxelith.volumes.volume import Volume, frames_and_channels
 
 _LONGEST_NIFTI1_AXIS = 32767
-_MILLIMETRES = {1: 1e3, 3: 1e-3}  # by the code of a unit. Files that name none are in millimetres.
 _TIME_UNITS = {0: None, 8: "s", 16: "ms", 24: "us"}  # The other codes are for spectra.
 _SPACE_BITS, _TIME_BITS = 0b111, 0b111000
 # Only a matrix can state an origin, and it implies an orientation. This description says that the file has none.
@@ -93,7 +92,7 @@ def _rescaled(slope: float, intercept: float, piece: Array, _: Box) -> Array:
 
 def _geometry(header: Any) -> Geometry:
     """Take the sform, or else the qform, or else only the spacing."""
-    unit = _MILLIMETRES.get(int(header["xyzt_units"]) & _SPACE_BITS, 1)
+    unit = nifti_unit(header)
     if header["sform_code"] and (world := Geometry.of_world(header.get_sform(), unit)).is_anatomical:
         if header["descrip"] == _UNORIENTED:
             return replace(world, is_anatomical=False).with_origin(world.affine[:3, 3].tolist())
