@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import SimpleITK
 import tifffile
+from dynamic_network_architectures import architectures
 from dynamic_network_architectures.architectures import unet
 from nnunetv2.inference.predict_from_raw_data import predict_entry_point
 from nnunetv2.postprocessing import remove_connected_components as postprocessing
@@ -143,6 +144,7 @@ VARIANTS = {
 def test_a_variant_with_random_weights(title, tmp_path, by_nnunet, monkeypatch):
     # Old plans name a module that has moved. nnU-Net would search for it by importing torchvision, among others.
     monkeypatch.setitem(sys.modules, f"{unet.__package__}.residual_unet", unet)
+    monkeypatch.setattr(architectures, "residual_unet", unet, raising=False)
     own, name, planned, data, cases, training = VARIANTS[title]
     folder = write_folder(tmp_path, name, plans({name: own}, **planned), dataset(**data), **training)
     for number, case in enumerate(cases):

@@ -186,17 +186,14 @@ class AppendLabels(Step):
 
     def apply(self, volume: Volume, context: Context) -> Applied:
         scan = self.scan
-        for step in (step for step in self.steps if isinstance(step, Mask | ReplaceNan)):
-            scan = step.apply(scan, context).volume
+        for masking in (step for step in self.steps if isinstance(step, Mask | ReplaceNan)):
+            scan = masking.apply(scan, context).volume
         inside, dtype = enclosed_nonzero(scan, context), np.min_scalar_type(self.count + 1)
         labels = self.scan.like(view := Mapped(self.labels, partial(_with_outside, inside, dtype), dtype))
         view.working_bytes += piece_bytes(inside) + piece_bytes(view)
         for step in (step for step in self.steps if not isinstance(step, ReplaceNan | Rescale)):
-            labels = (
-                (replace(step, interpolation="voted") if isinstance(step, Resize) else step)
-                .apply(labels, context)
-                .volume
-            )
+            for_labels = replace(step, interpolation="voted") if isinstance(step, Resize) else step
+            labels = for_labels.apply(labels, context).volume
         indicators = [
             Mapped(labels.data, partial(_is_label, value + 1), np.bool_) for value in range(1, self.count + 1)
         ]
