@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import voxelith as vx
 from tests.support.helpers import compiled_conv, kernels, normal, reference_conv, relative_error, steps
 from voxelith.backends.cpu import schedule as kernel
-from voxelith.backends.cpu.kernels.conv.transforms import TRANSFORMS
+from voxelith.backends.cpu.kernels.conv.transforms import STRIDED_TRANSFORMS, TRANSFORMS
 
 # Layers for which the cost model chooses each Winograd scheme: channels, size, and how its description ends.
 FEW, MANY = (6, (12, 13, 64), ")"), (64, (12, 13, 11), "channels last")
@@ -20,11 +20,25 @@ def winograd_steps(run, x):
     return [step for step in kernels(run, x) if step.startswith("Winograd")]
 
 
-@pytest.mark.parametrize("transform", [t for options in TRANSFORMS.values() for t in options], ids=str)
+@pytest.mark.parametrize(
+    "transform", [t for options in (*TRANSFORMS.values(), STRIDED_TRANSFORMS) for t in options], ids=str
+)
 def test_transforms_are_exact_in_fractions(transform):
     a, g, b = (np.array(matrix, Fraction) for matrix in transform.matrices)
     for tap, position in np.ndindex(transform.taps, transform.points):
-        assert list(a @ (g[:, tap] * b[:, position])) == [position == i + tap for i in range(transform.outputs)]
+        meets = [position == i * transform.stride + tap for i in range(transform.outputs)]
+        assert list(a @ (g[:, tap] * b[:, position])) == meets
+
+
+@pytest.mark.parametrize("stride", [2, (1, 2, 2)])
+def test_a_strided_layer_keeps_the_promises_in_winograd_form(rng, stride):
+    x, w = np.maximum(normal(rng, 1, 64, 23, 31, 32), 0), normal(rng, 128, 64, 3, 3, 3)
+    runs = [compiled_conv(w, padding=1, stride=stride, threads=threads) for threads in (1, 3)]
+    assert "in phases" in winograd_steps(runs[0], x)[0]
+    assert relative_error(runs[0](x), reference_conv(x, w, padding=1, stride=stride)) < 1e-5
+    x[0, 1, 0, 0, 0], x[0, 2, 7, 6, 5], x[0, 0, -1, -1, -1] = np.nan, np.inf, -np.inf
+    np.testing.assert_allclose(runs[0](x), reference_conv(x, w, padding=1, stride=stride), atol=1e-3, equal_nan=True)
+    assert runs[0](x).tobytes() == runs[1](x).tobytes()
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "direct"])

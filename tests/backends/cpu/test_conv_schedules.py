@@ -179,6 +179,17 @@ def test_every_legal_schedule(rng, target, kind):
             check(rng, schedule, random_extent(rng, schedule.layer, before, (7, 9, 40)))
 
 
+@pytest.mark.parametrize("stride", [(2, 2, 2), (1, 2, 2), (2, 1, 1), (1, 1, 2)])
+@each_target
+def test_strided_winograd_on_channels_that_fill_several_chunks(rng, target, stride):
+    layer = Layer(2, 9 * target.lanes(F32) + 1, 8 * target.lanes(F32) + 3, (3, 3, 3), stride, (1, 1, 1))
+    schedules = legal_schedules(WinogradChannels, target, replace(layer, prologue=activated(Sigmoid())), (1, 0, 1))
+    for schedule in (schedules[0], schedules[rng.integers(len(schedules))]):
+        check(rng, schedule, random_extent(rng, layer, (1, 0, 1), (7, 9, 30)))
+        sizes = tuple(4 * s + 3 for s in stride)
+        check(rng, schedule, Extent(1, sizes, (5, 5, 5), (0, 0, 0)), is_blank=True)
+
+
 @pytest.mark.parametrize("kind", [WinogradRows, WinogradChannels])
 @each_target
 def test_every_blocking(rng, monkeypatch, target, kind):
@@ -206,6 +217,8 @@ def random_layer(rng, kind):
     if kind in (DirectRows, WinogradRows):
         kernel = (*kernel[:2], int(rng.choice([1, 2, 3, 3, 5, 9])))
     dilation = (*each_axis([1, 1, 2, 3])[:2], int(rng.choice([1, 1, 2, 4, 6, 16])))
+    if kind is WinogradChannels:
+        stride = tuple(int(rng.integers(1, 3)) if axis == (3, 1) else 1 for axis in zip(kernel, dilation, strict=True))
     channels, filters = (int(rng.choice([1, 2, 5, 8, 13, 16, 19, 33])) for _ in range(2))
     before, after = (
         activated([None, Relu(), Elu(0.7), LeakyRelu(-0.2), Sigmoid()][i]) for i in rng.integers(5, size=2)

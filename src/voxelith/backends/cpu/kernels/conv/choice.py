@@ -16,7 +16,7 @@ from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
 from voxelith.backends.cpu.kernels.conv.heads import MOST_CLASSES
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, ConvSchedule, Extent, Layer
 from voxelith.backends.cpu.kernels.conv.product import channel_tiles, row_tiles
-from voxelith.backends.cpu.kernels.conv.transforms import IDENTITY, TRANSFORMS, Transform
+from voxelith.backends.cpu.kernels.conv.transforms import IDENTITY, STRIDED_TRANSFORMS, TRANSFORMS, Transform
 from voxelith.backends.cpu.kernels.conv.transposing_direct import RowsFromChannels, RowsToChannels
 from voxelith.backends.cpu.kernels.conv.winograd import LARGEST_WEIGHT, WinogradSchedule
 from voxelith.backends.cpu.kernels.conv.winograd_channels import MOST_TILES, WinogradChannels
@@ -84,18 +84,26 @@ def direct_schedules(target: Target, dtype: np.dtype[Any], layer: Layer) -> Iter
 
 
 def winograd_schedules(target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent) -> Iterator[ConvSchedule]:
-    if dtype != np.float32 or layer.stride != (1, 1, 1) or layer.transposed or 0 in extent.input:
+    if dtype != np.float32 or layer.transposed or 0 in extent.input:
         return
-    if max((layer.kernel[2] - 1) * layer.dilation[2], extent.pad_before[2]) <= LONGEST_HALO:
-        for transforms, tile in product(_transforms(layer.kernel[:2]), row_tiles(target, layer.filters)):
+    halo = max((layer.kernel[2] - 1) * layer.dilation[2], extent.pad_before[2])
+    if layer.stride == (1, 1, 1) and halo <= LONGEST_HALO:
+        for transforms, tile in product(_transforms(layer, 2), row_tiles(target, layer.filters)):
             yield WinogradRows(target, dtype, layer, tile, transforms, extent.pad_before[2])
     tiles = channel_tiles(target, ceil_div(layer.filters, target.lanes(dtype)), MOST_TILES)
-    for transforms, tile in product(_transforms(layer.kernel), tiles):
+    for transforms, tile in product(_transforms(layer, 3), tiles):
         yield WinogradChannels(target, dtype, layer, tile, transforms)
 
 
-def _transforms(kernel: tuple[int, ...]) -> list[tuple[Transform, ...]]:
-    options = product(*(TRANSFORMS.get(size, ()) for size in kernel))
+def _transforms(layer: Layer, axes: int) -> list[tuple[Transform, ...]]:
+    """Return each way to transform so many leading axes."""
+
+    def along(taps: int, stride: int, dilation: int) -> tuple[Transform, ...]:
+        if stride == 1:
+            return TRANSFORMS.get(taps, ())
+        return STRIDED_TRANSFORMS if (taps, stride, dilation) == (3, 2, 1) else ()
+
+    options = product(*map(along, layer.kernel[:axes], layer.stride, layer.dilation))
     return [transforms for transforms in options if set(transforms) != {IDENTITY}]
 
 

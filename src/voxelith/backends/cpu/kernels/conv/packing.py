@@ -49,7 +49,7 @@ def packing_call(schedule: ConvSchedule, layout: PackedLayout, weights: Tensor, 
         offsets = Tensor.of([tap.offset - weights.offset for tap in taps], INT64)
         return KernelCall(TapPacking(*common), tasks, {**arguments, "taps": len(taps), "tap offsets": offsets})
     packing = WinogradPacking(*common, schedule.transforms)
-    rows = schedule.products * packing.pitch * FLOAT64.itemsize // schedule.dtype.itemsize
+    rows = schedule.weight_sets * packing.pitch * FLOAT64.itemsize // schedule.dtype.itemsize
     columns = math.prod(kernel[len(schedule.transforms) :])
     return KernelCall(packing, tasks, {**arguments, "columns": columns}, {"rows": rows})
 
@@ -118,7 +118,7 @@ class WinogradPacking(Schedule):
         return odd_lines(_TRANSFORMED_CHANNELS * self.lanes, FLOAT64)
 
     def generate(self, k: Builder) -> None:
-        points, taps = [t.points for t in self.transforms], [t.taps for t in self.transforms]
+        points, taps = [t.weights for t in self.transforms], [t.taps for t in self.transforms]
         rows, baseline = ScratchRows.dense(section(k, "rows", FLOAT64), points, self.pitch), math.prod(points)
         with _each_task(k, self.source) as (task, is_first):
             with k.when(is_first):

@@ -4,6 +4,7 @@
 
 This is the transpose of multiplying two polynomials by evaluation and interpolation: A and G evaluate at n points, and
 B interpolates. A dilated convolution is an undilated one on each interleaved sub-grid, so a tile reads with a step.
+A strided one is a sum of unstrided ones, one for each phase of the input.
 """
 
 from collections.abc import Sequence
@@ -11,18 +12,19 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from math import prod
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
 from voxelith.backends.cpu.builder import Int, Vector
+from voxelith.shapes.dtypes import Array
 from voxelith.shapes.rounding import ceil_div
 
 Matrix: TypeAlias = list[list[Fraction]]
 
-# The points are 0, then p and -p for each p listed here, then infinity. 2/3 and 3/2 cost the same as the usual 1 and 2,
-# and cut the worst error tenfold.
-_PAIRS = {4: (Fraction(1),), 6: (Fraction(2, 3), Fraction(3, 2))}
+# The points beside 0 and infinity, by the number of all. 2/3 and 3/2 cost the same as the usual 1 and 2, and cut the
+# worst error tenfold.
+_POINTS = {3: "1", 4: "1 -1", 5: "1 -1 1/2", 6: "2/3 -2/3 3/2 -3/2"}
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,21 @@ class Transform:
     outputs: int
     taps: int
 
+    stride: ClassVar[int] = 1
+
     @property
     def points(self) -> int:
-        return self.outputs + self.taps - 1
+        """The number of products for a tile, which is also that of its inputs."""
+        return (self.outputs - 1) * self.stride + self.taps
+
+    @property
+    def weights(self) -> int:
+        """The number of transformed weights."""
+        return self.points
+
+    def weight_of(self, point: Int) -> Int:
+        """Return which of the transformed weights multiplies a point."""
+        return point
 
     @property
     def middle_tap(self) -> int:
@@ -54,7 +68,7 @@ class Transform:
         """Aᵀ, G and Bᵀ, exactly. The denominators of interpolation go into G, which is applied only once."""
         if self.points == 1:
             return [[Fraction(1)]], [[Fraction(1)]], [[Fraction(1)]]
-        finite = [Fraction(0), *(sign * p for p in _PAIRS[self.points] for sign in (1, -1))]
+        finite = [Fraction(0), *map(Fraction, _POINTS[self.points].split())]
 
         def evaluate(terms: int) -> Matrix:
             at_infinity = [Fraction(power == terms - 1) for power in range(terms)]
@@ -110,15 +124,62 @@ class Transform:
         return grid + index * (self.outputs * dilation)
 
 
+@dataclass(frozen=True)
+class StridedTransform(Transform):
+    """Three taps at stride 2: m outputs from 2m + 1 products, where a direct sum takes 3m.
+
+    The outer taps meet only the even inputs, as F(m, 2). The middle tap meets only the odd ones, which need no
+    transform. They are the last m points, and share one weight.
+    """
+
+    stride = 2
+
+    @property
+    def _even(self) -> Transform:
+        return Transform(self.outputs, 2)
+
+    @property
+    def weights(self) -> int:
+        return self._even.points + 1
+
+    def weight_of(self, point: Int) -> Int:
+        return point.min(self._even.points)
+
+    def __str__(self) -> str:
+        return f"F({self.outputs},2) in phases"
+
+    @cached_property
+    def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
+        m, (a, g, b) = self.outputs, (np.zeros((self.points, n), object) for n in (self.outputs, 3, self.points))
+        even_a, g[: m + 1, ::2], b[: m + 1, ::2] = self._even.matrices
+        a[: m + 1], g[m + 1 :, 1] = _transposed(even_a), 1
+        a[m + 1 :] = b[m + 1 :, 1::2] = np.eye(m, dtype=int)
+        return _fractions(a.T), _fractions(g), _fractions(b)
+
+    def forward(self, x: Sequence[Vector]) -> list[Vector]:
+        return [_combine(row, x) for row in self.matrices[2]]
+
+    def backward(self, m: Sequence[Vector]) -> list[Vector]:
+        return [_combine(row, m) for row in self.matrices[0]]
+
+    def weigh(self, w: Sequence[Vector]) -> list[Vector]:
+        return [_combine(row, w) for row in self.matrices[1][: self.weights]]
+
+
 IDENTITY = Transform(1, 1)
 
 # The transforms for each kernel size, with the larger tile first.
 TRANSFORMS = {1: (IDENTITY,), 3: (Transform(4, 3), Transform(2, 3)), 4: (Transform(3, 4),), 5: (Transform(2, 5),)}
+STRIDED_TRANSFORMS = (StridedTransform(4, 3), StridedTransform(2, 3))
 
 
 def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
     """Return the coefficients of the monic polynomial with these roots, lowest power first."""
     return list(map(Fraction, np.poly(np.array(roots))[::-1]))
+
+
+def _fractions(matrix: Array) -> Matrix:
+    return [list(map(Fraction, row)) for row in matrix.tolist()]
 
 
 def _transposed(matrix: Matrix) -> Matrix:

@@ -3,11 +3,21 @@
 The width's taps stay direct, as unaligned loads, so no channel is padded and no lane is shuffled. A tile here is a
 line: 4 × 4 output rows, over a span of the width. A slot is indexed [channel][line][column], with each line between
 its halos, and keeps the alignment that the columns have in the input.
+
+A block of tiles is kept in scratch memory, with a slot for each point of the transform and for the baseline:
+
+    slots[point + 1] = Bᵀ (x - baseline), along each transformed axis; and last, the baseline
+    slots[point]     = that point's weights times slots[point + 1]
+    y                = Aᵀ slots, along each transformed axis; plus the last slot
+
+Each product overwrites the slot that the one before has finished with. And a block's tiles leave the slots as those
+of the next block take their places, so that each cache line is fetched once for both.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 from voxelith.backends.cpu.builder import Builder, Int, Variable
@@ -16,6 +26,7 @@ from voxelith.backends.cpu.kernels.conv.layer import WIDTH_AXIS, Extent, Operand
 from voxelith.backends.cpu.kernels.conv.output import OutputStage, output_stage
 from voxelith.backends.cpu.kernels.conv.product import Accumulators, filter_runs, taps
 from voxelith.backends.cpu.kernels.conv.winograd import TileCursor, WinogradSchedule
+from voxelith.backends.cpu.kernels.conv.winograd_planes import Plane
 from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, odd_lines
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
@@ -125,9 +136,20 @@ class WinogradRows(WinogradSchedule):
         row = self._row(extent)
         return self.layer.groups * self.tile_count(extent) * self._line_cycles(row.vectors, self._best_blocking(row))
 
+    @cached_property
+    def _transform_cycles(self) -> tuple[float, float]:
+        """The cycles of arithmetic in one tile's forward and backward transforms, for one vector."""
+        forward, backward = self.points, 0  # The baseline is subtracted from each point.
+        values = self.points
+        for t in self.transforms:
+            forward += t.forward_operations * self.points // t.points
+            backward += t.backward_operations * values // t.points
+            values = values // t.points * t.outputs
+        return forward / self.target.fmas_per_cycle, backward / self.target.fmas_per_cycle
+
     def _line_cycles(self, width: int, blocking: Blocking) -> float:
         layer, spans = self.layer, ceil_div(width, blocking.span)
-        forward, backward = (arithmetic + 2 * self.points for arithmetic in self.transform_cycles)
+        forward, backward = (arithmetic + 2 * self.points for arithmetic in self._transform_cycles)
         written = width + spans * _SPAN_START_VECTORS
         read = written + (spans - 1) * (self._lead + self._trail)
         transforms = layer.channels * read * forward + layer.filters * written * backward
@@ -164,12 +186,33 @@ class WinogradRows(WinogradSchedule):
             span = (o.output[2] - x).ceil_div(k.lanes).min(most_span)
             with output_stage(k, self, o, index, group, o.y.strides[1]) as stage:
                 task = _Task(o, stage, group, x, span, pitch * k.lanes)
-                self.pipeline(k, share, partial(self._exchange, k, task), partial(self._multiply, k, task))
+                self._pipeline(k, share, partial(self._exchange, k, task), partial(self._multiply, k, task))
                 stage.raise_flag()
+
+    def _pipeline(
+        self,
+        k: Builder,
+        share: Int,
+        exchange: Callable[[TileCursor, TileCursor, Int], None],
+        multiply: Callable[[Int, Int], None],
+    ) -> None:
+        """Emit the loop that takes a share of the tiles through the slots.
+
+        It calls exchange(old, new, place) for each tile, and multiply(first, count) for each block.
+        """
+        block, share_tiles, all_tiles = k.argument_list("tiles", 3)
+        start, stop = share * share_tiles, ((share + 1) * share_tiles).min(all_tiles)
+        with k.loop(start, stop + block, block) as first:
+            with k.loop(block) as place:
+                old, new = (self.cursor(k, tile, start, stop) for tile in (first + place - block, first + place))
+                exchange(old, new, place)
+            with k.when(first < stop):
+                multiply(first, (stop - first).min(block))
 
     def _exchange(self, k: Builder, task: _Task, old: TileCursor, new: TileCursor, place: Int) -> None:
         layer, o = self.layer, task.o
-        outputs, inputs = self.output_plane(o, old), self.input_plane(o, new)
+        outputs = Plane(*(self.output_side(o, old, axis) for axis in range(2)))
+        inputs = Plane(*(self.input_side(o, new, axis) for axis in range(2)))
 
         # Halo vectors that are all padding are written by a task's first block only: products never land on them.
         columns = task.span * k.lanes
