@@ -151,6 +151,19 @@ def test_a_model_that_changes_before_it_is_needed_is_an_error(rng):
         from_file(threads=2, on_input=lambda _: dilated(rng).save("model.onnx"))
 
 
+@pytest.mark.parametrize("window", [None, 8])
+def test_a_batch_reads_its_model_first_unless_one_plan_serves_all_sizes(rng, monkeypatch, window):
+    dilated(rng).save("model.onnx")
+    Path("cases").mkdir()
+    np.save("cases/a.npy", normal(rng, 8, 8, 16))
+    vx.predict_folder("model.onnx", "cases", "first", window=window)
+    opened, real = [], Model.open
+    monkeypatch.setattr(Model, "open", lambda model: opened.append(model) or real(model))
+    vx.predict_folder("model.onnx", "cases", "second", window=window)
+    assert bool(opened) == (window is None)
+    assert np.array_equal(np.load("first/a.npy"), np.load("second/a.npy"))
+
+
 def test_a_digest_is_never_remembered_for_another_file(rng):
     dilated(rng).save("model.onnx")
     original, model = Path("model.onnx").read_bytes(), Model("test", "model.onnx")

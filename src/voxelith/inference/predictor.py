@@ -86,10 +86,13 @@ class Predictor:
         for each in models:
             if self._takes_snapshot:
                 each.take_snapshot()
-            elif self._keeps_plans or memory is not None:  # Weights must be resident before a budget is made.
+            elif memory is not None:  # Weights must be resident before a budget is made.
                 each.open()
         self._kept = Kept(loading_peak=peak if (peak := highest_resident_bytes()) > earlier_peak else 0)
         self._networks = Networks(models, settings | {"output": output})
+        # A later case may need a new plan, by when the file may have changed. In windows, one plan serves all cases.
+        for each in models if self._keeps_plans and self._networks.settings.window is None else ():
+            each.open()
         self._networks.check_fit()
         if postprocess and self._networks.output != "labels":
             raise ArgumentError("--postprocess applies only to the output --labels.")
