@@ -54,8 +54,9 @@ docs: $(VENV)/installed-docs
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
 
 # CASE picks the rows whose names or groups contain one of its words, as in: make bench CASE="meshnet5 64to64"
+# SEED draws the sizes of CASE=survey and CASE=drawn.
 bench: $(VENV)/installed-bench
-	$(BIN)/python -m benchmarks $(CASE) $(if $(THREADS),--threads $(THREADS)) $(if $(CHART),--chart $(CHART))
+	$(BIN)/python -m benchmarks $(CASE) $(if $(SEED),--seed $(SEED)) $(if $(THREADS),--threads $(THREADS)) $(if $(CHART),--chart $(CHART))
 
 clean:
 	rm -rf $(VENV) voxelith-demo

@@ -18,6 +18,7 @@ def main() -> None:
         predicting,
         products,
         scaling,
+        survey,
         threads,
         training,
     )
@@ -31,12 +32,14 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, help="timed runs of each engine: by default 9, or 3 for a network")
     parser.add_argument("--chart", type=Path, help="also draw the speed-ups in this file")
+    parser.add_argument("--seed", type=int, default=0, help="draws the sizes of the survey and of the drawn layers")
     arguments = parser.parse_args()
+    every_case = [*survey.networks(arguments.seed), *survey.layers(arguments.seed), *CASES]
 
     def is_wanted(*names: str) -> bool:
         return any(word in name for word in arguments.words or [""] for name in names)
 
-    cases = [case for case in CASES if is_wanted(case.name, case.group) and case.is_at_hand]
+    cases = [case for case in every_case if is_wanted(case.name, case.group) and case.is_at_hand]
     big, tiny = ([c for c in group if is_wanted(c.name, "operator")] for group in (operators.LARGE, operators.TINY))
     reports = {"scaling": scaling.report, "threads": threads.report, "simulation": threads.report_simulation}
     reports |= {"files": files.report, "tiles": large.report_tiles, "windows": large.report_windows}
@@ -44,12 +47,12 @@ def main() -> None:
     jobs = [job for job in training.JOBS if is_wanted(job.name, "training")]
     matrices = [case for case in products.PRODUCTS if is_wanted(case.name, "products")]
     if not (cases or big or tiny or jobs or matrices or is_wanted(*reports)):
-        names = (case.name for case in (*CASES, *operators.LARGE, *operators.TINY, *training.JOBS, *products.PRODUCTS))
+        names = (case.name for case in (*every_case, *operators.LARGE, *operators.TINY, *training.JOBS, *products.PRODUCTS))
         parser.error("no case matches. The cases are " + ", ".join([*names, *reports]))
 
     operations, copied = ceilings(arguments.threads, tries=20)
     print(", ".join(f"{name} {version(name)}" for name in ("voxelith", "torch", "onnxruntime", "openvino")))
-    print(f"{arguments.threads} threads, {host_target().name}.", end=" ")
+    print(f"{arguments.threads} threads, {host_target().name}, seed {arguments.seed}.", end=" ")
     print(f"Ceilings: FMA {operations / 1e9:.0f} GFLOP/s, copy {copied / 1e9:.1f} GB/s (read plus written).")
     rows = convolutions.report(cases, arguments.threads, arguments.rounds, (operations, copied))
     if rows and arguments.chart:

@@ -11,6 +11,7 @@ import numpy as np
 CORPUS = Path(os.environ.get("VOXELITH_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
 
 NETWORKS, LAYERS, LARGE_KERNELS, DEPTHWISE, OTHERS = "network", "3x3x3", "large-kernel", "depthwise", "other-layer"
+SURVEY, SURVEY_TRANSFORMERS, SURVEY_2D, DRAWN_LAYERS = "survey", "survey-transformer", "survey-2d", "drawn-layer"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Case:
     maker: str
     options: dict[str, Any] = field(default_factory=dict)
     trained: str | None = None
+
+    @property
+    def is_network(self) -> bool:
+        return self.maker != "layer"
 
     @property
     def trained_file(self) -> Path | None:
@@ -50,17 +55,19 @@ class Case:
         return module
 
     def write_model(self, folder: Path) -> Path:
-        """As users export it. Tracing runs the network, so the example is small and the sizes are left open."""
+        """As users export it. Tracing runs the network, so the example is small and the sizes are left open.
+
+        In the survey, some networks have their sizes built in, so all are exported at their own.
+        """
         import torch
 
         if self.trained_file:
             return self.trained_file
-        path, example = (
-            folder / f"{self.name}.onnx",
-            torch.zeros(*self.shape[:2], *(min(n, 64) for n in self.shape[2:])),
-        )
-        axes = {"x": {axis: f"size{axis}" for axis in range(2, len(self.shape))}}
-        torch.onnx.export(self.module(), (example,), path, dynamo=False, input_names=["x"], dynamic_axes=axes)
+        path, is_fixed = folder / f"{self.name}.onnx", self.group.startswith(SURVEY)
+        example = torch.zeros(*self.shape[:2], *(n if is_fixed else min(n, 64) for n in self.shape[2:]))
+        axes = None if is_fixed else {"x": {axis: f"size{axis}" for axis in range(2, len(self.shape))}}
+        with torch.no_grad():
+            torch.onnx.export(self.module(), (example,), path, dynamo=False, input_names=["x"], dynamic_axes=axes)
         return path
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import voxelith as vx
-from benchmarks.cases import DEPTHWISE, NETWORKS, Case
+from benchmarks.cases import DEPTHWISE, Case
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.tables import heading, line
 from benchmarks.worker import Worker
@@ -62,8 +62,8 @@ def measure(case: Case, threads: int, rounds: int) -> Row:
         row = Row(
             case, 2 * found["multiply_adds"], 4 * (math.prod(case.shape) + math.prod(found["outputs"][0]["shape"]))
         )
-        (_in_turn if case.group == NETWORKS else _interleaved)(row, model, threads, rounds)
-    which, most = (min, _MOST_NETWORK_DISAGREEMENT) if case.group == NETWORKS else (max, _MOST_DISAGREEMENT)
+        (_in_turn if case.is_network else _interleaved)(row, model, threads, rounds)
+    which, most = (min, _MOST_NETWORK_DISAGREEMENT) if case.is_network else (max, _MOST_DISAGREEMENT)
     if not which(row.differences) <= most:
         raise SystemExit(f"{case.name}: {OURS} and its peers disagree by {row.differences}.")
     return row
@@ -102,7 +102,7 @@ def report(cases: list[Case], threads: int, rounds: int | None, ceilings: tuple[
             "case", *ENGINES, "speed-up", "of its ceiling" if group == DEPTHWISE else "GFLOP/s as direct", "difference"
         )
         for case in members:
-            rows.append(row := measure(case, threads, rounds or (3 if group == NETWORKS else 9)))
+            rows.append(row := measure(case, threads, rounds or (3 if case.is_network else 9)))
             least = max(row.operations / ceilings[0], row.moved_bytes / ceilings[1])
             rate = (
                 f"{least / row.seconds(OURS):.0%}"
@@ -114,7 +114,7 @@ def report(cases: list[Case], threads: int, rounds: int | None, ceilings: tuple[
         ratios = [row.speed_up for row in rows if row.case.group == group]
         print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}×, least {min(ratios):.2f}×.")
 
-    if networks := [row for row in rows if row.case.group == NETWORKS]:
+    if networks := [row for row in rows if row.case.is_network]:
         print("\nPeak resident size of the process in MiB:\n")
         heading("case", *ENGINES)
         for row in networks:

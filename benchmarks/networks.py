@@ -28,14 +28,31 @@ def meshnet(channels: int, dilations: Sequence[int], classes: int, normed: bool 
 
 
 class NnUNet(nn.Module):
-    """The plain U-Net that nnU-Net plans for a 128³ patch."""
+    """The U-Net that nnU-Net plans for a 128³ patch.
 
-    def __init__(self, widths: Sequence[int] = (32, 64, 128, 256, 320, 320), classes: int = 3) -> None:
+    With `blocks` it has a residual encoder, with so many in each stage. For thick slices, the first `flat_stages` keep
+    their kernels and the strides after them within a slice.
+    """
+
+    def __init__(
+        self,
+        widths: Sequence[int] = (32, 64, 128, 256, 320, 320),
+        classes: int = 3,
+        blocks: Sequence[int] = (),
+        flat_stages: int = 0,
+    ) -> None:
         super().__init__()
-        pairs = list(pairwise(widths))
-        self.down = nn.ModuleList([_stage(1, widths[0], 1), *(_stage(fine, coarse, 2) for fine, coarse in pairs)])
-        self.up = nn.ModuleList(nn.ConvTranspose3d(coarse, fine, 2, 2) for fine, coarse in reversed(pairs))
-        self.merge = nn.ModuleList(_stage(2 * fine, fine, 1) for fine, _ in reversed(pairs))
+        kernels = [(1 if stage < flat_stages else 3, 3, 3) for stage in range(len(widths))]
+        strides = [(1, 1, 1), *((1 if stage < flat_stages else 2, 2, 2) for stage in range(len(widths) - 1))]
+        if blocks:
+            stages = zip(blocks, (widths[0], *widths), widths, kernels, strides, strict=False)
+            self.down = nn.ModuleList(_residual_stage(*stage) for stage in stages)
+            self.down[0].insert(0, nn.Sequential(*_normed(1, widths[0], kernels[0]), nn.LeakyReLU(inplace=True)))
+        else:
+            self.down = nn.ModuleList(map(_stage, (1, *widths), widths, kernels, strides))
+        steps = list(zip(pairwise(widths), kernels, strides[1:], strict=False))[::-1]
+        self.up = nn.ModuleList(nn.ConvTranspose3d(coarse, fine, s, s) for (fine, coarse), _, s in steps)
+        self.merge = nn.ModuleList(_stage(2 * fine, fine, k, depth=1 if blocks else 2) for (fine, _), k, _ in steps)
         self.last = nn.Conv3d(widths[0], classes, 1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -48,21 +65,45 @@ class NnUNet(nn.Module):
         return self.last(x)
 
 
-def _stage(channels: int, filters: int, stride: int) -> nn.Module:
-    convolutions = nn.Conv3d(channels, filters, 3, stride, 1), nn.Conv3d(filters, filters, 3, 1, 1)
-    return nn.Sequential(
-        *(
-            part
-            for c in convolutions
-            for part in (c, nn.InstanceNorm3d(filters, affine=True), nn.LeakyReLU(inplace=True))
-        )
-    )
+def _normed(channels: int, filters: int, kernel: Sequence[int], stride: Sequence[int] | int = 1) -> list[nn.Module]:
+    return [layer(channels, filters, kernel, stride=stride), nn.InstanceNorm3d(filters, affine=True)]
 
 
-def monai(name: str) -> nn.Module:
+def _stage(
+    channels: int, filters: int, kernel: Sequence[int], stride: Sequence[int] | int = 1, depth: int = 2
+) -> nn.Module:
+    layers = [_normed(channels, filters, kernel, stride), *(_normed(filters, filters, kernel) for _ in range(1, depth))]
+    return nn.Sequential(*(part for parts in layers for part in (*parts, nn.LeakyReLU(inplace=True))))
+
+
+class _ResidualBlock(nn.Module):
+    def __init__(self, channels: int, filters: int, kernel: Sequence[int], stride: Sequence[int]) -> None:
+        super().__init__()
+        self.main = _stage(channels, filters, kernel, stride)[:-1]
+        projection = _normed(channels, filters, (1, 1, 1)) if channels != filters else []
+        self.shortcut = nn.Sequential(*[nn.AvgPool3d(stride)] * (max(stride) > 1), *projection)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return functional.leaky_relu_(self.main(x).add_(self.shortcut(x)))
+
+
+def _residual_stage(
+    blocks: int, channels: int, filters: int, kernel: Sequence[int], stride: Sequence[int]
+) -> nn.Module:
+    later = (_ResidualBlock(filters, filters, kernel, (1, 1, 1)) for _ in range(1, blocks))
+    return nn.Sequential(_ResidualBlock(channels, filters, kernel, stride), *later)
+
+
+def monai(name: str, **options: object) -> nn.Module:
     from monai.networks import nets
 
-    return getattr(nets, name)()
+    return getattr(nets, name)(**options)
+
+
+def video_resnet(in_channels: int) -> nn.Module:
+    """ResNet-18 in three dimensions, whose first layer halves the frames' sides, for 400 classes of action."""
+    stem = {"conv1_t_size": (3, 7, 7), "conv1_t_stride": (1, 2, 2), "no_max_pool": True}
+    return monai("resnet18", n_input_channels=in_channels, **stem)
 
 
 class FromOnnx(nn.Module):
