@@ -47,7 +47,9 @@ def main() -> None:
     jobs = [job for job in training.JOBS if is_wanted(job.name, "training")]
     matrices = [case for case in products.PRODUCTS if is_wanted(case.name, "products")]
     if not (cases or big or tiny or jobs or matrices or is_wanted(*reports)):
-        names = (case.name for case in (*every_case, *operators.LARGE, *operators.TINY, *training.JOBS, *products.PRODUCTS))
+        names = (
+            case.name for case in (*every_case, *operators.LARGE, *operators.TINY, *training.JOBS, *products.PRODUCTS)
+        )
         parser.error("no case matches. The cases are " + ", ".join([*names, *reports]))
 
     operations, copied = ceilings(arguments.threads, tries=20)

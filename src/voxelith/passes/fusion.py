@@ -1,6 +1,7 @@
 """Joins nodes, so that what passes between them never reaches memory. Every type must be known."""
 
 from collections import defaultdict
+from collections.abc import Callable, Collection
 from functools import partial
 
 from voxelith.ir import Graph, Node, Op, Value, Values
@@ -22,13 +23,14 @@ from voxelith.passes.verification import run_passes, verified_groups
 _LONGEST_CHAIN = 32  # Beyond this, a kernel's operands no longer fit in registers.
 
 
-def fuse(graph: Graph, rules: FusionRules, leading: int = 1) -> FusedGraph:
+def fuse(graph: Graph, rules: FusionRules, leading: int = 1, constants: Collection[Value] = ()) -> FusedGraph:
     """Take an expanded graph through all the passes on its way to a back end.
 
-    The first `leading` outputs are whole before any other is begun.
+    The first `leading` outputs are whole before any other is begun. `constants` are the inputs that are the same in every
+    run.
     """
-    optional = {
-        products_as_convolutions: rules.products,
+    optional: dict[Callable[[Graph], Graph], bool] = {
+        partial(products_as_convolutions, constants=constants): rules.products,
         split_long_kernels: rules.long_kernels,
         split_norms: rules.moments,
     }

@@ -89,7 +89,9 @@ def compile_plan(request: PlanRequest, shared: SharedConstants) -> Plan:
     results = [Tensor.dense(y.shape, y.dtype) for y in request.graph.outputs[len(given) :]]
     try:
         graph = run_passes(request.graph, [passes.expand])
-        lowering.lower(passes.fuse(graph, lowering.fusion_rules, request.leading), request.inputs, [*given, *results])
+        constants = {x for x, tensor in zip(graph.inputs, request.inputs, strict=True) if tensor.is_constant}
+        fused = passes.fuse(graph, lowering.fusion_rules, request.leading, constants)
+        lowering.lower(fused, request.inputs, [*given, *results])
     except MemoryError as error:
         raise OutOfMemoryError(f"The system refused the memory for a plan's tables: {error}") from error
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from voxelith.backends.common.chains import Formula, formula_of, is_deep, random_mask
-from voxelith.backends.cpu.kernels.sweep import POSITION, Lines, Sweep
+from voxelith.backends.cpu.kernels.copy import add_copy
+from voxelith.backends.cpu.kernels.sweep import LEAST_PAIRED, POSITION, Lines, Sweep
 from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import lane_dtype
 from voxelith.ops import dropout
@@ -12,13 +13,37 @@ from voxelith.ops.fused import Chain
 from voxelith.plan.tensor import Tensor, positions
 from voxelith.shapes.dtypes import UINT64
 
+_LEAST_REPEATING, _MOST_REPEATED = 1 << 20, 1 << 14  # elements of a result, and of an operand's table
+
 
 def add_chain(builder: PlanBuilder, chain: Chain, inputs: Sequence[Tensor], y: Tensor) -> None:
     formula, operands = formula_of(chain, inputs)
-    tensors = {"y": y} | operands
-    widest = lane_dtype(*(x.dtype for x in tensors.values() if x.size == y.size))
+    widest = lane_dtype(*(x.dtype for x in (y, *operands.values()) if x.size == y.size))
     deep = any(is_deep(link.op) for link in chain.links)
-    Sweep(builder, tensors, dtype=widest, is_deep=deep).add(str(formula), _Map(formula))
+    if y.size >= _LEAST_REPEATING and len(y.order) > 1:
+        run = y.shape[y.order[-1]]
+        if run < LEAST_PAIRED and (deep or run % builder.target.lanes(widest)):
+            operands = _repeated_along_rows(builder, operands, y)
+    Sweep(builder, {"y": y} | operands, dtype=widest, is_deep=deep).add(str(formula), _Map(formula))
+
+
+def _repeated_along_rows(builder: PlanBuilder, operands: dict[str, Tensor], y: Tensor) -> dict[str, Tensor]:
+    """Return the operands, with those that have a value for each channel repeated for each voxel of a row.
+
+    With the channels last, such an operand confines the vectors to one voxel's channels, which may be few and leave a
+    partial vector. Repeated, it lets them run along the whole row. If that would not help, nothing changes.
+    """
+    *outer, row, channel = y.order
+    full = {name: x.broadcast(y.shape) for name, x in operands.items()}
+    apart = {name: x for name, x in full.items() if x.strides[row] != y.shape[channel] * x.strides[channel]}
+    rows = {name: x.firsts([axis for axis in outer if not x.strides[axis]]) for name, x in apart.items()}
+    is_dense = y.strides[row] == y.shape[channel] * y.strides[channel]
+    if not is_dense or any(x.strides[row] or x.size > _MOST_REPEATED for x in rows.values()):
+        return operands
+    tables = {name: Tensor.dense(x.shape, x.dtype, y.order) for name, x in rows.items()}
+    for name, table in tables.items():
+        add_copy(builder, rows[name], table)
+    return operands | tables
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ _LONGEST_WHOLE_TASK = 1 << 19
 _SHARE_ELEMENTS = 1 << 17
 _PREFETCH_BYTES = 2048
 _LONGEST_KNOWN_STEP = 8
-_LEAST_PAIRED = 256
+LEAST_PAIRED = 256  # the shortest axis that gets vectors of two registers
 
 # A body says what a kernel does with its lines. It must be hashable, because kernels are cached by it.
 Body: TypeAlias = Callable[["Lines"], None]
@@ -67,7 +67,7 @@ class Sweep:
         self._order = [*(axis for axis in range(len(flags)) if axis != last), last]
         self.tensors = dict(zip(tensors, merged, strict=True))
         self.shape, self.reduced = merged[0].shape, [axis for axis, flag in enumerate(flags) if flag]
-        pairs = is_deep and self.shape[last] >= _LEAST_PAIRED and all(x.strides[last] in (0, 1) for x in merged)
+        pairs = is_deep and self.shape[last] >= LEAST_PAIRED and all(x.strides[last] in (0, 1) for x in merged)
         self._target = replace(builder.target, vector_bytes=builder.target.vector_bytes * (2 if pairs else 1))
         self._cycles = builder.traffic(lead, lead)
 

@@ -34,6 +34,7 @@ _SCARCE_PRICE = 16
 # What it costs to pack one weight, in cycles. Tiles of filters for vectors along the width fill only part of a vector.
 _PACKING_CYCLES = {CHANNEL_AXIS: 1.5, WIDTH_AXIS: 4.0}
 _MOST_WINOGRAD_BYTES = 256 << 20  # of one layer's weights, which the transforms make up to eight times larger
+_LEAST_STRIDED_TASKS = 64  # At a stride, Winograd saves too little to be worth leaving a large machine's threads idle.
 
 
 class Weights(Enum):
@@ -60,7 +61,7 @@ def choose(
     schedules = list(direct_schedules(target, dtype, layer))
     if may_use_winograd:
         winograds = winograd_schedules(target, dtype, layer, extent)
-        schedules += (s for s in winograds if s.packed_weights * dtype.itemsize <= _MOST_WINOGRAD_BYTES)
+        schedules += (s for s in winograds if _is_practical(s, extent))
     cycles = {schedule: _total_cycles(schedule, extent, weights) for schedule in schedules}
     choices = []
     for axes in dict.fromkeys((s.source_axis, s.result_axis) for s in schedules):
@@ -68,6 +69,14 @@ def choose(
         direct = next(s for s in ranked if not isinstance(s, WinogradSchedule))
         choices.append(Choice(ranked[0], direct, cycles[ranked[0]], cycles[direct]))
     return tuple(choices)
+
+
+def _is_practical(schedule: ConvSchedule, extent: Extent) -> bool:
+    if isinstance(schedule, WinogradChannels) and schedule.layer.stride != (1, 1, 1):
+        tasks = schedule.layer.groups * schedule.panels * ceil_div(schedule.tile_count(extent), schedule.tile.scalars)
+        if tasks < _LEAST_STRIDED_TASKS:
+            return False
+    return schedule.packed_weights * schedule.dtype.itemsize <= _MOST_WINOGRAD_BYTES
 
 
 def direct_schedules(target: Target, dtype: np.dtype[Any], layer: Layer) -> Iterator[ConvSchedule]:

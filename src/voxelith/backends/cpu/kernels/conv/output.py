@@ -52,6 +52,7 @@ class OutputStage:
         self._k, self._layer, self._y, self._ahead = k, schedule.layer, o.y.pointer, ahead
         self._first_filter, self._cells = group * schedule.layer.filters, schedule.moment_cells
         self.lanes_are_channels = schedule.vector_axis == CHANNEL_AXIS
+        self._writes_channels = schedule.result_axis == CHANNEL_AXIS
         names = schedule.layer.epilogue.whole if schedule.layer.epilogue else ()
         self._whole = [k.pointer(f"epilogue {index}", schedule.layer.result) for index in range(len(names))]
         self._noted = Variable(k.vector(0))  # 0 times everything noted: NaN as soon as anything is not finite
@@ -100,7 +101,7 @@ class OutputStage:
         k, is_full = self._k, self._k.index(lanes) > self._k.lanes - 1
         values = [] if self._whole else [self.finish(sample, f, total) for f, total in zip(filters, sums, strict=True)]
         for is_whole in k.cases(is_full & exist[-1] if exist else is_full):
-            for mask in [None] if is_whole else k.masks(0, lanes) if exist else [k.mask(0, lanes)]:
+            for mask in [None] if is_whole else self.masks(lanes, may_be_full=bool(exist)):
                 if self._whole:
                     operands = ([self._load(tensor + offset, mask) for tensor in self._whole] for offset in offsets)
                     values = [self.finish(sample, *each) for each in zip(filters, sums, operands, strict=True)]
@@ -109,6 +110,19 @@ class OutputStage:
                     counted = [v.where(e.lanes(), 0) for v, e in zip(values, missing, strict=False)] or values
                     self.count(filters, [value.where(mask, 0) for value in counted])
                 self.write(offsets, values, mask, missing)
+
+    def masks(self, lanes: Index, may_be_full: bool) -> Iterator[Condition | None]:
+        """Yield the mask of the first so many lanes, as `Builder.masks` does, for `write`."""
+        k = self._k
+        if not self._writes_channels:
+            yield from k.masks(0, lanes) if may_be_full else [k.mask(0, lanes)]
+        elif not (rest := self._layer.filters % k.lanes):
+            yield None
+        elif k.target.cheap_masks:
+            yield k.mask(0, lanes)
+        else:
+            for is_full in k.cases(k.index(lanes) > rest) if may_be_full else [False]:
+                yield None if is_full else k.mask(0, rest)
 
     def write(
         self, offsets: Sequence[Int], values: Sequence[Vector], mask: Condition | None, exist: Sequence[Condition] = ()
@@ -122,7 +136,10 @@ class OutputStage:
                     else:
                         # Stores wait for their lines one after another, and prefetches do not.
                         (self._y + offset + self._ahead).prefetch(2)
-                        (self._y + offset).store(value, mask)
+                        if mask is not None and self._writes_channels and not k.target.cheap_masks:
+                            (self._y + offset).store_first(value, self._layer.filters % k.lanes)
+                        else:
+                            (self._y + offset).store(value, mask)
 
     def _load(self, place: Pointer, mask: Condition | None) -> Vector:
         (place + self._ahead).prefetch(2)

@@ -76,4 +76,5 @@ class RowsToChannels(DirectRows):
             offsets = [offset + f + o.y.strides[4] * i for i in lanes]
             for is_whole in k.cases((columns > k.lanes - 1) & (f + k.lanes <= filters)):
                 exist = [] if is_whole else [columns > i for i in lanes]
-                stage.write(offsets, voxels, None if is_whole else k.mask(0, filters - f), exist)
+                for mask in [None] if is_whole else stage.masks(filters - f, may_be_full=True):
+                    stage.write(offsets, voxels, mask, exist)
