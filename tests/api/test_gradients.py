@@ -78,7 +78,7 @@ def test_long_sums_of_a_weight_gradient_keep_their_accuracy(rng):
     np.testing.assert_allclose(dw.ravel(), want, rtol=2e-7)
 
 
-@pytest.mark.parametrize("terms", [512, 513, 2048, 4096, 50_000])
+@pytest.mark.parametrize("terms", [512, 513, 2048, 4096, 8192, 50_000])
 def test_a_product_of_like_terms_and_its_gradient_keep_their_accuracy(terms):
     tenths, ones = np.full((terms, 16), 0.1, np.float32), np.ones((terms, 16), np.float32)
     _, pullback = vx.vjp(vx.linear, ones, np.eye(16, dtype=np.float32))

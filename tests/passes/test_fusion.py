@@ -102,6 +102,32 @@ def test_scores_never_reach_memory(rng, every_target, head):
     assert plan_of(vx.compile(vx.Graph(y)), array).region_bytes[0] == 0
 
 
+@pytest.mark.parametrize(("rows", "inner", "pieces"), [(2, 40, 1), (20, 513, 2), (3, 1601, 4)])
+@pytest.mark.parametrize("is_left", [False, True])
+def test_a_products_constant_is_packed_once(rng, rows, inner, pieces, is_left):
+    array, weight = normal(rng, rows, inner), normal(rng, inner, 37)
+    array = array.T.copy() if is_left else array
+    x = vx.input("x", array.shape)
+    run = vx.compile(vx.Graph(vx.matmul(weight.T, x) if is_left else x @ weight))
+    assert (
+        relative_error(run(array), weight.T.astype(float) @ array if is_left else array.astype(float) @ weight) < 1e-6
+    )
+    assert [step[:14] for step in steps(run, array) if step != "copy"] == ["matrix product"] * pieces
+
+
+@pytest.mark.parametrize("activation", [vx.relu, vx.gelu])
+@pytest.mark.parametrize("scales", [(15,), (2, 1, 1, 1, 15), (31, 1, 15), (41, 1)], ids=str)
+def test_a_large_chain_on_few_channels_last_takes_operands_of_any_shape(rng, activation, scales):
+    """Those that are the same along a row become tables, so that vectors can run across its voxels."""
+    arrays = normal(rng, 2, 29, 31, 41, 15), normal(rng, *scales), normal(rng, 15)
+    x, scale, shift = inputs = [vx.input(name, array.shape) for name, array in zip("xyz", arrays, strict=True)]
+    run = vx.compile(vx.Graph(activation(x * scale + shift), inputs))
+    assert steps(run, *arrays).count("copy") == {(15,): 2, (2, 1, 1, 1, 15): 2}.get(scales, 0)
+    assert (
+        relative_error(run(*arrays), by_reference(vx.Graph(activation(x * scale + shift), inputs), *arrays)[0]) < 1e-6
+    )
+
+
 def test_labels_break_ties_as_numpy_does():
     weight = np.array([0, 1, 1, np.inf, -np.inf], np.float32).reshape(5, 1, 1)
     graph, x = vx.Graph(vx.conv(vx.input("x", (1, 1, None)), weight[:3])), np.array([1, 0, -1], np.float32)

@@ -26,8 +26,7 @@ _LONGEST_CHAIN = 32  # Beyond this, a kernel's operands no longer fit in registe
 def fuse(graph: Graph, rules: FusionRules, leading: int = 1, constants: Collection[Value] = ()) -> FusedGraph:
     """Take an expanded graph through all the passes on its way to a back end.
 
-    The first `leading` outputs are whole before any other is begun. `constants` are the inputs that are the same in every
-    run.
+    The first `leading` outputs are whole before any other is begun. `constants` are the inputs that never vary.
     """
     optional: dict[Callable[[Graph], Graph], bool] = {
         partial(products_as_convolutions, constants=constants): rules.products,

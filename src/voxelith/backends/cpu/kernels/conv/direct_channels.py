@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
 
-from voxelith.backends.cpu.builder import Builder, Int, Pointer, Variable
+from voxelith.backends.cpu.builder import Builder, Condition, Int, Pointer, Variable
 from voxelith.backends.cpu.kernels.conv.costs import step_cycles
 from voxelith.backends.cpu.kernels.conv.layer import (
     CHANNEL_AXIS,
@@ -49,6 +49,9 @@ class _Work:
     panel: Int
     part: Int
     sums: Pointer
+    is_first_pass: Condition  # over the block's input, which later passes find in the cache
+    tile: Int  # its index in the block
+    tiles: Int
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,10 @@ class DirectChannels(ConvSchedule):
     @property
     def _is_short(self) -> bool:
         return self.layer.channels <= _MOST_SHORT_CHANNELS and not self.layer.transposed and not self.layer.prologue
+
+    @property
+    def _streams_weights(self) -> bool:
+        return self.packed_weights // self.layer.groups * self.dtype.itemsize > self.target.cache_bytes
 
     @property
     def _part_taps(self) -> int:
@@ -118,7 +125,8 @@ class DirectChannels(ConvSchedule):
     def generate(self, k: Builder) -> None:
         o, layer, records = Operands(k, self.layer), self.layer, section(k, "voxels", INT64)
         most_voxels, most_panels = k.argument_list("block", 2)
-        ahead = o.y.strides[4] * (self.tile.scalars * layer.phases[2])
+        rows = self.tile.scalars
+        ahead = o.y.strides[4] * (rows * layer.phases[2])
         with (
             each_run(k) as (task, group, *blocks),
             output_stage(k, self, o, task, group, ahead) as stage,
@@ -131,11 +139,13 @@ class DirectChannels(ConvSchedule):
                 k.loop(math.prod(layer.phases)) as phase,
                 k.loop(part * most_panels, ((part + 1) * most_panels).min(self.panels)) as panel,
                 k.loop(self._parts) as terms,
-                k.loop(0, count, self.tile.scalars) as first,
+                k.loop(0, count, rows) as first,
             ):
                 sums = section(k, "sums") + (first * self.panel_width if self._parts > 1 else 0)
-                windows = (count - first).min(self.tile.scalars)
-                self._tile(k, o, stage, _Work(records + first * _FIELDS, windows, group, phase, panel, terms, sums))
+                windows = (count - first).min(rows)
+                order = phase.equals(0) & panel.equals(part * most_panels), first // rows, count.ceil_div(rows)
+                work = _Work(records + first * _FIELDS, windows, group, phase, panel, terms, sums, *order)
+                self._tile(k, o, stage, work)
 
     def _list_windows(self, k: Builder, o: Operands, records: Pointer, first: Int, count: Int) -> None:
         """Write a record for each of a block's windows. A last tile that is not full repeats a window."""
@@ -177,11 +187,13 @@ class DirectChannels(ConvSchedule):
             records[_IS_DUE] = stage.must_compute().as_int()
         with k.when(records[_IS_DUE] > 0):
             self._multiply(k, o, work, shift)
-            with k.when(work.part.equals(self._parts - 1)), k.loop(0, filters, k.lanes) as f:
-                bias, lanes = (o.bias + (channel + f)).load(), filters - f if layer.filters % k.lanes else k.lanes
+            with k.when(work.part.equals(self._parts - 1)):
                 for i, record, offset in outputs():
-                    total = (work.sums + (i * self.panel_width + f)).load() + bias
-                    stage.store(record[_SAMPLE], [first_filter + f], [offset + f], [total], lanes)
+                    sample = record[_SAMPLE]
+                    with k.loop(0, filters, k.lanes) as f:
+                        total = (work.sums + (i * self.panel_width + f)).load() + (o.bias + (channel + f)).load()
+                        lanes = filters - f if layer.filters % k.lanes else k.lanes
+                        stage.store(sample, [first_filter + f], [offset + f], [total], lanes)
 
     def _multiply(self, k: Builder, o: Operands, work: _Work, phase: Sequence[Int]) -> None:
         layer, tile, width = self.layer, self.tile, self.panel_width
@@ -189,18 +201,30 @@ class DirectChannels(ConvSchedule):
         corners = [o.x.pointer + (work.group * layer.channels + window[_SOURCE]) for window in windows]
         panel = (work.group * math.prod(layer.phases) + work.phase) * self.panels + work.panel
         inside = sum((window[_IS_INSIDE] for window in windows), k.index(0)).equals(tile.scalars)
+        # The block's tiles share out the prefetching of the weights that follow.
+        first_tap, steps, share = (
+            work.part * self._part_taps,
+            self._part_taps * layer.channels,
+            k.index(width).ceil_div(work.tiles),
+        )
+        stop_tap = (first_tap + self._part_taps).min(layer.taps)
+        next_part = o.weights + ((panel * layer.taps + stop_tap) * (layer.channels * width) + work.tile * steps * share)
         for is_inside in k.cases(inside) if self._is_short else [False]:
             accumulators = Accumulators(k, tile.scalars, tile.vectors)
-            with k.loop(work.part * self._part_taps, ((work.part + 1) * self._part_taps).min(layer.taps)) as tap:
+            with k.loop(first_tap, stop_tap) as tap:
                 place = tap.digits(*layer.kernel[1:])
                 uses = [axis.uses(*pair) for axis, *pair in zip(layer.transposed, phase, place, strict=False)]
                 with k.when(uses[0] & uses[1] & uses[2]) if uses else nullcontext():
                     reach = [t * d for t, d in zip(place, layer.dilation, strict=True)]
-                    self._fetch_next(o, corners, offset := o.x.offset(0, 0, *reach))
+                    offset = o.x.offset(0, 0, *reach)
+                    with k.when(work.is_first_pass):
+                        self._fetch_next(o, corners, offset)
                     sources = [corner + offset for corner in corners]
                     sources = sources if is_inside else self._padded(k, o, windows, sources, work.group, reach)
                     for c in taps(k, layer.channels):
                         row = o.weights + ((panel * layer.taps + tap) * layer.channels + c) * width
+                        if self._streams_weights:
+                            (next_part + ((tap - first_tap) * layer.channels + c) * share).prefetch(2)
                         accumulators.add([x + c for x in sources], [row + j * k.lanes for j in range(tile.vectors)])
             for continues in k.cases(work.part > 0) if self._parts > 1 else [False]:
                 for i, j, total in accumulators:
