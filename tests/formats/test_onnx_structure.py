@@ -212,10 +212,10 @@ def test_a_broken_link_is_refused(cached, target):
 
 def test_the_digest_covers_linked_weights(cached):
     path, _, _ = cached
-    before = digest_model(path, vx.load(path))
+    before = digest_model([path], vx.load(path))
     with (path.parent / "data/weights").open("r+b") as file:
         file.write(bytes(4))
-    assert digest_model(path, vx.load(path)) != before
+    assert digest_model([path], vx.load(path)) != before
 
 
 def test_a_linked_symbol_finds_the_params_beside_it(tmp_path):
