@@ -164,6 +164,19 @@ def test_a_batch_reads_its_model_first_unless_one_plan_serves_all_sizes(rng, mon
     assert np.array_equal(np.load("first/a.npy"), np.load("second/a.npy"))
 
 
+def test_a_batch_of_slices_in_windows_outlives_its_model_file(rng):
+    y = vx.input("x", (None, 1, None, None))
+    for _ in range(9):
+        y = vx.relu(vx.conv(y, normal(rng, 1, 1, 3, 3), padding=1))
+    vx.Graph(y).save("model.onnx")
+    Path("cases").mkdir()
+    np.save("cases/a.npy", normal(rng, 20, 20, 20))
+    vx.predict_folder("model.onnx", "cases", "first", window=16)
+    np.save("cases/b.npy", normal(rng, 5, 6, 7))
+    vx.predict_folder("model.onnx", "cases", "second", window=16, on_input=lambda _: Path("model.onnx").write_text(""))
+    assert np.load("second/b.npy").shape[-3:] == (5, 6, 7)
+
+
 def test_a_digest_is_never_remembered_for_another_file(rng):
     dilated(rng).save("model.onnx")
     original, model = Path("model.onnx").read_bytes(), Model("test", "model.onnx")

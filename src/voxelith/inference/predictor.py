@@ -90,8 +90,10 @@ class Predictor:
                 each.open()
         self._kept = Kept(loading_peak=peak if (peak := highest_resident_bytes()) > earlier_peak else 0)
         self._networks = Networks(models, settings | {"output": output})
-        # A later case may need a new plan, by when the file may have changed. In windows, one plan serves all cases.
-        for each in models if self._keeps_plans and self._networks.settings.window is None else ():
+        # A later case may need a new plan, by when the file may have changed. In windows one plan serves all cases,
+        # unless they are batches of slices, whose size follows the case.
+        has_one_plan = self._networks.settings.window is not None and self._networks.rank == 3
+        for each in models if self._keeps_plans and not has_one_plan else ():
             each.open()
         self._networks.check_fit()
         if postprocess and self._networks.output != "labels":
