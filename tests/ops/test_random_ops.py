@@ -20,7 +20,7 @@ from tests.support.samples import Fixed, Sample
 from voxelith.backends.common import reducers
 from voxelith.backends.cpu.driver import linking
 from voxelith.backends.cpu.jit import runnable_targets
-from voxelith.backends.cpu.kernels import contraction, copy, grid_sample, norm, resample, roi, sweep
+from voxelith.backends.cpu.kernels import contraction, copy, elementwise, grid_sample, norm, resample, roi, sweep
 from voxelith.backends.cpu.kernels.resample import lowering, unpool
 from voxelith.ops import conv
 from voxelith.ops.axis_maps import COORDINATES, ROUNDINGS
@@ -32,7 +32,8 @@ BLOCKINGS = [
     (conv, "_MOST_COLUMNS", 0),
     (sweep, "_TASK_ELEMENTS", 100),
     (sweep, "_COLUMNS", (16, 16)),
-    (sweep, "_LEAST_PAIRED", 1),
+    (sweep, "LEAST_PAIRED", 1),
+    (elementwise, "_LEAST_REPEATING", 1),
     (sweep, "_LONGEST_WHOLE_TASK", 20),
     (sweep, "_SHARE_ELEMENTS", 50),
     (copy, "_TASK_ELEMENTS", 100),
