@@ -24,7 +24,7 @@ _LEAST_SIDE = 8  # With fewer rows or columns, packing the weights costs as much
 
 
 def products_as_convolutions(graph: Graph, constants: Collection[Value] = ()) -> Graph:
-    """`constants` are the inputs that are the same in every run."""
+    """Replace each matrix product that gains from it. `constants` are the inputs that never vary."""
     sides = {node: side for node in graph.nodes if (side := _side_for_weights(node, constants)) is not None}
     if not sides:
         return graph
@@ -58,6 +58,7 @@ def _side_for_weights(node: Node, constants: Collection[Value]) -> int | None:
 
 
 def _viewed(x: Value) -> Value:
+    """Return the value of which x is a reshaped or transposed view, or x itself."""
     while x.node and isinstance(x.node.op, Reshape | Transpose):
         x = x.node.inputs[0]
     return x

@@ -85,8 +85,9 @@ def activate(op: Activation | None, x: X) -> X:
         case activation.Relu():
             return x.at_least(0)
         case activation.LeakyRelu(negative_slope) if 2**-126 < negative_slope < 1:
+            # This maximum is one instruction. A slope that is flushed to zero would make it wrong at minus infinity.
             scaled = x * negative_slope
-            return scaled.where(scaled > x, x)  # This maximum is one instruction.
+            return scaled.where(scaled > x, x)
         case activation.LeakyRelu(negative_slope):
             return (x * negative_slope).where(x < 0, x)
         case activation.Elu(alpha):

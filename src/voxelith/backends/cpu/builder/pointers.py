@@ -93,13 +93,9 @@ class Pointer(Register):
 
     def store_first(self, vector: Vector, count: int) -> None:
         """Store so many leading lanes. Where masks are slow, a few narrow stores are much quicker than a masked one."""
-        k = self.k
-        if k.target.cheap_masks:
-            self.store(vector, k.mask(0, count))
-        else:
-            value, lanes = to_memory(vector, self.stored), ", ".join(f"i32 {lane}" for lane in range(count))
-            part = k.assign(f"shufflevector {value}, {value}, <{count} x i32> <{lanes}>")
-            k.write(f"store <{count} x {self._element}> {part}, {self}, align {self.stored.itemsize}")
+        value, lanes = to_memory(vector, self.stored), ", ".join(f"i32 {lane}" for lane in range(count))
+        part = self.k.assign(f"shufflevector {value}, {value}, <{count} x i32> <{lanes}>")
+        self.k.write(f"store <{count} x {self._element}> {part}, {self}, align {self.stored.itemsize}")
 
     def stream(self, vector: Vector) -> None:
         """Store past the caches. The address must be a multiple of the stored vector's size."""

@@ -201,13 +201,10 @@ class DirectChannels(ConvSchedule):
         corners = [o.x.pointer + (work.group * layer.channels + window[_SOURCE]) for window in windows]
         panel = (work.group * math.prod(layer.phases) + work.phase) * self.panels + work.panel
         inside = sum((window[_IS_INSIDE] for window in windows), k.index(0)).equals(tile.scalars)
-        # The block's tiles share out the prefetching of the weights that follow.
-        first_tap, steps, share = (
-            work.part * self._part_taps,
-            self._part_taps * layer.channels,
-            k.index(width).ceil_div(work.tiles),
-        )
+        first_tap = work.part * self._part_taps
         stop_tap = (first_tap + self._part_taps).min(layer.taps)
+        # The block's tiles share out the prefetching of the weights that follow.
+        steps, share = self._part_taps * layer.channels, k.index(width).ceil_div(work.tiles)
         next_part = o.weights + ((panel * layer.taps + stop_tap) * (layer.channels * width) + work.tile * steps * share)
         for is_inside in k.cases(inside) if self._is_short else [False]:
             accumulators = Accumulators(k, tile.scalars, tile.vectors)

@@ -63,7 +63,7 @@ class WinogradSchedule(ConvSchedule):
         return extent.batch * math.prod(tiling[0] for tiling in self._tilings(extent))
 
     def share_tiles(self, extent: Extent, block: int, other_tasks: int, threads: int) -> tuple[int, Arguments]:
-        """Return how many shares the tiles are cut into, and the arguments that say so.
+        """Return how many shares the tiles are cut into, and the arguments that `share_range` reads.
 
         Each share makes `other_tasks` tasks.
         """
@@ -72,6 +72,11 @@ class WinogradSchedule(ConvSchedule):
         share = block * even_share(blocks, blocks * other_tasks // (TASKS_PER_THREAD * threads))
         tilings = {f"tiling {axis}": tiling for axis, tiling in enumerate(self._tilings(extent))}
         return ceil_div(tiles, share), {**tilings, "tiles": (block, share, tiles)}
+
+    def share_range(self, k: Builder, share: Int) -> tuple[Int, Int, Int]:
+        """Return the start and the stop of a share's tiles inside a kernel, and the number of tiles in a block."""
+        block, share_tiles, all_tiles = k.argument_list("tiles", 3)
+        return share * share_tiles, ((share + 1) * share_tiles).min(all_tiles), block
 
     def cursor(self, k: Builder, tile: Int, start: Index, stop: Int) -> TileCursor:
         tilings = [k.argument_list(f"tiling {axis}", 3) for axis in range(len(self.transforms))]

@@ -118,13 +118,12 @@ class WinogradChannels(WinogradSchedule):
 
     def generate(self, k: Builder) -> None:
         o, panels = Operands(k, self.layer), k.argument("panels")
-        block, share_tiles, all_tiles = k.argument_list("tiles", 3)
         with k.denormals_flushed(), k.tasks() as index:
             group, share, part = index.digits(*k.argument_list("grid", 3)[1:])
             ahead = o.y.strides[4] * (self.transforms[2].outputs * self.layer.dilation[2])
             with output_stage(k, self, o, index, group, ahead) as stage:
                 kernel = ColumnKernel(k, self, o, stage, group, part * panels, ((part + 1) * panels).min(self.panels))
-                stop = ((share + 1) * share_tiles).min(all_tiles)
-                with k.loop(share * share_tiles, stop, block) as first:
+                start, stop, block = self.share_range(k, share)
+                with k.loop(start, stop, block) as first:
                     kernel.compute(first, (stop - first).min(block))
                 stage.raise_flag()

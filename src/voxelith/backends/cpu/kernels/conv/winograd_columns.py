@@ -12,7 +12,7 @@ columns. A block of tiles goes through three steps:
 So the slots are smaller than the fully transformed tiles, and each is read and written from start to end.
 
 A shared column cannot lose two tiles' baselines, so in step 1 it loses its own, c. Step 2 makes up the difference to
-the tile's baseline b. With g for what a point of a column of ones is, and B for the transform along the width:
+the tile's baseline b. Let the gain g be the slot's point for a column of ones, and B the width's transform:
 
     Bᵀ (slot + g (c - b)) = Bᵀ slot + g Bᵀ (c - b)
 
@@ -80,6 +80,7 @@ class ColumnLayout:
 
     @property
     def chunk(self) -> int:
+        """The elements of each slot that are transformed along the height and the depth at once."""
         return _CHUNK_VECTORS * self.schedule.lanes
 
     def slot_elements(self, tiles: int, strips: int) -> int:
@@ -102,6 +103,8 @@ class ColumnLayout:
 
 
 class _Strip(NamedTuple):
+    """A run of a block's tiles that follow each other along the width, and so share columns."""
+
     start: TileCursor
     tiles: Int
     place: Int  # The index of its first tile in the block.

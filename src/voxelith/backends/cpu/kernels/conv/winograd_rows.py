@@ -15,7 +15,6 @@ of the next block take their places, so that each cache line is fetched once for
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
@@ -186,28 +185,18 @@ class WinogradRows(WinogradSchedule):
             span = (o.output[2] - x).ceil_div(k.lanes).min(most_span)
             with output_stage(k, self, o, index, group, o.y.strides[1]) as stage:
                 task = _Task(o, stage, group, x, span, pitch * k.lanes)
-                self._pipeline(k, share, partial(self._exchange, k, task), partial(self._multiply, k, task))
+                self._pipeline(k, task, share)
                 stage.raise_flag()
 
-    def _pipeline(
-        self,
-        k: Builder,
-        share: Int,
-        exchange: Callable[[TileCursor, TileCursor, Int], None],
-        multiply: Callable[[Int, Int], None],
-    ) -> None:
-        """Emit the loop that takes a share of the tiles through the slots.
-
-        It calls exchange(old, new, place) for each tile, and multiply(first, count) for each block.
-        """
-        block, share_tiles, all_tiles = k.argument_list("tiles", 3)
-        start, stop = share * share_tiles, ((share + 1) * share_tiles).min(all_tiles)
+    def _pipeline(self, k: Builder, task: _Task, share: Int) -> None:
+        """Emit the loop that takes a share of the tiles through the slots."""
+        start, stop, block = self.share_range(k, share)
         with k.loop(start, stop + block, block) as first:
             with k.loop(block) as place:
                 old, new = (self.cursor(k, tile, start, stop) for tile in (first + place - block, first + place))
-                exchange(old, new, place)
+                self._exchange(k, task, old, new, place)
             with k.when(first < stop):
-                multiply(first, (stop - first).min(block))
+                self._multiply(k, task, first, (stop - first).min(block))
 
     def _exchange(self, k: Builder, task: _Task, old: TileCursor, new: TileCursor, place: Int) -> None:
         layer, o = self.layer, task.o
