@@ -8,7 +8,9 @@ raise a flag; the direct kernel then runs in repair mode, and computes again onl
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import reduce
 from itertools import groupby
+from operator import and_
 
 from voxelith.backends.common.reducers import SUM
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
@@ -96,11 +98,11 @@ class OutputStage:
     ) -> None:
         """Finish the sums, add them to any moments, and store the first `lanes` lanes of each.
 
-        `exist` says which sums belong to y. Those from some point on may be missing, but their offsets must be safe.
+        `exist` says which sums belong to y. The offsets of the others must be safe to read.
         """
         k, is_full = self._k, self._k.index(lanes) > self._k.lanes - 1
         values = [] if self._whole else [self.finish(sample, f, total) for f, total in zip(filters, sums, strict=True)]
-        for is_whole in k.cases(is_full & exist[-1] if exist else is_full):
+        for is_whole in k.cases(reduce(and_, exist, is_full)):
             for mask in [None] if is_whole else self.masks(lanes, may_be_full=bool(exist)):
                 if self._whole:
                     operands = ([self._load(tensor + offset, mask) for tensor in self._whole] for offset in offsets)

@@ -3,8 +3,7 @@
     y = Aᵀ ((G w) ⊙ (Bᵀ x))
 
 This is the transpose of multiplying two polynomials by evaluation and interpolation: A and G evaluate at n points, and
-B interpolates. A dilated convolution is an undilated one on each interleaved sub-grid, so a tile reads with a step.
-A strided one is a sum of unstrided ones, one for each phase of the input.
+B interpolates. A strided convolution is a sum of unstrided ones, one for each phase of the input.
 """
 
 from collections.abc import Sequence
@@ -18,7 +17,6 @@ import numpy as np
 
 from voxelith.backends.cpu.builder import Int, Vector
 from voxelith.shapes.dtypes import Array
-from voxelith.shapes.rounding import ceil_div
 
 Matrix: TypeAlias = list[list[Fraction]]
 
@@ -106,22 +104,6 @@ class Transform:
     def collect(self, m: Sequence[Vector]) -> list[Vector]:
         """Return Gᵀ m, the adjoint of `weigh`."""
         return _summed(_transposed(self.matrices[1]), m)
-
-    def tiling(self, size: int, dilation: int) -> tuple[int, int, int]:
-        """Return the number of all tiles, that of a longest sub-grid's tiles, and how many sub-grids are so long."""
-        longest = ceil_div(size, self.outputs * dilation)
-        long_grids = min(dilation, size - (longest - 1) * self.outputs * dilation)
-        return (longest - 1) * dilation + long_grids, longest, long_grids
-
-    def tile_start(self, tile: Int, tiling: Sequence[Int], dilation: int) -> Int:
-        """Return a tile's first output. Tiles are numbered sub-grid by sub-grid, where neighbours share input."""
-        if dilation == 1:
-            return tile * self.outputs
-        _, longest, long_grids = tiling
-        is_long = tile < longest * long_grids
-        # The remaining sub-grids are one tile shorter.
-        grid, index = is_long.select(tile, tile - long_grids).digits(is_long.select(longest, longest - 1))
-        return grid + index * (self.outputs * dilation)
 
 
 @dataclass(frozen=True)

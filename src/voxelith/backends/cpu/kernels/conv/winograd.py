@@ -18,6 +18,7 @@ from functools import cached_property
 
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int
 from voxelith.backends.cpu.kernels.conv.layer import TASKS_PER_THREAD, ConvSchedule, Extent, Operands
+from voxelith.backends.cpu.kernels.conv.sub_grids import AxisCursor, AxisTiles, axis_cursor, axis_tiles
 from voxelith.backends.cpu.kernels.conv.transforms import Transform
 from voxelith.backends.cpu.schedule import Arguments
 from voxelith.shapes.rounding import ceil_div, even_share
@@ -32,7 +33,7 @@ class TileCursor:
 
     exists: Condition
     batch: Int
-    corner: list[Int]  # its first output, along each transformed axis
+    axes: list[AxisCursor]  # for each transformed axis
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class WinogradSchedule(ConvSchedule):
         return super().multiply_adds(extent) * self.products / math.prod(t.outputs * t.taps for t in self.transforms)
 
     def tile_count(self, extent: Extent) -> int:
-        return extent.batch * math.prod(tiling[0] for tiling in self._tilings(extent))
+        return extent.batch * math.prod(axis.tiles for axis in self.tilings(extent))
 
     def share_tiles(self, extent: Extent, block: int, other_tasks: int, threads: int) -> tuple[int, Arguments]:
         """Return how many shares the tiles are cut into, and the arguments that `share_range` reads.
@@ -70,7 +71,7 @@ class WinogradSchedule(ConvSchedule):
         tiles = self.tile_count(extent)
         blocks = ceil_div(tiles, block)
         share = block * even_share(blocks, blocks * other_tasks // (TASKS_PER_THREAD * threads))
-        tilings = {f"tiling {axis}": tiling for axis, tiling in enumerate(self._tilings(extent))}
+        tilings = {f"tiling {axis}": tiling for axis, tiling in enumerate(self.tilings(extent))}
         return ceil_div(tiles, share), {**tilings, "tiles": (block, share, tiles)}
 
     def share_range(self, k: Builder, share: Int) -> tuple[Int, Int, Int]:
@@ -79,10 +80,10 @@ class WinogradSchedule(ConvSchedule):
         return share * share_tiles, ((share + 1) * share_tiles).min(all_tiles), block
 
     def cursor(self, k: Builder, tile: Int, start: Index, stop: Int) -> TileCursor:
-        tilings = [k.argument_list(f"tiling {axis}", 3) for axis in range(len(self.transforms))]
+        tilings = [k.argument_list(f"tiling {axis}", len(AxisTiles._fields)) for axis in range(len(self.transforms))]
         batch, *indices = tile.max(start).min(stop - 1).digits(*(tiling[0] for tiling in tilings))
-        corner = [t.tile_start(indices[a], tilings[a], self.layer.dilation[a]) for a, t in enumerate(self.transforms)]
-        return TileCursor((tile - start).within(stop - start), batch, corner)
+        axes = list(map(axis_cursor, self.transforms, self.layer.dilation, indices, tilings))
+        return TileCursor((tile - start).within(stop - start), batch, axes)
 
     def input_side(self, o: Operands, tile: TileCursor, axis: int) -> Side:
         transform = self.transforms[axis]
@@ -96,18 +97,26 @@ class WinogradSchedule(ConvSchedule):
         output but for its rounding, and so put noise on a constant input.
         """
         step, stride, taps = self.layer.dilation[axis], self.layer.stride[axis], self.transforms[axis].taps
-        position = tile.corner[axis] * stride + index * step
+        position = tile.axes[axis].corner * stride + index * step + tile.axes[axis].shift(index - 1)
         if not isinstance(index, int) or index >= taps:
             position = position.min(o.output[axis] * stride + ((taps - 1) * step - stride))
         return position - o.pad_before[axis]
 
+    def input_steps(self, tile: TileCursor, *indices: Int) -> list[Int]:
+        """Return how far a tile's input with these indices lies from its first, along the leading axes."""
+        return [index * axis.dilation + axis.shift(index - 1) for index, axis in zip(indices, tile.axes, strict=False)]
+
     def output_side(self, o: Operands, tile: TileCursor, axis: int) -> Side:
         transform = self.transforms[axis]
-        positions = [tile.corner[axis] + i * self.layer.dilation[axis] for i in range(transform.outputs)]
+        positions = [tile.axes[axis].position(place) for place in range(transform.outputs)]
         return _side(transform, positions, o.output[axis], o.y.strides[2 + axis])
 
-    def _tilings(self, extent: Extent) -> list[tuple[int, int, int]]:
-        return [t.tiling(extent.output[a], self.layer.dilation[a]) for a, t in enumerate(self.transforms)]
+    def tilings(self, extent: Extent) -> list[AxisTiles]:
+        axes = zip(self.transforms, self.layer.dilation, extent.input, extent.output, extent.pad_before, strict=False)
+        return [
+            axis_tiles(transform, outputs, step, is_padded=step <= pad <= outputs + step - inputs)
+            for transform, step, inputs, outputs, pad in axes
+        ]
 
 
 @dataclass(frozen=True)

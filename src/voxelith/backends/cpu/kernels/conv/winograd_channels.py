@@ -60,7 +60,7 @@ class WinogradChannels(WinogradSchedule):
 
     def _tile_columns(self, extent: Extent, block: float) -> float:
         """Estimate the input columns for each tile. A strip ends with its row or its block, and shares none there."""
-        in_row = ceil_div(extent.output[2], self.transforms[2].outputs * self.layer.dilation[2]) or 1
+        in_row = max(self.tilings(extent)[2].tiles / self.layer.dilation[2], 1)
         strips = 1 - (1 - 1 / in_row) * (1 - 1 / block)
         return self._layout.advance + strips * self._layout.overlap
 

@@ -22,7 +22,8 @@ The last factor, the correction, is the same for every slot.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from operator import and_
 from typing import NamedTuple
 
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
@@ -152,13 +153,14 @@ class ColumnKernel:
             self._read(strip)
         self._prepare_corrections(tiles)
         upcoming = self._list_upcoming(first + tiles, tiles)
+        following = self._schedule.cursor(k, first + tiles, 0, k.argument_list("tiles", 3)[2])
         with k.loop(points + 1) as point:
             for is_baseline in k.cases(point.equals(points)):
                 if is_baseline:
                     self._stack_baselines(tiles)
                 else:
                     self._forward_along_width(point, tiles)
-            self._multiply(point, tiles, upcoming)
+            self._multiply(point, tiles, following, upcoming)
             with k.when(point < points):
                 self._backward_along_width(point, tiles)
         with self._strips(first, tiles) as strip:
@@ -170,7 +172,7 @@ class ColumnKernel:
         place, column = Variable(k.index(0)), Variable(k.index(0))
         with k.loop_while(lambda: place.value < tiles):
             start = self._schedule.cursor(k, first + place.value, 0, k.argument_list("tiles", 3)[2])
-            in_row = (self._o.output[2] - start.corner[2]).ceil_div(self._width.outputs * self._layer.dilation[2])
+            in_row = start.axes[2].reach(self._width, self._o.output[2])
             strip = _Strip(start, in_row.min(tiles - place.value), place.value, column.value)
             yield strip
             place.value += strip.tiles
@@ -239,7 +241,7 @@ class ColumnKernel:
             exists, first_channel = z.within(o.input[0]) & x.within(o.input[2]), self._group * channels
             source = o.x.at(tile.batch) + (first_channel + exists.select(o.x.offset(0, 0, z, 0, x), k.index(0)))
             whole = chunk.stop_channel.min(channels - channels % k.lanes)
-            whole = (exists & rows[0][1] & rows[-1][1]).select(whole, chunk.first_channel)
+            whole = reduce(and_, (row_exists for _, row_exists in rows), exists).select(whole, chunk.first_channel)
             for is_masked, start, stop in ((False, chunk.first_channel, whole), (True, whole, chunk.stop_channel)):
                 with k.loop(start, stop, k.lanes) as c:
                     prepare = o.input_stage(tile.batch, first_channel + c, lanes_are_channels=True)
@@ -308,7 +310,7 @@ class ColumnKernel:
         index = (point < self._layout.plane_points).select(index, self._k.index(schedule.weight_sets - 1))
         return self._o.weights + (index * layer.groups + self._group) * (self._layout.output_pitch * layer.channels)
 
-    def _multiply(self, point: Int, tiles: Int, upcoming: Int) -> None:
+    def _multiply(self, point: Int, tiles: Int, following: TileCursor, upcoming: Int) -> None:
         """Multiply each matrix of the stack by its weights.
 
         Between the micro-kernels it prefetches the next slot, and one row of the next block's `upcoming` columns.
@@ -318,12 +320,12 @@ class ColumnKernel:
         panel_size, lines = layer.channels * self._schedule.panel_width, ceil_div(layer.channels, self._line)
         calls = (stop_panel - first_panel) * tiles.ceil_div(rows) * self._width.points
         per_call, fetched = (upcoming * lines).ceil_div(calls), Variable(k.index(0))
-        z, y = point.digits(self._height.points)
-        x = self._o.x.at(0, 0, z * layer.dilation[0], y * layer.dilation[1]) + self._group * layer.channels
+        steps = self._schedule.input_steps(following, *point.digits(self._height.points))
+        x = self._o.x.at(0, self._group * layer.channels, *steps)
         with k.loop(matrices) as number:
             is_last = (number + 1).equals(matrices)
             own = self._weights(point, number)
-            following = self._weights(point + is_last.as_int(), is_last.select(k.index(0), number + 1))
+            later = self._weights(point + is_last.as_int(), is_last.select(k.index(0), number + 1))
             with k.loop(first_panel, stop_panel) as panel, k.loop(0, tiles, rows) as first:
                 with k.loop(fetched.value, (fetched.value + per_call).min(upcoming * lines)) as line:
                     column, part = line.digits(lines)
@@ -331,7 +333,7 @@ class ColumnKernel:
                     (self._slot(point + 1) + line * self._line).prefetch(2)
                 fetched.value += per_call
                 weights = own + panel * panel_size
-                next_panel = (panel + 1 < stop_panel).select(weights + panel_size, following + first_panel * panel_size)
+                next_panel = (panel + 1 < stop_panel).select(weights + panel_size, later + first_panel * panel_size)
                 self._micro_kernel(first, number, panel - first_panel, weights, next_panel)
 
     def _micro_kernel(self, first: Int, number: Int, panel: Int, weights: Pointer, next_panel: Pointer) -> None:
@@ -357,17 +359,17 @@ class ColumnKernel:
     def _write(self, strip: _Strip) -> None:
         k, o, layer, tile, pitch = self._k, self._o, self._layer, strip.start, self._layout.output_pitch
         depth, width, rows = self._depth, self._width, self._schedule.output_side(o, tile, 1)
-        planes, _, columns = ((o.output[a] - tile.corner[a]).ceil_div(layer.dilation[a]) for a in range(3))
         first_filter = self._group * layer.filters + self._first_filter
-        with self._chunks(columns.min(strip.tiles * width.outputs), self._filters, pitch) as chunk:
+        with self._chunks(strip.tiles * width.outputs, self._filters, pitch) as chunk:
             slots = self._slots(strip.place * (width.outputs * pitch) + chunk.offset)
             if (halfway := self._halfway(slots)) is not slots:
                 along(0, depth.backward, slots, halfway, (depth.points, self._height.points), chunk.length)
-            with k.loop(planes.min(depth.outputs)) as z, k.loop(chunk.first_column, chunk.stop_column) as x:
-                at = tile.corner[0] + z * layer.dilation[0], 0, tile.corner[2] + x * layer.dilation[2]
+            with k.loop(depth.outputs) as z, k.loop(chunk.first_column, chunk.stop_column) as x:
+                at = tile.axes[0].position(z), 0, tile.axes[2].position(x)
                 target = o.y.offset(tile.batch, 0, *at) + first_filter
                 baseline_product = self._matrix(strip.place + x // width.outputs, 0)
-                with k.loop(chunk.first_channel, chunk.stop_channel, k.lanes) as f:
+                exists = (o.output[0] > at[0]) & (o.output[2] > at[2])
+                with k.when(exists), k.loop(chunk.first_channel, chunk.stop_channel, k.lanes) as f:
                     points = [(halfway.at(z, y) + chunk.place(x, f)).load() for y in range(self._height.points)]
                     bias = (o.bias + (first_filter + f)).load() + (baseline_product + f).load()
                     sums = self._stage.mark([value + bias for value in self._height.backward(points)])

@@ -231,7 +231,7 @@ class WinogradRows(WinogradSchedule):
         o, places = task.o, section(k, "places")
         with k.loop(lines) as line:
             later = self.cursor(k, first_line + lines + line, 0, k.argument_list("tiles", 3)[2])
-            z, y = (at - pad for at, pad in zip(later.corner, o.pad_before, strict=False))
+            z, y = (axis.corner - pad for axis, pad in zip(later.axes, o.pad_before, strict=False))
             twin = o.x.offset(later.batch, task.group * self.layer.channels, z, y) + task.x
             with k.loop(task.span) as vector:
                 places[2 * (line * task.span + vector)] = line * task.pitch + vector * k.lanes
@@ -245,12 +245,13 @@ class WinogradRows(WinogradSchedule):
         # The passes over a tile's vectors, one for each tile of filters, share the cache lines to fetch.
         passes, per_line = ceil_div(layer.filters, self.tile.scalars), CACHE_LINE // self.target.vector_bytes
         fetches = ceil_div(ceil_div(vectors, per_line), passes)
+        following = self.cursor(k, first_line + lines, 0, k.argument_list("tiles", 3)[2])
         with k.loop(self.products) as point, k.loop(0, count, vectors) as first:
             slot = section(k, "slots") + (point * self._slot + self._lead * k.lanes)
             last = (first + vectors).min(count) - 1  # A tile that is not full repeats this last vector.
             targets = [slot + places[2 * (first + j).min(last)] for j in range(vectors)]
             a, b = point.min(self.points - 1).digits(self.transforms[1].points)
-            upcoming, turn = o.x.at(0, 0, a * layer.dilation[0], b * layer.dilation[1]), Variable(first)
+            upcoming, turn = o.x.at(0, 0, *self.input_steps(following, a, b)), Variable(first)
             for start, stop, size in filter_runs(layer.filters, self.tile):
                 with k.loop(start, stop, size) as f:
                     twins = [upcoming + places[2 * (turn.value + i * per_line).min(last) + 1] for i in range(fetches)]

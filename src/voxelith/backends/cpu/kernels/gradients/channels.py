@@ -17,6 +17,7 @@ from voxelith.backends.cpu.kernels.conv.axis_passes import Linear, ScratchRows, 
 from voxelith.backends.cpu.kernels.conv.costs import step_cycles
 from voxelith.backends.cpu.kernels.conv.layer import Extent, Layer, RegisterTile
 from voxelith.backends.cpu.kernels.conv.product import Accumulators, filter_runs
+from voxelith.backends.cpu.kernels.conv.sub_grids import AxisTiles, axis_cursor, axis_tiles
 from voxelith.backends.cpu.kernels.conv.transforms import IDENTITY, Transform
 from voxelith.backends.cpu.schedule import KernelCall, Schedule, TensorArgument, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, aligned_zeros, odd_lines
@@ -73,11 +74,11 @@ class ChannelGradient(Schedule):
         """The distance between the outputs of a tile, along each axis."""
         return [d if t != IDENTITY else 1 for t, d in zip(self.transforms, self.layer.dilation, strict=True)]
 
-    def _tilings(self, extent: Extent) -> list[tuple[int, int, int]]:
-        return list(map(Transform.tiling, self.transforms, extent.output, self._steps))
+    def _tilings(self, extent: Extent) -> list[AxisTiles]:
+        return list(map(axis_tiles, self.transforms, extent.output, self._steps))
 
     def tile_count(self, extent: Extent) -> int:
-        return extent.batch * math.prod(tiling[0] for tiling in self._tilings(extent))
+        return extent.batch * math.prod(axis.tiles for axis in self._tilings(extent))
 
     def multiply_adds(self, extent: Extent) -> int:
         """Count the multiply-adds for each pair of a channel and a filter."""
@@ -138,9 +139,9 @@ class ChannelGradient(Schedule):
 
     def _take_tile(self, k: Builder, block: Block, tile: Int, place: Int) -> None:
         layer, (_, group, first_filter, first_channel) = self.layer, block.starts
-        tilings = [k.argument_list(f"tiling {axis}", 3) for axis in range(3)]
+        tilings = [k.argument_list(f"tiling {axis}", len(AxisTiles._fields)) for axis in range(3)]
         batch, *indices = tile.digits(*(tiling[0] for tiling in tilings))
-        corner = list(map(Transform.tile_start, self.transforms, indices, tilings, self._steps))
+        corner = [axis.corner for axis in map(axis_cursor, self.transforms, self._steps, indices, tilings)]
         if (step := self._steps[2]) > 1:  # Along the width, sub-grids take turns: their voxels share cache lines.
             corner[2] = indices[2] % step + indices[2] // step * (step * self.transforms[2].outputs)
         origin = [
