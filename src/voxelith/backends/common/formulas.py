@@ -1,6 +1,5 @@
 """What each elementwise op does to vectors."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -109,8 +108,7 @@ def activate(op: Activation | None, x: X) -> X:
         case activation.Gelu(approximate=True):
             return _gated(x, _sigmoid((x * x).fma(activation.GELU_CUBIC, activation.GELU_LINEAR) * x))
         case activation.Gelu():
-            tail = f.erfc_of_positive(x.abs() * math.sqrt(0.5)) * 0.5
-            return _gated(x, tail.where(x < 0, 1 - tail))
+            return f.gelu(x)
     raise NotImplementedError(f"there is no formula for {op.name}")
 
 

@@ -14,6 +14,13 @@ from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT32, DType, extremes
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440054690582767e-4
 _MULTIPLIED_POWERS = 64
 
+# Minimax fits for float32, each within 0.8 units in the last place. The first is 2^r for |r| <= 1/2. The others are the
+# top and the bottom of e^(a²/2) Φ(-a) from 0 to `_LAST_TAIL`, whose error may grow like 1 + a²/4, as that of a² does.
+_EXP2 = 1, 0.693146978, 0.240222421, 0.0555073375, 0.00967151292, 0.00132647274
+_TAIL_TOP = 0.5, 0.343761086, 0.10914867, 0.0146092985
+_TAIL_BOTTOM = 1, 1.48540336, 0.903516993, 0.2732226, 0.0366311964
+_LAST_TAIL = 13.27  # Here e^(-a²/2) is 2^-127, which comes out as 0.
+
 
 def polynomial(x: X, coefficients: Sequence[float]) -> X:
     """Evaluate a polynomial whose constant term comes first, by Horner's rule.
@@ -89,6 +96,14 @@ def exp_of_negative(x: X) -> X:
 def expm1_of_negative(x: X) -> X:
     power, rest = _negative_parts(x)
     return power.fma(rest, power - 1)
+
+
+def _exp2_of_product(x: X, factor: float) -> X:
+    """Return 2^(factor x) = 2^n 2^r in float32. The exponent must be from -127 to 0, and n = -127 gives 0."""
+    rounder = 1.5 * 2.0**23 + 127  # Adding it leaves n, with an exponent's bias, in the low bits.
+    shifted = x.fma(factor, rounder)
+    r = x.fma(factor, rounder - shifted)
+    return polynomial(r, _EXP2[1:]).fma(r, _EXP2[0]) * (shifted.bits() << 23).bits(FLOAT32)
 
 
 def exp(x: X) -> X:
@@ -175,6 +190,16 @@ def norm_of_two(a: X, b: X, p: float, signed: bool) -> X:
     else:
         term = exp_of_negative(log(ratio.abs()) * p).with_sign_of(ratio)
     return large * exp(log(term + 1) / p)
+
+
+def gelu(x: X) -> X:
+    """Return x Φ(x) = max(x, 0) - |x| Φ(-|x|)."""
+    if x.dtype != FLOAT32:
+        a = x.abs().at_most(float(np.finfo(x.dtype).max))
+        return x.at_least(0) - a * (erfc_of_positive(a * math.sqrt(0.5)) * 0.5)
+    a = x.abs().at_most(_LAST_TAIL)
+    ratio = polynomial(a, _TAIL_TOP) * a / polynomial(a, _TAIL_BOTTOM)
+    return (-ratio).fma(_exp2_of_product(a * a, -0.5 / math.log(2)), x.at_least(0))
 
 
 def erfc_of_positive(x: X) -> X:

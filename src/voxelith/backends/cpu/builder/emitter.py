@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count, zip_longest
 from typing import Self, TypeVar
 
 from voxelith.backends.cpu.targets import Target
 from voxelith.shapes.dtypes import DType
+from voxelith.shapes.rounding import even_share
+
+_MOST_INTERLEAVED = 3  # More computations would not fit in the registers.
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +67,23 @@ class Emitter:
         slot = Register(self, "ptr", f"%v{next(self._numbers)}")
         self._entry.append(f"{slot.name} = alloca {llvm_type}")
         return slot
+
+    def interleaved(self, computations: Sequence[Callable[[], _V]]) -> list[_V]:
+        """Emit independent computations with their instructions in turn, a few at a time, and return their results.
+
+        A core looks only so far ahead, so it would hardly overlap long runs of dependent arithmetic by itself.
+        """
+        body, results, runs = self._body, [], []
+        for compute in computations:
+            self._body = []
+            results.append(compute())
+            runs.append(self._body)
+        self._body = body
+        has_branches = any(line.endswith(":") for run in runs for line in run)
+        together = 1 if has_branches else even_share(len(runs), _MOST_INTERLEAVED)
+        for first in range(0, len(runs), together):
+            body += filter(None, chain(*zip_longest(*runs[first : first + together])))
+        return results
 
     def write(self, instruction: str) -> None:
         self._body.append(instruction)

@@ -8,7 +8,7 @@ raise a flag; the direct kernel then runs in repair mode, and computes again onl
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import reduce
+from functools import partial, reduce
 from itertools import groupby
 from operator import and_
 
@@ -87,6 +87,9 @@ class OutputStage:
             else value
         )
 
+    def finish_all(self, sample: Int, filters: Sequence[Index], sums: Sequence[Vector]) -> list[Vector]:
+        return self._k.interleaved([partial(self.finish, sample, *each) for each in zip(filters, sums, strict=True)])
+
     def store(
         self,
         sample: Int,
@@ -101,7 +104,7 @@ class OutputStage:
         `exist` says which sums belong to y. The offsets of the others must be safe to read.
         """
         k, is_full = self._k, self._k.index(lanes) > self._k.lanes - 1
-        values = [] if self._whole else [self.finish(sample, f, total) for f, total in zip(filters, sums, strict=True)]
+        values = [] if self._whole else self.finish_all(sample, filters, sums)
         for is_whole in k.cases(reduce(and_, exist, is_full)):
             for mask in [None] if is_whole else self.masks(lanes, may_be_full=bool(exist)):
                 if self._whole:
