@@ -6,6 +6,7 @@ Outputs, scratch memory and the gaps between rows start as NaN, so a stray read 
 import mmap
 import re
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -20,8 +21,11 @@ from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
 from voxelith.backends.cpu.kernels.conv.fused_chains import FusedChain
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, Extent, Layer
 from voxelith.backends.cpu.kernels.conv.packing import packing_call
+from voxelith.backends.cpu.kernels.conv.sub_grids import axis_tiles
+from voxelith.backends.cpu.kernels.conv.transforms import Transform
 from voxelith.backends.cpu.kernels.conv.transposing_direct import RowsFromChannels, RowsToChannels
 from voxelith.backends.cpu.kernels.conv.winograd_channels import WinogradChannels
+from voxelith.backends.cpu.kernels.conv.winograd_lanes import WinogradLanes
 from voxelith.backends.cpu.kernels.conv.winograd_rows import WinogradRows
 from voxelith.backends.cpu.targets import TARGETS
 from voxelith.ops.activation import Elu, LeakyRelu, Relu, Sigmoid
@@ -32,7 +36,8 @@ from voxelith.plan.tensor import Tensor
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 HOST = jit.runnable_targets()[0]
 RUNNABLE = {target.name: target for target in jit.runnable_targets()}
-KERNELS = [DirectRows, DirectChannels, WinogradRows, WinogradChannels, RowsFromChannels, RowsToChannels, Depthwise]
+WINOGRADS = [WinogradRows, WinogradLanes, WinogradChannels]
+KERNELS = [DirectRows, DirectChannels, *WINOGRADS, RowsFromChannels, RowsToChannels, Depthwise]
 
 # A target that this CPU cannot run still has its schedules run: LLVM splits or widens the vectors.
 EVERY_TARGET = [
@@ -54,6 +59,9 @@ def legal_schedules(kind, target, layer, before, dtype=F32):
         layer = replace(layer, groups=3, channels=1, filters=1, kernel=kernel, stride=(1, 1, 1), dilation=(1, 1, 1))
     if kind in (RowsFromChannels, RowsToChannels):
         layer = replace(layer, channels=max(layer.channels, 9), filters=max(layer.filters, 9))
+    if kind is WinogradLanes:
+        step = 1 << (layer.dilation[2].bit_length() - 1)
+        layer = replace(layer, kernel=(*layer.kernel[:2], 3), dilation=(*layer.dilation[:2], step))
     extent = Extent(1, (1, 1, 1), (1, 1, 1), before)
     found = [*direct_schedules(target, dtype, layer), *winograd_schedules(target, dtype, layer, extent)]
     return [schedule for schedule in found if type(schedule) is kind]
@@ -151,13 +159,13 @@ def check(rng, schedule, extent, layouts=None, is_blank=False):
         assert written.sum() == y.size, case
 
 
-@pytest.mark.parametrize("kind", [WinogradRows, WinogradChannels])
+@pytest.mark.parametrize("kind", WINOGRADS)
 @pytest.mark.parametrize("odd_one", [0.5, 3.0, -(2.0**23) - 1, 1e31, np.inf, np.nan])
 def test_packing_raises_the_flag_for_weights_that_do_not_suit_winograd(rng, kind, odd_one):
     """All but one of them are whole numbers."""
     layer = Layer(2, 70, 21, (3, 1, 5), (1, 1, 1), (1, 1, 1))
-    schedule = legal_schedules(kind, HOST, layer, (0, 0, 0))[0]
-    for place in [0, -1, *rng.integers(2 * 70 * 21 * 15, size=3)]:
+    layer = (schedule := legal_schedules(kind, HOST, layer, (0, 0, 0))[0]).layer
+    for place in [0, -1, *rng.integers(2 * 70 * 21 * layer.taps, size=3)]:
         w, flag = rng.integers(-3, 4, (42, 70, *layer.kernel)).astype(F32), np.zeros(1, np.int64)
         w.flat[place] = odd_one
         packed_weights(schedule, w, flag)
@@ -190,7 +198,7 @@ def test_strided_winograd_on_channels_that_fill_several_chunks(rng, target, stri
         check(rng, schedule, Extent(1, sizes, (5, 5, 5), (0, 0, 0)), is_blank=True)
 
 
-@pytest.mark.parametrize("kind", [WinogradRows, WinogradChannels])
+@pytest.mark.parametrize("kind", WINOGRADS)
 @each_target
 def test_every_blocking(rng, monkeypatch, target, kind):
     for dilation, extent in [
@@ -206,12 +214,51 @@ def test_every_blocking(rng, monkeypatch, target, kind):
             check(rng, schedule, extent)
 
 
+@pytest.mark.parametrize("dilation", [1, 2, 4, 8, 16, 48])
+@each_target
+def test_lanes_hold_tiles_at_each_dilation(rng, target, dilation):
+    layer, before = Layer(2, 6, 7, (3, 3, 3), (1, 1, 1), (1, 1, dilation)), (1, 1, dilation)
+    schedules = legal_schedules(WinogradLanes, target, layer, before)
+    schedule = replace(schedules[rng.integers(len(schedules))], layer=layer)
+    for width in [1, *map(int, rng.integers(2, 300, 4)), 1100]:
+        check(rng, schedule, Extent(2, (5, 9, width), (5, 9, width), before))
+
+
+def test_a_block_of_lanes_keeps_to_one_sample():
+    """Its tiles run from line to line, so a large sample would otherwise put noise on a small one."""
+    schedule = legal_schedules(WinogradLanes, HOST, Layer(1, 6, 6, (3, 3, 3), (1, 1, 1), (1, 1, 1)), (1, 1, 1))[0]
+    extent = Extent(2, (12, 12, 9), (12, 12, 9), (1, 1, 1))
+    assert {blocking.lines for blocking in schedule.blockings(extent)} == {1, 3, 9}
+
+
+@pytest.mark.parametrize("kind", WINOGRADS)
+@pytest.mark.parametrize("dilation", [2, 3, 8])
+def test_joined_sub_grids_of_every_length(rng, kind, dilation):
+    layer = Layer(1, 5, 5, (3, 3, 3), (1, 1, 1), (dilation,) * 3, prologue=activated(Sigmoid()))
+    schedule = legal_schedules(kind, HOST, layer, layer.dilation)[0]
+    steps = schedule.layer.dilation
+    schedule = legal_schedules(kind, HOST, schedule.layer, steps)[0]
+    sizes = range(3 * dilation, 10 * dilation + 1)
+    for size, axis in product(sizes, range(3)):
+        shape = tuple(size if a == axis else 3 for a in range(3))
+        check(rng, schedule, Extent(1, shape, shape, steps))
+        # Without padding after the end, a sub-grid's last tap meets the input.
+        longer = tuple(n + int(rng.integers(step + 1)) for n, step in zip(shape, steps, strict=True))
+        check(rng, schedule, Extent(1, longer, shape, steps))
+
+
+def test_joining_leaves_at_most_one_empty_place_to_a_sub_grid():
+    for size in range(80, 300):
+        joined, apart = (4 * axis_tiles(Transform(4, 3), size, 16, is_padded).tiles for is_padded in (True, False))
+        assert size <= joined <= min(apart, size + 16 + 4)
+
+
 def random_layer(rng, kind):
     def each_axis(choices):
         return tuple(int(choice) for choice in rng.choice(choices, 3))
 
     kernel, stride = each_axis([1, 1, 2, 3, 3, 4]), each_axis([1, 1, 1, 2, 3, 5])
-    if kind in (WinogradRows, WinogradChannels):
+    if kind in WINOGRADS:
         kernel, stride = each_axis([1, 3, 3, 4, 5]), (1, 1, 1)
         kernel = (kernel[0], max(kernel[1], 3), kernel[2])
     if kind in (DirectRows, WinogradRows):

@@ -20,6 +20,7 @@ from voxelith.backends.cpu.kernels.conv.transforms import IDENTITY, STRIDED_TRAN
 from voxelith.backends.cpu.kernels.conv.transposing_direct import RowsFromChannels, RowsToChannels
 from voxelith.backends.cpu.kernels.conv.winograd import LARGEST_WEIGHT, WinogradSchedule
 from voxelith.backends.cpu.kernels.conv.winograd_channels import MOST_TILES, WinogradChannels
+from voxelith.backends.cpu.kernels.conv.winograd_lanes import MOST_BUNDLES, WinogradLanes, suits_lanes
 from voxelith.backends.cpu.kernels.conv.winograd_rows import LONGEST_HALO, WinogradRows
 from voxelith.backends.cpu.targets import Target
 from voxelith.shapes.dtypes import Array
@@ -99,6 +100,8 @@ def winograd_schedules(target: Target, dtype: np.dtype[Any], layer: Layer, exten
     if layer.stride == (1, 1, 1) and halo <= LONGEST_HALO:
         for transforms, tile in product(_transforms(layer, 2), row_tiles(target, layer.filters)):
             yield WinogradRows(target, dtype, layer, tile, transforms, extent.pad_before[2])
+            if suits_lanes(layer, target.lanes(dtype)) and tile.vectors <= MOST_BUNDLES:
+                yield WinogradLanes(target, dtype, layer, tile, transforms, extent.pad_before[2])
     tiles = channel_tiles(target, ceil_div(layer.filters, target.lanes(dtype)), MOST_TILES)
     for transforms, tile in product(_transforms(layer, 3), tiles):
         yield WinogradChannels(target, dtype, layer, tile, transforms)

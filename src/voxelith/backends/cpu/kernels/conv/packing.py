@@ -48,9 +48,9 @@ def packing_call(schedule: ConvSchedule, layout: PackedLayout, weights: Tensor, 
         taps = [weights.slice([range(1)] * 3 + [range(i, i + 1) for i in tap]) for tap in product(*map(range, kernel))]
         offsets = Tensor.of([tap.offset - weights.offset for tap in taps], INT64)
         return KernelCall(TapPacking(*common), tasks, {**arguments, "taps": len(taps), "tap offsets": offsets})
-    packing = WinogradPacking(*common, schedule.transforms)
+    packing = WinogradPacking(*common, schedule.weight_transforms, len(schedule.transforms))
     rows = schedule.weight_sets * packing.pitch * FLOAT64.itemsize // schedule.dtype.itemsize
-    columns = math.prod(kernel[len(schedule.transforms) :])
+    columns = math.prod(kernel[len(schedule.weight_transforms) :])
     return KernelCall(packing, tasks, {**arguments, "columns": columns}, {"rows": rows})
 
 
@@ -112,6 +112,7 @@ class WinogradPacking(Schedule):
 
     source: DType
     transforms: tuple[Transform, ...]
+    baseline_axes: int  # The sum is along so many leading axes. Each tap of a further transform has a sum of its own.
 
     @property
     def pitch(self) -> int:
@@ -120,6 +121,7 @@ class WinogradPacking(Schedule):
     def generate(self, k: Builder) -> None:
         points, taps = [t.weights for t in self.transforms], [t.taps for t in self.transforms]
         rows, baseline = ScratchRows.dense(section(k, "rows", FLOAT64), points, self.pitch), math.prod(points)
+        baselines = math.prod(taps[self.baseline_axes :])
         with _each_task(k, self.source) as (task, is_first):
             with k.when(is_first):
                 self._refuse_whole_numbers(k, task.weights)
@@ -130,19 +132,22 @@ class WinogradPacking(Schedule):
             ):
                 count = (task.channels[1] - channel).min(_TRANSFORMED_CHANNELS)
                 with k.loop(count) as c:
-                    total, magnitude = Variable(k.vector(0, FLOAT64)), Variable(k.vector(0))
-                    with k.loops(*taps) as tap:
-                        values = task.load(f, channel + c, task.weights.offset(0, 0, 0, *[*tap, column][:3]))
-                        (rows.at(*tap) + c * k.lanes).store(values)
-                        total.value += values.astype(FLOAT64)
-                        magnitude.value += values.abs()
-                    (rows.first + (baseline * self.pitch + c * k.lanes)).store(total.value)
+                    magnitude = Variable(k.vector(0))
+                    with k.loop(baselines) as last:
+                        total = Variable(k.vector(0, FLOAT64))
+                        with k.loops(*taps[: self.baseline_axes]) as leading:
+                            tap = [*leading, last][: len(taps)]
+                            values = task.load(f, channel + c, task.weights.offset(0, 0, 0, *[*tap, column][:3]))
+                            (rows.at(*tap) + c * k.lanes).store(values)
+                            total.value += values.astype(FLOAT64)
+                            magnitude.value += values.abs()
+                        (rows.first + ((last + baseline) * self.pitch + c * k.lanes)).store(total.value)
                     with k.when((~(magnitude.value < LARGEST_WEIGHT)).any()):
                         k.pointer("flag")[0] = WEIGHTS_UNSUITED
                 for axis, transform in enumerate(self.transforms):
                     if transform.points > 1:
                         along(axis, transform.weigh, rows, rows, [*points[:axis], *taps[axis:]], count * k.lanes)
-                with k.loops(baseline + 1, count) as (slot, c):
+                with k.loops(baseline + baselines, count) as (slot, c):
                     task.store((rows.first + (slot * self.pitch + c * k.lanes)).load(), slot, f, channel + c, column)
 
     def _refuse_whole_numbers(self, k: Builder, weights: TensorArgument) -> None:

@@ -1,4 +1,4 @@
-"""What the two Winograd kernels share: where their tiles lie, and the baseline.
+"""What the Winograd kernels share: where their tiles lie, and the baseline.
 
 Winograd's rounding differs from one output of a tile to the next, in proportion to the input. On a blank input that
 noise would be all that varies, and each norm would multiply it by up to 1 / sqrt(eps). So each tile's baseline, the
@@ -41,7 +41,7 @@ class WinogradSchedule(ConvSchedule):
     transforms: tuple[Transform, ...]  # for the leading spatial axes
 
     def describe(self) -> str:
-        return "Winograd " + " × ".join(map(str, self.transforms))
+        return "Winograd " + " × ".join(map(str, self.weight_transforms))
 
     @cached_property
     def points(self) -> int:
@@ -53,9 +53,15 @@ class WinogradSchedule(ConvSchedule):
         return self.points + 1
 
     @property
+    def weight_transforms(self) -> tuple[Transform, ...]:
+        """The transforms of the weights. Along an axis beyond `transforms`, the baseline keeps direct taps."""
+        return self.transforms
+
+    @property
     def weight_sets(self) -> int:
         """The number of matrices of transformed weights, the baseline's included. Products may share one."""
-        return math.prod(transform.weights for transform in self.transforms) + 1
+        baselines = math.prod(transform.taps for transform in self.weight_transforms[len(self.transforms) :])
+        return math.prod(transform.weights for transform in self.weight_transforms) + baselines
 
     def multiply_adds(self, extent: Extent) -> float:
         return super().multiply_adds(extent) * self.products / math.prod(t.outputs * t.taps for t in self.transforms)

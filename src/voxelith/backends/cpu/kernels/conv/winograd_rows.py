@@ -17,9 +17,9 @@ of the next block take their places, so that each cache line is fetched once for
 import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from voxelith.backends.cpu.builder import Builder, Int, Variable
+from voxelith.backends.cpu.builder import Builder, Index, Int, Pointer, Variable
 from voxelith.backends.cpu.kernels.conv.costs import row_step_cycles, spill_cycles
 from voxelith.backends.cpu.kernels.conv.layer import WIDTH_AXIS, Extent, Operands, PackedLayout
 from voxelith.backends.cpu.kernels.conv.output import OutputStage, output_stage
@@ -32,7 +32,6 @@ from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 LONGEST_HALO = 128
 
-_CACHE_SHARE = 0.31  # the slots' share of the cache; the rest is for the input on its way in
 _MOST_BLOCK_VECTORS = 48
 _SPAN_START_VECTORS = 3  # what it costs, in vectors, to start on new rows of memory
 
@@ -50,6 +49,7 @@ class _Row(NamedTuple):
     vectors: int  # of the output
     holds_input: bool  # whether the input is no wider than those
     most_lines: int
+    sample_lines: int  # A sample's lines, if a block must keep to one sample, and otherwise 0.
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,21 @@ class _Task:
     pitch: Int  # in elements
 
 
+class LineBlock(NamedTuple):
+    """The lines that are in the slots, inside the kernel."""
+
+    task: _Task
+    lines: Int
+    following: TileCursor  # the first tile of the next block
+
+
 @dataclass(frozen=True)
 class WinogradRows(WinogradSchedule):
     padding: int  # the padding before the start of the width
 
     vector_axis = WIDTH_AXIS
+    cache_share: ClassVar[float] = 0.31  # What the slots may take. The rest is for the input on its way in.
+    mixes_lines: ClassVar[bool] = False  # Whether a line's rounding depends on its neighbours in a block.
 
     def packed_layout(self) -> PackedLayout:
         """Return the layout [group][product][tile][channel][tap of the width][filter]."""
@@ -98,21 +108,28 @@ class WinogradRows(WinogradSchedule):
 
     @property
     def _capacity(self) -> int:
-        """The number of vectors in one row of a slot."""
+        """The most vectors that a block's lines and their halos take in one row of a slot."""
         halo, column_bytes = self._lead + self._trail, (self.products + 1) * self._rows * self.target.vector_bytes
-        fitting = int(self.target.cache_bytes * _CACHE_SHARE) // column_bytes
+        fitting = int(self.target.cache_bytes * self.cache_share) // column_bytes
         return max(min(fitting, _MOST_BLOCK_VECTORS + halo), 2 * self.tile.vectors + 2 * halo) | 1
 
     @property
+    def _pitch(self) -> int:
+        """The number of vectors from one row of a slot to the next."""
+        return self._capacity
+
+    @property
     def _slot(self) -> int:
-        return odd_lines(self._rows * self._capacity * self.lanes, self.dtype)
+        return odd_lines(self._rows * self._pitch * self.lanes, self.dtype)
 
     def blockings(self, extent: Extent) -> list[Blocking]:
         return self._blockings(self._row(extent))
 
     def _row(self, extent: Extent) -> _Row:
         width = ceil_div(extent.output[2], self.lanes)
-        return _Row(width, extent.input[2] <= width * self.lanes, min(self.tile_count(extent), self._capacity))
+        lines = self.tile_count(extent)
+        sample_lines = lines // extent.batch if extent.batch > 1 and self.mixes_lines else 0
+        return _Row(width, extent.input[2] <= width * self.lanes, min(lines, self._capacity), sample_lines)
 
     def _blockings(self, row: _Row) -> list[Blocking]:
         halo, width, options = self._lead + self._trail, row.vectors, []
@@ -121,7 +138,9 @@ class WinogradRows(WinogradSchedule):
             shares = span == width and row.holds_input
             pitch = span + (max(self._lead, self._trail) if shares else halo)
             most_lines = min((self._capacity - span - halo) // pitch + 1, row.most_lines)
-            options += [Blocking(span, pitch, lines) for lines in range(1, most_lines + 1)]
+            options += [
+                Blocking(span, pitch, lines) for lines in range(1, most_lines + 1) if row.sample_lines % lines == 0
+            ]
         return options
 
     def _blocking(self, extent: Extent) -> Blocking:
@@ -153,12 +172,15 @@ class WinogradRows(WinogradSchedule):
         read = written + (spans - 1) * (self._lead + self._trail)
         transforms = layer.channels * read * forward + layer.filters * written * backward
 
-        step = row_step_cycles(self.target, self.tile, layer.filters, layer.kernel[2])
-        per_vector = self.products * (layer.channels * layer.kernel[2] * step + 2 * layer.filters)
-        products = round_up(blocking.lines * blocking.span, self.tile.vectors) * per_vector
         slot_bytes = self.products * self._rows * blocking.lines * blocking.pitch * self.target.vector_bytes
         spills = spill_cycles(self.target, slot_bytes, self.packed_weights // layer.groups * self.dtype.itemsize)
-        return transforms + spans * (products + spills) / blocking.lines
+        return transforms + spans * (self._product_cycles(blocking) + spills) / blocking.lines
+
+    def _product_cycles(self, blocking: Blocking) -> float:
+        layer = self.layer
+        step = row_step_cycles(self.target, self.tile, layer.filters, layer.kernel[2])
+        per_vector = self.products * (layer.channels * layer.kernel[2] * step + 2 * layer.filters)
+        return round_up(blocking.lines * blocking.span, self.tile.vectors) * per_vector
 
     def input_loads(self, extent: Extent) -> float:
         vectors = ceil_div(extent.output[2], self.lanes) + self._lead + self._trail
@@ -170,11 +192,13 @@ class WinogradRows(WinogradSchedule):
         shares, tiles = self.share_tiles(extent, blocking.lines, groups * spans, threads)
         grid = (groups, shares, spans)
         arguments = {**self.arguments(extent, x, y), **tiles, "grid": grid, "line": (blocking.span, blocking.pitch)}
-        sections = {
+        return self.new_launch(math.prod(grid), arguments, self._sections(blocking))
+
+    def _sections(self, blocking: Blocking) -> dict[str, int]:
+        return {
             "slots": (self.products + 1) * self._slot,
             "places": 2 * blocking.lines * blocking.span * 8 // self.dtype.itemsize,
         }
-        return self.new_launch(math.prod(grid), arguments, sections)
 
     def generate(self, k: Builder) -> None:
         o = Operands(k, self.layer)
@@ -196,22 +220,24 @@ class WinogradRows(WinogradSchedule):
                 old, new = (self.cursor(k, tile, start, stop) for tile in (first + place - block, first + place))
                 self._exchange(k, task, old, new, place)
             with k.when(first < stop):
-                self._multiply(k, task, first, (stop - first).min(block))
+                lines = (stop - first).min(block)
+                self._list_vectors(k, task, first, lines)
+                following = self.cursor(k, first + lines, 0, k.argument_list("tiles", 3)[2])
+                self._multiply(k, LineBlock(task, lines, following))
 
     def _exchange(self, k: Builder, task: _Task, old: TileCursor, new: TileCursor, place: Int) -> None:
         layer, o = self.layer, task.o
         outputs = Plane(*(self.output_side(o, old, axis) for axis in range(2)))
         inputs = Plane(*(self.input_side(o, new, axis) for axis in range(2)))
 
-        # Halo vectors that are all padding are written by a task's first block only: products never land on them.
-        columns = task.span * k.lanes
-        start, stop = k.index(-self._lead * k.lanes), columns + self._trail * k.lanes
-        start = old.exists.select(start.max(0 - task.x), start)
-        stop = old.exists.select(stop.min((o.input[2] - task.x).max(columns)), stop)
+        # Halo vectors that are all padding are written by a task's first block only: direct products keep off them.
+        columns, (start, stop) = task.span * k.lanes, self._filled_columns(task)
+        start = old.exists.select(start, k.index(-self._lead * k.lanes))
+        stop = old.exists.select(stop, columns + self._trail * k.lanes)
 
-        slots = section(k, "slots") + (place * task.pitch + self._lead * k.lanes)
+        slots = self._slot_row(k, 0) + place * task.pitch
         with k.loop(self._rows) as c, k.loop(start, stop, k.lanes) as column:
-            x, points = task.x + column, slots + (c * (self._capacity * k.lanes) + column)
+            x, points = task.x + column, slots + (c * (self._pitch * k.lanes) + column)
             with k.when(old.exists & (c < layer.filters) & column.within(columns)):
                 f = task.group * layer.filters + c
                 y, bias = o.y.offset(old.batch, f) + x, (o.bias + f).splat()
@@ -226,6 +252,12 @@ class WinogradRows(WinogradSchedule):
                     for point, value in inputs.forward(source, mask, new.exists, prepare, baseline):
                         (points + (point + 1) * self._slot).store(value)
 
+    def _filled_columns(self, task: _Task) -> tuple[Int, Int]:
+        """Return the start and the stop of the columns of a line whose vectors hold some input, or some output."""
+        columns = task.span * self.lanes
+        stop = (columns + self._trail * self.lanes).min((task.o.input[2] - task.x).max(columns))
+        return (0 - task.x).max(-self._lead * self.lanes), stop
+
     def _list_vectors(self, k: Builder, task: _Task, first_line: Int, lines: Int) -> None:
         """List each vector of the block: its offset in a slot, and the offset in x of its twin in the next block."""
         o, places = task.o, section(k, "places")
@@ -237,33 +269,51 @@ class WinogradRows(WinogradSchedule):
                 places[2 * (line * task.span + vector)] = line * task.pitch + vector * k.lanes
                 places[2 * (line * task.span + vector) + 1] = twin + vector * k.lanes
 
-    def _multiply(self, k: Builder, task: _Task, first_line: Int, lines: Int) -> None:
-        """Multiply each slot by its weights, and prefetch one vector of the next block's input for each one read."""
-        self._list_vectors(k, task, first_line, lines)
-        layer, o, vectors, places = self.layer, task.o, self.tile.vectors, section(k, "places")
-        count, width, row = lines * task.span, layer.kernel[2], self._capacity * k.lanes
+    def _slot_row(self, k: Builder, point: Index) -> Pointer:
+        """Return where the first line's span begins, in the first row of a slot."""
+        return section(k, "slots") + (point * self._slot + self._lead * k.lanes)
+
+    def _upcoming(self, block: LineBlock, point: Int) -> Pointer:
+        """Return x, moved to the row of the next block's tiles that is prefetched during this point's product."""
+        row = point.min(self.points - 1).digits(self.transforms[1].points)
+        return block.task.o.x.at(0, 0, *self.input_steps(block.following, *row))
+
+    def _twins(self, upcoming: Pointer, turn: Variable[Int], count: int, last: Int) -> list[Pointer]:
+        """Return the next few cache lines to prefetch for channel 0. `turn` counts the listed vectors, up to `last`."""
+        places, per_line = section(upcoming.k, "places"), CACHE_LINE // self.target.vector_bytes
+        twins = [upcoming + places[2 * (turn.value + i * per_line).min(last) + 1] for i in range(count)]
+        turn.value += count * per_line
+        return twins
+
+    def _tap_weights(self, block: LineBlock, point: Int, f: Int, size: int, channel: Int, tap: Index) -> Pointer:
+        """Return the weights of one tap of the width, for a tile of `size` filters from `f` on."""
+        layer, width = self.layer, self.layer.kernel[2]
+        filter_row = (block.task.group * self.products + point) * layer.filters + f
+        return block.task.o.weights + filter_row * (layer.channels * width) + (channel * width + tap) * size
+
+    def _multiply(self, k: Builder, block: LineBlock) -> None:
+        with k.loop(self.products) as point:
+            self._multiply_directly(k, block, point)
+
+    def _multiply_directly(self, k: Builder, block: LineBlock, point: Int) -> None:
+        """Multiply a slot by its weights, and prefetch one vector of the next block's input for each one read."""
+        layer, o, vectors, places = self.layer, block.task.o, self.tile.vectors, section(k, "places")
+        count, row, upcoming = block.lines * block.task.span, self._pitch * k.lanes, self._upcoming(block, point)
         # The passes over a tile's vectors, one for each tile of filters, share the cache lines to fetch.
         passes, per_line = ceil_div(layer.filters, self.tile.scalars), CACHE_LINE // self.target.vector_bytes
         fetches = ceil_div(ceil_div(vectors, per_line), passes)
-        following = self.cursor(k, first_line + lines, 0, k.argument_list("tiles", 3)[2])
-        with k.loop(self.products) as point, k.loop(0, count, vectors) as first:
-            slot = section(k, "slots") + (point * self._slot + self._lead * k.lanes)
+        with k.loop(0, count, vectors) as first:
             last = (first + vectors).min(count) - 1  # A tile that is not full repeats this last vector.
-            targets = [slot + places[2 * (first + j).min(last)] for j in range(vectors)]
-            a, b = point.min(self.points - 1).digits(self.transforms[1].points)
-            upcoming, turn = o.x.at(0, 0, *self.input_steps(following, a, b)), Variable(first)
+            targets = [self._slot_row(k, point) + places[2 * (first + j).min(last)] for j in range(vectors)]
+            turn = Variable(first)
             for start, stop, size in filter_runs(layer.filters, self.tile):
                 with k.loop(start, stop, size) as f:
-                    twins = [upcoming + places[2 * (turn.value + i * per_line).min(last) + 1] for i in range(fetches)]
-                    turn.value += fetches * per_line
-                    filter_row = (task.group * self.products + point) * layer.filters + f
-                    weights = o.weights + filter_row * (layer.channels * width)
-                    accumulators = Accumulators(k, size, vectors)
+                    twins, accumulators = self._twins(upcoming, turn, fetches, last), Accumulators(k, size, vectors)
                     with k.loop(layer.channels) as c:
                         for twin in twins:
                             (twin + o.x.offset(0, c)).prefetch(2)
-                        for tap in taps(k, width):
-                            scalars = weights + (c * width + tap) * size
+                        for tap in taps(k, layer.kernel[2]):
+                            scalars = self._tap_weights(block, point, f, size, c, tap)
                             offset = c * row + (tap * layer.dilation[2] + (self._slot - self.padding))
                             accumulators.add([scalars + i for i in range(size)], [x + offset for x in targets])
                     for i, j, total in accumulators:
