@@ -25,6 +25,7 @@ from voxelith.errors import (
     VolumeWarning,
     VoxelithError,
 )
+from voxelith.functional.attention import scaled_dot_product_attention
 from voxelith.functional.convolution import conv, conv_transpose, fold, linear, matmul, unfold
 from voxelith.functional.elementwise import (
     abs,
@@ -218,6 +219,7 @@ __all__ = [
     "roi_align",
     "roi_pool",
     "round",
+    "scaled_dot_product_attention",
     "sigmoid",
     "sign",
     "silu",

@@ -16,6 +16,7 @@ from voxelith.formats import onnx as backend
 # docs/models.md gives the reasons. All of these are refused.
 REFUSED = (
     r"(FLOAT8|FLOAT6|FLOAT4|INT4|INT2|e8m0|_string|identity_(sequence|opt)|test_if_(seq|opt))",
+    r"attention.*(past|softcap|qk_matmul|padded_kv|nonpad|window(?!_default))",
     r"mod_.*float",
     r"einsum_.*diagonal",
     r"scatter(nd|_elements).*_mean",

@@ -10,6 +10,8 @@ from tests.end_to_end.stress.harness import scaled
 from tests.support.helpers import by_reference, guarded_copy, normal, plan_of, relative_error, steps
 from tests.support.random_networks import networks
 from voxelith.backends.cpu.kernels.conv import choice, lowering
+from voxelith.functional.values import build
+from voxelith.ops.joining import Gather
 from voxelith.passes import long_kernels, norms
 from voxelith.plan import tensor
 
@@ -102,9 +104,9 @@ def test_scores_never_reach_memory(rng, every_target, head):
     assert plan_of(vx.compile(vx.Graph(y)), array).region_bytes[0] == 0
 
 
-@pytest.mark.parametrize(("rows", "inner", "pieces"), [(2, 40, 1), (20, 513, 2), (3, 1601, 4)])
+@pytest.mark.parametrize(("rows", "inner"), [(2, 40), (20, 513), (3, 1601)])
 @pytest.mark.parametrize("is_left", [False, True])
-def test_a_products_constant_is_packed_once(rng, rows, inner, pieces, is_left):
+def test_a_products_constant_is_packed_once(rng, rows, inner, is_left):
     array, weight = normal(rng, rows, inner), normal(rng, inner, 37)
     array = array.T.copy() if is_left else array
     x = vx.input("x", array.shape)
@@ -112,7 +114,32 @@ def test_a_products_constant_is_packed_once(rng, rows, inner, pieces, is_left):
     assert (
         relative_error(run(array), weight.T.astype(float) @ array if is_left else array.astype(float) @ weight) < 1e-6
     )
-    assert [step[:14] for step in steps(run, array) if step != "copy"] == ["matrix product"] * pieces
+    assert [step[:14] for step in steps(run, array) if step != "copy"] == ["matrix product"]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(8, 1, 8), (23, 77, 45), (9, 1100, 17)])
+def test_a_batch_of_products_reads_its_operands_where_they_lie(every_target, rng, rows, inner, columns, dtype):
+    left, right = (
+        normal(rng, 5, rows, inner + 2).astype(dtype)[::2, :, 2:],
+        normal(rng, 3, inner, columns).astype(dtype),
+    )
+    run = vx.compile(vx.Graph(vx.input("a", dtype=dtype) @ vx.input("b", dtype=dtype)))
+    assert relative_error(run(left, right), left.astype(float) @ right) < 5 * np.finfo(dtype).eps
+    assert steps(run, left, right) == ["pack the weights", "matrix product, channels last"]
+
+
+def test_a_prologue_reaches_every_part_of_a_long_sum(rng):
+    x, array = volume(rng, 1, 1100, 2, 3, 5)
+    checked(conv(rng, vx.relu(batch_norm(rng, x)), 16, 1), np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1))
+
+
+def test_a_table_that_is_gathered_from_constants_takes_no_launch(rng):
+    x, table = (
+        vx.input("x", (300, 20)),
+        build(Gather(0, tuple(map(int, rng.integers(50, size=300))), (300,)), x=normal(rng, 50, 20)),
+    )
+    assert checked(x + table, normal(rng, 300, 20)) == ["add"]
 
 
 @pytest.mark.parametrize("activation", [vx.relu, vx.gelu])

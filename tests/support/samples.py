@@ -110,6 +110,20 @@ for a, b in [((5, 37), (37, 6)), ((2, 3, 4), (4, 70)), ((2, 1, 3, 4), (3, 4, 2))
 add("matmul", torch.matmul, (2, 9, 5), (2, 5, 19), batched=(0, 1))
 add("matmul", torch.matmul, (9000,), (2, 9000, 3), batched=(1,))
 
+ATTENTION = "scaled_dot_product_attention"
+add(ATTENTION, F.scaled_dot_product_attention, (2, 3, 13, 5), (2, 3, 19, 5), (2, 3, 19, 11), batched=(0, 1, 2))
+add(ATTENTION, partial(F.scaled_dot_product_attention, scale=0.3), (2, 3, 4), (5, 4), (5, 2), scale=0.3)
+add(
+    ATTENTION,
+    partial(F.scaled_dot_product_attention, is_causal=True),
+    (2, 9, 4),
+    (1, 12, 4),
+    (1, 12, 3),
+    is_causal=True,
+)
+add(ATTENTION, F.scaled_dot_product_attention, (2, 9, 4), (1, 10, 4), (1, 10, 3), Fixed(np.eye(9, 10)))
+add(ATTENTION, F.scaled_dot_product_attention, (2, 9, 4), (1, 10, 4), (1, 10, 3), Fixed(np.tri(9, 10, -1, bool)))
+
 add("linear", F.linear, (2, 3, 37), (5, 37), (5,))
 add("linear", F.linear, (4, 3), (2, 3))
 add("linear", F.linear, (2, 10, 11), (9, 11), (9,))

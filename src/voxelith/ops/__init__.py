@@ -4,6 +4,7 @@
 from voxelith.ops import (
     activation,
     arithmetic,
+    attention,
     blocks,
     classes,
     columns,
@@ -31,6 +32,7 @@ from voxelith.ops import (
 __all__ = [
     "activation",
     "arithmetic",
+    "attention",
     "blocks",
     "classes",
     "columns",

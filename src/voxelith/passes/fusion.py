@@ -11,6 +11,7 @@ from voxelith.ops.elementwise import Elementwise
 from voxelith.ops.fused import Chain, Fused, Link
 from voxelith.ops.norm import Normalize
 from voxelith.ops.views import Reshape, Transpose
+from voxelith.passes.attention import fuse_attention
 from voxelith.passes.grouping import CONVOLUTIONS, FusedGraph, FusionRules, group_nodes
 from voxelith.passes.long_kernels import split_long_kernels
 from voxelith.passes.norms import split_norms
@@ -29,6 +30,7 @@ def fuse(graph: Graph, rules: FusionRules, leading: int = 1, constants: Collecti
     The first `leading` outputs are whole before any other is begun. `constants` are the inputs that never vary.
     """
     optional: dict[Callable[[Graph], Graph], bool] = {
+        fuse_attention: rules.attention,
         partial(products_as_convolutions, constants=constants): rules.products,
         split_long_kernels: rules.long_kernels,
         split_norms: rules.moments,

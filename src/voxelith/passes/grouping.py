@@ -25,6 +25,7 @@ class FusionRules:
     """What a back end's kernels can take on. Every back end can apply a chain to a convolution's result."""
 
     products: bool = False  # The back end's convolutions also compute matrix products.
+    attention: bool = False  # It has a kernel for `FusedAttention`.
     long_kernels: bool = False  # It gains from cutting a long kernel into short ones, for Winograd's method.
     prologues: bool = False  # Its convolutions and sums can apply a chain to what they load.
     moments: bool = False  # Its convolutions can give their result's moments, so that a norm becomes a chain.

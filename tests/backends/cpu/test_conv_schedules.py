@@ -311,11 +311,12 @@ def test_random_layers(target, kind, seed):
     "layer",
     [
         Layer(1, 250, 3, (3, 3, 3), (1, 1, 1), (1, 1, 1)),
+        Layer(2, 1031, 3, (1, 2, 1), (1, 1, 1), (1, 1, 1), prologue=activated(Sigmoid())),
         Layer(1, 2, 3, (1, 1, 3), (1, 1, 2), (1, 1, 301)),
         Layer(1, 2, 3, (1, 2, 101), (1, 7, 4), (1, 1, 6)),
         Layer(5, 1, 1, (7, 7, 7), (1, 1, 1), (1, 1, 1)),
     ],
-    ids=["long sum", "far taps", "long kernel", "depthwise"],
+    ids=["long sum", "many channels", "far taps", "long kernel", "depthwise"],
 )
 def test_unusual_layers(rng, kind, layer):
     for _ in range(3):

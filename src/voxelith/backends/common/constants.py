@@ -14,6 +14,7 @@ from voxelith.plan.building import SharedConstants
 from voxelith.plan.tensor import Tensor
 
 _MOST_COMPUTED = 1 << 12  # in elements. Larger results are left to kernels, which alone have Voxelith's accuracy.
+_MOST_ASSEMBLED = 1 << 20  # Moving elements is exact, and a table that is gathered would take a launch for each row.
 
 
 def place_constants(graph: Graph, placed: dict[Value, Tensor], shared: SharedConstants) -> None:
@@ -29,7 +30,7 @@ def _as_constant(shared: SharedConstants, node: Node, inputs: Sequence[Tensor]) 
     if not isinstance(node.op, Constant) and (view := as_view(node, inputs)):
         return view
     y, key = node.outputs[0], (node.op, *((x.place, x.dtype) for x in inputs))
-    is_small = isinstance(node.op, Chain | Assemble) and math.prod(y.shape) <= _MOST_COMPUTED
+    is_small = math.prod(y.shape) <= {Chain: _MOST_COMPUTED, Assemble: _MOST_ASSEMBLED}.get(type(node.op), -1)
     if (result := shared.get(key)) is None and (is_small or isinstance(node.op, Constant | Reshape)):
         with np.errstate(all="ignore"):
             result = shared[key] = Tensor.of(node.op.reference(*(x.within() for x in inputs))[0], y.dtype)

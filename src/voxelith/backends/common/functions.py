@@ -106,6 +106,11 @@ def _exp2_of_product(x: X, factor: float) -> X:
     return polynomial(r, _EXP2[1:]).fma(r, _EXP2[0]) * (shifted.bits() << 23).bits(FLOAT32)
 
 
+def quick_exp_of_negative(x: X) -> X:
+    """Return e^x in float32, in half the operations. Its error grows by a unit in the last place for each 9 of x."""
+    return _exp2_of_product(x.at_least(-127 * math.log(2)), 1 / math.log(2))
+
+
 def exp(x: X) -> X:
     """Return e^x = 2^n e^r. 2^n is applied as two factors, so the result overflows and underflows where it should."""
     limit = 1.25 * np.finfo(x.dtype).maxexp * math.log(2)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from voxelith.backends.common.chains import formula_of
 from voxelith.backends.common.lowering import Generators, Lowering
 from voxelith.backends.common.placement import destinations, fastest_axis, layout_model
-from voxelith.backends.cpu.kernels.contraction import add_row_products
+from voxelith.backends.cpu.kernels.attention import add_attention
 from voxelith.backends.cpu.kernels.conv import BoundChain, ConvLowering, ConvTensors
 from voxelith.backends.cpu.kernels.conv.choice import Choice
 from voxelith.backends.cpu.kernels.copy import add_copy, contiguous
@@ -13,6 +13,7 @@ from voxelith.backends.cpu.kernels.elementwise import add_chain, add_random_mask
 from voxelith.backends.cpu.kernels.grid_sample import add_grid_gradient, add_grid_sample, add_grid_spread
 from voxelith.backends.cpu.kernels.norm import add_normalize
 from voxelith.backends.cpu.kernels.overlap import add_overlapping
+from voxelith.backends.cpu.kernels.products import add_row_products
 from voxelith.backends.cpu.kernels.reductions import add_reduction, add_softmax
 from voxelith.backends.cpu.kernels.resample import add_resample, add_unpool
 from voxelith.backends.cpu.kernels.roi import add_roi, add_roi_spread
@@ -20,6 +21,7 @@ from voxelith.backends.cpu.layouts import Layouts
 from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.targets import Target
 from voxelith.ir import Graph, Node, Value
+from voxelith.ops.attention import FusedAttention
 from voxelith.ops.columns import Patches
 from voxelith.ops.conv import WeightGradient
 from voxelith.ops.fused import Chain
@@ -51,12 +53,24 @@ _GENERATORS = Generators(
     grid_gradient=add_grid_gradient,
     row_products=add_row_products,
 )
-_WRITTEN_IN_C_ORDER = (Unpool, Roi, RoiSpread, GridSample, GridSpread, GridGradient, WeightGradient, RowProducts)
+_WRITTEN_IN_C_ORDER = (
+    Unpool,
+    Roi,
+    RoiSpread,
+    GridSample,
+    GridSpread,
+    GridGradient,
+    WeightGradient,
+    RowProducts,
+    FusedAttention,
+)
 
 
 class CpuLowering(Lowering[PlanBuilder]):
     def __init__(self, target: Target, threads: int, algorithm: str, shared: SharedConstants) -> None:
-        rules = FusionRules(products=True, long_kernels=algorithm != "direct", prologues=True, moments=True, heads=True)
+        rules = FusionRules(
+            products=True, attention=True, long_kernels=algorithm != "direct", prologues=True, moments=True, heads=True
+        )
         super().__init__(PlanBuilder(target, threads, algorithm, shared), _GENERATORS, rules)
 
     def choose_layouts(self, graph: Graph, results: Sequence[Tensor]) -> Mapping[Value, Tensor]:
@@ -72,6 +86,9 @@ class CpuLowering(Lowering[PlanBuilder]):
             self.placed[x] = converted
         if group.prologue and isinstance(group.main.op, Reduction):
             self._add_sum_of_terms(group.main, group.prologue)
+        elif isinstance(op := group.main.op, FusedAttention):
+            with self.plan.layer(group.main.name):
+                add_attention(self.plan, op, self.operands(group.main), self.place(group.main.outputs[0]))
         else:
             super().add_group(group)
 

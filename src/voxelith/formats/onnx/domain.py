@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from voxelith import ir
 from voxelith.errors import ModelError
 from voxelith.formats.onnx.node import OnnxNode
-from voxelith.functional import convolution, moving, norms, pooling, reductions
+from voxelith.functional import attention, convolution, moving, norms, pooling, reductions
 from voxelith.ops import blocks, columns, conv, dropout, norm, pad, pool, reduce, resize, roi
+from voxelith.ops.attention import Attention
 from voxelith.ops.window import Window
 
 NAME, VERSION = "voxelith", 1
@@ -27,6 +28,7 @@ SKIPS_BAD_BATCH = "voxelith.skips_bad_batch"
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     name: getattr(module, name)
     for module, names in [
+        (attention, "scaled_dot_product_attention"),
         (convolution, "conv conv_transpose fold unfold"),
         (moving, "depth_to_space pad space_to_depth"),
         (norms, "batch_norm dropout group_norm"),
@@ -50,9 +52,10 @@ def read(node: OnnxNode) -> Any:
     """Convert a node of this domain, by calling the public function that it names."""
     function, roles = FUNCTIONS[node.op_type], node["operands"].split()
     arguments = json.loads(node["options"]) | dict(zip(roles, node.inputs, strict=True))
-    if unknown := set(arguments) - (set(inspect.signature(function).parameters) - {"out"}):
+    parameters = list(inspect.signature(function).parameters)
+    if unknown := set(arguments) - (set(parameters) - {"out"}):
         raise ModelError(f"it has no argument {min(unknown)!r}.")
-    if "x" not in roles or any(x is None for x in node.inputs):
+    if parameters[0] not in roles or any(x is None for x in node.inputs):
         raise ModelError("it leaves out an input.")
     return function(**arguments)
 
@@ -69,6 +72,8 @@ def as_call(op: ir.Op) -> FunctionCall | None:
                 ["x", "weight", "bias"],
                 layout | _window(op.window) | _fields(op, "groups", "algorithm", *own),
             )
+        case Attention():
+            return FunctionCall(op.name, ["query", "key", "value", "attn_mask"], _fields(op, "is_causal", "scale"))
         case columns.Unfold() | columns.Fold():
             size = {"output_size": op.size} if isinstance(op, columns.Fold) else {}
             return FunctionCall(op.name, ["x"], layout | _window(op.window) | {"kernel_size": op.kernel} | size)

@@ -1,4 +1,4 @@
-"""Converters for matrix products, softmax, dropout, regions of interest, resizing and sampling."""
+"""Converters for matrix products, attention, softmax, dropout, regions of interest, resizing and sampling."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from voxelith.formats.onnx.domain import FOLLOWS_MODE, SKIPS_BAD_BATCH
 from voxelith.formats.onnx.node import OnnxNode, as_written, reads, rounding_once
 from voxelith.formats.onnx.read_elementwise import is_integer, widen_integers
 from voxelith.formats.values import as_sizes, counting, fixed, joint_softmax, rank, shape_of, with_dtype
-from voxelith.functional import convolution, elementwise, moving, norms, pooling
+from voxelith.functional import attention, convolution, elementwise, moving, norms, pooling
 from voxelith.functional.values import build
 from voxelith.ops.axis_maps import COORDINATES, ROUNDINGS
 from voxelith.ops.classes import Softmax
@@ -46,6 +46,27 @@ def _gemm_factors(node: OnnxNode) -> tuple[Any, Any]:
     a, b = widen_integers(node.x), widen_integers(node.inputs[1])
     a = moving.transpose(a, -1, -2) if node["transA"] and len(a.shape or ()) != 1 else a
     return a, b if node["transB"] else moving.transpose(b, (1, 0))
+
+
+@reads("Attention")
+def _attention(node: OnnxNode) -> Any:
+    q, k, v, mask, *cache = node.inputs
+    if node.wanted > 1 or any(x is not None for x in cache):
+        raise ModelError("Voxelith has it without a cache of keys and values, and with one output.")
+    node.ignore("softmax_precision", "qk_matmul_output_mode")
+    heads = node["q_num_heads"], node["kv_num_heads"], node["kv_num_heads"]
+    if is_packed := rank(q) == 3:  # The heads are inside the last axis.
+        if None in heads:
+            raise ModelError("with inputs of three axes, it needs q_num_heads and kv_num_heads.")
+        q, k, v = (
+            moving.transpose(moving.reshape(x, (None, None, n, -1)), 1, 2)
+            for x, n in zip((q, k, v), heads, strict=True)
+        )
+    own, shared = ((x.shape or (None, None))[1] for x in (q, k))
+    if isinstance(own, int) and isinstance(shared, int) and own > shared > 1:  # Several heads share keys and values.
+        k, v = (moving.repeat(x, own // shared, 1) for x in (k, v))
+    y = attention.scaled_dot_product_attention(q, k, v, mask, is_causal=bool(node["is_causal"]), scale=node["scale"])
+    return with_dtype(moving.reshape(moving.transpose(y, 1, 2), (None, None, -1)) if is_packed else y, node.x.dtype)
 
 
 @reads("Softmax", "LogSoftmax")

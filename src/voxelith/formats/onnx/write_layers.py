@@ -14,6 +14,7 @@ from voxelith.formats.onnx.emitter import NodeEmitter, NotStandard, OnnxTensor, 
 from voxelith.formats.onnx.node import as_written
 from voxelith.formats.onnx.write_moving import pad
 from voxelith.ops import conv, linear, matmul, norm, pool, roi
+from voxelith.ops.attention import Attention
 from voxelith.ops.columns import Fold
 from voxelith.ops.dropout import Dropout
 from voxelith.ops.grid_sample import GridSample
@@ -33,6 +34,18 @@ def _linear(emit: NodeEmitter, _: linear.Linear, *inputs: OnnxTensor) -> OnnxTen
         return emit("Gemm", x, weight, *bias, transB=1)
     y = emit("MatMul", x, emit.transposed(weight, (1, 0)))
     return emit("Add", y, *bias) if bias else y
+
+
+@writes(Attention)
+def _attention(emit: NodeEmitter, op: Attention, *inputs: OnnxTensor) -> OnnxTensor:
+    """Write attention without a mask as two products. The standard's own operator is newer than the saved opset."""
+    query, key, value, *masks = inputs
+    features = (query.shape or [None])[-1]
+    if masks or op.is_causal or not isinstance(features, int):
+        raise NotStandard
+    keys = emit.transposed(emit.cast(key), [*range(key.rank - 2), key.rank - 1, key.rank - 2])
+    scores = emit("MatMul", emit("Mul", emit.cast(query), emit.constant(op.factor(features), emit.dtype)), keys)
+    return emit("MatMul", emit("Softmax", scores, axis=-1), emit.cast(value))
 
 
 def _per_axis(argument: Any, x: OnnxTensor) -> list[Any]:

@@ -53,7 +53,7 @@ def add_weight_gradient(builder: PlanBuilder, op: WeightGradient, x: Tensor, dy:
     _add(builder, "weight gradient", left, right, dw, window)
 
 
-def add_row_products(builder: PlanBuilder, left: Tensor, right: Tensor, y: Tensor) -> None:
+def add_contraction_of_rows(builder: PlanBuilder, left: Tensor, right: Tensor, y: Tensor) -> None:
     """Add the launches that compute `RowProducts` as a contraction. y must be in C order."""
     rows = (contiguous(builder, t) for t in (left, right))
     left, right = (t.view([1, *t.shape[:2], 1, 1, t.shape[2]], [0, *t.strides[:2], 0, 0, 1]) for t in rows)

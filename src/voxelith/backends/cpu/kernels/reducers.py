@@ -1,7 +1,7 @@
 """Reductions over the lanes of vectors, and in registers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import starmap
 from operator import and_
@@ -29,11 +29,19 @@ def reduce_terms(reducer: Reducer, terms: Sequence[State], weights: Sequence[Vec
 
 def across_lanes(reducer: Reducer, state: State) -> State:
     """Return the reduction of all lanes, in every lane."""
-    lanes = state[0].k.lanes
-    for bit in range(lanes.bit_length() - 1):
-        partners = [lane ^ (lanes >> bit + 1) for lane in range(lanes)]
+    for partners in _butterflies(state[0].k.lanes):
         state = reducer.combine(state, [x.shuffle(x, partners) for x in state])
     return state
+
+
+def over_lanes(combine: Callable[[Vector, Vector], Vector], x: Vector) -> Vector:
+    """Do as `across_lanes`, for a plain function of two vectors."""
+    return reduce(lambda total, partners: combine(total, total.shuffle(total, partners)), _butterflies(x.k.lanes), x)
+
+
+def _butterflies(lanes: int) -> list[list[int]]:
+    """Return each lane's partner, in each round of a reduction."""
+    return [[lane ^ (lanes >> bit + 1) for lane in range(lanes)] for bit in range(lanes.bit_length() - 1)]
 
 
 class Totals:

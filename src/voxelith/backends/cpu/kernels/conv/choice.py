@@ -59,10 +59,7 @@ def choose(
     target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, may_use_winograd: bool, weights: Weights
 ) -> tuple[Choice, ...]:
     """Return the best schedule for each pair of layouts that some kernel reads and writes."""
-    schedules = list(direct_schedules(target, dtype, layer))
-    if may_use_winograd:
-        winograds = winograd_schedules(target, dtype, layer, extent)
-        schedules += (s for s in winograds if _is_practical(s, extent))
+    schedules = legal_schedules(target, dtype, layer, extent, may_use_winograd)
     cycles = {schedule: _total_cycles(schedule, extent, weights) for schedule in schedules}
     choices = []
     for axes in dict.fromkeys((s.source_axis, s.result_axis) for s in schedules):
@@ -70,6 +67,13 @@ def choose(
         direct = next(s for s in ranked if not isinstance(s, WinogradSchedule))
         choices.append(Choice(ranked[0], direct, cycles[ranked[0]], cycles[direct]))
     return tuple(choices)
+
+
+def legal_schedules(
+    target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, may_use_winograd: bool
+) -> list[ConvSchedule]:
+    winograds = winograd_schedules(target, dtype, layer, extent) if may_use_winograd else ()
+    return [*direct_schedules(target, dtype, layer), *(s for s in winograds if _is_practical(s, extent))]
 
 
 def _is_practical(schedule: ConvSchedule, extent: Extent) -> bool:

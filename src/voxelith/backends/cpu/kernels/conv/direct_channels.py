@@ -1,8 +1,8 @@
 """Direct convolution with vectors along the filters. With a 1×1×1 kernel it is the matrix product y = x w.
 
 A tile is a few consecutive windows, whichever rows they fall in, so tiny grids waste no lanes. Nothing is packed: for
-each tap, each window points at its input's channels, or at zeros in the padding. A long sum goes in parts, and all of a
-block's tiles take one part while its weights are in the cache.
+each tap, each window points at its input's channels, or at zeros in the padding. A long sum goes in parts, each of some
+taps or of some of one tap's channels, and all of a block's tiles take one part while its weights are in the cache.
 """
 
 import math
@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
 
-from voxelith.backends.cpu.builder import Builder, Condition, Int, Pointer, Variable
+from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable
 from voxelith.backends.cpu.kernels.conv.costs import step_cycles
 from voxelith.backends.cpu.kernels.conv.layer import (
     CHANNEL_AXIS,
@@ -22,7 +22,7 @@ from voxelith.backends.cpu.kernels.conv.layer import (
     each_run,
 )
 from voxelith.backends.cpu.kernels.conv.output import OutputStage, is_repairing, output_stage
-from voxelith.backends.cpu.kernels.conv.product import LONGEST_CHAIN, Accumulators, taps
+from voxelith.backends.cpu.kernels.conv.product import LONGEST_CHAIN, LONGEST_PRODUCT_CHAIN, Accumulators, taps
 from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, aligned_zeros
 from voxelith.shapes.dtypes import INT64
@@ -83,13 +83,23 @@ class DirectChannels(ConvSchedule):
         return self.packed_weights // self.layer.groups * self.dtype.itemsize > self.target.cache_bytes
 
     @property
+    def _part_channels(self) -> int:
+        return even_share(self.layer.channels, LONGEST_PRODUCT_CHAIN)
+
+    @property
+    def _channel_parts(self) -> int:
+        return ceil_div(self.layer.channels, self._part_channels) or 1
+
+    @property
     def _part_taps(self) -> int:
+        if self._channel_parts > 1:
+            return 1
         cached = self.target.cache_bytes // (4 * self.panel_width * self.dtype.itemsize)
         return even_share(self.layer.taps, min(cached, LONGEST_CHAIN) // max(self.layer.channels, 1))
 
     @property
     def _parts(self) -> int:
-        return ceil_div(self.layer.taps, self._part_taps)
+        return ceil_div(self.layer.taps, self._part_taps) * self._channel_parts
 
     def cycles(self, extent: Extent) -> float:
         layer, tile = self.layer, self.tile
@@ -113,6 +123,7 @@ class DirectChannels(ConvSchedule):
             **self.arguments(extent, x, y),
             "block": (voxels, panels),
             "voxels": extent.voxels,
+            "group steps": (layer.channels, layer.filters),  # in x and in y
             "zeros": Tensor.like(aligned_zeros([layer.channels], x.dtype), constant=True),
         }
         sections = {
@@ -169,14 +180,16 @@ class DirectChannels(ConvSchedule):
         layer, records, shift = self.layer, work.records, work.phase.digits(*self.layer.phases[1:])
         first_filter = work.panel * self.panel_width
         filters = (layer.filters - first_filter).min(self.panel_width)
-        channel = work.group * layer.filters + first_filter
+        channel, start = (
+            work.group * step + first_filter for step in (layer.filters, k.argument_list("group steps", 2)[1])
+        )
 
         def outputs() -> Iterator[tuple[Int, Pointer, Int]]:
             with k.loop(work.windows) as i:
                 record = records + i * _FIELDS
                 z, y, x = (record[_POSITION + a] + shift[a] < o.result[a] for a in range(3))
                 with k.when(z & y & x) if layer.transposed else nullcontext():
-                    yield i, record, record[_TARGET] + o.y.offset(0, 0, *shift) + channel
+                    yield i, record, record[_TARGET] + o.y.offset(0, 0, *shift) + start
 
         with k.when(work.part.equals(0)):
             stage.forget()
@@ -198,14 +211,18 @@ class DirectChannels(ConvSchedule):
     def _multiply(self, k: Builder, o: Operands, work: _Work, phase: Sequence[Int]) -> None:
         layer, tile, width = self.layer, self.tile, self.panel_width
         windows = [work.records + i * _FIELDS for i in range(tile.scalars)]
-        corners = [o.x.pointer + (work.group * layer.channels + window[_SOURCE]) for window in windows]
+        tap_part, channel_part = work.part.digits(self._channel_parts)
+        first_tap, first_channel = tap_part * self._part_taps, channel_part * self._part_channels
+        count = (layer.channels - first_channel).min(self._part_channels) if self._channel_parts > 1 else layer.channels
+        start = work.group * k.argument_list("group steps", 2)[0] + first_channel
+        corners = [o.x.pointer + (start + window[_SOURCE]) for window in windows]
         panel = (work.group * math.prod(layer.phases) + work.phase) * self.panels + work.panel
         inside = sum((window[_IS_INSIDE] for window in windows), k.index(0)).equals(tile.scalars)
-        first_tap = work.part * self._part_taps
         stop_tap = (first_tap + self._part_taps).min(layer.taps)
         # The block's tiles share out the prefetching of the weights that follow.
-        steps, share = self._part_taps * layer.channels, k.index(width).ceil_div(work.tiles)
-        next_part = o.weights + ((panel * layer.taps + stop_tap) * (layer.channels * width) + work.tile * steps * share)
+        steps, share = (stop_tap - first_tap) * count, k.index(width).ceil_div(work.tiles)
+        weights = o.weights + ((panel * layer.taps + first_tap) * layer.channels + first_channel) * width
+        next_part = weights + steps * (work.tile * share + width)
         for is_inside in k.cases(inside) if self._is_short else [False]:
             accumulators = Accumulators(k, tile.scalars, tile.vectors)
             with k.loop(first_tap, stop_tap) as tap:
@@ -217,11 +234,14 @@ class DirectChannels(ConvSchedule):
                     with k.when(work.is_first_pass):
                         self._fetch_next(o, corners, offset)
                     sources = [corner + offset for corner in corners]
-                    sources = sources if is_inside else self._padded(k, o, windows, sources, work.group, reach)
-                    for c in taps(k, layer.channels):
-                        row = o.weights + ((panel * layer.taps + tap) * layer.channels + c) * width
+                    if not is_inside:
+                        channels = work.group * layer.channels + first_channel, count
+                        sources = self._padded(k, o, windows, sources, channels, reach)
+                    for c in taps(k, count):
+                        step = (tap - first_tap) * layer.channels + c
                         if self._streams_weights:
-                            (next_part + ((tap - first_tap) * layer.channels + c) * share).prefetch(2)
+                            (next_part + step * share).prefetch(2)
+                        row = weights + step * width
                         accumulators.add([x + c for x in sources], [row + j * k.lanes for j in range(tile.vectors)])
             for continues in k.cases(work.part > 0) if self._parts > 1 else [False]:
                 for i, j, total in accumulators:
@@ -242,19 +262,22 @@ class DirectChannels(ConvSchedule):
         o: Operands,
         windows: Sequence[Pointer],
         sources: Sequence[Pointer],
-        group: Int,
+        channels: tuple[Int, Index],
         reach: Sequence[Int],
     ) -> list[Pointer]:
-        """Return where each window reads one tap: at zeros if it is padding, and after the prologue if there is one."""
-        layer = self.layer
+        """Return where each window reads one tap: at zeros if it is padding, and after the prologue if there is one.
+
+        `channels` is the first channel of the part, and their number.
+        """
+        layer, (first, count) = self.layer, channels
         inside = ([(window[a] + reach[a]).within(o.input[a]) for a in range(3)] for window in windows)
         exist = [z & y & x for z, y, x in inside]
         if not layer.prologue:
             return [e.select(source, k.pointer("zeros")) for e, source in zip(exist, sources, strict=True)]
         staged = [section(k, "staged") + i * round_up(layer.channels, k.lanes) for i in range(len(windows))]
-        with k.loop(0, layer.channels, k.lanes) as c:
+        with k.loop(0, count, k.lanes) as c:
             for window, exists, source, row in zip(windows, exist, sources, staged, strict=True):
-                mask = k.mask(0, exists.select(layer.channels - c, k.index(0)))
-                prepare = o.input_stage(window[_SAMPLE], group * layer.channels + c, lanes_are_channels=True)
+                mask = k.mask(0, exists.select(count - c, k.index(0)))
+                prepare = o.input_stage(window[_SAMPLE], first + c, lanes_are_channels=True)
                 (row + c).store(prepare((source + c).load(mask), mask))
         return staged

@@ -24,7 +24,13 @@ from voxelith.backends.cpu.kernels.conv.layer import (
     each_run,
 )
 from voxelith.backends.cpu.kernels.conv.output import OutputStage, is_repairing, output_stage
-from voxelith.backends.cpu.kernels.conv.product import LONGEST_CHAIN, blocked_sum, filter_runs, taps
+from voxelith.backends.cpu.kernels.conv.product import (
+    LONGEST_CHAIN,
+    LONGEST_PRODUCT_CHAIN,
+    blocked_sum,
+    filter_runs,
+    taps,
+)
 from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import INT64
@@ -335,7 +341,7 @@ class DirectRows(ConvSchedule):
         layer, (plane_stride, row_stride, run_stride) = self.layer, k.argument_list("packed strides", 3)
         (runs, step), (depth, height, width), phases = self._runs, layer.kernel, layer.phases
         planes = layer.channels * depth
-        chain = even_share(planes, LONGEST_CHAIN // (height * width))
+        chain = even_share(planes, LONGEST_CHAIN // (height * width) if layer.taps > 1 else LONGEST_PRODUCT_CHAIN)
         matrix = ((group * phases[0] + phase[0]) * phases[1] + phase[1]) * phases[2] + phase[2]
         weights = o.weights + (matrix * layer.filters + f) * (layer.channels * layer.taps)
 

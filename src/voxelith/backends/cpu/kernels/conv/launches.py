@@ -44,7 +44,7 @@ def add_convolution(builder: PlanBuilder, choice: Choice, extent: Extent, tensor
     launches = _Launches(builder, best, extent, tensors)
     flag, never = builder.new_flag(), Tensor.of(0, INT64)
     weights = _by_filter(best.layer, tensors.weights)
-    packed = _constant_packed(builder, best, weights) if weights.is_constant else _packed(builder, best, weights, flag)
+    packed = packed_weights(builder, best, weights, flag)
     with nullcontext() if best == direct or weights.is_constant else builder.guarded(flag, is_raised=False):
         launches.add(best, choice.cycles, {"weights": packed, "flag": flag, "repair": never})
     if best != direct:
@@ -113,6 +113,13 @@ def _describe(schedule: ConvSchedule) -> str:
     before, after = (chain and chain.formula for chain in (layer.prologue, layer.epilogue))
     parts = [before, schedule.describe(), after, layer.moments and "moments", layer.head]
     return " + ".join(map(str, filter(None, parts)))
+
+
+def packed_weights(builder: PlanBuilder, schedule: ConvSchedule, weights: Tensor, flag: Tensor) -> Tensor:
+    """Return (groups, filters, channels, z, y, x) weights as the schedule reads them."""
+    if weights.is_constant:
+        return _constant_packed(builder, schedule, weights)
+    return _packed(builder, schedule, weights, flag)
 
 
 def _packed_like(schedule: ConvSchedule, weights: Tensor) -> Tensor:

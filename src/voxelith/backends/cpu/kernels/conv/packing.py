@@ -22,6 +22,7 @@ from voxelith.shapes.dtypes import FLOAT64, INT64, DType
 from voxelith.shapes.rounding import ceil_div
 
 _TASK_CHANNELS = 64
+_TASK_TILES = 16  # Where the filters are contiguous, neighbouring tiles share cache lines and pages.
 _TRANSFORMED_CHANNELS = 8  # The vectors of so many channels go through the transform together.
 _LEAST_WHOLE = float(1 << 23)  # Every float32 from here on is a whole number.
 
@@ -33,7 +34,7 @@ def packing_call(schedule: ConvSchedule, layout: PackedLayout, weights: Tensor, 
     """
     groups, filters, channels, *kernel = weights.shape
     tiles = ceil_div(filters, layout.tile_size)
-    tasks, blocks = cut([groups, tiles, channels], [1, 1, _TASK_CHANNELS])
+    tasks, blocks = cut([groups, tiles, channels], [1, _TASK_TILES if weights.strides[1] == 1 else 1, _TASK_CHANNELS])
     arguments: Arguments = {
         "weights": weights,
         "packed": packed,
@@ -55,7 +56,7 @@ def packing_call(schedule: ConvSchedule, layout: PackedLayout, weights: Tensor, 
 
 
 class _Task:
-    """One task's share, inside a kernel: one tile of one group's filters, and a run of their channels."""
+    """A piece of work inside a kernel: one tile of one group's filters, and a run of their channels."""
 
     def __init__(self, k: Builder, source: DType, group: Int, tile: Int, channels: tuple[Int, Int]) -> None:
         self._k, self._group, self.channels = k, group, channels
@@ -67,7 +68,12 @@ class _Task:
     def load(self, f: Int, channel: Int, offset: Index) -> Vector:
         """Load a vector of the tile's filters from `f` on. Those that the layer does not have are zero."""
         first = self.weights.at(self._group, self._first_filter + f, channel) + offset
-        return first.load(self._k.mask(0, self._filters - f), self.weights.strides[1])
+        k, step, values = self._k, self.weights.strides[1], Variable(self._k.vector(0))
+        for is_contiguous in k.cases(step.equals(1)):
+            if is_contiguous:
+                (first + 2 * self.size).prefetch(2)
+            values.value = first.load(k.mask(0, self._filters - f), 1 if is_contiguous else step)
+        return values.value
 
     def store(self, values: Vector, slot: Int, f: Int, channel: Int, column: Index = 0) -> None:
         """Store a vector of the tile's filters from `f` on, where `PackedLayout` says."""
@@ -75,14 +81,16 @@ class _Task:
         by_group, by_filter, by_channel = k.argument_list("steps", 3)
         tile: Pointer = k.pointer("packed") + (self._group * by_group + self._first_filter * by_filter)
         row = starts[slot * 2 + 1] + channel * by_channel + column
-        (tile + (starts[slot * 2] + row * self.size + f)).store(values, k.mask(0, self.size - f))
+        for mask in k.masks(0, self.size - f):
+            (place := tile + (starts[slot * 2] + row * self.size + f)).store(values, mask)
+            (place + 16 * self.size).prefetch(2)
 
 
 @contextmanager
 def _each_task(k: Builder, source: DType) -> Iterator[tuple[_Task, Condition]]:
-    """Emit the loop over tasks. Yield each task, and whether it is the first of the launch."""
-    with each_block(k, 3) as block:
-        group, tile, channel = block.starts
+    """Emit the loops over tasks and their tiles. Yield each tile's work, and whether it is the launch's first."""
+    with each_block(k, 3) as block, k.loop(block.starts[1], block.starts[1] + block.counts[1]) as tile:
+        group, _, channel = block.starts
         yield _Task(k, source, group, tile, (channel, channel + block.counts[2])), (group + tile + channel).equals(0)
 
 
@@ -95,8 +103,8 @@ class TapPacking(Schedule):
     def generate(self, k: Builder) -> None:
         with (
             _each_task(k, self.source) as (task, _),
-            k.loop(0, task.size, k.lanes) as f,
             k.loop(*task.channels) as channel,
+            k.loop(0, task.size, k.lanes) as f,
             k.loop(k.argument("taps")) as tap,
         ):
             task.store(task.load(f, channel, k.pointer("tap offsets")[tap]), tap, f, channel)

@@ -1,4 +1,4 @@
-"""The micro-kernel under all four convolutions: a sum of outer products, held in registers."""
+"""The micro-kernel of convolutions, matrix products and attention: a sum of outer products, held in registers."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +10,8 @@ from voxelith.shapes.rounding import ceil_div, even_share
 
 # Rounding error grows with the length of a sum, so one chain of additions takes about this many terms at most.
 LONGEST_CHAIN = 2048
+# A matrix product's terms are often alike, and its error then grows with their number: 4e-6 for so many.
+LONGEST_PRODUCT_CHAIN = 512
 
 _MOST_UNROLLED_TAPS = 7
 
@@ -53,9 +55,9 @@ def blocked_sum(k: Builder, sums: Pointer, tile: RegisterTile, blocks: int) -> I
             places[i][j].store(total + places[i][j].load() if blocks != 1 else total)
 
 
-def taps(k: Builder, count: int) -> Iterator[Index]:
+def taps(k: Builder, count: Index) -> Iterator[Index]:
     """Yield each tap's index, unrolled if there are few taps and otherwise from an emitted loop."""
-    if count <= _MOST_UNROLLED_TAPS:
+    if isinstance(count, int) and count <= _MOST_UNROLLED_TAPS:
         yield from range(count)
     else:
         with k.loop(count) as tap:

@@ -22,7 +22,7 @@ from voxelith.plan.tensor import CACHE_LINE
 from voxelith.shapes.dtypes import INT64
 from voxelith.shapes.rounding import ceil_div, round_up
 
-MOST_BUNDLES = 3  # A register tile of more would leave too many of them empty at the end of a block.
+MOST_BUNDLES = 2  # A register tile of more would leave too many of them empty at the end of a block.
 
 _WIDTH = Transform(4, 3)
 _QUAD = 4  # Shuffles are cheapest within so many lanes.
