@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from voxelith.backends.cpu.kernels.conv.depthwise import Depthwise, depthwise_tiles
+from voxelith.backends.cpu.kernels.conv.depthwise_channels import DepthwiseChannels, depthwise_channel_tiles
 from voxelith.backends.cpu.kernels.conv.direct_channels import MOST_VOXELS, DirectChannels
 from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
 from voxelith.backends.cpu.kernels.conv.heads import MOST_CLASSES
@@ -93,6 +94,8 @@ def direct_schedules(target: Target, dtype: np.dtype[Any], layer: Layer) -> Iter
             yield RowsToChannels(target, dtype, layer, tile)
     for tile in depthwise_tiles(target, layer):
         yield Depthwise(target, dtype, layer, tile)
+    for tile in depthwise_channel_tiles(target, layer):
+        yield DepthwiseChannels(target, dtype, layer, tile)
     for tile in channel_tiles(target, ceil_div(layer.filters, target.lanes(dtype)), MOST_VOXELS):
         yield DirectChannels(target, dtype, layer, tile)
 

@@ -160,21 +160,21 @@ class DirectChannels(ConvSchedule):
 
     def _list_windows(self, k: Builder, o: Operands, records: Pointer, first: Int, count: Int) -> None:
         """Write a record for each of a block's windows. A last tile that is not full repeats a window."""
-        layer, position = self.layer, [Variable(digit) for digit in first.digits(*o.output)]
-        with k.loop(count.ceil_div(self.tile.scalars) * self.tile.scalars) as i:
-            n, *at = (digit.value for digit in position)
-            corner = [a * s - pad for a, s, pad in zip(at, layer.stride, o.pad_before, strict=True)]
-            at = [a * s for a, s in zip(at, layer.phases, strict=True)]
-            room = [(o.input[a] - (layer.kernel[a] - 1) * layer.dilation[a]).max(0) for a in range(3)]
-            z, y, x = (start.within(size) for start, size in zip(corner, room, strict=True))
-            source, is_inside = o.x.offset(n, 0, *corner), (z & y & x).as_int()
-            for field, value in enumerate([*corner, *at, source, o.y.offset(n, 0, *at), n, is_inside]):
-                records[i * _FIELDS + field] = value
-            carry = (i + 1 < count).as_int()
-            for digit, size in zip(position[:0:-1], o.output[::-1], strict=True):
-                wraps = (digit.value + carry).equals(size)
-                digit.value, carry = wraps.select(k.index(0), digit.value + carry), wraps.select(carry, k.index(0))
-            position[0].value += carry
+        layer, done = self.layer, Variable(k.index(0))
+        room = [(o.input[a] - (layer.kernel[a] - 1) * layer.dilation[a]).max(0) for a in range(3)]
+        with k.loop_while(lambda: done.value < count):
+            n, *start = (first + done.value).digits(*o.output)
+            with k.loop(length := (o.output[2] - start[2]).min(count - done.value)) as i:
+                at = [*start[:2], start[2] + i]
+                corner = [a * s - pad for a, s, pad in zip(at, layer.stride, o.pad_before, strict=True)]
+                at = [a * s for a, s in zip(at, layer.phases, strict=True)]
+                z, y, x = (begin.within(size) for begin, size in zip(corner, room, strict=True))
+                source, is_inside = o.x.offset(n, 0, *corner), (z & y & x).as_int()
+                for field, value in enumerate([*corner, *at, source, o.y.offset(n, 0, *at), n, is_inside]):
+                    records[(done.value + i) * _FIELDS + field] = value
+            done.value += length
+        with k.loop(count * _FIELDS, count.ceil_div(self.tile.scalars) * (self.tile.scalars * _FIELDS)) as place:
+            records[place] = records[place - _FIELDS]
 
     def _tile(self, k: Builder, o: Operands, stage: OutputStage, work: _Work) -> None:
         layer, records, shift = self.layer, work.records, work.phase.digits(*self.layer.phases[1:])
@@ -201,12 +201,17 @@ class DirectChannels(ConvSchedule):
         with k.when(records[_IS_DUE] > 0):
             self._multiply(k, o, work, shift)
             with k.when(work.part.equals(self._parts - 1)):
+                # If all panels are full, a panel's vectors go through the epilogue side by side.
+                together = k.lanes if layer.filters % self.panel_width else self.panel_width
                 for i, record, offset in outputs():
-                    sample = record[_SAMPLE]
-                    with k.loop(0, filters, k.lanes) as f:
-                        total = (work.sums + (i * self.panel_width + f)).load() + (o.bias + (channel + f)).load()
-                        lanes = filters - f if layer.filters % k.lanes else k.lanes
-                        stage.store(sample, [first_filter + f], [offset + f], [total], lanes)
+                    sample, sums = record[_SAMPLE], work.sums + i * self.panel_width
+                    with k.loop(0, filters, together) as first:
+                        places = [first + f for f in range(0, together, k.lanes)]
+                        totals = [(sums + f).load() + (o.bias + (channel + f)).load() for f in places]
+                        lanes = filters - first if layer.filters % k.lanes else k.lanes
+                        stage.store(
+                            sample, [first_filter + f for f in places], [offset + f for f in places], totals, lanes
+                        )
 
     def _multiply(self, k: Builder, o: Operands, work: _Work, phase: Sequence[Int]) -> None:
         layer, tile, width = self.layer, self.tile, self.panel_width

@@ -72,7 +72,7 @@ class _Launches:
         }
 
     def add(self, schedule: ConvSchedule, cycles: float, arguments: Arguments) -> None:
-        builder, t, layer, batch = self._builder, self._tensors, schedule.layer, self._extent.batch
+        builder, t, layer, batch = self._builder, self._tensors, schedule.output_layer, self._extent.batch
         # A task's moments are those of one sample, so each sample then has a launch of its own.
         count = 1 if t.moments else batch
         extent, cycles = replace(self._extent, batch=count), cycles * count / batch

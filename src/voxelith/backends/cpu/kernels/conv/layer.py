@@ -191,13 +191,18 @@ class ConvSchedule(Schedule):
         return self.vector_axis
 
     @property
+    def output_layer(self) -> Layer:
+        """The layer as its tasks and its output stage see it. A kernel whose vectors run across groups has just one."""
+        return self.layer
+
+    @property
     def panel_width(self) -> int:
         """The number of filters that the micro-kernel takes at once, if its vectors run along the filters."""
         return self.tile.vectors * self.lanes
 
     @property
     def panels(self) -> int:
-        return ceil_div(self.layer.filters, self.panel_width)
+        return ceil_div(self.output_layer.filters, self.panel_width)
 
     @property
     def moment_cells(self) -> int:
@@ -233,7 +238,8 @@ class ConvSchedule(Schedule):
 
     def arguments(self, extent: Extent, x: Tensor, y: Tensor) -> Arguments:
         """Return the arguments of `Operands`, and whether stores bypass the caches, which needs aligned groups."""
-        is_aligned = self.result_axis == WIDTH_AXIS or self.layer.groups == 1 or self.layer.filters % self.lanes == 0
+        layer = self.output_layer
+        is_aligned = self.result_axis == WIDTH_AXIS or layer.groups == 1 or layer.filters % self.lanes == 0
         return {**extent.arguments(x, y), "stream": int(is_aligned and y.can_stream(self.result_axis, self.lanes))}
 
     def new_launch(self, tasks: int, arguments: Arguments, sections: Mapping[str, int]) -> KernelCall:
@@ -244,7 +250,7 @@ class ConvSchedule(Schedule):
         self, grid: Sequence[int], threads: int, arguments: Arguments, sections: Mapping[str, int]
     ) -> KernelCall:
         """Return a call in which each group has this grid of blocks, and a task takes a run of them. See `each_run`."""
-        blocks, groups = math.prod(grid), self.layer.groups
+        blocks, groups = math.prod(grid), self.output_layer.groups
         run = even_share(blocks, groups * blocks // (2 * TASKS_PER_THREAD * threads))
         runs = ceil_div(blocks, run)
         return self.new_launch(groups * runs, {**arguments, "grid": grid, "runs": (runs, run, blocks)}, sections)

@@ -35,7 +35,7 @@ def output_stage(
 
     Each store prefetches the place `ahead` elements further on, where a later store will go.
     """
-    stage, layer = OutputStage(k, schedule, o, group, ahead), schedule.layer
+    stage, layer = OutputStage(k, schedule, o, group, ahead), schedule.output_layer
     if layer.moments:
         with k.loop(0, 2 * schedule.moment_cells, k.lanes) as index:
             (section(k, "moments", FLOAT64) + index).store(k.vector(0, FLOAT64))
@@ -51,12 +51,12 @@ def output_stage(
 
 class OutputStage:
     def __init__(self, k: Builder, schedule: ConvSchedule, o: Operands, group: Int, ahead: Index) -> None:
-        self._k, self._layer, self._y, self._ahead = k, schedule.layer, o.y.pointer, ahead
-        self._first_filter, self._cells = group * schedule.layer.filters, schedule.moment_cells
+        self._k, self._layer, self._y, self._ahead = k, schedule.output_layer, o.y.pointer, ahead
+        self._first_filter, self._cells = group * schedule.output_layer.filters, schedule.moment_cells
         self.lanes_are_channels = schedule.vector_axis == CHANNEL_AXIS
         self._writes_channels = schedule.result_axis == CHANNEL_AXIS
-        names = schedule.layer.epilogue.whole if schedule.layer.epilogue else ()
-        self._whole = [k.pointer(f"epilogue {index}", schedule.layer.result) for index in range(len(names))]
+        names = schedule.output_layer.epilogue.whole if schedule.output_layer.epilogue else ()
+        self._whole = [k.pointer(f"epilogue {index}", schedule.output_layer.result) for index in range(len(names))]
         self._noted = Variable(k.vector(0))  # 0 times everything noted: NaN as soon as anything is not finite
 
     def note(self, value: Vector) -> None:
