@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,6 +19,7 @@ def main() -> None:
         predicting,
         products,
         scaling,
+        schedules,
         survey,
         threads,
         training,
@@ -32,7 +34,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, help="timed runs of each engine: by default 9, or 3 for a network")
     parser.add_argument("--chart", type=Path, help="also draw the speed-ups in this file")
-    parser.add_argument("--seed", type=int, default=0, help="draws the sizes of the survey and of the drawn layers")
+    parser.add_argument(
+        "--seed", type=int, default=0, help="draws the sizes of the survey, the drawn layers and the schedules"
+    )
     arguments = parser.parse_args()
     every_case = [*survey.networks(arguments.seed), *survey.layers(arguments.seed), *CASES]
 
@@ -44,6 +48,7 @@ def main() -> None:
     reports = {"scaling": scaling.report, "threads": threads.report, "simulation": threads.report_simulation}
     reports |= {"files": files.report, "tiles": large.report_tiles, "windows": large.report_windows}
     reports |= {"predictor": predicting.report}
+    reports |= {"schedules": partial(schedules.report, arguments.seed, rounds=arguments.rounds or 9)}
     jobs = [job for job in training.JOBS if is_wanted(job.name, "training")]
     matrices = [case for case in products.PRODUCTS if is_wanted(case.name, "products")]
     if not (cases or big or tiny or jobs or matrices or is_wanted(*reports)):

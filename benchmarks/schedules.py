@@ -5,6 +5,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, ConvSchedule,
 from voxelith.backends.cpu.kernels.conv.lowering import as_layer
 from voxelith.backends.cpu.kernels.working_layout import working_tensor
 from voxelith.backends.cpu.plan_builder import PlanBuilder
+from voxelith.backends.cpu.schedule import compile_schedule
 from voxelith.ir import Value
 from voxelith.ops.conv import Conv, ConvTranspose
 from voxelith.ops.window import Window
@@ -104,6 +106,7 @@ def times(case: Sample, schedules: list[ConvSchedule], chosen: ConvSchedule, thr
     memory = [fresh_bytes(max(working_tensor(t, last).nbytes for last in (False, True))) for t in (case.x, case.y)]
     memory[0].view(FLOAT32)[:] = np.resize(np.random.default_rng(0).random(100_003, FLOAT32), memory[0].size // 4)
     found, close = {}, {}
+    jit.compile_together([partial(compile_schedule, schedule) for schedule in schedules], threads)
     for schedule in schedules:
         close[schedule] = run = timer(case, schedule, threads, memory)
         found[schedule] = min(run(), run())

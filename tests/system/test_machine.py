@@ -17,12 +17,14 @@ from voxelith.api import parameters
 from voxelith.backends.cpu import jit
 from voxelith.backends.cpu import schedule as kernel
 from voxelith.backends.cpu.driver import linking
+from voxelith.backends.cpu.targets import TARGETS, on_machine
 from voxelith.plan.lazy import Lazy
 from voxelith.plan.tensor import Tensor
 from voxelith.runtime import function
 from voxelith.system import cores as threads
 from voxelith.system import disk_cache as cache
 from voxelith.system import thread_pool as parallel
+from voxelith.system.caches import second_level_bytes
 from voxelith.system.cores import default_threads
 
 X = np.array([-1, 2], np.float32)
@@ -231,3 +233,29 @@ def test_a_kernel_whose_frame_is_larger_than_a_page(every_target):
     want = x[::-1].copy()
     run_kernel(kernel.KernelCall(schedule, 1, {"x": (tensor := Tensor.like(x))}), {tensor: x})
     assert np.array_equal(x, want)
+
+
+@pytest.mark.parametrize(
+    ("size", "sharing", "siblings", "want"),
+    [
+        ("512K", "1", "1", 512 << 10),
+        ("2048K", "1,00000001", "1,00000001", 2 << 20),
+        ("4096K", "0f", "1", 1 << 20),
+        ("", "1", "1", None),
+    ],
+)
+def test_a_cores_share_of_its_second_level_cache(tmp_path, size, sharing, siblings, want):
+    assert second_level_bytes(tmp_path) is None
+    files = {"cache/index0/level": "1", "cache/index0/size": "32K", "topology/thread_siblings": siblings}
+    files |= {"cache/index2/level": "2", "cache/index2/size": size, "cache/index2/shared_cpu_map": sharing}
+    for name, text in files.items():
+        (path := tmp_path / "sys/devices/system/cpu/cpu0" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    assert second_level_bytes(tmp_path) == want
+
+
+def test_a_target_takes_a_plausible_cache_size_from_its_machine():
+    sizes = [
+        on_machine(TARGETS["avx2"], False, size).cache_bytes >> 10 for size in (None, 1 << 10, 1280 << 10, 1 << 30)
+    ]
+    assert sizes == [512, 256, 1280, 2048]

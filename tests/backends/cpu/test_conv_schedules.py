@@ -16,10 +16,12 @@ from voxelith.backends.common.chains import formula_of
 from voxelith.backends.cpu import jit
 from voxelith.backends.cpu.kernels.conv.choice import direct_schedules, weights_suit_winograd, winograd_schedules
 from voxelith.backends.cpu.kernels.conv.depthwise import Depthwise
+from voxelith.backends.cpu.kernels.conv.depthwise_channels import DepthwiseChannels
 from voxelith.backends.cpu.kernels.conv.direct_channels import DirectChannels
 from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
 from voxelith.backends.cpu.kernels.conv.fused_chains import FusedChain
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, Extent, Layer
+from voxelith.backends.cpu.kernels.conv.lowering import as_layer
 from voxelith.backends.cpu.kernels.conv.packing import packing_call
 from voxelith.backends.cpu.kernels.conv.sub_grids import axis_tiles
 from voxelith.backends.cpu.kernels.conv.transforms import Transform
@@ -29,7 +31,9 @@ from voxelith.backends.cpu.kernels.conv.winograd_lanes import WinogradLanes
 from voxelith.backends.cpu.kernels.conv.winograd_rows import WinogradRows
 from voxelith.backends.cpu.targets import TARGETS
 from voxelith.ops.activation import Elu, LeakyRelu, Relu, Sigmoid
+from voxelith.ops.conv import ConvTranspose
 from voxelith.ops.fused import Chain, Link
+from voxelith.ops.window import Window
 from voxelith.plan import tensor
 from voxelith.plan.tensor import Tensor
 
@@ -37,7 +41,7 @@ F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 HOST = jit.runnable_targets()[0]
 RUNNABLE = {target.name: target for target in jit.runnable_targets()}
 WINOGRADS = [WinogradRows, WinogradLanes, WinogradChannels]
-KERNELS = [DirectRows, DirectChannels, *WINOGRADS, RowsFromChannels, RowsToChannels, Depthwise]
+KERNELS = [DirectRows, DirectChannels, *WINOGRADS, RowsFromChannels, RowsToChannels, Depthwise, DepthwiseChannels]
 
 # A target that this CPU cannot run still has its schedules run: LLVM splits or widens the vectors.
 EVERY_TARGET = [
@@ -57,6 +61,8 @@ def legal_schedules(kind, target, layer, before, dtype=F32):
     if kind is Depthwise:
         kernel = (layer.kernel[0], max(layer.kernel[1], 2), layer.kernel[2])
         layer = replace(layer, groups=3, channels=1, filters=1, kernel=kernel, stride=(1, 1, 1), dilation=(1, 1, 1))
+    if kind is DepthwiseChannels:
+        layer = replace(layer, groups=layer.channels + layer.filters, channels=1, filters=1)
     if kind in (RowsFromChannels, RowsToChannels):
         layer = replace(layer, channels=max(layer.channels, 9), filters=max(layer.filters, 9))
     if kind is WinogradLanes:
@@ -96,6 +102,17 @@ def applied(stage, x):
 
 
 def expected(layer, extent, x, w, b):
+    if layer.transposed:
+        # It is a plain convolution, with its taps reversed, of the input with zeros between its voxels.
+        spread = np.zeros((*x.shape[:2], *np.multiply(x.shape[2:], layer.phases)))
+        spread[(..., *(slice(None, None, step) for step in layer.phases))] = applied(layer.prologue, x)
+        before = [
+            a.taps - 1 - a.lead + pad * a.stride for a, pad in zip(layer.transposed, extent.pad_before, strict=True)
+        ]
+        plain = replace(layer, kernel=w.shape[2:], transposed=(), prologue=None)
+        sizes = Extent(extent.batch, spread.shape[2:], np.multiply(extent.output, layer.phases), before)
+        cut = (..., *map(slice, sizes.output))
+        return expected(plain, sizes, spread, w[..., ::-1, ::-1, ::-1], b)[cut]
     geometry = zip(
         layer.kernel, layer.stride, layer.dilation, extent.input, extent.output, extent.pad_before, strict=True
     )
@@ -128,7 +145,10 @@ def check(rng, schedule, extent, layouts=None, is_blank=False):
     layer, dtype, at_end = schedule.layer, schedule.dtype, bool(rng.integers(2))
     multiple = schedule.lanes if rng.integers(2) else 1
     shapes = [(extent.batch, layer.groups * layer.channels, *extent.input)]
-    shapes += [(extent.batch, layer.groups * layer.filters, *extent.output)]
+    results = [
+        max(n * phases - int(rng.integers(phases)), 1) for n, phases in zip(extent.output, layer.phases, strict=True)
+    ]
+    shapes += [(extent.batch, layer.groups * layer.filters, *results)]
     axes = schedule.source_axis, schedule.result_axis
     x, y = (lay_out(rng, shape, dtype, axis, multiple) for shape, axis in zip(shapes, axes, strict=True))
     memory = {t: guarded(t.nbytes, at_end, multiple * dtype.itemsize) for t in (x, y)}
@@ -137,7 +157,8 @@ def check(rng, schedule, extent, layouts=None, is_blank=False):
     arrays = {t: view(memory[t], t) for t in (x, y)}
     values = rng.standard_normal((*x.shape[:2], 1, 1, 1) if is_blank else x.shape).astype(dtype)
     arrays[x][...] = values = np.broadcast_to(values, x.shape)
-    w = rng.normal(0, (layer.channels * layer.taps) ** -0.5, (y.shape[1], layer.channels, *layer.kernel)).astype(dtype)
+    kernel = [axis.taps for axis in layer.transposed] or layer.kernel
+    w = rng.normal(0, (layer.channels * layer.taps) ** -0.5, (y.shape[1], layer.channels, *kernel)).astype(dtype)
     b = rng.standard_normal(y.shape[1]).astype(dtype)
 
     threads, flag = int(rng.integers(1, 4)), np.zeros(1, np.int64)
@@ -150,9 +171,11 @@ def check(rng, schedule, extent, layouts=None, is_blank=False):
     run_kernel(launch, arrays | {tensors[name]: array for name, array in given.items()}, threads, at_end)
 
     case = f"{schedule}\n{extent}"
-    assert relative_error(arrays[y], expected(layer, extent, values, w, b)) < (1e-5 if dtype == F32 else 1e-13), case
+    want = expected(layer, extent, values, w, b)[(..., *map(slice, results))]
+    assert relative_error(arrays[y], want) < (1e-5 if dtype == F32 else 1e-13), case
     assert not flag[0], case
-    assert not is_blank or not np.ptp(arrays[y], axis=(2, 3, 4)).any(), case
+    for phase in product(*map(range, layer.phases)) if is_blank else ():
+        assert not np.ptp(arrays[y][(..., *map(slice, phase, [None] * 3, layer.phases))], axis=(2, 3, 4)).any(), case
     assert np.array_equal(arrays[x], values), case
     if not layouts:
         written = memory[y].view(f"u{dtype.itemsize}") != int.from_bytes([POISON] * dtype.itemsize)
@@ -251,6 +274,32 @@ def test_joining_leaves_at_most_one_empty_place_to_a_sub_grid():
     for size in range(80, 300):
         joined, apart = (4 * axis_tiles(Transform(4, 3), size, 16, is_padded).tiles for is_padded in (True, False))
         assert size <= joined <= min(apart, size + 16 + 4)
+
+
+@pytest.mark.parametrize(
+    "axes",  # The stride, the taps and the padding.
+    [
+        [(2, 3, 1)] * 3,
+        [(2, 4, 1), (2, 3, 0), (2, 4, 2)],
+        [(1, 3, 1), (2, 2, 0), (2, 3, 2)],
+        [(1, 1, 0), (2, 4, 3), (1, 2, 0)],
+        [(2, 2, 1), (1, 3, 0), (2, 4, 0)],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", [WinogradChannels, DepthwiseChannels, DirectChannels, DirectRows])
+@each_target
+def test_transposed_layers(rng, target, kind, axes):
+    strides, kernel, pads = zip(*axes, strict=True)
+    op = ConvTranspose(Window(strides, 1, tuple((pad, pad) for pad in pads)), groups=2)
+    x, w, y = (Tensor.dense(shape, F32) for shape in [(1, 22, 5, 5, 5), (22, 19, *kernel), (1, 38, 9, 9, 9)])
+    layer, extent = as_layer(op, x, w, y)
+    schedules = legal_schedules(kind, target, replace(layer, prologue=activated(Sigmoid())), extent.pad_before)
+    schedule = schedules[rng.integers(len(schedules))]
+    for largest in [(1, 1, 1), (6, 7, 30)]:
+        check(rng, schedule, random_extent(rng, layer, extent.pad_before, largest))
+    if kind is WinogradChannels:  # Each phase of a blank input gives one value.
+        check(rng, schedule, Extent(1, tuple(6 + n for n in layer.kernel), (7, 7, 7), (0, 0, 0)), is_blank=True)
 
 
 def random_layer(rng, kind):

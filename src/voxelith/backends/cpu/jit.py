@@ -6,16 +6,16 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, lru_cache, wraps
 from threading import get_ident
 from typing import Any, ParamSpec, TypeVar
 
 import llvmlite.binding as llvm
 
-from voxelith.backends.cpu.targets import AMD, TARGETS, Target
+from voxelith.backends.cpu.targets import TARGETS, Target, on_machine
 from voxelith.errors import ArgumentError, VoxelithError
 from voxelith.plan.data import ObjectCode
+from voxelith.system.caches import second_level_bytes
 from voxelith.system.disk_cache import KERNELS
 from voxelith.system.forking import hold_across_forks
 from voxelith.system.thread_pool import in_parallel, map_in_parallel, run_uninterrupted
@@ -86,7 +86,7 @@ def runnable_targets() -> list[Target]:
     found = [t for t in TARGETS.values() if t.architecture == architecture and all(map(features.get, t.requires))]
     if not found:
         raise VoxelithError(f"Voxelith runs on x86-64 and AArch64, and this CPU is {architecture}.")
-    return [replace(t, **AMD) for t in found] if features.get("sse4a") else found
+    return [on_machine(target, bool(features.get("sse4a")), second_level_bytes()) for target in found]
 
 
 def settings(target: Target) -> str:

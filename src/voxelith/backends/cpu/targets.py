@@ -1,6 +1,6 @@
 """The CPUs that kernels are generated for. A CPU is a row of numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -56,4 +56,16 @@ TARGETS = {
 }
 
 # What differs on AMD's cores, whose code is otherwise the same.
-AMD: dict[str, Any] = {"prefetch_level": 1}
+_ZEN: dict[str, Any] = {"prefetch_level": 1}
+_CACHE_BYTES = (
+    256 << 10,
+    2 << 20,
+)  # Blocks were never tuned outside this range, and a virtual machine may report any size.
+
+
+def on_machine(target: Target, is_amd: bool, cache_bytes: int | None) -> Target:
+    """Return a target with what is known of the machine that runs it."""
+    least, most = _CACHE_BYTES
+    return replace(
+        target, cache_bytes=min(max(cache_bytes or target.cache_bytes, least), most), **_ZEN if is_amd else {}
+    )

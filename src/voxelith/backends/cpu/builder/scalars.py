@@ -69,6 +69,9 @@ class Int(Register):
     def __and__(self, other: Index) -> Int:
         return self._binary("and", other)
 
+    def __rshift__(self, places: Index) -> Int:
+        return self._binary("lshr", places)
+
     def __floordiv__(self, other: Index) -> Int:
         """Divide numbers that are not negative. `%` has the same restriction."""
         return self._binary("udiv", other)

@@ -17,7 +17,12 @@ from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
 from voxelith.backends.cpu.kernels.conv.heads import MOST_CLASSES
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, ConvSchedule, Extent, Layer
 from voxelith.backends.cpu.kernels.conv.product import channel_tiles, row_tiles
-from voxelith.backends.cpu.kernels.conv.transforms import IDENTITY, STRIDED_TRANSFORMS, TRANSFORMS, Transform
+from voxelith.backends.cpu.kernels.conv.transforms import (
+    STRIDED_TRANSFORMS,
+    TRANSFORMS,
+    Transform,
+    transposed_transforms,
+)
 from voxelith.backends.cpu.kernels.conv.transposing_direct import RowsFromChannels, RowsToChannels
 from voxelith.backends.cpu.kernels.conv.winograd import LARGEST_WEIGHT, WinogradSchedule
 from voxelith.backends.cpu.kernels.conv.winograd_channels import MOST_TILES, WinogradChannels
@@ -101,10 +106,10 @@ def direct_schedules(target: Target, dtype: np.dtype[Any], layer: Layer) -> Iter
 
 
 def winograd_schedules(target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent) -> Iterator[ConvSchedule]:
-    if dtype != np.float32 or layer.transposed or 0 in extent.input:
+    if dtype != np.float32 or 0 in extent.input:
         return
     halo = max((layer.kernel[2] - 1) * layer.dilation[2], extent.pad_before[2])
-    if layer.stride == (1, 1, 1) and halo <= LONGEST_HALO:
+    if layer.stride == layer.phases == (1, 1, 1) and halo <= LONGEST_HALO:
         for transforms, tile in product(_transforms(layer, 2), row_tiles(target, layer.filters)):
             yield WinogradRows(target, dtype, layer, tile, transforms, extent.pad_before[2])
             if suits_lanes(layer, target.lanes(dtype)) and tile.vectors <= MOST_BUNDLES:
@@ -122,8 +127,9 @@ def _transforms(layer: Layer, axes: int) -> list[tuple[Transform, ...]]:
             return TRANSFORMS.get(taps, ())
         return STRIDED_TRANSFORMS if (taps, stride, dilation) == (3, 2, 1) else ()
 
-    options = product(*map(along, layer.kernel[:axes], layer.stride, layer.dilation))
-    return [transforms for transforms in options if set(transforms) != {IDENTITY}]
+    plain = map(along, layer.kernel[:axes], layer.stride, layer.dilation)
+    options = product(*map(transposed_transforms, layer.transposed) if layer.transposed else plain)
+    return list(options) if math.prod(layer.kernel[:axes]) > 1 else []
 
 
 def suits_winograd(layer: Layer) -> bool:

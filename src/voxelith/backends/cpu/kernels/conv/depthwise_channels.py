@@ -159,19 +159,24 @@ class DepthwiseChannels(ConvSchedule):
                 (first + o.x.strides[4] * column).prefetch(2)
 
     def _tap_rows_inside(self, k: Builder, o: Operands, corner: Sequence[Int]) -> Iterator[tuple[Int, Int, Int]]:
-        """Emit loops over the rows of taps that meet the input. Yield each one's plane and row there, and its number."""
+        """Emit loops over the rows of taps that meet the input. Yield each one's plane, row and number."""
         for z, depth_tap in self._taps_inside(k, o, 0, corner[0]):
             for y, height_tap in self._taps_inside(k, o, 1, corner[1]):
                 yield z, y, depth_tap * self._taps[1] + height_tap
 
     def _taps_inside(self, k: Builder, o: Operands, axis: int, output: Int) -> Iterator[tuple[Int, Int]]:
-        layer, (window, phase) = self.layer, output.digits(self.layer.phases[axis])
-        with k.loop(layer.kernel[axis]) as place:
-            at, tap = window * layer.stride[axis] + place * layer.dilation[axis] - o.pad_before[axis], place
-            if layer.transposed:
-                tap = phase + layer.transposed[axis].lead - place * layer.phases[axis]
-            with k.when(at.within(o.input[axis]) & tap.within(self._taps[axis])):
-                yield at, tap
+        """Emit a loop over an output's taps along one axis that meet the input. Yield its position and number."""
+        layer, step, (window, phase) = self.layer, self.layer.dilation[axis], output.digits(self.layer.phases[axis])
+        origin = window * layer.stride[axis] - o.pad_before[axis]
+        start, stop = ((bound - origin).max(0).ceil_div(step) for bound in (0, o.input[axis]))
+        if not layer.transposed:
+            with k.loop(start, stop.min(layer.kernel[axis])) as place:
+                yield origin + place * step, place
+            return
+        stride, first_tap = layer.phases[axis], phase + layer.transposed[axis].lead
+        start = start.max((first_tap - (self._taps[axis] - 1)).max(0).ceil_div(stride))
+        with k.loop(start, stop.min(first_tap // stride + 1)) as place:
+            yield origin + place, first_tap - place * stride
 
     def _inputs(self, k: Builder, o: Operands, corner: Sequence[Int], is_inside: bool) -> Iterator[tuple[int, Vector]]:
         """Yield each of a tile's columns in one row, with its vector. Padding is read at column 0, and replaced."""

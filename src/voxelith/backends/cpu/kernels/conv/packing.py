@@ -6,7 +6,7 @@ stride is an argument, so a whole network needs one kernel for its direct layers
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import product
 
@@ -49,7 +49,7 @@ def packing_call(schedule: ConvSchedule, layout: PackedLayout, weights: Tensor, 
         taps = [weights.slice([range(1)] * 3 + [range(i, i + 1) for i in tap]) for tap in product(*map(range, kernel))]
         offsets = Tensor.of([tap.offset - weights.offset for tap in taps], INT64)
         return KernelCall(TapPacking(*common), tasks, {**arguments, "taps": len(taps), "tap offsets": offsets})
-    packing = WinogradPacking(*common, schedule.weight_transforms, len(schedule.transforms))
+    packing = WinogradPacking(*common, schedule.weight_transforms, schedule.baseline_sums)
     rows = schedule.weight_sets * packing.pitch * FLOAT64.itemsize // schedule.dtype.itemsize
     columns = math.prod(kernel[len(schedule.weight_transforms) :])
     return KernelCall(packing, tasks, {**arguments, "columns": columns}, {"rows": rows})
@@ -112,7 +112,7 @@ class TapPacking(Schedule):
 
 @dataclass(frozen=True)
 class WinogradPacking(Schedule):
-    """Applies G along the leading axes, with a slot for each point, and a last one for the sum of the taps.
+    """Applies G along the leading axes, with a slot for each point, and last those for the sums of the taps.
 
     The arithmetic is in float64, so each weight is rounded only once. The taps of an axis without a transform are
     columns.
@@ -120,7 +120,7 @@ class WinogradPacking(Schedule):
 
     source: DType
     transforms: tuple[Transform, ...]
-    baseline_axes: int  # The sum is along so many leading axes. Each tap of a further transform has a sum of its own.
+    baseline_sums: tuple[int, ...]
 
     @property
     def pitch(self) -> int:
@@ -129,7 +129,7 @@ class WinogradPacking(Schedule):
     def generate(self, k: Builder) -> None:
         points, taps = [t.weights for t in self.transforms], [t.taps for t in self.transforms]
         rows, baseline = ScratchRows.dense(section(k, "rows", FLOAT64), points, self.pitch), math.prod(points)
-        baselines = math.prod(taps[self.baseline_axes :])
+        baselines = math.prod(self.baseline_sums)
         with _each_task(k, self.source) as (task, is_first):
             with k.when(is_first):
                 self._refuse_whole_numbers(k, task.weights)
@@ -141,15 +141,18 @@ class WinogradPacking(Schedule):
                 count = (task.channels[1] - channel).min(_TRANSFORMED_CHANNELS)
                 with k.loop(count) as c:
                     magnitude = Variable(k.vector(0))
-                    with k.loop(baselines) as last:
-                        total = Variable(k.vector(0, FLOAT64))
-                        with k.loops(*taps[: self.baseline_axes]) as leading:
-                            tap = [*leading, last][: len(taps)]
+                    with k.loop(baselines) as number:
+                        total, firsts = Variable(k.vector(0, FLOAT64)), number.digits(*self.baseline_sums[1:])
+                        with ExitStack() as nest:
+                            tap = [
+                                nest.enter_context(k.loop(*each))
+                                for each in zip(firsts, taps, self.baseline_sums, strict=True)
+                            ]
                             values = task.load(f, channel + c, task.weights.offset(0, 0, 0, *[*tap, column][:3]))
                             (rows.at(*tap) + c * k.lanes).store(values)
                             total.value += values.astype(FLOAT64)
                             magnitude.value += values.abs()
-                        (rows.first + ((last + baseline) * self.pitch + c * k.lanes)).store(total.value)
+                        (rows.first + ((number + baseline) * self.pitch + c * k.lanes)).store(total.value)
                     with k.when((~(magnitude.value < LARGEST_WEIGHT)).any()):
                         k.pointer("flag")[0] = WEIGHTS_UNSUITED
                 for axis, transform in enumerate(self.transforms):

@@ -3,19 +3,22 @@
     y = Aᵀ ((G w) ⊙ (Bᵀ x))
 
 This is the transpose of multiplying two polynomials by evaluation and interpolation: A and G evaluate at n points, and
-B interpolates. A strided convolution is a sum of unstrided ones, one for each phase of the input.
+B interpolates. A strided convolution is a sum of unstrided ones, one for each phase of the input, and a transposed one
+interleaves unstrided ones.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from itertools import accumulate
 from math import prod
 from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-from voxelith.backends.cpu.builder import Int, Vector
+from voxelith.backends.cpu.builder import Index, Int, Vector
+from voxelith.backends.cpu.kernels.conv.layer import TransposedAxis
 from voxelith.shapes.dtypes import Array
 
 Matrix: TypeAlias = list[list[Fraction]]
@@ -33,9 +36,23 @@ class Transform:
     stride: ClassVar[int] = 1
 
     @property
-    def points(self) -> int:
-        """The number of products for a tile, which is also that of its inputs."""
+    def phases(self) -> int:
+        """The number of outputs for each window, which is more than one in a transposed layer."""
+        return 1
+
+    @property
+    def advance(self) -> int:
+        """The inputs from one tile to the next."""
+        return self.outputs * self.stride // self.phases
+
+    @property
+    def inputs(self) -> int:
         return (self.outputs - 1) * self.stride + self.taps
+
+    @property
+    def points(self) -> int:
+        """The number of products for a tile."""
+        return self.inputs
 
     @property
     def weights(self) -> int:
@@ -48,7 +65,12 @@ class Transform:
 
     @property
     def middle_tap(self) -> int:
+        """The input of a tile that is its baseline."""
         return self.taps // 2
+
+    def baseline_of(self, output: Index) -> Index:
+        """Return which sum of taps an output's baseline meets. Tap t is in the sum t % phases."""
+        return 0
 
     @property
     def forward_operations(self) -> int:
@@ -107,7 +129,21 @@ class Transform:
 
 
 @dataclass(frozen=True)
-class StridedTransform(Transform):
+class _Composite(Transform):
+    """A transform that is put together from those of its phases. Its G has a row for each of the `weights`."""
+
+    def forward(self, x: Sequence[Vector]) -> list[Vector]:
+        return [_combine(row, x) for row in self.matrices[2]]
+
+    def backward(self, m: Sequence[Vector]) -> list[Vector]:
+        return [_combine(row, m) for row in self.matrices[0]]
+
+    def weigh(self, w: Sequence[Vector]) -> list[Vector]:
+        return [_combine(row, w) for row in self.matrices[1]]
+
+
+@dataclass(frozen=True)
+class StridedTransform(_Composite):
     """Three taps at stride 2: m outputs from 2m + 1 products, where a direct sum takes 3m.
 
     The outer taps meet only the even inputs, as F(m, 2). The middle tap meets only the odd ones, which need no
@@ -136,16 +172,81 @@ class StridedTransform(Transform):
         even_a, g[: m + 1, ::2], b[: m + 1, ::2] = self._even.matrices
         a[: m + 1], g[m + 1 :, 1] = _transposed(even_a), 1
         a[m + 1 :] = b[m + 1 :, 1::2] = np.eye(m, dtype=int)
-        return _fractions(a.T), _fractions(g), _fractions(b)
+        return _fractions(a.T), _fractions(g[: self.weights]), _fractions(b)
 
-    def forward(self, x: Sequence[Vector]) -> list[Vector]:
-        return [_combine(row, x) for row in self.matrices[2]]
 
-    def backward(self, m: Sequence[Vector]) -> list[Vector]:
-        return [_combine(row, m) for row in self.matrices[0]]
+@dataclass(frozen=True)
+class TransposedTransform(_Composite):
+    """One axis of a transposed layer, whose every phase is a plain convolution with some of the taps.
 
-    def weigh(self, w: Sequence[Vector]) -> list[Vector]:
-        return [_combine(row, w) for row in self.matrices[1][: self.weights]]
+    The points are those of each phase in turn. A phase with one tap needs no transform, and its points share a weight.
+    So three taps at stride 2 give 2m outputs from 2m + 1 products, where a direct sum takes 3m.
+    """
+
+    axis: TransposedAxis
+
+    @property
+    def phases(self) -> int:
+        return self.axis.stride
+
+    @property
+    def inputs(self) -> int:
+        return self.advance + self.axis.window - 1
+
+    @cached_property
+    def _parts(self) -> list[Transform]:
+        return [Transform(self.advance, len(self.axis.places(phase))) for phase in range(self.phases)]
+
+    @cached_property
+    def _weight_numbers(self) -> list[int]:
+        """For each point, which of the transformed weights multiplies it."""
+        is_new = [part.taps > 1 or not point for part in self._parts for point in range(part.points)]
+        return [count - 1 for count in accumulate(is_new)]
+
+    @property
+    def points(self) -> int:
+        return len(self._weight_numbers)
+
+    @property
+    def weights(self) -> int:
+        return self._weight_numbers[-1] + 1
+
+    def weight_of(self, point: Int) -> Int:
+        # Each number takes four bits of one integer.
+        return point.k.index(sum(n << 4 * i for i, n in enumerate(self._weight_numbers))) >> point * 4 & 15
+
+    @property
+    def middle_tap(self) -> int:
+        return self.axis.window // 2
+
+    def baseline_of(self, output: Index) -> Index:
+        return (output + self.axis.lead % self.phases) % self.phases
+
+    def __str__(self) -> str:
+        return f"F({self.advance},{max(part.taps for part in self._parts)})" + " in phases" * (self.phases > 1)
+
+    @cached_property
+    def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
+        a, g, b = (np.zeros((self.points, n), object) for n in (self.outputs, self.taps, self.inputs))
+        first = 0
+        for phase, part in enumerate(self._parts):
+            points, places = slice(first, first := first + part.points), self.axis.places(phase)
+            taps = [phase + self.axis.lead - place * self.phases for place in places]
+            identity = np.eye(self.advance, dtype=int)
+            own_a, g[points, taps], own_b = part.matrices if part.taps > 1 else (identity, 1, identity)
+            a[points, phase :: self.phases], b[points, places.start : places.start + part.points] = (
+                np.array(own_a).T,
+                own_b,
+            )
+        return _fractions(a.T), _fractions(g[np.unique(self._weight_numbers, return_index=True)[1]]), _fractions(b)
+
+
+def transposed_transforms(axis: TransposedAxis) -> tuple[Transform, ...]:
+    """Return the transforms for an axis of a transposed layer, with the larger tile first."""
+    if axis.taps == 1:
+        return (IDENTITY,)
+    is_usual = axis.stride <= 2 and axis.taps <= axis.stride + 2
+    return tuple(TransposedTransform(m * axis.stride, axis.taps, axis) for m in (4, 2) if is_usual)
 
 
 IDENTITY = Transform(1, 1)

@@ -7,6 +7,7 @@ value of one of its voxels, is taken off before the transform and goes through o
     w * x = w * (x - baseline) + (Σ w) baseline
 
 The noise is then in proportion to how much the tile varies, and a constant tile gives a constant result to the bit.
+In a transposed layer, each phase has a Σ w of its own.
 """
 
 from __future__ import annotations
@@ -49,22 +50,32 @@ class WinogradSchedule(ConvSchedule):
 
     @property
     def products(self) -> int:
-        """The number of products for a tile: one for each point, and a last one for its baseline."""
-        return self.points + 1
+        """The number of products for a tile: one for each point, and last its baseline's, one for each phase."""
+        return self.points + math.prod(self.layer.phases)
 
     @property
     def weight_transforms(self) -> tuple[Transform, ...]:
-        """The transforms of the weights. Along an axis beyond `transforms`, the baseline keeps direct taps."""
         return self.transforms
+
+    @property
+    def baseline_sums(self) -> tuple[int, ...]:
+        """For each axis of `weight_transforms`, the number n of sums of taps that the baseline meets.
+
+        Tap t is in the sum t % n.
+        """
+        return tuple(transform.phases for transform in self.transforms)
 
     @property
     def weight_sets(self) -> int:
         """The number of matrices of transformed weights, the baseline's included. Products may share one."""
-        baselines = math.prod(transform.taps for transform in self.weight_transforms[len(self.transforms) :])
-        return math.prod(transform.weights for transform in self.weight_transforms) + baselines
+        return math.prod(transform.weights for transform in self.weight_transforms) + math.prod(self.baseline_sums)
 
     def multiply_adds(self, extent: Extent) -> float:
-        return super().multiply_adds(extent) * self.products / math.prod(t.outputs * t.taps for t in self.transforms)
+        return (
+            super().multiply_adds(extent)
+            * self.products
+            / math.prod(t.outputs // t.phases * t.taps for t in self.transforms)
+        )
 
     def tile_count(self, extent: Extent) -> int:
         return extent.batch * math.prod(axis.tiles for axis in self.tilings(extent))
@@ -93,7 +104,7 @@ class WinogradSchedule(ConvSchedule):
 
     def input_side(self, o: Operands, tile: TileCursor, axis: int) -> Side:
         transform = self.transforms[axis]
-        positions = [self.input_position(o, tile, axis, i) for i in range(transform.points)]
+        positions = [self.input_position(o, tile, axis, i) for i in range(transform.inputs)]
         return _side(transform, positions, o.input[axis], o.x.strides[2 + axis])
 
     def input_position(self, o: Operands, tile: TileCursor, axis: int, index: Index) -> Int:
@@ -102,8 +113,10 @@ class WinogradSchedule(ConvSchedule):
         A tile that overhangs the result repeats the last input that any output reads. Zeros there would change no
         output but for its rounding, and so put noise on a constant input.
         """
-        step, stride, taps = self.layer.dilation[axis], self.layer.stride[axis], self.transforms[axis].taps
-        position = tile.axes[axis].corner * stride + index * step + tile.axes[axis].shift(index - 1)
+        step, stride, taps = self.layer.dilation[axis], self.layer.stride[axis], self.layer.kernel[axis]
+        position = (
+            tile.axes[axis].corner // self.layer.phases[axis] * stride + index * step + tile.axes[axis].shift(index - 1)
+        )
         if not isinstance(index, int) or index >= taps:
             position = position.min(o.output[axis] * stride + ((taps - 1) * step - stride))
         return position - o.pad_before[axis]
@@ -115,12 +128,12 @@ class WinogradSchedule(ConvSchedule):
     def output_side(self, o: Operands, tile: TileCursor, axis: int) -> Side:
         transform = self.transforms[axis]
         positions = [tile.axes[axis].position(place) for place in range(transform.outputs)]
-        return _side(transform, positions, o.output[axis], o.y.strides[2 + axis])
+        return _side(transform, positions, o.result[axis], o.y.strides[2 + axis])
 
     def tilings(self, extent: Extent) -> list[AxisTiles]:
         axes = zip(self.transforms, self.layer.dilation, extent.input, extent.output, extent.pad_before, strict=False)
         return [
-            axis_tiles(transform, outputs, step, is_padded=step <= pad <= outputs + step - inputs)
+            axis_tiles(transform, outputs * transform.phases, step, is_padded=step <= pad <= outputs + step - inputs)
             for transform, step, inputs, outputs, pad in axes
         ]
 

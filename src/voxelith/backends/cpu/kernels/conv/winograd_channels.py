@@ -96,7 +96,12 @@ class WinogradChannels(WinogradSchedule):
 
     def input_loads(self, extent: Extent) -> float:
         columns = self.tile_count(extent) * self._tile_columns(extent, self.tile.scalars)
-        return self.layer.groups * ceil_div(self.layer.channels, self.lanes) * columns * self._layout.plane_points
+        return (
+            self.layer.groups
+            * ceil_div(self.layer.channels, self.lanes)
+            * columns
+            * math.prod(t.inputs for t in self.transforms[:2])
+        )
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> KernelCall:
         # A layer with moments is cut for threads that may not exist, for which split filters would repeat transforms.

@@ -19,11 +19,13 @@ the tile's baseline b. Let the gain g be the slot's point for a column of ones, 
 The last factor, the correction, is the same for every slot.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
-from operator import and_
+from itertools import cycle
+from operator import add, and_
 from typing import NamedTuple
 
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
@@ -54,12 +56,12 @@ class ColumnLayout:
     @property
     def advance(self) -> int:
         """The input columns from one tile of a strip to the next."""
-        return self.schedule.transforms[2].outputs * self.schedule.transforms[2].stride
+        return self.schedule.transforms[2].advance
 
     @property
     def overlap(self) -> int:
         """The input columns that a tile shares with the next."""
-        return self.schedule.transforms[2].points - self.advance
+        return self.schedule.transforms[2].inputs - self.advance
 
     @property
     def input_pitch(self) -> int:
@@ -77,7 +79,8 @@ class ColumnLayout:
     @property
     def tile_pitch(self) -> int:
         """The distance between two tiles' rows in one matrix. Each product overwrites the matrix before its own."""
-        return odd_lines((self.schedule.transforms[2].points + 1) * self.matrix_pitch, self.schedule.dtype)
+        matrices = max(self.schedule.transforms[2].points, math.prod(self.schedule.layer.phases))
+        return odd_lines((matrices + 1) * self.matrix_pitch, self.schedule.dtype)
 
     @property
     def chunk(self) -> int:
@@ -142,7 +145,7 @@ class ColumnKernel:
         self._k, self._schedule, self._o, self._stage, self._group, self._panels = k, schedule, o, stage, group, panels
         self._layer, self._layout = schedule.layer, ColumnLayout(schedule)
         self._depth, self._height, self._width = schedule.transforms
-        self._line = CACHE_LINE // k.dtype.itemsize
+        self._line, self._phases = CACHE_LINE // k.dtype.itemsize, math.prod(schedule.layer.phases)
         self._first_filter = panels[0] * schedule.panel_width
         self._filters = (panels[1] * schedule.panel_width).min(self._layer.filters) - self._first_filter
 
@@ -172,7 +175,7 @@ class ColumnKernel:
         place, column = Variable(k.index(0)), Variable(k.index(0))
         with k.loop_while(lambda: place.value < tiles):
             start = self._schedule.cursor(k, first + place.value, 0, k.argument_list("tiles", 3)[2])
-            in_row = start.axes[2].reach(self._width, self._o.output[2])
+            in_row = start.axes[2].reach(self._width, self._o.result[2])
             strip = _Strip(start, in_row.min(tiles - place.value), place.value, column.value)
             yield strip
             place.value += strip.tiles
@@ -218,13 +221,13 @@ class ColumnKernel:
             under = [(rows.offsets[middle], rows.exist[middle])]
             for place, (value,) in self._inputs(strip, chunk, self._depth.middle_tap, under):
                 (baselines + place).store(value)
-            with k.loop(self._depth.points) as z:
+            with k.loop(self._depth.inputs) as z:
                 for place, values in self._inputs(strip, chunk, z, list(zip(rows.offsets, rows.exist, strict=True))):
                     baseline = (baselines + place).load()
                     for y, value in enumerate(self._height.forward([value - baseline for value in values])):
                         (halfway.at(z, y) + place).store(value)
             if halfway is not slots:
-                along(0, self._depth.forward, halfway, slots, (self._depth.points, self._height.points), chunk.length)
+                along(0, self._depth.forward, halfway, slots, (self._depth.inputs, self._height.points), chunk.length)
 
     def _inputs(
         self, strip: _Strip, chunk: _Chunk, plane: Index, rows: list[tuple[Int, Condition]]
@@ -261,7 +264,7 @@ class ColumnKernel:
         with k.loop(tiles) as tile:
             first = self._slot(point) + section(k, "starts")[tile]
             with k.loop(0, pitch, k.lanes) as c:
-                yield tile, c, [(first + c + x * pitch).load() for x in range(self._width.points)]
+                yield tile, c, [(first + c + x * pitch).load() for x in range(self._width.inputs)]
 
     def _correction(self, tile: Int, number: int) -> Pointer:
         return section(self._k, "corrections") + (tile * self._width.points + number) * self._layout.input_pitch
@@ -273,9 +276,10 @@ class ColumnKernel:
                 (self._correction(tile, number) + c).store(value)
 
     def _stack_baselines(self, tiles: Int) -> None:
-        """Put the tiles' baselines in the stack. Their product is the last, and stays there for step 3."""
+        """Put the tiles' baselines in the stack. Their products are the last, and stay there for step 3."""
         with self._tile_columns(self._layout.plane_points, tiles) as (tile, c, columns):
-            (self._matrix(tile, 1) + c).store(columns[self._width.middle_tap])
+            for number in range(self._phases):
+                (self._matrix(tile, number + 1) + c).store(columns[self._width.middle_tap])
 
     def _forward_along_width(self, point: Int, tiles: Int) -> None:
         gain = (self._k.pointer("gains") + point).splat()
@@ -307,7 +311,9 @@ class ColumnKernel:
         z, y = point.digits(self._height.points)
         index = self._depth.weight_of(z) * self._height.weights + self._height.weight_of(y)
         index = index * self._width.weights + self._width.weight_of(number)
-        index = (point < self._layout.plane_points).select(index, self._k.index(schedule.weight_sets - 1))
+        index = (point < self._layout.plane_points).select(
+            index, number.min(self._phases - 1) + (schedule.weight_sets - self._phases)
+        )
         return self._o.weights + (index * layer.groups + self._group) * (self._layout.output_pitch * layer.channels)
 
     def _multiply(self, point: Int, tiles: Int, following: TileCursor, upcoming: Int) -> None:
@@ -316,11 +322,12 @@ class ColumnKernel:
         Between the micro-kernels it prefetches the next slot, and one row of the next block's `upcoming` columns.
         """
         k, layer, rows, (first_panel, stop_panel) = self._k, self._layer, self._schedule.tile.scalars, self._panels
-        matrices = (point < self._layout.plane_points).select(k.index(self._width.points), k.index(1))
+        matrices = (point < self._layout.plane_points).select(k.index(self._width.points), k.index(self._phases))
         panel_size, lines = layer.channels * self._schedule.panel_width, ceil_div(layer.channels, self._line)
         calls = (stop_panel - first_panel) * tiles.ceil_div(rows) * self._width.points
         per_call, fetched = (upcoming * lines).ceil_div(calls), Variable(k.index(0))
-        steps = self._schedule.input_steps(following, *point.digits(self._height.points))
+        z, y = point.digits(self._height.points)
+        steps = self._schedule.input_steps(following, z.min(self._depth.inputs - 1), y.min(self._height.inputs - 1))
         x = self._o.x.at(0, self._group * layer.channels, *steps)
         with k.loop(matrices) as number:
             is_last = (number + 1).equals(matrices)
@@ -356,6 +363,12 @@ class ColumnKernel:
 
     # Step 3
 
+    def _baseline_products(self, tile: Int, z: Int, x: Int) -> list[Pointer]:
+        """Return the baseline's products for a column of a tile's outputs. Its rows take them in turn."""
+        depth, height, width = self._schedule.transforms
+        planes = (depth.baseline_of(z) * height.phases + height.baseline_of(y) for y in range(height.phases))
+        return [self._matrix(tile, plane * width.phases + width.baseline_of(x)) for plane in planes]
+
     def _write(self, strip: _Strip) -> None:
         k, o, layer, tile, pitch = self._k, self._o, self._layer, strip.start, self._layout.output_pitch
         depth, width, rows = self._depth, self._width, self._schedule.output_side(o, tile, 1)
@@ -367,12 +380,12 @@ class ColumnKernel:
             with k.loop(depth.outputs) as z, k.loop(chunk.first_column, chunk.stop_column) as x:
                 at = tile.axes[0].position(z), 0, tile.axes[2].position(x)
                 target = o.y.offset(tile.batch, 0, *at) + first_filter
-                baseline_product = self._matrix(strip.place + x // width.outputs, 0)
-                exists = (o.output[0] > at[0]) & (o.output[2] > at[2])
+                baseline_products = self._baseline_products(strip.place + x // width.outputs, z, x)
+                exists = (o.result[0] > at[0]) & (o.result[2] > at[2])
                 with k.when(exists), k.loop(chunk.first_channel, chunk.stop_channel, k.lanes) as f:
                     points = [(halfway.at(z, y) + chunk.place(x, f)).load() for y in range(self._height.points)]
-                    bias = (o.bias + (first_filter + f)).load() + (baseline_product + f).load()
-                    sums = self._stage.mark([value + bias for value in self._height.backward(points)])
+                    biases = [(o.bias + (first_filter + f)).load() + (each + f).load() for each in baseline_products]
+                    sums = self._stage.mark(list(map(add, self._height.backward(points), cycle(biases))))
                     lanes = self._filters - f if layer.filters % k.lanes else k.lanes
                     offsets = [target + row + f for row in rows.offsets]
                     self._stage.store(

@@ -47,6 +47,10 @@ class WinogradLanes(WinogradRows):
     def weight_transforms(self) -> tuple[Transform, ...]:
         return (*self.transforms, _WIDTH)
 
+    @property
+    def baseline_sums(self) -> tuple[int, ...]:
+        return (1, 1, _WIDTH.taps)
+
     def packed_layout(self) -> PackedLayout:
         """Return the layout [group][weight set][tile][channel][filter]."""
         layer, by_set = self.layer, self.layer.filters * self.layer.channels
