@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from voxelith.backends.cpu.cost_table import XEON, ZEN, Costs
+
 
 @dataclass(frozen=True)
 class Target:
@@ -23,6 +25,7 @@ class Target:
     converts_float16: bool = True
     permutes: bool = True  # one instruction reorders a vector's lanes by the numbers in another
     prefetch_level: int = 2  # the farthest cache that it pays to prefetch into
+    costs: Costs = XEON
 
     def lanes(self, dtype: np.dtype[Any]) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -36,7 +39,7 @@ TARGETS = {
     target.name: target
     for target in (
         Target("avx512", "x86_64", "x86-64-v4", _V4, 64, 32, 1024 << 10, 10, 5, cheap_masks=True),
-        Target("avx2", "x86_64", "x86-64-v3", _V3, 32, 16, 512 << 10, 20, 6),
+        Target("avx2", "x86_64", "x86-64-v3", _V3, 32, 16, 512 << 10, 20, 6, costs=ZEN),
         Target(
             "sse",
             "x86_64",
@@ -56,7 +59,7 @@ TARGETS = {
 }
 
 # What differs on AMD's cores, whose code is otherwise the same.
-_ZEN: dict[str, Any] = {"prefetch_level": 1}
+_ZEN: dict[str, Any] = {"prefetch_level": 1, "costs": ZEN}
 _CACHE_BYTES = (
     256 << 10,
     2 << 20,

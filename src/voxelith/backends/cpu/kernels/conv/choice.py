@@ -37,7 +37,7 @@ _MOST_EXACT_CHANNELS = 4
 
 # The price of each packed weight, in cycles, in a network whose weights are so many that their transforms would rival
 # its activations in memory, and delay its first run.
-_SCARCE_PRICE = 16
+_SCARCE_PRICE = 14
 # What it costs to pack one weight, in cycles. Tiles of filters for vectors along the width fill only part of a vector.
 _PACKING_CYCLES = {CHANNEL_AXIS: 1.5, WIDTH_AXIS: 4.0}
 _MOST_WINOGRAD_BYTES = 256 << 20  # of one layer's weights, which the transforms make up to eight times larger

@@ -1,4 +1,4 @@
-"""Estimates of time, in cycles of one core. The constants are a rounded fit to measured 3×3×3 layers."""
+"""The parts of the cost model that several kernels share, in cycles of one core. `cost_table` has its constants."""
 
 from functools import cache
 
@@ -9,16 +9,14 @@ from voxelith.plan.tensor import CACHE_LINE
 
 _FMA_LATENCY = 4
 _LOADS_PER_CYCLE = 2
-_VECTOR_LOAD = 1.75  # the cost in loads of a scalar: vectors often come from the second-level cache
-_NOT_OVERLAPPED = 0.75  # the share of the arithmetic or the loads, whichever is shorter, that the other does not hide
 _SHARED_CACHE_BYTES = 8 << 20
 
 
 def step_cycles(target: Target, tile: RegisterTile, unaligned: float = 0) -> float:
     """Estimate one `Accumulators.add`, when this share of its vectors is unaligned and may span two cache lines."""
-    loads = tile.scalars + tile.vectors * (_VECTOR_LOAD + unaligned * target.vector_bytes / CACHE_LINE)
+    loads = tile.scalars + tile.vectors * (target.costs.vector_load + unaligned * target.vector_bytes / CACHE_LINE)
     arithmetic, memory = tile.scalars * tile.vectors / target.fmas_per_cycle, loads / _LOADS_PER_CYCLE
-    return max(arithmetic, memory, _FMA_LATENCY) + _NOT_OVERLAPPED * min(arithmetic, memory)
+    return max(arithmetic, memory, _FMA_LATENCY) + target.costs.not_overlapped * min(arithmetic, memory)
 
 
 @cache

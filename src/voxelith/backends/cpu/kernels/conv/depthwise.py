@@ -72,7 +72,9 @@ class Depthwise(ConvSchedule):
         (depth, height, width), rows = self.layer.kernel, self.tile.scalars
         step = max(rows * height / self.target.fmas_per_cycle, rows + 1.5 * height, 4 * height)
         vectors = math.prod(self._grid(extent)) * math.prod(self._block(extent)) / self.lanes
-        return 3 * self.input_loads(extent) + self.layer.groups * vectors * (1.3 * depth * width * step / rows + 3)
+        return 3 * self.input_loads(extent) + self.layer.groups * vectors * (
+            1.3 * depth * width * step / rows + self.target.costs.depthwise_store
+        )
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> KernelCall:
         _, rows, _ = block = self._block(extent)

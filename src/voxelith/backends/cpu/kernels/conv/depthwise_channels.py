@@ -8,6 +8,7 @@ which outputs those are. Nothing is packed but the weights.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -31,7 +32,8 @@ from voxelith.plan.tensor import Tensor
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 _BLOCK_PLANES, _BLOCK_TILES = 8, 16
-_ROW_CYCLES, _OUTPUT_CYCLES = 6, 3  # to start on a row of taps, and to store a vector
+_SLOWDOWN = 2  # Each input comes from the second-level cache, and meets too few weights to hide that.
+_ROW_CYCLES, _OUTPUT_CYCLES = 2, 1.5  # to start on a row of taps, and to store a vector
 
 
 def depthwise_channel_tiles(target: Target, layer: Layer) -> list[RegisterTile]:
@@ -101,7 +103,7 @@ class DepthwiseChannels(ConvSchedule):
     def cycles(self, extent: Extent) -> float:
         arithmetic = self.tile.scalars * self._taps[2] / self.target.fmas_per_cycle
         outputs = extent.voxels * math.prod(self.layer.phases) * self._pitch / self.lanes
-        per_row = max(arithmetic, len(self._readers)) + self._taps[2] + _ROW_CYCLES
+        per_row = _SLOWDOWN * max(arithmetic, len(self._readers)) + self._taps[2] + _ROW_CYCLES
         return self._tap_rows(extent) * per_row + outputs * _OUTPUT_CYCLES
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> KernelCall:
@@ -179,13 +181,10 @@ class DepthwiseChannels(ConvSchedule):
             yield origin + place, first_tap - place * stride
 
     def _inputs(self, k: Builder, o: Operands, corner: Sequence[Int], is_inside: bool) -> Iterator[tuple[int, Vector]]:
-        """Yield each of a tile's columns in one row, with its vector. Padding is read at column 0, and replaced."""
+        """Yield each of a tile's columns in one row, with its vector. The caller's body is skipped for padding."""
         n, c, z, y, first = corner
         row, prepare = o.x.at(n, 0, z, y) + c, o.input_stage(n, c, lanes_are_channels=True)
         mask = k.mask(0, self.layer.groups - c) if self.layer.groups % k.lanes else None
         for column in self._readers:
-            exists = None if is_inside else (first + column).within(o.input[2])
-            place = row + o.x.strides[4] * (
-                first + column if exists is None else exists.select(first + column, k.index(0))
-            )
-            yield column, prepare(place.load(mask), None).where(None if exists is None else exists.lanes(), 0)
+            with nullcontext() if is_inside else k.when((first + column).within(o.input[2])):
+                yield column, prepare((row + o.x.strides[4] * (first + column)).load(mask), None)

@@ -104,8 +104,12 @@ class DirectChannels(ConvSchedule):
     def cycles(self, extent: Extent) -> float:
         layer, tile = self.layer, self.tile
         per_tap = layer.channels * step_cycles(self.target, tile) + (3 if self._is_short else 5) * tile.scalars
-        per_tile = layer.products * per_tap + 3 * tile.scalars * tile.vectors * math.prod(layer.phases)
-        return layer.groups * (ceil_div(extent.voxels, tile.scalars) * self.panels * per_tile + 10 * extent.voxels)
+        per_tile = layer.products * per_tap + self.target.costs.channel_store * tile.scalars * tile.vectors * math.prod(
+            layer.phases
+        )
+        return layer.groups * (
+            ceil_div(extent.voxels, tile.scalars) * self.panels * per_tile + self.target.costs.window * extent.voxels
+        )
 
     def input_loads(self, extent: Extent) -> float:
         # Each vector is also stored and loaded again, which costs about as much as the input stage.

@@ -143,7 +143,8 @@ class DirectRows(ConvSchedule):
     @property
     def _packing_cycles(self) -> float:
         """The cycles that it takes to pack one vector."""
-        return 3 if self.layer.stride[2] == 1 else 2 + 2 * min(self.layer.stride[2], self.lanes // 2)
+        stride = min(self.layer.stride[2], self.lanes // 2)
+        return self.target.costs.row_pack + (2 * stride - 1 if stride > 1 else 0)
 
     def input_loads(self, extent: Extent) -> float:
         rows, span = self._block(extent)
@@ -153,7 +154,9 @@ class DirectRows(ConvSchedule):
     def cycles(self, extent: Extent) -> float:
         layer, (rows, span) = self.layer, self._block(extent)
         step = row_step_cycles(self.target, self.tile, layer.filters, layer.kernel[2])
-        per_vector = layer.channels * layer.products * step + 3 * layer.filters * math.prod(layer.phases)
+        per_vector = layer.channels * layer.products * step + self.target.costs.row_store * layer.filters * math.prod(
+            layer.phases
+        )
         vectors = layer.groups * math.prod(self._grid(extent, rows, span)) * round_up(rows * span, self.tile.vectors)
         return self.input_loads(extent) * self._packing_cycles + vectors * per_vector
 

@@ -22,7 +22,7 @@ class RowsFromChannels(DirectRows):
 
     @property
     def _packing_cycles(self) -> float:
-        return 7 * round_up(self.layer.channels, self.lanes) / self.layer.channels
+        return self.target.costs.transposing_pack * round_up(self.layer.channels, self.lanes) / self.layer.channels
 
     def _pack_input(self, k: Builder, o: Operands, block: RowBlock) -> None:
         layer, step = self.layer, self.layer.stride[2]
@@ -61,7 +61,7 @@ class RowsToChannels(DirectRows):
 
     def cycles(self, extent: Extent) -> float:
         filters = self.layer.groups * math.prod(self.layer.phases) * round_up(self.layer.filters, self.lanes)
-        return super().cycles(extent) + 5 * extent.voxels * filters / self.lanes
+        return super().cycles(extent) + self.target.costs.transposing_store * extent.voxels * filters / self.lanes
 
     @property
     def _gathers_filters(self) -> bool:

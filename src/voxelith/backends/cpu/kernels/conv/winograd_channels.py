@@ -22,10 +22,6 @@ MOST_TILES = 14  # the most Winograd tiles in a micro-kernel
 
 _LEAST_SLOT_BYTES, _MOST_SLOT_BYTES = 3 << 19, 8 << 20  # what all of one thread's slots may take
 
-# Cycles for one vector: of a column's points on its way into the slots and out of them, of an output, and of a point in
-# the stack. Dilated columns share no cache line with the next, and prefetch badly.
-_READ_CYCLES, _DILATED_READ_CYCLES, _WRITE_CYCLES, _OUTPUT_CYCLES, _STACK_CYCLES = 9, 13, 8, 5, 1
-
 
 @dataclass(frozen=True)
 class Blocking:
@@ -82,10 +78,11 @@ class WinogradChannels(WinogradSchedule):
 
     def _cycles(self, extent: Extent, threads: int, blocking: Blocking) -> float:
         layer, points, filters = self.layer, self._layout.plane_points, blocking.panels * self.panel_width
-        read = _READ_CYCLES if layer.dilation[2] == 1 else _DILATED_READ_CYCLES
-        forward = read * points * self._tile_columns(extent, blocking.tiles) + _STACK_CYCLES * self.points
-        backward = _WRITE_CYCLES * points * self.transforms[2].outputs + _STACK_CYCLES * self.points
-        backward += _OUTPUT_CYCLES * math.prod(t.outputs for t in self.transforms)
+        costs = self.target.costs
+        read = costs.column_read if layer.dilation[2] == 1 else costs.dilated_column_read
+        forward = read * points * self._tile_columns(extent, blocking.tiles) + costs.stack_point * self.points
+        backward = costs.column_write * points * self.transforms[2].outputs + costs.stack_point * self.points
+        backward += costs.column_output * math.prod(t.outputs for t in self.transforms)
         transforms = ceil_div(layer.channels, self.lanes) * forward + filters / self.lanes * backward
         steps = layer.channels * step_cycles(self.target, self.tile) + self.tile.scalars * self.tile.vectors
         products = self.products * blocking.panels * steps / self.tile.scalars

@@ -26,8 +26,7 @@ MOST_BUNDLES = 2  # A register tile of more would leave too many of them empty a
 
 _WIDTH = Transform(4, 3)
 _QUAD = 4  # Shuffles are cheapest within so many lanes.
-# Cycles for one bundle of one channel or filter: its transform with its loads and stores, and a round of shuffles.
-_FORWARD_CYCLES, _BACKWARD_CYCLES, _ROUND_CYCLES = 14, 18, 3
+_ROUND_CYCLES = 3.5  # for a round of shuffles of one bundle
 
 
 def suits_lanes(layer: Layer, lanes: int) -> bool:
@@ -89,11 +88,8 @@ class WinogradLanes(WinogradRows):
         bundles = self._bundles((blocking.lines - 1) * blocking.pitch + blocking.span)
         step = row_step_cycles(self.target, self.tile, layer.filters, 1)
         products = round_up(bundles, self.tile.vectors) * _WIDTH.points * layer.channels * step
-        forward, backward = layer.channels * (_FORWARD_CYCLES + shuffles), layer.filters * (_BACKWARD_CYCLES + shuffles)
-        return (
-            self.points * (products + bundles * (forward + backward))
-            + super()._product_cycles(blocking) / self.products
-        )
+        transforms = (layer.channels + layer.filters) * (self.target.costs.bundle / 2 + shuffles)
+        return self.points * (products + bundles * transforms) + super()._product_cycles(blocking) / self.products
 
     def _sections(self, blocking: Blocking) -> dict[str, int]:
         stack = (_WIDTH.points + 1) * self._rows * self.tile.vectors * self.lanes

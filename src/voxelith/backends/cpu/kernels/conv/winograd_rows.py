@@ -33,7 +33,6 @@ from voxelith.shapes.rounding import ceil_div, even_share, round_up
 LONGEST_HALO = 128
 
 _MOST_BLOCK_VECTORS = 48
-_SPAN_START_VECTORS = 3  # what it costs, in vectors, to start on new rows of memory
 
 
 @dataclass(frozen=True)
@@ -167,8 +166,10 @@ class WinogradRows(WinogradSchedule):
 
     def _line_cycles(self, width: int, blocking: Blocking) -> float:
         layer, spans = self.layer, ceil_div(width, blocking.span)
-        forward, backward = (arithmetic + 2 * self.points for arithmetic in self._transform_cycles)
-        written = width + spans * _SPAN_START_VECTORS
+        forward, backward = (
+            arithmetic + self.target.costs.row_point * self.points for arithmetic in self._transform_cycles
+        )
+        written = width + spans * self.target.costs.span_start
         read = written + (spans - 1) * (self._lead + self._trail)
         transforms = layer.channels * read * forward + layer.filters * written * backward
 
