@@ -23,6 +23,8 @@ from voxelith.system.thread_pool import in_parallel, map_in_parallel, run_uninte
 # The generators unroll and vectorise by hand, and LLVM's own attempts only cost time and registers. Level 2 takes a
 # third longer than level 1, and gives no quicker kernels. Below level 1 nothing is hoisted, and networks lose 3 to 17%.
 _TUNING = {"speed_level": 1, "loop_vectorization": False, "slp_vectorization": False, "loop_unrolling": False}
+# Code addresses its constants relative to itself, which spares an instruction and a register for each.
+_CODE_GENERATION = {"opt": 3, "jit": True, "codemodel": "small", "reloc": "pic"}
 
 # llvmlite's own lock, which it also takes when the collector frees one of its objects, and for Numba's calls.
 _lock = llvm.ffi.lib._lock
@@ -91,7 +93,7 @@ def runnable_targets() -> list[Target]:
 
 def settings(target: Target) -> str:
     """Return all that a plan's kernels depend on, beside Voxelith's own source."""
-    return repr((llvm.llvm_version_info, _triple(target), target, _TUNING))
+    return repr((llvm.llvm_version_info, _triple(target), target, _TUNING, _CODE_GENERATION))
 
 
 def cached_code(name: str, target: Target, build: Callable[[], Any]) -> ObjectCode:
@@ -133,7 +135,8 @@ def compile_together(jobs: Sequence[Callable[[], object]], threads: int) -> None
 @_in_llvm
 def load(code: bytes, target: Target) -> Callable[[int, int, int], None]:
     """Return the kernel in some object code. Calling it releases the GIL, and its code lives as long as it does."""
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+    # llvmlite's own memory manager puts code and constants side by side. LLVM's may put them out of each other's reach.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     address = engine.get_function_address("kernel")
@@ -176,7 +179,7 @@ def _triple(target: Target) -> str:
 
 def _machine(target: Target) -> Any:
     """Return a new target machine each time, because an engine destroys the one that it is given."""
-    return llvm.Target.from_triple(_triple(target)).create_target_machine(cpu=target.cpu, opt=3, jit=True)
+    return llvm.Target.from_triple(_triple(target)).create_target_machine(cpu=target.cpu, **_CODE_GENERATION)
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from voxelith.backends.cpu.kernels.conv.layer import InputStage
 from voxelith.backends.cpu.kernels.conv.output import OutputStage
 from voxelith.backends.cpu.kernels.conv.winograd import Side, TileCursor
 
+_AHEAD = 48  # The CPU's own prefetcher cannot follow so many rows, so each load fetches this far along its own.
+
 
 @dataclass(frozen=True)
 class Plane:
@@ -37,6 +39,7 @@ class Plane:
                 for is_inside, step in zip(inner.exist, inner.offsets, strict=True):
                     place, inside = x + offset + step, is_inside.lanes()
                     if mask is None:
+                        (place + _AHEAD).prefetch(1)
                         values.append(inside.select(prepare(place.load(), None), k.vector(0)))
                     else:
                         values.append(prepare(place.load(mask & inside), mask & inside))
