@@ -23,6 +23,7 @@ def main() -> None:
         survey,
         threads,
         training,
+        voxel_cost,
     )
     from benchmarks.cases import CASES
     from voxelith.backends.cpu.jit import host_target
@@ -34,9 +35,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, help="timed runs of each engine: by default 9, or 3 for a network")
     parser.add_argument("--chart", type=Path, help="also draw the speed-ups in this file")
-    parser.add_argument(
-        "--seed", type=int, default=0, help="draws the sizes of the survey, the drawn layers and the schedules"
-    )
+    parser.add_argument("--seed", type=int, default=0, help="draws every size that is not fixed")
     arguments = parser.parse_args()
     every_case = [*survey.networks(arguments.seed), *survey.layers(arguments.seed), *CASES]
 
@@ -49,6 +48,7 @@ def main() -> None:
     reports |= {"files": files.report, "tiles": large.report_tiles, "windows": large.report_windows}
     reports |= {"predictor": predicting.report}
     reports |= {"schedules": partial(schedules.report, arguments.seed, rounds=arguments.rounds or 9)}
+    reports |= {"voxel-cost": partial(voxel_cost.report, arguments.seed, rounds=arguments.rounds or 3)}
     jobs = [job for job in training.JOBS if is_wanted(job.name, "training")]
     matrices = [case for case in products.PRODUCTS if is_wanted(case.name, "products")]
     if not (cases or big or tiny or jobs or matrices or is_wanted(*reports)):
