@@ -1,4 +1,4 @@
-"""Einsum and ScatterND, with which exporters write attention and its masks."""
+"""Attention, and the Einsum and ScatterND with which exporters write it and its masks."""
 
 import numpy as np
 import onnx
@@ -104,3 +104,8 @@ def test_monais_transformers(rng, tmp_path, build, size):
     module, x = build().eval(), normal(rng, 1, 1, size, size, size)
     torch.onnx.export(module, (torch.tensor(x),), tmp_path / "net.onnx", dynamo=False, opset_version=17)
     assert relative_error(vx.load(tmp_path / "net.onnx")(x), module(torch.tensor(x)).detach().numpy()) < 2e-5
+
+
+def test_a_mask_that_onnx_would_pad_is_not_broadcast(load):
+    with pytest.raises(vx.ModelError, match="shorter than the keys"):
+        load("Attention", [(1, 2, 9, 4), (1, 2, 11, 4), (1, 2, 11, 4), (9, 1)])

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from voxelith.ir import Node, Op, Operands, Value, Values, register
-from voxelith.ops.arithmetic import Equal, where
+from voxelith.ir import Node, Op, Operands, Values, register
+from voxelith.ops.arithmetic import NotEqual, where
 from voxelith.ops.classes import Softmax
 from voxelith.ops.elementwise import cast
 from voxelith.ops.fused import Chain
 from voxelith.ops.matmul import MatMul
-from voxelith.ops.reduce import Max
+from voxelith.ops.reduce import ArgMax, Max
 from voxelith.ops.sizes import Arange
-from voxelith.ops.views import reshape, transpose
+from voxelith.ops.views import broadcast, reshape, transpose
 from voxelith.shapes import Solver
 from voxelith.shapes.dtypes import BOOL, INT32, Array, is_float
 
@@ -49,40 +49,44 @@ class Attention(Op):
         s.gives_shape(y, [*s.broadcast([(x, x.shape[:-2]) for x in inputs], later_axes=2), q[-2], v[-1]])
 
     def reference(self, *inputs: Array) -> tuple[Array]:
-        (q, k, v), bias = (x.astype(float) for x in inputs[:3]), np.zeros((1, 1))
+        q, k, v = (x.astype(float) for x in inputs[:3])
+        scores = q @ k.swapaxes(-1, -2) * self.factor(q.shape[-1])
+        allowed = np.tri(q.shape[-2], k.shape[-2], 0 if self.is_causal else k.shape[-2]) > 0
         for mask in inputs[3:]:
-            bias = np.where(mask, 0, -np.inf) if mask.dtype == BOOL else mask.astype(float)
-        if self.is_causal:
-            bias = np.where(np.tri(q.shape[-2], k.shape[-2], dtype=bool), bias, -np.inf)
-        is_shut = (bias == -np.inf).all(-1, keepdims=True)
-        scores = q @ k.swapaxes(-1, -2) * self.factor(q.shape[-1]) + np.where(is_shut, 0, bias)
-        return (np.where(is_shut, 0, Softmax(-1).reference(scores)[0] @ v),)
+            scores, allowed = (
+                (scores, allowed & mask) if mask.dtype == BOOL else (scores + mask, allowed & (mask != -np.inf))
+            )
+        is_open = allowed.any(-1, keepdims=True)
+        scores = np.where(is_open, np.where(allowed, scores, -np.inf), 0)
+        return (np.where(is_open, Softmax(-1).reference(scores)[0] @ v, 0),)
 
     def multiply_adds(self, node: Node) -> int:
         q, k, v, *_ = node.inputs
         return math.prod(node.outputs[0].shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
 
     def expand(self, node: Node) -> Values:
-        dtype = node.outputs[0].dtype
-        q, k, v = (cast(x, dtype) for x in node.inputs[:3])
-        keys = transpose(k, [*range(len(k.shape) - 2), len(k.shape) - 1, len(k.shape) - 2])
-        scores = MatMul()(q * self.factor(q.shape[-1]), keys)
+        (y,), (*batch, _, _) = node.outputs, node.outputs[0].shape
+        q, k, v = (broadcast(cast(x, y.dtype), (*batch, *x.shape[-2:])) for x in node.inputs[:3])
+        scores = MatMul()(q * self.factor(q.shape[-1]), transpose(k, [*range(len(batch)), len(batch) + 1, len(batch)]))
+        queries, keys = (cast(Arange(x.shape[-2])(), INT32) for x in (q, k))
+        queries = reshape(queries, (*queries.shape, 1))
+        if self.is_causal:
+            scores = where(queries >= keys, scores, -math.inf)
         if len(node.inputs) == 3 or not k.shape[-2]:
-            return (MatMul()(Softmax(-1)(self._without_later_keys(scores, q, k)), v),)
-        mask = node.inputs[3]
-        bias = self._without_later_keys(cast(where(mask, 0.0, -math.inf) if mask.dtype == BOOL else mask, dtype), q, k)
+            return (MatMul()(Softmax(-1)(scores), v),)
+
+        if (allowed := node.inputs[3]).dtype != BOOL:
+            bias = cast(allowed, y.dtype)
+            scores, allowed = scores + bias, NotEqual()(bias, -math.inf)
         # A row of nothing but minus infinity would put NaN in the softmax, and in every gradient.
-        is_shut = Equal()(Max((-1,), keep_axes=True)(bias), -math.inf)
-        return (where(is_shut, 0.0, MatMul()(Softmax(-1)(scores + where(is_shut, 0.0, bias)), v)),)
+        is_open = Max((-1,), keep_axes=True)(allowed)
+        if self.is_causal:
+            is_open = where(is_open, ArgMax((-1,), True, dtype=INT32)(allowed) <= queries, is_open)
+        scores = where(is_open, where(allowed, scores, -math.inf), 0.0)
+        return (where(is_open, MatMul()(Softmax(-1)(scores), v), 0.0),)
 
     def factor(self, features: int) -> float:
         return max(features, 1) ** -0.5 if self.scale is None else self.scale
-
-    def _without_later_keys(self, scores: Value, q: Value, k: Value) -> Value:
-        if not self.is_causal:
-            return scores
-        queries, keys = (cast(Arange(x.shape[-2])(), INT32) for x in (q, k))
-        return where(reshape(queries, (q.shape[-2], 1)) >= keys, scores, -math.inf)
 
 
 @dataclass(frozen=True)

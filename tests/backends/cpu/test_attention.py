@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import voxelith as vx
-from tests.support.helpers import guarded_copy, normal, relative_error, steps
+from tests.support.helpers import guarded_copy, normal, plan_of, relative_error, steps
 from voxelith.ops.attention import Attention
 from voxelith.ops.classes import Softmax
 
@@ -101,3 +101,23 @@ def test_a_rising_run_of_scores_keeps_its_accuracy(rng):
 def test_any_number_of_threads_gives_the_same_bits(rng):
     arrays = [normal(rng, 2, 700, 16) for _ in range(3)]
     np.testing.assert_array_equal(run(attend, *arrays, threads=1), run(attend, *arrays, threads=3))
+
+
+def test_the_largest_values_do_not_overflow():
+    q, k, v = np.zeros((8, 4), np.float32), np.zeros((1000, 4), np.float32), np.full((1000, 4), 3e38, np.float32)
+    np.testing.assert_allclose(attend(q, k, v), v[:8], rtol=1e-5)
+
+
+def test_memory_does_not_grow_with_the_square_of_the_tokens(rng):
+    """The mask brings a batch axis of its own."""
+    arrays = *(normal(rng, 2000, 8) for _ in range(3)), rng.random((2, 1, 2000)) < 0.9
+    inputs = [vx.input(f"x{index}", x.shape, x.dtype) for index, x in enumerate(arrays)]
+    compiled = vx.compile(vx.Graph(attend(*inputs, is_causal=True), inputs))
+    assert relative_error(compiled(*arrays), Attention(True).reference(*arrays)[0]) < 2e-6
+    assert sum(plan_of(compiled, *arrays).region_bytes) < 2 << 20
+
+
+def test_saved_attention_of_halves_does_not_round_its_scores(rng, tmp_path):
+    x, array = vx.input("x", (2, 20, 16), "float16"), (200 * normal(rng, 2, 20, 16)).astype(np.float16)
+    (graph := vx.Graph(attend(x, x, x))).save(tmp_path / "model.onnx")
+    np.testing.assert_array_equal(vx.load(tmp_path / "model.onnx")(array), graph(array))

@@ -96,3 +96,16 @@ def test_linear_resizing_keeps_a_constant_to_the_bit(rng, layout, size, dtype):
         levels, x = np.moveaxis(levels, 1, -1), np.moveaxis(x, 1, -1)
     for align_corners in (False, True):
         assert (vx.resize(x.copy(), size, mode="linear", align_corners=align_corners, layout=layout) == levels).all()
+
+
+@pytest.mark.parametrize("size", [19, 20, 21, 22])
+@pytest.mark.parametrize(("kernel", "padding", "extra"), [(3, 1, 0), (4, 3, 1), (4, 2, 0)])
+def test_a_transposed_layer_gives_a_constant_in_each_phase(rng, size, kernel, padding, extra):
+    """No output of these reads padding, though a last window that lacks a phase would."""
+    weight, x = normal(rng, 64, 32, *[kernel] * 3), np.moveaxis(np.full((1, *[size] * 3, 64), 3.7, np.float32), -1, 1)
+    run = vx.compile(
+        vx.Graph(vx.conv_transpose(vx.input("x"), weight, stride=2, padding=padding, output_padding=extra))
+    )
+    assert any("Winograd" in step for step in steps(run, x))
+    for phase in np.ndindex(2, 2, 2):
+        assert not np.ptp(run(x)[(..., *(slice(start, None, 2) for start in phase))], axis=(2, 3, 4)).any()

@@ -9,7 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 import voxelith as vx
 from tests.support.helpers import compiled_conv, kernels, normal, reference_conv, relative_error, steps
 from voxelith.backends.cpu import schedule as kernel
-from voxelith.backends.cpu.kernels.conv.transforms import STRIDED_TRANSFORMS, TRANSFORMS
+from voxelith.backends.cpu.kernels.conv.layer import TransposedAxis
+from voxelith.backends.cpu.kernels.conv.transforms import STRIDED_TRANSFORMS, TRANSFORMS, transposed_transforms
 
 # Layers for which the cost model chooses each Winograd scheme: channels, size, and how its description ends.
 FEW, MANY = (6, (12, 13, 64), ")"), (64, (12, 13, 11), "channels last")
@@ -27,7 +28,17 @@ def test_transforms_are_exact_in_fractions(transform):
     a, g, b = (np.array(matrix, Fraction) for matrix in transform.matrices)
     for tap, position in np.ndindex(transform.taps, transform.points):
         meets = [position == i * transform.stride + tap for i in range(transform.outputs)]
-        assert list(a @ (g[:, tap] * b[:, position])) == meets
+        assert list(a @ (g[transform.weight_numbers, tap] * b[:, position])) == meets
+
+
+@pytest.mark.parametrize(("stride", "taps"), [(1, 2), (1, 3), (2, 2), (2, 3), (2, 4)])
+def test_transposed_transforms_are_exact_in_fractions(stride, taps):
+    for lead in range(taps - stride, taps):
+        for transform in transposed_transforms(TransposedAxis(stride, taps, lead)):
+            a, g, b = (np.array(matrix, Fraction) for matrix in transform.matrices)
+            for tap, position in np.ndindex(taps, transform.inputs):
+                meets = [output + lead == position * stride + tap for output in range(transform.outputs)]
+                assert list(a @ (g[transform.weight_numbers, tap] * b[:, position])) == meets
 
 
 @pytest.mark.parametrize("stride", [2, (1, 2, 2)])

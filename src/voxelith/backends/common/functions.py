@@ -98,17 +98,17 @@ def expm1_of_negative(x: X) -> X:
     return power.fma(rest, power - 1)
 
 
-def _exp2_of_product(x: X, factor: float) -> X:
-    """Return 2^(factor x) = 2^n 2^r in float32. The exponent must be from -127 to 0, and n = -127 gives 0."""
-    rounder = 1.5 * 2.0**23 + 127  # Adding it leaves n, with an exponent's bias, in the low bits.
+def _exp2_of_product(x: X, factor: float, shift: int = 0) -> X:
+    """Return 2^(factor x + shift) = 2^n 2^r in float32. The exponent must be from -127 to 0, and n = -127 gives 0."""
+    rounder = 1.5 * 2.0**23 + 127 + shift  # Adding it leaves n, with an exponent's bias, in the low bits.
     shifted = x.fma(factor, rounder)
     r = x.fma(factor, rounder - shifted)
     return polynomial(r, _EXP2[1:]).fma(r, _EXP2[0]) * (shifted.bits() << 23).bits(FLOAT32)
 
 
-def quick_exp_of_negative(x: X) -> X:
-    """Return e^x in float32, in half the operations. Its error grows by a unit in the last place for each 9 of x."""
-    return _exp2_of_product(x.at_least(-127 * math.log(2)), 1 / math.log(2))
+def quick_exp_of_negative(x: X, shift: int = 0) -> X:
+    """Return 2^shift e^x in float32, in few operations. Each 9 of x adds a unit in the last place to its error."""
+    return _exp2_of_product(x.at_least((-127 - shift) * math.log(2)), 1 / math.log(2), shift)
 
 
 def exp(x: X) -> X:

@@ -53,6 +53,8 @@ def _attention(node: OnnxNode) -> Any:
     q, k, v, mask, *cache = node.inputs
     if node.wanted > 1 or any(x is not None for x in cache):
         raise ModelError("Voxelith has it without a cache of keys and values, and with one output.")
+    if node.opset >= 24 and mask is not None and (mask.shape or ())[-1:] == (1,) != (k.shape or ())[-2:-1]:
+        raise ModelError("Voxelith does not pad a mask that is shorter than the keys.")
     node.ignore("softmax_precision", "qk_matmul_output_mode")
     heads = node["q_num_heads"], node["kv_num_heads"], node["kv_num_heads"]
     if is_packed := rank(q) == 3:  # The heads are inside the last axis.

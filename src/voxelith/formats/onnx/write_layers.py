@@ -22,7 +22,7 @@ from voxelith.ops.pad import Pad
 from voxelith.ops.resize import Resize
 from voxelith.ops.views import inverse
 from voxelith.ops.window import Window, along
-from voxelith.shapes.dtypes import FLOAT32, INT64, is_float
+from voxelith.shapes.dtypes import FLOAT32, INT64, is_float, is_half
 
 writes(matmul.MatMul)(lambda emit, _, *inputs: emit("MatMul", *map(emit.cast, inputs)))
 
@@ -38,10 +38,13 @@ def _linear(emit: NodeEmitter, _: linear.Linear, *inputs: OnnxTensor) -> OnnxTen
 
 @writes(Attention)
 def _attention(emit: NodeEmitter, op: Attention, *inputs: OnnxTensor) -> OnnxTensor:
-    """Write attention without a mask as two products. The standard's own operator is newer than the saved opset."""
+    """Write attention without a mask as two products. The standard's own operator is newer than the saved opset.
+
+    Those products would round the scores of 16-bit floats.
+    """
     query, key, value, *masks = inputs
     features = (query.shape or [None])[-1]
-    if masks or op.is_causal or not isinstance(features, int):
+    if masks or op.is_causal or is_half(emit.dtype) or not isinstance(features, int):
         raise NotStandard
     keys = emit.transposed(emit.cast(key), [*range(key.rank - 2), key.rank - 1, key.rank - 2])
     scores = emit("MatMul", emit("Mul", emit.cast(query), emit.constant(op.factor(features), emit.dtype)), keys)

@@ -34,6 +34,7 @@ from voxelith.shapes.dtypes import FLOAT32, FLOAT64, INT64, DType
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 _QUERIES, _KEYS = 12, 384  # in a tile, and at most in a block. Register tiles of every width divide both.
+_SHIFT = -_KEYS.bit_length()  # Weights are scaled by this power of 2, so that no sum of finite values overflows.
 _TASK_SCORES = 1 << 16
 _SOFTMAX_CYCLES = 12  # for each vector of scores
 _SCORES = "x0"  # the scores' name in the formula
@@ -212,7 +213,7 @@ class Attending(Schedule):
         origin = largest.where(largest > -math.inf, 0)  # While a mask has hidden every key, all weights are 0.
         (section(k, "factors") + cell).store(factor := quick_exp_of_negative(old - origin))
         with k.loop(0, count, k.lanes) as column:
-            (scores + column).store(weight := quick_exp_of_negative((scores + column).load() - origin))
+            (scores + column).store(weight := quick_exp_of_negative((scores + column).load() - origin, _SHIFT))
             total.value += weight
         totals = section(k, "totals", FLOAT64) + cell
         totals.store(totals.load().fma(factor.astype(FLOAT64), total.value.astype(FLOAT64)))
@@ -231,10 +232,10 @@ class Attending(Schedule):
 
     def _finish(self, k: Builder, y: Pointer, rows: Int) -> None:
         with k.loop(rows) as row:
-            total = over_lanes(Vector.__add__, (section(k, "totals", FLOAT64) + row * k.lanes).load()).astype(FLOAT32)
+            total = over_lanes(Vector.__add__, (section(k, "totals", FLOAT64) + row * k.lanes).load())
             for f, mask in k.vectors(self.outputs):
                 sums = (section(k, "outputs", FLOAT64) + (row * self.output_pitch + f)).load()
-                (y + (row * self.outputs + f)).store(sums.astype(FLOAT32) / total, mask)
+                (y + (row * self.outputs + f)).store(sums / total, mask)
 
 
 def _multiply(tile: RegisterTile, left: Matrix, right: Matrix, result: Matrix, columns: Index, inner: Index) -> None:

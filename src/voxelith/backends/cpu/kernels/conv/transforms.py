@@ -55,13 +55,20 @@ class Transform:
         return self.inputs
 
     @property
+    def weight_numbers(self) -> Sequence[int]:
+        """For each point, which of the transformed weights multiplies it."""
+        return range(self.points)
+
+    @property
     def weights(self) -> int:
         """The number of transformed weights."""
-        return self.points
+        return self.weight_numbers[-1] + 1
 
     def weight_of(self, point: Int) -> Int:
-        """Return which of the transformed weights multiplies a point."""
-        return point
+        """Look a point up in `weight_numbers` inside a kernel, where each number takes four bits of one integer."""
+        if self.weights == self.points:
+            return point
+        return point.k.index(sum(n << 4 * i for i, n in enumerate(self.weight_numbers))) >> point * 4 & 15
 
     @property
     def middle_tap(self) -> int:
@@ -157,11 +164,8 @@ class StridedTransform(_Composite):
         return Transform(self.outputs, 2)
 
     @property
-    def weights(self) -> int:
-        return self._even.points + 1
-
-    def weight_of(self, point: Int) -> Int:
-        return point.min(self._even.points)
+    def weight_numbers(self) -> Sequence[int]:
+        return [min(point, self._even.points) for point in range(self.points)]
 
     def __str__(self) -> str:
         return f"F({self.outputs},2) in phases"
@@ -198,22 +202,13 @@ class TransposedTransform(_Composite):
         return [Transform(self.advance, len(self.axis.places(phase))) for phase in range(self.phases)]
 
     @cached_property
-    def _weight_numbers(self) -> list[int]:
-        """For each point, which of the transformed weights multiplies it."""
+    def weight_numbers(self) -> Sequence[int]:
         is_new = [part.taps > 1 or not point for part in self._parts for point in range(part.points)]
         return [count - 1 for count in accumulate(is_new)]
 
     @property
     def points(self) -> int:
-        return len(self._weight_numbers)
-
-    @property
-    def weights(self) -> int:
-        return self._weight_numbers[-1] + 1
-
-    def weight_of(self, point: Int) -> Int:
-        # Each number takes four bits of one integer.
-        return point.k.index(sum(n << 4 * i for i, n in enumerate(self._weight_numbers))) >> point * 4 & 15
+        return len(self.weight_numbers)
 
     @property
     def middle_tap(self) -> int:
@@ -238,7 +233,7 @@ class TransposedTransform(_Composite):
                 np.array(own_a).T,
                 own_b,
             )
-        return _fractions(a.T), _fractions(g[np.unique(self._weight_numbers, return_index=True)[1]]), _fractions(b)
+        return _fractions(a.T), _fractions(g[np.unique(self.weight_numbers, return_index=True)[1]]), _fractions(b)
 
 
 def transposed_transforms(axis: TransposedAxis) -> tuple[Transform, ...]:

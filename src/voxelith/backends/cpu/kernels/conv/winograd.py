@@ -117,7 +117,11 @@ class WinogradSchedule(ConvSchedule):
         position = (
             tile.axes[axis].corner // self.layer.phases[axis] * stride + index * step + tile.axes[axis].shift(index - 1)
         )
-        if not isinstance(index, int) or index >= taps:
+        if self.layer.transposed:  # The last window may have only some of its phases.
+            position = position.min(
+                (o.result[axis] + (self.layer.transposed[axis].lead - 1)) // self.layer.phases[axis]
+            )
+        elif not isinstance(index, int) or index >= taps:
             position = position.min(o.output[axis] * stride + ((taps - 1) * step - stride))
         return position - o.pad_before[axis]
 
