@@ -1,7 +1,6 @@
 """Scaled dot-product attention, and the op into which fusion turns it."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -89,7 +88,7 @@ class Attention(Op):
         return max(features, 1) ** -0.5 if self.scale is None else self.scale
 
 
-@dataclass(frozen=True)
+@register
 class FusedAttention(Op):
     """y[b] = softmax(chain(q[b] k[b]ᵀ, *others)) v[b]ᵀ, whose scores never reach memory.
 
