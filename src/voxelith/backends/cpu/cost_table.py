@@ -30,6 +30,8 @@ class Costs:
     row_point: float = 2  # into its slot, or out of it
     span_start: float = 3  # the vectors' worth of transforms that it costs to start on new rows of memory
     bundle: float = 52  # for four vectors, through the width's transform and back
+    row_spill: float = 1  # the share of a block's overflow from the core's own cache that is not hidden
+    lanes_overflow: int = 1  # how many times that cache a block of `WinogradLanes` may take
 
     # Winograd, with vectors along the channels. Dilated columns share no cache line with the next, and prefetch badly.
     column_read: float = 9
@@ -53,6 +55,8 @@ ZEN = Costs(
     row_point=0.5,
     span_start=12,
     bundle=43,
+    row_spill=0.3,
+    lanes_overflow=3,
     column_read=12,
     dilated_column_read=14,
     column_write=4,

@@ -25,6 +25,7 @@ from voxelith.shapes.rounding import ceil_div, round_up
 MOST_BUNDLES = 2  # A register tile of more would leave too many of them empty at the end of a block.
 
 _WIDTH = Transform(4, 3)
+_MOST_BLOCK_VECTORS = 72
 _QUAD = 4  # Shuffles are cheapest within so many lanes.
 _ROUND_CYCLES = 3.5  # for a round of shuffles of one bundle
 
@@ -38,8 +39,6 @@ def suits_lanes(layer: Layer, lanes: int) -> bool:
 class WinogradLanes(WinogradRows):
     """Its register tile counts bundles as its `vectors`."""
 
-    # Rounding a block up to whole bundles costs more than its overflow into the shared cache.
-    cache_share = 1.0
     mixes_lines = True
 
     @property
@@ -78,6 +77,11 @@ class WinogradLanes(WinogradRows):
 
     def _bundles(self, vectors: int) -> int:
         return round_up(ceil_div(vectors, _WIDTH.outputs), self._bundle_step)
+
+    @property
+    def _block_limits(self) -> tuple[float, int]:
+        # Rounding a short block up to whole bundles costs more than a long one's overflow into the shared cache.
+        return self.target.costs.lanes_overflow, _MOST_BLOCK_VECTORS
 
     @property
     def _pitch(self) -> int:

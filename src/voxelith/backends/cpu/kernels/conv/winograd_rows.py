@@ -32,6 +32,7 @@ from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 LONGEST_HALO = 128
 
+_CACHE_SHARE = 0.31  # the slots' share of the cache; the rest is for the input on its way in
 _MOST_BLOCK_VECTORS = 48
 
 
@@ -76,7 +77,6 @@ class WinogradRows(WinogradSchedule):
     padding: int  # the padding before the start of the width
 
     vector_axis = WIDTH_AXIS
-    cache_share: ClassVar[float] = 0.31  # What the slots may take. The rest is for the input on its way in.
     mixes_lines: ClassVar[bool] = False  # Whether a line's rounding depends on its neighbours in a block.
 
     def packed_layout(self) -> PackedLayout:
@@ -106,11 +106,17 @@ class WinogradRows(WinogradSchedule):
         return max(self.layer.channels, self.layer.filters)
 
     @property
+    def _block_limits(self) -> tuple[float, int]:
+        """The most that a block may take: the slots' share of the cache, and the vectors in one of their rows."""
+        return _CACHE_SHARE, _MOST_BLOCK_VECTORS
+
+    @property
     def _capacity(self) -> int:
         """The most vectors that a block's lines and their halos take in one row of a slot."""
         halo, column_bytes = self._lead + self._trail, (self.products + 1) * self._rows * self.target.vector_bytes
-        fitting = int(self.target.cache_bytes * self.cache_share) // column_bytes
-        return max(min(fitting, _MOST_BLOCK_VECTORS + halo), 2 * self.tile.vectors + 2 * halo) | 1
+        share, most = self._block_limits
+        fitting = int(self.target.cache_bytes * share) // column_bytes
+        return max(min(fitting, most + halo), 2 * self.tile.vectors + 2 * halo) | 1
 
     @property
     def _pitch(self) -> int:
@@ -175,7 +181,10 @@ class WinogradRows(WinogradSchedule):
 
         slot_bytes = self.products * self._rows * blocking.lines * blocking.pitch * self.target.vector_bytes
         spills = spill_cycles(self.target, slot_bytes, self.packed_weights // layer.groups * self.dtype.itemsize)
-        return transforms + spans * (self._product_cycles(blocking) + spills) / blocking.lines
+        return (
+            transforms
+            + spans * (self._product_cycles(blocking) + self.target.costs.row_spill * spills) / blocking.lines
+        )
 
     def _product_cycles(self, blocking: Blocking) -> float:
         layer = self.layer
