@@ -14,7 +14,7 @@ from benchmarks.tables import heading, line
 from voxelith.backends.cpu import jit
 from voxelith.backends.cpu.driver.linking import DriverRun, LinkedPlan
 from voxelith.backends.cpu.kernels.conv.choice import Choice, Weights, choose, legal_schedules, suits_winograd
-from voxelith.backends.cpu.kernels.conv.launches import ConvTensors, add_convolution
+from voxelith.backends.cpu.kernels.conv.launches import ConvLaunches, ConvOperands
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, ConvSchedule, Extent, Layer
 from voxelith.backends.cpu.kernels.conv.lowering import as_layer
 from voxelith.backends.cpu.kernels.working_layout import working_tensor
@@ -88,7 +88,8 @@ def timer(case: Sample, schedule: ConvSchedule, threads: int, memory: list[np.nd
     x = working_tensor(case.x, schedule.source_axis == CHANNEL_AXIS and case.x.shape[1] > 1)
     y = working_tensor(case.y, schedule.result_axis == CHANNEL_AXIS)
     builder, cycles = PlanBuilder(schedule.target, threads, "auto", {}), schedule.cycles(case.extent)
-    add_convolution(builder, Choice(schedule, schedule, cycles, cycles), case.extent, ConvTensors(x, y, case.w))
+    launches = ConvLaunches(builder, Choice(schedule, schedule, cycles, cycles), case.extent, ConvOperands(case.w))
+    launches.add(case.extent, range(case.extent.batch), x, y)
     linked = LinkedPlan(plan := builder.finish([x, y], [], ResultRegions.NOTHING), schedule.target)
     bases = [*memory, *map(fresh_bytes, plan.region_bytes)]
     scratch = [fresh_bytes(plan.scratch_bytes) for _ in range(linked.threads)]

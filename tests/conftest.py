@@ -1,3 +1,4 @@
+import math
 import os
 from pathlib import Path
 
@@ -6,11 +7,13 @@ import pytest
 
 from tests.support.helpers import guarded
 from voxelith.backends.cpu.jit import runnable_targets
+from voxelith.backends.cpu.kernels.conv import choice, lowering
+from voxelith.backends.cpu.memory import planning
 from voxelith.backends.cpu.targets import TARGETS, Target
 from voxelith.functional import calling
 from voxelith.functional.calling import forget_traces
-from voxelith.passes import verification
-from voxelith.runtime import cpu_runner
+from voxelith.passes import norms, verification
+from voxelith.runtime import compiling, cpu_runner
 from voxelith.system import memory
 
 CORPUS = Path(os.environ.get("VOXELITH_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
@@ -96,3 +99,27 @@ def two_threads(monkeypatch):
 def rounds():
     """How often a random test repeats: VOXELITH_ROUNDS times as often as it says."""
     return lambda count: count * int(os.environ.get("VOXELITH_ROUNDS", "1"))
+
+
+@pytest.fixture
+def random_kernels(monkeypatch):
+    """Call it with a generator to put the cost model off at random, so that every kernel meets every other."""
+    true_cycles, factors = choice._total_cycles, {}
+
+    def start(rng):
+        monkeypatch.setattr(
+            choice, "_total_cycles", lambda *a: true_cycles(*a) * factors.setdefault(a, rng.lognormal())
+        )
+        choice.choose.cache_clear()
+
+    yield start
+    choice.choose.cache_clear()
+
+
+@pytest.fixture
+def memory_at_any_price(monkeypatch, guarded_memory):
+    """Small networks are cut into slabs and streamed as large ones are, and norms are split. No plan is stored."""
+    monkeypatch.setattr(planning, "PRICES", planning.Prices(1e9, math.inf, 0, 0))
+    monkeypatch.setattr(norms, "_LEAST_VOXELS", 8)
+    monkeypatch.setattr(lowering, "_LEAST_MOMENT_VOXELS", 8)
+    monkeypatch.setattr(compiling, "_LEAST_STORED_NODES", math.inf)

@@ -20,6 +20,7 @@ LARGEST = 2**48
 AnyPath: TypeAlias = str | os.PathLike[str]
 
 ALGORITHMS = ("auto", "direct", "tf32")
+PRECISIONS = ("exact", "half")
 
 
 def whole_number(where: str, name: str, value: object, least: int) -> int:

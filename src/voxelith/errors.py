@@ -77,10 +77,18 @@ class FallbackWarning(UserWarning):
     """A convolution of an accelerated PyTorch model runs in PyTorch."""
 
 
+class PrecisionWarning(UserWarning):
+    """Values did not suit half precision, so the work was done again in exact precision."""
+
+
 class OutOfMemoryError(VoxelithError, MemoryError):
     """The work needs more memory than the system grants, or than its budget."""
 
     _least = 0  # the smallest budget that would do, if that is known
+
+
+class HalfRangeError(VoxelithError):
+    """Values do not suit half precision, and a worker's budget leaves it no room to compute exactly instead."""
 
 
 class MissingExtraError(VoxelithError, ImportError):

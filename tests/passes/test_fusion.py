@@ -8,8 +8,9 @@ import pytest
 import voxelith as vx
 from tests.end_to_end.stress.harness import scaled
 from tests.support.helpers import by_reference, guarded_copy, normal, plan_of, relative_error, steps
+from tests.support.layered_networks import conv, up
 from tests.support.random_networks import networks
-from voxelith.backends.cpu.kernels.conv import choice, lowering
+from voxelith.backends.cpu.kernels.conv import lowering
 from voxelith.functional.values import build
 from voxelith.ops.joining import Gather
 from voxelith.passes import long_kernels, norms
@@ -25,17 +26,6 @@ def _small_volumes_count_as_large(monkeypatch):
     monkeypatch.setattr(norms, "_LEAST_VOXELS", 8)
     monkeypatch.setattr(lowering, "_LEAST_MOMENT_VOXELS", 8)
     monkeypatch.setattr(tensor, "_STREAMED_BYTES", 1 << 15)
-
-
-def conv(rng, x, filters, kernel=3, groups=1, **options):
-    shape = (filters, x.shape[1] // groups, *[kernel] * len(x.shape[2:]))
-    weight = normal(rng, *shape) / np.float32(np.prod(shape[1:]) ** 0.5)
-    return vx.conv(x, weight, normal(rng, filters), groups=groups, **{"padding": "same"} | options)
-
-
-def up(rng, x, filters, kernel=2, stride=2):
-    weight = normal(rng, x.shape[1], filters, *[kernel] * len(x.shape[2:])) / np.float32(x.shape[1] ** 0.5)
-    return vx.conv_transpose(x, weight, normal(rng, filters), stride=stride, padding="same")
 
 
 def batch_norm(rng, x):
@@ -219,12 +209,8 @@ def random_network(rng, x):
 
 
 @pytest.mark.parametrize("seed", range(scaled(30, 300) * ROUNDS))
-def test_random_networks(seed, monkeypatch, request):
-    """With a cost model that is off at random, so that every kernel and layout meets every other."""
-    rng, true_cycles = np.random.default_rng(seed), choice._total_cycles
-    monkeypatch.setattr(choice, "_total_cycles", lambda *a: true_cycles(*a) * rng.lognormal())
-    choice.choose.cache_clear()
-    request.addfinalizer(choice.choose.cache_clear)
+def test_random_networks(seed, random_kernels):
+    random_kernels(rng := np.random.default_rng(seed))
     sizes = [*rng.integers(3, 9, rng.integers(3)).tolist(), int(rng.integers(5, 40))]
     x, array = volume(rng, int(rng.integers(1, 3)), int(rng.choice([1, 5, 16])), *sizes)
     y = random_network(rng, x)

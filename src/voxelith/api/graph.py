@@ -136,7 +136,14 @@ class Compiled:
     """What `compile` returns. Call it as you would the graph, from any number of threads."""
 
     def __init__(
-        self, graph: Graph, threads: int | None, device: str, algorithm: str, training: bool, seed: int | None
+        self,
+        graph: Graph,
+        threads: int | None,
+        device: str,
+        algorithm: str,
+        training: bool,
+        seed: int | None,
+        precision: str = "exact",
     ) -> None:
         self._statistics = Statistics(graph._ir, flag("compile", "training", training))
         # Running statistics change from call to call, so weights that have such company are arguments too.
@@ -150,6 +157,7 @@ class Compiled:
             arrays_of(self._ir) if are_constant else None,
             threads,
             algorithm,
+            precision=precision,
             device=device,
             training=training,
             updated=self._statistics.places,
@@ -178,16 +186,18 @@ def compile(
     algorithm: str = "auto",
     training: bool = False,
     seed: int | None = 0,
+    precision: str = "exact",
 ) -> Compiled:
     """Return a fast form of `graph` for many calls, which takes a snapshot of the weights and reuses its memory.
 
     Kernels are generated at the first call. `algorithm="direct"` rules out Winograd's convolution and its rounding.
+    `precision="half"` stores the tensors between layers in 16 bits, which halves their memory.
     On the device "cuda", `algorithm="tf32"` allows the tensor cores for float32, and results go where the inputs are.
     In `training`, batch norm layers use the batch's statistics and update `graph.state`, and dropout is on. Its masks
     differ from call to call, in a sequence that `seed` fixes.
     """
     one_of("compile", "device", device, DEVICES)
-    return Compiled(check_graph("compile", graph), threads, device, algorithm, training, seed)
+    return Compiled(check_graph("compile", graph), threads, device, algorithm, training, seed, precision)
 
 
 def load(

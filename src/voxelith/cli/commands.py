@@ -77,6 +77,11 @@ class Algorithm(StrEnum):
     tf32 = "tf32"
 
 
+class Precision(StrEnum):
+    exact = "exact"
+    half = "half"
+
+
 def _large(text: str, metavar: str, **more: Any) -> Any:
     return Option(help=text, metavar=metavar, rich_help_panel=_SPEED, **more)
 
@@ -169,6 +174,10 @@ def run(
             rich_help_panel=_SPEED,
         ),
     ] = Algorithm.auto,
+    precision: Annotated[
+        Precision,
+        Option(help="half stores the tensors between layers in 16 bits, in half the memory.", rich_help_panel=_SPEED),
+    ] = Precision.exact,
     params: Params = None,
     any_size: AnySize = False,
     folds: Folds = None,
@@ -224,6 +233,7 @@ def run(
             "threads": threads,
             "device": device.value,
             "algorithm": algorithm.value,
+            "precision": precision.value,
             "on_input": None if quiet else lambda fed: say(f"Feeding the network {fed}."),
             "on_plan": lambda plan: tell(plan) if memory or not plan.is_whole else None,
             "progress": progress,

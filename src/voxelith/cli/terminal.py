@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import typer
 
 from voxelith.backends.cpu.driver.linking import Progress
-from voxelith.errors import PaddingWarning, VolumeWarning, VoxelithError, printable
+from voxelith.errors import PaddingWarning, PrecisionWarning, VolumeWarning, VoxelithError, printable
 from voxelith.inference.batch import BACKGROUND_CASE
 from voxelith.system.signals import ending_on_signals
 
@@ -35,7 +35,7 @@ def failures_as_messages() -> Iterator[None]:
 @contextmanager
 def warnings_as_notes(quiet: bool) -> Iterator[None]:
     with warnings.catch_warnings():
-        for category in (PaddingWarning, VolumeWarning):
+        for category in (PaddingWarning, PrecisionWarning, VolumeWarning):
             warnings.simplefilter("always", category)
         warnings.showwarning = lambda message, *_, **__: None if quiet else say(_note(message))
         yield

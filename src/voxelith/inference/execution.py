@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from voxelith.backends.cpu.driver.linking import Timings
 from voxelith.backends.cuda import open_gpu
-from voxelith.errors import OutputError, PaddingWarning, warn_caller
+from voxelith.errors import HalfRangeError, OutputError, PaddingWarning, warn_caller
 from voxelith.inference.options import RunOptions
 from voxelith.inference.sized import SizedNetworks
 from voxelith.inference.tiling.limits import TilingLimits
@@ -22,6 +22,7 @@ from voxelith.inference.tiling.stage import INPUT, RESULT, Job, Store
 from voxelith.inference.tiling.stores import Held, Input, Output, is_at_hand
 from voxelith.inference.tiling.summary import TiledStage, Tiling
 from voxelith.runtime.budget import LARGE_MODEL_BYTES, MOST_HELD_BYTES, RESERVED_BYTES, Budget, format_bytes
+from voxelith.runtime.cpu_runner import warn_of_exact_run
 from voxelith.runtime.plan_cache import PlanCache
 from voxelith.runtime.pool import MemoryPool
 from voxelith.system.limits import highest_resident_bytes, resident_bytes
@@ -30,6 +31,8 @@ from voxelith.volumes.arrays.boxes import check_box_count, whole
 from voxelith.volumes.arrays.pieces import Sliceable, axis_order, growth_bytes, piece_bytes, works_on_any_thread
 from voxelith.volumes.arrays.scratch import MemoryOrScratch, Scratch
 from voxelith.volumes.volume import format_sizes
+
+_Result = TypeVar("_Result")
 
 _SMALL_SHARE = 16
 _RECENT_SECONDS = 0.25  # Asking the system for its free memory takes as long as a small network does.
@@ -207,8 +210,21 @@ class Execution:
             sizes, mirrors = (budget.total, budget.taken + job.peak_bytes, job.scratch_bytes), sized.mirrors
             self.options.on_plan(Tiling(stages, count, work, *sizes, mirrors, sized.folds))
 
+    def in_a_precision_that_suits(self, plan_and_run: Callable[[], _Result]) -> _Result:
+        """Plan and run a job. If half precision gives up and has left no room for an exact run, plan it anew."""
+        try:
+            return plan_and_run()
+        except HalfRangeError as error:
+            warn_of_exact_run(str(error))
+        self.options = replace(self.options, precision="exact")
+        self.credit_reserve()
+        return plan_and_run()
+
     def compute(self, sized: SizedNetworks, volume: Sliceable, out: Any = None, **more: Any) -> Any:
         """Run the networks into `out`, or else into a new array, and return that."""
+        return self.in_a_precision_that_suits(lambda: self._compute(sized, volume, out, **more))
+
+    def _compute(self, sized: SizedNetworks, volume: Sliceable, out: Any, **more: Any) -> Any:
         if out is not None and len(sized.grid) < len(sized.batch) - 2:  # A job may give such a result more axes.
             Output(out).write(whole(sized.shape), self.compute(sized, volume))
             return out

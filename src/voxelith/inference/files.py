@@ -107,8 +107,7 @@ class OnFiles:
         check_writable(path)
         options = self.options
         models = [model.description() for model in self.networks.models]
-        means: dict[str, Any] = {"device": options.device, "algorithm": options.algorithm}
-        means |= {"memory": getattr(options.total_bytes, "total", options.total_bytes)}
+        means = options.recorded | {"memory": getattr(options.total_bytes, "total", options.total_bytes)}
         heading = {
             "models": models,
             **self.deciding,
@@ -214,7 +213,7 @@ class FileRun:
         digests = recorded_digests(self._read, state, unfinished) + (
             [digest_mask(mask)] if mask and not mask.files else []
         )
-        deciding = owner.deciding | {"device": options.device, "algorithm": options.algorithm}
+        deciding = owner.deciding | options.recorded
         models = [model.description()["digest"] for model in owner.networks.models]
         unfinished.claim({"model": models, "input": digests, "options": deciding}, options.overwrite)
         cluster = None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from voxelith.arguments import ALGORITHMS, AnyPath, flag, one_of, whole_number
 from voxelith.errors import ArgumentError, extra
 from voxelith.runtime.budget import Budget, parse_bytes
-from voxelith.runtime.options import CompileOptions, check_threads, parse_device
+from voxelith.runtime.options import CompileOptions, check_threads, parse_device, parse_precision
 from voxelith.system.cores import default_threads
 from voxelith.volumes.arrays.scratch import Scratch
 from voxelith.volumes.stored import Reading
@@ -36,6 +36,7 @@ class RunOptions:
     threads: int | None
     device: str
     algorithm: str
+    precision: str
     progress: Callable[[float], object] | None
     on_input: Callable[[Prepared], object] | None
     on_plan: Callable[[Tiling], object] | None
@@ -68,7 +69,15 @@ class RunOptions:
             one_of("predict", "algorithm", self.algorithm, ALGORITHMS),
             parse_device("predict", self.device),
         )
-        return CompileOptions(self.cpu_threads if gpu is None else 1, algorithm, gpu)
+        return CompileOptions(
+            self.cpu_threads if gpu is None else 1, algorithm, gpu, parse_precision("predict", self.precision)
+        )
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """Those that affect the rounding, as reports and unfinished runs record them. Exact precision goes unsaid."""
+        precision = {} if self.precision == "exact" else {"precision": self.precision}
+        return {"device": self.device, "algorithm": self.algorithm, **precision}
 
     @cached_property
     def total_bytes(self) -> int | Budget | None:

@@ -65,6 +65,7 @@ class Predictor:
         threads: int | None = None,
         device: str = "cpu",
         algorithm: str = "auto",
+        precision: str = "exact",
         progress: Callable[[float], object] | None = None,
         on_input: Callable[[Prepared], object] | None = None,
         on_plan: Callable[[Tiling], object] | None = None,
@@ -78,7 +79,7 @@ class Predictor:
         if params is not None and len(listed(model)) > 1:
             raise ArgumentError("params names the weights of one model, but there are several.")
         reading, settings = split_reading(options)
-        means = memory, scratch, workers, scheduler, threads, device, algorithm
+        means = memory, scratch, workers, scheduler, threads, device, algorithm, precision
         self._options = RunOptions(overwrite, params, reading, mask, *means, progress, on_input, on_plan, profile)
         has_budget, earlier_peak = self._options.process_bytes is not None, highest_resident_bytes()
         loading = LoadOptions.parse(params, any_size, folds, checkpoint, postprocess)
@@ -162,6 +163,7 @@ def predict(
     threads: int | None = None,
     device: str = "cpu",
     algorithm: str = "auto",
+    precision: str = "exact",
     progress: Callable[[float], object] | None = None,
     on_plan: Callable[[Tiling], object] | None = None,
     profile: Profile | None = None,
@@ -182,7 +184,8 @@ def predict(
     resident size: what does not fit runs in exact tiles, if need be through files in `scratch`. With a `window` it
     slides instead, as MONAI does. The outputs of several graphs, and for the `mirror` images, are averaged.
 
-    On the `device` "cuda", `memory` bounds the tensors on the GPU instead.
+    `precision="half"` stores the tensors between layers in 16 bits. On the `device` "cuda", `memory` bounds the tensors
+    on the GPU instead.
 
     `on_plan` is told the plan before the work. `progress` gets the share done, and cancels by returning False.
 
@@ -194,7 +197,7 @@ def predict(
     for name in settings.keys() & {"overwrite", *LoadOptions._fields}:
         raise ArgumentError(f"There is no option {name!r} for arrays. It is one of predict_file's.")
     settings |= {"memory": memory, "scratch": scratch, "threads": threads, "device": device, "algorithm": algorithm}
-    settings |= {"progress": progress, "on_plan": on_plan, "profile": profile}
+    settings |= {"precision": precision, "progress": progress, "on_plan": on_plan, "profile": profile}
     kind = Predictor if out is None and is_dask_array(volume) else OneRun  # A lazy result needs the weights of now.
     return kind(graphs, output, **settings)(volume, out=out)
 

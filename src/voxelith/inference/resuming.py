@@ -48,6 +48,12 @@ def run_to_zarr(
     partial: PartialZarr, execution: Execution, cluster: Cluster | None, sized: SizedNetworks, volume: Sliceable
 ) -> Sliceable:
     """Compute the chunks that are missing, and return the result, which is yet to be published."""
+    return execution.in_a_precision_that_suits(lambda: _run(partial, execution, cluster, sized, volume))
+
+
+def _run(
+    partial: PartialZarr, execution: Execution, cluster: Cluster | None, sized: SizedNetworks, volume: Sliceable
+) -> Sliceable:
     spatial, earlier = len(sized.grid), partial.stages
     if earlier and not execution.scratch.is_chosen and Path(earlier.folder).is_dir():
         execution.scratch.parent = Path(earlier.folder).parent

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMappin
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
-from voxelith.plan.allocation import ResultRegions, allocate
+from voxelith.plan.allocation import Overlap, ResultRegions, allocate
 from voxelith.plan.data import Address, Buffer, Guard, Kernel, Launch, Plan, Role
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import INT64, Array
@@ -13,7 +13,7 @@ from voxelith.shapes.dtypes import INT64, Array
 SharedConstants: TypeAlias = MutableMapping[Hashable, Tensor]
 
 
-class _Draft(NamedTuple):
+class LaunchDraft(NamedTuple):
     launch: Launch  # Its arguments and its guard are not filled in yet.
     arguments: Mapping[str, int | Tensor]
     guard: tuple[Tensor, bool] | None
@@ -33,7 +33,8 @@ class PlanDraft:
         self._target_name = target_name
         self._kernels: list[Kernel] = []
         self._kernel_numbers: dict[Hashable, int] = {}
-        self._drafts: list[_Draft] = []
+        self._drafts: list[LaunchDraft] = []
+        self._offers: list[tuple[Overlap, range]] = []
         self._flags: set[Tensor] = set()
         self._layer: str | None = None
         self._guard: tuple[Tensor, bool] | None = None
@@ -57,6 +58,16 @@ class PlanDraft:
         yield
         self._guard = None
 
+    @contextmanager
+    def overlapping(self, offers: Sequence[Overlap]) -> Iterator[None]:
+        """State that the block's launches give the same results under any one of these overlaps.
+
+        The first is taken whose earlier tensor is not used after the block, nor its later one before.
+        """
+        start = len(self._drafts)
+        yield
+        self._offers += [(overlap, range(start, len(self._drafts))) for overlap in offers]
+
     def add_launch(
         self,
         key: Hashable,
@@ -73,7 +84,7 @@ class PlanDraft:
             self._kernels.append(kernel)
         moved = sum(min(x.size * x.dtype.itemsize, x.nbytes) for x in arguments.values() if isinstance(x, Tensor))
         launch = Launch(number, tasks, {}, description, self._layer, cycles, multiply_adds, moved, scratch_bytes, None)
-        self._drafts.append(_Draft(launch, arguments, self._guard))
+        self._drafts.append(LaunchDraft(launch, arguments, self._guard))
 
     @property
     def cycles(self) -> float:
@@ -94,7 +105,8 @@ class PlanDraft:
         for x in lifetimes:
             roles.setdefault(x, Role.CONSTANT if x.is_constant else Role.FLAG if x in self._flags else Role.TEMPORARY)
         placed = {x: lifetime for x, lifetime in lifetimes.items() if roles[x] in (Role.RESULT, Role.TEMPORARY)}
-        region_bytes, places = allocate(placed, results, policy, leading, pause)
+        overlaps = self._overlaps({x: lifetime for x, lifetime in placed.items() if roles[x] == Role.TEMPORARY})
+        region_bytes, places = allocate(placed, overlaps, results, policy, leading, pause)
         buffers = (Buffer(role, x, lifetimes.get(x, range(0)), *places.get(x, ())) for x, role in roles.items())
 
         numbers = {x: number for number, x in enumerate(roles)}
@@ -102,8 +114,16 @@ class PlanDraft:
         parts = tuple(self._kernels), tuple(buffers), tuple(launches), tuple(region_bytes)
         return Plan(self._target_name, self.threads, *parts, pause, tuple(self.checks))
 
+    def _overlaps(self, temporaries: Mapping[Tensor, range]) -> list[Overlap]:
+        taken: dict[range, Overlap] = {}
+        for overlap, launches in self._offers:
+            earlier, later = temporaries.get(overlap.earlier), temporaries.get(overlap.later)
+            if earlier and later and earlier[-1] in launches and later[0] in launches:
+                taken.setdefault(launches, overlap)
+        return list(taken.values())
 
-def _numbered(draft: _Draft, numbers: Mapping[Tensor, int]) -> Launch:
+
+def _numbered(draft: LaunchDraft, numbers: Mapping[Tensor, int]) -> Launch:
     arguments = {
         name: Address(numbers[x.owner], x.offset * x.dtype.itemsize) if isinstance(x, Tensor) else int(x)
         for name, x in draft.arguments.items()

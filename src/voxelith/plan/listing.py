@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from voxelith.errors import printable
 from voxelith.plan.data import Address, Buffer, Launch, Plan, Role, memory_of
 from voxelith.plan.tensor import CACHE_LINE
+from voxelith.shapes.dtypes import dtype_name
 
 _LETTERS = {Role.ARGUMENT: "a", Role.RESULT: "r", Role.TEMPORARY: "t", Role.FLAG: "f", Role.CONSTANT: "c"}
 
@@ -34,7 +35,7 @@ def listing(plan: Plan) -> str:
 
 def _buffer(buffer: Buffer) -> Iterator[str]:
     x = buffer.tensor
-    yield f"{buffer.role} {x.dtype} {x.shape}"
+    yield f"{buffer.role} {dtype_name(x.dtype)} {x.shape}"
     if not x.is_in_c_order:
         yield f"strides {x.strides}"
     if x.nbytes > CACHE_LINE:

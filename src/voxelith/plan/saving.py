@@ -15,7 +15,7 @@ import numpy as np
 from voxelith.plan.data import Address, Buffer, Guard, Kernel, Launch, ObjectCode, Plan, Role
 from voxelith.plan.lazy import Lazy
 from voxelith.plan.tensor import Tensor, aligned_zeros
-from voxelith.shapes.dtypes import Array, parse_dtype
+from voxelith.shapes.dtypes import STORED_HALF, Array, dtype_name, parse_dtype
 from voxelith.system.disk_cache import CONSTANTS, LEAST_SEPARATE_BYTES, PLANS
 from voxelith.system.thread_pool import map_in_parallel
 
@@ -24,16 +24,17 @@ _loaded: WeakValueDictionary[str, Tensor] = WeakValueDictionary()  # the large c
 
 
 def save_plan(plan: Plan, name: str) -> None:
-    """Store a CPU plan under a name. A plan that holds Python, or a constant with gaps, is not stored."""
+    """Store a CPU plan under a name. A plan that usually runs Python, or has a constant with gaps, is not stored."""
     usual = [launch for launch in plan.launches if not launch.is_repair]
     used = {x.buffer for launch in usual for x in launch.arguments.values() if isinstance(x, Address)}
     constants = [plan.buffers[number].tensor for number in plan.numbers(Role.CONSTANT) if number in used]
-    if any(kernel.is_python for kernel in plan.kernels) or not all(x.within().flags.forc for x in constants):
+    compiled = {launch.kernel for launch in usual}
+    if any(plan.kernels[n].is_python for n in compiled) or not all(x.within().flags.forc for x in constants):
         return
     large = [x for x in constants if x.nbytes >= LEAST_SEPARATE_BYTES]
     if not all(map_in_parallel(_store, large, plan.threads)):
         return
-    payload, compiled = bytearray(), {launch.kernel for launch in usual}
+    payload = bytearray()
 
     def span(data: Any) -> list[int]:
         payload.extend(data)
@@ -41,13 +42,13 @@ def save_plan(plan: Plan, name: str) -> None:
 
     def kernel_entry(number: int, kernel: Kernel) -> list[Any]:
         code: ObjectCode | None = kernel.code.get() if number in compiled else None
-        return [kernel.name, code and [code.parameters, span(code.code)]]
+        return [kernel.name, kernel.is_python, code and [code.parameters, span(code.code)]]
 
     def buffer_entry(number: int, buffer: Buffer) -> list[Any]:
         x, lifetime, content = buffer.tensor, buffer.lifetime, None
         if buffer.role == Role.CONSTANT and number in used:
             content = _checksums.get(x) or span(_bytes_of(x).data)
-        layout = x.shape, x.strides, x.dtype.name, x.aligned, x.is_given and content is None
+        layout = x.shape, x.strides, dtype_name(x.dtype), x.aligned, x.is_given and content is None
         return [buffer.role, *layout, content, lifetime.start, lifetime.stop, buffer.region, buffer.offset]
 
     kernels = [kernel_entry(*pair) for pair in enumerate(plan.kernels)]
@@ -76,9 +77,9 @@ def load_plan(name: str, compile_again: Callable[[], Plan]) -> Plan | None:
         assert plan.launches == launches, "compiling is deterministic, so kernels and buffers keep their numbers"
         return plan
 
-    def kernel(number: int, title: str, code: Any) -> Kernel:
+    def kernel(number: int, title: str, is_python: bool, code: Any) -> Kernel:
         if code is None:
-            return Kernel(title, Lazy(lambda: whole().kernels[number].code.get()))
+            return Kernel(title, Lazy(lambda: whole().kernels[number].code.get()), is_python)
         return Kernel(title, Lazy.of(ObjectCode(tuple(code[0]), payload[slice(*code[1])])))
 
     def buffer(number: int, role: str, *fields: Any) -> Buffer:
@@ -100,7 +101,8 @@ def load_plan(name: str, compile_again: Callable[[], Plan]) -> Plan | None:
 
 
 def _tensor(shape: list[int], strides: list[int], dtype: str, is_aligned: bool) -> Tensor:
-    return Tensor(tuple(shape), tuple(strides), parse_dtype("plan", dtype), aligned=is_aligned)
+    parsed = STORED_HALF if dtype == dtype_name(STORED_HALF) else parse_dtype("plan", dtype)
+    return Tensor(tuple(shape), tuple(strides), parsed, aligned=is_aligned)
 
 
 def _large_constant(key: str) -> Tensor | None:

@@ -36,7 +36,7 @@ class PlanRequest:
     """A graph whose types are all known, and a tensor for each of its inputs.
 
     The inputs that are not constants are the arguments of a run. An `out` for the first result is one more argument.
-    The first `leading` results are whole before any other is begun, and a run can pause there.
+    The first `leading` results are whole before any other is begun, and if it `pauses`, a run stops there.
     """
 
     graph: Graph
@@ -44,6 +44,7 @@ class PlanRequest:
     options: CompileOptions
     out: Tensor | None = None
     leading: int = 1
+    pauses: bool = False
 
     def key(self) -> Hashable:
         """Return a key that is equal for requests with the same plan, and that holds only in this process."""
@@ -63,7 +64,7 @@ class PlanRequest:
 
     def _structure(self) -> Hashable:
         layouts = tuple(x and (x.strides, x.aligned, x.is_constant) for x in (*self.inputs, self.out))
-        return self.graph.structure(), layouts, self.options, self.leading
+        return self.graph.structure(), layouts, self.options, self.leading, self.pauses
 
 
 def _digest(constant: Tensor) -> bytes:
@@ -81,7 +82,9 @@ def compile_plan(request: PlanRequest, shared: SharedConstants) -> Plan:
     if options.gpu is None:
         from voxelith.backends.cpu.lowering import CpuLowering
 
-        lowering: Lowering[Any] = CpuLowering(jit.host_target(), options.threads, options.algorithm, shared)
+        lowering: Lowering[Any] = CpuLowering(
+            jit.host_target(), options.threads, options.algorithm, shared, options.precision == "half", request.pauses
+        )
     else:
         from voxelith.backends.cuda.lowering import CudaLowering
 

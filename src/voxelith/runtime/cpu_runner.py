@@ -1,15 +1,19 @@
 """Runs a plan on the CPU: takes its memory, calls the driver, and hands the results over."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from voxelith.backends.cpu.driver.linking import WAKING_CYCLES, DriverRun, LinkedPlan, Progress, Timings
 from voxelith.backends.cpu.targets import Target
+from voxelith.errors import HalfRangeError, PrecisionWarning, warn_caller
 from voxelith.plan.data import Plan
 from voxelith.plan.lazy import Lazy
 from voxelith.runtime.pool import MemoryPool
 from voxelith.shapes.dtypes import Array
+from voxelith.system.limits import free_bytes
 
 SMALL_CYCLES = 2 * WAKING_CYCLES  # A plan with fewer runs on one thread.
 _SMALL_BYTES = 1 << 18
@@ -18,10 +22,18 @@ _NOTHING = np.empty(0)
 
 
 class CpuRunner:
-    """A plan that any number of threads may run at once. The first run links it, and then tells `on_linked`."""
+    """A plan that any number of threads may run at once. The first run links it, and then tells `on_linked`.
+
+    If a plan in half precision gives up, the `exact` runner takes over, provided that there is one and it has room.
+    """
 
     def __init__(
-        self, plan: Plan, target: Target, on_linked: Callable[[Plan], None] | None = None, is_frugal: bool = False
+        self,
+        plan: Plan,
+        target: Target,
+        on_linked: Callable[[Plan], None] | None = None,
+        is_frugal: bool = False,
+        exact: Lazy[CpuRunner] | None = None,
     ) -> None:
         def link() -> LinkedPlan:
             linked = LinkedPlan(plan, target, is_frugal)
@@ -29,7 +41,7 @@ class CpuRunner:
                 on_linked(plan)
             return linked
 
-        self.plan, self.linked = plan, Lazy(link)
+        self.plan, self.linked, self._exact = plan, Lazy(link), exact
         self.is_small = plan.cycles < SMALL_CYCLES and sum(plan.region_bytes) < _SMALL_BYTES
         self._arena_words, self._scratch_words = plan.region_bytes[0] // 8, plan.scratch_bytes // 8
 
@@ -41,13 +53,25 @@ class CpuRunner:
         timings: Timings | None = None,
     ) -> Callable[[], list[Array]]:
         """Do the work, and return a function that gives the results. On a GPU the work would only be queued."""
-        if self.is_small and not progress and timings is None:
-            results = self.run_small(arguments)
+        try:
+            results = self._run(arguments, pool, progress, timings)
+        except HalfRangeError as error:
+            reason = str(error)  # The error itself would keep the run's memory.
         else:
-            run = PausableRun(self, pool)
-            run.advance(arguments, len(self.plan.launches), progress, timings)
-            results = run.finish()
-        return lambda: results
+            return lambda: results
+        if self._exact is None or self._exact.get().plan.memory.total > free_bytes():
+            raise HalfRangeError(reason)
+        warn_of_exact_run(reason)
+        return self._exact.get().start(arguments, pool, progress, timings)
+
+    def _run(
+        self, arguments: Sequence[Array], pool: MemoryPool, progress: Progress | None, timings: Timings | None
+    ) -> list[Array]:
+        if self.is_small and not progress and timings is None:
+            return self.run_small(arguments)
+        run = PausableRun(self, pool)
+        run.advance(arguments, len(self.plan.launches), progress, timings)
+        return run.finish()
 
     def run_small(self, arguments: Sequence[Array]) -> list[Array]:
         """Run a plan that `is_small` on this thread and in NumPy's memory, and return its results."""
@@ -56,6 +80,10 @@ class CpuRunner:
         scratch = np.empty(self._scratch_words) if self._scratch_words else _NOTHING
         self.linked.get().run_alone((*arguments, arena, *results), scratch)
         return results
+
+
+def warn_of_exact_run(reason: str) -> None:
+    warn_caller(f"{reason} It runs in exact precision instead.", PrecisionWarning)
 
 
 class PausableRun:

@@ -44,7 +44,7 @@ class ForwardBackward:
         results = [Cast(y.dtype)(y) for y in graph.outputs]
         whole = verified(Graph([*results, *gradients], [*graph.inputs, *seeds]), "Differentiation")
         inputs = [*map(Tensor.like, arguments), *(Tensor.unaligned(y.shape, y.dtype) for y in seeds)]
-        runner = plans.runner(PlanRequest(whole, inputs, options, leading=len(results)))
+        runner = plans.runner(PlanRequest(whole, inputs, options, leading=len(results), pauses=True))
         assert isinstance(runner, CpuRunner)
         self._runner, self.plan = runner, runner.plan
         self._arguments, self._results, self._seeds = len(arguments), len(results), len(seeds)

@@ -13,7 +13,7 @@ from voxelith import passes
 from voxelith.arguments import ALGORITHMS, flag, one_of
 from voxelith.backends.cpu import jit
 from voxelith.backends.cuda import DeviceArray
-from voxelith.errors import DeviceError, OutOfMemoryError
+from voxelith.errors import ArgumentError, DeviceError, OutOfMemoryError
 from voxelith.ir import Graph, Value
 from voxelith.ops.dropout import parse_seed, scramble
 from voxelith.ops.elementwise import Cast
@@ -23,7 +23,7 @@ from voxelith.runtime.arrays import AnyArray, gpu_of
 from voxelith.runtime.budget import LARGE_MODEL_BYTES
 from voxelith.runtime.compiling import PlanRequest
 from voxelith.runtime.gpu_runner import on_gpu
-from voxelith.runtime.options import CompileOptions, check_threads, parse_device
+from voxelith.runtime.options import CompileOptions, check_threads, parse_device, parse_precision
 from voxelith.runtime.plan_cache import PlanCache, Runner
 from voxelith.runtime.pool import MemoryPool
 from voxelith.shapes import TensorType
@@ -58,6 +58,7 @@ class GraphFunction:
         threads: int | None = None,
         algorithm: str = "auto",
         *,
+        precision: str = "exact",
         device: str | None = None,
         training: bool = False,
         updated: Sequence[int] = (),
@@ -68,11 +69,14 @@ class GraphFunction:
         check_threads("compile", threads)
         self._graph, self._threads, self._pool = graph, threads, pool
         self._algorithm = one_of("compile", "algorithm", algorithm, ALGORITHMS)
+        self._precision = parse_precision("compile", precision)
         set_mode = partial(passes.set_mode, training=flag("compile", "training", training), updated=updated)
         self._passes: list[Callable[[Graph], Graph]] = [set_mode, *filter(None, [transform])]
         self._seed, self._runs, self._plans = parse_seed("compile", seed), count(), PlanCache(_MOST_PLANS)
         self._constants = list(map(Tensor.given, parameters or ()))
         self._device, self._gpu = device, None if device is None else parse_device("compile", device)
+        if training and self._precision != "exact":
+            raise ArgumentError("compile: half precision is for inference, and not for training.")
 
     def runner(self, arguments: Sequence[AnyArray], out: AnyArray | None = None) -> Runner:
         arrays = [*arguments, *([] if out is None else [out])]
@@ -86,7 +90,7 @@ class GraphFunction:
         key = jit.host_target().name if gpu is None else gpu, threads, out is None, *layouts
         if (runner := self._plans.find(key)) is None:
             runner = self._plans.runner(
-                self._request(arguments, out, CompileOptions(threads, self._algorithm, gpu)), key
+                self._request(arguments, out, CompileOptions(threads, self._algorithm, gpu, self._precision)), key
             )
             if len(self._plans) == 1 and sum(constant.nbytes for constant in self._constants) > LARGE_MODEL_BYTES:
                 release_heap()

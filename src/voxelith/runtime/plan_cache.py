@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, TypeAlias
 from weakref import WeakValueDictionary
@@ -10,6 +11,7 @@ from weakref import WeakValueDictionary
 from voxelith.backends.cpu import jit
 from voxelith.backends.cuda import open_gpu
 from voxelith.plan.data import Plan
+from voxelith.plan.lazy import Lazy
 from voxelith.plan.saving import load_plan, save_plan
 from voxelith.plan.tensor import Tensor
 from voxelith.runtime.cpu_runner import CpuRunner
@@ -72,22 +74,35 @@ class PlanCache:
         name: Callable[[], str | None] | None,
         request: Callable[[], PlanRequest],
     ) -> Runner:
-        compile_it = partial(_compile, request, self._shared)
         if options.gpu is not None:
-            runner: Runner = GpuRunner(compile_it(), open_gpu(options.gpu))
-        elif name is None or (own := name()) is None:
-            runner = CpuRunner(compile_it(), jit.host_target(), is_frugal=name is None)
+            runner: Runner = GpuRunner(_compile(request, self._shared), open_gpu(options.gpu))
         else:
-            whole_name = f"{own} {options} {jit.settings(target := jit.host_target())}"
-
-            def save(plan: Plan) -> None:
-                if name() == own:  # A caller's weights may have been edited before they were packed.
-                    save_plan(plan, whole_name)
-
-            loaded = load_plan(whole_name, compile_it)
-            runner = CpuRunner(loaded, target) if loaded else CpuRunner(compile_it(), target, on_linked=save)
+            runner = _cpu_runner(options, name, request, self._shared)
         self._runners = dict([*list(self._runners.items())[1 - self._most :], (key, runner)])
         return runner
+
+
+def _cpu_runner(
+    options: CompileOptions,
+    name: Callable[[], str | None] | None,
+    request: Callable[[], PlanRequest],
+    shared: WeakValueDictionary[Hashable, Tensor],
+) -> CpuRunner:
+    """Return a runner whose plan is read from the disk and kept there, if it has a name."""
+    compile_it, target, exact = partial(_compile, request, shared), jit.host_target(), None
+    if options.precision != "exact" and name is not None:
+        other = options.in_exact_precision
+        exact = Lazy(lambda: _cpu_runner(other, name, lambda: replace(request(), options=other), shared))
+    if name is None or (own := name()) is None:
+        return CpuRunner(compile_it(), target, is_frugal=name is None, exact=exact)
+    whole_name = f"{own} {options} {jit.settings(target)}"
+
+    def save(plan: Plan) -> None:
+        if name() == own:  # A caller's weights may have been edited before they were packed.
+            save_plan(plan, whole_name)
+
+    loaded = load_plan(whole_name, compile_it)
+    return CpuRunner(loaded or compile_it(), target, None if loaded else save, exact=exact)
 
 
 def _compile(request: Callable[[], PlanRequest], shared: WeakValueDictionary[Hashable, Tensor]) -> Plan:

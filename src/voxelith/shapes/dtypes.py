@@ -20,6 +20,9 @@ DType: TypeAlias = np.dtype[Any]
 Number: TypeAlias = bool | int | float
 
 BOOL, INT32, INT64, UINT64, FLOAT32, FLOAT64 = map(np.dtype, ("?", "i4", "i8", "u8", "f4", "f8"))
+# How a plan in half precision stores a float32 tensor. It has the bits of a float16, and no caller ever sees it. It is
+# a dtype of its own because kernels record the range of what they store in it, and may read a little past its ends.
+STORED_HALF = np.dtype([("half", np.float16)])
 
 
 def parse_dtype(where: str, given: Any) -> DType:
@@ -40,7 +43,16 @@ def is_supported(dtype: DType) -> bool:
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.char in "efd" or dtype.type.__name__ == "bfloat16"
+    return dtype.char in "efd" or dtype.type.__name__ == "bfloat16" or (dtype.char == "V" and dtype == STORED_HALF)
+
+
+def as_numpy(dtype: DType) -> DType:
+    """Return the dtype in which NumPy can write numbers that a kernel reads as this one."""
+    return np.dtype(np.float16) if dtype == STORED_HALF else dtype
+
+
+def dtype_name(dtype: DType) -> str:
+    return "stored half" if dtype == STORED_HALF else dtype.name
 
 
 def is_half(dtype: DType) -> bool:

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from voxelith.arguments import ALGORITHMS, one_of
 from voxelith.errors import ArgumentError
+from voxelith.runtime.options import parse_precision
 from voxelith.torch.compiling import backend
 from voxelith.torch.coverage import IN_CAPTURED_GRAPH, OBSERVER, Coverage, LeftOut
 
@@ -25,11 +26,12 @@ _CONVOLUTION = re.compile(r"conv(olution|(_transpose)?\dd)\.")
 _MOST_TRACES = 256  # for one function. Past its default limit of 8, Dynamo would leave the rest to PyTorch.
 
 
-def accelerate(module: _Module, *, algorithm: str = "auto") -> _Module:
+def accelerate(module: _Module, *, algorithm: str = "auto", precision: str = "exact") -> _Module:
     """Return a twin of the module that runs in Voxelith wherever it can. The original still runs in PyTorch.
 
     The two share all attributes: parameters, buffers, children, hooks and the mode. So the result has the same
     `state_dict`, and is an instance of the same class. `algorithm="direct"` rules out Winograd's convolution.
+    With `precision="half"`, calls without gradients store the tensors between layers in 16 bits.
     """
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"accelerate takes a torch.nn.Module, not {type(module).__name__}.")
@@ -38,7 +40,8 @@ def accelerate(module: _Module, *, algorithm: str = "auto") -> _Module:
     if isinstance(module, OptimizedModule | torch.nn.parallel.DistributedDataParallel):
         raise ArgumentError(f"accelerate takes the module itself, and not the {type(module).__name__} around it.")
     plain: Any = getattr(type(module), "_plain", module)
-    forward = _accelerated_forward(plain, one_of("accelerate", "algorithm", algorithm, ALGORITHMS))
+    options = one_of("accelerate", "algorithm", algorithm, ALGORITHMS), parse_precision("accelerate", precision)
+    forward = _accelerated_forward(plain, *options)
 
     def replace_forward(_: object, new: Callable[..., Any]) -> None:
         nonlocal forward
@@ -48,8 +51,8 @@ def accelerate(module: _Module, *, algorithm: str = "auto") -> _Module:
         "_plain": plain,
         "forward": property(lambda _: forward, replace_forward),  # A property hides any `forward` in `__dict__`.
         # The class serves this one module. Another, such as a slice of a Sequential, gets its own.
-        "__new__": lambda _, *args, **kwargs: _again(type(plain)(*args, **kwargs), algorithm),
-        "__reduce_ex__": lambda *_: (_again, (plain, algorithm)),
+        "__new__": lambda _, *args, **kwargs: _again(type(plain)(*args, **kwargs), *options),
+        "__reduce_ex__": lambda *_: (_again, (plain, *options)),
         "__module__": type(plain).__module__,
     }
     twin: _Module = object.__new__(type(type(plain).__name__, (type(plain),), members))
@@ -67,17 +70,17 @@ def explain(module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Coverag
     return coverage
 
 
-def _again(module: _Module, algorithm: str) -> _Module:
+def _again(module: _Module, algorithm: str, precision: str = "exact") -> _Module:
     """Accelerate a module that was unpickled or newly built. Pickles refer to this function by its name."""
-    return accelerate(module, algorithm=algorithm)
+    return accelerate(module, algorithm=algorithm, precision=precision)
 
 
-def _accelerated_forward(module: torch.nn.Module, algorithm: str) -> Callable[..., Any]:
+def _accelerated_forward(module: torch.nn.Module, algorithm: str, precision: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return module.forward(*args, **kwargs)
 
     limits: dict[str, Any] = {"recompile_limit": _MOST_TRACES, "isolate_recompiles": True}
-    compiled = torch.compile(call, backend=backend, options={"algorithm": algorithm}, **limits)
+    compiled = torch.compile(call, backend=backend, options={"algorithm": algorithm, "precision": precision}, **limits)
 
     @wraps(module.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:

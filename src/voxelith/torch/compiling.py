@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from voxelith import ir
 from voxelith.arguments import ALGORITHMS, one_of
 from voxelith.errors import ArgumentError
+from voxelith.runtime.options import parse_precision
 from voxelith.runtime.pool import MemoryPool
 from voxelith.torch.coverage import IN_CAPTURED_GRAPH, OBSERVER, LeftOut
 from voxelith.torch.examples import Examples, symbols
@@ -24,9 +25,10 @@ _MOST_SIZES = 32
 def backend(
     module: fx.GraphModule, _: Sequence[Any], *, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """Compile a graph for `torch.compile(model, backend="voxelith")`. The only option is "algorithm"."""
+    """Compile a graph for `torch.compile(model, backend="voxelith")`. The options are those of `accelerate`."""
     given = dict(options or {})
     algorithm = one_of("voxelith", "algorithm", given.pop("algorithm", "auto"), ALGORITHMS)
+    precision = parse_precision("voxelith", given.pop("precision", "exact"))
     for name in given:
         raise ArgumentError(f"The back end voxelith has no option {name!r}.")
     places = {symbol: (index, axis) for symbol, index, axis in symbols(module.graph)}
@@ -34,7 +36,7 @@ def backend(
     shared, pools = MemoryPool(), defaultdict[int, MemoryPool](MemoryPool)
 
     def make_region(number: int, graph: ir.Graph, orders: Sequence[Sequence[int]], updated: Sequence[int]) -> Region:
-        return Region(graph, orders, updated, algorithm, {False: shared, True: pools[number]})
+        return Region(graph, orders, updated, algorithm, precision, {False: shared, True: pools[number]})
 
     @lru_cache(_MOST_SIZES)
     def partition(*sizes: int) -> Partition:

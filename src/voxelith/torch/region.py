@@ -30,11 +30,13 @@ class Region:
         orders: Sequence[Sequence[int]],
         updated: Sequence[int],
         algorithm: str,
+        precision: str,
         pools: Mapping[bool, MemoryPool],
     ) -> None:
         self.__name__ = "region"  # for the code that torch.fx writes
         self._graph = passes.specialise(graph, [x.type for x in graph.inputs])
         self.orders, self.updated, self._algorithm, self.pools = orders, updated, algorithm, pools
+        self._precision = precision  # of the calls without gradients
         self.depends = [self._ancestors(y) for y in self._graph.outputs[: len(orders)]]
         self._functions: dict[int, GraphFunction] = {}
         self._trained: dict[Hashable, ForwardBackward] = {}
@@ -50,7 +52,7 @@ class Region:
         arrays, threads = list(map(array_of, tensors)), torch.get_num_threads()
         if threads not in self._functions:
             self._functions[threads] = GraphFunction(
-                self._graph, None, threads, self._algorithm, pool=self.pools[False]
+                self._graph, None, threads, self._algorithm, precision=self._precision, pool=self.pools[False]
             )
         return self.deliver(arrays, self._functions[threads].run(arrays))
 

@@ -14,7 +14,7 @@ from voxelith.ops.arithmetic import Add, Clip, Divide, Maximum, Minimum, Multipl
 from voxelith.ops.elementwise import Elementwise
 from voxelith.ops.fused import Chain, MultiplyAdd
 from voxelith.plan.tensor import Tensor
-from voxelith.shapes.dtypes import BOOL, UINT64, DType, is_float
+from voxelith.shapes.dtypes import BOOL, FLOAT32, STORED_HALF, UINT64, DType, is_float
 
 _KEEP_NAN = (Activation, Add, Subtract, Multiply, MultiplyAdd, Divide, Maximum, Minimum, Clip)
 _OPERATIONS: dict[type, int] = {LeakyRelu: 2, Divide: 10}
@@ -67,7 +67,7 @@ def formula_of(chain: Chain, inputs: Sequence[Tensor]) -> tuple[Formula, dict[st
     """
     tensors = {f"x{i}": x for i, x in enumerate(inputs)}
     sources: list[str | int] = [*tensors, *range(len(chain.links))]
-    dtypes, instructions = chain.dtypes([x.dtype for x in inputs]), []
+    dtypes, instructions = chain.dtypes([FLOAT32 if x.dtype == STORED_HALF else x.dtype for x in inputs]), []
     for link, result in zip(chain.links, dtypes[len(inputs) :], strict=True):
         given = link.op.operands([dtypes[i] for i in link.sources])
         places, operands = iter(link.sources), []

@@ -6,18 +6,20 @@ from voxelith.backends.common.chains import formula_of
 from voxelith.backends.common.lowering import Generators, Lowering
 from voxelith.backends.common.placement import destinations, fastest_axis, layout_model
 from voxelith.backends.cpu.kernels.attention import add_attention
-from voxelith.backends.cpu.kernels.conv import BoundChain, ConvLowering, ConvTensors
+from voxelith.backends.cpu.kernels.conv import BoundChain, ConvLowering, ConvOperands
 from voxelith.backends.cpu.kernels.conv.choice import Choice
-from voxelith.backends.cpu.kernels.copy import add_copy, contiguous
-from voxelith.backends.cpu.kernels.elementwise import add_chain, add_random_mask
+from voxelith.backends.cpu.kernels.copy import contiguous
+from voxelith.backends.cpu.kernels.elementwise import add_random_mask
 from voxelith.backends.cpu.kernels.grid_sample import add_grid_gradient, add_grid_sample, add_grid_spread
 from voxelith.backends.cpu.kernels.norm import add_normalize
 from voxelith.backends.cpu.kernels.overlap import add_overlapping
 from voxelith.backends.cpu.kernels.products import add_row_products
 from voxelith.backends.cpu.kernels.reductions import add_reduction, add_softmax
-from voxelith.backends.cpu.kernels.resample import add_resample, add_unpool
+from voxelith.backends.cpu.kernels.resample import add_unpool
 from voxelith.backends.cpu.kernels.roi import add_roi, add_roi_spread
+from voxelith.backends.cpu.kernels.simple_steps import add_chain_step, add_copy_step, add_resample_step
 from voxelith.backends.cpu.layouts import Layouts
+from voxelith.backends.cpu.memory import add_steps
 from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.targets import Target
 from voxelith.ir import Graph, Node, Value
@@ -27,24 +29,23 @@ from voxelith.ops.conv import WeightGradient
 from voxelith.ops.fused import Chain
 from voxelith.ops.grid_sample import GridGradient, GridSample, GridSpread
 from voxelith.ops.matmul import RowProducts
-from voxelith.ops.norm import Normalize
 from voxelith.ops.reduce import Reduction
 from voxelith.ops.resample import Unpool
 from voxelith.ops.roi import Roi, RoiSpread
 from voxelith.ops.slicing import Assemble
-from voxelith.passes import FusionRules, Group
+from voxelith.passes import FusedGraph, FusionRules, Group
 from voxelith.plan.building import SharedConstants
 from voxelith.plan.tensor import Tensor
 
 _GENERATORS = Generators(
-    copy=add_copy,
-    chain=add_chain,
+    copy=add_copy_step,
+    chain=add_chain_step,
     random_mask=add_random_mask,
     overlapping=add_overlapping,
     reduction=add_reduction,
     softmax=add_softmax,
     normalize=add_normalize,
-    resample=add_resample,
+    resample=add_resample_step,
     unpool=add_unpool,
     roi=add_roi,
     roi_spread=add_roi_spread,
@@ -67,22 +68,37 @@ _WRITTEN_IN_C_ORDER = (
 
 
 class CpuLowering(Lowering[PlanBuilder]):
-    def __init__(self, target: Target, threads: int, algorithm: str, shared: SharedConstants) -> None:
+    """With `is_half`, tensors between layers are stored in 16 bits. In a plan that `pauses`, no work is put off."""
+
+    def __init__(
+        self,
+        target: Target,
+        threads: int,
+        algorithm: str,
+        shared: SharedConstants,
+        is_half: bool = False,
+        pauses: bool = False,
+    ) -> None:
         rules = FusionRules(
             products=True, attention=True, long_kernels=algorithm != "direct", prologues=True, moments=True, heads=True
         )
         super().__init__(PlanBuilder(target, threads, algorithm, shared), _GENERATORS, rules)
+        self._is_half, self._pauses = is_half, pauses
+
+    def lower(self, fused: FusedGraph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        super().lower(fused, inputs, results)
+        add_steps(self.plan, inputs, results, self._is_half, may_stream=not self._pauses)
 
     def choose_layouts(self, graph: Graph, results: Sequence[Tensor]) -> Mapping[Value, Tensor]:
         self._layouts = Layouts(self.plan, graph, self.placed, destinations(graph, results))
-        self._readers, self._given, self._unread = graph.readers(), set(self.placed.values()), set(graph.inputs)
+        self._given, self._unread = set(self.placed.values()), set(graph.inputs)
         return self._layouts.wanted
 
     def add_group(self, group: Group) -> None:
         for x in (x for node in group.nodes for x in node.inputs if x in self._unread):
             # At its first reader, an input of the graph is copied if several would want it in another layout.
             self._unread.remove(x)
-            add_copy(self.plan, self.placed[x], converted := self._layouts.converted(x, self.placed[x]))
+            add_copy_step(self.plan, self.placed[x], converted := self._layouts.converted(x, self.placed[x]))
             self.placed[x] = converted
         if group.prologue and isinstance(group.main.op, Reduction):
             self._add_sum_of_terms(group.main, group.prologue)
@@ -103,7 +119,7 @@ class CpuLowering(Lowering[PlanBuilder]):
             return self.tensor_in_c_order(y)
         if isinstance(y.node.op, Assemble) and y in self.wanted:  # Its pieces may be there already.
             return self.wanted[y]
-        return (isinstance(y.node.op, Chain) and self._spent_input(y.node)) or self._like(y, models)
+        return self._like(y, models)
 
     def add_weight_gradient(self, node: Node, x: Tensor, dy: Tensor, dw: Tensor) -> None:
         self._layouts.gradients[node].add_launches(x, dy, dw)
@@ -140,9 +156,9 @@ class CpuLowering(Lowering[PlanBuilder]):
             self.placed |= {statistic: self.tensor_in_c_order(statistic) for statistic in group.moments.outputs[1:]}
             moments = self.placed[group.moments.outputs[1]], self.placed[group.moments.outputs[2]]
         weights, *bias = (self.placed[parameter] for parameter in parameters)
-        tensors = ConvTensors(self.placed[source], tensor, weights, next(iter(bias), None), prologue, epilogue, moments)
+        operands = ConvOperands(weights, next(iter(bias), None), prologue, epilogue, moments)
         with self.plan.layer(node.name):
-            conv.add_launches(choice, tensors, head.op.name if head else None)
+            conv.add_step(choice, self.placed[source], tensor, operands, head.op.name if head else None)
         for later in filter(None, [None if epilogue else group.epilogue, group.moments, group.head]):
             self.add_node(later)
 
@@ -177,20 +193,3 @@ class CpuLowering(Lowering[PlanBuilder]):
         if model and is_alike and model.owner not in self._given and model.is_compact:
             own = Tensor(y.shape, model.strides, y.dtype)  # It keeps the padding that holds rows apart in the caches.
         return wanted if wanted and (not model or fastest_axis(wanted) == fastest_axis(own)) else own
-
-    def _spent_input(self, node: Node) -> Tensor | None:
-        """Return the tensor of an input that nothing will read again. Writing there spares fetching new cache lines."""
-        (y,) = node.outputs
-        for x in node.inputs if y not in self.wanted else ():
-            tensor = self.placed[x]
-            is_own = x.node and not tensor.base and not tensor.is_constant and x not in self.wanted
-            if is_own and x.type == y.type and self._is_last_reader(x, node):
-                return tensor
-        return None
-
-    def _is_last_reader(self, x: Value, node: Node) -> bool:
-        """Tell whether all other readers of x have been lowered, and left no view of it. Only moments are known to."""
-        others = [reader for reader in self._readers[x] if reader is not node]
-        return all(
-            reader and isinstance(reader.op, Normalize) and reader.outputs[1] in self.placed for reader in others
-        )

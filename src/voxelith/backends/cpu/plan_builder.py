@@ -1,14 +1,17 @@
 """A plan for the CPU while it is being made."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple, TypeAlias
 
 from voxelith.backends.cpu.driver.linking import DriverRun, LinkedPlan
 from voxelith.backends.cpu.schedule import KernelCall, compile_schedule
+from voxelith.backends.cpu.steps import Step
 from voxelith.backends.cpu.targets import Target
 from voxelith.plan.allocation import ResultRegions
-from voxelith.plan.building import PlanDraft, SharedConstants
+from voxelith.plan.building import LaunchDraft, PlanDraft, SharedConstants
 from voxelith.plan.data import Kernel
 from voxelith.plan.lazy import Lazy
 from voxelith.plan.tensor import Tensor
@@ -16,11 +19,42 @@ from voxelith.shapes.dtypes import Array
 from voxelith.system.addresses import array_at
 from voxelith.system.memory import fresh_bytes
 
+CpuStep: TypeAlias = "Step[PlanBuilder]"
+
+
+class PendingStep(NamedTuple):
+    step: CpuStep
+    layer: str | None
+
 
 class PlanBuilder(PlanDraft):
     def __init__(self, target: Target, threads: int, algorithm: str, shared: SharedConstants) -> None:
         super().__init__(target.name, threads, algorithm, shared)
         self.target = target
+        self._steps: list[tuple[int, PendingStep]] = []  # each with the number of launches before it
+        self._peak: Tensor | None = None
+
+    def add_step(self, step: CpuStep) -> None:
+        """Add a step, which gets its launches once the memory of the whole plan has been thought out."""
+        self._steps.append((len(self._drafts), PendingStep(step, self._layer)))
+
+    def take_work(self) -> list[LaunchDraft | PendingStep]:
+        """Remove and return all launches and steps so far, in their order. `put_back` restores a launch."""
+        work: list[LaunchDraft | PendingStep] = list(self._drafts)
+        for position, step in reversed(self._steps):
+            work.insert(position, step)
+        self._drafts, self._steps = [], []
+        return work
+
+    def put_back(self, launch: LaunchDraft) -> None:
+        self._drafts.append(launch)
+
+    @contextmanager
+    def recording_peak(self, peak: Tensor | None) -> Iterator[None]:
+        """Give the block's launches a word in which they record the largest magnitude that they store in 16 bits."""
+        outer, self._peak = self._peak, peak
+        yield
+        self._peak = outer
 
     def add(self, description: str, call: KernelCall, cycles: float, multiply_adds: float = 0) -> None:
         """Add a launch. `cycles` estimates its time on one core."""
@@ -28,7 +62,8 @@ class PlanBuilder(PlanDraft):
             schedule = call.schedule
             kernel = Kernel(type(schedule).__name__.lstrip("_"), Lazy(partial(compile_schedule, schedule)))
             costs = cycles, multiply_adds, call.scratch_bytes
-            self.add_launch(schedule, kernel, call.tasks, call.arguments, description, *costs)
+            arguments = call.arguments | ({"peak": self._peak} if self._peak else {})
+            self.add_launch(schedule, kernel, call.tasks, arguments, description, *costs)
 
     def add_python(self, description: str, function: Callable[..., None], tensors: Mapping[str, Tensor]) -> None:
         """Add a launch that calls a function with arrays for these tensors, by name."""

@@ -38,6 +38,7 @@ class Schedule(ABC):
     def build(self) -> Builder:
         k = Builder(self.target, self.dtype)
         self.generate(k)
+        k.record_peak()
         return k
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from voxelith.backends.common.expressions import register_dtype
 from voxelith.backends.cpu.builder.emitter import Register
-from voxelith.backends.cpu.builder.scalars import Condition, Index, Int
+from voxelith.backends.cpu.builder.scalars import Condition, Index, Int, Variable
 from voxelith.backends.cpu.builder.vectors import (
     Vector,
     VectorBuilder,
@@ -17,7 +17,7 @@ from voxelith.backends.cpu.builder.vectors import (
     to_memory,
 )
 from voxelith.backends.cpu.targets import Target
-from voxelith.shapes.dtypes import INT64, DType
+from voxelith.shapes.dtypes import FLOAT32, INT32, INT64, STORED_HALF, DType
 from voxelith.shapes.rounding import ceil_div
 
 
@@ -48,6 +48,10 @@ class Pointer(Register):
             return self.gather(self.k.lane_numbers() * step, mask)
         if step == 0:
             return self.splat()
+        if mask is not None and self.stored == STORED_HALF and not self.k.target.cheap_masks:
+            # No instruction masks such narrow lanes. The tensor has a margin, so a vector that has any of it is safe.
+            anywhere = replace(self, name="%arguments")
+            return mask.any().select(self, anywhere).load().where(mask, 0)
         if mask is not None:
             return self._masked("load", "p0", self, mask)
         vector = self.k.of(self._element)
@@ -75,7 +79,7 @@ class Pointer(Register):
 
     def store(self, vector: Vector, mask: Condition | None = None, step: Index = 1) -> None:
         """Store a vector's lanes `step` elements apart. With a step of 0, store only the first lane."""
-        k, value = self.k, to_memory(vector, self.stored)
+        k, value = self.k, self._encode(vector, mask)
         if isinstance(step, int) and mask is None and k.target.cheap_masks and (pieces := self._pieces(step)):
             for start, lanes in pieces:
                 owners = [divmod(start + place, step) for place in range(k.lanes)]
@@ -93,14 +97,14 @@ class Pointer(Register):
 
     def store_first(self, vector: Vector, count: int) -> None:
         """Store so many leading lanes. Where masks are slow, a few narrow stores are much quicker than a masked one."""
-        value, lanes = to_memory(vector, self.stored), ", ".join(f"i32 {lane}" for lane in range(count))
+        value, lanes = self._encode(vector, self.k.mask(0, count)), ", ".join(f"i32 {lane}" for lane in range(count))
         part = self.k.assign(f"shufflevector {value}, {value}, <{count} x i32> <{lanes}>")
         self.k.write(f"store <{count} x {self._element}> {part}, {self}, align {self.stored.itemsize}")
 
     def stream(self, vector: Vector) -> None:
         """Store past the caches. The address must be a multiple of the stored vector's size."""
         size = self.k.lanes * self.stored.itemsize
-        self.k.write(f"store {to_memory(vector, self.stored)}, {self}, align {size}, !nontemporal !{{i32 1}}")
+        self.k.write(f"store {self._encode(vector, None)}, {self}, align {size}, !nontemporal !{{i32 1}}")
 
     def add_at(self, offsets: Vector, floats: Vector) -> None:
         """Add each lane to the element at its offset. The lanes go one after another, so offsets may repeat."""
@@ -151,6 +155,11 @@ class Pointer(Register):
             self.k.intrinsic(Register, zero.type, name, source, self._alignment, self._or_all(mask), zero)
         )
 
+    def _encode(self, vector: Vector, mask: Condition | None) -> Vector:
+        if self.stored == STORED_HALF:
+            self.k.note_stored(vector.where(mask, 0))
+        return to_memory(vector, self.stored)
+
     def _decode(self, raw: Register) -> Vector:
         return from_memory(self.k.typed(raw, memory_dtype(self.stored)), self.stored).astype(self.loaded)
 
@@ -167,6 +176,19 @@ class Builder(VectorBuilder):
     def __init__(self, target: Target, dtype: DType) -> None:
         super().__init__(target, dtype)
         self.scratch = Pointer(self, "ptr", "%scratch", dtype, dtype)
+        # The bits of magnitudes rank as the numbers do, with NaN above them all.
+        self._peak, self._has_peak = Variable(self.vector(0, INT32)), False
+
+    def note_stored(self, vector: Vector) -> None:
+        """Count these values among those that the kernel has stored in 16 bits."""
+        magnitude = vector.astype(FLOAT32).bits() & 0x7FFFFFFF
+        self._peak.value, self._has_peak = magnitude.at_least(self._peak.value), True
+
+    def record_peak(self) -> None:
+        """Raise the word at the argument "peak" to the bits of the largest magnitude that was noted, if any was."""
+        for lane in range(self.lanes) if self._has_peak else ():
+            largest = self._peak.value.astype(INT64).lane(lane)
+            self.assign(f"atomicrmw max {self.pointer('peak', INT64)}, {largest} monotonic")
 
     def pointer(self, name: str, stored: DType | None = None, loaded: DType | None = None) -> Pointer:
         return Pointer(self, "ptr", self._argument("ptr", name), self.dtype, self.dtype).to(stored, loaded)

@@ -19,7 +19,7 @@ from voxelith.backends.common.functions import narrowed_for_half, saturated
 from voxelith.backends.cpu.builder.emitter import Register
 from voxelith.backends.cpu.builder.half_floats import HALF_BITS, from_bfloat16, from_float16, to_bfloat16, to_float16
 from voxelith.backends.cpu.builder.scalars import Condition, Index, Int, ScalarBuilder, Variable
-from voxelith.shapes.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, Number, is_half
+from voxelith.shapes.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, Number, as_numpy, is_half
 
 # Each operator's instruction for floats, for signed integers and, if it differs, for unsigned ones.
 _INSTRUCTIONS = {
@@ -215,7 +215,7 @@ def from_memory(stored: Vector, dtype: DType) -> Vector:
     k = stored.k
     if not is_half(dtype):
         return stored
-    if dtype != np.float16:
+    if as_numpy(dtype) != np.float16:
         return from_bfloat16(stored)
     if k.target.converts_float16:
         return k.convert("fpext", k.emit(Register, k.of("half"), f"bitcast {stored} to {k.of('half')}"), FLOAT32)
@@ -228,7 +228,7 @@ def to_memory(x: Vector, dtype: DType) -> Vector:
         return _convert(x, dtype)
     x = narrowed_for_half(x)
     bits = x.bits()
-    if dtype != np.float16:
+    if as_numpy(dtype) != np.float16:
         return to_bfloat16(x, bits)
     if k.target.converts_float16:
         return k.convert("bitcast", k.emit(Register, k.of("half"), f"fptrunc {x} to {k.of('half')}"), HALF_BITS)

@@ -8,7 +8,7 @@
 """
 
 from voxelith.backends.cpu.kernels.conv.fused_chains import BoundChain
-from voxelith.backends.cpu.kernels.conv.launches import ConvTensors
+from voxelith.backends.cpu.kernels.conv.launches import ConvOperands
 from voxelith.backends.cpu.kernels.conv.lowering import ConvLowering
 
-__all__ = ["BoundChain", "ConvLowering", "ConvTensors"]
+__all__ = ["BoundChain", "ConvLowering", "ConvOperands"]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import lru_cache
 from itertools import product
@@ -58,6 +58,10 @@ class Choice:
     direct: ConvSchedule  # the best direct schedule for the same layouts
     cycles: float
     direct_cycles: float
+
+    def for_layer(self, layer: Layer) -> "Choice":
+        """Return the same schedules for a layer that differs in nothing that they were chosen by."""
+        return replace(self, best=replace(self.best, layer=layer), direct=replace(self.direct, layer=layer))
 
 
 @lru_cache(maxsize=1024)

@@ -25,7 +25,7 @@ from voxelith.backends.cpu.kernels.conv.output import OutputStage, is_repairing,
 from voxelith.backends.cpu.kernels.conv.product import LONGEST_CHAIN, LONGEST_PRODUCT_CHAIN, Accumulators, taps
 from voxelith.backends.cpu.schedule import KernelCall, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, aligned_zeros
-from voxelith.shapes.dtypes import INT64
+from voxelith.shapes.dtypes import INT64, STORED_HALF
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 MOST_VOXELS = 8  # the most in a tile, since each takes a general register for its address
@@ -75,8 +75,13 @@ class DirectChannels(ConvSchedule):
         return self.layer.groups * self.panels * self.panel_width * self.layer.channels * self.layer.products
 
     @property
+    def _is_staged(self) -> bool:
+        """Whether the input passes through scratch memory, where a prologue or a conversion takes whole vectors."""
+        return bool(self.layer.prologue) or self.layer.source == STORED_HALF
+
+    @property
     def _is_short(self) -> bool:
-        return self.layer.channels <= _MOST_SHORT_CHANNELS and not self.layer.transposed and not self.layer.prologue
+        return self.layer.channels <= _MOST_SHORT_CHANNELS and not self.layer.transposed and not self._is_staged
 
     @property
     def _streams_weights(self) -> bool:
@@ -132,7 +137,7 @@ class DirectChannels(ConvSchedule):
         }
         sections = {
             "sums": (voxels if self._parts > 1 else self.tile.scalars) * self.panel_width,
-            "staged": self.tile.scalars * round_up(layer.channels, self.lanes) if layer.prologue else 0,
+            "staged": self.tile.scalars * round_up(layer.channels, self.lanes) if self._is_staged else 0,
             "voxels": _FIELDS * round_up(voxels, self.tile.scalars) * 8 // self.dtype.itemsize,
         }
         return self.launch_blocks((ceil_div(self.panels, panels), blocks), threads, arguments, sections)
@@ -281,7 +286,7 @@ class DirectChannels(ConvSchedule):
         layer, (first, count) = self.layer, channels
         inside = ([(window[a] + reach[a]).within(o.input[a]) for a in range(3)] for window in windows)
         exist = [z & y & x for z, y, x in inside]
-        if not layer.prologue:
+        if not self._is_staged:
             return [e.select(source, k.pointer("zeros")) for e, source in zip(exist, sources, strict=True)]
         staged = [section(k, "staged") + i * round_up(layer.channels, k.lanes) for i in range(len(windows))]
         with k.loop(0, count, k.lanes) as c:

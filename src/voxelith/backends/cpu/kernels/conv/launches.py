@@ -2,18 +2,22 @@
 
 A Winograd layer has one flag. Its packing raises the flag if weights that vary do not suit the method, and its kernel
 does so if a sum is not finite. The direct kernel is guarded by the flag, so it is compiled only if some input needs it.
+It follows each slab at once, while that slab's input has not been written over.
 """
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from voxelith.backends.cpu.kernels.conv.choice import Choice, packing_cycles
 from voxelith.backends.cpu.kernels.conv.fused_chains import BoundChain
 from voxelith.backends.cpu.kernels.conv.layer import TASKS_PER_THREAD, WIDTH_AXIS, ConvSchedule, Extent, Layer
-from voxelith.backends.cpu.kernels.conv.moments import add_moments
+from voxelith.backends.cpu.kernels.conv.moments import add_moments, add_record_sums
 from voxelith.backends.cpu.kernels.conv.packing import packing_call
 from voxelith.backends.cpu.kernels.conv.tables import channel_table
 from voxelith.backends.cpu.kernels.copy import add_copy
@@ -26,77 +30,100 @@ _RECORD_CYCLES = 2000  # About the cycles that a task spends to clear, write and
 
 
 @dataclass(frozen=True)
-class ConvTensors:
-    """What a convolution reads and writes."""
+class ConvOperands:
+    """What a convolution uses beside its input and its result."""
 
-    x: Tensor
-    y: Tensor
     weights: Tensor
     bias: Tensor | None = None
     prologue: BoundChain | None = None
     epilogue: BoundChain | None = None
     moments: tuple[Tensor, Tensor] | None = None  # the mean and the variance of each sample and channel of y
+    repacks: bool = False  # Constant weights are packed on each run, and not kept.
 
 
-def add_convolution(builder: PlanBuilder, choice: Choice, extent: Extent, tensors: ConvTensors) -> None:
-    """Add a convolution's launches. x and y have three spatial axes, and the layouts that the choice needs."""
-    best, direct = choice.best, choice.direct
-    launches = _Launches(builder, best, extent, tensors)
-    flag, never = builder.new_flag(), Tensor.of(0, INT64)
-    weights = _by_filter(best.layer, tensors.weights)
-    packed = packed_weights(builder, best, weights, flag)
-    with nullcontext() if best == direct or weights.is_constant else builder.guarded(flag, is_raised=False):
-        launches.add(best, choice.cycles, {"weights": packed, "flag": flag, "repair": never})
-    if best != direct:
-        with builder.guarded(flag, is_raised=True):
-            repair = flag if best.layer.is_repairable else never
-            arguments = {"weights": _packed(builder, direct, weights, flag), "repair": repair}
-            launches.add(direct, choice.direct_cycles, arguments)
+class ConvLaunches:
+    """Adds a layer's launches, for the whole of it or for so many `slabs` of each sample, and then must `finish`.
 
+    All of them share the packed weights and the tables of the bias and the chains.
+    """
 
-class _Launches:
-    """Adds a layer's launches, for any of its schedules. All of them share the tables of the bias and the chains."""
-
-    def __init__(self, builder: PlanBuilder, schedule: ConvSchedule, extent: Extent, tensors: ConvTensors) -> None:
-        layer, x, y = schedule.layer, tensors.x, tensors.y
-        if layer.taps == 1 and layer.stride == layer.phases == (1, 1, 1) and extent.input == extent.output:
-            extent, x, y = _as_matrices(extent, x, y)
-        self._builder, self._extent, self._tensors = builder, extent, replace(tensors, x=x, y=y)
-        bias = tensors.bias or Tensor.of(np.zeros(layer.groups * layer.filters), schedule.dtype)
-        self._bias = channel_table(builder, [bias.with_unit_axes(0)], schedule.dtype)
-        chains = {"prologue": tensors.prologue, "epilogue": tensors.epilogue}
+    def __init__(self, builder: PlanBuilder, choice: Choice, extent: Extent, operands: ConvOperands, slabs: int = 1):
+        best, layer = choice.best, choice.best.output_layer
+        self._builder, self._choice, self._extent, self._operands = builder, choice, extent, operands
+        bias = operands.bias or Tensor.of(np.zeros(layer.groups * layer.filters), best.dtype)
+        self._bias = channel_table(builder, [bias.with_unit_axes(0)], best.dtype)
+        chains = {"prologue": operands.prologue, "epilogue": operands.epilogue}
         self._tables = {
-            side: channel_table(builder, chain.tabled, schedule.dtype)
+            side: channel_table(builder, chain.tabled, best.dtype)
             for side, chain in chains.items()
             if chain and chain.tabled
         }
+        self._flag, self._never = builder.new_flag(), Tensor.of(0, INT64)
+        self._weights = _by_filter(best.layer, operands.weights)
+        self._packed = (_packed if operands.repacks else packed_weights)(builder, best, self._weights, self._flag)
+        self._slabs_done = Counter[range]()
+        self._sums = Tensor.dense((extent.batch, layer.groups, slabs, 2, layer.filters), FLOAT64)
 
-    def add(self, schedule: ConvSchedule, cycles: float, arguments: Arguments) -> None:
-        builder, t, layer, batch = self._builder, self._tensors, schedule.output_layer, self._extent.batch
+    def add(self, extent: Extent, samples: range, x: Tensor, y: Tensor, whole: Sequence[Tensor] = ()) -> None:
+        """Add the launches for one slab. Its tensors have three spatial axes, and the layouts that the choice needs."""
+        builder, choice, flag = self._builder, self._choice, self._flag
+        best, direct, layer = choice.best, choice.direct, choice.best.layer
+        share, done = extent.voxels / (self._extent.voxels or 1), self._slabs_done[samples]
+        self._slabs_done[samples] += 1
+        sums = self._sums.along(0, samples).along(2, range(done, done + 1))
+        if layer.taps == 1 and layer.stride == layer.phases == (1, 1, 1) and extent.input == extent.output:
+            extent, x, y = _as_matrices(extent, x, y)
+        slab = _Slab(extent, samples, x, y, whole, sums)
+        # An earlier slab may have raised the flag for a repair, and the direct kernel would then not compute all of y.
+        may_skip = best != direct and not self._weights.is_constant and share == 1
+        with builder.guarded(flag, is_raised=False) if may_skip else nullcontext():
+            self._add(best, slab, choice.cycles * share, {"weights": self._packed, "flag": flag, "repair": self._never})
+        if best != direct:
+            with builder.guarded(flag, is_raised=True):
+                repair = flag if layer.is_repairable else self._never
+                arguments = {"weights": _packed(builder, direct, self._weights, flag), "repair": repair}
+                self._add(direct, slab, choice.direct_cycles * share, arguments)
+
+    def finish(self, y: Tensor) -> None:
+        """Add the launch that gives the moments of y, which is the whole result."""
+        if self._operands.moments:
+            add_moments(self._builder, self._sums, y, *self._operands.moments)
+
+    def _add(self, schedule: ConvSchedule, slab: "_Slab", cycles: float, arguments: Arguments) -> None:
+        builder, layer, batch = self._builder, schedule.output_layer, slab.extent.batch
         # A task's moments are those of one sample, so each sample then has a launch of its own.
-        count = 1 if t.moments else batch
-        extent, cycles = replace(self._extent, batch=count), cycles * count / batch
-        threads = _threads_for_moments(cycles) if t.moments else builder.threads
+        count = 1 if layer.moments else batch
+        extent, cycles = replace(slab.extent, batch=count), cycles * count / batch
+        threads = _threads_for_moments(cycles) if layer.moments else builder.threads
         records = None
         for first in range(0, batch, count):
-            samples = range(first, first + count)
-            call = schedule.launch(extent, t.x.along(0, samples), t.y.along(0, samples), threads)
-            call.bind(arguments).bind(self._operands(samples))
-            if t.moments:
+            own = range(first, first + count)
+            call = schedule.launch(extent, slab.x.along(0, own), slab.y.along(0, own), threads)
+            call.bind(arguments).bind(self._table_arguments(slab.samples[first : first + count]))
+            call.bind({f"epilogue {number}": x.along(0, own) for number, x in enumerate(slab.whole)})
+            if layer.moments:
                 shape = batch, layer.groups, call.tasks // layer.groups, 2, layer.filters
                 records = records or Tensor.dense(shape, FLOAT64)
-                call.bind({"records": records.along(0, samples)})
+                call.bind({"records": records.along(0, own)})
             builder.add(_describe(schedule), call, cycles, schedule.multiply_adds(extent))
-        if records and t.moments:
-            add_moments(builder, records, math.prod(t.y.shape[2:]), *t.moments)
+        if records:
+            add_record_sums(builder, records, slab.sums)
 
-    def _operands(self, samples: range) -> Arguments:
+    def _table_arguments(self, samples: range) -> Arguments:
         arguments: dict[str, Tensor | tuple[int, ...]] = {"bias": self._bias}
         for side, table in self._tables.items():
             table = table.broadcast((self._extent.batch, *table.shape[1:])).along(0, samples)
             arguments |= {f"{side} table": table, f"{side} strides": table.strides[:2]}
-        whole = self._tensors.epilogue.whole if self._tensors.epilogue else ()
-        return arguments | {f"epilogue {number}": x.along(0, samples) for number, x in enumerate(whole)}
+        return arguments
+
+
+class _Slab(NamedTuple):
+    extent: Extent
+    samples: range
+    x: Tensor
+    y: Tensor
+    whole: Sequence[Tensor]  # the epilogue's whole operands
+    sums: Tensor  # for its moments
 
 
 def _threads_for_moments(cycles: float) -> int:

@@ -67,6 +67,7 @@ class Layer:
     epilogue: FusedChain | None = None
     moments: bool = False  # Each task writes each filter's sum and sum of squares to its row of "records".
     head: str | None = None  # "softmax" or "argmax"
+    whole: tuple[DType, ...] = ()  # what the epilogue's whole operands are stored as
 
     @property
     def taps(self) -> int:
@@ -83,7 +84,7 @@ class Layer:
 
     @property
     def plain(self) -> "Layer":
-        return replace(self, result=None, prologue=None, epilogue=None, moments=False, head=None)
+        return replace(self, source=None, result=None, prologue=None, epilogue=None, moments=False, head=None, whole=())
 
     @property
     def is_repairable(self) -> bool:

@@ -11,9 +11,10 @@ from voxelith.backends.cpu.kernels.conv.choice import Choice, Weights, choose, s
 from voxelith.backends.cpu.kernels.conv.direct_rows import DirectRows
 from voxelith.backends.cpu.kernels.conv.fused_chains import BoundChain
 from voxelith.backends.cpu.kernels.conv.heads import MOST_CLASSES
-from voxelith.backends.cpu.kernels.conv.launches import ConvTensors, add_convolution
+from voxelith.backends.cpu.kernels.conv.launches import ConvOperands
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, Extent, Layer, TransposedAxis
-from voxelith.backends.cpu.kernels.copy import add_copy
+from voxelith.backends.cpu.kernels.conv.step import ConvStep, as_3d
+from voxelith.backends.cpu.kernels.simple_steps import add_copy_step
 from voxelith.backends.cpu.kernels.working_layout import working_tensor
 from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.ops.conv import Conv, ConvTranspose
@@ -112,32 +113,20 @@ class ConvLowering:
             y = working_tensor(like, axis == CHANNEL_AXIS)
         return y if all(operand.is_laid_out_as(y) for operand in whole) else None
 
-    def add_launches(self, choice: Choice, tensors: ConvTensors, head: str | None = None) -> None:
-        builder, x, axis = self._builder, tensors.x, choice.best.source_axis
+    def add_step(self, choice: Choice, x: Tensor, y: Tensor, operands: ConvOperands, head: str | None) -> None:
+        builder, axis = self._builder, choice.best.source_axis
         source = x if _suits(x, axis) else working_tensor(x, axis == CHANNEL_AXIS and x.shape[1] > 1)
-        add_copy(builder, x, source)
-        prologue, epilogue = (bound.chain if bound else None for bound in (tensors.prologue, tensors.epilogue))
-        layer = replace(
-            self._layer,
-            prologue=prologue,
-            epilogue=epilogue,
-            moments=bool(tensors.moments),
-            head=head,
-            result=tensors.y.dtype,
-        )
-        choice = replace(choice, best=replace(choice.best, layer=layer), direct=replace(choice.direct, layer=layer))
-        add_convolution(builder, choice, self._extent, replace(tensors, x=as_3d(source), y=as_3d(tensors.y)))
+        add_copy_step(builder, x, source)
+        prologue, epilogue = (bound.chain if bound else None for bound in (operands.prologue, operands.epilogue))
+        layer = replace(self._layer, prologue=prologue, epilogue=epilogue, moments=bool(operands.moments), head=head)
+        sources = source, *(operands.epilogue.whole if operands.epilogue else ())
+        builder.add_step(ConvStep(sources, y, choice.for_layer(layer), self._extent, operands))
 
     def _cycles(self, choice: Choice, result_penalties: Array) -> float:
         return choice.cycles + float(result_penalties[self._node_axes[choice.best.result_axis]])
 
     def _conversion(self, choice: Choice, x: Tensor) -> float:
         return 0 if _suits(x, choice.best.source_axis) else self._copy_cycles
-
-
-def as_3d(x: Tensor) -> Tensor:
-    """Return a view as (n, c, z, y, x), with unit axes for those that a 1-D or 2-D tensor lacks."""
-    return x.with_unit_axes(2, 5 - len(x.shape))
 
 
 def as_layer(op: Conv | ConvTranspose, x: Tensor, w: Tensor, y: Tensor) -> tuple[Layer, Extent]:

@@ -17,7 +17,7 @@ from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointe
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, ConvSchedule, Operands
 from voxelith.backends.cpu.kernels.reducers import across_lanes
 from voxelith.backends.cpu.schedule import section
-from voxelith.shapes.dtypes import FLOAT64
+from voxelith.shapes.dtypes import FLOAT64, STORED_HALF
 
 _NOT_FINITE = 1  # The value of a layer's flag that asks for a repair.
 
@@ -55,8 +55,7 @@ class OutputStage:
         self._first_filter, self._cells = group * schedule.output_layer.filters, schedule.moment_cells
         self.lanes_are_channels = schedule.vector_axis == CHANNEL_AXIS
         self._writes_channels = schedule.result_axis == CHANNEL_AXIS
-        names = schedule.output_layer.epilogue.whole if schedule.output_layer.epilogue else ()
-        self._whole = [k.pointer(f"epilogue {index}", schedule.output_layer.result) for index in range(len(names))]
+        self._whole = [k.pointer(f"epilogue {index}", dtype) for index, dtype in enumerate(self._layer.whole)]
         self._noted = Variable(k.vector(0))  # 0 times everything noted: NaN as soon as anything is not finite
 
     def note(self, value: Vector) -> None:
@@ -69,7 +68,8 @@ class OutputStage:
 
     def raise_flag(self) -> None:
         with self._k.when(self._noted.value.is_nan().any()):
-            self._k.pointer("flag")[0] = _NOT_FINITE
+            flag = self._k.pointer("flag")
+            flag[0] = flag[0].max(_NOT_FINITE)
 
     def forget(self) -> None:
         self._noted.value = self._k.vector(0)
@@ -151,8 +151,12 @@ class OutputStage:
         return place.load(mask)
 
     def count(self, filters: Sequence[Index], values: Sequence[Vector]) -> None:
-        """Add the values and their squares to the moments, lane by lane. float64 leaves the variance enough digits."""
+        """Add the values and their squares to the moments, lane by lane. float64 leaves the variance enough digits.
+
+        They count as they will be stored, or a norm would blow up the rounding of a constant.
+        """
         k = self._k
+        values = [value.astype(STORED_HALF) for value in values] if self._layer.result == STORED_HALF else values
         for f, pairs in groupby(zip(filters, values, strict=True), lambda pair: pair[0]):
             cell = section(k, "moments", FLOAT64) + f * (1 if self.lanes_are_channels else k.lanes)
             total, squares = cell.load(), (cell + self._cells).load()

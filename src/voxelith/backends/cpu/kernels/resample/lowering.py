@@ -21,7 +21,7 @@ from voxelith.backends.cpu.schedule import KernelCall, lane_dtype
 from voxelith.ops.axis_maps import Sliding
 from voxelith.ops.resample import Maps, MaxResample, Resample
 from voxelith.plan.tensor import Tensor, odd_lines, positions
-from voxelith.shapes.dtypes import extremes
+from voxelith.shapes.dtypes import as_numpy, extremes
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
 
 _TASK_ELEMENTS = 1 << 16, 1 << 19  # The least and the most. Larger tasks reread less of their neighbours' inputs.
@@ -133,7 +133,7 @@ def _launch(
         "x": source,
         "ahead": _ahead(source, plan.row, step),
         "neutral": Tensor.of(
-            np.full(plan.row + schedule.lanes, extremes(x.dtype)[0] if reducer.kind == "max" else 0), x.dtype
+            np.full(plan.row + schedule.lanes, extremes(x.dtype)[0] if reducer.kind == "max" else 0), as_numpy(x.dtype)
         ),
         "position strides": grid.arrange(positions(x.shape, range(2, len(x.shape)))).strides,
         "width": source.shape[-1],
