@@ -5,8 +5,8 @@ What only a repair needs is left out: the plan is compiled again if some input c
 """
 
 import json
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -57,8 +57,11 @@ def save_plan(plan: Plan, name: str) -> None:
     PLANS.write(name, heading.encode() + b"\n" + payload)
 
 
-def load_plan(name: str, compile_again: Callable[[], Plan]) -> Plan | None:
-    """Return the plan that was stored under this name, or None if any part of it is missing or damaged."""
+def load_plan(name: str, compile_again: Callable[[], Plan], given: Mapping[str, Tensor] = {}) -> Plan | None:
+    """Return the plan that was stored under this name, or None if any part of it is missing or damaged.
+
+    The caller has the `given` constants already, by their checksums, so they are not loaded.
+    """
     if (entry := PLANS.read(name)) is None:
         return None
     heading, payload = entry.split(b"\n", 1)
@@ -66,7 +69,7 @@ def load_plan(name: str, compile_again: Callable[[], Plan]) -> Plan | None:
     # A buffer's fields 1 to 4 are its layout, and field 6 is its content. A large constant has a checksum there.
     keys = {n: json.dumps([entry[6], entry[1:5]]) for n, entry in enumerate(buffers) if isinstance(entry[6], str)}
     distinct = list(dict.fromkeys(keys.values()))
-    large = dict(zip(distinct, map_in_parallel(_large_constant, distinct, threads), strict=True))
+    large = dict(zip(distinct, map_in_parallel(partial(_large_constant, given), distinct, threads), strict=True))
     if not all(large.values()):
         return None
     launches = tuple(map(_launch, launches))
@@ -105,14 +108,18 @@ def _tensor(shape: list[int], strides: list[int], dtype: str, is_aligned: bool) 
     return Tensor(tuple(shape), tuple(strides), parsed, aligned=is_aligned)
 
 
-def _large_constant(key: str) -> Tensor | None:
+def _layout(x: Tensor) -> tuple[object, ...]:
+    return x.shape, x.strides, x.dtype, x.aligned
+
+
+def _large_constant(given: Mapping[str, Tensor], key: str) -> Tensor | None:
     """Return the constant with a checksum and layout, or None if it is lost. Plans for all sizes share one copy."""
-    if constant := _loaded.get(key):
-        return constant
     checksum, layout = json.loads(key)
+    x, own = _tensor(*layout), given.get(checksum)
+    if constant := own if own and _layout(own) == _layout(x) else _loaded.get(key):
+        return constant
     if (memory := CONSTANTS.load(checksum)) is None:
         return None
-    x = _tensor(*layout)
     return _loaded.setdefault(key, x.with_data(Lazy.of(x.over(memory))))
 
 

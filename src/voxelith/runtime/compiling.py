@@ -62,6 +62,10 @@ class PlanRequest:
         digest.update(b"".join(map_in_parallel(_digest, constants, self.options.threads)))
         return digest.hexdigest()
 
+    def frozen_constants(self) -> dict[str, Tensor]:
+        """Return the constants that cannot change, by the checksums that `name` has taken."""
+        return {_digests[x].hex(): x for x in self.inputs if x in _digests}
+
     def _structure(self) -> Hashable:
         layouts = tuple(x and (x.strides, x.aligned, x.is_constant) for x in (*self.inputs, self.out))
         return self.graph.structure(), layouts, self.options, self.leading, self.pauses

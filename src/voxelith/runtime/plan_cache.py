@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, TypeAlias
@@ -58,7 +58,9 @@ class PlanCache:
         disk, which would map its weights at once.
         """
         key = request.key() if key is None else key
-        return self.find(key) or self._add(key, request.options, None if is_frugal else request.name, lambda: request)
+        return self.find(key) or self._add(
+            key, request.options, None if is_frugal else request.name, lambda: request, request.frozen_constants
+        )
 
     def named_runner(self, name: str, options: CompileOptions, request: Callable[[], PlanRequest]) -> Runner:
         """Return the runner of a plan whose name says all that it depends on, but for the options.
@@ -73,11 +75,12 @@ class PlanCache:
         options: CompileOptions,
         name: Callable[[], str | None] | None,
         request: Callable[[], PlanRequest],
+        given: Callable[[], Mapping[str, Tensor]] = dict,
     ) -> Runner:
         if options.gpu is not None:
             runner: Runner = GpuRunner(_compile(request, self._shared), open_gpu(options.gpu))
         else:
-            runner = _cpu_runner(options, name, request, self._shared)
+            runner = _cpu_runner(options, name, request, given, self._shared)
         self._runners = dict([*list(self._runners.items())[1 - self._most :], (key, runner)])
         return runner
 
@@ -86,13 +89,14 @@ def _cpu_runner(
     options: CompileOptions,
     name: Callable[[], str | None] | None,
     request: Callable[[], PlanRequest],
+    given: Callable[[], Mapping[str, Tensor]],
     shared: WeakValueDictionary[Hashable, Tensor],
 ) -> CpuRunner:
     """Return a runner whose plan is read from the disk and kept there, if it has a name."""
     compile_it, target, exact = partial(_compile, request, shared), jit.host_target(), None
     if options.precision != "exact" and name is not None:
         other = options.in_exact_precision
-        exact = Lazy(lambda: _cpu_runner(other, name, lambda: replace(request(), options=other), shared))
+        exact = Lazy(lambda: _cpu_runner(other, name, lambda: replace(request(), options=other), given, shared))
     if name is None or (own := name()) is None:
         return CpuRunner(compile_it(), target, is_frugal=name is None, exact=exact)
     whole_name = f"{own} {options} {jit.settings(target)}"
@@ -101,7 +105,7 @@ def _cpu_runner(
         if name() == own:  # A caller's weights may have been edited before they were packed.
             save_plan(plan, whole_name)
 
-    loaded = load_plan(whole_name, compile_it)
+    loaded = load_plan(whole_name, compile_it, given())
     return CpuRunner(loaded or compile_it(), target, None if loaded else save, exact=exact)
 
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from voxelith.backends.common.expressions import X
 from voxelith.backends.common.formulas import as_bool, evaluate
-from voxelith.backends.common.functions import fixed_power
+from voxelith.backends.common.functions import coarse_gelu, fixed_power
 from voxelith.ops import dropout
-from voxelith.ops.activation import Activation, LeakyRelu
+from voxelith.ops.activation import Activation, Gelu, LeakyRelu
 from voxelith.ops.arithmetic import Add, Clip, Divide, Maximum, Minimum, Multiply, Power, Subtract
 from voxelith.ops.elementwise import Elementwise
 from voxelith.ops.fused import Chain, MultiplyAdd
@@ -33,12 +33,19 @@ class Formula:
     """A chain, as a kernel computes it."""
 
     instructions: tuple[_Instruction, ...]
+    is_coarse: bool = False  # Its result is about to be rounded to 16 bits, so a GELU need not be more exact than that.
+
+    def stored_as(self, dtype: DType) -> "Formula":
+        return replace(self, is_coarse=dtype == STORED_HALF)
 
     def evaluate(self, named: Mapping[str, X]) -> X:
         values: dict[str | int, X] = {name: value for name, value in named.items()}  # noqa: C416
         for number, step in enumerate(self.instructions):
             operands = [values[source].astype(dtype) for source, dtype in step.operands]
-            result = fixed_power(operands[0], step.exponent) if step.exponent else evaluate(step.op, *operands)
+            if self.is_coarse and isinstance(step.op, Gelu) and not step.op.approximate:
+                result = coarse_gelu(operands[0])
+            else:
+                result = fixed_power(operands[0], step.exponent) if step.exponent else evaluate(step.op, *operands)
             values[number] = result.astype(BOOL) if step.is_bool else result
         return values[number]
 

@@ -207,6 +207,15 @@ def gelu(x: X) -> X:
     return (-ratio).fma(_exp2_of_product(a * a, -0.5 / math.log(2)), x.at_least(0))
 
 
+def coarse_gelu(x: X) -> X:
+    """Return `gelu` to within 4e-5, in half the operations. Φ(-a) is the sixteenth power of a fitted quartic."""
+    a = x.abs().at_most(6)
+    tail = polynomial(a, (0.95759964, -0.047656533, -0.018228251, -0.00081876591, 0.00041164577))
+    for _ in range(4):
+        tail = tail * tail
+    return (-a).fma(tail, x.at_least(0))
+
+
 def erfc_of_positive(x: X) -> X:
     """Return erfc(x) for x ≥ 0, as e^(-x²) times a factor that falls like 1 / x and is smooth in t = 3 / (3 + x)."""
     t = 3 / (x + 3)

@@ -179,7 +179,9 @@ def _triple(target: Target) -> str:
 
 def _machine(target: Target) -> Any:
     """Return a new target machine each time, because an engine destroys the one that it is given."""
-    return llvm.Target.from_triple(_triple(target)).create_target_machine(cpu=target.cpu, **_CODE_GENERATION)
+    # No level of x86-64 includes PREFETCHW, but the CPUs that lack it ignore it.
+    features = "+prfchw" if target.architecture == "x86_64" else ""
+    return llvm.Target.from_triple(_triple(target)).create_target_machine(target.cpu, features, **_CODE_GENERATION)
 
 
 @contextmanager

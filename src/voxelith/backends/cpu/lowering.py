@@ -82,12 +82,12 @@ class CpuLowering(Lowering[PlanBuilder]):
         rules = FusionRules(
             products=True, attention=True, long_kernels=algorithm != "direct", prologues=True, moments=True, heads=True
         )
-        super().__init__(PlanBuilder(target, threads, algorithm, shared), _GENERATORS, rules)
-        self._is_half, self._pauses = is_half, pauses
+        super().__init__(PlanBuilder(target, threads, algorithm, shared, is_half), _GENERATORS, rules)
+        self._pauses = pauses
 
     def lower(self, fused: FusedGraph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         super().lower(fused, inputs, results)
-        add_steps(self.plan, inputs, results, self._is_half, may_stream=not self._pauses)
+        add_steps(self.plan, inputs, results, may_stream=not self._pauses)
 
     def choose_layouts(self, graph: Graph, results: Sequence[Tensor]) -> Mapping[Value, Tensor]:
         self._layouts = Layouts(self.plan, graph, self.placed, destinations(graph, results))

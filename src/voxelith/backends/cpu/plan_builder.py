@@ -28,9 +28,11 @@ class PendingStep(NamedTuple):
 
 
 class PlanBuilder(PlanDraft):
-    def __init__(self, target: Target, threads: int, algorithm: str, shared: SharedConstants) -> None:
+    def __init__(
+        self, target: Target, threads: int, algorithm: str, shared: SharedConstants, is_half: bool = False
+    ) -> None:
         super().__init__(target.name, threads, algorithm, shared)
-        self.target = target
+        self.target, self.is_half = target, is_half
         self._steps: list[tuple[int, PendingStep]] = []  # each with the number of launches before it
         self._peak: Tensor | None = None
 

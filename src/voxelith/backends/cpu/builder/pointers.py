@@ -119,6 +119,11 @@ class Pointer(Register):
         read, locality, data = (Register(self.k, "i32", str(flag)) for flag in (0, 4 - level, 1))
         self.k.call("prefetch.p0", self, read, locality, data)
 
+    def prefetch_to_write(self) -> None:
+        """Prefetch the cache line at this address, and take it from any other core's cache, as a store would."""
+        write, locality, data = (Register(self.k, "i32", str(flag)) for flag in (1, 3, 1))
+        self.k.call("prefetch.p0", self, write, locality, data)
+
     def __getitem__(self, index: Index) -> Int:
         return self.k.emit(Int, "i64", f"load i64, {self.to(INT64) + index}, align 8")
 

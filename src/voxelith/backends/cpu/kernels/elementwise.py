@@ -24,7 +24,7 @@ def add_chain(builder: PlanBuilder, chain: Chain, inputs: Sequence[Tensor], y: T
         run = y.shape[y.order[-1]]
         if run < LEAST_PAIRED and (deep or run % builder.target.lanes(widest)):
             operands = _repeated_along_rows(builder, operands, y)
-    Sweep(builder, {"y": y} | operands, dtype=widest, is_deep=deep).add(str(formula), _Map(formula))
+    Sweep(builder, {"y": y} | operands, dtype=widest, is_deep=deep).add(str(formula), _Map(formula.stored_as(y.dtype)))
 
 
 def _repeated_along_rows(builder: PlanBuilder, operands: dict[str, Tensor], y: Tensor) -> dict[str, Tensor]:

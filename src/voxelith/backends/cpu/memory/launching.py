@@ -17,12 +17,10 @@ from voxelith.plan.tensor import CACHE_LINE, Tensor
 from voxelith.shapes.dtypes import STORED_HALF
 
 
-def add_steps(
-    builder: PlanBuilder, arguments: Sequence[Tensor], results: Sequence[Tensor], is_half: bool, may_stream: bool
-) -> None:
+def add_steps(builder: PlanBuilder, arguments: Sequence[Tensor], results: Sequence[Tensor], may_stream: bool) -> None:
     """Plan the memory of all that the builder has been given, and turn its steps into launches."""
     work = Work([(entry,) for entry in builder.take_work()], frozenset(x.owner for x in (*arguments, *results)))
-    runs = plan_runs(builder, in_half_precision(work) if is_half else work, results, may_stream)
+    runs = plan_runs(builder, in_half_precision(work) if builder.is_half else work, results, may_stream)
     courses = _courses([run for run in runs if isinstance(run, Run)])
     for run in runs:
         if not isinstance(run, Run):

@@ -143,7 +143,7 @@ class _Planner:
                 yield from ((changed, turns) for changed in self._streaming(work, owner))
 
     def _streaming(self, work: Work, owner: Tensor) -> Iterator[Work]:
-        """Yield the work with a tensor streamed. If a chain writes it, that may gain only with the chain's input too."""
+        """Yield the work with a tensor streamed. A chain's result may gain only if its input is streamed too."""
         users = [(pending.step, x) for pending, x in work.users.get(owner, ())]
         if len(writers := [step for step, x in users if x is step.result]) == 1:
             repeats = len(users) - 2 + (writers[0].repeated() is not writers[0])

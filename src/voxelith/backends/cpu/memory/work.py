@@ -17,6 +17,7 @@ from voxelith.backends.cpu.plan_builder import CpuStep, PendingStep
 from voxelith.backends.cpu.steps import PLANE_AXIS
 from voxelith.plan.building import LaunchDraft
 from voxelith.plan.tensor import Tensor
+from voxelith.shapes.dtypes import FLOAT32, STORED_HALF
 
 Entry: TypeAlias = LaunchDraft | PendingStep
 
@@ -143,5 +144,7 @@ def _is_channels_of(x: Tensor, owner: Tensor) -> bool:
 
 
 def _tensor_like(x: Tensor) -> Tensor:
-    """Return a new tensor that is contiguous along the same axis as x."""
-    return working_tensor(x, channels_last=not x.is_contiguous_along(-1) or (x.strides[1] == 1 and x.shape[1] > 1))
+    """Return a new tensor that is contiguous along the same axis as x. Its strides are those of float32."""
+    channels_last = not x.is_contiguous_along(-1) or (x.strides[1] == 1 and x.shape[1] > 1)
+    usual = working_tensor(Tensor.dense(x.shape, FLOAT32 if x.dtype == STORED_HALF else x.dtype), channels_last)
+    return replace(usual, dtype=x.dtype)

@@ -1,11 +1,11 @@
 """The legal schedules of a layer, and the cost model's choice among them. Nothing is timed, so it never varies."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import lru_cache
-from itertools import product
+from functools import lru_cache, partial
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from voxelith.backends.cpu.kernels.conv.heads import MOST_CLASSES
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, ConvSchedule, Extent, Layer
 from voxelith.backends.cpu.kernels.conv.product import channel_tiles, row_tiles
 from voxelith.backends.cpu.kernels.conv.transforms import (
+    COARSE_TRANSFORMS,
     STRIDED_TRANSFORMS,
     TRANSFORMS,
     Transform,
@@ -39,7 +40,7 @@ _MOST_EXACT_CHANNELS = 4
 # its activations in memory, and delay its first run.
 _SCARCE_PRICE = 14
 # What it costs to pack one weight, in cycles. Tiles of filters for vectors along the width fill only part of a vector.
-_PACKING_CYCLES = {CHANNEL_AXIS: 1.5, WIDTH_AXIS: 4.0}
+_PACKING_CYCLES = {CHANNEL_AXIS: 2.5, WIDTH_AXIS: 4.0}
 _MOST_WINOGRAD_BYTES = 256 << 20  # of one layer's weights, which the transforms make up to eight times larger
 _LEAST_STRIDED_TASKS = 64  # At a stride, Winograd saves too little to be worth leaving a large machine's threads idle.
 
@@ -66,10 +67,19 @@ class Choice:
 
 @lru_cache(maxsize=1024)
 def choose(
-    target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, may_use_winograd: bool, weights: Weights
+    target: Target,
+    dtype: np.dtype[Any],
+    layer: Layer,
+    extent: Extent,
+    may_use_winograd: bool,
+    weights: Weights,
+    is_half: bool = False,
 ) -> tuple[Choice, ...]:
-    """Return the best schedule for each pair of layouts that some kernel reads and writes."""
-    schedules = legal_schedules(target, dtype, layer, extent, may_use_winograd)
+    """Return the best schedule for each pair of layouts that some kernel reads and writes.
+
+    A plan that `is_half` rounds its tensors so coarsely that it can also afford larger Winograd tiles.
+    """
+    schedules = legal_schedules(target, dtype, layer, extent, may_use_winograd, is_half)
     cycles = {schedule: _total_cycles(schedule, extent, weights) for schedule in schedules}
     choices = []
     for axes in dict.fromkeys((s.source_axis, s.result_axis) for s in schedules):
@@ -80,9 +90,9 @@ def choose(
 
 
 def legal_schedules(
-    target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, may_use_winograd: bool
+    target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, may_use_winograd: bool, is_half: bool = False
 ) -> list[ConvSchedule]:
-    winograds = winograd_schedules(target, dtype, layer, extent) if may_use_winograd else ()
+    winograds = winograd_schedules(target, dtype, layer, extent, is_half) if may_use_winograd else ()
     return [*direct_schedules(target, dtype, layer), *(s for s in winograds if _is_practical(s, extent))]
 
 
@@ -109,31 +119,41 @@ def direct_schedules(target: Target, dtype: np.dtype[Any], layer: Layer) -> Iter
         yield DirectChannels(target, dtype, layer, tile)
 
 
-def winograd_schedules(target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent) -> Iterator[ConvSchedule]:
+def winograd_schedules(
+    target: Target, dtype: np.dtype[Any], layer: Layer, extent: Extent, is_half: bool = False
+) -> Iterator[ConvSchedule]:
     if dtype != np.float32 or 0 in extent.input:
         return
     halo = max((layer.kernel[2] - 1) * layer.dilation[2], extent.pad_before[2])
     if layer.stride == layer.phases == (1, 1, 1) and halo <= LONGEST_HALO:
-        for transforms, tile in product(_transforms(layer, 2), row_tiles(target, layer.filters)):
+        for transforms, tile in product(_transforms(layer, 2, is_half), row_tiles(target, layer.filters)):
             yield WinogradRows(target, dtype, layer, tile, transforms, extent.pad_before[2])
             if suits_lanes(layer, target.lanes(dtype)) and tile.vectors <= MOST_BUNDLES:
                 yield WinogradLanes(target, dtype, layer, tile, transforms, extent.pad_before[2])
     tiles = channel_tiles(target, ceil_div(layer.filters, target.lanes(dtype)), MOST_TILES)
-    for transforms, tile in product(_transforms(layer, 3), tiles):
+    for transforms, tile in product(_transforms(layer, 3, is_half), tiles):
         yield WinogradChannels(target, dtype, layer, tile, transforms)
 
 
-def _transforms(layer: Layer, axes: int) -> list[tuple[Transform, ...]]:
+def _transforms(layer: Layer, axes: int, is_half: bool) -> list[tuple[Transform, ...]]:
     """Return each way to transform so many leading axes."""
 
-    def along(taps: int, stride: int, dilation: int) -> tuple[Transform, ...]:
+    def along(
+        table: Mapping[int, tuple[Transform, ...]], taps: int, stride: int, dilation: int
+    ) -> tuple[Transform, ...]:
         if stride == 1:
-            return TRANSFORMS.get(taps, ())
+            return table.get(taps, ())
         return STRIDED_TRANSFORMS if (taps, stride, dilation) == (3, 2, 1) else ()
 
-    plain = map(along, layer.kernel[:axes], layer.stride, layer.dilation)
-    options = product(*map(transposed_transforms, layer.transposed) if layer.transposed else plain)
-    return list(options) if math.prod(layer.kernel[:axes]) > 1 else []
+    if math.prod(layer.kernel[:axes]) == 1:
+        return []
+    if layer.transposed:
+        return list(product(*map(transposed_transforms, layer.transposed)))
+    tables = [TRANSFORMS, COARSE_TRANSFORMS] if is_half else [TRANSFORMS]
+    by_table = (
+        product(*map(partial(along, table), layer.kernel[:axes], layer.stride, layer.dilation)) for table in tables
+    )
+    return list(dict.fromkeys(chain(*by_table)))
 
 
 def suits_winograd(layer: Layer) -> bool:

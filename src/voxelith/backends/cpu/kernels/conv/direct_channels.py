@@ -9,7 +9,9 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product
+from operator import and_
 
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable
 from voxelith.backends.cpu.kernels.conv.costs import step_cycles
@@ -80,8 +82,17 @@ class DirectChannels(ConvSchedule):
         return bool(self.layer.prologue) or self.layer.source == STORED_HALF
 
     @property
+    def _stages_block(self) -> bool:
+        """Whether a block's input is staged once, for all its panels and phases, and not tap by tap for each tile."""
+        return self._is_staged and self.layer.taps == 1 and self._parts == 1
+
+    @property
     def _is_short(self) -> bool:
         return self.layer.channels <= _MOST_SHORT_CHANNELS and not self.layer.transposed and not self._is_staged
+
+    @property
+    def _staged_pitch(self) -> int:
+        return round_up(self.layer.channels, self.lanes)
 
     @property
     def _streams_weights(self) -> bool:
@@ -119,7 +130,8 @@ class DirectChannels(ConvSchedule):
     def input_loads(self, extent: Extent) -> float:
         # Each vector is also stored and loaded again, which costs about as much as the input stage.
         layer = self.layer
-        return 2 * layer.groups * extent.voxels * layer.products * self.panels * ceil_div(layer.channels, self.lanes)
+        passes = 1 if layer.taps == self._parts == 1 else layer.products * self.panels
+        return 2 * layer.groups * extent.voxels * passes * ceil_div(layer.channels, self.lanes)
 
     def launch(self, extent: Extent, x: Tensor, y: Tensor, threads: int) -> KernelCall:
         layer = self.layer
@@ -137,7 +149,7 @@ class DirectChannels(ConvSchedule):
         }
         sections = {
             "sums": (voxels if self._parts > 1 else self.tile.scalars) * self.panel_width,
-            "staged": self.tile.scalars * round_up(layer.channels, self.lanes) if self._is_staged else 0,
+            "staged": (voxels if self._stages_block else self.tile.scalars * self._is_staged) * self._staged_pitch,
             "voxels": _FIELDS * round_up(voxels, self.tile.scalars) * 8 // self.dtype.itemsize,
         }
         return self.launch_blocks((ceil_div(self.panels, panels), blocks), threads, arguments, sections)
@@ -155,6 +167,8 @@ class DirectChannels(ConvSchedule):
             part, block = index.digits(k.argument_list("grid", 2)[1])
             count = (k.argument("voxels") - block * most_voxels).min(most_voxels)
             self._list_windows(k, o, records, block * most_voxels, count)
+            if self._stages_block:
+                self._stage_block(k, o, records, group, count.ceil_div(rows) * rows)
             with (
                 k.loop(math.prod(layer.phases)) as phase,
                 k.loop(part * most_panels, ((part + 1) * most_panels).min(self.panels)) as panel,
@@ -248,7 +262,9 @@ class DirectChannels(ConvSchedule):
                     with k.when(work.is_first_pass):
                         self._fetch_next(o, corners, offset)
                     sources = [corner + offset for corner in corners]
-                    if not is_inside:
+                    if self._stages_block:
+                        sources = [self._staged(k, work.tile * tile.scalars + i) for i in range(tile.scalars)]
+                    elif not is_inside:
                         channels = work.group * layer.channels + first_channel, count
                         sources = self._padded(k, o, windows, sources, channels, reach)
                     for c in taps(k, count):
@@ -263,11 +279,11 @@ class DirectChannels(ConvSchedule):
                     sums.store(total + sums.load() if continues else total)
 
     def _fetch_next(self, o: Operands, corners: Sequence[Pointer], offset: Int) -> None:
-        """Prefetch what the next tile will read at this tap."""
-        offset += o.x.strides[4] * (self.tile.scalars * self.layer.stride[2])
-        for corner, line in product(
-            corners, range(0, min(self.layer.channels, 128), CACHE_LINE // self.dtype.itemsize)
-        ):
+        """Prefetch what the next tile will read at this tap, or the next block if that is staged at once."""
+        ahead = offset.k.argument_list("block", 2)[0] if self._stages_block else self.tile.scalars
+        offset += o.x.strides[4] * (ahead * self.layer.stride[2])
+        lines = range(0, min(self.layer.channels, 128), CACHE_LINE // o.x.pointer.stored.itemsize)
+        for corner, line in product(corners, lines):
             (corner + offset + line).prefetch(2)
 
     def _padded(
@@ -283,15 +299,41 @@ class DirectChannels(ConvSchedule):
 
         `channels` is the first channel of the part, and their number.
         """
-        layer, (first, count) = self.layer, channels
-        inside = ([(window[a] + reach[a]).within(o.input[a]) for a in range(3)] for window in windows)
-        exist = [z & y & x for z, y, x in inside]
+        exist = [_exists(o, window, reach) for window in windows]
         if not self._is_staged:
             return [e.select(source, k.pointer("zeros")) for e, source in zip(exist, sources, strict=True)]
-        staged = [section(k, "staged") + i * round_up(layer.channels, k.lanes) for i in range(len(windows))]
-        with k.loop(0, count, k.lanes) as c:
-            for window, exists, source, row in zip(windows, exist, sources, staged, strict=True):
-                mask = k.mask(0, exists.select(count - c, k.index(0)))
-                prepare = o.input_stage(window[_SAMPLE], first + c, lanes_are_channels=True)
-                (row + c).store(prepare((source + c).load(mask), mask))
+        staged = [self._staged(k, i) for i in range(len(windows))]
+        self._stage(k, o, list(zip(windows, exist, sources, staged, strict=True)), *channels)
         return staged
+
+    def _staged(self, k: Builder, window: Index) -> Pointer:
+        return section(k, "staged") + window * self._staged_pitch
+
+    def _stage_block(self, k: Builder, o: Operands, records: Pointer, group: Int, windows: Int) -> None:
+        start = o.x.pointer + group * k.argument_list("group steps", 2)[0]
+        with k.loop(windows) as i:
+            window = records + i * _FIELDS
+            row = window, _exists(o, window, [0, 0, 0]), start + window[_SOURCE], self._staged(k, i)
+            self._stage(k, o, [row], group * self.layer.channels, self.layer.channels)
+
+    def _stage(
+        self,
+        k: Builder,
+        o: Operands,
+        rows: Sequence[tuple[Pointer, Condition, Pointer, Pointer]],
+        first: Int,
+        count: Index,
+    ) -> None:
+        """Stage some channels. A row is a window, whether it exists, its source and its place in scratch memory."""
+        is_full = self.layer.channels % k.lanes == 0 and self._channel_parts == 1
+        for is_plain in k.cases(reduce(and_, (exists for _, exists, _, _ in rows))) if is_full else [False]:
+            with k.loop(0, count, k.lanes) as c:
+                for window, exists, source, place in rows:
+                    mask = None if is_plain else k.mask(0, exists.select(count - c, k.index(0)))
+                    prepare = o.input_stage(window[_SAMPLE], first + c, lanes_are_channels=True)
+                    (place + c).store(prepare((source + c).load(mask), mask))
+
+
+def _exists(o: Operands, window: Pointer, reach: Sequence[Index]) -> Condition:
+    """Tell whether the tap at this reach from a window's corner lies inside the input."""
+    return reduce(and_, ((window[axis] + reach[axis]).within(o.input[axis]) for axis in range(3)))

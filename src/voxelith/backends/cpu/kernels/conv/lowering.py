@@ -45,9 +45,11 @@ class ConvLowering:
         self._copy_cycles, dtype = builder.traffic(x, x), arithmetic(y.dtype)
         self._layer, self._extent = as_layer(op, as_3d(x), w, as_3d(y))
         may_use_winograd = "direct" not in (builder.algorithm, op.algorithm) and self._allows_winograd(w, dtype)
-        kept = Weights.SCARCE if all_weights > _MANY_WEIGHTS else Weights.KEPT
+        kept = Weights.SCARCE if all_weights > _MANY_WEIGHTS or builder.is_half else Weights.KEPT
         weights = kept if w.is_constant else Weights.VARYING
-        self._choices = choose(builder.target, dtype, self._layer, self._extent, may_use_winograd, weights)
+        self._choices = choose(
+            builder.target, dtype, self._layer, self._extent, may_use_winograd, weights, builder.is_half
+        )
         self._node_axes = {CHANNEL_AXIS: 1, WIDTH_AXIS: self._rank - 1}
 
     def _allows_winograd(self, w: Tensor, dtype: DType) -> bool:

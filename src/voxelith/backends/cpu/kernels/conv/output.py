@@ -140,7 +140,7 @@ class OutputStage:
                         (self._y + offset).stream(value)
                     else:
                         # Stores wait for their lines one after another, and prefetches do not.
-                        (self._y + offset + self._ahead).prefetch(2)
+                        (self._y + offset + self._ahead).prefetch_to_write()
                         if mask is not None and self._writes_channels and not k.target.cheap_masks:
                             (self._y + offset).store_first(value, self._layer.filters % k.lanes)
                         else:

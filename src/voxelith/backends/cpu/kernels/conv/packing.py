@@ -23,7 +23,8 @@ from voxelith.shapes.rounding import ceil_div
 
 _TASK_CHANNELS = 64
 _TASK_TILES = 16  # Where the filters are contiguous, neighbouring tiles share cache lines and pages.
-_TRANSFORMED_CHANNELS = 8  # The vectors of so many channels go through the transform together.
+_TRANSFORMED_VECTORS = 8  # So many go through the transform together. They are neighbours in each slot.
+_TILES_AHEAD, _ROWS_AHEAD = 2, 16  # how far the loads and the stores prefetch
 _LEAST_WHOLE = float(1 << 23)  # Every float32 from here on is a whole number.
 
 
@@ -52,7 +53,9 @@ def packing_call(schedule: ConvSchedule, layout: PackedLayout, weights: Tensor, 
     packing = WinogradPacking(*common, schedule.weight_transforms, schedule.baseline_sums)
     rows = schedule.weight_sets * packing.pitch * FLOAT64.itemsize // schedule.dtype.itemsize
     columns = math.prod(kernel[len(schedule.weight_transforms) :])
-    return KernelCall(packing, tasks, {**arguments, "columns": columns}, {"rows": rows})
+    # The slots would evict each other's lines from the caches, long before a kernel reads them.
+    streams = layout.pads_last_tile and packed.nbytes > schedule.target.cache_bytes
+    return KernelCall(packing, tasks, {**arguments, "columns": columns, "streams": int(streams)}, {"rows": rows})
 
 
 class _Task:
@@ -71,19 +74,23 @@ class _Task:
         k, step, values = self._k, self.weights.strides[1], Variable(self._k.vector(0))
         for is_contiguous in k.cases(step.equals(1)):
             if is_contiguous:
-                (first + 2 * self.size).prefetch(2)
+                (first + _TILES_AHEAD * self.size).prefetch(2)
             values.value = first.load(k.mask(0, self._filters - f), 1 if is_contiguous else step)
         return values.value
 
-    def store(self, values: Vector, slot: Int, f: Int, channel: Int, column: Index = 0) -> None:
-        """Store a vector of the tile's filters from `f` on, where `PackedLayout` says."""
+    def place(self, slot: Int, f: Int, channel: Int, column: Index = 0) -> Pointer:
+        """Return where `PackedLayout` puts the tile's filters from `f` on."""
         k, starts = self._k, self._k.pointer("starts")
         by_group, by_filter, by_channel = k.argument_list("steps", 3)
         tile: Pointer = k.pointer("packed") + (self._group * by_group + self._first_filter * by_filter)
         row = starts[slot * 2 + 1] + channel * by_channel + column
-        for mask in k.masks(0, self.size - f):
-            (place := tile + (starts[slot * 2] + row * self.size + f)).store(values, mask)
-            (place + 16 * self.size).prefetch(2)
+        return tile + (starts[slot * 2] + row * self.size + f)
+
+    def store(self, values: Vector, slot: Int, f: Int, channel: Int, column: Index = 0) -> None:
+        place = self.place(slot, f, channel, column)
+        for mask in self._k.masks(0, self.size - f):
+            place.store(values, mask)
+            (place + _ROWS_AHEAD * self.size).prefetch(2)
 
 
 @contextmanager
@@ -124,7 +131,7 @@ class WinogradPacking(Schedule):
 
     @property
     def pitch(self) -> int:
-        return odd_lines(_TRANSFORMED_CHANNELS * self.lanes, FLOAT64)
+        return odd_lines(_TRANSFORMED_VECTORS * self.lanes, FLOAT64)
 
     def generate(self, k: Builder) -> None:
         points, taps = [t.weights for t in self.transforms], [t.taps for t in self.transforms]
@@ -133,13 +140,12 @@ class WinogradPacking(Schedule):
         with _each_task(k, self.source) as (task, is_first):
             with k.when(is_first):
                 self._refuse_whole_numbers(k, task.weights)
-            with (
-                k.loop(*task.channels, _TRANSFORMED_CHANNELS) as channel,
-                k.loop(0, task.size, k.lanes) as f,
-                k.loop(k.argument("columns")) as column,
-            ):
-                count = (task.channels[1] - channel).min(_TRANSFORMED_CHANNELS)
+            per_channel = task.size.ceil_div(k.lanes)
+            start, stop = (channel * per_channel for channel in task.channels)
+            with k.loop(start, stop, _TRANSFORMED_VECTORS) as first, k.loop(k.argument("columns")) as column:
+                count = (stop - first).min(_TRANSFORMED_VECTORS)
                 with k.loop(count) as c:
+                    channel, vector = (first + c).digits(per_channel)
                     magnitude = Variable(k.vector(0))
                     with k.loop(baselines) as number:
                         total, firsts = Variable(k.vector(0, FLOAT64)), number.digits(*self.baseline_sums[1:])
@@ -148,7 +154,9 @@ class WinogradPacking(Schedule):
                                 nest.enter_context(k.loop(*each))
                                 for each in zip(firsts, taps, self.baseline_sums, strict=True)
                             ]
-                            values = task.load(f, channel + c, task.weights.offset(0, 0, 0, *[*tap, column][:3]))
+                            values = task.load(
+                                vector * k.lanes, channel, task.weights.offset(0, 0, 0, *[*tap, column][:3])
+                            )
                             (rows.at(*tap) + c * k.lanes).store(values)
                             total.value += values.astype(FLOAT64)
                             magnitude.value += values.abs()
@@ -158,8 +166,26 @@ class WinogradPacking(Schedule):
                 for axis, transform in enumerate(self.transforms):
                     if transform.points > 1:
                         along(axis, transform.weigh, rows, rows, [*points[:axis], *taps[axis:]], count * k.lanes)
-                with k.loops(baseline + baselines, count) as (slot, c):
-                    task.store((rows.first + (slot * self.pitch + c * k.lanes)).load(), slot, f, channel + c, column)
+                self._store(k, task, rows.first, baseline + baselines, first, count, column)
+
+    def _store(self, k: Builder, task: _Task, rows: Pointer, slots: int, first: Int, count: Int, column: Int) -> None:
+        """Store the transformed vectors. In panels of whole vectors, those of each slot are one run."""
+        per_channel = task.size.ceil_div(k.lanes)
+        channel, vector = first.digits(per_channel)
+        for streams in k.cases(k.argument("streams") > 0):
+            if streams:
+                with k.loops(slots, count) as (slot, c):
+                    place = task.place(slot, vector * k.lanes, channel) + c * k.lanes
+                    place.stream((rows + (slot * self.pitch + c * k.lanes)).load())
+            else:
+                with k.loop(slots) as slot:
+                    own_channel, own_vector = Variable(channel), Variable(vector)
+                    with k.loop(count) as c:
+                        values = (rows + (slot * self.pitch + c * k.lanes)).load()
+                        task.store(values, slot, own_vector.value * k.lanes, own_channel.value, column)
+                        is_last = (own_vector.value + 1).equals(per_channel)
+                        own_channel.value += is_last.as_int()
+                        own_vector.value = is_last.select(k.index(0), own_vector.value + 1)
 
     def _refuse_whole_numbers(self, k: Builder, weights: TensorArgument) -> None:
         """Raise the flag unless some weight has a fraction. With trained weights the first vector ends the search."""

@@ -124,7 +124,9 @@ class ConvStep(Step[PlanBuilder]):
     def launches(self, builder: PlanBuilder, slabs: Sequence[Slab]) -> Iterator[SlabAdder]:
         choice = self._on_sub_grids if slabs and slabs[0].planes.step > 1 else self.choice
         x, *whole = (source.dtype for source in self.sources)
-        choice = choice.for_layer(replace(choice.best.layer, source=x, result=self.result.dtype, whole=tuple(whole)))
+        layer, y = choice.best.layer, self.result.dtype
+        epilogue = layer.epilogue and replace(layer.epilogue, formula=layer.epilogue.formula.stored_as(y))
+        choice = choice.for_layer(replace(layer, source=x, result=y, whole=tuple(whole), epilogue=epilogue))
         each = sum(slab.samples == slabs[0].samples for slab in slabs) or 1
         launches = ConvLaunches(builder, choice, self.extent, self.others, each)
 

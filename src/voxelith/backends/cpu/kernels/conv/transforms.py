@@ -24,8 +24,8 @@ from voxelith.shapes.dtypes import Array
 Matrix: TypeAlias = list[list[Fraction]]
 
 # The points beside 0 and infinity, by the number of all. 2/3 and 3/2 cost the same as the usual 1 and 2, and cut the
-# worst error tenfold.
-_POINTS = {3: "1", 4: "1 -1", 5: "1 -1 1/2", 6: "2/3 -2/3 3/2 -3/2"}
+# worst error tenfold. Eight points have ten times the error of six, which only half precision can afford.
+_POINTS = {3: "1", 4: "1 -1", 5: "1 -1 1/2", 6: "2/3 -2/3 3/2 -3/2", 8: "1 -1 2 -2 1/2 -1/2"}
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Transform:
 
     @property
     def forward_operations(self) -> int:
-        return {1: 0, 4: 4, 6: 12}[self.points]
+        return {1: 0, 4: 4, 6: 12, 8: 26}[self.points]
 
     @property
     def backward_operations(self) -> int:
@@ -248,6 +248,7 @@ IDENTITY = Transform(1, 1)
 
 # The transforms for each kernel size, with the larger tile first.
 TRANSFORMS = {1: (IDENTITY,), 3: (Transform(4, 3), Transform(2, 3)), 4: (Transform(3, 4),), 5: (Transform(2, 5),)}
+COARSE_TRANSFORMS = {**TRANSFORMS, 3: (Transform(6, 3), Transform(4, 3))}
 STRIDED_TRANSFORMS = (StridedTransform(4, 3), StridedTransform(2, 3))
 
 

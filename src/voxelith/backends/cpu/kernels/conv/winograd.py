@@ -15,17 +15,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from voxelith.backends.cpu.builder import Builder, Condition, Index, Int
-from voxelith.backends.cpu.kernels.conv.layer import TASKS_PER_THREAD, ConvSchedule, Extent, Operands
+from voxelith.backends.cpu.kernels.conv.layer import ConvSchedule, Extent, Operands
 from voxelith.backends.cpu.kernels.conv.sub_grids import AxisCursor, AxisTiles, axis_cursor, axis_tiles
 from voxelith.backends.cpu.kernels.conv.transforms import Transform
 from voxelith.backends.cpu.schedule import Arguments
-from voxelith.shapes.rounding import ceil_div, even_share
+from voxelith.plan.tensor import Tensor
+from voxelith.shapes.dtypes import INT64
+from voxelith.shapes.rounding import ceil_div
 
 LARGEST_WEIGHT = 1e30  # A weight that is larger, or not finite, would spoil every output of a tile.
 WEIGHTS_UNSUITED = 2  # The value of a layer's flag that asks the direct kernel for all of y, and not for a repair.
+_MOST_SHARE_BLOCKS = 128  # A run can be cancelled only between tasks.
 
 
 @dataclass(frozen=True)
@@ -86,15 +89,14 @@ class WinogradSchedule(ConvSchedule):
         Each share makes `other_tasks` tasks.
         """
         tiles = self.tile_count(extent)
-        blocks = ceil_div(tiles, block)
-        share = block * even_share(blocks, blocks * other_tasks // (TASKS_PER_THREAD * threads))
+        starts = _share_starts(ceil_div(tiles, block), other_tasks, threads)
         tilings = {f"tiling {axis}": tiling for axis, tiling in enumerate(self.tilings(extent))}
-        return ceil_div(tiles, share), {**tilings, "tiles": (block, share, tiles)}
+        return starts.size - 1, {**tilings, "block tiles": block, "tiles": tiles, "share starts": starts}
 
     def share_range(self, k: Builder, share: Int) -> tuple[Int, Int, Int]:
         """Return the start and the stop of a share's tiles inside a kernel, and the number of tiles in a block."""
-        block, share_tiles, all_tiles = k.argument_list("tiles", 3)
-        return share * share_tiles, ((share + 1) * share_tiles).min(all_tiles), block
+        starts, block = k.pointer("share starts"), k.argument("block tiles")
+        return starts[share] * block, (starts[share + 1] * block).min(k.argument("tiles")), block
 
     def cursor(self, k: Builder, tile: Int, start: Index, stop: Int) -> TileCursor:
         tilings = [k.argument_list(f"tiling {axis}", len(AxisTiles._fields)) for axis in range(len(self.transforms))]
@@ -140,6 +142,19 @@ class WinogradSchedule(ConvSchedule):
             axis_tiles(transform, outputs * transform.phases, step, is_padded=step <= pad <= outputs + step - inputs)
             for transform, step, inputs, outputs, pad in axes
         ]
+
+
+@lru_cache(maxsize=256)
+def _share_starts(blocks: int, other_tasks: int, threads: int) -> Tensor:
+    """Return the first block of each share, and then the number of all. This is guided self-scheduling.
+
+    A block prefetches for the next and shares input with it, which pays only within a task. So the first shares are
+    long, and only the last are short enough for the threads to end together.
+    """
+    starts, longest = [0], min(blocks * other_tasks // (4 * threads), _MOST_SHARE_BLOCKS)
+    while left := blocks - starts[-1]:
+        starts.append(starts[-1] + max(min(left * other_tasks // (2 * threads), longest, left), 1))
+    return Tensor.of(starts, INT64)
 
 
 @dataclass(frozen=True)

@@ -156,7 +156,7 @@ class ColumnKernel:
             self._read(strip)
         self._prepare_corrections(tiles)
         upcoming = self._list_upcoming(first + tiles, tiles)
-        following = self._schedule.cursor(k, first + tiles, 0, k.argument_list("tiles", 3)[2])
+        following = self._schedule.cursor(k, first + tiles, 0, k.argument("tiles"))
         with k.loop(points + 1) as point:
             for is_baseline in k.cases(point.equals(points)):
                 if is_baseline:
@@ -174,7 +174,7 @@ class ColumnKernel:
         k = self._k
         place, column = Variable(k.index(0)), Variable(k.index(0))
         with k.loop_while(lambda: place.value < tiles):
-            start = self._schedule.cursor(k, first + place.value, 0, k.argument_list("tiles", 3)[2])
+            start = self._schedule.cursor(k, first + place.value, 0, k.argument("tiles"))
             in_row = start.axes[2].reach(self._width, self._o.result[2])
             strip = _Strip(start, in_row.min(tiles - place.value), place.value, column.value)
             yield strip

@@ -232,7 +232,7 @@ class WinogradRows(WinogradSchedule):
             with k.when(first < stop):
                 lines = (stop - first).min(block)
                 self._list_vectors(k, task, first, lines)
-                following = self.cursor(k, first + lines, 0, k.argument_list("tiles", 3)[2])
+                following = self.cursor(k, first + lines, 0, k.argument("tiles"))
                 self._multiply(k, LineBlock(task, lines, following))
 
     def _exchange(self, k: Builder, task: _Task, old: TileCursor, new: TileCursor, place: Int) -> None:
@@ -272,7 +272,7 @@ class WinogradRows(WinogradSchedule):
         """List each vector of the block: its offset in a slot, and the offset in x of its twin in the next block."""
         o, places = task.o, section(k, "places")
         with k.loop(lines) as line:
-            later = self.cursor(k, first_line + lines + line, 0, k.argument_list("tiles", 3)[2])
+            later = self.cursor(k, first_line + lines + line, 0, k.argument("tiles"))
             z, y = (axis.corner - pad for axis, pad in zip(later.axes, o.pad_before, strict=False))
             twin = o.x.offset(later.batch, task.group * self.layer.channels, z, y) + task.x
             with k.loop(task.span) as vector:
