@@ -15,7 +15,9 @@ def main() -> None:
         convolutions,
         files,
         large,
+        memory,
         operators,
+        precision,
         predicting,
         products,
         scaling,
@@ -46,7 +48,8 @@ def main() -> None:
     big, tiny = ([c for c in group if is_wanted(c.name, "operator")] for group in (operators.LARGE, operators.TINY))
     reports = {"scaling": scaling.report, "threads": threads.report, "simulation": threads.report_simulation}
     reports |= {"files": files.report, "tiles": large.report_tiles, "windows": large.report_windows}
-    reports |= {"predictor": predicting.report}
+    reports |= {"predictor": predicting.report, "memory": partial(memory.report, arguments.seed)}
+    reports |= {"precision": precision.report}
     reports |= {"schedules": partial(schedules.report, arguments.seed, rounds=arguments.rounds or 9)}
     reports |= {"voxel-cost": partial(voxel_cost.report, arguments.seed, rounds=arguments.rounds or 3)}
     jobs = [job for job in training.JOBS if is_wanted(job.name, "training")]

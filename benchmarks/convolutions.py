@@ -7,14 +7,14 @@ import time
 import warnings
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
 
 import voxelith as vx
 from benchmarks.cases import DEPTHWISE, Case
-from benchmarks.engines import ENGINES, OURS
+from benchmarks.engines import BFLOAT16, ENGINES, HALF, IN_16_BITS, OURS, has_bfloat16
 from benchmarks.tables import heading, line
 from benchmarks.worker import Worker
 
@@ -48,11 +48,14 @@ class Row:
 
     @property
     def differences(self) -> list[float]:
-        ours, *theirs = (samples.astype(float) for samples in self.samples.values())
-        return [float(np.linalg.norm(ours - other) / np.linalg.norm(other)) for other in theirs]
+        return [self.difference(name) for name in _PEERS if name in self.samples]
+
+    def difference(self, engine: str) -> float:
+        ours, other = (self.samples[name].astype(float) for name in (OURS, engine))
+        return float(np.linalg.norm(ours - other) / np.linalg.norm(other))
 
     def is_racing(self, engine: str) -> bool:
-        return engine == OURS or self.seconds(engine) < _OUT_OF_THE_RACE * self.fastest_peer
+        return engine not in _PEERS or self.seconds(engine) < _OUT_OF_THE_RACE * self.fastest_peer
 
 
 def measure(case: Case, threads: int, rounds: int) -> Row:
@@ -81,7 +84,7 @@ def _interleaved(row: Row, model: Path, threads: int, rounds: int) -> None:
 
 def _in_turn(row: Row, model: Path, threads: int, rounds: int) -> None:
     """On a network the engines would not fit in memory together. One that is killed for its memory has no figures."""
-    for name in (OURS, *_PEERS):
+    for name in (OURS, HALF, *_PEERS, *[BFLOAT16] * has_bfloat16()):
         worker = Worker(name, row.case, model, threads)
         try:
             first, row.samples[name] = worker.warm_up()
@@ -90,7 +93,7 @@ def _in_turn(row: Row, model: Path, threads: int, rounds: int) -> None:
                 row.times[name] = [worker.seconds() for _ in range(1 if first > _LONG_SECONDS else rounds)]
             row.peak_bytes[name] = worker.finish()
         except BrokenProcessPool:
-            if name == OURS:
+            if name in (OURS, HALF):
                 raise
 
 
@@ -116,10 +119,22 @@ def report(cases: list[Case], threads: int, rounds: int | None, ceilings: tuple[
 
     if networks := [row for row in rows if row.case.is_network]:
         print("\nPeak resident size of the process in MiB:\n")
-        heading("case", *ENGINES)
+        heading("case", HALF, *ENGINES, "share of the leanest peer's", "in half precision")
         for row in networks:
-            line(row.case.name, *(row.peak_bytes.get(name, 0) >> 20 or "–" for name in ENGINES))
+            leanest = min(row.peak_bytes.get(name, math.inf) for name in _PEERS)
+            sizes = (row.peak_bytes.get(name, 0) >> 20 or "–" for name in (HALF, *ENGINES))
+            line(row.case.name, *sizes, *(f"{row.peak_bytes[name] / leanest:.2f}" for name in (OURS, HALF)))
+        _report_16_bits(networks)
     return rows
+
+
+def _report_16_bits(rows: list[Row]) -> None:
+    names = [name for name in IN_16_BITS if name in rows[0].times]
+    print("\nIn 16 bits: the median time in ms, and the difference from Voxelith's exact result:\n")
+    heading("case", OURS, *(cell for name in names for cell in (name, "difference")))
+    for row in rows:
+        figures = ((_milliseconds(row.seconds(name)), f"{row.difference(name):.0e}") for name in names)
+        line(row.case.name, _milliseconds(row.seconds(OURS)), *chain(*figures))
 
 
 def _milliseconds(seconds: float) -> str:

@@ -1,6 +1,7 @@
-"""Each engine at its best settings, in float32. An engine is imported only when used, so that its memory is its own.
+"""Each engine at its best settings, in float32 unless its name says otherwise.
 
-An engine's `prepare` returns a function that computes the output. Whatever the engine can do ahead of time, such as
+An engine is imported only when used, so that its memory is its own.
+Its `prepare` returns a function that computes the output. Whatever the engine can do ahead of time, such as
 putting the input into its favourite layout, is done before that and not timed.
 """
 
@@ -16,10 +17,10 @@ from benchmarks.cases import Case
 Run = Callable[[], np.ndarray]
 
 
-def voxelith(case: Case, model: Path, threads: int) -> Run:
+def voxelith(case: Case, model: Path, threads: int, precision: str = "exact") -> Run:
     import voxelith as vx
 
-    return partial(vx.compile(vx.load(model), threads=threads), case.input())
+    return partial(vx.compile(vx.load(model), threads=threads, precision=precision), case.input())
 
 
 def pytorch(case: Case, model: Path, threads: int, channels_last: bool = False) -> Run:
@@ -43,19 +44,27 @@ def onnx_runtime(case: Case, model: Path, threads: int) -> Run:
     return lambda: session.run(None, feed)[0]
 
 
-def openvino(case: Case, model: Path, threads: int) -> Run:
+def _openvino_core():
     sys.modules["openvino_telemetry"] = None  # Importing OpenVINO would report home.
     import openvino
 
-    core, x = openvino.Core(), case.input()
+    return openvino.Core()
+
+
+def has_bfloat16() -> bool:
+    return "BF16" in _openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def openvino(case: Case, model: Path, threads: int, precision: str = "f32") -> Run:
+    core, x = _openvino_core(), case.input()
     network = core.read_model(model)
     network.reshape(list(x.shape))
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
     request = core.compile_model(network, "CPU", settings).create_infer_request()
     return lambda: request.infer([x], share_inputs=True, share_outputs=True)[0]
 
 
-OURS = "Voxelith"
+OURS, HALF, BFLOAT16 = "Voxelith", "Voxelith, half", "OpenVINO, bfloat16"
 ENGINES = {
     OURS: voxelith,
     "PyTorch": pytorch,
@@ -63,3 +72,4 @@ ENGINES = {
     "ONNX Runtime": onnx_runtime,
     "OpenVINO": openvino,
 }
+IN_16_BITS = {HALF: partial(voxelith, precision="half"), BFLOAT16: partial(openvino, precision="bf16")}

@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.cases import CASES, DRAWN_LAYERS, SURVEY, SURVEY_2D, SURVEY_TRANSFORMERS, Case, layer
+from benchmarks.cases import CASES, DRAWN_LAYERS, NETWORKS, SURVEY, SURVEY_2D, SURVEY_TRANSFORMERS, Case, layer
 
 _LAYERS = 20
 _LAYER_WORK = 1e10  # multiply-adds of a direct convolution, at which a peer takes about a tenth of a second
@@ -54,6 +54,18 @@ def networks(seed: int) -> list[Case]:
         monai("UNETR", tokens, SURVEY_TRANSFORMERS, out_channels=3, img_size=tokens),
         monai("BasicUNet", shape("2-D", 800, 1600, 16, 2), SURVEY_2D),
     ]
+
+
+def large_networks(seed: int) -> list[Case]:
+    """The networks whose tensors dwarf all else, at 256³, and the U-Nets also at a drawn size of 160 to 192."""
+    draw, cases = random.Random(f"{seed} large"), []
+    for case in networks(seed):
+        title, is_3d = case.name.rpartition("-")[0], len(case.shape) == 5
+        is_u_net = is_3d and title in ("nnU-Net", "BasicUNet", "DynUNet")
+        sizes = [tuple(draw.choice((160, 192)) for _ in range(3))] * is_u_net
+        sizes += [(256,) * 3] * (is_u_net or title in ("meshnet11", "mindgrab"))
+        cases += [_named(replace(case, name=title), NETWORKS, (1, 1, *size)) for size in sizes]
+    return cases
 
 
 def _named(case: Case, group: str, shape: tuple[int, ...]) -> Case:

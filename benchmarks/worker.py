@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.cases import Case
-from benchmarks.engines import ENGINES, Run
+from benchmarks.engines import ENGINES, IN_16_BITS, Run
 
 _SAMPLES = 1 << 16
 _SHORT_SECONDS = 0.1
@@ -40,7 +40,7 @@ class Worker:
 
 def _prepare(engine: str, case: Case, model: Path, threads: int) -> None:
     global _run
-    _run = ENGINES[engine](case, model, threads)
+    _run = (ENGINES | IN_16_BITS)[engine](case, model, threads)
 
 
 def _warm_up() -> tuple[float, np.ndarray]:

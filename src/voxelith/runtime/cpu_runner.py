@@ -14,9 +14,10 @@ from voxelith.plan.lazy import Lazy
 from voxelith.runtime.pool import MemoryPool
 from voxelith.shapes.dtypes import Array
 from voxelith.system.limits import free_bytes
+from voxelith.system.memory import release_heap
 
 SMALL_CYCLES = 2 * WAKING_CYCLES  # A plan with fewer runs on one thread.
-_SMALL_BYTES = 1 << 18
+_SMALL_BYTES, _LARGE_BYTES = 1 << 18, 1 << 25
 _SCRATCH = -1  # its region in the pool
 _NOTHING = np.empty(0)
 
@@ -39,6 +40,8 @@ class CpuRunner:
             linked = LinkedPlan(plan, target, is_frugal)
             if on_linked:
                 on_linked(plan)
+            if sum(plan.region_bytes) > _LARGE_BYTES:
+                release_heap(collects=False)  # Compiling leaves much of it unused.
             return linked
 
         self.plan, self.linked, self._exact = plan, Lazy(link), exact
