@@ -87,7 +87,13 @@ def compile_plan(request: PlanRequest, shared: SharedConstants) -> Plan:
         from voxelith.backends.cpu.lowering import CpuLowering
 
         lowering: Lowering[Any] = CpuLowering(
-            jit.host_target(), options.threads, options.algorithm, shared, options.precision == "half", request.pauses
+            jit.host_target(),
+            options.threads,
+            options.algorithm,
+            shared,
+            is_half=options.precision == "half",
+            is_lean=options.is_lean,
+            pauses=request.pauses,
         )
     else:
         from voxelith.backends.cuda.lowering import CudaLowering

@@ -16,6 +16,7 @@ class CompileOptions:
     algorithm: str = "auto"
     gpu: int | None = None  # a GPU's number, or None for the CPU
     precision: str = "exact"
+    is_lean: bool = False  # The plan spends more time than usual to save memory.
 
     def __post_init__(self) -> None:
         if self.precision == "half" and self.gpu is not None:

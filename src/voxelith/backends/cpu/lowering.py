@@ -68,7 +68,9 @@ _WRITTEN_IN_C_ORDER = (
 
 
 class CpuLowering(Lowering[PlanBuilder]):
-    """With `is_half`, tensors between layers are stored in 16 bits. In a plan that `pauses`, no work is put off."""
+    """With `is_half`, tensors between layers are stored in 16 bits. A plan that `is_lean` spends more time to save
+    memory. In one that `pauses`, no work is put off until a later layer.
+    """
 
     def __init__(
         self,
@@ -76,18 +78,20 @@ class CpuLowering(Lowering[PlanBuilder]):
         threads: int,
         algorithm: str,
         shared: SharedConstants,
+        *,
         is_half: bool = False,
+        is_lean: bool = False,
         pauses: bool = False,
     ) -> None:
         rules = FusionRules(
             products=True, attention=True, long_kernels=algorithm != "direct", prologues=True, moments=True, heads=True
         )
         super().__init__(PlanBuilder(target, threads, algorithm, shared, is_half), _GENERATORS, rules)
-        self._pauses = pauses
+        self._is_lean, self._pauses = is_lean, pauses
 
     def lower(self, fused: FusedGraph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         super().lower(fused, inputs, results)
-        add_steps(self.plan, inputs, results, may_stream=not self._pauses)
+        add_steps(self.plan, inputs, results, may_stream=not self._pauses, is_lean=self._is_lean)
 
     def choose_layouts(self, graph: Graph, results: Sequence[Tensor]) -> Mapping[Value, Tensor]:
         self._layouts = Layouts(self.plan, graph, self.placed, destinations(graph, results))

@@ -33,6 +33,7 @@ class Cut(NamedTuple):
     extra_cycles: float
     slabs: Sequence[Slab] = ()  # in rising order. With none, the step runs whole.
     over: Tensor | None = None  # the input that the result lies over
+    window_bytes: int = 0  # among the extra bytes
 
     @property
     def is_by_sub_grids(self) -> bool:
@@ -82,9 +83,9 @@ def _cut(builder: PlanBuilder, stream: Stream, slabs: list[Slab], spent: Collect
     rooms = [*window_tensors(events).values(), *([] if is_stored else [room_for(y.owner, slabs)])]
     overlaps = (Overlap(x, y.owner, nearest_shift(events, x, is_rising=True)) for x in spent)
     best = max(overlaps, key=lambda overlap: overlap.shared_bytes, default=None)
-    extra_bytes = sum(room.nbytes for room in rooms) - (best.shared_bytes if best else 0)
+    windows, shared = sum(room.nbytes for room in rooms), best.shared_bytes if best else 0
     cycles = sum(_cycles(builder, event) for event in events) - stream.step.cycles(builder)
-    return Cut(extra_bytes, cycles, slabs, best.earlier if best and best.shared_bytes else None)
+    return Cut(windows - shared, cycles, slabs, best.earlier if best and shared else None, windows)
 
 
 def _cycles(builder: PlanBuilder, event: Computation | Slide) -> float:
@@ -122,7 +123,7 @@ def nearest_shift(events: Sequence[Computation | Slide], earlier: Tensor, is_ris
         for x, planes in zip(stream.step.sources, event.reads, strict=True):
             if x.owner is earlier:
                 bound = min(bound, *(sign * end - front for end in _span(Slab(event.slab.samples, planes).of(x))))
-    level = 0 if is_rising else events[-1].stream.step.result.owner.nbytes - earlier.nbytes  # type: ignore[union-attr]
+    level = 0 if is_rising else stream.step.result.owner.nbytes - earlier.nbytes  # The last stream is the root.
     return sign * int(min(bound, level) // CACHE_LINE) * CACHE_LINE
 
 

@@ -17,10 +17,12 @@ from voxelith.plan.tensor import CACHE_LINE, Tensor
 from voxelith.shapes.dtypes import STORED_HALF
 
 
-def add_steps(builder: PlanBuilder, arguments: Sequence[Tensor], results: Sequence[Tensor], may_stream: bool) -> None:
+def add_steps(
+    builder: PlanBuilder, arguments: Sequence[Tensor], results: Sequence[Tensor], may_stream: bool, is_lean: bool
+) -> None:
     """Plan the memory of all that the builder has been given, and turn its steps into launches."""
     work = Work([(entry,) for entry in builder.take_work()], frozenset(x.owner for x in (*arguments, *results)))
-    runs = plan_runs(builder, in_half_precision(work) if builder.is_half else work, results, may_stream)
+    runs = plan_runs(builder, in_half_precision(work) if builder.is_half else work, results, may_stream, is_lean)
     courses = _courses([run for run in runs if isinstance(run, Run)])
     for run in runs:
         if not isinstance(run, Run):
@@ -37,7 +39,7 @@ class _Course(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """Where a tensor begins within its cluster, and the ends of the cluster so far."""
+    """Where a tensor begins within its cluster, and the ends of the cluster."""
 
     start: int
     low: int
@@ -49,31 +51,45 @@ def _courses(runs: Sequence[Run]) -> dict[Stream, _Course]:
 
     A cluster is built from its last tensor, which lies at the top. That leaves the bottom free for a plan's result.
     """
-    courses, places = {}, dict[Tensor, _Place]()
+    courses, places, lengths = {}, dict[Tensor, _Place](), _least_lengths(runs)
     for run in reversed(runs):
-        stream, (_, _, slabs, x), y = run.stream, run.cut, run.stream.step.result.owner
-        place = places.get(y, _Place(0, 0, y.nbytes))
+        stream, slabs, x, y = run.stream, run.cut.slabs, run.cut.over, run.stream.step.result.owner
+        place = places.get(y, _Place(0, min(y.nbytes - lengths[y], 0) // CACHE_LINE * CACHE_LINE, y.nbytes))
         if x is None:
             courses[stream] = _Course(slabs, overlaps := [] if slabs else exact_overlaps(stream.step))
-            places |= {overlap.earlier: place for overlap in overlaps if overlap.earlier not in places}
+            places |= {overlap.earlier: place for overlap in overlaps}
             continue
-        options = []
-        for is_rising, order in ((False, slabs[::-1]), (True, slabs)):
-            if run.cut.is_by_sub_grids:
-                start = place.start + y.byte_strides[PLANE_AXIS] * (1 if is_rising else -1)
-            else:  # The input goes to the far end of the cluster, which leaves the most room for the next lag.
-                start = place.start - nearest_shift(walk(stream, order), x, is_rising)
-                start = (
-                    max(start, (place.high - x.nbytes) // CACHE_LINE * CACHE_LINE)
-                    if is_rising
-                    else min(start, place.low)
-                )
-            options.append((_Place(start, min(start, place.low), max(start + x.nbytes, place.high)), order))
-        places[x], order = (
-            min(options, key=lambda option: option[0].high - option[0].low) if y in places else options[0]
-        )
-        courses[stream] = _Course(order, [Overlap(x, y, place.start - places[x].start)])
+        falling, rising = (_input_place(run, x, place, is_rising) for is_rising in (False, True))
+        is_rising = y in places and rising.high - rising.low < falling.high - falling.low
+        places[x] = rising if is_rising else falling
+        courses[stream] = _Course(slabs if is_rising else slabs[::-1], [Overlap(x, y, place.start - places[x].start)])
     return courses
+
+
+def _least_lengths(runs: Sequence[Run]) -> dict[Tensor, int]:
+    """Return for each result the most bytes that any stream needs, in the cluster that leads up to it."""
+    lengths: dict[Tensor, int] = {}
+    for stream, cut, _ in runs:
+        y, x = stream.step.result.owner, cut.over
+        if x is None:
+            earlier = [] if cut.slabs else [overlap.earlier for overlap in exact_overlaps(stream.step)]
+            lengths[y] = max(y.nbytes, *(lengths.get(each, 0) for each in earlier), 0)
+        else:
+            lengths[y] = max(lengths.get(x, 0), x.nbytes + y.nbytes + cut.extra_bytes - cut.window_bytes)
+    return lengths
+
+
+def _input_place(run: Run, x: Tensor, place: _Place, is_rising: bool) -> _Place:
+    """Return the place of the input that a run's result lies over, given the result's."""
+    slabs, y = run.cut.slabs, run.stream.step.result.owner
+    if run.cut.is_by_sub_grids:
+        start = place.start + y.byte_strides[PLANE_AXIS] * (1 if is_rising else -1)
+        bottom, top, aside = min(start, place.start), max(start, place.start) + x.nbytes, room_for(y, slabs).nbytes
+        return _Place(start, min(bottom, place.low), max(top + aside * (bottom - place.low < aside), place.high))
+    # The input goes to the far end of the cluster, which leaves the most room for the next lag.
+    start = place.start - nearest_shift(walk(run.stream, slabs if is_rising else slabs[::-1]), x, is_rising)
+    start = max(start, (place.high - x.nbytes) // CACHE_LINE * CACHE_LINE) if is_rising else min(start, place.low)
+    return _Place(start, min(start, place.low), max(start + x.nbytes, place.high))
 
 
 def _add_run(builder: PlanBuilder, run: Run, slabs: Sequence[Slab]) -> None:

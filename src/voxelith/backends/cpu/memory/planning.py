@@ -30,6 +30,7 @@ class Prices(NamedTuple):
 
 
 PRICES = Prices()
+_LEAN_FACTOR = 8  # Where a budget has no room for the usual plan, memory is worth so much more time.
 _LEAST_SHARE = 1 / 32  # of the highest peak, for a tensor that is worth trying to stream
 
 
@@ -83,14 +84,16 @@ class _Account:
         return self.cycles + sum(min(cut.extra_cycles for cut in item.cuts) for item in self.items)
 
 
-def plan_runs(builder: PlanBuilder, work: Work, results: Sequence[Tensor], may_stream: bool) -> list[LaunchDraft | Run]:
+def plan_runs(
+    builder: PlanBuilder, work: Work, results: Sequence[Tensor], may_stream: bool, is_lean: bool
+) -> list[LaunchDraft | Run]:
     """Return the work's launches and streams in order, each stream with its cut."""
     steps = [pending.step for pending in work.steps]
     largest = max((max(step.result.owner.nbytes, step.spare_weight_bytes) for step in steps), default=0)
     if largest < PRICES.least_bytes:
         entries = (entry for turn in work.turns for entry in turn)
         return [Run(Stream.of(x, {}), Cut(0, 0)) if isinstance(x, PendingStep) else x for x in entries]
-    planner = _Planner(builder, work, results)
+    planner = _Planner(builder, work, results, _LEAN_FACTOR if is_lean else 1)
     account, peak = planner.best(may_stream)
     account = planner.with_weights_repacked(account, peak)
     return [
@@ -102,15 +105,15 @@ def plan_runs(builder: PlanBuilder, work: Work, results: Sequence[Tensor], may_s
 
 
 class _Planner:
-    def __init__(self, builder: PlanBuilder, work: Work, results: Sequence[Tensor]) -> None:
+    def __init__(self, builder: PlanBuilder, work: Work, results: Sequence[Tensor], factor: int) -> None:
         self._builder, self._results = builder, set(results)
         self._cuts: dict[Hashable, list[Cut]] = {}
         self._cycles: dict[Hashable, float] = {}
         self._first = first = self._account(work)
         self._spare_weights = sum(pending.step.spare_weight_bytes for pending in work.steps)
         all_bytes = max(first.peaks()) + self._spare_weights + PRICES.process_bytes
-        self._price = PRICES.share_of_time * first.cycles / all_bytes
-        self._most_cycles = first.cycles * (1 + PRICES.most_slowdown)
+        self._price = factor * PRICES.share_of_time * first.cycles / all_bytes
+        self._most_cycles = first.cycles * (1 + factor * PRICES.most_slowdown)
 
     def best(self, may_stream: bool) -> tuple[_Account, int]:
         """Return the best work that the search finds, and its peak."""
