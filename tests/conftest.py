@@ -118,7 +118,7 @@ def random_kernels(monkeypatch):
 
 @pytest.fixture
 def memory_at_any_price(monkeypatch, guarded_memory):
-    """Small networks are cut into slabs and streamed as large ones are, and norms are split. No plan is stored."""
+    """Small networks are cut into slabs and pipelined as large ones are, and norms are split. No plan is stored."""
     monkeypatch.setattr(planning, "PRICES", planning.Prices(1e9, math.inf, 0, 0))
     monkeypatch.setattr(norms, "_LEAST_VOXELS", 8)
     monkeypatch.setattr(lowering, "_LEAST_MOMENT_VOXELS", 8)

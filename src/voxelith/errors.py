@@ -88,7 +88,7 @@ class OutOfMemoryError(VoxelithError, MemoryError):
 
 
 class HalfRangeError(VoxelithError):
-    """Values do not suit half precision, and a worker's budget leaves it no room to compute exactly instead."""
+    """Values do not suit half precision, so a plan has given up. Whatever ran it computes exactly instead."""
 
 
 class MissingExtraError(VoxelithError, ImportError):

@@ -3,7 +3,7 @@
 Region 0 is the arena. Every result starts a region of its own, which leaves with it; until the result is written, that
 region is as good a place as any for earlier tensors.
 
-Two tensors also share bytes while both are alive if they `Overlap`. A series of such tensors is placed as one cluster.
+Two tensors also share bytes while both are alive in an `Overlay`. A series of such tensors is placed as one cluster.
 """
 
 from collections import Counter, defaultdict
@@ -32,7 +32,7 @@ class Allocation(NamedTuple):
     places: dict[Tensor, tuple[int, int]]  # region and offset
 
 
-class Overlap(NamedTuple):
+class Overlay(NamedTuple):
     """A temporary that is written over an earlier one while that is being read for the last time."""
 
     earlier: Tensor
@@ -49,7 +49,7 @@ _Cluster: TypeAlias = dict[Tensor, int]  # tensors in the order of their lives, 
 
 def allocate(
     lifetimes: Mapping[Tensor, range],
-    overlaps: Sequence[Overlap],
+    overlays: Sequence[Overlay],
     results: Sequence[Tensor],
     policy: ResultRegions,
     leading: int,
@@ -63,23 +63,23 @@ def allocate(
     the skips of a U-Net. Either order can leave a gap of a whole tensor where the other leaves none, so both are tried.
     """
     fixed = set(results)
-    clusters = _clusters([tensor for tensor in lifetimes if tensor not in fixed], overlaps)
+    clusters = _clusters([tensor for tensor in lifetimes if tensor not in fixed], overlays)
     latest_first = sorted(clusters, key=lambda each: (-_extent(each), -max(lifetimes[x].stop for x in each)))
     earliest_first = sorted(clusters, key=lambda each: (-_extent(each), min(lifetimes[x].start for x in each)))
     first = _in_order(latest_first, lifetimes, results, policy, leading, pause)
-    if sum(first.region_bytes) <= _GOOD_ENOUGH * _most_alive(lifetimes, overlaps):
+    if sum(first.region_bytes) <= _GOOD_ENOUGH * _most_alive(lifetimes, overlays):
         return first
     second = _in_order(earliest_first, lifetimes, results, policy, leading, pause)
     return min(first, second, key=lambda allocation: sum(allocation.region_bytes))
 
 
-def _clusters(tensors: Sequence[Tensor], overlaps: Sequence[Overlap]) -> list[_Cluster]:
-    following, followers = {each.earlier: each for each in overlaps}, {each.later for each in overlaps}
+def _clusters(tensors: Sequence[Tensor], overlays: Sequence[Overlay]) -> list[_Cluster]:
+    following, followers = {each.earlier: each for each in overlays}, {each.later for each in overlays}
     clusters = []
     for tensor in (x for x in tensors if x not in followers):
         offsets = {(last := tensor): 0}
-        while overlap := following.get(last):
-            offsets[last := overlap.later] = offsets[overlap.earlier] + overlap.shift
+        while overlay := following.get(last):
+            offsets[last := overlay.later] = offsets[overlay.earlier] + overlay.shift
         lowest = min(offset - _margin(x) for x, offset in offsets.items())
         clusters.append({x: offset - lowest for x, offset in offsets.items()})
     return clusters
@@ -94,15 +94,15 @@ def _extent(cluster: _Cluster) -> int:
     return max(offset + round_up(x.nbytes, CACHE_LINE) + _margin(x) for x, offset in cluster.items())
 
 
-def _most_alive(lifetimes: Mapping[Tensor, range], overlaps: Sequence[Overlap]) -> int:
+def _most_alive(lifetimes: Mapping[Tensor, range], overlays: Sequence[Overlay]) -> int:
     """Return the most bytes that are in use at once, which no allocation can undercut."""
     changes = Counter[int]()
     for tensor, launches in lifetimes.items():
         changes[launches.start] += tensor.nbytes
         changes[launches.stop] -= tensor.nbytes
-    for overlap in overlaps:
-        changes[lifetimes[overlap.later].start] -= overlap.shared_bytes
-        changes[lifetimes[overlap.earlier].stop] += overlap.shared_bytes
+    for overlay in overlays:
+        changes[lifetimes[overlay.later].start] -= overlay.shared_bytes
+        changes[lifetimes[overlay.earlier].stop] += overlay.shared_bytes
     return max(accumulate(changes[launch] for launch in sorted(changes)), default=0)
 
 

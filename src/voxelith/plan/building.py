@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMappin
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
-from voxelith.plan.allocation import Overlap, ResultRegions, allocate
+from voxelith.plan.allocation import Overlay, ResultRegions, allocate
 from voxelith.plan.data import Address, Buffer, Guard, Kernel, Launch, Plan, Role
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import INT64, Array
@@ -34,7 +34,7 @@ class PlanDraft:
         self._kernels: list[Kernel] = []
         self._kernel_numbers: dict[Hashable, int] = {}
         self._drafts: list[LaunchDraft] = []
-        self._offers: list[tuple[Overlap, range]] = []
+        self._offers: list[tuple[Overlay, range]] = []
         self._flags: set[Tensor] = set()
         self._layer: str | None = None
         self._guard: tuple[Tensor, bool] | None = None
@@ -59,14 +59,14 @@ class PlanDraft:
         self._guard = None
 
     @contextmanager
-    def overlapping(self, offers: Sequence[Overlap]) -> Iterator[None]:
-        """State that the block's launches give the same results under any one of these overlaps.
+    def overlaying(self, offers: Sequence[Overlay]) -> Iterator[None]:
+        """State that the block's launches give the same results under any one of these overlays.
 
         The first is taken whose earlier tensor is not used after the block, nor its later one before.
         """
         start = len(self._drafts)
         yield
-        self._offers += [(overlap, range(start, len(self._drafts))) for overlap in offers]
+        self._offers += [(overlay, range(start, len(self._drafts))) for overlay in offers]
 
     def add_launch(
         self,
@@ -105,8 +105,8 @@ class PlanDraft:
         for x in lifetimes:
             roles.setdefault(x, Role.CONSTANT if x.is_constant else Role.FLAG if x in self._flags else Role.TEMPORARY)
         placed = {x: lifetime for x, lifetime in lifetimes.items() if roles[x] in (Role.RESULT, Role.TEMPORARY)}
-        overlaps = self._overlaps({x: lifetime for x, lifetime in placed.items() if roles[x] == Role.TEMPORARY})
-        region_bytes, places = allocate(placed, overlaps, results, policy, leading, pause)
+        overlays = self._overlays({x: lifetime for x, lifetime in placed.items() if roles[x] == Role.TEMPORARY})
+        region_bytes, places = allocate(placed, overlays, results, policy, leading, pause)
         buffers = (Buffer(role, x, lifetimes.get(x, range(0)), *places.get(x, ())) for x, role in roles.items())
 
         numbers = {x: number for number, x in enumerate(roles)}
@@ -114,12 +114,12 @@ class PlanDraft:
         parts = tuple(self._kernels), tuple(buffers), tuple(launches), tuple(region_bytes)
         return Plan(self._target_name, self.threads, *parts, pause, tuple(self.checks))
 
-    def _overlaps(self, temporaries: Mapping[Tensor, range]) -> list[Overlap]:
-        taken: dict[range, Overlap] = {}
-        for overlap, launches in self._offers:
-            earlier, later = temporaries.get(overlap.earlier), temporaries.get(overlap.later)
+    def _overlays(self, temporaries: Mapping[Tensor, range]) -> list[Overlay]:
+        taken: dict[range, Overlay] = {}
+        for overlay, launches in self._offers:
+            earlier, later = temporaries.get(overlay.earlier), temporaries.get(overlay.later)
             if earlier and later and earlier[-1] in launches and later[0] in launches:
-                taken.setdefault(launches, overlap)
+                taken.setdefault(launches, overlay)
         return list(taken.values())
 
 

@@ -56,7 +56,7 @@ def activated(activation):
     return activation and FusedChain(formula_of(Chain((Link(activation, (0,)),)), [Tensor.dense((), F32)])[0], "x0")
 
 
-def legal_schedules(kind, target, layer, before, dtype=F32):
+def legal_schedules(kind, target, layer, before, dtype=F32, is_half=False):
     """Of the layer, or of the nearest one that this kind of kernel takes."""
     if kind is Depthwise:
         kernel = (layer.kernel[0], max(layer.kernel[1], 2), layer.kernel[2])
@@ -69,7 +69,7 @@ def legal_schedules(kind, target, layer, before, dtype=F32):
         step = 1 << (layer.dilation[2].bit_length() - 1)
         layer = replace(layer, kernel=(*layer.kernel[:2], 3), dilation=(*layer.dilation[:2], step))
     extent = Extent(1, (1, 1, 1), (1, 1, 1), before)
-    found = [*direct_schedules(target, dtype, layer), *winograd_schedules(target, dtype, layer, extent)]
+    found = [*direct_schedules(target, dtype, layer), *winograd_schedules(target, dtype, layer, extent, is_half)]
     return [schedule for schedule in found if type(schedule) is kind]
 
 
@@ -141,7 +141,7 @@ def packed_weights(schedule, w, flag=None):
     return packed
 
 
-def check(rng, schedule, extent, layouts=None, is_blank=False):
+def check(rng, schedule, extent, layouts=None, is_blank=False, tolerance=1e-5):
     layer, dtype, at_end = schedule.layer, schedule.dtype, bool(rng.integers(2))
     multiple = schedule.lanes if rng.integers(2) else 1
     shapes = [(extent.batch, layer.groups * layer.channels, *extent.input)]
@@ -172,7 +172,7 @@ def check(rng, schedule, extent, layouts=None, is_blank=False):
 
     case = f"{schedule}\n{extent}"
     want = expected(layer, extent, values, w, b)[(..., *map(slice, results))]
-    assert relative_error(arrays[y], want) < (1e-5 if dtype == F32 else 1e-13), case
+    assert relative_error(arrays[y], want) < (tolerance if dtype == F32 else 1e-13), case
     assert not flag[0], case
     for phase in product(*map(range, layer.phases)) if is_blank else ():
         assert not np.ptp(arrays[y][(..., *map(slice, phase, [None] * 3, layer.phases))], axis=(2, 3, 4)).any(), case
@@ -252,6 +252,19 @@ def test_a_block_of_lanes_keeps_to_one_sample():
     schedule = legal_schedules(WinogradLanes, HOST, Layer(1, 6, 6, (3, 3, 3), (1, 1, 1), (1, 1, 1)), (1, 1, 1))[0]
     extent = Extent(2, (12, 12, 9), (12, 12, 9), (1, 1, 1))
     assert {blocking.lines for blocking in schedule.blockings(extent)} == {1, 3, 9}
+
+
+@pytest.mark.parametrize("kind", WINOGRADS)
+@pytest.mark.parametrize("dilation", [1, 4])
+@each_target
+def test_the_large_tiles_of_half_precision(rng, target, kind, dilation):
+    """Their error must stay well below float16's rounding, of 2e-4."""
+    layer = Layer(1, 9, 11, (3, 3, 3), (1, 1, 1), (dilation,) * 3, prologue=activated(Sigmoid()))
+    schedules = legal_schedules(kind, target, layer, layer.dilation, is_half=True)
+    schedule = next(s for s in schedules if {transform.outputs for transform in s.transforms} == {6})
+    for _ in range(8):
+        shape = tuple(map(int, rng.integers(5, 14 * dilation, 3)))
+        check(rng, schedule, Extent(1, shape, shape, schedule.layer.dilation), tolerance=4e-5)
 
 
 @pytest.mark.parametrize("kind", WINOGRADS)

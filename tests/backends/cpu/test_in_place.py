@@ -19,7 +19,7 @@ ROUNDS = int(os.environ.get("VOXELITH_ROUNDS", 1))
 def run_apart(monkeypatch, graph, array, **options):
     """The same launches, with no tensor over another that is still alive."""
     with monkeypatch.context() as patch:
-        patch.setattr(PlanDraft, "_overlaps", lambda *_: [])
+        patch.setattr(PlanDraft, "_overlays", lambda *_: [])
         return vx.compile(graph, **options)(array)
 
 

@@ -17,9 +17,9 @@ from voxelith.backends.cpu.kernels.products import add_row_products
 from voxelith.backends.cpu.kernels.reductions import add_reduction, add_softmax
 from voxelith.backends.cpu.kernels.resample import add_unpool
 from voxelith.backends.cpu.kernels.roi import add_roi, add_roi_spread
-from voxelith.backends.cpu.kernels.simple_steps import add_chain_step, add_copy_step, add_resample_step
+from voxelith.backends.cpu.kernels.simple_producers import add_chain_producer, add_copy_producer, add_resample_producer
 from voxelith.backends.cpu.layouts import Layouts
-from voxelith.backends.cpu.memory import add_steps
+from voxelith.backends.cpu.memory import add_producers
 from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.targets import Target
 from voxelith.ir import Graph, Node, Value
@@ -38,14 +38,14 @@ from voxelith.plan.building import SharedConstants
 from voxelith.plan.tensor import Tensor
 
 _GENERATORS = Generators(
-    copy=add_copy_step,
-    chain=add_chain_step,
+    copy=add_copy_producer,
+    chain=add_chain_producer,
     random_mask=add_random_mask,
     overlapping=add_overlapping,
     reduction=add_reduction,
     softmax=add_softmax,
     normalize=add_normalize,
-    resample=add_resample_step,
+    resample=add_resample_producer,
     unpool=add_unpool,
     roi=add_roi,
     roi_spread=add_roi_spread,
@@ -91,7 +91,7 @@ class CpuLowering(Lowering[PlanBuilder]):
 
     def lower(self, fused: FusedGraph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         super().lower(fused, inputs, results)
-        add_steps(self.plan, inputs, results, may_stream=not self._pauses, is_lean=self._is_lean)
+        add_producers(self.plan, inputs, results, may_pipeline=not self._pauses, is_lean=self._is_lean)
 
     def choose_layouts(self, graph: Graph, results: Sequence[Tensor]) -> Mapping[Value, Tensor]:
         self._layouts = Layouts(self.plan, graph, self.placed, destinations(graph, results))
@@ -102,7 +102,7 @@ class CpuLowering(Lowering[PlanBuilder]):
         for x in (x for node in group.nodes for x in node.inputs if x in self._unread):
             # At its first reader, an input of the graph is copied if several would want it in another layout.
             self._unread.remove(x)
-            add_copy_step(self.plan, self.placed[x], converted := self._layouts.converted(x, self.placed[x]))
+            add_copy_producer(self.plan, self.placed[x], converted := self._layouts.converted(x, self.placed[x]))
             self.placed[x] = converted
         if group.prologue and isinstance(group.main.op, Reduction):
             self._add_sum_of_terms(group.main, group.prologue)
@@ -162,7 +162,7 @@ class CpuLowering(Lowering[PlanBuilder]):
         weights, *bias = (self.placed[parameter] for parameter in parameters)
         operands = ConvOperands(weights, next(iter(bias), None), prologue, epilogue, moments)
         with self.plan.layer(node.name):
-            conv.add_step(choice, self.placed[source], tensor, operands, head.op.name if head else None)
+            conv.add_producer(choice, self.placed[source], tensor, operands, head.op.name if head else None)
         for later in filter(None, [None if epilogue else group.epilogue, group.moments, group.head]):
             self.add_node(later)
 

@@ -7,8 +7,8 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from voxelith.backends.cpu.driver.linking import DriverRun, LinkedPlan
+from voxelith.backends.cpu.producers import Producer
 from voxelith.backends.cpu.schedule import KernelCall, compile_schedule
-from voxelith.backends.cpu.steps import Step
 from voxelith.backends.cpu.targets import Target
 from voxelith.plan.allocation import ResultRegions
 from voxelith.plan.building import LaunchDraft, PlanDraft, SharedConstants
@@ -19,11 +19,11 @@ from voxelith.shapes.dtypes import Array
 from voxelith.system.addresses import array_at
 from voxelith.system.memory import fresh_bytes
 
-CpuStep: TypeAlias = "Step[PlanBuilder]"
+CpuProducer: TypeAlias = "Producer[PlanBuilder]"
 
 
-class PendingStep(NamedTuple):
-    step: CpuStep
+class PendingProducer(NamedTuple):
+    producer: CpuProducer
     layer: str | None
 
 
@@ -33,19 +33,19 @@ class PlanBuilder(PlanDraft):
     ) -> None:
         super().__init__(target.name, threads, algorithm, shared)
         self.target, self.is_half = target, is_half
-        self._steps: list[tuple[int, PendingStep]] = []  # each with the number of launches before it
+        self._producers: list[tuple[int, PendingProducer]] = []  # each with the number of launches before it
         self._peak: Tensor | None = None
 
-    def add_step(self, step: CpuStep) -> None:
-        """Add a step, which gets its launches once the memory of the whole plan has been thought out."""
-        self._steps.append((len(self._drafts), PendingStep(step, self._layer)))
+    def add_producer(self, producer: CpuProducer) -> None:
+        """Add a producer, which gets its launches once the memory of the whole plan has been thought out."""
+        self._producers.append((len(self._drafts), PendingProducer(producer, self._layer)))
 
-    def take_work(self) -> list[LaunchDraft | PendingStep]:
-        """Remove and return all launches and steps so far, in their order. `put_back` restores a launch."""
-        work: list[LaunchDraft | PendingStep] = list(self._drafts)
-        for position, step in reversed(self._steps):
-            work.insert(position, step)
-        self._drafts, self._steps = [], []
+    def take_work(self) -> list[LaunchDraft | PendingProducer]:
+        """Remove and return all launches and producers so far, in their order. `put_back` restores a launch."""
+        work: list[LaunchDraft | PendingProducer] = list(self._drafts)
+        for position, producer in reversed(self._producers):
+            work.insert(position, producer)
+        self._drafts, self._producers = [], []
         return work
 
     def put_back(self, launch: LaunchDraft) -> None:

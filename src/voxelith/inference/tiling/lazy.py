@@ -2,6 +2,8 @@
 
 import secrets
 from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from operator import getitem
@@ -12,9 +14,11 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
+from voxelith.errors import HalfRangeError
 from voxelith.inference.tiling.stage import INPUT, RESULT, Job, Store
 from voxelith.inference.tiling.stores import Given, Held
 from voxelith.inference.tiling.workers import compute_tile
+from voxelith.runtime.cpu_runner import warn_of_exact_run
 from voxelith.shapes.dtypes import Array
 from voxelith.volumes.arrays.boxes import Grid, Index
 
@@ -62,5 +66,11 @@ def _compute(
         own = {at: tile for (owner, at), tile in zip(read, tiles, strict=True) if owner == array}
         stores[array] = Given(input_grid if array == INPUT else job.arrays[array].grid, own)
     results = {array: Held(blocks, adopts=True, box=blocks.box(index)) for array, blocks in stage.results.items()}
-    compute_tile(job, number, index, stores | results, threads)
+    try:
+        compute_tile(job, number, index, stores | results, threads)
+    except HalfRangeError as error:  # Dask holds the tiles, so they cannot be cut anew.
+        warn_of_exact_run(str(error))
+        (exact := copy(stage)).options = stage.options.in_exact_precision
+        stages = [exact if each is stage else each for each in job.stages]
+        compute_tile(replace(job, stages=stages), number, index, stores | results, threads)
     return {array: held.array[(0,) * dropped * (array == RESULT) + (...,)] for array, held in results.items()}

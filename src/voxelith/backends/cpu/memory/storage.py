@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from voxelith.backends.cpu.builder import Builder
-from voxelith.backends.cpu.kernels.simple_steps import CopyStep
+from voxelith.backends.cpu.kernels.simple_producers import CopyProducer
 from voxelith.backends.cpu.memory.work import Work, with_tensors
 from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import KernelCall, Schedule
@@ -30,10 +30,17 @@ def in_half_precision(work: Work) -> Work:
     """
     halves = {}
     for owner, users in work.users.items():
-        steps = [pending.step for pending, _ in users]
-        copied = (x for step in steps if isinstance(step, CopyStep) for x in (*step.sources, step.result))
+        producers = [pending.producer for pending, _ in users]
+        copied = (
+            x
+            for producer in producers
+            if isinstance(producer, CopyProducer)
+            for x in (*producer.sources, producer.result)
+        )
         is_free = work.is_temporary(owner) and owner not in work.pinned and all(x.dtype == FLOAT32 for _, x in users)
-        is_between = any(step.is_convolution for step in steps) and not any(x.owner in work.callers for x in copied)
+        is_between = any(producer.is_convolution for producer in producers) and not any(
+            x.owner in work.callers for x in copied
+        )
         if is_free and is_between and owner.size >= _LEAST_ELEMENTS:
             halves[owner] = replace(owner, dtype=STORED_HALF)
     return work.changed(lambda pending: with_tensors(pending, lambda x: _stored(x, halves)))

@@ -13,8 +13,8 @@ from voxelith.backends.cpu.kernels.conv.fused_chains import BoundChain
 from voxelith.backends.cpu.kernels.conv.heads import MOST_CLASSES
 from voxelith.backends.cpu.kernels.conv.launches import ConvOperands
 from voxelith.backends.cpu.kernels.conv.layer import CHANNEL_AXIS, WIDTH_AXIS, Extent, Layer, TransposedAxis
-from voxelith.backends.cpu.kernels.conv.step import ConvStep, as_3d
-from voxelith.backends.cpu.kernels.simple_steps import add_copy_step
+from voxelith.backends.cpu.kernels.conv.producer import ConvProducer, as_3d
+from voxelith.backends.cpu.kernels.simple_producers import add_copy_producer
 from voxelith.backends.cpu.kernels.working_layout import working_tensor
 from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.ops.conv import Conv, ConvTranspose
@@ -115,14 +115,14 @@ class ConvLowering:
             y = working_tensor(like, axis == CHANNEL_AXIS)
         return y if all(operand.is_laid_out_as(y) for operand in whole) else None
 
-    def add_step(self, choice: Choice, x: Tensor, y: Tensor, operands: ConvOperands, head: str | None) -> None:
+    def add_producer(self, choice: Choice, x: Tensor, y: Tensor, operands: ConvOperands, head: str | None) -> None:
         builder, axis = self._builder, choice.best.source_axis
         source = x if _suits(x, axis) else working_tensor(x, axis == CHANNEL_AXIS and x.shape[1] > 1)
-        add_copy_step(builder, x, source)
+        add_copy_producer(builder, x, source)
         prologue, epilogue = (bound.chain if bound else None for bound in (operands.prologue, operands.epilogue))
         layer = replace(self._layer, prologue=prologue, epilogue=epilogue, moments=bool(operands.moments), head=head)
         sources = source, *(operands.epilogue.whole if operands.epilogue else ())
-        builder.add_step(ConvStep(sources, y, choice.for_layer(layer), self._extent, operands))
+        builder.add_producer(ConvProducer(sources, y, choice.for_layer(layer), self._extent, operands))
 
     def _cycles(self, choice: Choice, result_penalties: Array) -> float:
         return choice.cycles + float(result_penalties[self._node_axes[choice.best.result_axis]])

@@ -12,8 +12,8 @@ from voxelith.backends.cpu.kernels.contraction import add_weight_gradient
 from voxelith.backends.cpu.kernels.conv.choice import suits_winograd
 from voxelith.backends.cpu.kernels.conv.layer import Extent, Layer
 from voxelith.backends.cpu.kernels.conv.lowering import as_layer
+from voxelith.backends.cpu.kernels.conv.producer import as_3d
 from voxelith.backends.cpu.kernels.conv.product import channel_tiles
-from voxelith.backends.cpu.kernels.conv.step import as_3d
 from voxelith.backends.cpu.kernels.conv.transforms import IDENTITY, TRANSFORMS
 from voxelith.backends.cpu.kernels.copy import add_copy
 from voxelith.backends.cpu.kernels.gradients.channels import ChannelGradient

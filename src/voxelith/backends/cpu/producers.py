@@ -1,4 +1,4 @@
-"""A step is one layer's work before it has launches, so that it can still be cut into slabs and given other tensors.
+"""A producer is one layer's work before it has launches, which can still be cut into slabs or given other tensors.
 
 Tensors are indexed (sample, channel, plane, ...): a plane is an index along the first spatial axis.
 """
@@ -37,7 +37,7 @@ SlabAdder: TypeAlias = Callable[[Slab | None, Sequence[Tensor], Tensor], None]
 
 
 @dataclass(frozen=True, eq=False)
-class Step(ABC, Generic[_Builder]):
+class Producer(ABC, Generic[_Builder]):
     """Work that fills `result`. It accepts `sources` and a result that are stored in 16 bits, and views of slabs."""
 
     sources: tuple[Tensor, ...]
@@ -75,12 +75,12 @@ class Step(ABC, Generic[_Builder]):
         """The memory that `with_weights_repacked` would save."""
         return 0
 
-    def with_weights_repacked(self) -> Step[_Builder]:
-        """Return a step that packs its weights on each run, and does not keep them."""
+    def with_weights_repacked(self) -> Producer[_Builder]:
+        """Return a producer that packs its weights on each run, and does not keep them."""
         return self
 
-    def repeated(self) -> Step[_Builder]:
-        """Return a step that gives only the result. It is this one, unless this also gives the result's moments."""
+    def repeated(self) -> Producer[_Builder]:
+        """Return a producer that gives only the result. It is this one, unless this also gives the result's moments."""
         return self
 
     def reads(self, planes: range) -> list[range]:
@@ -89,7 +89,7 @@ class Step(ABC, Generic[_Builder]):
 
     @abstractmethod
     def cycles(self, builder: _Builder, planes: range | None = None) -> float:
-        """Estimate the time for these planes of all samples, or for the whole step."""
+        """Estimate the time for these planes of all samples, or for the whole producer."""
 
     @abstractmethod
     def launches(self, builder: _Builder, slabs: Sequence[Slab]) -> AbstractContextManager[SlabAdder]:

@@ -1,4 +1,4 @@
-"""A convolution as a step. A slab of it is a smaller convolution, whose padding is what is left of the layer's.
+"""A convolution as a producer. A slab of it is a smaller convolution, whose padding is what is left of the layer's.
 
 A sub-grid of a dilated one is a convolution that is not dilated along that axis.
 """
@@ -14,7 +14,7 @@ from voxelith.backends.cpu.kernels.conv.launches import ConvLaunches, ConvOperan
 from voxelith.backends.cpu.kernels.conv.layer import Extent, Layer
 from voxelith.backends.cpu.kernels.conv.winograd import WinogradSchedule
 from voxelith.backends.cpu.plan_builder import PlanBuilder
-from voxelith.backends.cpu.steps import PLANE_AXIS, Slab, SlabAdder, Step
+from voxelith.backends.cpu.producers import PLANE_AXIS, Producer, Slab, SlabAdder
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.rounding import ceil_div
 
@@ -25,7 +25,7 @@ def as_3d(x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class ConvStep(Step[PlanBuilder]):
+class ConvProducer(Producer[PlanBuilder]):
     """Its sources are its input, and then its epilogue's whole operands."""
 
     choice: Choice
@@ -78,10 +78,10 @@ class ConvStep(Step[PlanBuilder]):
         is_kept = weights.is_constant and not self.others.repacks
         return max(best.packed_weights - weights.size, 0) * best.dtype.itemsize * is_kept
 
-    def with_weights_repacked(self) -> "ConvStep":
+    def with_weights_repacked(self) -> "ConvProducer":
         return replace(self, others=replace(self.others, repacks=True))
 
-    def repeated(self) -> "ConvStep":
+    def repeated(self) -> "ConvProducer":
         if not self._layer.moments:
             return self
         choice = self.choice.for_layer(replace(self._layer, moments=False))

@@ -1,4 +1,4 @@
-"""The steps of copies, chains, pooling and resizing. A slab of one of these is the same op on smaller tensors."""
+"""The producers of copies, chains, pooling and resizing. A slab of one of these is the same op on smaller tensors."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -14,34 +14,34 @@ from voxelith.backends.cpu.kernels.copy import add_copy
 from voxelith.backends.cpu.kernels.elementwise import add_chain
 from voxelith.backends.cpu.kernels.resample import add_resample
 from voxelith.backends.cpu.plan_builder import PlanBuilder
-from voxelith.backends.cpu.steps import PLANE_AXIS, Slab, SlabAdder, Step
+from voxelith.backends.cpu.producers import PLANE_AXIS, Producer, Slab, SlabAdder
 from voxelith.ops.axis_maps import Interpolation, Sliding
 from voxelith.ops.fused import Chain
 from voxelith.ops.resample import MaxResample, Resample
 from voxelith.plan.tensor import Tensor
 
 
-def add_copy_step(builder: PlanBuilder, x: Tensor, y: Tensor) -> None:
+def add_copy_producer(builder: PlanBuilder, x: Tensor, y: Tensor) -> None:
     if y.size and x.place != y.place:
-        builder.add_step(CopyStep((x.broadcast(y.shape),), y))
+        builder.add_producer(CopyProducer((x.broadcast(y.shape),), y))
 
 
-def add_chain_step(builder: PlanBuilder, chain: Chain, inputs: Sequence[Tensor], y: Tensor) -> None:
+def add_chain_producer(builder: PlanBuilder, chain: Chain, inputs: Sequence[Tensor], y: Tensor) -> None:
     ranked = [x.with_unit_axes(0, len(y.shape) - len(x.shape)) if len(x.shape) < len(y.shape) else x for x in inputs]
-    builder.add_step(_ChainStep(tuple(ranked), y, chain))
+    builder.add_producer(_ChainProducer(tuple(ranked), y, chain))
 
 
-def add_resample_step(
+def add_resample_producer(
     builder: PlanBuilder, op: Resample | MaxResample, x: Tensor, y: Tensor | None, found: Tensor | None = None
 ) -> None:
     reducer = window_reducer(op, x, locates=found is not None)
     if y and not found and reducer.kind != "norm" and not as_reduction(reducer, op.maps):
-        builder.add_step(_ResampleStep((x,), y, op))
+        builder.add_producer(_ResampleProducer((x,), y, op))
     else:
         add_resample(builder, op, x, y, found)
 
 
-class _SimpleStep(Step[PlanBuilder]):
+class _SimpleProducer(Producer[PlanBuilder]):
     def cycles(self, builder: PlanBuilder, planes: range | None = None) -> float:
         return builder.traffic(*self.sources, self.result) * self.share(planes)
 
@@ -52,13 +52,13 @@ class _SimpleStep(Step[PlanBuilder]):
     def _add(self, builder: PlanBuilder, slab: Slab | None, sources: Sequence[Tensor], y: Tensor) -> None: ...
 
 
-class CopyStep(_SimpleStep):
+class CopyProducer(_SimpleProducer):
     def _add(self, builder: PlanBuilder, slab: Slab | None, sources: Sequence[Tensor], y: Tensor) -> None:
         add_copy(builder, sources[0], y)
 
 
 @dataclass(frozen=True, eq=False)
-class _ChainStep(_SimpleStep):
+class _ChainProducer(_SimpleProducer):
     chain: Chain
 
     is_elementwise = True
@@ -73,7 +73,7 @@ class _ChainStep(_SimpleStep):
 
 
 @dataclass(frozen=True, eq=False)
-class _ResampleStep(_SimpleStep):
+class _ResampleProducer(_SimpleProducer):
     op: Resample | MaxResample
 
     @property
