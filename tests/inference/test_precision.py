@@ -65,7 +65,7 @@ def test_a_run_to_zarr_falls_back(graph, scan):
     scan[-1] *= 1e5
     vx.write_volume("scan.nii", vx.Volume(scan))
     with pytest.warns(vx.PrecisionWarning):
-        vx.predict_file(graph, "scan.nii", "out.zarr", precision="half", memory=work_budget("2MB"))
+        vx.predict_file(graph, "scan.nii", "out.zarr", precision="half", memory=work_budget("3MB"))
     assert relative_error(np.asarray(vx.read_volume("out.zarr")), vx.predict(graph, scan)) < 1e-5
 
 
