@@ -123,3 +123,9 @@ def memory_at_any_price(monkeypatch, guarded_memory):
     monkeypatch.setattr(norms, "_LEAST_VOXELS", 8)
     monkeypatch.setattr(lowering, "_LEAST_MOMENT_VOXELS", 8)
     monkeypatch.setattr(compiling, "_LEAST_STORED_NODES", math.inf)
+
+
+@pytest.fixture
+def whole_layers(monkeypatch):
+    """Memory is worth nothing, so each layer has one launch."""
+    monkeypatch.setattr(planning, "PRICES", planning.Prices(0))

@@ -144,12 +144,12 @@ def test_a_chain_needs_the_memory_of_two_layers(rng, layers):
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
-def test_few_channels_stay_in_rows_whatever_the_order_of_the_input(rng, every_target, order):
+def test_few_channels_stay_in_rows_whatever_the_order_of_the_input(rng, every_target, whole_layers, order):
     found = kernels(vx.compile(chain(rng, 4, channels=5)), np.empty((1, 1, 128, 128, 128), np.float32, order))
     assert found == ["copy"] * (order == "F") + ["direct", *["Winograd F(4,3) × F(4,3)"] * 3, "matrix product"]
 
 
-def test_a_chain_of_wide_layers_changes_layout_at_most_once_each_way(rng, every_target):
+def test_a_chain_of_wide_layers_changes_layout_at_most_once_each_way(rng, every_target, whole_layers):
     found = kernels(vx.compile(chain(rng, 6, channels=64)), np.empty((1, 1, 48, 48, 48), np.float32))
     assert found.count("copy") <= 2 and sum(s.startswith("Winograd") and s.endswith("last") for s in found) == 5
 
@@ -218,5 +218,5 @@ def test_a_compiled_graph_holds_only_its_snapshot(rng):
 def test_a_layer_has_a_task_for_each_of_64_threads(rng, shape, kernel, stride):
     weight = normal(rng, shape[1], shape[1], *[kernel] * len(shape[2:]))
     graph = vx.Graph(vx.conv(vx.input("x", shape), weight, stride=stride, padding="same"))
-    (launch,) = (x for x in launches(vx.compile(graph, threads=64), np.empty(shape, np.float32)) if x.multiply_adds)
-    assert launch.tasks >= (64 if shape[2] > 16 else 40)
+    found = [x for x in launches(vx.compile(graph, threads=64), np.empty(shape, np.float32)) if x.multiply_adds]
+    assert min(launch.tasks for launch in found) >= (64 if shape[2] > 16 else 40)

@@ -82,7 +82,7 @@ def _volume(op: Normalize, inputs: Values) -> Value | None:
 def _by_channels(op: Normalize, volume: Value, inputs: Values) -> Values:
     x, (weight, bias), spatial = inputs[0], op.affine(inputs), len(volume.shape) - 2
     grouped = [*x.shape[:-spatial], *[1] * spatial]
-    _, *moments = apply(Normalize(tuple(range(2, 2 + spatial))), volume).outputs
+    _, *moments = apply(Normalize(tuple(range(2, 2 + spatial)), eps=op.eps), volume).outputs
     mean, variance = (reshape(moment, grouped) for moment in moments)
     if others := tuple(axis for axis in op.axes if grouped[axis] > 1):
         average = Mean(others, keep_axes=True)

@@ -13,7 +13,7 @@ from voxelith import passes
 from voxelith.arguments import ALGORITHMS, flag, one_of
 from voxelith.backends.cpu import jit
 from voxelith.backends.cuda import DeviceArray
-from voxelith.errors import ArgumentError, DeviceError, OutOfMemoryError
+from voxelith.errors import ArgumentError, DeviceError, HalfRangeError, OutOfMemoryError
 from voxelith.ir import Graph, Value
 from voxelith.ops.dropout import parse_seed, scramble
 from voxelith.ops.elementwise import Cast
@@ -115,7 +115,10 @@ class GraphFunction:
         runner, given = self.runner(arguments, out), [] if out is None else [out]
         keys = [random_key(self._seed, next(self._runs)) for _ in runner.plan.arguments[len(arguments) + len(given) :]]
         arrays: list[Any] = [*arguments, *keys, *given]
-        return [*given, *runner.start(arrays, self._pool or MemoryPool())()]
+        try:
+            return [*given, *runner.start(arrays, self._pool or MemoryPool())()]
+        except HalfRangeError as error:
+            raise OutOfMemoryError(f"{error} An exact run would not fit in the free memory.") from None
 
 
 def _check_available(y: Value) -> None:

@@ -69,15 +69,41 @@ def test_one_value_past_the_range_gives_the_exact_result(rng, memory_at_any_pric
     assert np.array_equal(run(array), before) and 1e-5 < relative_error(before, vx.compile(graph)(array)) < 2e-3
 
 
+@pytest.mark.parametrize("layer", range(4))
+def test_each_layer_of_a_pipeline_has_its_own_check(rng, memory_at_any_price, layer):
+    y, array = vx.input("x", (1, 1, 24, 9, 21)), normal(rng, 1, 1, 24, 9, 21)
+    for index, filters in enumerate((32, 24, 16, 4)):
+        scale = np.float32({layer: 1e6, layer + 1: 1e-6}.get(index, 1) / y.shape[1] ** 0.5)
+        y = vx.relu(vx.conv(y, scale * normal(rng, filters, y.shape[1], 1, 1, 1)))
+    graph = vx.Graph(conv(rng, y, 2))
+    with pytest.warns(vx.PrecisionWarning):
+        assert np.array_equal(vx.compile(graph, precision="half")(array), vx.compile(graph)(array))
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda rng, y: conv(rng, vx.instance_norm(vx.max_pool(y + 2000, 2)), 2),
+        lambda _, y: vx.log(vx.resize(vx.sigmoid(10 * y), scale_factor=2)),
+    ],
+    ids=["norm of a pool", "logarithm"],
+)
+def test_what_leads_to_other_ops_than_convolutions_keeps_its_digits(rng, tail):
+    x, array = vx.input("x", (1, 1, 16, 16, 16)), normal(rng, 1, 1, 16, 16, 16)
+    graph = vx.Graph(tail(rng, conv(rng, x, 8)))
+    assert relative_error(vx.compile(graph, precision="half")(array), vx.compile(graph)(array)) < 1e-5
+
+
 def test_tiny_values_give_the_exact_result(rng):
     graph, array = chain(rng, (1, 1, 8, 9, 21)), 1e-7 * normal(rng, 1, 1, 8, 9, 21)
     with pytest.warns(vx.PrecisionWarning):
         assert np.array_equal(vx.compile(graph, precision="half")(array), vx.compile(graph)(array))
 
 
-def test_a_norm_of_values_that_are_nearly_alike_is_exact(rng):
-    x, array = vx.input("x", (1, 1, 24, 30, 32)), 2000 + normal(rng, 1, 1, 24, 30, 32)
-    graph = vx.Graph(conv(rng, vx.instance_norm(conv(rng, x, 8, 1)), 2))
+@pytest.mark.parametrize(("mean", "deviation", "eps"), [(2000, 1, 1e-5), (0.1, 1e-4, 1e-12)])
+def test_a_norm_of_values_that_are_nearly_alike_is_exact(rng, mean, deviation, eps):
+    x, array = vx.input("x", (1, 1, 24, 30, 32)), mean + deviation * normal(rng, 1, 1, 24, 30, 32)
+    graph = vx.Graph(conv(rng, vx.instance_norm(vx.conv(x, np.ones((8, 1, 1, 1, 1), np.float32)), eps=eps), 2))
     with pytest.warns(vx.PrecisionWarning):
         assert np.array_equal(vx.compile(graph, precision="half")(array), vx.compile(graph)(array))
 

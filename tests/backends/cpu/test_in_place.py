@@ -25,7 +25,7 @@ def run_apart(monkeypatch, graph, array, **options):
 
 def run_whole(monkeypatch, graph, array, **options):
     with monkeypatch.context() as patch:
-        patch.setattr(planning, "PRICES", planning.Prices(least_bytes=1 << 62))
+        patch.setattr(planning, "PRICES", planning.Prices(0))
         return run_apart(monkeypatch, graph, array, **options)
 
 
@@ -36,7 +36,7 @@ def assert_right(got, graph, array):
 
 def assert_near(got, want):
     assert np.array_equal(np.isnan(got), np.isnan(want))
-    assert relative_error(np.nan_to_num(got), np.nan_to_num(want)) < 2e-5
+    assert relative_error(np.nan_to_num(got), np.nan_to_num(want).astype(float)) < 2e-5
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS * scaled(16, 1500)))

@@ -1,6 +1,7 @@
 """From a fused graph to launches on the CPU: the layout of each result, and what a convolution's kernel takes on."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 from voxelith.backends.common.chains import formula_of
 from voxelith.backends.common.lowering import Generators, Lowering
@@ -29,6 +30,7 @@ from voxelith.ops.conv import WeightGradient
 from voxelith.ops.fused import Chain
 from voxelith.ops.grid_sample import GridGradient, GridSample, GridSpread
 from voxelith.ops.matmul import RowProducts
+from voxelith.ops.norm import Normalize
 from voxelith.ops.reduce import Reduction
 from voxelith.ops.resample import Unpool
 from voxelith.ops.roi import Roi, RoiSpread
@@ -155,12 +157,13 @@ class CpuLowering(Lowering[PlanBuilder]):
             result, epilogue = y, None
             tensor = self._place_result(conv, choice, y, len(y.shape), None)
         assert tensor
-        moments = None
+        moments, eps = None, 0.0
         if conv.gives_moments and group.moments and result in group.moments.inputs:
             self.placed |= {statistic: self.tensor_in_c_order(statistic) for statistic in group.moments.outputs[1:]}
             moments = self.placed[group.moments.outputs[1]], self.placed[group.moments.outputs[2]]
+            eps = cast(Normalize, group.moments.op).eps
         weights, *bias = (self.placed[parameter] for parameter in parameters)
-        operands = ConvOperands(weights, next(iter(bias), None), prologue, epilogue, moments)
+        operands = ConvOperands(weights, next(iter(bias), None), prologue, epilogue, moments, eps)
         with self.plan.layer(node.name):
             conv.add_producer(choice, self.placed[source], tensor, operands, head.op.name if head else None)
         for later in filter(None, [None if epilogue else group.epilogue, group.moments, group.head]):

@@ -23,7 +23,7 @@ from voxelith.plan.tensor import CACHE_LINE, Tensor
 from voxelith.shapes.rounding import ceil_div, round_up
 
 _SLAB_COUNTS = (3, 6, 10, 16, 24)
-_SLAB_CYCLES = 250_000  # What threads lose in one more launch, waiting for the last task and refilling their caches.
+_SLAB_CYCLES = 750_000  # What threads lose in one more launch, waiting for the last task and refilling their caches.
 
 
 class Cut(NamedTuple):

@@ -6,6 +6,7 @@ values have lost digits, the plan gives up at once, and whoever ran it runs an e
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -26,22 +27,22 @@ _PEAKS = 2.0**-10, 65504.0
 def in_half_precision(work: Work) -> Work:
     """Return the work with the large float32 tensors that convolutions write or read stored in 16 bits.
 
-    A copy of an argument, or what is only copied to a result, is not between layers, and keeps all its digits.
+    Only a tensor that is on its way to convolutions is between layers. One that goes on to a result, or to a norm that
+    takes its own statistics, keeps all its digits. So does a copy of an argument.
     """
+
+    @cache
+    def feeds_convolutions(owner: Tensor) -> bool:
+        readers = (pending.producer for pending, x in work.users[owner] if x is not pending.producer.result)
+        return owner not in work.pinned and all(x.is_convolution or feeds_convolutions(x.result.owner) for x in readers)
+
     halves = {}
-    for owner, users in work.users.items():
+    for owner, users in reversed(work.users.items()):  # Later tensors go first, which keeps the recursion shallow.
         producers = [pending.producer for pending, _ in users]
-        copied = (
-            x
-            for producer in producers
-            if isinstance(producer, CopyProducer)
-            for x in (*producer.sources, producer.result)
-        )
-        is_free = work.is_temporary(owner) and owner not in work.pinned and all(x.dtype == FLOAT32 for _, x in users)
-        is_between = any(producer.is_convolution for producer in producers) and not any(
-            x.owner in work.callers for x in copied
-        )
-        if is_free and is_between and owner.size >= _LEAST_ELEMENTS:
+        copied = (each.sources[0].owner for each in producers if isinstance(each, CopyProducer))
+        is_between = feeds_convolutions(owner) and work.callers.isdisjoint(copied) and not owner.is_constant
+        is_large = owner.size >= _LEAST_ELEMENTS and all(x.dtype == FLOAT32 for _, x in users)
+        if is_between and is_large and any(each.is_convolution for each in producers):
             halves[owner] = replace(owner, dtype=STORED_HALF)
     return work.changed(lambda pending: with_tensors(pending, lambda x: _stored(x, halves)))
 
@@ -55,7 +56,9 @@ def _stored(x: Tensor, halves: Mapping[Tensor, Tensor]) -> Tensor:
 def add_range_check(builder: PlanBuilder, peak: Tensor) -> None:
     """Add the launches that give up if the recorded peak of a tensor does not suit float16."""
     flag = builder.new_flag()
-    builder.add("check the range", KernelCall(RangeCheck(builder.target, FLOAT32), 1, {"peak": peak, "flag": flag}), 0)
+    builder.add(
+        "check the range", KernelCall(RangeCheck(builder.target, FLOAT32), 1, {"recorded": peak, "flag": flag}), 0
+    )
     with builder.guarded(flag, is_raised=True):
         builder.add_python("give up half precision", _give_up, {})
 
@@ -69,5 +72,5 @@ class RangeCheck(Schedule):
     def generate(self, k: Builder) -> None:
         least, most = map(int, np.array(_PEAKS, FLOAT32).view(INT32))
         with k.tasks():
-            peak = k.pointer("peak")[0]
+            peak = k.pointer("recorded")[0]
             k.pointer("flag")[0] = ((peak > 0) & ~(peak - least).within(most - least + 1)).as_int()

@@ -63,7 +63,7 @@ class Work:
         return {*self.callers, *operands, *(x for launch in launches for x in launch.owners)}
 
     @cached_property
-    def users(self) -> Mapping[Tensor, list[tuple[PendingProducer, Tensor]]]:
+    def users(self) -> dict[Tensor, list[tuple[PendingProducer, Tensor]]]:
         """For each tensor, the producers that have a view of it as a source or as their result, each with that view."""
         users = defaultdict(list)
         for pending in self.producers:

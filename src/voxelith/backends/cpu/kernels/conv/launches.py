@@ -38,6 +38,7 @@ class ConvOperands:
     prologue: BoundChain | None = None
     epilogue: BoundChain | None = None
     moments: tuple[Tensor, Tensor] | None = None  # the mean and the variance of each sample and channel of y
+    eps: float = 0  # of the norm that takes the moments
     repacks: bool = False  # Constant weights are packed on each run, and not kept.
 
 
@@ -87,7 +88,7 @@ class ConvLaunches:
     def finish(self, y: Tensor) -> None:
         """Add the launch that gives the moments of y, which is the whole result."""
         if self._operands.moments:
-            add_moments(self._builder, self._sums, y, *self._operands.moments)
+            add_moments(self._builder, self._sums, y, *self._operands.moments, self._operands.eps)
 
     def _add(self, schedule: ConvSchedule, slab: "_Slab", cycles: float, arguments: Arguments) -> None:
         builder, layer, batch = self._builder, schedule.output_layer, slab.extent.batch

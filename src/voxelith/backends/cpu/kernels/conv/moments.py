@@ -15,8 +15,8 @@ from voxelith.backends.cpu.schedule import Arguments, KernelCall, Schedule, Tens
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT64, STORED_HALF, DType
 
-# 16 bits keep too little of a channel whose mean is over 128 deviations. The deviation includes a norm's usual eps.
-_MOST_HALF_MEAN, _USUAL_EPS = 128, 1e-5
+# 16 bits keep too little of a channel whose mean is over 128 deviations. The deviation includes the norm's eps.
+_MOST_HALF_MEAN = 128
 
 
 def add_record_sums(builder: PlanBuilder, records: Tensor, sums: Tensor) -> None:
@@ -24,11 +24,13 @@ def add_record_sums(builder: PlanBuilder, records: Tensor, sums: Tensor) -> None
     _add(builder, "add up the moments", RecordSums(builder.target, FLOAT64), records, {"sums": sums})
 
 
-def add_moments(builder: PlanBuilder, records: Tensor, y: Tensor, mean: Tensor, variance: Tensor) -> None:
+def add_moments(builder: PlanBuilder, records: Tensor, y: Tensor, mean: Tensor, variance: Tensor, eps: float) -> None:
     """Add the launch that finishes the moments of y."""
     views = {name: x.view(x.shape[:2], x.strides[:2]) for name, x in {"mean": mean, "variance": variance}.items()}
     schedule = Moments(builder.target, FLOAT64, mean.dtype, y.dtype == STORED_HALF)
-    _add(builder, "finish the moments", schedule, records, {**views, "voxels": math.prod(y.shape[2:])})
+    _add(
+        builder, "finish the moments", schedule, records, {**views, "voxels": math.prod(y.shape[2:]), "eps": float(eps)}
+    )
 
 
 def _add(builder: PlanBuilder, description: str, schedule: Schedule, records: Tensor, arguments: Arguments) -> None:
@@ -72,5 +74,5 @@ class Moments(Schedule):
                 y = TensorArgument.argument(k, name, 2, self.result)
                 y.at(sample, group * k.argument_list("sizes", 3)[2] + f).store(value, exist, y.strides[1])
             if self.is_of_half:
-                with k.when((mean * mean > (variance + _USUAL_EPS) * _MOST_HALF_MEAN**2).any()):
+                with k.when((mean * mean > (variance + k.number("eps", FLOAT64)) * _MOST_HALF_MEAN**2).any()):
                     k.note_stored(k.vector(math.inf))
