@@ -24,7 +24,7 @@ from voxelith.plan.tensor import Tensor
 
 class Prices(NamedTuple):
     share_of_time: float = 0.2  # A twentieth of the process's memory is worth a hundredth of its time.
-    most_slowdown: float = 0.025  # for all savings together
+    most_slowdown: float = 0.02  # for all savings together
     process_bytes: int = 128 << 20  # Python, NumPy and LLVM take about this much beside any plan.
     least_bytes: int = 4 << 20  # A smaller tensor is left whole.
 
