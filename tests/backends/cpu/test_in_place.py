@@ -74,18 +74,19 @@ def test_weights_that_vary_are_repaired_slab_by_slab(rng, memory_at_any_price, n
     assert_right(graph(array), graph, array)
 
 
-def tensors_at_peak(y, shape, channels):
+def tensors_at_peak(y, shape, channels, precision="exact"):
     """The plan's memory for tensors, in units of a tensor with so many channels. It is planned at the usual prices."""
-    plan = plan_of(vx.compile(vx.Graph(y)), np.empty(shape, np.float32))
+    plan = plan_of(vx.compile(vx.Graph(y), precision=precision), np.empty(shape, np.float32))
     return plan.memory.tensors / (4 * channels * np.prod(shape[2:]))
 
 
 @pytest.mark.parametrize("norm", [vx.instance_norm, lambda x: x], ids=["norms", "plain"])
-def test_a_dilated_chain_takes_about_one_tensor(rng, norm):
+@pytest.mark.parametrize(("precision", "tensors"), [("exact", 1.25), ("half", 0.65)])
+def test_a_dilated_chain_takes_about_one_tensor(rng, norm, precision, tensors):
     y = vx.input("x", shape := (1, 1, 250, 231, 240))
     for dilation in (1, 2, 4, 8, 16, 8, 1):
         y = vx.relu(norm(conv(rng, y, 15, dilation=dilation)))
-    assert tensors_at_peak(conv(rng, y, 3, 1), shape, 15) < 1.25
+    assert tensors_at_peak(conv(rng, y, 3, 1), shape, 15, precision) < tensors
 
 
 def test_a_residual_is_added_in_place_and_the_wide_tensor_is_never_stored(rng):

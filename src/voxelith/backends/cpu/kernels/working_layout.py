@@ -1,7 +1,7 @@
 """Layouts for tensors between convolutions."""
 
 from voxelith.plan.tensor import CACHE_LINE, Tensor, odd_lines
-from voxelith.shapes.rounding import round_up
+from voxelith.shapes.rounding import ceil_div, round_up
 
 
 def working_tensor(like: Tensor, channels_last: bool) -> Tensor:
@@ -18,5 +18,8 @@ def working_tensor(like: Tensor, channels_last: bool) -> Tensor:
         channel_stride = round_up(width, line) if width > 2 * line else width
         strides = [spread(channels * channel_stride), 1]
     for size in reversed(outer):
+        if len(strides) == len(outer) + 1 and strides[0] > 16 * line:
+            # Planes are pairs of lines apart, so that a tensor which lags by one plane is aligned in 16 bits too.
+            strides[0] = 2 * odd_lines(ceil_div(strides[0], 2), like.dtype)
         strides.insert(0, spread(size * strides[0]))
     return Tensor(like.shape, (strides[0], channel_stride, *strides[1:]), like.dtype)

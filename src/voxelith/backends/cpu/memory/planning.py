@@ -31,6 +31,7 @@ class Prices(NamedTuple):
 
 PRICES = Prices()
 _LEAN_FACTOR = 8  # Where a budget has no room for the usual plan, memory is worth so much more time.
+_HALF_ALLOWANCE = 3  # Half precision's larger tiles fill a slab less well, and have saved the time that this costs.
 _SHARERS = 5  # So many layers must share the room for packed weights, if it raises the peak.
 _GAP_SHARE = 1 / 32  # of the price of memory, for bytes that are under the peak
 _LEAST_SHARE = 1 / 32  # of the highest peak, for a tensor that is worth trying to pipeline
@@ -122,7 +123,9 @@ class _Planner:
         all_bytes = max(first.peaks()) + self._spare_weights + PRICES.process_bytes
         self._price = factor * PRICES.share_of_time * first.cycles / all_bytes
         self._first = self._account(work)
-        self._most_cycles = first.cycles * (1 + factor * PRICES.most_slowdown)
+        allowance = first.cycles * factor * PRICES.most_slowdown
+        self._most_cycles = first.cycles + allowance * (_HALF_ALLOWANCE if builder.is_half else 1)
+        self._most_with_repacking = first.cycles + allowance
 
     def best(self, may_pipeline: bool) -> tuple[_Account, int]:
         """Return the best work that the search finds, and its peak."""
@@ -169,7 +172,7 @@ class _Planner:
 
     def with_weights_repacked(self, account: _Account, peak: int) -> _Account:
         """Spend the time that is left on packing weights on each run, where that is cheap for the memory it saves."""
-        left, options = self._most_cycles - account.cycles_within(peak), []
+        left, options = self._most_with_repacking - account.cycles_within(peak), []
         for item in account.items:
             if (
                 isinstance(item.work, Pipeline)
