@@ -12,6 +12,7 @@ CORPUS = Path(os.environ.get("VOXELITH_CORPUS", Path(__file__).parents[2] / "sha
 
 NETWORKS, LAYERS, LARGE_KERNELS, DEPTHWISE, OTHERS = "network", "3x3x3", "large-kernel", "depthwise", "other-layer"
 SURVEY, SURVEY_TRANSFORMERS, SURVEY_2D, DRAWN_LAYERS = "survey", "survey-transformer", "survey-2d", "drawn-layer"
+TRAINING = "training"
 
 
 @dataclass(frozen=True)

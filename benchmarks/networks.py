@@ -94,6 +94,22 @@ def _residual_stage(
     return nn.Sequential(_ResidualBlock(channels, filters, kernel, stride), *later)
 
 
+def planned_nnunet(
+    widths: Sequence[int] = (32, 64, 128, 256, 320), blocks: Sequence[int] = (), deep_supervision: bool = True
+) -> nn.Module:
+    """nnU-Net's own class, as its trainer builds it. With `blocks` it has the residual encoder."""
+    from dynamic_network_architectures.architectures.unet import PlainConvUNet, ResidualEncoderUNet
+
+    stages, (kind, encoder, decoder) = (
+        len(widths),
+        (ResidualEncoderUNet, blocks, 1) if blocks else (PlainConvUNet, 2, 2),
+    )
+    parts = {"norm_op": nn.InstanceNorm3d, "norm_op_kwargs": {"affine": True}, "conv_bias": True}
+    parts |= {"nonlin": nn.LeakyReLU, "nonlin_kwargs": {"inplace": True}, "deep_supervision": deep_supervision}
+    module = kind(1, stages, widths, nn.Conv3d, 3, [1] + [2] * (stages - 1), encoder, 3, decoder, **parts)
+    return module.apply(module.initialize)
+
+
 def monai(name: str, **options: object) -> nn.Module:
     from monai.networks import nets
 

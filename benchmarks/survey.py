@@ -3,21 +3,34 @@
 import math
 import random
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from benchmarks.cases import CASES, DRAWN_LAYERS, NETWORKS, SURVEY, SURVEY_2D, SURVEY_TRANSFORMERS, Case, layer
+from benchmarks.cases import (
+    CASES,
+    DRAWN_LAYERS,
+    NETWORKS,
+    SURVEY,
+    SURVEY_2D,
+    SURVEY_TRANSFORMERS,
+    TRAINING,
+    Case,
+    layer,
+)
 
 _LAYERS = 20
 _LAYER_WORK = 1e10  # multiply-adds of a direct convolution, at which a peer takes about a tenth of a second
 _MOST_LAYER_SIDE = 180
 
 
+def _sizes(seed: int, name: str, least: int, most: int, step: int = 1, rank: int = 3) -> tuple[int, ...]:
+    draw = random.Random(f"{seed} {name}")  # So one network's size does not depend on which others there are.
+    return tuple(draw.randrange(least, most + 1, step) for _ in range(rank))
+
+
 def networks(seed: int) -> list[Case]:
     """Each network gets a size that it accepts, at which the fastest peer takes seconds."""
-
-    def shape(name: str, least: int, most: int, step: int = 1, rank: int = 3) -> tuple[int, ...]:
-        draw = random.Random(f"{seed} {name}")  # So one network's size does not depend on which others there are.
-        return tuple(draw.randrange(least, most + 1, step) for _ in range(rank))
+    shape = partial(_sizes, seed)
 
     def known(name: str, *sides: int) -> Case:
         return _named(next(case for case in CASES if case.name == name), SURVEY, (1, 1, *shape(name, *sides)))
@@ -66,6 +79,33 @@ def large_networks(seed: int) -> list[Case]:
         sizes += [(256,) * 3] * (is_u_net or title in ("meshnet11", "mindgrab"))
         cases += [_named(replace(case, name=title), NETWORKS, (1, 1, *size)) for size in sizes]
     return cases
+
+
+def training_networks(seed: int) -> list[Case]:
+    """Each network gets a batch and a patch at which PyTorch takes seconds for a step."""
+    known = {case.name.rpartition("-")[0]: case for case in networks(seed) if len(case.shape) == 5}
+    known["nnU-Net"] = Case(TRAINING, "", (), "planned_nnunet")
+    known["nnU-Net-residual"] = Case(TRAINING, "", (), "planned_nnunet", {"blocks": (1, 3, 4, 6, 6)})
+    known["VNet"] = Case(TRAINING, "", (), "monai", {"name": "VNet", "out_channels": 3})
+
+    def drawn(name: str, batch: int, *sides: int) -> Case:
+        size, case = _sizes(seed, f"training {name}", *sides), known[name]
+        options = case.options | ({"img_size": size} if "img_size" in case.options else {})
+        return _named(replace(case, name=f"step-{name}-{batch}of", options=options), TRAINING, (batch, 1, *size))
+
+    return [
+        drawn("nnU-Net", 2, 32, 64, 16),
+        drawn("nnU-Net-residual", 2, 32, 64, 16),
+        drawn("BasicUNet", 2, 36, 56),
+        drawn("SegResNet", 2, 56, 88, 8),
+        drawn("UNet", 2, 64, 112, 16),
+        drawn("DynUNet", 2, 32, 64, 16),
+        drawn("AttentionUnet", 2, 40, 56, 8),
+        drawn("HighResNet", 1, 30, 44),
+        drawn("VNet", 2, 32, 48, 16),
+        drawn("MedNeXt", 1, 32, 64, 16),
+        drawn("UNETR", 2, 48, 64, 16),
+    ]
 
 
 def _named(case: Case, group: str, shape: tuple[int, ...]) -> Case:

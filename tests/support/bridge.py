@@ -13,6 +13,15 @@ def distance(got, want):
     return float((got.detach().double() - want.detach()).norm())
 
 
+def without_kinks(module):
+    """Replace the ReLUs, at which an input that rounds to the other side of 0 changes all gradients before it."""
+    for parent in list(module.modules()):
+        for name, layer in parent.named_children():
+            if isinstance(layer, torch.nn.ReLU | torch.nn.LeakyReLU):
+                setattr(parent, name, torch.nn.ELU(inplace=layer.inplace))
+    return module
+
+
 def loss_of(outputs):
     return sum((y * torch.linspace(-1, 2, y.numel()).view(y.shape)).square().mean() for y in tree_leaves(outputs))
 

@@ -18,6 +18,7 @@ from tests.support.bridge import assert_as_pytorch, loss_of, one_step
 from voxelith.passes import recomputing
 from voxelith.runtime.cpu_runner import PausableRun
 from voxelith.torch import accelerate, explain, roi_align, roi_pool
+from voxelith.torch.translations import layers
 
 pytestmark = pytest.mark.filterwarnings("error::voxelith.FallbackWarning")
 
@@ -42,9 +43,9 @@ def assert_close(got, want):
 
 def test_one_gradient_behind_a_frozen_backbone():
     """The result leaves with its region after the forward pass, so the backward pass must have nothing there."""
-    layers = nn.Conv3d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv3d(16, 16, 3, padding=1), nn.ReLU()
+    frozen = nn.Conv3d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv3d(16, 16, 3, padding=1), nn.ReLU()
     module, x = (
-        nn.Sequential(*layers, nn.Conv3d(16, 4, 3, padding=1)).requires_grad_(False),
+        nn.Sequential(*frozen, nn.Conv3d(16, 4, 3, padding=1)).requires_grad_(False),
         torch.randn(1, 1, *[48] * 3),
     )
     weight = module[-1].weight.requires_grad_(True)
@@ -110,6 +111,28 @@ TAKEN = {
         f.log_softmax(y, dim=-1),
         y.mean((2, 3), keepdim=True).expand_as(y) * y.sum(),
     ),
+    "products": lambda m, y, x: (
+        f.linear(y.transpose(1, -1), m.second.weight.flatten(1), m.second.bias),
+        y @ y.swapaxes(-1, -2),
+        torch.bmm(y[0, 0], y[1, 1].transpose(1, 2)),
+        y[0, 0, 0].t().mm(x[0, 0, 0]),
+        torch.einsum("bcdhw,bedhw->bce", y, x),
+        torch.einsum("...hw,...hv", [y[:, :2], x]),
+    ),
+    "attention": lambda m, y, x: (
+        f.scaled_dot_product_attention(y[0], y[1], y[0] * 2),
+        f.scaled_dot_product_attention(y[0], y[1], y[0], is_causal=True, scale=0.3),
+        f.scaled_dot_product_attention(y[0], y[1], y[0], x[0, 0, :, :, :6]),
+    ),
+    "pieces": lambda m, y, x: (
+        m.second(torch.cat(y.chunk(2, 1)[::-1], 1)),
+        *(part * 2 for part in (*y.split([1, 5], -2), *torch.split(y, 3, dim=4), *y.unbind(-4), *torch.unbind(y))),
+        torch.roll(y, (1, -2, 0, 9), (2, -1, 0, 2)) + y.roll(3, 1) * y.flip(2, 3) - torch.flip(y, dims=[-1]),
+        y.narrow(-1, -3, 2) * y.narrow(4, 1, 2),
+    ),
+    "work before a layer, and beside one": lambda m, y, x: (
+        m.second(torch.as_tensor(x.repeat(1, 2, 1, 1, 1) / 2).sigmoid()) * m.second.bias.exp().view(2, 1, 1, 1)
+    ),
     "a norm used twice": lambda m, y, x: m.norm(m.norm(y).relu()),
     "dropout": lambda m, y, x: (f.dropout(y, 0.3), f.dropout3d(y * 2, 0.5, inplace=True), f.dropout(y * 3, 0.5, False)),
     "in place": lambda m, y, x: (y * 2, y.clone().add_(1), f.dropout(y, 0.1, False).relu_().mul(3), y + 1),
@@ -162,7 +185,9 @@ MIXED = {
     ),
     "rounded positions": lambda m, y, x: (f.interpolate(y, 7), f.interpolate(y, scale_factor=1.3, mode="trilinear")),
     "branches on data": lambda m, y, x: m.second(y) if y.sum() > 0 else m.second(-y)[x > 0],
-    "tuples": lambda m, y, x: m.second(torch.cat(y.chunk(2, 1)[::-1], 1)) * y.max(1, keepdim=True)[0],
+    "tuples": lambda m, y, x: m.second(y) * y.max(1, keepdim=True)[0],
+    "edits a piece": lambda m, y, x: (y.detach().chunk(2, 1)[1].mul_(2), m.second(y.detach()), x.unbind(1)[0])[1:],
+    "tensors from numbers": lambda m, y, x: y * torch.as_tensor([2.0]) + torch.as_tensor(x.shape[0] / 2),
 }
 
 
@@ -171,6 +196,28 @@ def test_a_function_gives_pytorchs_values_and_gradients(name, x):
     fast = assert_as_pytorch(After((TAKEN | MIXED)[name]), x)
     coverage = explain(fast, x.requires_grad_())
     assert coverage.convolutions and (name in MIXED or not coverage.left), str(coverage)
+
+
+def test_attention_whose_scores_would_be_stored_stays_in_pytorch(monkeypatch, x):
+    monkeypatch.setattr(layers, "_MOST_STORED_SCORES", 100)
+    fast = accelerate(After(lambda m, y, x: f.scaled_dot_product_attention(*[y[0]] * 3)))
+    assert "so many scores" in str(explain(fast, x))
+    with torch.no_grad():
+        assert not explain(fast, x).left
+
+
+def test_a_type_check_of_torchscripts_ends_no_region(x):
+    def function(m, y, x):
+        return m.second(y) if torch.jit.isinstance(y, torch.Tensor) and not torch.jit.isinstance(y, int) else y
+
+    coverage = explain(assert_as_pytorch(After(function), x), x)
+    assert (coverage.regions, coverage.convolutions) == (1, 2)
+    assert_as_pytorch(After(lambda m, y, x: y * 2 if torch.jit.isinstance([y], list[torch.Tensor]) else y), x)
+
+
+def test_work_that_leads_to_no_layer_stays_in_pytorch(x):
+    coverage = explain(accelerate(After(lambda m, y, x: m.second(y + (x[:, :1] * 2 + 1).cos()))), x)
+    assert (coverage.regions, [each.operation for each in coverage.left]) == (1, ["mul", "add", "cos"])
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])

@@ -10,7 +10,7 @@ from monai.data import MetaTensor
 from monai.inferers import sliding_window_inference
 from monai.networks import nets
 
-from tests.support.bridge import assert_all_convolutions_taken, assert_as_pytorch, assert_same_training
+from tests.support.bridge import assert_all_convolutions_taken, assert_as_pytorch, assert_same_training, without_kinks
 from tests.support.helpers import thorough
 from voxelith.torch import accelerate, explain
 
@@ -19,12 +19,19 @@ pytestmark = pytest.mark.filterwarnings("error::voxelith.FallbackWarning")
 # Unlike a ReLU's, its derivative has no jump, so an input that rounds to the other side of 0 changes no gradient.
 ELU = ("elu", {"inplace": True})
 
+HIGH_RES = [
+    {"name": "first", "n_features": 4, "kernel_size": 3},
+    *({"name": "residual", "n_features": width, "kernels": (3, 3), "repeat": 1} for width in (4, 8)),
+    *({"name": "last", "n_features": 8, "kernel_size": 1} for _ in range(2)),
+]
 NETWORKS = {
     "UNet": (lambda: nets.UNet(3, 1, 2, (8, 16, 32), (2, 2), num_res_units=1), 16),
-    "BasicUNet": (lambda: nets.BasicUNet(features=[8] * 6), 32),
+    "BasicUNet": (lambda: nets.BasicUNet(features=[8] * 6, act=ELU), 32),
     "DynUNet": (lambda: nets.DynUNet(3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, [8] * 4, deep_supervision=True), 16),
     "SegResNet": (lambda: nets.SegResNet(blocks_down=(1, 1, 1), blocks_up=(1, 1), dropout_prob=0.2, act=ELU), 16),
     "VNet": (nets.VNet, 32),
+    "HighResNet": (lambda: nets.HighResNet(acti_type=ELU, layer_params=HIGH_RES), 10),
+    "UNETR": (lambda: nets.UNETR(1, 2, 32, feature_size=2, hidden_size=16, mlp_dim=24, num_heads=2), 32),
 }
 
 
@@ -33,23 +40,25 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("name", ["UNet", *map(thorough, ["BasicUNet", "DynUNet", "SegResNet", "VNet"])])
+@pytest.mark.parametrize("name", ["UNet", *map(thorough, list(NETWORKS)[1:])])
 def test_outputs_gradients_and_twenty_steps(name):
     make, size = NETWORKS[name]
     x = torch.randn(1, 1, size, size, size)
     fast = assert_as_pytorch(make(), x)
-    assert_all_convolutions_taken(fast, x)
+    coverage = assert_all_convolutions_taken(fast, x)
+    # DynUNet keeps its heads on the module, where a caller may ask for their gradients.
+    assert (coverage.regions, coverage.left) == (1 + (name == "DynUNet"), []), str(coverage)
     assert_same_training(fast, x)
 
 
 @pytest.mark.thorough
-def test_attention_stays_in_pytorch():
+def test_a_transformer_with_shifted_windows():
     module, x = (
         nets.SwinUNETR(1, 2, depths=(1, 1, 1, 1), num_heads=(1,) * 4, feature_size=12, spatial_dims=2),
         torch.randn(1, 1, 64, 64),
     )
-    coverage = assert_all_convolutions_taken(assert_as_pytorch(module, x), x)
-    assert "linear, first in swinViT.layers1.0.blocks.0.attn.qkv: Voxelith has no translation" in str(coverage)
+    coverage = assert_all_convolutions_taken(assert_as_pytorch(without_kinks(module), x), x)
+    assert not {"linear", "matmul", "softmax", "roll"} & {each.operation for each in coverage.left}, str(coverage)
 
 
 @pytest.mark.thorough

@@ -17,6 +17,7 @@ from voxelith.runtime.pool import MemoryPool
 from voxelith.torch.coverage import IN_CAPTURED_GRAPH, OBSERVER, LeftOut
 from voxelith.torch.examples import Examples, symbols
 from voxelith.torch.partition import Partition
+from voxelith.torch.preparing import separate_pieces
 from voxelith.torch.region import Region
 
 _MOST_SIZES = 32
@@ -31,6 +32,7 @@ def backend(
     precision = parse_precision("voxelith", given.pop("precision", "exact"))
     for name in given:
         raise ArgumentError(f"The back end voxelith has no option {name!r}.")
+    separate_pieces(module)
     places = {symbol: (index, axis) for symbol, index, axis in symbols(module.graph)}
     # With gradients, all regions' memory is in use at once. Without, they can take turns.
     shared, pools = MemoryPool(), defaultdict[int, MemoryPool](MemoryPool)

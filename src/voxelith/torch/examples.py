@@ -27,11 +27,15 @@ def name_of(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target))
 
 
-def _is_idle_dropout(node: fx.Node) -> bool:
+def is_idle_dropout(node: fx.Node) -> bool:
     if not node.op.startswith("call") or "dropout" not in name_of(node) or not node.all_input_nodes:
         return False
     given = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
     return bool(given.get("p") == 0) or not given.get("training", given.get("train", "alpha" not in name_of(node)))
+
+
+def is_number(node: fx.Node) -> bool:
+    return isinstance(example(node), (*_SYMBOLIC, torch.SymBool))
 
 
 def symbols(graph: fx.Graph) -> Iterator[tuple[Any, int, int | None]]:
@@ -58,7 +62,7 @@ class Examples:
     def __init__(self, graph: fx.Graph, sizes: Mapping[Any, int]) -> None:
         self._sizes, self._aliases = sizes, dict[int, int]()
         # A dropout that is off gives its operand itself, though its example is a copy.
-        for node in filter(_is_idle_dropout, graph.nodes):
+        for node in filter(is_idle_dropout, graph.nodes):
             self._aliases |= zip(_storages(node), self.storages(node.all_input_nodes[0]), strict=False)
 
     def storages(self, *nodes: fx.Node) -> set[int]:

@@ -20,7 +20,7 @@ from voxelith.functional.values import Value
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import DType
 from voxelith.torch.coverage import CONVOLUTIONS, Coverage, LeftOut
-from voxelith.torch.examples import Examples, example, name_of
+from voxelith.torch.examples import Examples, example, is_idle_dropout, is_number, name_of
 from voxelith.torch.region import Region
 from voxelith.torch.translations import TRANSLATIONS, CallContext
 
@@ -40,6 +40,7 @@ class Partition:
         hooked = (node.all_input_nodes[0] for node in module.graph.nodes if name_of(node) == "register_hook")
         self._results = {*module.graph.output_node().all_input_nodes, *hooked}  # the nodes that the caller sees
         self._mutating = [node for node in module.graph.nodes if _may_edit(node, examples)]
+        self._leading = _leading_into_regions(module.graph, examples)
         self._rewritten: dict[fx.Node, Any] = {}  # for each node, one of the new graph or a constant
         # The state of the open region.
         self._computed: dict[fx.Node, Value] = {}  # what it computes
@@ -69,25 +70,30 @@ class Partition:
         self._rewritten[node] = self._graph.node_copy(node, self._rewritten.__getitem__)
 
     def _record_left_out(self, node: fx.Node, reason: str) -> None:
-        if self._storages(node, *node.all_input_nodes) and not _counts_batches(node):
+        """List a node that stays in PyTorch, unless it does no work to speak of, as a view of a weight does not."""
+        if self._storages(node, *node.all_input_nodes) and not _counts_batches(node) and not self._is_free(node):
             path = next((path for path, _ in reversed(node.meta.get("nn_module_stack", {}).values())), "")
             layer = ".".join(word for word in re.findall(r"\w+", path)[2:] if word != "_modules")
             self.coverage.left.append(left := LeftOut(name_of(node), layer, reason.rstrip(".")))
             if node.target in CONVOLUTIONS or _holds_convolution(node):
                 left._warn()
 
+    def _is_free(self, node: fx.Node) -> bool:
+        operands, translation = node.all_input_nodes, TRANSLATIONS.get(node.target)
+        is_view = translation and translation.is_view and self._storages(node) & self._storages(*operands)
+        return bool(is_view) and not any(x in self._computed for x in operands)
+
     def _can_run_before_region(self, node: fx.Node) -> bool:
         """Tell whether a node that stays in PyTorch can run before the open region, which then stays open.
 
-        A node that touches no tensor cannot, since it may change a mode such as autocast.
+        A node that touches no tensor and gives no number cannot, since it may change a mode such as autocast.
         """
         operands = node.all_input_nodes
         if node.op == "output" or any(x in self._computed for x in operands):
             return False
         guarded = [x for x, value in self._read.items() if node in self._mutating or value._value not in self._sources]
-        return node.op == "get_attr" or (
-            bool(self._storages(node, *operands)) and not self._storages(*operands) & self._storages(*guarded)
-        )
+        is_plain = node.op == "get_attr" or is_number(node) or bool(self._storages(node, *operands))
+        return is_plain and not self._storages(*operands) & self._storages(*guarded)
 
     def _translate(self, node: fx.Node) -> None:
         """Add the node to the open region, or raise an error that says why it must stay in PyTorch."""
@@ -99,8 +105,8 @@ class Partition:
             self._examples.type(x)
         if self._needs_new_region(node, tensors):
             self._close_region()
-        if not translation.starts_region and not any(x in self._computed for x in tensors):
-            raise ArgumentError("no region of Voxelith's comes before it")
+        if node not in self._leading and not any(x in self._computed for x in tensors):
+            raise ArgumentError("no region of Voxelith's comes before or after it")
         aliased = [x for x in tensors if self._storages(x) & self._storages(node)]
         if any(x not in self._computed for x in aliased):
             raise ArgumentError("it edits or views a tensor that PyTorch holds")
@@ -120,7 +126,7 @@ class Partition:
         for x in (x for x in tensors if not isinstance(known[x], Value)):
             read[x] = new_input(self._rewritten[x], *self._examples.type(x))
         args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
-        call = CallContext(shape, dtype, dropout_mask)
+        call = CallContext(shape, dtype, example(node).requires_grad, dropout_mask)
         options = {name: _without_fx_lists(x) for name, x in kwargs.items()}
         result = call.cast(translation.build(call, *_without_fx_lists(args), **options))
         if result.shape != shape:
@@ -184,9 +190,34 @@ class Partition:
         self._computed, self._read, self._sources, self._updates = {}, {}, {}, {}
 
 
+def _leading_into_regions(graph: fx.Graph, examples: Examples) -> set[fx.Node]:
+    """Return the nodes that may open a region: those that are worth one, and the translated nodes that lead into it.
+
+    A node also leads into a region if it leads to a translated node that follows from one.
+    """
+    translated = [node for node in graph.nodes if _has_translation(node, examples)]
+    leading = {node for node in translated if TRANSLATIONS[node.target].starts_region}
+    following = set(leading)
+    for node in translated:
+        if not following.isdisjoint(node.all_input_nodes):
+            following.add(node)
+    for node in reversed(translated):
+        if not leading.isdisjoint(node.users) or not following.isdisjoint(node.users):
+            leading.add(node)
+    return leading
+
+
 def _draw_mask(dropout: Any, sizes: Sequence[int], order: list[int], dtype: torch.dtype, p: float) -> torch.Tensor:
     """Draw a dropout mask. It has the data's layout, since PyTorch draws random numbers in memory order."""
     return dropout(torch.empty_permuted(sizes, order, dtype=dtype, device="cpu").fill_(1), p, True)
+
+
+def _has_translation(node: fx.Node, examples: Examples) -> bool:
+    try:
+        types = [examples.type(x) for x in (node, *node.all_input_nodes) if not examples.is_fixed(x)]
+    except ArgumentError:
+        return False
+    return len(types) > 1 and node.op.startswith("call") and node.target in TRANSLATIONS
 
 
 def _without_fx_lists(value: Any) -> Any:
@@ -203,7 +234,8 @@ def _may_edit(node: fx.Node, examples: Examples) -> bool:
     tensor, as an assignment to a slice does.
     """
     translation = TRANSLATIONS.get(node.target)
-    if not node.op.startswith("call") or examples.is_fixed(node) or (translation and translation.is_view):
+    is_view = (translation and translation.is_view) or is_idle_dropout(node)
+    if not node.op.startswith("call") or examples.is_fixed(node) or is_view:
         return False
     is_opaque = isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
     return (

@@ -8,6 +8,7 @@ import numpy as np
 
 from voxelith.arguments import finite_number, one_of
 from voxelith.errors import ModelError
+from voxelith.formats.einsum import einsum
 from voxelith.formats.onnx.domain import FOLLOWS_MODE, SKIPS_BAD_BATCH
 from voxelith.formats.onnx.node import OnnxNode, as_written, reads, rounding_once
 from voxelith.formats.onnx.read_elementwise import is_integer, widen_integers
@@ -24,6 +25,7 @@ from voxelith.ops.window import channel_order
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64
 
 reads("MatMul")(lambda node: with_dtype(convolution.matmul(*map(widen_integers, node.inputs)), node.x.dtype))
+reads("Einsum")(lambda node: with_dtype(einsum(node["equation"], list(map(widen_integers, node.inputs))), node.x.dtype))
 
 
 @reads("Gemm")

@@ -17,7 +17,6 @@ from voxelith.formats.files import blaming, read_bytes
 from voxelith.formats.model_cache import MOST_ONNX_BYTES
 from voxelith.formats.onnx import (
     domain,
-    read_einsum,
     read_elementwise,
     read_indexing,
     read_layers,
@@ -39,7 +38,7 @@ from voxelith.shapes.dtypes import Array, parse_dtype
 from voxelith.shapes.limits import check_rank
 
 # Importing them registers them.
-_FAMILIES = (read_einsum, read_elementwise, read_indexing, read_layers, read_moving, read_norms, read_windows)
+_FAMILIES = (read_elementwise, read_indexing, read_layers, read_moving, read_norms, read_windows)
 OPERATORS = tuple(sorted([*CONVERTERS, "If"]))
 
 _STANDARD = ("", "ai.onnx")

@@ -1,4 +1,4 @@
-"""The converter for `Einsum`, which becomes sums, transposes and matrix products, from left to right."""
+"""Einstein summation, which becomes sums, transposes and matrix products, from left to right."""
 
 import math
 import re
@@ -7,9 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from voxelith.errors import ModelError
-from voxelith.formats.onnx.node import OnnxNode, reads
-from voxelith.formats.onnx.read_elementwise import widen_integers
-from voxelith.formats.values import as_sizes, rank, shape_of, with_dtype
+from voxelith.formats.values import as_sizes, rank, shape_of
 from voxelith.functional import convolution, moving, reductions
 from voxelith.functional.values import Value, build
 from voxelith.functional.widening import in_float32
@@ -59,12 +57,11 @@ class _Labelled(NamedTuple):
         return build(Reshape((*[None] * len(batch), *self.sizes(rows, columns))), x=x)
 
 
-@reads("Einsum")
-def _einsum(node: OnnxNode) -> Value:
-    left, arrow, right = node["equation"].replace(" ", "").partition("->")
-    if len(texts := left.split(",")) != len(node.inputs):
-        raise ModelError(f"its equation has {len(texts)} terms, for {len(node.inputs)} inputs.")
-    terms = [_Labelled(widen_integers(x), _labels(text, rank(x))) for x, text in zip(node.inputs, texts, strict=True)]
+def einsum(equation: str, inputs: Sequence[Value]) -> Any:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    if len(texts := left.split(",")) != len(inputs):
+        raise ModelError(f"its equation has {len(texts)} terms, for {len(inputs)} inputs.")
+    terms = [_Labelled(x, _labels(text, rank(x))) for x, text in zip(inputs, texts, strict=True)]
     counts = Counter(label for term in terms for label in term.labels)
     if not arrow:
         right = "..." + "".join(sorted(n for n, count in counts.items() if isinstance(n, str) and count == 1))
@@ -81,9 +78,7 @@ def _einsum(node: OnnxNode) -> Value:
 
     # A single sum or matrix product rounds only once as it is, and is quicker on halves.
     sums_first = any(count == 1 and label not in result for label, count in counts.items())
-    operands = [term.x for term in terms]
-    y = in_float32(product, operands) if len(terms) + sums_first > 2 else product(*operands)
-    return with_dtype(y, node.x.dtype)
+    return in_float32(product, inputs) if len(terms) + sums_first > 2 else product(*inputs)
 
 
 def _labels(text: str, axes: int) -> list[_Label]:
