@@ -16,6 +16,7 @@ def main() -> None:
         files,
         large,
         memory,
+        operator_gradients,
         operators,
         precision,
         predicting,
@@ -52,12 +53,17 @@ def main() -> None:
     reports |= {"precision": precision.report}
     reports |= {"schedules": partial(schedules.report, arguments.seed, rounds=arguments.rounds or 9)}
     reports |= {"voxel-cost": partial(voxel_cost.report, arguments.seed, rounds=arguments.rounds or 3)}
-    jobs = [job for job in training.JOBS if is_wanted(job.name, "training")]
+    reports |= {
+        "first-call": training.report_first_step,
+        "accuracy": partial(training.report_gradients, arguments.seed),
+    }
+    every_job = {"training": training.survey_jobs(arguments.seed), "bridge": training.JOBS}
+    jobs = [found for group, each in every_job.items() if (found := [j for j in each if is_wanted(j.name, group)])]
+    backward = [case for case in operator_gradients.GRADIENTS if is_wanted(case.name)]
     matrices = [case for case in products.PRODUCTS if is_wanted(case.name, "products")]
-    if not (cases or big or tiny or jobs or matrices or is_wanted(*reports)):
-        names = (
-            case.name for case in (*every_case, *operators.LARGE, *operators.TINY, *training.JOBS, *products.PRODUCTS)
-        )
+    if not (cases or big or tiny or jobs or backward or matrices or is_wanted(*reports)):
+        groups = every_case, operators.LARGE, operators.TINY, operator_gradients.GRADIENTS, products.PRODUCTS
+        names = (case.name for group in (*groups, *every_job.values()) for case in group)
         parser.error("no case matches. The cases are " + ", ".join([*names, *reports]))
 
     operations, copied = ceilings(arguments.threads, tries=20)
@@ -69,8 +75,10 @@ def main() -> None:
         chart.draw(rows, arguments.chart)
     for name in filter(is_wanted, reports):
         reports[name](arguments.threads)
-    if jobs:
-        training.report(jobs, arguments.threads)
+    for group in jobs:
+        training.report(group, arguments.threads, arguments.rounds or 5)
+    if backward:
+        operator_gradients.report(backward, arguments.threads, arguments.rounds or 9)
     if matrices:
         products.report(matrices, arguments.threads, arguments.rounds or 9)
     if big:

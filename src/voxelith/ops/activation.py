@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from voxelith.ir import Footprint, Gradients, Node, Op, Operands, Value, Values, pointwise_except, register
-from voxelith.ops.arithmetic import Erf, Exp, Maximum, Minimum, where
+from voxelith.ops.arithmetic import Exp, Maximum, Minimum, where
 from voxelith.ops.elementwise import Domain, Elementwise, cast
+from voxelith.ops.reduce import sum_to
 from voxelith.ops.views import reshape
 from voxelith.shapes import Dim, Solver
-from voxelith.shapes.dtypes import Array
+from voxelith.shapes.dtypes import Array, arithmetic
 
 # GELU's approximation is x sigmoid(a x + b x³).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -26,6 +28,10 @@ class Activation(Elementwise):
 def _sigmoid(x: Array) -> Any:
     small = np.exp(-np.abs(x))
     return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _normal_distribution(x: Array) -> Any:
+    return np.vectorize(math.erfc, otypes=[float])(x / -math.sqrt(2)) / 2
 
 
 def _gated(x: Array, gate: Array) -> Any:
@@ -142,14 +148,25 @@ class Gelu(Activation):
     def function(self, x: Array) -> Any:
         if self.approximate:
             return _gated(x, _sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3))
-        return _gated(x, np.vectorize(math.erfc, otypes=[float])(x / -math.sqrt(2)) / 2)
+        return _gated(x, _normal_distribution(x))
 
     def partials(self, dy: Value, y: Value, x: Value) -> Gradients:
-        x = _bounded(x)
-        if self.approximate:
-            gate = Sigmoid()(x * (GELU_LINEAR + GELU_CUBIC * x * x))
-            return (dy * (gate + gate * (1 - gate) * x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x)),)
-        return (dy * ((1 + Erf()(x / math.sqrt(2))) / 2 + x * Exp()(x * x / -2) / math.sqrt(2 * math.pi)),)
+        if not self.approximate:
+            return (dy * GeluSlope()(x),)
+        gate = Sigmoid()((x := _bounded(x)) * (GELU_LINEAR + GELU_CUBIC * x * x))
+        return (dy * (gate + gate * (1 - gate) * x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x)),)
+
+
+@dataclass(frozen=True)
+class GeluSlope(Elementwise):
+    """The derivative of the exact GELU, Φ(x) + x φ(x), whose two terms share one exponential in a kernel."""
+
+    name = "gelu_slope"
+    domain = "floats"
+
+    def function(self, x: Array) -> Any:
+        x = np.clip(x, -_SATURATED, _SATURATED)
+        return _normal_distribution(x) + x * np.exp(x * x / -2) / math.sqrt(2 * math.pi)
 
 
 @register
@@ -184,3 +201,14 @@ class Prelu(Op):
     def expand(self, node: Node) -> Values:
         x, slope = (cast(operand, node.outputs[0].dtype) for operand in node.inputs)
         return (where(x > 0, x, x * reshape(slope, self._slope_shape(x.shape, slope.shape))),)
+
+    @property
+    def differentiated_whole(self) -> bool:
+        return True
+
+    def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
+        # Each result is one chain from dy and x, where the expansion's gradient would store both branches.
+        x, dy, slope = (cast(operand, arithmetic(dy.dtype)) for operand in (node.inputs[0], dy, node.inputs[1]))
+        shape = self._slope_shape(x.shape, slope.shape)
+        by_slope = sum_to(where(x > 0, 0, dy * x), shape)
+        return where(x > 0, dy, dy * reshape(slope, shape)), reshape(by_slope, slope.shape)

@@ -8,7 +8,7 @@ from voxelith.ir import Node, Op, Operands, register
 from voxelith.ops.activation import Activation
 from voxelith.ops.elementwise import Elementwise, relate_broadcast
 from voxelith.shapes import Solver
-from voxelith.shapes.dtypes import Array, DType
+from voxelith.shapes.dtypes import FLOAT32, Array, DType
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,35 @@ class Chain(Op):
         for link in self.links:
             values.append(link.op.evaluate([values[i] for i in link.sources], [dtypes[i] for i in link.sources]))
         return (values[-1],)
+
+
+@register
+class Sums(Op):
+    """Several sums along the same axes, which one pass over their operands computes. The axes stay, at size 1.
+
+    The terms of each are a chain's results, or the elements of an input. `sources` numbers each one's inputs.
+    """
+
+    name = "sums"
+
+    axes: tuple[int, ...]
+    chains: tuple[Chain | None, ...]
+    sources: tuple[tuple[int, ...], ...]
+
+    @property
+    def output_count(self) -> int:
+        return len(self.chains)
+
+    def relate(self, s: Solver, inputs: Operands, outputs: Operands) -> None:
+        for y in outputs:
+            s.has_dtype(y, FLOAT32)
+
+    def reference(self, *inputs: Array) -> tuple[Array, ...]:
+        operands = ([inputs[i] for i in numbers] for numbers in self.sources)
+        terms = (
+            chain.reference(*own)[0] if chain else own[0] for chain, own in zip(self.chains, operands, strict=True)
+        )
+        return tuple(term.sum(self.axes, keepdims=True) for term in terms)
 
 
 @register

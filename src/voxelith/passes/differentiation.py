@@ -1,14 +1,16 @@
 """Reverse-mode differentiation. Gradients are built from ops, so every back end has them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from voxelith.ir import Graph, Node, Value, Values
+from voxelith.ops.conv import Conv, ConvTranspose
 from voxelith.ops.elementwise import cast
+from voxelith.ops.norm import Normalize
 from voxelith.ops.reduce import sum_to
-from voxelith.ops.views import broadcast, full
+from voxelith.ops.views import Reshape, broadcast, full
 from voxelith.passes.rewriting import copy, rewrite
 from voxelith.shapes.dtypes import arithmetic, is_float
 
@@ -20,7 +22,7 @@ def differentiate(graph: Graph, cotangents: Sequence[Value | None], sources: Val
         if not varying.isdisjoint(node.inputs):
             varying.update(y for y in node.outputs if is_float(y.dtype))
 
-    gradients: dict[Value, Value] = {}
+    gradients, readers = dict[Value, Value](), graph.readers()
 
     def collect(values: Values, parts: Sequence[Value | None]) -> None:
         for x, part in zip(values, parts, strict=False):
@@ -39,8 +41,30 @@ def differentiate(graph: Graph, cotangents: Sequence[Value | None], sources: Val
     for node in reversed(graph.nodes):
         if any(y in gradients for y in node.outputs):
             later = (gradient(y) if y in gradients else None for y in node.outputs[1:])
-            collect(node.inputs, node.op.gradient(node, gradient(node.outputs[0]), *later))
+            parts = node.op.gradient(node, gradient(node.outputs[0]), *later)
+            if (norm := _norm_that_cancels_bias(node, readers)) and norm.outputs[1] not in gradients:
+                parts = parts[:2]  # The bias's gradient is zero, and summing it would only give rounding errors.
+            collect(node.inputs, parts)
     return list(map(gradient, sources))
+
+
+def _norm_that_cancels_bias(node: Node, readers: Mapping[Value, Sequence[Node | None]]) -> Node | None:
+    """Return the norm that alone reads a convolution's result, if the mean that it takes off is each channel's own."""
+    if not isinstance(node.op, Conv | ConvTranspose):
+        return None
+    y = x = node.outputs[0]
+    while len(readers[x]) == 1 and (reader := readers[x][0]):
+        if isinstance(reader.op, Normalize) and reader.inputs[0] is x:
+            # The channels must still be on axes of their own, after the batch, and the norm must run along none.
+            stop = len(x.shape) - len(y.shape[2:])
+            keeps_channels = stop > 0 and (x.shape[0], *x.shape[stop:]) == (y.shape[0], *y.shape[2:])
+            return (
+                reader if keeps_channels and all(x.shape[a] == 1 or not 0 < a < stop for a in reader.op.axes) else None
+            )
+        if not isinstance(reader.op, Reshape):
+            break
+        (x,) = reader.outputs
+    return None
 
 
 @dataclass(frozen=True)

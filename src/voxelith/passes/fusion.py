@@ -19,6 +19,7 @@ from voxelith.passes.ordering import shallowest_first
 from voxelith.passes.padding import absorb_padding
 from voxelith.passes.products import products_as_convolutions
 from voxelith.passes.rewriting import copy, rewrite
+from voxelith.passes.sums import join_sums
 from voxelith.passes.verification import run_passes, verified_groups
 
 _LONGEST_CHAIN = 32  # Beyond this, a kernel's operands no longer fit in registers.
@@ -37,7 +38,8 @@ def fuse(graph: Graph, rules: FusionRules, leading: int = 1, constants: Collecti
     }
     chosen = (each for each, is_wanted in optional.items() if is_wanted)
     ordering = partial(shallowest_first, leading=leading)
-    graph = run_passes(graph, [absorb_padding, *chosen, fuse_activations, fuse_chains, ordering])
+    joining = [partial(join_sums, leading=leading)] * rules.sums
+    graph = run_passes(graph, [absorb_padding, *chosen, fuse_activations, fuse_chains, *joining, ordering])
     return verified_groups(group_nodes(graph, rules))
 
 

@@ -17,7 +17,7 @@ from voxelith.shapes.dtypes import FLOAT32
 
 CONVOLUTIONS = (Conv, ConvTranspose)
 
-_LEAST_TERMS = 1 << 14  # Fewer terms of a sum stay in the cache, and would not repay a kernel of their own.
+LEAST_TERMS = 1 << 14  # Fewer terms of a sum stay in the cache, and would not repay a kernel of their own.
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class FusionRules:
     long_kernels: bool = False  # It gains from cutting a long kernel into short ones, for Winograd's method.
     prologues: bool = False  # Its convolutions and sums can apply a chain to what they load.
     moments: bool = False  # Its convolutions can give their result's moments, so that a norm becomes a chain.
+    sums: bool = False  # It has a kernel for `Sums`.
     heads: bool = False  # Its convolutions can end in a softmax or an arg-max.
 
 
@@ -116,7 +117,7 @@ def _can_precede(node: Node, x: Value) -> bool:
 
 
 def _gives_terms(node: Node, x: Value) -> bool:
-    is_large = x.dtype == FLOAT32 and math.prod(x.shape) >= _LEAST_TERMS
+    is_large = x.dtype == FLOAT32 and math.prod(x.shape) >= LEAST_TERMS
     return isinstance(node.op, Chain) and is_large and any(operand.type == x.type for operand in node.inputs)
 
 

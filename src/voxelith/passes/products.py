@@ -13,6 +13,7 @@ from voxelith.passes.rewriting import copy, name_parts, rewrite
 
 LONGEST_INNER = 1 << 13  # A longer sum needs float64, and threads along it.
 LEAST_SIDE = 8  # With fewer rows or columns, packing the weights costs as much as the product, unless it is done once.
+_MANY_ROWS = 512
 
 
 def products_as_convolutions(graph: Graph, constants: Collection[Value] = ()) -> Graph:
@@ -34,7 +35,8 @@ def products_as_convolutions(graph: Graph, constants: Collection[Value] = ()) ->
 def _side_for_weights(node: Node, constants: Collection[Value]) -> int | None:
     """Return which operand is packed as the weights, or None if the node is no product that gains from it.
 
-    That is a constant, which is packed only once, or else the operand with fewer rows.
+    That is a constant, which is packed only once, or else the operand with fewer rows. If both have many, it is the
+    right one, with which the quickest kernel writes the result in C order.
     """
     if not isinstance(node.op, RowProducts):
         return None
@@ -44,7 +46,7 @@ def _side_for_weights(node: Node, constants: Collection[Value]) -> int | None:
     for side in (1, 0):
         if rows[side] >= LEAST_SIDE and rows[1 - side] > 1 and _viewed(node.inputs[side]) in constants:
             return side
-    return int(rows[0] >= rows[1]) if min(rows) >= LEAST_SIDE else None
+    return int(rows[0] >= min(rows[1], _MANY_ROWS)) if min(rows) >= LEAST_SIDE else None
 
 
 def _viewed(x: Value) -> Value:

@@ -19,6 +19,8 @@ def evaluate(op: Elementwise, *operands: X) -> X:
     match op:
         case Activation():
             return activate(op, x)
+        case activation.GeluSlope():
+            return f.gelu_slope(x)
         case Cast():
             return x.astype(op.dtype)
         case arithmetic.Add():

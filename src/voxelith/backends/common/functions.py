@@ -20,6 +20,7 @@ _EXP2 = 1, 0.693146978, 0.240222421, 0.0555073375, 0.00967151292, 0.00132647274
 _TAIL_TOP = 0.5, 0.343761086, 0.10914867, 0.0146092985
 _TAIL_BOTTOM = 1, 1.48540336, 0.903516993, 0.2732226, 0.0366311964
 _LAST_TAIL = 13.27  # Here e^(-a²/2) is 2^-127, which comes out as 0.
+_PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)  # φ(0)
 
 
 def polynomial(x: X, coefficients: Sequence[float]) -> X:
@@ -205,6 +206,18 @@ def gelu(x: X) -> X:
     a = x.abs().at_most(_LAST_TAIL)
     ratio = polynomial(a, _TAIL_TOP) * a / polynomial(a, _TAIL_BOTTOM)
     return (-ratio).fma(_exp2_of_product(a * a, -0.5 / math.log(2)), x.at_least(0))
+
+
+def gelu_slope(x: X) -> X:
+    """Return Φ(x) + x φ(x). Its values at x and -x add up to 1."""
+    if x.dtype != FLOAT32:
+        a = x.abs().at_most(math.sqrt(np.finfo(x.dtype).max) / 2)
+        tail = erfc_of_positive(a * math.sqrt(0.5)) * 0.5 - a * exp_of_negative(a * a * -0.5) * _PEAK_DENSITY
+    else:
+        a = x.abs().at_most(_LAST_TAIL)
+        ratio = polynomial(a, _TAIL_TOP) / polynomial(a, _TAIL_BOTTOM)
+        tail = a.fma(-_PEAK_DENSITY, ratio) * _exp2_of_product(a * a, -0.5 / math.log(2))
+    return tail.where(x < 0, 1 - tail)
 
 
 def coarse_gelu(x: X) -> X:

@@ -40,6 +40,9 @@ class Costs:
     column_output: float = 5
     stack_point: float = 1
 
+    # The tiles in a block of a weight gradient. More tiles pass over the sums less often, but take more of the caches.
+    gradient_tiles: int = 32
+
 
 XEON = Costs()
 # The fit is for Zen 3 with AVX2. Later Zens and other CPUs with AVX2 take it too.
@@ -62,4 +65,5 @@ ZEN = Costs(
     column_write=4,
     column_output=3,
     stack_point=1.5,
+    gradient_tiles=64,
 )

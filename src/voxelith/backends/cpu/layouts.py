@@ -20,13 +20,13 @@ from voxelith.ops.conv import Conv, ConvTranspose, WeightGradient
 from voxelith.ops.fused import Chain, Fused
 from voxelith.ops.norm import Normalize
 from voxelith.ops.pad import Pad
-from voxelith.ops.resample import MaxResample, Resample
+from voxelith.ops.resample import MaxResample, Resample, Unpool
 from voxelith.ops.slicing import Assemble, Slice, ranges
 from voxelith.ops.views import Reshape, Transpose, inverse
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import Array
 
-_KEEP_LAYOUT = (Chain, Fused, Normalize, Softmax, Resample, MaxResample, Pad, Assemble, Slice)
+_KEEP_LAYOUT = (Chain, Fused, Normalize, Softmax, Resample, MaxResample, Unpool, Pad, Assemble, Slice)
 
 
 class Layouts:
@@ -76,8 +76,8 @@ class Layouts:
         elif isinstance(op, WeightGradient) and 0 not in y.shape:
             x, dy, dw = (Tensor.dense(v.shape, v.dtype) for v in (*node.inputs, y))
             self.gradients[node] = GradientLowering(self._builder, op, x, dy, dw)
-            for operand, like in zip(node.inputs, (x, dy), strict=True):
-                self.penalties[operand] += self.gradients[node].penalties(like)
+            for index, operand in enumerate(node.inputs):
+                self.penalties[operand] += self.gradients[node].penalties(index)
         elif isinstance(op, Transpose):
             self.penalties[node.inputs[0]] += after[inverse(op.order(len(y.shape)))]
         elif isinstance(op, Reshape) and after.size > 2 and abs(len(node.inputs[0].shape) - after.size) == 1:

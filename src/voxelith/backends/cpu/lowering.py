@@ -15,8 +15,8 @@ from voxelith.backends.cpu.kernels.grid_sample import add_grid_gradient, add_gri
 from voxelith.backends.cpu.kernels.norm import add_normalize
 from voxelith.backends.cpu.kernels.overlap import add_overlapping
 from voxelith.backends.cpu.kernels.products import add_row_products
-from voxelith.backends.cpu.kernels.reductions import add_reduction, add_softmax
-from voxelith.backends.cpu.kernels.resample import add_unpool
+from voxelith.backends.cpu.kernels.reductions import add_reduction, add_softmax, add_sums
+from voxelith.backends.cpu.kernels.resample import add_unpool, keeps_layout
 from voxelith.backends.cpu.kernels.roi import add_roi, add_roi_spread
 from voxelith.backends.cpu.kernels.simple_producers import add_chain_producer, add_copy_producer, add_resample_producer
 from voxelith.backends.cpu.layouts import Layouts
@@ -27,7 +27,7 @@ from voxelith.ir import Graph, Node, Value
 from voxelith.ops.attention import FusedAttention
 from voxelith.ops.columns import Patches
 from voxelith.ops.conv import WeightGradient
-from voxelith.ops.fused import Chain
+from voxelith.ops.fused import Chain, Sums
 from voxelith.ops.grid_sample import GridGradient, GridSample, GridSpread
 from voxelith.ops.matmul import RowProducts
 from voxelith.ops.norm import Normalize
@@ -57,7 +57,6 @@ _GENERATORS = Generators(
     row_products=add_row_products,
 )
 _WRITTEN_IN_C_ORDER = (
-    Unpool,
     Roi,
     RoiSpread,
     GridSample,
@@ -86,7 +85,13 @@ class CpuLowering(Lowering[PlanBuilder]):
         pauses: bool = False,
     ) -> None:
         rules = FusionRules(
-            products=True, attention=True, long_kernels=algorithm != "direct", prologues=True, moments=True, heads=True
+            products=True,
+            attention=True,
+            long_kernels=algorithm != "direct",
+            prologues=True,
+            moments=True,
+            sums=True,
+            heads=True,
         )
         super().__init__(PlanBuilder(target, threads, algorithm, shared, is_half), _GENERATORS, rules)
         self._is_lean, self._pauses = is_lean, pauses
@@ -111,6 +116,8 @@ class CpuLowering(Lowering[PlanBuilder]):
         elif isinstance(op := group.main.op, FusedAttention):
             with self.plan.layer(group.main.name):
                 add_attention(self.plan, op, self.operands(group.main), self.place(group.main.outputs[0]))
+        elif isinstance(op, Sums):
+            self._add_sums(group.main, op)
         else:
             super().add_group(group)
 
@@ -121,7 +128,9 @@ class CpuLowering(Lowering[PlanBuilder]):
 
     def new_tensor(self, y: Value, models: Sequence[Tensor]) -> Tensor:
         assert y.node
-        if isinstance(y.node.op, _WRITTEN_IN_C_ORDER):
+        if isinstance(op := y.node.op, _WRITTEN_IN_C_ORDER) or (
+            isinstance(op, Unpool) and not keeps_layout(op, models[0])
+        ):
             return self.tensor_in_c_order(y)
         if isinstance(y.node.op, Assemble) and y in self.wanted:  # Its pieces may be there already.
             return self.wanted[y]
@@ -191,6 +200,12 @@ class CpuLowering(Lowering[PlanBuilder]):
         lead = next(self.placed[x] for x in chain.inputs if x.type == node.inputs[0].type)
         with self.plan.layer(node.name):
             add_reduction(self.plan, *self.reduction_arguments(node, lead), formula_of(chain.op, self.operands(chain)))
+
+    def _add_sums(self, node: Node, op: Sums) -> None:
+        inputs = self.operands(node)
+        lead = max((inputs[i] for i in op.sources[0]), key=lambda x: x.size)
+        with self.plan.layer(node.name):
+            add_sums(self.plan, op, lead, inputs, [self.place(y, lead) for y in node.outputs])
 
     def _like(self, y: Value, inputs: Sequence[Tensor]) -> Tensor:
         """Return a tensor in the layout of the largest input of y's rank, or the wanted one if that is near enough."""

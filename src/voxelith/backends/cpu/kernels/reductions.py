@@ -1,17 +1,22 @@
 """Reductions and softmax, as sweeps."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
-from voxelith.backends.common.chains import Formula
+import numpy as np
+
+from voxelith.backends.common.chains import Formula, formula_of
 from voxelith.backends.common.functions import exp_of_negative
-from voxelith.backends.common.reducers import Reducer
+from voxelith.backends.common.reducers import SUM, Reducer
 from voxelith.backends.common.softmax import largest_term, log_of_total, other_term, total_reducer
 from voxelith.backends.cpu.builder import Vector
+from voxelith.backends.cpu.kernels.copy import add_copy
 from voxelith.backends.cpu.kernels.reducers import State
 from voxelith.backends.cpu.kernels.sweep import POSITION, Cell, Lines, Place, Sweep
 from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.ops.classes import Softmax
+from voxelith.ops.fused import Sums
 from voxelith.plan.tensor import Tensor, positions
 from voxelith.shapes.dtypes import DType, arithmetic
 
@@ -79,6 +84,52 @@ class _Reduce:
             ):
                 if name in lines:
                     at.store(name, value)
+
+
+def add_sums(builder: PlanBuilder, op: Sums, lead: Tensor, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    """Add sums that share one walk, in the order of `lead`, which is an input with the terms' shape."""
+    operands, terms = {"x": lead}, []
+    for number, (chain, sources) in enumerate(zip(op.chains, op.sources, strict=True)):
+        formula, own = formula_of(chain, [inputs[i] for i in sources]) if chain else (None, {"x": inputs[sources[0]]})
+        names = {name: "x" if x is lead else f"{name} of {number}" for name, x in own.items()}
+        operands |= {names[name]: _for_each_sum(builder, x, results[0]) for name, x in own.items()}
+        terms.append((formula, tuple(names.items())))
+    totals = {f"sum {number}": y for number, y in enumerate(results)}
+    sweep = Sweep(builder, operands | totals, op.axes, dtype=lead.dtype, may_split=True)
+    if sweep.is_split:
+        finals = {name: sweep.tensors.pop(name).firsts(sweep.reduced) for name in totals}
+        shares = {name: sweep.per_share(SUM.dtype) for name in totals}
+        sweep.add(op.name, _Sums(tuple(terms)), shares=shares)
+        terms = [(None, (("x", f"shares of {name}"),)) for name in totals]
+        parts = {f"shares of {name}": x for name, x in shares.items()}
+        sweep = Sweep(builder, parts | finals, sweep.reduced, dtype=SUM.dtype)
+    sweep.add(op.name, _Sums(tuple(terms)))
+
+
+def _for_each_sum(builder: PlanBuilder, x: Tensor, sums: Tensor) -> Tensor:
+    """Return x, or a copy with a value for each sum. One for each group of channels would cut the vectors short."""
+    if not 1 < x.size < sums.size or np.broadcast_shapes(x.shape, sums.shape) != sums.shape:
+        return x
+    add_copy(builder, x, table := Tensor.dense(sums.shape, x.dtype, sums.order))
+    return table
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """Each sum has a formula or None, and for each of its operands, its name there and its name in the sweep."""
+
+    terms: tuple[tuple[Formula | None, tuple[tuple[str, str], ...]], ...]
+
+    def __call__(self, lines: Lines) -> None:
+        def terms(at: Place) -> State:
+            load = cache(at.load)
+            operands = ((formula, {name: load(key) for name, key in names}) for formula, names in self.terms)
+            return [SUM.as_term(formula.evaluate(own) if formula else own["x"]) for formula, own in operands]
+
+        cells = lines.reduce(SUM, terms, count=len(self.terms))
+        for at in lines.once():
+            for number, cell in enumerate(cells):
+                at.store(f"sum {number}", at[cell])
 
 
 def add_softmax(builder: PlanBuilder, op: Softmax, x: Tensor, y: Tensor) -> None:

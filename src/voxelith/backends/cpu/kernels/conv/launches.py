@@ -16,7 +16,7 @@ import numpy as np
 
 from voxelith.backends.cpu.kernels.conv.choice import Choice, packing_cycles
 from voxelith.backends.cpu.kernels.conv.fused_chains import BoundChain
-from voxelith.backends.cpu.kernels.conv.layer import TASKS_PER_THREAD, WIDTH_AXIS, ConvSchedule, Extent, Layer
+from voxelith.backends.cpu.kernels.conv.layer import TASKS_PER_THREAD, ConvSchedule, Extent, Layer, is_pointwise
 from voxelith.backends.cpu.kernels.conv.moments import add_moments, add_record_sums
 from voxelith.backends.cpu.kernels.conv.packing import packing_call
 from voxelith.backends.cpu.kernels.conv.tables import channel_table
@@ -72,8 +72,7 @@ class ConvLaunches:
         share, done = extent.voxels / (self._extent.voxels or 1), self._slabs_done[samples]
         self._slabs_done[samples] += 1
         sums = self._sums.along(0, samples).along(2, range(done, done + 1))
-        if layer.taps == 1 and layer.stride == layer.phases == (1, 1, 1) and extent.input == extent.output:
-            extent, x, y = _as_matrices(extent, x, y)
+        extent, x, y = as_matrices(layer, extent, x, y)
         slab = _Slab(extent, samples, x, y, whole, sums)
         # An earlier slab may have raised the flag for a repair, and the direct kernel would then not compute all of y.
         may_skip = best != direct and not self._weights.is_constant and share == 1
@@ -184,12 +183,14 @@ def _by_filter(layer: Layer, w: Tensor) -> Tensor:
     return grouped.transpose([0, 2, 1, 3, 4, 5]) if layer.transposed else grouped
 
 
-def _as_matrices(extent: Extent, x: Tensor, y: Tensor) -> tuple[Extent, Tensor, Tensor]:
-    """Merge a pointwise layer's height and depth into its width, as far as the strides allow."""
+def as_matrices(layer: Layer, extent: Extent, x: Tensor, y: Tensor) -> tuple[Extent, Tensor, Tensor]:
+    """If a layer is pointwise, merge its height and depth into its width, as far as the strides allow."""
+    if not is_pointwise(layer, extent):
+        return extent, x, y
     sizes = list(extent.output)
-    for axis in (3, 2):
-        if sizes[2] == 1 or not all(t.strides[axis] == t.strides[WIDTH_AXIS] * sizes[2] for t in (x, y)):
+    for axis in (-2, -3):
+        if sizes[2] == 1 or not all(t.strides[axis] == t.strides[-1] * sizes[2] for t in (x, y)):
             break
-        sizes[2], sizes[axis - 2] = sizes[2] * sizes[axis - 2], 1
-    x, y = (t.view([*t.shape[:2], *sizes], t.strides) for t in (x, y))
+        sizes[2], sizes[axis] = sizes[2] * sizes[axis], 1
+    x, y = (t.view([*t.shape[:-3], *sizes], t.strides) for t in (x, y))
     return Extent(extent.batch, tuple(sizes), tuple(sizes), (0, 0, 0)), x, y

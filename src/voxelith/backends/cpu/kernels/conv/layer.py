@@ -141,6 +141,12 @@ class Extent:
         return {"x": x, "y": y, **sizes}
 
 
+def is_pointwise(layer: Layer, extent: Extent) -> bool:
+    """Tell whether each voxel of the result comes from the same voxel of the input, and from no other."""
+    is_plain = layer.taps == 1 and layer.stride == layer.phases == (1, 1, 1)
+    return is_plain and extent.input == extent.output and not any(extent.pad_before)
+
+
 class Operands:
     """The arguments that every convolution kernel takes."""
 

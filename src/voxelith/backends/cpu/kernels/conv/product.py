@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import starmap, zip_longest
+from typing import TypeAlias
 
-from voxelith.backends.cpu.builder import Builder, Index, Int, Pointer, Variable, Vector
+from voxelith.backends.cpu.builder import Builder, Condition, Index, Int, Pointer, Variable, Vector
 from voxelith.backends.cpu.kernels.conv.layer import RegisterTile
 from voxelith.backends.cpu.targets import Target
 from voxelith.shapes.rounding import ceil_div, even_share
@@ -14,6 +16,8 @@ LONGEST_CHAIN = 2048
 LONGEST_PRODUCT_CHAIN = 512
 
 _MOST_UNROLLED_TAPS = 7
+
+Masks: TypeAlias = Sequence[Condition]  # one for each vector, or none
 
 
 class Accumulators:
@@ -26,16 +30,26 @@ class Accumulators:
         self._sums = [[Variable(k.vector(0)) for _ in range(vectors)] for _ in range(scalars)]
         self._columns = [list(column) for column in zip(*self._sums, strict=True)]
 
-    def add(self, scalars: Sequence[Pointer], vectors: Sequence[Pointer]) -> None:
-        held: Sequence[Vector]
+    def add(self, scalars: Sequence[Pointer], vectors: Sequence[Pointer], masks: Masks = ()) -> None:
+        splats, loads = (p.splat() for p in scalars), starmap(Pointer.load, zip_longest(vectors, masks))
         if len(vectors) <= len(scalars):
-            held, passing, lines = [p.load() for p in vectors], (p.splat() for p in scalars), self._sums
+            held, passing, lines = list(loads), splats, self._sums
         else:
-            held, passing, lines = [p.splat() for p in scalars], (p.load() for p in vectors), self._columns
+            held, passing, lines = list(splats), (value for value in loads), self._columns
         for line, value in zip(lines, passing, strict=True):
             for total, other in zip(line, held, strict=True):
                 total.value = value.fma(other, total.value)
+            if masks and len(held) == 1:
+                value.k.keep_order()
         held[0].k.keep_order()
+
+    def add_by_lanes(self, rows: Sequence[Pointer], vectors: Sequence[Pointer], masks: Masks = ()) -> None:
+        """Add vector j of row i times vector j, as a depthwise layer does."""
+        for j, (vector, mask) in enumerate(zip_longest(vectors, masks)):
+            held = vector.load(mask)
+            for row, total in zip(rows, self._columns[j], strict=True):
+                total.value = (row + j * row.k.lanes).load(mask).fma(held, total.value)
+            held.k.keep_order()
 
     def __iter__(self) -> Iterator[tuple[int, int, Vector]]:
         return ((i, j, total.value) for i, row in enumerate(self._sums) for j, total in enumerate(row))

@@ -19,13 +19,12 @@ from voxelith.backends.cpu.kernels.conv.layer import Extent, Layer, RegisterTile
 from voxelith.backends.cpu.kernels.conv.product import Accumulators, filter_runs
 from voxelith.backends.cpu.kernels.conv.sub_grids import AxisTiles, axis_cursor, axis_tiles
 from voxelith.backends.cpu.kernels.conv.transforms import IDENTITY, Transform
+from voxelith.backends.cpu.kernels.gradients.totals import LONGEST_SUM, store_totals
 from voxelith.backends.cpu.schedule import KernelCall, Schedule, TensorArgument, section
 from voxelith.plan.tensor import CACHE_LINE, Tensor, aligned_zeros, odd_lines
 from voxelith.shapes.dtypes import FLOAT64, DType
 from voxelith.shapes.rounding import ceil_div, round_up
 
-LONGEST_SUM = 256  # the most tiles that are summed in float32
-_BLOCK_TILES = 32
 _AHEAD = 4  # how many voxels ahead to prefetch
 _POINT_CYCLES, _TAP_CYCLES, _TILE_CYCLES = 7, 2.5, 60  # The first two are for each vector of a tile.
 
@@ -61,13 +60,17 @@ class ChannelGradient(Schedule):
         return [t.points if t != IDENTITY else taps for t, taps in zip(self.transforms, self.layer.kernel, strict=True)]
 
     @property
+    def _block_tiles(self) -> int:
+        return self.target.costs.gradient_tiles
+
+    @property
     def _pitches(self) -> tuple[int, int]:
         return round_up(self.layer.channels, self.lanes), round_up(self.layer.filters, self.tile.vectors * self.lanes)
 
     @property
     def _record(self) -> int:
         """The elements in one point's record, which holds a block's tiles of x, its tiles of dy, and the sums."""
-        return odd_lines(_BLOCK_TILES * sum(self._pitches) + self.layer.channels * self._pitches[1], self.dtype)
+        return odd_lines(self._block_tiles * sum(self._pitches) + self.layer.channels * self._pitches[1], self.dtype)
 
     @property
     def _steps(self) -> list[int]:
@@ -100,7 +103,9 @@ class ChannelGradient(Schedule):
         is_cached = points * self._record * self.dtype.itemsize <= target.cache_bytes
         per_block = points * channels * down * (1 if is_cached else 3)
         per_sum = (_POINT_CYCLES * points * self.may_use_winograd + 4 * self.layer.taps) * channels * down
-        return tiles * per_tile + ceil_div(tiles, _BLOCK_TILES) * per_block + ceil_div(tiles, LONGEST_SUM) * per_sum
+        return (
+            tiles * per_tile + ceil_div(tiles, self._block_tiles) * per_block + ceil_div(tiles, LONGEST_SUM) * per_sum
+        )
 
     def launch(self, extent: Extent, x: Tensor, dy: Tensor, sums: Tensor) -> KernelCall:
         """Return the kernel's call.
@@ -129,13 +134,12 @@ class ChannelGradient(Schedule):
             start, stop = block.starts[0], (block.starts[0] + block.counts[0]).min(k.argument("tiles"))
             # A share with no tile still has zeros to write.
             with k.loop(start, stop.max(start + 1), LONGEST_SUM) as first:
-                with k.loop(first, stop.min(first + LONGEST_SUM).max(first + 1), _BLOCK_TILES) as now:
-                    count = (stop - now).min(_BLOCK_TILES)
+                with k.loop(first, stop.min(first + LONGEST_SUM).max(first + 1), self._block_tiles) as now:
+                    count = (stop - now).min(self._block_tiles)
                     with k.loop(count) as place:
                         self._take_tile(k, block, now + place, place)
                     self._multiply(k, count, now.equals(first))
-                self._add_to_totals(k, first.equals(start))
-            self._store(k, block)
+                self._add_to_totals(k, block, first.equals(start), stop <= first + LONGEST_SUM)
 
     def _take_tile(self, k: Builder, block: Block, tile: Int, place: Int) -> None:
         layer, (_, group, first_filter, first_channel) = self.layer, block.starts
@@ -161,7 +165,7 @@ class ChannelGradient(Schedule):
             ScratchRows(dy.at(batch, group, first_filter), dy.strides[3:]),
             _Window(corner, outputs, self._steps, k.argument_list("output", 3), block.counts[2], down),
             [t.spread for t in self.transforms],
-            ScratchRows.dense(records + (_BLOCK_TILES * across + place * down), self._points, self._record),
+            ScratchRows.dense(records + (self._block_tiles * across + place * down), self._points, self._record),
         )
 
     def _gather(self, source: ScratchRows, window: "_Window", functions: Sequence[Linear], target: ScratchRows) -> None:
@@ -192,7 +196,7 @@ class ChannelGradient(Schedule):
         return self.is_ragged or self._pitches != (self.layer.channels, self.layer.filters)
 
     def _sums(self, k: Builder) -> Pointer:
-        return section(k, "records") + _BLOCK_TILES * sum(self._pitches)
+        return section(k, "records") + self._block_tiles * sum(self._pitches)
 
     def _multiply(self, k: Builder, tiles: Int, starts: Condition) -> None:
         """Add a block's products to each point's sums, and meanwhile prefetch the next point's record."""
@@ -202,9 +206,9 @@ class ChannelGradient(Schedule):
             x = records.at(*point)
             # Along an axis with no transform, all taps share one point of dy.
             shared = [0 if t == IDENTITY else i for t, i in zip(self.transforms, point, strict=True)]
-            dy, sums = records.at(*shared) + _BLOCK_TILES * across, x + _BLOCK_TILES * (across + down)
+            dy, sums = records.at(*shared) + self._block_tiles * across, x + self._block_tiles * (across + down)
             passes = ceil_div(self.layer.channels, self.tile.scalars) * down // (vectors * k.lanes)
-            stride, fetched = min(ceil_div(self._record, passes * _BLOCK_TILES), line), Variable(x + self._record)
+            stride, fetched = min(ceil_div(self._record, passes * self._block_tiles), line), Variable(x + self._record)
             for start, stop, size in filter_runs(self.layer.channels, self.tile):
                 with k.loop(start, stop, size) as c, k.loop(0, down, vectors * k.lanes) as f:
                     accumulators = Accumulators(k, size, vectors)
@@ -221,35 +225,39 @@ class ChannelGradient(Schedule):
                             place = sums + (c * down + f) + (i * down + j * k.lanes)
                             place.store(total if is_first else total + place.load())
 
-    def _add_to_totals(self, k: Builder, starts: Condition) -> None:
-        """Transform the sums back to taps, and add them to the float64 totals, indexed [channel][tap][filter]."""
-        layer, down, totals = self.layer, self._pitches[1], section(k, "totals", FLOAT64)
-        halfway = ScratchRows.dense(section(k, "halfway"), self._points, down)
-        with k.loop(layer.channels) as c:
-            rows, shape = ScratchRows.dense(self._sums(k) + c * down, self._points, self._record), list(self._points)
-            for axis, transform in enumerate(self.transforms):
-                if transform != IDENTITY:
-                    along(axis, transform.collect, rows, halfway, shape, down)
-                    rows, shape[axis] = halfway, transform.taps
-            own = ScratchRows.dense(totals + c * (layer.taps * self._total_pitch), layer.kernel, self._total_pitch)
-            for is_first in k.cases(starts):
-                with k.loops(*layer.kernel) as tap, k.loop(0, down, k.lanes) as f:
-                    value, place = (rows.at(*tap) + f).load().astype(FLOAT64), own.at(*tap) + f
-                    place.store(value if is_first else value + place.load())
+    def _add_to_totals(self, k: Builder, block: Block, starts: Condition, ends: Condition) -> None:
+        """Transform the sums back to taps, and add them to the totals. The last sum also stores those.
 
-    def _store(self, k: Builder, block: Block) -> None:
-        """Store the task's totals. Winograd's form raises the flag if one of them is not finite."""
-        (_, group, first_filter, first_channel), taps = block.starts, self.layer.taps
-        sums, probe = TensorArgument.argument(k, "sums", 4, self.sums), Variable(k.vector(0, FLOAT64))
-        with k.loop(block.counts[2]) as f:
-            row = sums.at(block.numbers[0], group, first_filter + f) + first_channel * taps
-            for column, mask in k.vectors(block.counts[3] * taps):
-                place = section(k, "totals", FLOAT64) + (column * self._total_pitch + f)
-                (row + column).store(total := place.load(mask, self._total_pitch), mask)
+        Winograd's form then raises the flag if one of them is not finite.
+        """
+        layer, pitch = self.layer, self._total_pitch
+        with k.loop(0, block.counts[3], k.lanes) as first:
+            # If this is the only sum, all channels go through the first few's place, which stays in the cache.
+            totals = section(k, "totals", FLOAT64) + (starts & ends).select(k.index(0), first) * (layer.taps * pitch)
+            with k.loop(count := (block.counts[3] - first).min(k.lanes)) as c:
+                own = ScratchRows.dense(totals + c * (layer.taps * pitch), layer.kernel, pitch)
+                rows = self._collected(k, first + c)
+                for is_first in k.cases(starts):
+                    with k.loops(*layer.kernel) as tap, k.loop(0, self._pitches[1], k.lanes) as f:
+                        value, place = (rows.at(*tap) + f).load().astype(FLOAT64), own.at(*tap) + f
+                        place.store(value if is_first else value + place.load())
+            with k.when(ends):
+                column = (block.starts[3] + first) * layer.taps
+                probe = store_totals(k, block, self.sums, totals, pitch, column, count * layer.taps)
                 if self.may_use_winograd:
-                    probe.value = total.fma(0, probe.value)
-        with k.when(probe.value.is_nan().any()):
-            k.pointer("flag")[0] = 1
+                    with k.when(probe.is_nan().any()):
+                        k.pointer("flag")[0] = 1
+
+    def _collected(self, k: Builder, channel: Int) -> ScratchRows:
+        """Return one channel's sums by tap, after transforming them back."""
+        down, shape = self._pitches[1], list(self._points)
+        halfway = ScratchRows.dense(section(k, "halfway"), self._points, down)
+        rows = ScratchRows.dense(self._sums(k) + channel * down, self._points, self._record)
+        for axis, transform in enumerate(self.transforms):
+            if transform != IDENTITY:
+                along(axis, transform.collect, rows, halfway, shape, down)
+                rows, shape[axis] = halfway, transform.taps
+        return rows
 
 
 @dataclass(frozen=True)

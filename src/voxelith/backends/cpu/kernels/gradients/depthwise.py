@@ -10,7 +10,7 @@ from voxelith.backends.common.reducers import SUM
 from voxelith.backends.cpu.builder import Builder, Condition, Int, Pointer, Variable
 from voxelith.backends.cpu.kernels.blocks import cut, each_block
 from voxelith.backends.cpu.kernels.conv.layer import Extent, Layer
-from voxelith.backends.cpu.kernels.gradients.channels import LONGEST_SUM
+from voxelith.backends.cpu.kernels.gradients.totals import LONGEST_SUM
 from voxelith.backends.cpu.kernels.reducers import across_lanes
 from voxelith.backends.cpu.schedule import KernelCall, Schedule, TensorArgument, section
 from voxelith.backends.cpu.targets import Target
