@@ -14,6 +14,7 @@ def main() -> None:
         chart,
         convolutions,
         files,
+        hippocampus,
         large,
         memory,
         operator_gradients,
@@ -50,7 +51,7 @@ def main() -> None:
     reports = {"scaling": scaling.report, "threads": threads.report, "simulation": threads.report_simulation}
     reports |= {"files": files.report, "tiles": large.report_tiles, "windows": large.report_windows}
     reports |= {"predictor": predicting.report, "memory": partial(memory.report, arguments.seed)}
-    reports |= {"precision": precision.report}
+    reports |= {"precision": precision.report, "hippocampus": hippocampus.report}
     reports |= {"schedules": partial(schedules.report, arguments.seed, rounds=arguments.rounds or 9)}
     reports |= {"voxel-cost": partial(voxel_cost.report, arguments.seed, rounds=arguments.rounds or 3)}
     reports |= {

@@ -66,9 +66,9 @@ def value_and_grad(
 ) -> Callable[..., tuple[Any, Any]]:
     """Return a function that gives (value, gradients). f's first output must have one element; others pass through.
 
-    For a graph, `wrt` names parameters or inputs, by default every parameter of floats, and the gradients come in a
-    dict by name. Each call reads the parameters as they are then. For a function, `wrt` is the position of an argument,
-    by default the first, or several; the gradients come likewise.
+    For a graph, `wrt` names parameters or inputs, by default every parameter of floats that is not `frozen`, and the
+    gradients come in a dict by name. Each call reads the parameters as they are then. For a function, `wrt` is the
+    position of an argument, by default the first, or several; the gradients come likewise.
     """
     options = {"threads": threads, "algorithm": algorithm, "training": training, "seed": seed, "pool": MemoryPool()}
 
@@ -164,7 +164,8 @@ def _trace(where: str, f: Callable[..., Any], arrays: Sequence[AnyArray]) -> ir.
 def _named_sources(graph: Graph, wrt: object) -> list[str]:
     if wrt is None:
         floats = {graph._ir.names[x] for x in graph._ir.parameters if x.data is None or is_float(x.dtype)}
-        return [name for name in graph.parameters if name in floats]
+        trained = floats - graph.frozen
+        return [name for name in graph.parameters if name in trained]
     for name in listed(wrt):
         if name not in [*graph.parameters, *(x.name for x in graph.inputs)]:
             raise ArgumentError(f"value_and_grad: the graph has no parameter or input called {name!r}.")

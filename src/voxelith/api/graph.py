@@ -72,8 +72,13 @@ class Graph:
 
     @property
     def parameters(self) -> Parameters:
-        """What is trained."""
+        """The weights, and a loaded model's constants that are `frozen`."""
         return self._parameters
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        """The names of the parameters that get no gradient by default, since its file has them as constants."""
+        return frozenset(self._ir.names[x] for x in self._ir.parameters if x.is_frozen).intersection(self.parameters)
 
     @property
     def state(self) -> Parameters:

@@ -66,6 +66,7 @@ class Value:
     scope: Scope | None = None
     role: str = ""  # a parameter's name within its layer, such as "weight"
     inner_name: InnerName | None = None
+    is_frozen: bool = False  # A parameter that gets no gradient unless it is named, such as an exporter's constant.
 
     @property
     def is_parameter(self) -> bool:

@@ -84,10 +84,13 @@ def on_grid_of(first: Volume, other: Volume, first_name: str, name: str) -> Volu
     return turned
 
 
-def sampled_on_grid_of(first: Volume, other: Volume) -> Volume:
-    """Return the nearest voxels of `other` on the grid of `first`, whose axes have the same directions."""
+def sampled_on_grid_of(first: Volume, other: Volume, margin: float = np.inf) -> Volume:
+    """Return the nearest voxels of `other` on the grid of `first`, whose axes have the same directions.
+
+    What lies more than `margin` voxels beyond the outermost is 0.
+    """
     change = np.linalg.solve(other.geometry.affine, first.geometry.affine)
     if other.grid == first.grid and np.allclose(change, np.eye(4)):
         return other
-    lines = [Line(size, change[axis, 3], change[axis, axis]) for axis, size in enumerate(first.grid)]
+    lines = [Line(size, change[axis, 3], change[axis, axis], margin) for axis, size in enumerate(first.grid)]
     return Volume(Resampled(other.data, lines, "nearest", 0, other.data.dtype), first.geometry)

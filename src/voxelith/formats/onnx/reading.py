@@ -25,6 +25,7 @@ from voxelith.formats.onnx import (
     read_windows,
 )
 from voxelith.formats.onnx.external_data import load_external_data
+from voxelith.formats.onnx.frozen import frozen_names
 from voxelith.formats.onnx.functions import inline_functions
 from voxelith.formats.onnx.node import CONVERTERS, OnnxNode, Source
 from voxelith.formats.onnx.subgraphs import all_nodes, defined_names, drop_unused_nodes, in_order, used_names
@@ -118,6 +119,9 @@ class _Reader:
             if wanted := max((index + 1 for index, name in enumerate(proto.output) if name in used), default=0):
                 with blaming(f"{proto.op_type} {proto.name or proto.output[0]!r}"):
                     self._read_node(proto, wanted)
+        for name in frozen_names(graph, self._source.is_own) & self._scopes.keys():
+            if (x := self.values.get(self._scopes[name])) is not None:
+                x._value.is_frozen = x._value.is_parameter
 
     def outputs(self, names: Sequence[str]) -> list[Value]:
         """Return each output under its own name, even one that was only passed on."""

@@ -18,6 +18,7 @@ from voxelith import ir
 from voxelith.errors import ShapeError
 from voxelith.formats.onnx import domain, write_elementwise, write_layers, write_moving
 from voxelith.formats.onnx.emitter import WRITERS, NodeEmitter, NotStandard, OnnxTensor
+from voxelith.formats.onnx.frozen import FROZEN
 from voxelith.ops.layout import Spatial
 from voxelith.ops.sizes import Sized
 from voxelith.ops.views import inverse
@@ -54,6 +55,9 @@ def write_onnx(graph: ir.Graph, path: Path, metadata: dict[str, str]) -> None:
                 array.tofile(data)
             else:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+        for x, tensor in zip(graph.parameters, model.graph.initializer, strict=True):
+            if x.is_frozen:
+                tensor.metadata_props.add(key=FROZEN, value="true")
         destination.write_bytes(model.SerializeToString())
 
 

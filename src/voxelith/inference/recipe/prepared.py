@@ -13,6 +13,7 @@ from voxelith.inference.recipe.step import Applied, Context, Step
 from voxelith.shapes.dtypes import is_float
 from voxelith.volumes.arrays.pieces import Sliceable
 from voxelith.volumes.arrays.resampling import Line, Resampled
+from voxelith.volumes.joining import on_grid_of, sampled_on_grid_of
 from voxelith.volumes.statistics import Range, value_range
 from voxelith.volumes.volume import Volume, describe
 
@@ -45,6 +46,18 @@ class Prepared(Volume):
         if (volume := Volume(result)).grid != self.grid:
             raise ShapeError(f"The prepared volume's grid is {self.grid}, and the result has {volume.data.shape}.")
         return self._source.like(self._back(volume).data, label_names)
+
+    def labels_from(self, labels: Any) -> Volume:
+        """Return labels of the volume that it was prepared from, on this grid, as training needs them.
+
+        Each voxel takes the nearest label, and padding is 0.
+        """
+        given = labels if isinstance(labels, Volume) else self._source.like(labels)
+        given = self._source.like(on_grid_of(self._source, given, "the scan", "its labels").data)
+        change = np.linalg.solve(given.geometry.affine, self.geometry.affine)[:3, :3]
+        axes = np.abs(change).argmax(0).tolist()
+        turned = given.turned(axes, [new for new, old in enumerate(axes) if change[old, new] < 0])
+        return self.like(sampled_on_grid_of(self, turned, margin=0.5).data, getattr(labels, "label_names", None))
 
     def _back(self, result: Volume, interpolating: Interpolating | None = None) -> Volume:
         """Undo the steps for a result on this grid. Only the voxels of what this returns count, not its geometry."""

@@ -13,6 +13,7 @@ The first sub-grids may be one voxel longer than the others. Each of the two kin
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from voxelith.backends.cpu.builder import Index, Int
@@ -37,6 +38,7 @@ def can_join(transform: Transform, dilation: int) -> bool:
     return dilation > 1 and transform.taps == 3 and transform.outputs > 2
 
 
+@lru_cache(maxsize=4096)
 def axis_tiles(transform: Transform, size: int, dilation: int, is_padded: bool = False) -> AxisTiles:
     """Lay tiles over so many outputs. `is_padded` says that each sub-grid's first and last tap meet only padding."""
 

@@ -51,7 +51,7 @@ class WinogradSchedule(ConvSchedule):
     def points(self) -> int:
         return math.prod(transform.points for transform in self.transforms)
 
-    @property
+    @cached_property
     def products(self) -> int:
         """The number of products for a tile: one for each point, and last its baseline's, one for each phase."""
         return self.points + math.prod(self.layer.phases)
@@ -68,7 +68,7 @@ class WinogradSchedule(ConvSchedule):
         """
         return tuple(transform.phases for transform in self.transforms)
 
-    @property
+    @cached_property
     def weight_sets(self) -> int:
         """The number of matrices of transformed weights, the baseline's included. Products may share one."""
         return math.prod(transform.weights for transform in self.weight_transforms) + math.prod(self.baseline_sums)

@@ -4,8 +4,9 @@ This module sizes and prices a block of tiles. `winograd_columns` describes the 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import product
 
 from voxelith.backends.cpu.builder import Builder
@@ -71,25 +72,36 @@ class WinogradChannels(WinogradSchedule):
 
     @lru_cache(maxsize=4096)  # noqa: B019 - Schedules are small values.
     def _blocking(self, extent: Extent, threads: int) -> Blocking:
-        return min(self.blockings(extent), key=partial(self._cycles, extent, threads))
+        return min(self.blockings(extent), key=self._pricing(extent, threads))
 
     def cycles(self, extent: Extent) -> float:
-        return self._cycles(extent, 1, self._blocking(extent, 1))
+        return self._pricing(extent, 1)(self._blocking(extent, 1))
 
-    def _cycles(self, extent: Extent, threads: int, blocking: Blocking) -> float:
-        layer, points, filters = self.layer, self._layout.plane_points, blocking.panels * self.panel_width
-        costs = self.target.costs
+    def _pricing(self, extent: Extent, threads: int) -> Callable[[Blocking], float]:
+        """Return a function that estimates a blocking's cycles. A network asks for tens of thousands of them."""
+        layer, points, costs, tile = self.layer, self._layout.plane_points, self.target.costs, self.tile
         read = costs.column_read if layer.dilation[2] == 1 else costs.dilated_column_read
-        forward = read * points * self._tile_columns(extent, blocking.tiles) + costs.stack_point * self.points
         backward = costs.column_write * points * self.transforms[2].outputs + costs.stack_point * self.points
         backward += costs.column_output * math.prod(t.outputs for t in self.transforms)
-        transforms = ceil_div(layer.channels, self.lanes) * forward + filters / self.lanes * backward
-        steps = layer.channels * step_cycles(self.target, self.tile) + self.tile.scalars * self.tile.vectors
-        products = self.products * blocking.panels * steps / self.tile.scalars
-        weight_bytes = self.weight_sets * layer.channels * filters * self.dtype.itemsize
-        spills = spill_cycles(self.target, blocking.tiles * self._tile_bytes, weight_bytes)
-        blocks = ceil_div(self.tile_count(extent), blocking.tiles) * ceil_div(self.panels, blocking.panels)
-        return ceil_div(layer.groups * blocks, threads) * (blocking.tiles * (transforms + products) + spills)
+        steps = layer.channels * step_cycles(self.target, tile) + tile.scalars * tile.vectors
+        tiles, panels, width, vectors = (
+            self.tile_count(extent),
+            self.panels,
+            self.panel_width,
+            ceil_div(layer.channels, self.lanes),
+        )
+        panel_bytes = self.weight_sets * layer.channels * width * self.dtype.itemsize
+        columns = cache(partial(self._tile_columns, extent))
+
+        def cycles(blocking: Blocking) -> float:
+            forward = read * points * columns(blocking.tiles) + costs.stack_point * self.points
+            transforms = vectors * forward + blocking.panels * tile.vectors * backward
+            products = self.products * blocking.panels * steps / tile.scalars
+            spills = spill_cycles(self.target, blocking.tiles * self._tile_bytes, blocking.panels * panel_bytes)
+            blocks = ceil_div(tiles, blocking.tiles) * ceil_div(panels, blocking.panels)
+            return ceil_div(layer.groups * blocks, threads) * (blocking.tiles * (transforms + products) + spills)
+
+        return cycles
 
     def input_loads(self, extent: Extent) -> float:
         columns = self.tile_count(extent) * self._tile_columns(extent, self.tile.scalars)
