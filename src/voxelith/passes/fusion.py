@@ -18,6 +18,7 @@ from voxelith.passes.norms import split_norms
 from voxelith.passes.ordering import shallowest_first
 from voxelith.passes.padding import absorb_padding
 from voxelith.passes.products import products_as_convolutions
+from voxelith.passes.recomputing import recompute_norms
 from voxelith.passes.rewriting import copy, rewrite
 from voxelith.passes.sums import join_sums
 from voxelith.passes.verification import run_passes, verified_groups
@@ -35,6 +36,7 @@ def fuse(graph: Graph, rules: FusionRules, leading: int = 1, constants: Collecti
         partial(products_as_convolutions, constants=constants): rules.products,
         split_long_kernels: rules.long_kernels,
         split_norms: rules.moments,
+        partial(recompute_norms, leading=leading): rules.moments and rules.prologues,
     }
     chosen = (each for each, is_wanted in optional.items() if is_wanted)
     ordering = partial(shallowest_first, leading=leading)
