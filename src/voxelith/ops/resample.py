@@ -8,9 +8,10 @@ import numpy as np
 
 from voxelith.ir import Gradients, Node, Op, Operands, Value, register
 from voxelith.ops.arithmetic import Abs, Equal, Power, Sign, where
-from voxelith.ops.axis_maps import AxisMap, Listed
+from voxelith.ops.axis_maps import AxisMap, Listed, Sliding
 from voxelith.ops.elementwise import cast
 from voxelith.ops.lp_norm import holds_powers, is_too_rounded, root, unit_for_powers
+from voxelith.ops.views import broadcast
 from voxelith.ops.window import trailing
 from voxelith.shapes import Operand, Solver
 from voxelith.shapes.dtypes import FLOAT64, INT64, Array, DType, arithmetic, extremes
@@ -72,6 +73,10 @@ class Resample(Op):
         return (y,)
 
     def gradient(self, node: Node, dy: Value, *_: Value | None) -> Gradients:
+        windows = [along for along in self.maps if isinstance(along, Sliding) and along.takes_all]
+        if not self.power and len(windows) == len(by_axis(self.maps)):
+            # A global pool's gradient is a broadcast, which its readers take with no pass over memory.
+            return (broadcast(dy / math.prod(m.inputs for m in windows if m.counted), node.inputs[0].shape),)
         if not self.power:
             return (Resample(transposed(self.maps), dy.dtype)(dy),)
         # d/dx (Σ x^p)^(1/p) = x^(p-1) / y^(p-1), taken as 0 where y is 0.

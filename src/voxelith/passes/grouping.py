@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 
 from voxelith.ir import Graph, Node, Value
 from voxelith.ops.classes import Softmax
-from voxelith.ops.conv import Conv, ConvTranspose
+from voxelith.ops.conv import Conv, ConvTranspose, WeightGradient
 from voxelith.ops.fused import Chain
 from voxelith.ops.norm import Normalize
 from voxelith.ops.reduce import ArgMax, Mean, Sum
@@ -27,7 +27,7 @@ class FusionRules:
     products: bool = False  # The back end's convolutions also compute matrix products.
     attention: bool = False  # It has a kernel for `FusedAttention`.
     long_kernels: bool = False  # It gains from cutting a long kernel into short ones, for Winograd's method.
-    prologues: bool = False  # Its convolutions and sums can apply a chain to what they load.
+    prologues: bool = False  # Its convolutions, weight gradients and sums can apply a chain to what they load.
     moments: bool = False  # Its convolutions can give their result's moments, so that a norm becomes a chain.
     sums: bool = False  # It has a kernel for `Sums`.
     heads: bool = False  # Its convolutions can end in a softmax or an arg-max.
@@ -35,13 +35,13 @@ class FusionRules:
 
 @dataclass
 class Group:
-    """A main node, and the nodes around it whose work its kernel can do. Only convolutions and sums have such nodes.
+    """A main node, and the nodes around it whose work its kernel can do. Most main nodes are alone.
 
     Nothing outside the group reads the result of the prologue, nor that of a node which an epilogue or a head follows.
     """
 
     main: Node
-    prologue: Node | None = None  # A chain before `main`. For a convolution, its other operands are per channel.
+    prologue: Node | None = None  # A chain before `main`. But for a sum, its other operands are per channel.
     epilogue: Node | None = None  # A chain after `main`. Its other operands are per channel or shaped as the result.
     moments: Node | None = None  # Each channel's mean and variance, after the epilogue if there is one.
     head: Node | None = None  # A softmax or an arg-max over the channels.
@@ -85,9 +85,9 @@ def group_nodes(graph: Graph, rules: FusionRules) -> FusedGraph:
             group.moments = next(norms, None)
         if rules.heads and (head := _only(readers[y])) and _is_head(head, y):
             group.head = head
-    joined = [*convolutions, *(Group(node) for node in graph.nodes if isinstance(node.op, Sum | Mean))]
+    joined = [*convolutions, *(Group(node) for node in graph.nodes if isinstance(node.op, Sum | Mean | WeightGradient))]
     for group in joined if rules.prologues else ():
-        x, can_precede = group.main.inputs[0], _can_precede if isinstance(group.main.op, CONVOLUTIONS) else _gives_terms
+        x, can_precede = group.main.inputs[0], _gives_terms if isinstance(group.main.op, Sum | Mean) else _can_precede
         if x.node and x.node not in taken and _only(readers[x]) and can_precede(x.node, x):
             group.prologue = x.node
 

@@ -113,6 +113,8 @@ class CpuLowering(Lowering[PlanBuilder]):
             self.placed[x] = converted
         if group.prologue and isinstance(group.main.op, Reduction):
             self._add_sum_of_terms(group.main, group.prologue)
+        elif group.prologue and isinstance(group.main.op, WeightGradient):
+            self._add_gradient_after(group.main, group.prologue)
         elif isinstance(op := group.main.op, FusedAttention):
             with self.plan.layer(group.main.name):
                 add_attention(self.plan, op, self.operands(group.main), self.place(group.main.outputs[0]))
@@ -200,6 +202,18 @@ class CpuLowering(Lowering[PlanBuilder]):
         lead = next(self.placed[x] for x in chain.inputs if x.type == node.inputs[0].type)
         with self.plan.layer(node.name):
             add_reduction(self.plan, *self.reduction_arguments(node, lead), formula_of(chain.op, self.operands(chain)))
+
+    def _add_gradient_after(self, node: Node, chain: Node) -> None:
+        """Add a weight gradient whose x is a chain's result. Its kernel applies the chain itself, if it can."""
+        (x, dy), gradient = node.inputs, self._layouts.gradients.get(node)
+        source = next(operand for operand in chain.inputs if operand.shape == x.shape)
+        prologue = None if x in self.placed else self._bind(chain, source)
+        if gradient and prologue and gradient.takes(prologue, operands := (self.placed[source], self.placed[dy])):
+            with self.plan.layer(node.name):
+                gradient.add_launches(*operands, self.place(node.outputs[0]), prologue=prologue)
+        else:
+            self.add_node(chain)
+            self.add_node(node)
 
     def _add_sums(self, node: Node, op: Sums) -> None:
         inputs = self.operands(node)

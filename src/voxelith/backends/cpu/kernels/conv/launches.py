@@ -19,7 +19,7 @@ from voxelith.backends.cpu.kernels.conv.fused_chains import BoundChain
 from voxelith.backends.cpu.kernels.conv.layer import TASKS_PER_THREAD, ConvSchedule, Extent, Layer, is_pointwise
 from voxelith.backends.cpu.kernels.conv.moments import add_moments, add_record_sums
 from voxelith.backends.cpu.kernels.conv.packing import packing_call
-from voxelith.backends.cpu.kernels.conv.tables import channel_table
+from voxelith.backends.cpu.kernels.conv.tables import channel_table, table_arguments
 from voxelith.backends.cpu.kernels.copy import add_copy
 from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.backends.cpu.schedule import Arguments
@@ -99,7 +99,8 @@ class ConvLaunches:
         for first in range(0, batch, count):
             own = range(first, first + count)
             call = schedule.launch(extent, slab.x.along(0, own), slab.y.along(0, own), threads)
-            call.bind(arguments).bind(self._table_arguments(slab.samples[first : first + count]))
+            call.bind(arguments).bind({"bias": self._bias})
+            call.bind(table_arguments(self._tables, self._extent.batch, slab.samples[first : first + count]))
             call.bind({f"epilogue {number}": x.along(0, own) for number, x in enumerate(slab.whole)})
             if layer.moments:
                 shape = batch, layer.groups, call.tasks // layer.groups, 2, layer.filters
@@ -108,13 +109,6 @@ class ConvLaunches:
             builder.add(_describe(schedule), call, cycles, schedule.multiply_adds(extent))
         if records:
             add_record_sums(builder, records, slab.sums)
-
-    def _table_arguments(self, samples: range) -> Arguments:
-        arguments: dict[str, Tensor | tuple[int, ...]] = {"bias": self._bias}
-        for side, table in self._tables.items():
-            table = table.broadcast((self._extent.batch, *table.shape[1:])).along(0, samples)
-            arguments |= {f"{side} table": table, f"{side} strides": table.strides[:2]}
-        return arguments
 
 
 class _Slab(NamedTuple):

@@ -1,6 +1,6 @@
 """The micro-kernel of convolutions, matrix products and attention: a sum of outer products, held in registers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import starmap, zip_longest
 from typing import TypeAlias
@@ -33,13 +33,25 @@ class Accumulators:
     def add(self, scalars: Sequence[Pointer], vectors: Sequence[Pointer], masks: Masks = ()) -> None:
         splats, loads = (p.splat() for p in scalars), starmap(Pointer.load, zip_longest(vectors, masks))
         if len(vectors) <= len(scalars):
-            held, passing, lines = list(loads), splats, self._sums
+            self._add(self._sums, splats, list(loads), in_order=len(masks) == 1)  # A mask leaves no register spare.
         else:
-            held, passing, lines = list(splats), (value for value in loads), self._columns
+            self._add(self._columns, loads, list(splats))
+
+    def add_vectors(self, passing: Iterable[Vector], held: Sequence[Vector]) -> None:
+        """Add passing vector i times held vector j, lane by lane."""
+        self._add(self._sums, passing, held, in_order=True)
+
+    @staticmethod
+    def _add(
+        lines: Sequence[Sequence[Variable[Vector]]],
+        passing: Iterable[Vector],
+        held: Sequence[Vector],
+        in_order: bool = False,
+    ) -> None:
         for line, value in zip(lines, passing, strict=True):
             for total, other in zip(line, held, strict=True):
                 total.value = value.fma(other, total.value)
-            if masks and len(held) == 1:
+            if in_order:
                 value.k.keep_order()
         held[0].k.keep_order()
 

@@ -3,14 +3,14 @@
 Kernels load whole vectors from a table, so each of its rows ends in a vector of zeros.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from voxelith.backends.cpu.builder import Builder
 from voxelith.backends.cpu.plan_builder import PlanBuilder
-from voxelith.backends.cpu.schedule import KernelCall, Schedule, TensorArgument
+from voxelith.backends.cpu.schedule import Arguments, KernelCall, Schedule, TensorArgument
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import DType
 
@@ -44,3 +44,12 @@ class TableRows(Schedule):
             with k.loop(0, channels, k.lanes) as c:
                 (y.at(sample) + c).store(x.at(sample, c).load(k.mask(0, channels - c), x.strides[1]))
             (y.at(sample) + channels).store(k.vector(0))
+
+
+def table_arguments(tables: Mapping[str, Tensor], batch: int, samples: range) -> Arguments:
+    """Return the arguments that `FusedChain.at` reads for some samples, from the table of each side."""
+    arguments: dict[str, Tensor | tuple[int, ...]] = {}
+    for side, table in tables.items():
+        table = table.broadcast((batch, *table.shape[1:])).along(0, samples)
+        arguments |= {f"{side} table": table, f"{side} strides": table.strides[:2]}
+    return arguments

@@ -7,11 +7,11 @@ For a block of tiles, each point is then one matrix product: [tile][channel]ᵀ 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
-from voxelith.backends.cpu.builder import Builder, Condition, Int, Pointer, Variable
+from voxelith.backends.cpu.builder import Builder, Condition, Int, Pointer, Variable, Vector
 from voxelith.backends.cpu.kernels.blocks import Block, cut, each_block
 from voxelith.backends.cpu.kernels.conv.axis_passes import Linear, ScratchRows, along
 from voxelith.backends.cpu.kernels.conv.costs import step_cycles
@@ -159,6 +159,7 @@ class ChannelGradient(Schedule):
             _Window(origin, self._points, layer.dilation, k.argument_list("input", 3), block.counts[3], across),
             [t.forward for t in self.transforms],
             ScratchRows.dense(records + place * across, self._points, self._record),
+            partial(self._prologue, k, block, batch) if layer.prologue else None,
         )
         outputs = [t.outputs for t in self.transforms]
         self._gather(
@@ -168,8 +169,20 @@ class ChannelGradient(Schedule):
             ScratchRows.dense(records + (self._block_tiles * across + place * down), self._points, self._record),
         )
 
-    def _gather(self, source: ScratchRows, window: "_Window", functions: Sequence[Linear], target: ScratchRows) -> None:
-        """Load a tile and transform it into `target`. What lies outside the tensor is read from a row of zeros."""
+    def _prologue(self, k: Builder, block: Block, sample: Int, c: Int) -> Callable[[Vector], Vector]:
+        assert self.layer.prologue
+        first = block.starts[1] * k.argument("size[3]") + block.starts[3]
+        return self.layer.prologue.at(k, "prologue", sample, first + c.min(block.counts[3]), lanes_are_channels=True)
+
+    def _gather(
+        self,
+        source: ScratchRows,
+        window: "_Window",
+        functions: Sequence[Linear],
+        target: ScratchRows,
+        prologue: Callable[[Int], Callable[[Vector], Vector]] | None = None,
+    ) -> None:
+        """Load a tile and transform it into `target`. What lies outside the tensor is zero, also after a prologue."""
         k, shape = target.first.k, list(window.shape)
         later = [axis for axis in (1, 0) if self.transforms[axis] != IDENTITY]
         halfway = ScratchRows.dense(section(k, "halfway"), self._points, window.pitch) if later else target
@@ -179,12 +192,16 @@ class ChannelGradient(Schedule):
             z, y = (window.corner[a] + row[a] * window.steps[a] for a in range(2))
             exists = z.within(window.sizes[0]) & y.within(window.sizes[1])
             columns = [window.corner[2] + i * window.steps[2] for i in range(shape[2])]
-            places = [(exists & x.within(window.sizes[2])).select(source.at(z, y, x), zeros) for x in columns]
+            exist = [exists & x.within(window.sizes[2]) for x in columns]
+            places = [e.select(source.at(z, y, x), zeros) for e, x in zip(exist, columns, strict=True)]
             with k.loop(0, window.pitch, k.lanes) as c:
                 for place in places[-new:] if self._steps[2] == 1 else places:
                     (place + (c + ahead)).prefetch(2)
                 mask = k.mask(0, window.channels - c) if self._needs_masks else None
-                for i, value in enumerate(values := functions[2]([(place + c).load(mask) for place in places])):
+                loaded = [(place + c).load(mask) for place in places]
+                if prologue:
+                    loaded = [v.where(e.lanes(), 0) for v, e in zip(map(prologue(c), loaded), exist, strict=True)]
+                for i, value in enumerate(values := functions[2](loaded)):
                     (halfway.at(*row, i) + c).store(value)
         shape[2] = len(values)
         for axis in later:

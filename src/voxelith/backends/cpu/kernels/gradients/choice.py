@@ -11,6 +11,7 @@ from voxelith.backends.cpu.kernels.conv.transforms import IDENTITY, TRANSFORMS
 from voxelith.backends.cpu.kernels.gradients.channels import ChannelGradient
 from voxelith.backends.cpu.kernels.gradients.depthwise import DepthwiseGradient, suits_depthwise
 from voxelith.backends.cpu.kernels.gradients.unpacked import UnpackedGradient, unpacked_tiles
+from voxelith.backends.cpu.kernels.gradients.unpacked_rows import UnpackedRows, row_gradients
 from voxelith.backends.cpu.targets import Target
 from voxelith.shapes.dtypes import FLOAT32, FLOAT64, DType
 from voxelith.shapes.rounding import ceil_div, even_share, round_up
@@ -40,9 +41,11 @@ class GradientChoice:
     @property
     def axes(self) -> tuple[int | None, int | None]:
         """The axes along which x and dy must be contiguous. None accepts any layout."""
+        if isinstance(self.schedule, DepthwiseGradient | UnpackedRows | None):
+            return WIDTH, WIDTH
         if isinstance(self.schedule, UnpackedGradient) and not self.schedule.is_depthwise:
             return (CHANNELS, None) if self.swaps else (None, CHANNELS)
-        return (CHANNELS, CHANNELS) if isinstance(self.schedule, ChannelGradient | UnpackedGradient) else (WIDTH, WIDTH)
+        return CHANNELS, CHANNELS
 
 
 @lru_cache(maxsize=1024)
@@ -68,6 +71,7 @@ def swapped(layer: Layer) -> Layer:
 def gradient_schedules(target: Target, dtype: DType, layer: Layer, may_use_winograd: bool) -> Iterator[Gradient]:
     if suits_depthwise(target, layer):
         yield DepthwiseGradient(target, dtype, layer, FLOAT64)
+    yield from row_gradients(target, dtype, layer)
     if is_depthwise := layer.groups > 1 and layer.channels == layer.filters == 1:
         layer = replace(layer, filters=layer.groups)
     lanes, may_use_winograd = target.lanes(dtype), may_use_winograd and dtype == FLOAT32

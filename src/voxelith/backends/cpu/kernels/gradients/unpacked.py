@@ -7,10 +7,11 @@ element of x is broadcast, so x may have any layout. In a depthwise layer, the v
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 
-from voxelith.backends.cpu.builder import Builder, Int, Variable
+from voxelith.backends.cpu.builder import Builder, Int, Pointer, Variable, Vector
 from voxelith.backends.cpu.kernels.blocks import Block, cut, each_block
 from voxelith.backends.cpu.kernels.conv.costs import step_cycles
 from voxelith.backends.cpu.kernels.conv.launches import as_matrices
@@ -63,12 +64,16 @@ class UnpackedGradient(Schedule):
         return self.tile.vectors * self.lanes
 
     @property
+    def _voxels_in_sum(self) -> int:
+        return LONGEST_SUM
+
+    @property
     def _needs_masks(self) -> bool:
         return self.is_ragged or self.layer.filters % self._panel_width > 0
 
     @property
     def _pitch(self) -> int:
-        return odd_lines(round_up(self.layer.filters, self._panel_width), FLOAT64)
+        return odd_lines(round_up(round_up(self.layer.filters, self._panel_width), self.lanes), FLOAT64)
 
     def multiply_adds(self, extent: Extent) -> int:
         """Count the multiply-adds for each pair of a channel and a filter."""
@@ -93,8 +98,8 @@ class UnpackedGradient(Schedule):
         if self.is_depthwise:
             x, dy, sums = (t.transpose([0, 2, 1, *range(3, len(t.shape))]) for t in (x, dy, sums))
         extent, x, dy = as_matrices(layer, extent, x, dy)
-        columns = even_share(extent.output[2], LONGEST_SUM)
-        in_row, together = ceil_div(extent.output[2], columns), LONGEST_SUM // columns
+        columns = even_share(extent.output[2], self._voxels_in_sum)
+        in_row, together = ceil_div(extent.output[2], columns), self._voxels_in_sum // columns
         pieces = extent.batch * extent.output[0] * extent.output[1] * in_row
         sizes, share = [*dy.shape[1:3], sums.shape[3] // layer.taps], ceil_div(pieces, shares)
         tasks, blocks = cut([shares * share, *sizes], [share, 1, layer.filters, layer.channels])
@@ -122,10 +127,13 @@ class UnpackedGradient(Schedule):
                     corner = totals + ((c * layer.taps + tap) * self._pitch + f)
                     for i, j, total in self._walk(k, block, count, f, c, (z, y, x)):
                         row = i // self.tile_taps * layer.taps + i % self.tile_taps
-                        place = corner + (row * self._pitch + j * k.lanes)
-                        place.store(place.load() + total.astype(FLOAT64))
+                        self._add_to_total(corner + row * self._pitch, j, total.astype(FLOAT64))
             column, rows = block.starts[3] * layer.taps, block.counts[3] * layer.taps
             store_totals(k, block, self.sums, totals, self._pitch, column, rows)
+
+    def _add_to_total(self, row: Pointer, vector: int, value: Vector) -> None:
+        place = row + vector * self.lanes
+        place.store(place.load() + value)
 
     def _operands(self, k: Builder) -> tuple[TensorArgument, TensorArgument]:
         x = TensorArgument.argument(k, "x", 6, self.layer.source, self.dtype)
@@ -141,6 +149,20 @@ class UnpackedGradient(Schedule):
             for field, value in enumerate([*offsets, *corner, start, (start + columns).min(outputs[2])]):
                 section(k, "list")[index * _FIELDS + field] = value
 
+    def _reach(self, k: Builder, tap: Sequence[Int]) -> tuple[list[Int], list[Int]]:
+        """Return a tile's first tap's offset along each axis, and each of its taps' column of x at dy's column 0."""
+        reach, step = [t * d for t, d in zip(tap, self.layer.dilation, strict=True)], self.layer.dilation[2]
+        return reach, [reach[2] + t * step - k.argument("pad_before[2]") for t in range(self.tile_taps)]
+
+    @contextmanager
+    def _each_piece(self, k: Builder, pieces: Int, reach: Sequence[Int]) -> Iterator[tuple[Int, Int, Int, Int]]:
+        """Emit a loop over the pieces whose row of x exists. Yield its offset, that of dy's row, and the columns."""
+        inputs = k.argument_list("input", 3)
+        with k.loop(pieces) as piece:
+            x_row, dy_row, z, y, start, stop = (section(k, "list")[piece * _FIELDS + i] for i in range(_FIELDS))
+            with k.when((z + reach[0]).within(inputs[0]) & (y + reach[1]).within(inputs[1])):
+                yield x_row, dy_row, start, stop
+
     def _walk(self, k: Builder, block: Block, pieces: Int, f: Int, c: Int, tap: Sequence[Int]) -> Accumulators:
         """Walk along the listed pieces of rows, and return the sums. Their scalars go by channel and then by tap."""
         layer, (x, dy), inputs = self.layer, self._operands(k), k.argument_list("input", 3)
@@ -148,8 +170,7 @@ class UnpackedGradient(Schedule):
         sums, vectors = Accumulators(k, self.tile.scalars, self.tile.vectors), range(0, self._panel_width, k.lanes)
         masks = [k.mask(0, block.counts[2] - f - j) for j in vectors if self._needs_masks]
         add = sums.add_by_lanes if self.is_depthwise else sums.add
-        reach = [t * d for t, d in zip(tap, layer.dilation, strict=True)]
-        shifts = [reach[2] + t * layer.dilation[2] - k.argument("pad_before[2]") for t in range(self.tile_taps)]
+        reach, shifts = self._reach(k, tap)
         # A tile that overhangs the channels repeats the last.
         channels = [first_channel + (c + i).min(block.counts[3] - 1) for i in range(self._tile_channels)]
         places = list(product([first_filter + f] if self.is_depthwise else channels, shifts))
@@ -158,18 +179,16 @@ class UnpackedGradient(Schedule):
         # From the first of these columns of dy up to the second, all the tile's taps meet x and not its padding.
         inner = (0 - shifts[0]).max(0).ceil_div(stride), (inputs[2] - shifts[-1]).max(0).ceil_div(stride)
         x_step, dy_step = x.strides[5] * stride, dy.strides[5]
-        with k.loop(pieces) as piece:
-            x_row, dy_row, z, y, start, stop = (section(k, "list")[piece * _FIELDS + i] for i in range(_FIELDS))
+        with self._each_piece(k, pieces, reach) as (x_row, dy_row, start, stop):
             left = inner[0].max(start).min(stop)
             right = inner[1].max(left).min(stop)
-            with k.when((z + reach[0]).within(inputs[0]) & (y + reach[1]).within(inputs[1])):
-                x_at, dy_at = Variable(x_row + left * x_step), Variable(gradients + (dy_row + left * dy_step))
-                with k.loop(left, right):
-                    add([source + x_at.value for source in sources], [dy_at.value + j for j in vectors], masks)
-                    x_at.value, dy_at.value = x_at.value + x_step, dy_at.value + dy_step
-                with k.loop(start, stop - (right - left)) as edge:
-                    column = (edge < left).select(edge, edge + (right - left))
-                    exist = ((column * stride + shift).within(inputs[2]) for _, shift in places)
-                    own = [e.select(p + (x_row + column * x_step), zeros) for e, p in zip(exist, sources, strict=True)]
-                    add(own, [gradients + (dy_row + column * dy_step + j) for j in vectors], masks)
+            x_at, dy_at = Variable(x_row + left * x_step), Variable(gradients + (dy_row + left * dy_step))
+            with k.loop(left, right):
+                add([source + x_at.value for source in sources], [dy_at.value + j for j in vectors], masks)
+                x_at.value, dy_at.value = x_at.value + x_step, dy_at.value + dy_step
+            with k.loop(start, stop - (right - left)) as edge:
+                column = (edge < left).select(edge, edge + (right - left))
+                exist = ((column * stride + shift).within(inputs[2]) for _, shift in places)
+                own = [e.select(p + (x_row + column * x_step), zeros) for e, p in zip(exist, sources, strict=True)]
+                add(own, [gradients + (dy_row + column * dy_step + j) for j in vectors], masks)
         return sums
