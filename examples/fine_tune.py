@@ -24,9 +24,9 @@ def read_case(scan: str, labels: str, settings: vx.Settings) -> tuple[np.ndarray
 
 def random_patch(case: tuple[np.ndarray, np.ndarray], size: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
     """Cut the same box from a scan and its labels. One that is smaller than the box is padded with zeros."""
-    slack = case[1].shape - size
-    corner = rng.integers(np.minimum(slack, 0), np.maximum(slack, 0), endpoint=True)
-    return [vx.pad(x, np.column_stack([-corner, corner - slack]).tolist(), dim=(-3, -2, -1)) for x in case]
+    corner = rng.integers(np.maximum(case[1].shape - size, 0), endpoint=True)
+    boxes = [x[..., *map(slice, corner, corner + size)] for x in case]
+    return [vx.pad(x, [(0, n) for n in (size - x.shape[-3:]).tolist()], dim=(-3, -2, -1)) for x in boxes]
 
 
 def main() -> None:

@@ -12,7 +12,8 @@ from tests.ops.test_random_ops import numbers, pick
 from tests.support.helpers import guarded_copy, normal, reference_conv, relative_error
 from voxelith import ir, passes
 from voxelith.backends.cpu import jit
-from voxelith.backends.cpu.kernels.gradients import lowering
+from voxelith.backends.cpu.kernels.conv.layer import is_pointwise
+from voxelith.backends.cpu.kernels.gradients import choice, lowering
 from voxelith.ops.conv import WeightGradient
 from voxelith.ops.window import Window
 from voxelith.runtime.forward_backward import ForwardBackward
@@ -20,6 +21,7 @@ from voxelith.runtime.function import GraphFunction
 from voxelith.runtime.options import CompileOptions
 from voxelith.runtime.plan_cache import PlanCache
 from voxelith.shapes import TensorType
+from voxelith.shapes.dtypes import arithmetic
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
 
@@ -42,35 +44,46 @@ def weight_gradient(op, x, dy, **options):
     return run.run([x, dy])[0], " ".join(each.description for each in steps if "gradient" in each.description)
 
 
+KINDS = ["Winograd", "direct", "depthwise", "depthwise, channels last", "unpacked, channels last", "unpacked rows"]
+
+
 @pytest.mark.usefixtures("_each_target")
-@pytest.mark.parametrize("kind", ["Winograd", "direct", "depthwise"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_random_weight_gradients(monkeypatch, rounds, kind):
     rng = np.random.default_rng(list(f"{kind}{jit.host_target().name}".encode()))
 
-    def any_schedule(target, dtype, layer, _, allows_winograd):
-        schedules = [
-            s for s in lowering.gradient_schedules(target, dtype, layer, allows_winograd) if kind in s.describe()
-        ]
-        return schedules[rng.integers(len(schedules))], -1e9  # It beats the contraction.
+    def any_choice(target, dtype, layer, extent, allows_winograd):
+        swaps = kind == KINDS[4] and is_pointwise(layer, extent) and layer.groups == 1
+        schedules = choice.gradient_schedules(target, dtype, choice.swapped(layer) if swaps else layer, allows_winograd)
+        suited = [s for s in schedules if kind in s.describe() and (kind != "depthwise" or "last" not in s.describe())]
+        return [choice.GradientChoice(suited[rng.integers(len(suited))], 1, pick(rng, 1, 3, 40), swaps)]
 
-    monkeypatch.setattr(lowering, "_cheapest", any_schedule)
-    monkeypatch.setattr(lowering, "_LEAST_MULTIPLY_ADDS", 0)
-    monkeypatch.setattr(lowering, "_shares", lambda *_: pick(rng, 1, 3, 40))
+    monkeypatch.setattr(lowering, "gradient_choices", any_choice)
     for _ in range(rounds(8)):
-        axes, groups = pick(rng, 2, 3, 3), pick(rng, 1, 1, 2) + 2 * (kind == "depthwise")
-        width, filters = (1, 1) if kind == "depthwise" else (pick(rng, 5, 16, 21, 70), pick(rng, 1, 8, 21, 40))
+        axes, groups = pick(rng, 2, 3, 3), pick(rng, 1, 1, 2)
+        width, filters = pick(rng, 5, 16, 21, 70), pick(rng, 1, 8, 21, 40)
         kernel, stride, dilation = (list(numbers(rng, 1, most, axes)) for most in (5, 2, 3))
+        pads = [numbers(rng, 0, 4, 2) for _ in range(axes)]
         if kind == "depthwise":
-            stride[-2:], dilation[-2] = (1, 1), 1
+            groups, width, filters, stride[-2:], dilation[-2] = groups + 2, 1, 1, (1, 1), 1
+        elif kind == "depthwise, channels last":
+            groups, width, filters = pick(rng, 3, 16, 37, 70), 1, 1
+        elif kind == "unpacked rows":
+            groups, width, filters, stride[-1], kernel[-1] = 1, pick(rng, 1, 3, 8), None, 1, pick(rng, 3, 3, 6)
+        elif kind == "unpacked, channels last" and rng.random() < 0.3:
+            groups, filters, kernel, stride, pads = 1, pick(rng, 1, 3, 13), [1] * axes, [1] * axes, [(0, 0)] * axes
+        elif kind == "unpacked, channels last":
+            width, filters = pick(rng, 1, 3, 7, 16), pick(rng, 3, 8, 21, 70)
         elif kind == "Winograd":
             stride[axis := rng.integers(axes)], kernel[axis] = 1, pick(rng, 3, 3, 4, 5)
-        pads = [numbers(rng, 0, 4, 2) for _ in range(axes)]
         sizes = [(k - 1) * d + n for k, d, n in zip(kernel, dilation, numbers(rng, 1, 9, axes), strict=True)]
-        sizes[-2:] = np.add(sizes[-2:], (pick(rng, 0, 290) if axes == 2 else 0, 30 * (kind == "depthwise")))
+        sizes[-2:] = np.add(sizes[-2:], pick(rng, (0, 0), (290, 0), (0, 290)) if axes == 2 else 0)
+        sizes[-1] += 30 * (kind in ("depthwise", "unpacked rows"))
         dtype, window = (
             pick(rng, "f4", "f4", "f2", "f4" if kind == "Winograd" else "f8"),
             Window.parse("", stride, pads, dilation),
         )
+        filters = filters or int(rng.integers(1, jit.host_target().lanes(arithmetic(np.dtype(dtype)))))
         outputs = [window.axis(i).output_size(int(size), kernel[i]) for i, size in enumerate(sizes)]
         x = laid_out(rng, normal(rng, 2, groups * width, *sizes).astype(dtype))
         dy, op = (
@@ -123,6 +136,20 @@ def test_long_sums_threads_and_values_that_are_not_finite(rng, groups, kind):
     np.testing.assert_allclose(weight_gradient(op, x, dy)[0], spoilt, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("filters", "kind"), [(3, "unpacked rows"), (32, "unpacked, channels last")])
+def test_a_narrow_layers_long_sums_threads_and_values_that_are_not_finite(rng, filters, kind):
+    op, x = WeightGradient(Window(padding=1), 1, (3, 3, 3)), rng.random((1, 3, 50, 64, 61), "f")
+    dy = rng.random((1, filters, 50, 64, 61), "f")
+    dy = dy if filters == 3 else np.moveaxis(np.moveaxis(dy, 1, 4).copy(), 4, 1)
+    got, described = weight_gradient(op, x, dy, threads=1)
+    assert relative_error(got, op.reference(x.astype(float), dy.astype(float))[0]) < 1e-6
+    assert kind in described
+    assert np.array_equal(got, weight_gradient(op, x, dy, threads=5)[0])
+    x[0, 1, 0, 0, 0], x[0, 2, 49, 5, 60] = np.inf, np.nan
+    got[:, 1, :2, :2, :2], got[:, 2, 1:, :, 1:] = np.inf, np.nan
+    np.testing.assert_allclose(weight_gradient(op, x, dy)[0], got, rtol=1e-4)
+
+
 def test_the_direct_weight_gradient_is_exact_on_whole_numbers(rng):
     x, dy = (np.moveaxis(rng.integers(-9, 9, (1, 20, 20, 20, 32)).astype("f"), 4, 1) for _ in range(2))
     op = WeightGradient(Window(padding=1), 1, (3, 3, 3))
@@ -141,6 +168,7 @@ def test_the_direct_weight_gradient_is_exact_on_whole_numbers(rng):
         ((42, 20, 3, 1, 5), {"groups": 2, "dilation": 2}, "f4"),
         ((33, 35, 3, 2, 3), {"stride": 2}, "f2"),
         ((48, 40, 4, 3), {"stride": (3, 2), "groups": 2}, "f8"),
+        ((37, 45, 1, 1, 1), {}, "f4"),
     ],
 )
 def test_weights_that_vary_are_packed_from_any_layout(rng, shape, options, dtype):

@@ -75,6 +75,11 @@ class UnpackedGradient(Schedule):
     def _pitch(self) -> int:
         return odd_lines(round_up(round_up(self.layer.filters, self._panel_width), self.lanes), FLOAT64)
 
+    @property
+    def _totals(self) -> int:
+        """The number of totals, in whole tiles and whole vectors."""
+        return round_up(round_up(self.layer.channels, self._tile_channels) * self.layer.taps * self._pitch, self.lanes)
+
     def multiply_adds(self, extent: Extent) -> int:
         """Count the multiply-adds for each pair of a channel and a filter."""
         return extent.voxels * self.layer.taps
@@ -106,14 +111,15 @@ class UnpackedGradient(Schedule):
         arguments = {**extent.arguments(x, dy), **blocks, "sums": sums, "pieces": (pieces, in_row, columns, together)}
         arguments["zeros"] = Tensor.like(aligned_zeros([self._panel_width], FLOAT64), constant=True)
         per_word = INT64.itemsize // self.dtype.itemsize
-        totals = round_up(layer.channels, self._tile_channels) * layer.taps * self._pitch
-        return KernelCall(self, tasks, arguments, {"list": together * _FIELDS * per_word, "totals": totals * per_word})
+        return KernelCall(
+            self, tasks, arguments, {"list": together * _FIELDS * per_word, "totals": self._totals * per_word}
+        )
 
     def generate(self, k: Builder) -> None:
         layer, totals = self.layer, section(k, "totals", FLOAT64)
         pieces, _, _, together = k.argument_list("pieces", 4)
         with k.denormals_flushed(), each_block(k, 4) as block:
-            with k.loop(0, round_up(layer.channels, self._tile_channels) * layer.taps * self._pitch, k.lanes) as at:
+            with k.loop(0, self._totals, k.lanes) as at:
                 (totals + at).store(k.vector(0, FLOAT64))
             with k.loop(block.starts[0], stop := (block.starts[0] + block.counts[0]).min(pieces), together) as first:
                 self._list_pieces(k, first, count := (stop - first).min(together))
