@@ -68,7 +68,7 @@ def _prepare(job: Job, engine: str, channels_last: bool, threads: int) -> None:
 
         module = accelerate(module)
     elif engine == "Inductor":
-        module = torch.compile(module, options={"freezing": job.work == "inference"})
+        module = torch.compile(module, dynamic=False, options={"freezing": job.work == "inference"})
 
     def step() -> None:
         optimiser.zero_grad()

@@ -58,9 +58,14 @@ def test_a_model_that_keeps_all_its_weights_in_nodes_is_trained(rng):
     weight = onnx.helper.make_node(
         "Constant", [], ["w"], value=onnx.numpy_helper.from_array(normal(rng, 2, 1, 3, 3, 3))
     )
-    onnx.save(onnx_model([weight, onnx.helper.make_node("Conv", ["x", "w"], ["y"])], {}), "model.onnx")
+    nodes = [
+        weight,
+        onnx.helper.make_node("Sub", ["x", "mean"], ["z"]),
+        onnx.helper.make_node("Conv", ["z", "w"], ["y"]),
+    ]
+    onnx.save(onnx_model(nodes, {"mean": normal(rng, 1, 1, 1, 1, 1)}), "model.onnx")
     model = vx.load("model.onnx")
-    assert (list(model.parameters), model.frozen) == (["w"], set())
+    assert (set(model.parameters), model.frozen) == ({"w", "mean"}, set())
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,10 @@ from torch import nn
 
 import voxelith as vx
 from tests.support.bridge import assert_as_pytorch
-from tests.support.helpers import normal, relative_error, steps, thorough
+from tests.support.helpers import by_reference, normal, relative_error, steps, thorough
+from voxelith import passes
 from voxelith.runtime.forward_backward import ForwardBackward
+from voxelith.shapes import TensorType
 from voxelith.torch import accelerate
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
@@ -105,6 +107,10 @@ def test_sums_of_one_tensor_share_a_pass_unless_one_needs_the_other(rng, shape):
     for got, want in zip(run(*arrays), moments(*(x.astype(float) for x in arrays)), strict=True):
         assert relative_error(got, want) < 1e-6
     assert "sums" in steps(run, *arrays)
+    graph = passes.expand(passes.specialise(run._ir, [TensorType(x.shape, x.dtype) for x in arrays]))
+    fused = passes.fuse(graph, passes.FusionRules(sums=True)).graph
+    for got, want in zip(by_reference(fused, *arrays), by_reference(graph, *arrays), strict=True):
+        assert relative_error(got, want) < 1e-5
 
 
 @pytest.mark.parametrize(("size", "window"), [((6, 8, 10), 2), ((7, 9, 11), (1, 2, 3)), ((9, 10), 4)])

@@ -117,6 +117,7 @@ TAKEN = {
         torch.bmm(y[0, 0], y[1, 1].transpose(1, 2)),
         y[0, 0, 0].t().mm(x[0, 0, 0]),
         torch.einsum("bcdhw,bedhw->bce", y, x),
+        y[..., :6] + torch.einsum("ncdhw->ncdwh", y[..., :6]) * torch.einsum("ncdhw->cndhw", y).sum() * y.mean(),
         torch.einsum("...hw,...hv", [y[:, :2], x]),
     ),
     "attention": lambda m, y, x: (
@@ -157,6 +158,13 @@ def edits_between_two_readers(m, y, x):
     return before, m.first(other.clone())
 
 
+def edits_what_a_layer_read_through_a_copy(m, y, x):
+    held = x.cumsum(1)
+    copies = f.pad(held, (0, 1)), held.flip(2), held.transpose(2, 3).contiguous(), torch.cat([held])
+    results = [f.conv3d(each, m.first.weight.expand(4, 2, 3, 3, 3)) for each in copies]
+    return *results, held.relu_()
+
+
 def changes_modes(m, y, x):
     with torch.no_grad():
         fixed = m.second(y)
@@ -176,6 +184,7 @@ class Doubled(torch.autograd.Function):
 MIXED = {
     "edits a view": edits_a_view,
     "edits between two readers": edits_between_two_readers,
+    "edits what a layer read through a copy": edits_what_a_layer_read_through_a_copy,
     "changes modes": changes_modes,
     "own function": lambda m, y, x: m.second(Doubled.apply(y.relu())) + m.second(y.detach()),
     "arguments": lambda m, y, x: (

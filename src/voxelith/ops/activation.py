@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -157,7 +156,7 @@ class Gelu(Activation):
         return (dy * (gate + gate * (1 - gate) * x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x)),)
 
 
-@dataclass(frozen=True)
+@register
 class GeluSlope(Elementwise):
     """The derivative of the exact GELU, Φ(x) + x φ(x), whose two terms share one exponential in a kernel."""
 

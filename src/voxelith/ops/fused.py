@@ -55,7 +55,7 @@ class Chain(Op):
         return (values[-1],)
 
 
-@register
+@dataclass(frozen=True)
 class Sums(Op):
     """Several sums along the same axes, which one pass over their operands computes. The axes stay, at size 1.
 

@@ -17,6 +17,7 @@ from voxelith import ir
 from voxelith.errors import ArgumentError, VoxelithError
 from voxelith.functional.moving import transpose
 from voxelith.functional.values import Value
+from voxelith.ops.elementwise import Elementwise
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import DType
 from voxelith.torch.coverage import CONVOLUTIONS, Coverage, LeftOut
@@ -40,6 +41,7 @@ class Partition:
         hooked = (node.all_input_nodes[0] for node in module.graph.nodes if name_of(node) == "register_hook")
         self._results = {*module.graph.output_node().all_input_nodes, *hooked}  # the nodes that the caller sees
         self._mutating = [node for node in module.graph.nodes if _may_edit(node, examples)]
+        self._records_gradients = any(getattr(example(node), "requires_grad", False) for node in self._results)
         self._leading = _leading_into_regions(module.graph, examples)
         self._rewritten: dict[fx.Node, Any] = {}  # for each node, one of the new graph or a constant
         # The state of the open region.
@@ -131,6 +133,8 @@ class Partition:
         result = call.cast(translation.build(call, *_without_fx_lists(args), **options))
         if result.shape != shape:
             raise ArgumentError(f"Voxelith would give the shape {result.shape}, and PyTorch {shape}")
+        if self._records_gradients and not translation.starts_region and self._computed.keys().isdisjoint(tensors):
+            result = _as_copy(result)
         changes = any(self._computed[x] is not result for x in aliased)
         if changes and translation.is_view and not self._may_copy(node):
             raise ArgumentError("it is a view of what may be edited in place")
@@ -205,6 +209,14 @@ def _leading_into_regions(graph: fx.Graph, examples: Examples) -> set[fx.Node]:
         if not leading.isdisjoint(node.users) or not following.isdisjoint(node.users):
             leading.add(node)
     return leading
+
+
+def _as_copy(x: Value) -> Value:
+    """Return x such that a backward pass keeps its values, and not the input that it pads or views.
+
+    PyTorch would have kept a copy there, so the caller is free to edit that input.
+    """
+    return x if x._value.node and isinstance(x._value.node.op, Elementwise) else x * 1
 
 
 def _draw_mask(dropout: Any, sizes: Sequence[int], order: list[int], dtype: torch.dtype, p: float) -> torch.Tensor:

@@ -57,7 +57,7 @@ translates("linear")(lambda call, input, weight, bias=None: convolution.linear(*
 translates("matmul mm bmm")(lambda call, input, other: convolution.matmul(call.cast(input), call.cast(other)))
 
 
-@translates("einsum")
+@translates("einsum", is_view=True)  # It is one if it only reorders axes.
 def _einsum(call: CallContext, equation: Any, *operands: Any) -> Value:
     require(isinstance(equation, str), "an einsum with lists of numbers for its axes")
     return einsum(equation, list(map(call.cast, listed(operands))))
