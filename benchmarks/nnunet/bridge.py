@@ -5,29 +5,21 @@ import time
 
 import numpy as np
 import torch
-from dynamic_network_architectures.architectures.unet import PlainConvUNet
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from scipy import ndimage
 
+from benchmarks.networks import planned_nnunet
 from benchmarks.tables import heading, line
 from voxelith.torch import accelerate
 
 _SPACING = [1.0] * 3
 
 
-def network(widths: list[int], deep_supervision: bool = False) -> PlainConvUNet:
-    stages, nn = len(widths), torch.nn
-    parts = {"norm_op": nn.InstanceNorm3d, "norm_op_kwargs": {"affine": True}, "conv_bias": True}
-    parts |= {"nonlin": nn.LeakyReLU, "nonlin_kwargs": {"inplace": True}, "deep_supervision": deep_supervision}
-    module = PlainConvUNet(1, stages, widths, nn.Conv3d, 3, [1] + [2] * (stages - 1), 2, 3, 2, **parts)
-    return module.apply(module.initialize)
-
-
 def two_folds(widths: list[int], patch: int) -> nnUNetPredictor:
     """With random weights, three classes, and mirroring along all axes."""
     torch.manual_seed(0)
-    folds = [network(widths) for _ in range(2)]
+    folds = [planned_nnunet(widths, deep_supervision=False) for _ in range(2)]
     configuration = {
         "architecture": {},
         "patch_size": [patch] * 3,

@@ -1,6 +1,7 @@
 """What a training plan saves: sums in one pass, norms that are computed again, and gradients that are known to be 0."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -52,7 +53,7 @@ def test_a_norm_between_two_layers(plans, name):
     assert_as_pytorch(nn.Sequential(nn.Conv3d(2, 20, 3, padding=1), *BLOCKS[name]()), torch.randn(2, 2, *SIZE))
     (plan,) = plans
     backward = [launch.description for launch in plan.launches[plan.pause :]]
-    assert "sums" in backward
+    assert "sums" in backward and (name != "instance" or any("leaky_relu + weight gradient" in d for d in backward))
     kept = [
         b for b in plan.buffers if b.lifetime.start < plan.pause < b.lifetime.stop and b.tensor.shape[1:] == (20, *SIZE)
     ]
@@ -109,7 +110,7 @@ def test_sums_of_one_tensor_share_a_pass_unless_one_needs_the_other(rng, shape):
     assert "sums" in steps(run, *arrays)
     graph = passes.expand(passes.specialise(run._ir, [TensorType(x.shape, x.dtype) for x in arrays]))
     fused = passes.fuse(graph, passes.FusionRules(sums=True)).graph
-    for got, want in zip(by_reference(fused, *arrays), by_reference(graph, *arrays), strict=True):
+    for got, want in zip(*(by_reference(SimpleNamespace(_ir=each), *arrays) for each in (fused, graph)), strict=True):
         assert relative_error(got, want) < 1e-5
 
 

@@ -14,11 +14,13 @@ def distance(got, want):
 
 
 def without_kinks(module):
-    """Replace the ReLUs, at which an input that rounds to the other side of 0 changes all gradients before it."""
+    """Replace the ReLUs and max pools, at which one input that rounds the other way changes all gradients before it."""
     for parent in list(module.modules()):
         for name, layer in parent.named_children():
             if isinstance(layer, torch.nn.ReLU | torch.nn.LeakyReLU):
                 setattr(parent, name, torch.nn.ELU(inplace=layer.inplace))
+            elif isinstance(layer, torch.nn.MaxPool3d):
+                setattr(parent, name, torch.nn.AvgPool3d(layer.kernel_size, layer.stride))
     return module
 
 

@@ -26,7 +26,7 @@ HIGH_RES = [
 ]
 NETWORKS = {
     "UNet": (lambda: nets.UNet(3, 1, 2, (8, 16, 32), (2, 2), num_res_units=1), 16),
-    "BasicUNet": (lambda: nets.BasicUNet(features=[8] * 6, act=ELU), 32),
+    "BasicUNet": (lambda: without_kinks(nets.BasicUNet(features=[8] * 6)), 32),
     "DynUNet": (lambda: nets.DynUNet(3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, [8] * 4, deep_supervision=True), 16),
     "SegResNet": (lambda: nets.SegResNet(blocks_down=(1, 1, 1), blocks_up=(1, 1), dropout_prob=0.2, act=ELU), 16),
     "VNet": (nets.VNet, 32),

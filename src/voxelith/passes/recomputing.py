@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 from voxelith.ir import Graph, Node, Value, Values
 from voxelith.ops.activation import Activation, LeakyRelu, Relu
@@ -51,8 +52,10 @@ def recompute_norms(graph: Graph, leading: int) -> Graph:
         if isinstance(node.op, MultiplyAdd) or (volumes and cheap.issuperset(volumes)):
             cheap.add(y)
 
-    def again(x: Value) -> Value:
-        return copy(x.node, list(map(again, x.node.inputs)))[0] if x.node and x in cheap else x
+    @cache
+    def again(reader: Node, x: Value) -> Value:
+        """Return a copy of x's computation for this reader alone, whose chain can then take it in."""
+        return copy(x.node, [again(reader, each) for each in x.node.inputs])[0] if x.node and x in cheap else x
 
     def gains(reader: Node, x: Value) -> bool:
         """Tell whether the reader fuses the work, or else the forward pass saves as much."""
@@ -62,7 +65,7 @@ def recompute_norms(graph: Graph, leading: int) -> Graph:
     def later(node: Node, inputs: Values) -> Values:
         if node in early:
             return node.outputs
-        return copy(node, [again(x) if x in cheap and gains(node, x) else x for x in inputs])
+        return copy(node, [again(node, x) if x in cheap and gains(node, x) else x for x in inputs])
 
     return Graph(rewrite(graph, later), graph.inputs) if cheap else graph
 

@@ -21,7 +21,8 @@ from voxelith.ops.elementwise import Elementwise
 from voxelith.shapes import TensorType
 from voxelith.shapes.dtypes import DType
 from voxelith.torch.coverage import CONVOLUTIONS, Coverage, LeftOut
-from voxelith.torch.examples import Examples, example, is_idle_dropout, is_number, name_of
+from voxelith.torch.examples import Examples, example, is_number, name_of
+from voxelith.torch.nodes import counts_batches, holds_convolution, may_edit, region_openers
 from voxelith.torch.region import Region
 from voxelith.torch.translations import TRANSLATIONS, CallContext
 
@@ -40,9 +41,9 @@ class Partition:
         self._graph, self._remaining = fx.Graph(), set(module.graph.nodes)
         hooked = (node.all_input_nodes[0] for node in module.graph.nodes if name_of(node) == "register_hook")
         self._results = {*module.graph.output_node().all_input_nodes, *hooked}  # the nodes that the caller sees
-        self._mutating = [node for node in module.graph.nodes if _may_edit(node, examples)]
+        self._mutating = [node for node in module.graph.nodes if may_edit(node, examples)]
         self._records_gradients = any(getattr(example(node), "requires_grad", False) for node in self._results)
-        self._leading = _leading_into_regions(module.graph, examples)
+        self._openers = region_openers(module.graph, examples)
         self._rewritten: dict[fx.Node, Any] = {}  # for each node, one of the new graph or a constant
         # The state of the open region.
         self._computed: dict[fx.Node, Value] = {}  # what it computes
@@ -73,11 +74,11 @@ class Partition:
 
     def _record_left_out(self, node: fx.Node, reason: str) -> None:
         """List a node that stays in PyTorch, unless it does no work to speak of, as a view of a weight does not."""
-        if self._storages(node, *node.all_input_nodes) and not _counts_batches(node) and not self._is_free(node):
+        if self._storages(node, *node.all_input_nodes) and not counts_batches(node) and not self._is_free(node):
             path = next((path for path, _ in reversed(node.meta.get("nn_module_stack", {}).values())), "")
             layer = ".".join(word for word in re.findall(r"\w+", path)[2:] if word != "_modules")
             self.coverage.left.append(left := LeftOut(name_of(node), layer, reason.rstrip(".")))
-            if node.target in CONVOLUTIONS or _holds_convolution(node):
+            if node.target in CONVOLUTIONS or holds_convolution(node):
                 left._warn()
 
     def _is_free(self, node: fx.Node) -> bool:
@@ -107,7 +108,7 @@ class Partition:
             self._examples.type(x)
         if self._needs_new_region(node, tensors):
             self._close_region()
-        if node not in self._leading and not any(x in self._computed for x in tensors):
+        if node not in self._openers and not any(x in self._computed for x in tensors):
             raise ArgumentError("no region of Voxelith's comes before or after it")
         aliased = [x for x in tensors if self._storages(x) & self._storages(node)]
         if any(x not in self._computed for x in aliased):
@@ -194,23 +195,6 @@ class Partition:
         self._computed, self._read, self._sources, self._updates = {}, {}, {}, {}
 
 
-def _leading_into_regions(graph: fx.Graph, examples: Examples) -> set[fx.Node]:
-    """Return the nodes that may open a region: those that are worth one, and the translated nodes that lead into it.
-
-    A node also leads into a region if it leads to a translated node that follows from one.
-    """
-    translated = [node for node in graph.nodes if _has_translation(node, examples)]
-    leading = {node for node in translated if TRANSLATIONS[node.target].starts_region}
-    following = set(leading)
-    for node in translated:
-        if not following.isdisjoint(node.all_input_nodes):
-            following.add(node)
-    for node in reversed(translated):
-        if not leading.isdisjoint(node.users) or not following.isdisjoint(node.users):
-            leading.add(node)
-    return leading
-
-
 def _as_copy(x: Value) -> Value:
     """Return x such that a backward pass keeps its values, and not the input that it pads or views.
 
@@ -224,46 +208,8 @@ def _draw_mask(dropout: Any, sizes: Sequence[int], order: list[int], dtype: torc
     return dropout(torch.empty_permuted(sizes, order, dtype=dtype, device="cpu").fill_(1), p, True)
 
 
-def _has_translation(node: fx.Node, examples: Examples) -> bool:
-    try:
-        types = [examples.type(x) for x in (node, *node.all_input_nodes) if not examples.is_fixed(x)]
-    except ArgumentError:
-        return False
-    return len(types) > 1 and node.op.startswith("call") and node.target in TRANSLATIONS
-
-
 def _without_fx_lists(value: Any) -> Any:
     """Replace the immutable lists of torch.fx by Python's own."""
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_without_fx_lists, value))
     return value
-
-
-def _may_edit(node: fx.Node, examples: Examples) -> bool:
-    """Tell whether a node may edit a tensor in place.
-
-    It may if it is an opaque operator, if it returns an operand's memory without being a view, or if it returns no
-    tensor, as an assignment to a slice does.
-    """
-    translation = TRANSLATIONS.get(node.target)
-    is_view = (translation and translation.is_view) or is_idle_dropout(node)
-    if not node.op.startswith("call") or examples.is_fixed(node) or is_view:
-        return False
-    is_opaque = isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
-    return (
-        is_opaque
-        or not examples.storages(node)
-        or bool(examples.storages(node) & examples.storages(*node.all_input_nodes))
-    )
-
-
-def _counts_batches(node: fx.Node) -> bool:
-    return node.target == "add_" and "num_batches_tracked" in str(node.args[0])
-
-
-def _holds_convolution(node: fx.Node) -> bool:
-    """Tell whether a subgraph of the node has a convolution. Checkpoints and custom autograd functions have those."""
-    owner = node.graph.owning_module
-    parts = (getattr(owner, str(x.target)) for x in node.all_input_nodes if x.op == "get_attr")
-    graphs = (each.graph for part in parts if isinstance(part, fx.GraphModule) for each in part.modules())
-    return any(inner.target in CONVOLUTIONS for graph in graphs for inner in graph.nodes)  # type: ignore[union-attr]

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.nnunet.bridge import network, predict, two_folds
+from benchmarks.networks import planned_nnunet
+from benchmarks.nnunet.bridge import predict, two_folds
 from tests.support.bridge import assert_all_convolutions_taken, assert_as_pytorch, assert_same_training
 from voxelith.torch import accelerate
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error::voxelith.FallbackWarning")
 def test_outputs_gradients_and_twenty_steps():
     torch.manual_seed(0)
     x = torch.randn(2, 1, 32, 32, 32)
-    fast = assert_as_pytorch(network([8, 16, 32, 32], deep_supervision=True), x)
+    fast = assert_as_pytorch(planned_nnunet([8, 16, 32, 32]), x)
     assert assert_all_convolutions_taken(fast, x).regions == 1
     assert_same_training(fast, x)
     fast.decoder.deep_supervision = False

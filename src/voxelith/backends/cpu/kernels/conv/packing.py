@@ -29,7 +29,7 @@ from voxelith.shapes.rounding import ceil_div, round_up
 _TASK_CHANNELS = 64
 _TASK_TILES = 16  # Where the filters are contiguous, neighbouring tiles share cache lines and pages.
 _TRANSFORMED_VECTORS = 8  # So many go through the transform together. They are neighbours in each slot.
-_TILES_AHEAD, _ROWS_AHEAD = 2, 16  # how far the loads and the stores prefetch
+_TILES_AHEAD, _RUNS_AHEAD, _ROWS_AHEAD = 2, 4, 16  # how far the two kinds of loads and the stores prefetch
 _SHORTEST_RUN = 4
 _LEAST_WHOLE = float(1 << 23)  # Every float32 from here on is a whole number.
 
@@ -47,7 +47,7 @@ def packing_call(schedule: ConvSchedule, layout: PackedLayout, weights: Tensor, 
     staged = min(channels, schedule.lanes) * len(offsets) * round_up(layout.tile_size + 1, schedule.lanes)
     sections = {"staged": staged if run else 0}
     arguments: Arguments = {
-        "ahead": schedule.lanes * (weights.strides[2] if run == "taps" else 4),
+        "ahead": schedule.lanes * (weights.strides[2] if run == "taps" else _RUNS_AHEAD),
         "taps": len(offsets),
         "tap offsets": Tensor.of(offsets, INT64),
         "taps by offset": Tensor.of(np.argsort(offsets), INT64),
@@ -72,7 +72,7 @@ def packing_call(schedule: ConvSchedule, layout: PackedLayout, weights: Tensor, 
 
 
 def _contiguous_run(weights: Tensor, tap_offsets: Array) -> str | None:
-    """Return "taps" or "channels" if those are contiguous and worth transposing, and None if the filters are."""
+    """Return "taps" or "channels" if those are contiguous and worth transposing, and otherwise None."""
     if weights.strides[1] == 1:
         return None
     if len(tap_offsets) >= _SHORTEST_RUN and (np.diff(np.sort(tap_offsets)) == 1).all():

@@ -44,7 +44,8 @@ class ChannelGradient(Schedule):
 
     def describe(self) -> str:
         winograd = f"Winograd {' × '.join(map(str, self.transforms))}" if self.may_use_winograd else "direct"
-        return f"weight gradient, {winograd}, channels last"
+        before = f"{self.layer.prologue.formula} + " if self.layer.prologue else ""
+        return f"{before}weight gradient, {winograd}, channels last"
 
     @property
     def may_use_winograd(self) -> bool:

@@ -58,7 +58,7 @@ class GradientLowering:
     def takes(self, prologue: BoundChain, operands: Sequence[Tensor]) -> bool:
         """Tell whether the kernel can apply a chain to x, and gains although it sees each element several times."""
         choice, is_cheap = self._choose(*operands), prologue.chain.formula.operations <= _MOST_PROLOGUE_OPERATIONS
-        if not isinstance(choice.schedule, ChannelGradient) or prologue.whole or _copied(choice, operands):
+        if not isinstance(choice.schedule, ChannelGradient) or prologue.whole or _copies_much(choice, operands):
             return False
         return is_cheap and choice.schedule.may_use_winograd and operands[0].dtype == choice.schedule.dtype
 
@@ -69,8 +69,7 @@ class GradientLowering:
         builder, choice = self._builder, self._choose(x, dy)
         if choice.schedule is None:
             return add_weight_gradient(builder, self._op, x, dy, dw)
-        is_large = sum(t.size * t.dtype.itemsize for t in _copied(choice, (x, dy))) > _MOST_COPIED_BYTES
-        if is_whole and is_large and (parts := two_parts(self._op, x, dy)):
+        if is_whole and _copies_much(choice, (x, dy)) and (parts := two_parts(self._op, x, dy)):
             terms = Tensor.dense([len(parts), *dw.shape], arithmetic(dw.dtype))
             for index, part in enumerate(parts):
                 term = terms.view(dw.shape, terms.strides[1:], index * dw.size)
@@ -106,6 +105,10 @@ class GradientLowering:
         x = working_tensor(given, axis == CHANNELS) if axis and not given.is_contiguous_along(axis) else given
         add_copy(self._builder, given, x)
         return as_3d(x).grouped(1, self._layer.groups)
+
+
+def _copies_much(choice: GradientChoice, operands: Sequence[Tensor]) -> bool:
+    return sum(x.size * x.dtype.itemsize for x in _copied(choice, operands)) > _MOST_COPIED_BYTES
 
 
 def _copied(choice: GradientChoice, operands: Sequence[Tensor]) -> list[Tensor]:

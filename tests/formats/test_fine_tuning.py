@@ -1,4 +1,4 @@
-"""A loaded model's constants stay as they are in training, and all its weights are trained."""
+"""Fine-tuning a loaded model: its constants stay, all its weights move, and labels follow their scan."""
 
 import subprocess
 import sys
