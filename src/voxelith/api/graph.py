@@ -77,7 +77,7 @@ class Graph:
 
     @property
     def frozen(self) -> frozenset[str]:
-        """The names of the parameters that get no gradient by default, since its file has them as constants."""
+        """The names of the parameters that get no gradient by default, since the model's file has them as constants."""
         return frozenset(self._ir.names[x] for x in self._ir.parameters if x.is_frozen).intersection(self.parameters)
 
     @property

@@ -48,7 +48,7 @@ class Prepared(Volume):
         return self._source.like(self._back(volume).data, label_names)
 
     def labels_from(self, labels: Any) -> Volume:
-        """Return labels of the volume that it was prepared from, on this grid, as training needs them.
+        """Bring labels from the original scan's grid onto this one, as training needs them.
 
         Each voxel takes the nearest label, and padding is 0.
         """

@@ -107,7 +107,10 @@ def add_sums(builder: PlanBuilder, op: Sums, lead: Tensor, inputs: Sequence[Tens
 
 
 def _for_each_sum(builder: PlanBuilder, x: Tensor, sums: Tensor) -> Tensor:
-    """Return x, or a copy with a value for each sum. One for each group of channels would cut the vectors short."""
+    """Return an operand with a value for each sum, copying it if it has fewer, such as one for each group of channels.
+
+    Such an operand would confine the vectors to one group.
+    """
     if not 1 < x.size < sums.size or np.broadcast_shapes(x.shape, sums.shape) != sums.shape:
         return x
     add_copy(builder, x, table := Tensor.dense(sums.shape, x.dtype, sums.order))

@@ -56,7 +56,7 @@ class Accumulators:
         held[0].k.keep_order()
 
     def add_by_lanes(self, rows: Sequence[Pointer], vectors: Sequence[Pointer], masks: Masks = ()) -> None:
-        """Add vector j of row i times vector j, as a depthwise layer does."""
+        """Add the lane-by-lane products of a depthwise layer: sums[i][j] += vector j of rows[i] * vectors[j]."""
         for j, (vector, mask) in enumerate(zip_longest(vectors, masks)):
             held = vector.load(mask)
             for row, total in zip(rows, self._columns[j], strict=True):
