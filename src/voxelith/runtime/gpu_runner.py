@@ -16,6 +16,7 @@ from voxelith.shapes.dtypes import Array
 from voxelith.system.cores import default_threads
 
 if TYPE_CHECKING:
+    from voxelith.backends.cuda.driver import Launcher
     from voxelith.backends.cuda.gpu import Gpu
 
 
@@ -27,7 +28,7 @@ def on_gpu(x: Array | DeviceArray) -> Tensor:
 class _BoundLaunch:
     """A launch with its loaded kernel, and with its addresses apart from its numbers."""
 
-    def __init__(self, launch: Launch, kernel: Callable[[int, int, list[int]], None]) -> None:
+    def __init__(self, launch: Launch, kernel: Launcher) -> None:
         self._kernel, self._programs, arguments = kernel, launch.tasks, launch.arguments.values()
         self._numbers = [0 if isinstance(x, Address) else x for x in arguments]
         self._slots = [(slot, *x) for slot, x in enumerate(arguments) if isinstance(x, Address)]

@@ -3,7 +3,6 @@
 import ast
 import re
 import time
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -15,7 +14,7 @@ from tests.ops.test_ops import gradient_graph, graph_of, make, specialised
 from tests.support.samples import SAMPLES, Sample
 from voxelith import passes
 from voxelith.backends.cuda import gpu
-from voxelith.backends.cuda.compiling import binary, is_interpreted
+from voxelith.backends.cuda.compiling import binary, compiled, function, is_interpreted
 from voxelith.backends.cuda.lowering import CudaLowering
 from voxelith.plan.allocation import ResultRegions
 from voxelith.plan.tensor import Tensor
@@ -40,11 +39,11 @@ def codes_of(sample, arrays, capability, algorithm="auto"):
 
 
 def instructions(code, capability):
-    compiled = binary(code, capability)
-    assert compiled.metadata.shared <= SHARED_BYTES[capability], code.name
-    for atomic in re.findall(r"\b(?:atom|red)\.\S+", compiled.asm["ptx"]):
+    kernel = compiled(code, capability)
+    assert kernel.metadata.shared <= SHARED_BYTES[capability], code.name
+    for atomic in re.findall(r"\b(?:atom|red)\.\S+", kernel.asm["ptx"]):
         assert re.search(r"\.(add|max|or)\.[bsu](32|64)$", atomic), "the result would depend on the programs' order"
-    return compiled.asm["ptx"]
+    return kernel.asm["ptx"]
 
 
 def test_kernels_load_on_threads_of_which_one_parses_at_a_time(monkeypatch, tmp_path):
@@ -61,9 +60,7 @@ def test_kernels_load_on_threads_of_which_one_parses_at_a_time(monkeypatch, tmp_
     codes = codes_of(sample, make(sample, np.float64), 80)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(ast, "parse", slow_parse)
-    monkeypatch.setattr(gpu.torch.cuda, "device", nullcontext)
-    monkeypatch.setattr(gpu, "_launcher", lambda kernel: kernel.name)
-    card = SimpleNamespace(index=0, kernels={}, _capability=80)
+    card = SimpleNamespace(kernels={}, _capability=80, _driver=SimpleNamespace(load=lambda binary: binary.name))
     gpu.Gpu.load(card, codes, threads=4)
     assert len(codes) > 1 and card.kernels == {code: code.name for code in codes} and max(most_inside) == 1
 
@@ -104,7 +101,7 @@ def test_products_use_the_matrix_instructions(dtype, algorithm, channels, filter
 
 @each_gpu
 @pytest.mark.parametrize(
-    ("function", "shapes", "names"),
+    ("operator", "shapes", "names"),
     [
         (
             lambda x, w: vx.conv(x, w, groups=8),
@@ -114,7 +111,19 @@ def test_products_use_the_matrix_instructions(dtype, algorithm, channels, filter
         (vx.instance_norm, [(1, 2, 1 << 11, 1 << 10, 1 << 10)], {"statistics", "rescale"}),
     ],
 )
-def test_kernels_that_small_samples_do_not_reach(function, shapes, names, capability):
+def test_kernels_that_small_samples_do_not_reach(operator, shapes, names, capability):
     arrays = [np.broadcast_to(np.float16(0), shape) for shape in shapes]
-    codes = codes_of(Sample(function, None, tuple(shapes)), arrays, capability)
+    codes = codes_of(Sample(operator, None, tuple(shapes)), arrays, capability)
     assert names <= {code.name for code in codes if instructions(code, capability)}
+
+
+def test_a_kernel_takes_its_own_arguments_and_two_more_with_no_c_compiler(monkeypatch, tmp_path):
+    """The driver relies on this, whatever the version of Triton."""
+    for name, value in {"TRITON_CACHE_DIR": str(tmp_path), "PATH": "", "CC": "no-such-compiler"}.items():
+        monkeypatch.setenv(name, value)
+    sample = SAMPLES["softmax"][0]
+    for code in codes_of(sample, make(sample, np.float32), 80):
+        own = len(function(code).arg_names)
+        assert re.findall(r"^\s*\.param (\.\w+)", instructions(code, 80), re.MULTILINE) == [".u64"] * (own + 2)
+        name, image, threads, _ = binary(code, 80)
+        assert (name, image[:4], threads) == (code.name, b"\x7fELF", 32 * code.warps)

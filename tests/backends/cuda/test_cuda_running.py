@@ -193,6 +193,7 @@ def test_cupy_on_its_own_stream(kind):
 def test_with_arrays_of_two_libraries_each_stream_waits_for_the_other(gpu, monkeypatch):
     cuda = Mock(**{"current_device.return_value": gpu.index})
     monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(gpu, "_driver", Mock(), raising=False)
     pytorchs, others = cuda.current_stream(), cuda.ExternalStream()
     with Gpu.working(gpu, {None, 7}):
         pytorchs.wait_stream.assert_called_once_with(others)

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from voxelith.backends.cuda.boxes import WARP
+from voxelith.backends.cuda.driver import Binary
 from voxelith.backends.cuda.plan_builder import Code
 
 # The compiler must neither form FMAs that the source does not spell out, nor flush denormals.
@@ -51,8 +52,14 @@ def function(code: Code) -> Any:
     return scope[code.name]
 
 
-def binary(code: Code, capability: int) -> Any:
+def compiled(code: Code, capability: int) -> Any:
     """Compile a kernel, which needs no GPU. Several threads may call this at once."""
     source = _Source(function(code), dict.fromkeys(function(code).arg_names, "i64"))
     options = _OPTIONS | {"num_warps": code.warps, "num_stages": code.stages}
     return triton.compile(source, GPUTarget("cuda", capability, WARP), options)
+
+
+def binary(code: Code, capability: int) -> Binary:
+    kernel = compiled(code, capability)
+    assert not kernel.metadata.global_scratch_size, "the driver passes no scratch memory"
+    return Binary(kernel.name, kernel.kernel, kernel.metadata.num_warps * WARP, kernel.metadata.shared)

@@ -1,6 +1,6 @@
 """One GPU: its memory and streams, which are PyTorch's, and the kernels that are loaded on it."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from voxelith.backends.cuda.arrays import DEFAULT_STREAM, PER_THREAD_STREAM, DeviceArray
 from voxelith.backends.cuda.compiling import binary, function, is_interpreted
+from voxelith.backends.cuda.driver import Driver, Launcher, open_library
 from voxelith.backends.cuda.layouts import VECTOR_BYTES
 from voxelith.backends.cuda.plan_builder import Code
 from voxelith.errors import DeviceError, OutOfMemoryError
@@ -53,20 +54,21 @@ class Gpu:
             )
         self._set_up(index, torch.device("cuda", index), found.shared_memory_per_block_optin)
         self._capability, self._copies = capability, torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+        self._driver = Driver(open_library(), index)
 
     def _set_up(self, index: int, device: torch.device, shared_bytes: int) -> None:
         self.index, self._device, self.shared_bytes = index, device, shared_bytes
-        self.kernels: dict[Code, Callable[[int, int, list[int]], None]] = {}
+        self.kernels: dict[Code, Launcher] = {}
         self._constants: WeakKeyDictionary[Tensor, DeviceArray] = WeakKeyDictionary()
 
     # Kernels
 
     def load(self, codes: Collection[Code], threads: int) -> None:
-        """Compile the kernels that are new, on so many threads, and put them into `kernels`."""
-        with _LOADING, torch.cuda.device(self.index), ThreadPoolExecutor(threads) as pool:
+        """Compile the new kernels on so many threads, and put them into `kernels`. The GPU must be `working`."""
+        with _LOADING, ThreadPoolExecutor(threads) as pool:
             new = [code for code in codes if code not in self.kernels and function(code)]
             for code, kernel in zip(new, pool.map(lambda code: binary(code, self._capability), new), strict=True):
-                self.kernels[code] = _launcher(kernel)
+                self.kernels[code] = self._driver.load(kernel)
 
     # Streams
 
@@ -84,6 +86,7 @@ class Gpu:
         with ExitStack() as stack:
             if torch.cuda.current_device() != self.index:
                 stack.enter_context(torch.cuda.device(self.index))
+            self._driver.bind_thread()
             for stream in (stream for stream in streams if stream is not None):
                 own = _stream_of(stream)
                 # PyTorch reuses memory within a stream, and would take all threads' own streams for one.
@@ -224,12 +227,7 @@ class Interpreter(Gpu):
         return 1 << 62
 
 
-def _launcher(kernel: Any) -> Callable[[int, int, list[int]], None]:
-    run, loaded = kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)
-    return lambda programs, stream, arguments, _=kernel: run(programs, 1, 1, stream, *loaded, *arguments)  # type: ignore[misc]
-
-
-def _interpreter(kernel: Any) -> Callable[[int, int, list[int]], None]:
+def _interpreter(kernel: Any) -> Launcher:
     return lambda programs, _, arguments: kernel[(programs,)](*arguments)
 
 

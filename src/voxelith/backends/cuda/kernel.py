@@ -18,10 +18,9 @@ from voxelith.backends.cuda.layouts import VECTOR_BYTES, alignment, strides_alig
 from voxelith.backends.cuda.tiles import GpuTile, Index, Mask, Shape, SourceWriter, bit_pattern, common_shape, type_name
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import BOOL, INT32, INT64, UINT64, DType
-from voxelith.shapes.rounding import ceil_div, round_up
+from voxelith.shapes.rounding import ceil_div
 
 _NARROW_LIMIT = (1 << 31) - (1 << 20)  # The margin below 2^31 is for tiles that overhang.
-_ARGUMENT_BATCH = 16  # Triton may build a launcher in C for each number of arguments.
 
 
 class KernelBuilder(SourceWriter):
@@ -34,12 +33,8 @@ class KernelBuilder(SourceWriter):
         self.arguments: list[int | Tensor] = []  # A tensor stands for its address.
 
     def source(self) -> str:
-        names = (f"a{index}" for index in range(round_up(len(self.arguments), _ARGUMENT_BATCH)))
+        names = (f"a{index}" for index in range(len(self.arguments)))
         return f"def {self.name}({', '.join(names)}):\n" + "".join(self._lines)
-
-    @property
-    def padded_arguments(self) -> list[int | Tensor]:
-        return [*self.arguments, *[0] * (-len(self.arguments) % _ARGUMENT_BATCH)]
 
     # Values
 

@@ -37,7 +37,7 @@ class PlanBuilder(PlanDraft):
             raise ShapeError(f"A GPU cannot launch the {programs:,} thread blocks that {k.name} needs for this size.")
         if programs:
             code = Code(k.name, k.source(), warps, stages)
-            arguments = {str(position): x for position, x in enumerate(k.padded_arguments)}
+            arguments = {str(position): x for position, x in enumerate(k.arguments)}
             moved = sum(x.nbytes for x in k.arguments if isinstance(x, Tensor))
             cycles = moved * _CYCLES_PER_BYTE + multiply_adds / _MULTIPLY_ADDS_PER_CYCLE
             self.add_launch(
