@@ -1,5 +1,6 @@
 import math
 import os
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,15 @@ def pytest_collection_modifyitems(items):
         names = {getattr(each, "name", each) for each in parameters if isinstance(each, Target | str)}
         if names & TARGETS.keys() - {runnable_targets()[0].name}:
             item.add_marker(pytest.mark.thorough)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Say how many random configurations passed in each file. A test gives its own number to `record_property`."""
+    counts = Counter()
+    for report in terminalreporter.stats.get("passed", ()):
+        counts[report.location[0]] += dict(report.user_properties).get("configurations", 0)
+    for name, count in [*sorted((+counts).items()), ("all files", counts.total())] if counts.total() else ():
+        terminalreporter.write_line(f"{count:7,} random configurations passed in {name}")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -102,11 +112,12 @@ def rounds():
 
 
 @pytest.fixture
-def random_kernels(monkeypatch):
+def random_kernels(monkeypatch, record_property):
     """Call it with a generator to put the cost model off at random, so that every kernel meets every other."""
     true_cycles, factors = choice._total_cycles, {}
 
     def start(rng):
+        record_property("configurations", 1)
         monkeypatch.setattr(
             choice, "_total_cycles", lambda *a: true_cycles(*a) * factors.setdefault(a, rng.lognormal())
         )

@@ -218,8 +218,8 @@ def moving(rng, sizes):
 
 FAMILIES = [pooling, adaptive, resizing, padding, columns, convolution, regions, reduction, normalisation, products]
 FAMILIES += [arithmetic, moving, sampling]
-SEEDS = int(os.environ.get("VOXELITH_SEEDS", scaled(12, 14)))
-CONFIGURATIONS = scaled(1, 120)  # for each family and seed: 21,840 in all
+SEEDS = int(os.environ.get("VOXELITH_SEEDS", scaled(12, 16)))
+CONFIGURATIONS = scaled(1, 240)  # for each family and seed
 
 
 def configurations(family, seed, dtype):
@@ -233,7 +233,8 @@ def configurations(family, seed, dtype):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("family", FAMILIES)
-def test_family(family, seed, monkeypatch):
+def test_family(family, seed, monkeypatch, record_property):
+    record_property("configurations", CONFIGURATIONS)
     rng = np.random.default_rng(seed)
     for module, name, value in BLOCKINGS:
         if rng.integers(3):

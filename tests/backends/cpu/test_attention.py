@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import voxelith as vx
+from tests.end_to_end.stress.harness import scaled
 from tests.support.helpers import guarded_copy, normal, plan_of, relative_error, steps
 from voxelith.ops.attention import Attention
 from voxelith.ops.classes import Softmax
@@ -35,6 +36,17 @@ def test_any_numbers_of_queries_and_keys(every_target, rng, features, outputs):
         arrays = normal(rng, 3, queries, features), normal(rng, 3, keys, features), normal(rng, 3, keys, outputs)
         assert is_fused(attend, *arrays)
         assert relative_error(run(attend, *arrays), Attention().reference(*arrays)[0]) < 2e-6
+
+
+@pytest.mark.parametrize("seed", range(scaled(2, 20)))
+def test_random_sizes(seed, record_property):
+    rng = np.random.default_rng(seed)
+    (features, outputs), is_causal = rng.integers(1, 70, 2), bool(seed % 2)
+    record_property("configurations", count := scaled(3, 100))
+    for batch, queries, keys in rng.integers((1, 8, 8), (4, 80, 900), (count, 3)):
+        arrays = [normal(rng, batch, *shape) for shape in ((queries, features), (keys, features), (keys, outputs))]
+        got = attend(*map(guarded_copy, arrays), is_causal=is_causal)
+        assert relative_error(got, Attention(is_causal).reference(*arrays)[0]) < 2e-6
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

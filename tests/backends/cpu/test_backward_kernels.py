@@ -8,6 +8,7 @@ import torch
 
 import voxelith as vx
 from tests.backends.cpu.test_conv_schedules import EVERY_TARGET
+from tests.end_to_end.stress.harness import scaled
 from tests.ops.test_random_ops import numbers, pick
 from tests.support.helpers import guarded_copy, normal, reference_conv, relative_error
 from voxelith import ir, passes
@@ -49,7 +50,7 @@ KINDS = ["Winograd", "direct", "depthwise", "depthwise, channels last", "unpacke
 
 @pytest.mark.usefixtures("_each_target")
 @pytest.mark.parametrize("kind", KINDS)
-def test_random_weight_gradients(monkeypatch, rounds, kind):
+def test_random_weight_gradients(monkeypatch, rounds, kind, record_property):
     rng = np.random.default_rng(list(f"{kind}{jit.host_target().name}".encode()))
 
     def any_choice(target, dtype, layer, extent, allows_winograd):
@@ -59,7 +60,8 @@ def test_random_weight_gradients(monkeypatch, rounds, kind):
         return [choice.GradientChoice(suited[rng.integers(len(suited))], 1, pick(rng, 1, 3, 40), swaps)]
 
     monkeypatch.setattr(lowering, "gradient_choices", any_choice)
-    for _ in range(rounds(8)):
+    record_property("configurations", count := rounds(scaled(8, 40)))
+    for _ in range(count):
         axes, groups = pick(rng, 2, 3, 3), pick(rng, 1, 1, 2)
         width, filters = pick(rng, 5, 16, 21, 70), pick(rng, 1, 8, 21, 40)
         kernel, stride, dilation = (list(numbers(rng, 1, most, axes)) for most in (5, 2, 3))

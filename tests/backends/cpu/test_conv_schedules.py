@@ -11,6 +11,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+from tests.end_to_end.stress.harness import scaled
 from tests.support.helpers import POISON, guarded, guarded_copy, reference_conv, relative_error, run_kernel
 from voxelith.backends.common.chains import formula_of
 from voxelith.backends.cpu import jit
@@ -352,20 +353,23 @@ def test_a_constant_gives_a_constant_to_the_bit(target, kind, seed):
         check(rng, schedule, Extent(2, sizes, outputs, (0, 0, 0)), is_blank=True)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(scaled(8, 24)))
 @each_kernel
 @each_target
-def test_random_layers(target, kind, seed):
+def test_random_layers(target, kind, seed, record_property):
     rng = np.random.default_rng([seed, KERNELS.index(kind), EVERY_TARGET.index(target)])
     layer = random_layer(rng, kind)
     before = tuple(int(rng.integers((k - 1) * d + 3)) for k, d in zip(layer.kernel, layer.dilation, strict=True))
     before = (*before[:2], min(before[2], 128))
     dtype = F64 if seed == 0 and kind in (DirectRows, DirectChannels) else F32
     layer = layer if dtype == F32 else layer.plain
-    schedules = legal_schedules(kind, target, layer, before, dtype)
+    is_half = kind in WINOGRADS and seed >= 20  # It allows the larger tiles.
+    schedules = legal_schedules(kind, target, layer, before, dtype, is_half)
     schedule = schedules[rng.integers(len(schedules))]
-    for largest in [(1, 1, 1), (3, 4, 18), (9, 11, 40), (2, 3, 300)]:
-        check(rng, schedule, random_extent(rng, schedule.layer, before, largest))
+    bounds = [(1, 1, 1), (3, 4, 18), (9, 11, 40), (2, 3, 300), *[(3, 4, 18), (5, 3, 9), (2, 2, 70)] * scaled(0, 18)]
+    record_property("configurations", len(bounds))
+    for largest in bounds:
+        check(rng, schedule, random_extent(rng, schedule.layer, before, largest), tolerance=4e-5 if is_half else 1e-5)
 
 
 @pytest.mark.parametrize("kind", [DirectRows, DirectChannels])

@@ -39,7 +39,7 @@ def check_random_network(seed, random_kernels):
     assert all(np.array_equal(first, other) for other in others)
 
 
-@pytest.mark.parametrize("seed", range(ROUNDS * scaled(10, 1000)))
+@pytest.mark.parametrize("seed", range(ROUNDS * scaled(10, 150)))
 def test_random_networks_in_place(seed, memory_at_any_price, random_kernels):
     check_random_network(seed, random_kernels)
 

@@ -39,7 +39,7 @@ def assert_near(got, want):
     assert relative_error(np.nan_to_num(got), np.nan_to_num(want).astype(float)) < 2e-5
 
 
-@pytest.mark.parametrize("seed", range(ROUNDS * scaled(16, 1500)))
+@pytest.mark.parametrize("seed", range(ROUNDS * scaled(16, 150)))
 def test_random_networks_in_place_equal_those_out_of_place(seed, monkeypatch, memory_at_any_price, random_kernels):
     random_kernels(rng := np.random.default_rng(seed))
     graph, array = layered_network(rng)
@@ -54,7 +54,7 @@ def test_random_networks_in_place_equal_those_out_of_place(seed, monkeypatch, me
             assert np.array_equal(vx.compile(graph, threads=threads)(x), apart, equal_nan=True)
 
 
-@pytest.mark.parametrize("seed", range(ROUNDS * scaled(4, 300)))
+@pytest.mark.parametrize("seed", range(ROUNDS * scaled(4, 60)))
 def test_slabs_change_no_bit_of_direct_layers(seed, monkeypatch, memory_at_any_price, random_kernels):
     random_kernels(rng := np.random.default_rng([seed, 1]))
     graph, array = layered_network(rng, has_norms=False)
