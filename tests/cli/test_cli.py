@@ -158,7 +158,7 @@ def unsupported_ops():
     ("prepare", "change", "words"),
     [
         (None, {"model": "absent.onnx"}, "Cannot read the model 'absent.onnx': No such file"),
-        (None, {"model": "."}, "The folder '.' is no model"),
+        (None, {"model": "."}, "The folder '.' is not a model"),
         (None, {"model": "scan.nii.gz"}, "'scan.nii.gz' is not an ONNX model"),
         (lambda: cut("model.onnx", 300), {}, "'model.onnx' is not an ONNX model, or is truncated"),
         (unsupported_ops, {}, "lacks: Cos, Sin"),

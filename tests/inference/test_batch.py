@@ -87,7 +87,7 @@ def test_numbered_files_are_channels(rng):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("in -o in", "another folder"),
+        ("in -o in", "Name another"),
         ("in/d -o out", "holds DICOM slices"),
         ("in -o out --format h5", "format must be"),
         ("in -o out --format seg.nrrd", "ask for --labels"),

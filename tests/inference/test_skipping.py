@@ -48,7 +48,7 @@ def test_single_runs_fill_one_report():
 def test_a_file_that_is_no_report_is_kept(text):
     Path("out").mkdir()
     Path("r.json").write_text(text)
-    assert "no report, or is damaged" in voxelith(ALONE, 1) and Path("r.json").read_text() == text
+    assert "not a report, or is damaged" in voxelith(ALONE, 1) and Path("r.json").read_text() == text
 
 
 def test_a_preview_is_kept_when_its_result_is_made_again():

@@ -152,7 +152,7 @@ def test_dtype_rounds_and_clips_values_but_never_labels(rng):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--unscale", "give a rule"),
+        ("--unscale", "give --scale too"),
         ("--unscale --scale minmax --labels", "only to the output --raw"),
         ("--probabilities --dtype uint8", "would lose them"),
         ("--size 4,4", "slices of a 2-D network"),

@@ -94,7 +94,7 @@ def test_finished_cells_leave_before_the_last_window(rng):
         ({"window": 8, "overlap": 1}, "from 0 to below 1"),
         ({"window": 8, "blend": "linear"}, "blend must be"),
         ({"window": 8, "mirror": [3]}, "spatial axes from 0 to 2"),
-        ({"window": 10**7}, "No machine can"),
+        ({"window": 10**7}, "too large for any machine"),
         ({"overlap": np.full(3, 0.5)}, "give a window too"),
     ],
 )

@@ -124,7 +124,7 @@ def test_the_sform_wins_over_the_qform():
     for name, affine in {"both.nii": OBLIQUE, "bad qform.nii": OBLIQUE, "empty sform.nii": HALF_TURN}.items():
         assert np.allclose(vx.read_volume(name).affine, affine, atol=1e-6)
     with_fields("a.nii", qform_code=1, quatern_b=3)
-    with pytest.raises(vx.VolumeError, match="quaternion has the length 3"):
+    with pytest.raises(vx.VolumeError, match="quaternion has length 3"):
         vx.read_volume("a.nii")
 
 

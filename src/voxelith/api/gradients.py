@@ -176,7 +176,9 @@ def _with_gradients(sources: Sequence[int], graph: ir.Graph) -> ir.Graph:
     graph = passes.expand_to_differentiate(graph)
     loss, inputs = graph.outputs[0], [graph.inputs[index] for index in sources]
     if set(loss.shape) - {1}:
-        raise ShapeError(f"A gradient is of one number, but the first output has shape {loss.shape}: see vx.vjp.")
+        raise ShapeError(
+            f"The first output must be one number, such as a loss, but has shape {loss.shape}. vx.vjp takes any shape."
+        )
     for x in (loss, *inputs):
         if not is_float(x.dtype):
             raise DTypeError(f"Only floats have gradients, but {x.name or 'the first output'} is {x.dtype}.")

@@ -63,8 +63,8 @@ def for_folder(path: Path) -> ModelError:
     if (path / "plans.pkl").is_file():
         return ModelError(f"{str(path)!r} is a results folder of nnU-Net v1, and Voxelith reads those of v2.")
     return ModelError(
-        f"The folder {str(path)!r} is no model. An nnU-Net results folder has plans.json, dataset.json and a subfolder "
-        "for each fold, such as fold_0."
+        f"The folder {str(path)!r} is not a model. An nnU-Net results folder has plans.json, dataset.json and a "
+        "subfolder for each fold, such as fold_0."
     )
 
 

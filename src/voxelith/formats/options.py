@@ -35,7 +35,7 @@ class LoadOptions(NamedTuple):
     def check_none_is_for_folders(self, model: str) -> None:
         for name in ("folds", "checkpoint", "postprocess"):
             if getattr(self, name):
-                raise ArgumentError(f"--{name} is for an nnU-Net results folder, and {model} is none.")
+                raise ArgumentError(f"--{name} is for an nnU-Net results folder, and {model} is not one.")
 
 
 def _folds(given: Any) -> tuple[str, ...]:

@@ -49,7 +49,7 @@ def run_in_memory(networks: Networks, inputs: Sequence[Any], out: Any, execution
     """Return the result for one volume, or for one for each input. It is a `Volume` if the first is."""
     options, first = execution.options, inputs[0]
     if options.is_spread:
-        raise ArgumentError("Workers read and write a piece each, so the input and the output must both be Zarr files.")
+        raise ArgumentError("Workers read and write a piece each, so the input and the output must both be Zarr.")
     if replace(options.reading, channel=None, frame=None) != Reading() or not _loops_at_most(options.reading):
         raise ArgumentError("The options for reading apply to files. Pass them to read_volume instead.")
     given = [
@@ -104,7 +104,9 @@ def _with_channels_first(networks: Networks, array: Sliceable, out: Any, executi
     is_stack = networks.rank == 2 and not is_image
     if is_stack or are_images or not _has_no_steps(networks, execution):
         if out is None and is_dask_array(array):
-            raise ArgumentError("A Dask array is not prepared, sliced or relabelled lazily: pass an array as out.")
+            raise ArgumentError(
+                "A lazy Dask result allows no preparation, 2-D network or label options: pass an array as out."
+            )
         if len(array.shape) > 4 and options.reading.frame != "all":
             raise ShapeError(f"A volume has three axes, or four with the channels first, not {tuple(array.shape)}.")
         volume = Volume(array) if are_images else _as_volume(networks, array, is_image)
@@ -172,7 +174,7 @@ def _lazily(sized: SizedNetworks, array: Sliceable, execution: Execution) -> Any
     if execution.options.compiling.gpu is not None:
         raise ArgumentError("Dask's tasks run on the CPU. To run a Dask array on a GPU, pass an array as out.")
     if execution.options.progress or execution.options.profile:
-        raise ArgumentError("predict computes nothing of a Dask array, so it has no progress and no profile.")
+        raise ArgumentError("predict gives a lazy result for a Dask array, so it has no progress and no profile.")
     job, limits = _plan_lazily(sized, array, execution)
     execution.announce(sized, job, limits)
     from voxelith.inference.tiling.lazy import as_dask_array

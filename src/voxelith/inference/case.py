@@ -231,7 +231,7 @@ class Case:
             _ = self.sized.axes  # It says why the result has no place.
         settings, slices = self._networks.settings, self.sized.grid[: self.sized.in_slices]
         for name in (name for name in _FOR_VOLUMES if getattr(settings, name)):
-            raise ArgumentError(f"--{name.replace('_', '-')} is for a volume, and the network gives one score a class.")
+            raise ArgumentError(f"--{name.replace('_', '-')} needs a volume, and this network is a classifier.")
         if self._rule.output == "labels":
             values = values.reshape(slices)
             values = np.asarray(settings.label_values)[values] if settings.label_values else values

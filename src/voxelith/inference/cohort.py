@@ -27,7 +27,7 @@ def plan_cases(
 ) -> list[PlannedCase]:
     extension = _extension(runner, format)
     if is_same_path(real_path(outputs), real_path(inputs)):
-        raise OutputError(f"The results need another folder than the cases', {str(inputs)!r}.")
+        raise OutputError(f"The results cannot go into the folder of the scans, {str(inputs)!r}. Name another.")
     mask, channels = runner.options.mask, runner.networks.channels
     masks = Path(mask) if isinstance(mask, str | os.PathLike) and is_folder_of_cases(Path(mask)) else None
     if isinstance(channels, tuple):  # NAME_0000, NAME_0001 and so on are then its inputs.

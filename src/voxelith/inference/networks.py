@@ -133,7 +133,7 @@ class Networks:
         if settings.coarse_axis and not settings.convention and "convention" not in self.overrides:
             raise ArgumentError("--coarse-axis is for nnU-Net's resampling, so give --convention nnunet too.")
         if settings.unscale and not settings.scale:
-            raise ArgumentError("--unscale undoes --scale, so give a rule for that too.")
+            raise ArgumentError("--unscale undoes --scale, so give --scale too.")
         # A model's own settings give way to another choice of output, but a caller's must agree with it.
         for name, output in _FOR_ONE_OUTPUT.items():
             if getattr(settings, name) and self.output != output and (self.overrides.get(name) or not settings.output):

@@ -24,7 +24,7 @@ _MOST_VOXELS = 2**56
 def specialised(graph: Graph, given: Any) -> Built:
     """Return the graph for an input of this type, with its constants."""
     if math.prod(given.shape) > _MOST_VOXELS:
-        raise ShapeError(f"No machine can run a network on the shape {given.shape[1:]}.")
+        raise ShapeError(f"The shape {given.shape[1:]} is too large for any machine to run a network on.")
     constants = graph._arrays([np.broadcast_to(np.zeros((), given.dtype), given.shape)])
     types = [given, *(TensorType(array.shape, array.dtype) for array in constants)]
     special = passes.set_mode(passes.specialise(graph._ir, types), training=False)

@@ -157,7 +157,7 @@ class Report:
         except OSError as error:
             raise self._refusal(f"it cannot be read ({error.strerror})") from error
         except (ValueError, TypeError, LookupError) as error:
-            raise self._refusal("it is no report, or is damaged") from error
+            raise self._refusal("it is not a report, or is damaged") from error
         self._heading = self._heading | earlier
 
     def _refusal(self, cause: str) -> OutputError:

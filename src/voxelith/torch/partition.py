@@ -109,7 +109,7 @@ class Partition:
         if self._needs_new_region(node, tensors):
             self._close_region()
         if node not in self._openers and not any(x in self._computed for x in tensors):
-            raise ArgumentError("no region of Voxelith's comes before or after it")
+            raise ArgumentError("nothing that Voxelith runs comes right before or after it")
         aliased = [x for x in tensors if self._storages(x) & self._storages(node)]
         if any(x not in self._computed for x in aliased):
             raise ArgumentError("it edits or views a tensor that PyTorch holds")

@@ -18,7 +18,7 @@ def read_label_names(path: Path) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, count in Counter(key for key, _ in pairs).most_common(1):
             if count > 1:
-                raise ValueError(f"{key!r} stands twice")
+                raise ValueError(f"{key!r} appears twice")
         return dict(pairs)
 
     try:

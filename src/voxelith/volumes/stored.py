@@ -140,7 +140,7 @@ def as_volume(stored: Stored, reading: Reading, channels: int | None) -> Volume:
     time, channel = _time_and_channel(shape, letters, reading, channels)
     frame = reading.frame if isinstance(reading.frame, int) else 0
     if frame >= (frames := 1 if time is None else shape[time]):
-        raise VolumeError(f"has {frames} time point(s), so --frame {frame} is none of them: the first is 0")
+        raise VolumeError(f"has {frames} time point(s), counted from 0, so there is no --frame {frame}")
     is_series = reading.frame == "all" and time is not None
     fixed = {} if time is None or is_series else {time: frame}
     data = arranged(stored.array, [channel, *[time] * is_series, *[None] * (3 - len(spatial)), *spatial], fixed=fixed)
@@ -164,7 +164,7 @@ def _chosen_channels(reading: Reading, count: int) -> Sequence[int]:
     if len(chosen) > _MOST_CHANNELS:
         raise VolumeError(f"has {len(chosen):,} channels, and the limit is {_MOST_CHANNELS:,}. --channel picks some")
     if max(chosen) >= count:
-        raise VolumeError(f"has {count} channel(s), so --channel {max(chosen)} is none of them: the first is 0")
+        raise VolumeError(f"has {count} channel(s), counted from 0, so there is no --channel {max(chosen)}")
     return chosen
 
 

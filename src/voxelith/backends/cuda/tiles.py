@@ -47,7 +47,7 @@ class Mask:
         return self.k.mask(f"~{self}", self)
 
     def __bool__(self) -> bool:
-        raise TypeError("a kernel's condition is not known while it is generated: use Kernel.when")
+        raise TypeError("a kernel's condition is not known while it is generated: use KernelBuilder.when")
 
 
 def every(*masks: Mask | None) -> Mask | None:

@@ -98,7 +98,7 @@ class OnnxNode:
             raise ModelError(f"opset {self.opset} has no such operator.")
         schema = onnx.defs.get_schema(self.op_type, self.opset)
         if self.opset < OLDEST_OPSET and onnx.defs.get_schema(self.op_type, OLDEST_OPSET).since_version > self.opset:
-            raise ModelError(f"Voxelith has it from opset {OLDEST_OPSET} on, and the model's is {self.opset}.")
+            raise ModelError(f"Voxelith supports it from opset {OLDEST_OPSET} on, and the model's is {self.opset}.")
         if not schema.min_input <= len(self.inputs) <= schema.max_input:
             raise ModelError(f"it cannot take {len(self.inputs)} inputs.")
         if not schema.min_output <= len(self.outputs) <= schema.max_output:

@@ -144,7 +144,7 @@ def _divide(node: OnnxNode) -> Value:
 @reads("Mod")
 def _remainder(node: OnnxNode) -> Value:
     if not is_integer(node.x):
-        raise ModelError("Voxelith has it for integers only.")
+        raise ModelError("Voxelith supports it for integers only.")
     a, b = node.inputs
     return _apply(arithmetic.Subtract(), a, _apply(arithmetic.Quotient(not node["fmod"]), a, b) * b)
 

@@ -54,7 +54,7 @@ def _gemm_factors(node: OnnxNode) -> tuple[Any, Any]:
 def _attention(node: OnnxNode) -> Any:
     q, k, v, mask, *cache = node.inputs
     if node.wanted > 1 or any(x is not None for x in cache):
-        raise ModelError("Voxelith has it without a cache of keys and values, and with one output.")
+        raise ModelError("Voxelith supports it only without a cache of keys and values, and with one output.")
     if node.opset >= 24 and mask is not None and (mask.shape or ())[-1:] == (1,) != (k.shape or ())[-2:-1]:
         raise ModelError("Voxelith does not pad a mask that is shorter than the keys.")
     node.ignore("softmax_precision", "qk_matmul_output_mode")
@@ -154,7 +154,7 @@ def _affine_grid(node: OnnxNode) -> Any:
 @reads("Resize")
 def _resize(node: OnnxNode) -> Any:
     if node.opset < 11:
-        raise ModelError("Voxelith has it from opset 11 on.")
+        raise ModelError("Voxelith supports it from opset 11 on.")
     x, mode = node.x, _interpolation_mode(node, ("nearest", "linear", "cubic"))
     node.ignore("cubic_coeff_a", "exclude_outside", "extrapolation_value")  # They have no effect in some modes.
     coordinates = one_of("Resize", "its coordinates", node["coordinate_transformation_mode"], COORDINATES)

@@ -36,7 +36,7 @@ def _affine(node: OnnxNode) -> list[Value | None]:
 @reads("BatchNormalization")
 def _batch_norm(node: OnnxNode) -> Any:
     if node.opset < 14 and any(node.outputs[1:]):
-        raise ModelError("Voxelith has its training mode from opset 14 on.")
+        raise ModelError("Voxelith supports its training mode from opset 14 on.")
     training = bool(node["training_mode"]) or (None if FOLLOWS_MODE in node.hints else False)
     momentum = node.number("momentum")
     rule: Any = {"momentum": round(1 - momentum, 12)} if UNBIASED in node.hints else {"convention": "onnx"}

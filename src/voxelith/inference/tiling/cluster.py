@@ -106,7 +106,9 @@ class Cluster:
                 while any(client.run(_is_busy, name, on_error="ignore").values()):
                     time.sleep(_POLL_SECONDS / 10)
             except distributed.KilledWorker as error:
-                raise ClusterError("Several workers died on one tile. Is the budget above their limit?") from error
+                raise ClusterError(
+                    "Several workers died on one tile. --memory may be above their own memory limit."
+                ) from error
             except (distributed.CancelledError, OSError) as error:
                 raise ClusterError(f"The scheduler was lost, or gave up the work: {error}") from error
 

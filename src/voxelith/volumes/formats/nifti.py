@@ -99,7 +99,7 @@ def _geometry(header: Any) -> Geometry:
         return world
     if header["qform_code"]:
         if (length := _quaternion_length(header)) > _LONGEST_QUATERNION:
-            raise VolumeError(f"has a qform that is no rotation: its quaternion has the length {length:.4g}, not 1")
+            raise VolumeError(f"has a qform that is not a rotation: its quaternion has length {length:.4g}, not 1")
         if (world := Geometry.of_world(header.get_qform(), unit)).is_anatomical:
             return world
     return Geometry.of_spacing(header["pixdim"][1:4].astype(float) * unit)

@@ -201,7 +201,7 @@ def _check_coincide(plane: Plane, planes: Sequence[Plane], reading: Reading) -> 
     shift = np.ptp(np.array([frame.position for frame in plane]), axis=0).max()
     if shift > min(plane[0].pixel_spacing or [1]) / 2:
         raise VolumeError(
-            f"has images in one plane that lie {shift:.4g} mm apart, so they are no time points of one slice: "
+            f"has images in one plane that lie {shift:.4g} mm apart, so they are not time points of one slice: "
             f"{file_names(plane)}{_subset_advice(planes, reading)}"
         )
 
