@@ -12,12 +12,13 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 import voxelith as vx
-from benchmarks import cases
+from benchmarks import cases, survey
 from benchmarks.cases import CASES, Case
 from benchmarks.tables import heading, line
 
@@ -42,8 +43,11 @@ def seconds(call: Callable[[], object]) -> float:
     return statistics.median(mean(count) for _ in range(_ROUNDS))
 
 
-def chosen(words: list[str]) -> list[Case]:
-    usable = (replace(c, trained=None) for c in CASES if c.maker not in ("FromOnnx", "monai") and len(c.shape) == 5)
+def chosen(words: list[str], seed: int) -> list[Case]:
+    """Return the 3-D cases that the words pick. Those of MONAI's networks are left out where it is not installed."""
+    lacking = {"FromOnnx"} if find_spec("monai") else {"FromOnnx", "monai", "video_resnet"}
+    every_case = [*survey.networks(seed), *survey.layers(seed), *CASES]
+    usable = (replace(c, trained=None) for c in every_case if c.maker not in lacking and len(c.shape) == 5)
     return [case for case in usable if not words or any(word in f"{case.name} {case.group}" for word in words)]
 
 
@@ -58,8 +62,7 @@ def module_of(case: Case) -> torch.nn.Module:
 
 def graph_of(module: torch.nn.Module, x: torch.Tensor) -> vx.Graph:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        path, axes = Path(folder) / "model.onnx", {"x": {axis: f"size{axis}" for axis in (2, 3, 4)}}
-        torch.onnx.export(module, (x[..., :64, :64, :64],), path, dynamo=False, input_names=["x"], dynamic_axes=axes)
+        torch.onnx.export(module, (x,), path := Path(folder) / "model.onnx", dynamo=False)
         return vx.load(path)
 
 
@@ -69,6 +72,7 @@ def error(y: torch.Tensor, exact: torch.Tensor) -> float:
 
 def use_cudnn(benchmark: bool, tf32: bool) -> None:
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = benchmark, tf32
+    torch.backends.cuda.matmul.allow_tf32 = tf32
 
 
 def measure(case: Case, precisions: list[str]) -> None:
@@ -94,10 +98,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help=f"rows whose names or groups contain one, such as {cases.DEPTHWISE}")
     parser.add_argument("--precision", choices=PRECISIONS, action="append", help="by default, all")
+    parser.add_argument("--seed", type=int, default=0, help="draws every size that is not fixed")
     options = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n")
     heading("Case", "Precision", "Voxelith, ms", "PyTorch, ms", "Speed", "Voxelith's error", "PyTorch's")
-    for case in chosen(options.words):
+    for case in chosen(options.words, options.seed):
         measure(case, options.precision or list(PRECISIONS))
 
 
