@@ -9,27 +9,32 @@ theme:
   features: [content.code.copy, navigation.sections]
 
 nav:
-  - Install: index.md
-  - Recipes:
-      - nnU-Net: nnunet.md
-      - From DICOM: from-dicom.md
+  - Getting started:
+      - Install: index.md
+      - Run an nnU-Net folder: nnunet.md
+      - Speed up a PyTorch model: pytorch.md
+      - Run an ONNX file: onnx.md
+  - How-to:
+      - Segment DICOM scans: from-dicom.md
       - Skull-strip and parcellate: brain.md
+      - Run a folder of scans: batches.md
+      - Run large volumes: large-volumes.md
+      - Run other kinds of network: networks.md
+      - Run on a GPU: gpu.md
       - Filter a stack: filtering.md
-      - Speed up PyTorch: pytorch.md
-      - Train: training.md
+      - Train without PyTorch: training.md
   - Reference:
       - Command line: command-line.md
       - Volumes: volumes.md
-      - Any network: networks.md
-      - Batches and reports: batches.md
-      - Large volumes: large-volumes.md
+      - DICOM: dicom.md
+      - Reports: reports.md
       - Models: models.md
+      - nnU-Net support: nnunet-support.md
       - Python: python.md
       - Operators: operators.md
-      - GPU: gpu.md
       - Performance: performance.md
       - API: api.md
-  - Development:
+  - Internals:
       - Architecture: architecture.md
       - Adding an op: adding-an-op.md
 
