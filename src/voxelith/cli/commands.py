@@ -31,7 +31,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="Exit codes: 0 done, 1 failed (a message says why), 2 wrong usage, 130 interrupted, 143 terminated.",
+    epilog="Exit codes: 0 done, 1 failed (a message says why), 2 wrong usage, 129, 130 or 143 ended by a signal.",
 )
 
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress and no messages, only errors.")]
@@ -46,13 +46,18 @@ ModelPath = Annotated[
 _BATCHES, _SPEED, _NNUNET = "Folders of cases", "Speed and memory", "An nnU-Net results folder"
 Params = Annotated[
     Path | None,
-    Option(readable=False, help="A checkpoint's weights. By default, the latest epoch's.", rich_help_panel=NETWORK),
+    Option(readable=False, help="An MXNet model's .params file. By default, the latest.", rich_help_panel=NETWORK),
 ]
 AnySize = Annotated[
-    bool, Option("--any-size", help="Free the input sizes that the model declares.", rich_help_panel=NETWORK)
+    bool, Option("--any-size", help="Accept other input sizes than the model declares.", rich_help_panel=NETWORK)
 ]
 Folds = Annotated[
-    str | None, Option(metavar="N,...", help="Which folds to average. By default, all.", rich_help_panel=_NNUNET)
+    str | None,
+    Option(
+        metavar="N,...",
+        help="The folds to average. By default, the numbered ones; all is fold_all.",
+        rich_help_panel=_NNUNET,
+    ),
 ]
 CheckpointName = Annotated[
     str | None,
@@ -150,15 +155,21 @@ def run(
     format: Annotated[
         str | None,
         Option(
-            metavar="EXTENSION", help="Of a batch's results. By default, that of each input.", rich_help_panel=_BATCHES
+            metavar="EXTENSION",
+            help="The file format of a batch's results. By default, that of each input.",
+            rich_help_panel=_BATCHES,
         ),
     ] = None,
     memory: Annotated[
         str | None, _large("The most that the process may use, such as 2GB. By default, most of what is free.", "SIZE")
     ] = None,
-    scratch: Annotated[Path | None, _large("For what does not fit. By default, the system's.", "FOLDER")] = None,
-    workers: Annotated[int | None, _large("Spread Zarr-to-Zarr work over so many new processes.", "N", min=1)] = None,
-    scheduler: Annotated[str | None, _large("Spread it over this Dask scheduler's workers.", "ADDRESS")] = None,
+    scratch: Annotated[
+        Path | None, _large("A folder for what does not fit in memory. By default, the temporary folder.", "FOLDER")
+    ] = None,
+    workers: Annotated[int | None, _large("Spread Zarr-to-Zarr work over N new processes.", "N", min=1)] = None,
+    scheduler: Annotated[
+        str | None, _large("Spread Zarr-to-Zarr work over this Dask scheduler's workers.", "ADDRESS")
+    ] = None,
     ensemble: Annotated[
         list[Path] | None,
         Option(metavar="MODEL", help="Average with this model too. May be repeated.", rich_help_panel=NETWORK),
@@ -184,12 +195,13 @@ def run(
     checkpoint: CheckpointName = None,
     postprocess: Postprocess = False,
     profile: Annotated[
-        bool, Option("--profile", help="Print each layer's time, against the ceilings.", rich_help_panel=_SPEED)
+        bool,
+        Option("--profile", help="Print each layer's time and share of the CPU's peak speed.", rich_help_panel=_SPEED),
     ] = False,
     quiet: Quiet = False,
     **flags: Any,
 ) -> None:
-    """Run a network on a scan, with the settings that the model carries. The output has its place in the scan."""
+    """Run a network on a scan, with the settings that the model carries. The output is aligned with the scan."""
     try:
         parse_bytes(1 if memory is None else memory)
     except ArgumentError as error:
@@ -277,7 +289,11 @@ def inspect(
     model: ModelPath,
     shapes: Annotated[
         list[str] | None,
-        Option("--shape", metavar="[NAME=]SIZES", help="Of an input, by default the next, as in 1,1,?,64,64."),
+        Option(
+            "--shape",
+            metavar="[NAME=]SIZES",
+            help="An input's shape, as in 1,1,?,64,64. Without NAME, inputs are taken in order.",
+        ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     plan: Annotated[bool, Option("--plan", help="Print the kernels, buffers and launches that would run.")] = False,

@@ -68,7 +68,7 @@ SETTINGS = (
         scale=(["RULE"], f"{SCALES}. Give it once, or once for each channel."),
         axes=("ORDER", "Feed the axes in this order: kji reverses them."),
         convention=("TOOL", "nnunet or nnunet-tiff: scale first, and resample and place windows as nnU-Net does."),
-        coarse_axis=("WHEN", "auto, always or never: when that takes the nearest slice along the coarsest axis."),
+        coarse_axis=("WHEN", "auto, always or never: when nnU-Net's resampling takes the nearest thick slice."),
     )
     | _panel(
         NETWORK,
@@ -89,7 +89,7 @@ SETTINGS = (
         probabilities=(None, "Write each class's probability."),
         activation=("KIND", "softmax, or sigmoid for classes that may overlap."),
         threshold=("SHARE", "The probability that a label must exceed."),
-        restore=("KIND", "scores interpolates them after resampling, for smooth borders. By default, labels."),
+        restore=("KIND", "What is resampled back to the scan: labels (the default), or scores for smooth borders."),
         label_values=("N,...", "The value to write for each label, the background first."),
         label_names=("NAME,...", "The name of each label, the background first."),
         label_file=("JSON", "The names as a JSON list or object, or nnU-Net's dataset.json."),

@@ -20,7 +20,7 @@ class Orient(Step):
         if not volume.geometry.is_anatomical:
             raise VolumeError(
                 f"The volume does not say how it is oriented, so it cannot be turned to {self.orientation}. "
-                "--input-orient says how it is, as does an affine for vx.Volume, and --orient none leaves it as it is."
+                "Give its orientation with --input-orient, or an affine in Python. --orient none skips this step."
             )
         return turned(volume, *volume.geometry.turn_to(self.orientation))
 
