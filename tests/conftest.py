@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 from collections import Counter
@@ -28,6 +29,12 @@ def pytest_collection_modifyitems(items):
         names = {getattr(each, "name", each) for each in parameters if isinstance(each, Target | str)}
         if names & TARGETS.keys() - {runnable_targets()[0].name}:
             item.add_marker(pytest.mark.thorough)
+
+
+def pytest_collection_finish():
+    """A run with a budget collects garbage, which would walk the millions of objects that the peers' imports made."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):
