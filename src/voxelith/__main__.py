@@ -1,6 +1,7 @@
 """The `voxelith` command. On a small scan, starting and ending Python takes longer than the network does."""
 
 import gc
+import io
 import sys
 from importlib import import_module
 
@@ -17,6 +18,9 @@ def main() -> None:
         del sys.modules["pydicom"]
     gc.freeze()
     gc.enable()
+    # A file or a pipe on Windows takes only the characters of one code page, and a model's names may have any.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="voxelith")
     finally:

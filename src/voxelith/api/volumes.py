@@ -28,7 +28,7 @@ def read_volume(source: AnyPath | Sequence[AnyPath], **options: Any) -> Volume:
     reading, others = split_reading(options)
     for name in others:
         raise ArgumentError(f"read_volume has no option {name!r}.")
-    with Scratch() as scratch:  # A file that is mapped outlives its name.
+    with Scratch() as scratch:  # Its arrays outlive the block.
         return read_case(as_paths("read_volume", source), reading, MemoryOrScratch(scratch, Budget.now(None).holds))
 
 

@@ -213,7 +213,7 @@ class _Batch:
         """Read a case ahead. If that fails, it is read again in its turn. A Zarr array is only read as it runs."""
         if case.fault or any(map(is_zarr, case.files.sources)):
             return
-        scratch = Scratch(self._runner.options.scratch)  # A file that is mapped outlives its name.
+        scratch = Scratch(self._runner.options.scratch)  # Its arrays outlive the block below.
         with _in_background(case), suppress(VoxelithError, MemoryError), scratch:
             room = MemoryOrScratch(scratch, lambda size: size * len(case.files.sources) <= spare)
             self._read_ahead[case.files.sources] = self._runner.read(case.files, room)

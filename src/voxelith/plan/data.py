@@ -11,9 +11,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from voxelith.plan.lazy import Lazy
-from voxelith.plan.tensor import CACHE_LINE, Tensor
+from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import Array
 from voxelith.shapes.rounding import round_up
+from voxelith.system.caches import LONGEST_LINE
 
 
 class ObjectCode(NamedTuple):
@@ -124,8 +125,8 @@ class Plan:
 
     @cached_property
     def scratch_bytes(self) -> int:
-        """The scratch memory of one thread."""
-        return round_up(max((launch.scratch_bytes for launch in self.launches), default=0), CACHE_LINE)
+        """The scratch memory of one thread, which shares no cache line with the next."""
+        return round_up(max((launch.scratch_bytes for launch in self.launches), default=0), LONGEST_LINE)
 
     @cached_property
     def memory(self) -> "Memory":

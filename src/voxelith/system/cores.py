@@ -2,21 +2,41 @@
 
 import math
 import os
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
+from voxelith.system import macos, windows
 from voxelith.system.control_groups import control_groups
 
 MOST_THREADS = 1024
+_LEAST_FAST_CAPACITY = 0.75  # Linux rates Arm's cores. One below this share of the best is an efficiency core.
+
+
+class Cores(NamedTuple):
+    """How many physical cores there are of each kind. If they are all alike, they are performance cores."""
+
+    performance: int
+    efficiency: int = 0
+
+    @property
+    def useful(self) -> int:
+        """The cores that are worth a thread.
+
+        An efficiency core has at most half the arithmetic of the others, and every layer waits for its last task. So
+        such cores count only where, together, they have as much arithmetic as the performance cores.
+        """
+        return self.performance + (self.efficiency if self.efficiency >= 2 * self.performance else 0)
 
 
 def default_threads() -> int:
-    """Return one thread for each physical core, or OMP_NUM_THREADS, but never more than there are usable CPUs.
+    """Return one thread for each useful core, or OMP_NUM_THREADS, but never more than there are usable CPUs.
 
     A second thread on a core shares its FMA units and halves its cache, so it gains nothing.
     """
-    return min(usable_cpus(), _count_in("OMP_NUM_THREADS") or physical_cores(allowed_cpus()))
+    return min(usable_cpus(), _count_in("OMP_NUM_THREADS") or physical_cores(allowed_cpus()).useful)
 
 
 def usable_cpus() -> int:
@@ -26,7 +46,9 @@ def usable_cpus() -> int:
 
 
 def allowed_cpus() -> frozenset[int]:
-    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return (sys.platform == "win32" and windows.allowed_cpus()) or frozenset(range(os.cpu_count() or 1))
 
 
 def _count_in(variable: str) -> int:
@@ -36,14 +58,47 @@ def _count_in(variable: str) -> int:
 
 
 @cache
-def physical_cores(cpus: frozenset[int], root: Path = Path("/")) -> int:
-    """Return how many cores these logical CPUs lie on."""
-    with suppress(OSError):
-        folder = root / "sys/devices/system/cpu"
-        return len({(folder / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in cpus})
-    import psutil  # Only Linux has that folder, and this import is slow.
+def physical_cores(cpus: frozenset[int]) -> Cores:
+    """Return the cores that these logical CPUs lie on."""
+    cores = {"win32": _cores_on_windows, "darwin": _cores_on_macos}.get(sys.platform, _cores_on_linux)(cpus)
+    if sum(cores):
+        return cores
+    import psutil  # This import is slow.
 
-    return min(psutil.cpu_count(logical=False) or len(cpus), len(cpus))
+    return Cores(min(psutil.cpu_count(logical=False) or len(cpus), len(cpus)))
+
+
+def _cores_on_windows(cpus: frozenset[int]) -> Cores:
+    classes = [core.speed_class for core in windows.cores() if core.cpus & cpus]
+    fastest = classes.count(max(classes, default=0))
+    return Cores(fastest, len(classes) - fastest)
+
+
+def _cores_on_macos(_: frozenset[int]) -> Cores:
+    """macOS lets a process run on all cores, and lists their kinds from the fastest down."""
+    fastest = macos.number("hw.perflevel0.physicalcpu")
+    return Cores(fastest, macos.number("hw.physicalcpu") - fastest)
+
+
+def _cores_on_linux(cpus: frozenset[int], root: Path = Path("/")) -> Cores:
+    folder = root / "sys/devices/system/cpu"
+    try:
+        cores = {cpu: (folder / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in cpus}
+    except OSError:
+        return Cores(0)
+    slow = {cores[cpu] for cpu in cpus & _efficiency_cpus(cpus, root)}
+    return Cores(len({*cores.values()} - slow), len(slow))
+
+
+def _efficiency_cpus(cpus: frozenset[int], root: Path) -> set[int]:
+    with suppress(OSError, ValueError):  # Intel's are listed as in "12-15,20".
+        spans = [span.split("-") for span in (root / "sys/devices/cpu_atom/cpus").read_text().split(",")]
+        return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+    with suppress(OSError, ValueError):
+        rated = {cpu: int((root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity").read_text()) for cpu in cpus}
+        least = _LEAST_FAST_CAPACITY * max(rated.values())
+        return {cpu for cpu, capacity in rated.items() if capacity < least}
+    return set()
 
 
 @cache

@@ -18,6 +18,7 @@ from blake3 import blake3
 from platformdirs import user_cache_dir
 
 from voxelith.system.files import write_whole
+from voxelith.system.mapped_files import release_pages
 from voxelith.system.memory import fresh_bytes
 from voxelith.version import __version__
 
@@ -129,8 +130,8 @@ class ContentCache(_Cache):
                 content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             if blake3(content).hexdigest() == checksum:
                 _mark_used(path)
-                if isinstance(content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-                    content.madvise(mmap.MADV_DONTNEED)  # Weights that only a repair reads need not stay resident.
+                if isinstance(content, mmap.mmap):
+                    release_pages(content)  # Weights that only a repair reads need not stay resident.
                 return content
             del content
             file.close()

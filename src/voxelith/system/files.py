@@ -1,25 +1,63 @@
 """Writing a file so that it is either whole or untouched."""
 
+import atexit
 import errno
 import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from voxelith.errors import OutputError
+from voxelith.system import windows
 
+KEEPS_OPEN_FILES = sys.platform == "win32"  # Windows neither removes nor renames a file that is open or mapped.
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6) if KEEPS_OPEN_FILES else ()  # in seconds
 TEMPORARIES: set[Path] = set()  # the files and folders that this process has yet to remove
 _LONGEST_NAME = 150  # bytes. A file system allows 255, and filelock adds to a lease's name when it takes one over.
 
 
-def remove_temporary(path: Path) -> None:
+def patiently(action: Callable[[], object]) -> None:
+    """Call a function that moves or removes a file or a folder, and try again for a second if Windows refuses.
+
+    Windows does so while any program has the file open, as virus scanners and indexers have every new one for a moment.
+    """
+    for seconds in _PAUSES:
+        with suppress(PermissionError):
+            action()
+            return
+        time.sleep(seconds)
+    action()
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename a file or a folder. A file at `target` is replaced."""
+    patiently(lambda: source.replace(target))
+
+
+def remove(path: Path) -> bool:
+    """Remove a file, or as much of a folder as can be, and tell whether it is gone."""
+
+    def attempt() -> None:
+        if not path.is_dir():
+            return path.unlink()
+        shutil.rmtree(path, ignore_errors=True)
+        if exists(path):
+            raise PermissionError
+
     with suppress(OSError):
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
-    TEMPORARIES.discard(path)
+        patiently(attempt)
+    return not exists(path)
+
+
+def remove_temporary(path: Path) -> None:
+    if remove(path) or not KEEPS_OPEN_FILES:
+        TEMPORARIES.discard(path)
 
 
 def remove_temporaries() -> None:
@@ -28,9 +66,29 @@ def remove_temporaries() -> None:
         remove_temporary(path)
 
 
+if KEEPS_OPEN_FILES:
+    atexit.register(remove_temporaries)  # Whoever had them open may have let go by then.
+
+
+def new_folder(parent: Path, prefix: str, is_private: bool = True) -> Path:
+    """Make a folder whose name ends in eight random characters.
+
+    On Windows, `tempfile.mkdtemp` may try new names for hours if the parent is forbidden. And there, what is made in a
+    private folder stays private when it is moved out.
+    """
+    folder = parent / f"{prefix}{secrets.token_hex(4)}"
+    folder.mkdir(0o700 if is_private else 0o777)
+    return folder
+
+
 def real_path(path: str | os.PathLike[str]) -> Path:
     """Return the absolute path without links. Unlike `Path.resolve`, this raises nothing for a link that loops."""
     return Path(os.path.realpath(path))
+
+
+def paths_in_utf8() -> AbstractContextManager[None]:
+    """Let a library in C open a path that it gets in UTF-8. Windows would read that in its own code page."""
+    return windows.c_runtime_in_utf8() if sys.platform == "win32" else nullcontext()
 
 
 def hidden_beside(output: Path, suffix: str) -> Path:
@@ -72,7 +130,7 @@ def atomic_write(path: Path, durable: bool = True, overwrite: bool = True) -> It
             check_absent(path)  # It is taken, or else the file system has no hard links.
         elif target.exists():
             shutil.copymode(target, temporary)
-        temporary.replace(target)
+        move(temporary, target)
 
 
 def write_whole(path: Path, data: Any) -> None:
@@ -80,7 +138,7 @@ def write_whole(path: Path, data: Any) -> None:
     temporary = path.with_name(f".partial-{secrets.token_hex(6)}")
     try:
         temporary.write_bytes(data)
-        temporary.replace(path)
+        move(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from voxelith.system import macos, windows
 from voxelith.system.control_groups import control_groups
 from voxelith.system.cores import default_threads
 
@@ -22,6 +23,12 @@ _GROUP_FILES = (
 
 
 def resident_bytes() -> int:
+    """Return the resident size on Linux, the working set on Windows, and the footprint on macOS.
+
+    The resident size on macOS would count the pages of mapped files, which a process has no way to give back.
+    """
+    if sys.platform == "darwin" and (footprint := macos.footprint()):
+        return footprint.now
     return int(psutil.Process().memory_info().rss)
 
 
@@ -30,6 +37,10 @@ def highest_resident_bytes() -> int:
 
     `getrusage` would not do: on Linux it counts the parent's peak too.
     """
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    if sys.platform == "darwin" and (footprint := macos.footprint()):
+        return max(footprint)
     with suppress(OSError):
         if peak := re.search(r"^VmHWM:\s*(\d+)", Path("/proc/self/status").read_text(errors="replace"), re.MULTILINE):
             return 1024 * int(peak[1])
@@ -55,13 +66,15 @@ def _page_cache_bytes(folder: Path, entries: tuple[str, ...]) -> int:
 
 
 def mappable_bytes() -> float:
-    """Return how much more this process may allocate under its own limits, `ulimit -v` and `ulimit -d`.
+    """Return how much more this process may allocate under `ulimit -v` and `ulimit -d`, or Windows' commit limit.
 
-    Those count addresses, resident or not, so some are set aside for the threads that the work will start. That is
-    at most half, because a thread that finds no room for an arena shares another's.
+    Those count addresses, resident or not, so on Linux some are set aside for the threads that the work will start.
+    That is at most half, because a thread that finds no room for an arena shares another's.
     """
     free = [math.inf]
-    if sys.platform == "linux":  # macOS does not enforce these limits, and Windows has none.
+    if sys.platform == "win32":
+        free.append(windows.committable_bytes() or math.inf)
+    elif sys.platform == "linux":  # macOS does not enforce these limits.
         import resource
 
         used, threads = psutil.Process().memory_info(), default_threads()

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from voxelith.errors import OutputError
-from voxelith.system.files import TEMPORARIES, hidden_beside, real_path, remove_temporary, writing
+from voxelith.system.files import KEEPS_OPEN_FILES, TEMPORARIES, hidden_beside, real_path, remove_temporary, writing
 
 _NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP}  # as Lustre, NFS and SMB may answer
 _LEASE_SECONDS = 10.0
@@ -59,5 +59,6 @@ def _acquire(output: Path, stack: ExitStack) -> None:
     else:
         # The file goes before it is unlocked, since afterwards it may be another run's. Windows refuses to remove an
         # open file, and there filelock removes it.
-        TEMPORARIES.add(path)
-        stack.callback(remove_temporary, path)
+        if not KEEPS_OPEN_FILES:
+            TEMPORARIES.add(path)
+            stack.callback(remove_temporary, path)

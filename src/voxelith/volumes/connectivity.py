@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from voxelith.system.files import remove
 from voxelith.volumes.arrays.boxes import Box, shape_of
 from voxelith.volumes.arrays.scratch import MemoryOrScratch, writing_scratch
 
@@ -183,8 +184,7 @@ class _ArrayStack:
     def pop(self) -> list[Numbers]:
         if not isinstance(item := self._items.pop(), Path):
             return item
-        with writing_scratch(self._room.scratch.parent):
-            with np.load(item) as stored:
-                arrays = list(stored.values())
-            item.unlink()
+        with writing_scratch(self._room.scratch.parent), np.load(item) as stored:
+            arrays = list(stored.values())
+        remove(item)
         return arrays

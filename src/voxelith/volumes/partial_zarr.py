@@ -11,16 +11,27 @@ import hashlib
 import json
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from voxelith.errors import OutputError
 from voxelith.shapes.dtypes import DType
-from voxelith.system.files import atomic_write, check_absent, is_zarr, predates_boot, real_path, writing
+from voxelith.system.files import (
+    atomic_write,
+    check_absent,
+    is_zarr,
+    move,
+    new_folder,
+    patiently,
+    predates_boot,
+    real_path,
+    remove,
+    writing,
+)
 from voxelith.volumes.arrays.boxes import Box, cut, whole
 from voxelith.volumes.arrays.scratch import PREFIX, writing_scratch
 from voxelith.volumes.formats import ZARR, extension_of
@@ -110,7 +121,7 @@ class PartialZarr:
 
     def __exit__(self, *_: object) -> None:
         if not self._record_path.exists():
-            shutil.rmtree(self.folder, ignore_errors=True)
+            remove(self.folder)
 
     def recorded(self, name: str) -> Any:
         """Return that part of an unfinished run's identity, or None if there is no such run."""
@@ -142,7 +153,7 @@ class PartialZarr:
             raise OutputError(f"Cannot continue the unfinished run in {where}: {reason}. --overwrite starts afresh.")
         if not reason and (level := self._own_image / "0").is_dir() and not self._array_path.exists():
             with writing(self.path):  # The run stopped between moving its array into the image, and moving the image.
-                level.rename(self._array_path)
+                move(level, self._array_path)
         self._continues &= not reason and _can_open(self._array_path)
 
     @property
@@ -176,7 +187,7 @@ class PartialZarr:
                 self._drop_scratch()
                 self._record_path.unlink(missing_ok=True)
                 for earlier in self.folder.glob("array-*"):
-                    shutil.rmtree(earlier)
+                    patiently(partial(shutil.rmtree, earlier))
                 self._format.create(self._array_path, **self._layout)
                 self._write_record()
             array = zarr.open_array(self._array_path, mode="r+")
@@ -189,11 +200,11 @@ class PartialZarr:
             self._drop_scratch()
         if not self._stages or Path(self._stages.folder).parent != parent:
             with writing_scratch(parent):
-                folder = tempfile.mkdtemp(prefix=PREFIX, dir=parent)
+                folder = new_folder(parent, PREFIX)
                 for array in self._scratch_arrays():
                     shutil.move(array, folder)
             self._drop_scratch()
-            self._stages = ScratchRecord(plan, working_bytes, folder)
+            self._stages = ScratchRecord(plan, working_bytes, str(folder))
             self._write_record()
         return Path(self._stages.folder)
 
@@ -207,7 +218,7 @@ class PartialZarr:
         with writing(self.path):
             self._drop_scratch()
             for earlier in self.folder.glob("result-*"):
-                shutil.rmtree(earlier)
+                patiently(partial(shutil.rmtree, earlier))
             for left in self.folder.glob("array-*/**/*.partial"):  # from a process that was killed as it wrote
                 left.unlink()
             replaced = self._new_place("replaced-")
@@ -217,16 +228,16 @@ class PartialZarr:
                 if not overwrite:
                     check_absent(self.path)  # If an array appears after this, the rename fails.
                 elif self._target.exists():
-                    self._target.rename(replaced)
-                staged.rename(self._target)
+                    move(self._target, replaced)
+                move(staged, self._target)
             finally:
                 if replaced.exists() and not self._target.exists():
-                    replaced.rename(self._target)
+                    move(replaced, self._target)
             if self._layout:
-                self._record_path.unlink()
+                patiently(self._record_path.unlink)
 
     def _new_place(self, prefix: str) -> Path:
-        return Path(tempfile.mkdtemp(prefix=prefix, dir=self.folder), self._target.name)
+        return new_folder(self.folder, prefix, is_private=False) / self._target.name
 
     def _scratch_arrays(self) -> list[Path]:
         """Return the run's scratch arrays. Names are checked, so that an edited record cannot lead to other files."""
@@ -235,7 +246,7 @@ class PartialZarr:
 
     def _drop_scratch(self) -> None:
         for array in self._scratch_arrays():
-            shutil.rmtree(array, ignore_errors=True)
+            remove(array)
         if self._stages:
             with suppress(OSError):
                 Path(self._stages.folder).rmdir()

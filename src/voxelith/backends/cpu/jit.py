@@ -18,6 +18,7 @@ from voxelith.plan.data import ObjectCode
 from voxelith.system.caches import second_level_bytes
 from voxelith.system.disk_cache import KERNELS
 from voxelith.system.forking import hold_across_forks
+from voxelith.system.machine_code import loadable_triple, support_code
 from voxelith.system.thread_pool import in_parallel, map_in_parallel, run_uninterrupted
 
 # The generators unroll and vectorise by hand, and LLVM's own attempts only cost time and registers. Level 2 takes a
@@ -164,12 +165,13 @@ def assembly(source: str, target: Target) -> str:
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
 
 
 @cache
 @_in_llvm
 def _host_triple() -> str:
-    return str(llvm.get_process_triple())
+    return loadable_triple(llvm.get_process_triple())
 
 
 def _triple(target: Target) -> str:
@@ -186,6 +188,7 @@ def _machine(target: Target) -> Any:
 
 @contextmanager
 def _optimised(source: str, machine: Any) -> Iterator[Any]:
+    source = support_code(machine.triple) + source
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()

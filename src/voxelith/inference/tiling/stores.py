@@ -1,6 +1,6 @@
 """Where a job's arrays are: the caller's input and result, and between stages in memory or in scratch files."""
 
-import shutil
+import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from voxelith.errors import OutputError, VolumeError
 from voxelith.inference.tiling.stage import Store, TiledArray
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import Array, DType, is_float
-from voxelith.system.files import predates_boot, write_whole
+from voxelith.system.files import predates_boot, remove, write_whole
 from voxelith.system.memory import fresh_bytes
 from voxelith.volumes.arrays.boxes import Box, Grid, Index, common, shape_of, slices, whole, within
 from voxelith.volumes.arrays.pieces import Mapped, Sliceable, is_mapped, read_box, write_box
@@ -159,6 +159,13 @@ class Filed(_Tiled):
                 "folder during a run, and all workers must share it."
             ) from error
 
+    def read(self, box: Box, into: Array) -> Array:
+        try:
+            return super().read(box, into)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They hold a tile's map, and Windows would keep its file.
+            raise
+
     def write(self, box: Box, data: Array) -> None:
         for index in self.grid.touching(box):
             with writing_scratch(self._folder.parent.parent):
@@ -173,4 +180,4 @@ class Filed(_Tiled):
         return all(map(is_whole, self.grid.touching(box)))
 
     def drop(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        remove(self._folder)

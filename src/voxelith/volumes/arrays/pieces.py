@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import mmap
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from voxelith.errors import VolumeError, VoxelithError
+from voxelith.system.mapped_files import release_pages, reserve
 from voxelith.volumes.arrays.boxes import Box, cut, shape_of, slices, whole
 
 PIECE_ELEMENTS = 1 << 20
@@ -202,9 +202,9 @@ def write_box(array: Any, box: Box, data: NDArray[Any]) -> None:
 
 def reserve_space(array: Sliceable) -> None:
     """Writing through a memory map to a full disk would kill the process. This raises OSError instead."""
-    if (mapped := _file_map(array)) is not None and mapped.filename and hasattr(os, "posix_fallocate"):
-        with suppress(FileNotFoundError), Path(mapped.filename).open("r+b") as file:
-            os.posix_fallocate(file.fileno(), mapped.offset, max(mapped.nbytes, 1))
+    if (mapped := _file_map(array)) is not None and mapped.filename:
+        with suppress(FileNotFoundError):
+            reserve(Path(mapped.filename), mapped.offset, mapped.nbytes)
 
 
 def may_overlap(a: Any, b: Any) -> bool:
@@ -247,7 +247,5 @@ def _file_map(array: Any) -> np.memmap[Any, Any] | None:
 
 
 def _release_pages(array: Any) -> None:
-    """Unmap a file's pages, which count as resident while they are mapped. They stay in the system's cache."""
     if (mapped := _file_map(array)) is not None and isinstance(mapped.base, mmap.mmap):
-        with suppress(AttributeError, OSError):
-            mapped.base.madvise(mmap.MADV_DONTNEED)
+        release_pages(mapped.base)

@@ -1,11 +1,15 @@
-"""A private folder for what does not fit in memory."""
+"""Room on a disk for what does not fit in memory.
+
+An array is a map of a file that the system removes with the array's last view. Files that others open by name lie in a
+private folder.
+"""
 
 import math
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -15,14 +19,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from voxelith.errors import ArgumentError, OutputError
-from voxelith.system.files import TEMPORARIES, remove_temporary
-from voxelith.volumes.arrays.pieces import Sliceable, View, copy_pieces, empty_in_order, reserve_space, size_in_bytes
+from voxelith.system.files import TEMPORARIES, new_folder, remove_temporary
+from voxelith.system.mapped_files import grow, self_removing_file
+from voxelith.volumes.arrays.pieces import Sliceable, View, copy_pieces, empty_in_order, size_in_bytes
 
 PREFIX = "voxelith-"
 
 
 class Scratch:
-    """It is made inside `parent` when first needed, and removed on leaving the `with` block."""
+    """Scratch files in `parent`. Their folder is made when first needed, and removed on leaving the `with` block."""
 
     def __init__(self, parent: str | os.PathLike[str] | None = None) -> None:
         if not isinstance(parent, str | os.PathLike | None):
@@ -47,25 +52,37 @@ class Scratch:
 
     def folder(self) -> Path:
         with writing_scratch(self.parent):
-            self._folder = self._folder or Path(tempfile.mkdtemp(prefix=PREFIX, dir=self.parent))
+            self._folder = self._folder or new_folder(self.parent, PREFIX)
         TEMPORARIES.add(self._folder)
         return self._folder
 
     def new_file(self) -> Path:
         return self.folder() / f"array-{next(self._numbers)}"
 
-    def write(self, pieces: Iterable[bytes]) -> Path:
-        path = self.new_file()
-        for piece in pieces:  # Their own errors are not the scratch folder's.
-            with writing_scratch(self.parent), path.open("ab") as file:
-                file.write(piece)
+    def write(self, content: bytes) -> Path:
+        with writing_scratch(self.parent):
+            (path := self.new_file()).write_bytes(content)
         return path
+
+    def gathered(self, pieces: Iterable[bytes], shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Return a read-only memory map of the bytes in these pieces."""
+        with writing_scratch(self.parent):
+            file = self_removing_file(self.parent, PREFIX)
+        try:
+            for piece in pieces:  # Their own errors are not the scratch folder's.
+                with writing_scratch(self.parent):
+                    file.write(piece)
+                    file.flush()
+            return np.memmap(file, dtype, "r", shape=tuple(shape))
+        finally:
+            with suppress(OSError):  # On a full disk, closing would try the failed write again.
+                file.close()
 
     def array(self, shape: Sequence[int], dtype: np.dtype[Any], order: Sequence[int]) -> NDArray[Any]:
         """Return a new memory map, whose axes are in `order` from the slowest to the fastest."""
-        with writing_scratch(self.parent):
-            flat = np.memmap(self.new_file(), dtype, "w+", shape=math.prod(shape))
-            reserve_space(flat)
+        with writing_scratch(self.parent), self_removing_file(self.parent, PREFIX) as file:
+            grow(file, math.prod(shape) * dtype.itemsize, self.parent)
+            flat = np.memmap(file, dtype, "w+", shape=math.prod(shape))
         return flat.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
 
 

@@ -17,6 +17,7 @@ import SimpleITK
 
 from voxelith.errors import OutputError, VolumeError, VolumeWarning
 from voxelith.shapes.dtypes import Array, DType
+from voxelith.system.files import paths_in_utf8
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.formats import extension_of, metaimage, nrrd, payload, widened
 from voxelith.volumes.geometry import Geometry, millimetres
@@ -51,7 +52,7 @@ def open_header(path: Path, io: str) -> Any:
     reader = itk.ImageFileReader()
     reader.SetImageIO(io)
     reader.SetFileName(_utf8_path(path))
-    with _quietly():
+    with _quietly(), paths_in_utf8():
         reader.ReadImageInformation()
     return reader
 
@@ -103,7 +104,7 @@ def write(path: Path, volume: Volume) -> None:
     _place(image, volume)
     for key, value in _metadata(volume, extension_of(path)).items():
         image.SetMetaData(key, value)
-    with _quietly():
+    with _quietly(), paths_in_utf8():
         itk.WriteImage(image, _utf8_path(path), volume.label_names is not None)
     try:  # MetaIO says nothing of a full disk.
         _check_whole(path, voxels)

@@ -43,7 +43,7 @@ def plain_voxels(path: Path, offset: int, shape: Sequence[int], dtype: DType, ro
 def streamed_voxels(pieces: Iterator[bytes], shape: Sequence[int], dtype: DType, room: MemoryOrScratch) -> Array:
     """Gather a stream of voxels in memory or, if that does not hold them, in a mapped scratch file."""
     if not room.holds(size := math.prod(shape) * dtype.itemsize):
-        return np.memmap(room.scratch.write(exactly(size, pieces)), dtype, "r", shape=tuple(shape))
+        return room.scratch.gathered(exactly(size, pieces), shape, dtype)
     voxels, start = np.empty(size, np.uint8), 0  # Its pages are taken only as they are filled.
     for piece in exactly(size, pieces):
         voxels[start : (start := start + len(piece))] = np.frombuffer(piece, np.uint8)

@@ -14,7 +14,7 @@ from zarr.errors import ZarrUserWarning
 
 from voxelith.errors import VolumeError
 from voxelith.shapes.dtypes import DType
-from voxelith.system.files import is_zarr, write_whole
+from voxelith.system.files import is_zarr, move, write_whole
 from voxelith.volumes.arrays.pieces import PIECE_ELEMENTS, copy_pieces
 from voxelith.volumes.arrays.scratch import MemoryOrScratch
 from voxelith.volumes.axis_names import USUAL_NAMES, named_axes
@@ -129,7 +129,7 @@ def write(folder: Path, volume: Volume, is_ome: bool, finished: Path | None = No
     if is_ome:
         _write_image(folder, volume, array)
     if finished:
-        finished.rename(place)
+        move(finished, place)
 
 
 def _write_image(folder: Path, volume: Volume, array: Any) -> None:

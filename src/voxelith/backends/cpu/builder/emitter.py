@@ -44,8 +44,8 @@ class Emitter:
         self._declarations: dict[str, str] = {}
 
     def module(self) -> str:
-        # Without these attributes LLVM turns loops into calls of memset, and probes large frames through a call.
-        attributes = 'nounwind "no-builtins" "no-stack-arg-probe"'
+        # Without "no-builtins", LLVM turns loops into calls of memset.
+        attributes = 'nounwind "no-builtins"'
         head = f"define void @kernel(ptr noalias %arguments, ptr %scratch, ptr %next_task) {attributes} {{"
         return "\n".join([*self._declarations.values(), head, "entry:", *self._entry, *self._body, "ret void", "}"])
 

@@ -9,7 +9,9 @@ a word for each thread that may sleep, a line of counters for each launch, and e
 
 from enum import IntEnum
 
-LINE = 8  # The words in a cache line.
+from voxelith.system.caches import LONGEST_LINE
+
+LINE = LONGEST_LINE // 8  # The words in a cache line.
 
 
 class Record(IntEnum):

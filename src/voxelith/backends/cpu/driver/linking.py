@@ -82,7 +82,8 @@ class LinkedPlan:
         sleepers = round_up(self._flag_base + 1 + len(flags), LINE) + LINE
         self._counters = sleepers + round_up(self.threads, LINE) + LINE
         self._own = self._counters + LINE * (len(plan.launches) + 1)
-        self._own_words = round_up(Own.ARGUMENTS + max((len(x.arguments) for x in plan.launches), default=0), LINE)
+        # The state need not begin on a cache line, so a spare line keeps the threads' areas apart.
+        self._own_words = Own.ARGUMENTS + max((len(x.arguments) for x in plan.launches), default=0) + LINE
 
         self._state = state = (ctypes.c_int64 * (self._own + self.threads * self._own_words))()
         state[State.STOP], state[State.CURRENT], state[State.THREADS] = len(plan.launches), NOT_STARTED, self.threads

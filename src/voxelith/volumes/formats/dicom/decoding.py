@@ -19,6 +19,7 @@ from pydicom.tag import SequenceDelimiterTag
 
 from voxelith.errors import VolumeError, extra
 from voxelith.shapes.dtypes import Array, DType
+from voxelith.system.files import paths_in_utf8, remove
 from voxelith.volumes.arrays.scratch import Scratch
 from voxelith.volumes.formats.dicom.header import DAMAGED, DicomFile, without_pydicom_warnings
 
@@ -177,18 +178,19 @@ def _by_gdcm(file: DicomFile, data: bytes, scratch: Scratch) -> Array:
     layout = layout_of(file)
     if any("\ud800" <= character <= "\udfff" for character in str(scratch.parent)):  # ITK would end the process.
         raise file.error("is compressed, and its decoder needs a scratch folder with a UTF-8 path. --scratch names one")
-    path = scratch.write([_bare_header(layout, file.syntax) + encapsulate([data]) + _END_OF_FRAGMENTS])
+    path = scratch.write(_bare_header(layout, file.syntax) + encapsulate([data]) + _END_OF_FRAGMENTS)
     were_shown = itk.ProcessObject.GetGlobalWarningDisplay()
     itk.ProcessObject.SetGlobalWarningDisplay(False)
     try:
-        frame = itk.GetArrayFromImage(itk.ReadImage(str(path), imageIO="GDCMImageIO"))
+        with paths_in_utf8():
+            frame = itk.GetArrayFromImage(itk.ReadImage(str(path), imageIO="GDCMImageIO"))
     except RuntimeError as error:
         raise file.error(
             f"has pixels in {file.syntax.name} that GDCM cannot decode. They are damaged, or of a kind that it lacks"
         ) from error
     finally:
         itk.ProcessObject.SetGlobalWarningDisplay(were_shown)
-        path.unlink()
+        remove(path)
     if frame.shape[1:] != layout.shape[: frame.ndim - 1] or frame.size != np.prod(layout.shape):
         raise file.error(f"{DAMAGED}: it declares pixels of the shape {layout.shape}, and holds {frame.shape[1:]}")
     return frame.reshape(layout.shape)
