@@ -16,7 +16,7 @@ from voxelith.functional import calling
 from voxelith.functional.calling import forget_traces
 from voxelith.passes import norms, verification
 from voxelith.runtime import compiling, cpu_runner
-from voxelith.system import memory
+from voxelith.system import files, memory
 
 CORPUS = Path(os.environ.get("VOXELITH_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
 os.environ.setdefault(verification.VARIABLE, "1")
@@ -55,6 +55,14 @@ def _private_kernel_cache(tmp_path_factory):
             "VOXELITH_CACHE_DIR", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels")
         )
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_temporary_is_left():
+    yield
+    left = files.TEMPORARIES.copy()
+    files.remove_temporaries()
+    assert not left
 
 
 @pytest.fixture
@@ -96,7 +104,7 @@ def guarded_memory(monkeypatch):
     """All the memory that a run takes is poisoned, and ends at a page that must not be touched."""
 
     def initialise(block, size):
-        block._mapping, block.bytes = None, guarded(size, at_end=True, alignment=64)
+        block._pages, block.bytes = None, guarded(size, at_end=True, alignment=64)
 
     monkeypatch.setattr(memory.MemoryBlock, "__init__", initialise)
     monkeypatch.setattr(calling, "_POOL", None)

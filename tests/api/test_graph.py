@@ -22,6 +22,7 @@ from tests.support.helpers import (
     relative_error,
     steps,
 )
+from tests.support.systems import needs_fork
 
 
 def chain(rng, layers, channels=6, classes=3):
@@ -180,6 +181,7 @@ def test_one_compiled_graph_serves_many_threads(rng):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@needs_fork
 def test_a_forked_child_has_its_own_threads_and_memory(rng):
     x, w = normal(rng, 1, 6, 40, 40, 64), normal(rng, 6, 6, 3, 3, 3)
     run = compiled_conv(w, threads=2)

@@ -1,6 +1,5 @@
 import errno
 import os
-import pty
 import re
 import signal
 import struct
@@ -18,6 +17,7 @@ from typer.testing import CliRunner
 
 import voxelith as vx
 from tests.support.helpers import onnx_model, small_network
+from tests.support.systems import COMMAND, quoted
 from voxelith.cli import app
 from voxelith.errors import extra
 from voxelith.inference import execution
@@ -149,6 +149,13 @@ def spoil_checksum():
     Path("scan.nii.gz").write_bytes(whole[:-8] + bytes(4) + whole[-4:])
 
 
+def absent():
+    """The system's words for a file that is not there."""
+    with pytest.raises(FileNotFoundError) as raised:
+        Path("absent").stat()
+    return raised.value.strerror
+
+
 def unsupported_ops():
     nodes = [onnx.helper.make_node("Sin", ["x"], ["a"]), onnx.helper.make_node("Cos", ["a"], ["y"])]
     onnx.save(onnx_model(nodes, {}), "model.onnx")
@@ -157,8 +164,8 @@ def unsupported_ops():
 @pytest.mark.parametrize(
     ("prepare", "change", "words"),
     [
-        (None, {"model": "absent.onnx"}, "Cannot read the model 'absent.onnx': No such file"),
         (None, {"model": "."}, "The folder '.' is not a model"),
+        (None, {"model": "absent.onnx"}, "Cannot read the model 'absent.onnx': " + absent()),
         (None, {"model": "scan.nii.gz"}, "'scan.nii.gz' is not an ONNX model"),
         (lambda: cut("model.onnx", 300), {}, "'model.onnx' is not an ONNX model, or is truncated"),
         (unsupported_ops, {}, "lacks: Cos, Sin"),
@@ -175,11 +182,11 @@ def unsupported_ops():
         (lambda: onnx.save(onnx_model([RELU], {}, (1, 1, 8)), "model.onnx"), {}, "needs a 2-D or a 3-D network"),
         (lambda: save(np.full((4, 4, 4), np.nan), "scan.nii.gz"), {}, "NaN or infinite. --nan"),
         (None, {"output": "absent/out.nii"}, "The folder 'absent' does not exist"),
-        (None, {"output": "model.onnx/out.nii"}, "Cannot write 'model.onnx/out.nii'"),
+        (None, {"output": "model.onnx/out.nii"}, f"Cannot write {quoted('model.onnx/out.nii')}"),
         (lambda: Path("folder.nii").mkdir(), {"output": "folder.nii"}, "It is a folder"),
         (None, {"output": "out.h5"}, "must end in .nii, .nii.gz, .mgz"),
         (None, {"output": "./scan.nii.gz"}, "The output would replace the input"),
-        (None, {"preview": "absent/out.png"}, "Cannot write 'absent/out.png'"),
+        (None, {"preview": "absent/out.png"}, f"Cannot write {quoted('absent/out.png')}"),
     ],
 )
 def test_bad_input_gives_one_message_before_the_work(monkeypatch, prepare, change, words):
@@ -221,9 +228,10 @@ def test_version():
 
 
 @pytest.mark.parametrize("quiet", [False, True])
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="Windows has no such terminals")
 def test_a_terminal_gets_a_progress_bar(quiet):
-    ours, theirs = pty.openpty()
-    command = [Path(sys.executable).with_name("voxelith"), "run", "model.onnx", "scan.nii.gz", "-o", "out.nii"]
+    ours, theirs = os.openpty()
+    command = [*COMMAND, "run", "model.onnx", "scan.nii.gz", "-o", "out.nii"]
     subprocess.run(command + ["--quiet"] * quiet, stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})
     os.write(theirs, b"END")
     shown = b""

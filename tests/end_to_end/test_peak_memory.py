@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -12,12 +11,10 @@ import pytest
 
 from tests.support.helpers import normal
 from tests.support.small_networks import dilated, unet
+from tests.support.systems import WINE_BYTES, needs_peak
 from voxelith.runtime.budget import parse_bytes
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or "VmHWM" not in Path("/proc/self/status").read_text(),
-    reason="it reads the peak from /proc",
-)
+pytestmark = needs_peak
 
 PEAK = """
 import atexit
@@ -79,22 +76,24 @@ def test_the_smallest_budget_does_for_files_that_do_not_fit_it(rng, tmp_path, vo
 def test_a_preview_of_wide_planes(rng, tmp_path, voxelith):
     dilated(rng, (1,)).save(tmp_path / "model.onnx")
     nibabel.save(nibabel.Nifti1Image(rng.integers(9, size=(2, 3000, 3000), dtype="u1"), np.eye(4)), tmp_path / "in.nii")
+    memory = 400_000_000 + WINE_BYTES
     peak, said = voxelith(
-        "model.onnx", "in.nii", "-o", "out.nii", "--labels", "--preview", "out.png", "--memory", "400MB"
+        "model.onnx", "in.nii", "-o", "out.nii", "--labels", "--preview", "out.png", "--memory", memory
     )
-    assert "Wrote" in said and peak <= 400e6
+    assert "Wrote" in said and peak <= memory
 
 
 def test_memory_maps_larger_than_the_budget(rng, tmp_path, python):
     dilated(rng, (1,)).save(tmp_path / "model.onnx")
     np.save(tmp_path / "in.npy", np.broadcast_to(normal(rng, 320), (320, 320, 320)))
-    script = """
+    memory = 350_000_000 + WINE_BYTES
+    script = f"""
 import numpy as np, voxelith as vx
 out = np.lib.format.open_memmap("out.npy", "w+", np.float32, (3, 320, 320, 320))
-vx.predict(vx.load("model.onnx"), np.load("in.npy", "r"), out=out, memory="350MB")
+vx.predict(vx.load("model.onnx"), np.load("in.npy", "r"), out=out, memory={memory})
 """
     peak, said = python(script)
-    assert not said and peak <= 350e6 < (tmp_path / "out.npy").stat().st_size
+    assert not said and peak <= memory < WINE_BYTES + (tmp_path / "out.npy").stat().st_size
     assert np.load(tmp_path / "out.npy", "r")[:, -1, -1].any()
 
 

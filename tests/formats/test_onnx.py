@@ -6,6 +6,7 @@ from onnx.reference import ReferenceEvaluator
 
 import voxelith as vx
 from tests.support.helpers import normal, onnx_model, relative_error, small_network
+from tests.support.systems import make_link
 
 
 @pytest.fixture
@@ -151,8 +152,8 @@ def test_external_data_must_lie_in_a_file_in_the_models_folder(rng, tmp_path, en
     tensor = model.graph.initializer[0]
     for path in (tmp_path / "outside", folder / "inside"):
         path.write_bytes(tensor.raw_data)
-    (folder / "link").symlink_to(tmp_path / "outside")
-    (folder / "linked").symlink_to(tmp_path)
+    make_link(folder / "link", tmp_path / "outside")
+    make_link(folder / "linked", tmp_path)
     tensor.ClearField("raw_data")
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in entry.items():

@@ -11,6 +11,7 @@ import pytest
 
 import voxelith as vx
 from tests.support.helpers import normal, small_network
+from tests.support.systems import make_link
 from voxelith.formats import onnx as backend
 from voxelith.inference.digests import digest_model
 
@@ -160,7 +161,7 @@ def into_blobs(snapshot):
     """As in Hugging Face's cache, each file becomes a link to one with a meaningless name. Returns their folder."""
     (blobs := snapshot.parent / "blobs").mkdir()
     for number, file in enumerate(sorted(path for path in snapshot.rglob("*") if path.is_file())):
-        file.symlink_to(file.rename(blobs / f"{number:040x}"))
+        make_link(file, file.rename(blobs / f"{number:040x}"))
     return blobs
 
 
@@ -177,7 +178,7 @@ def cached(rng, tmp_path):
 
 def test_weights_may_be_links_into_the_folder_where_the_model_really_lies(cached, tmp_path):
     path, x, want = cached
-    (tmp_path / "alias").symlink_to(path.parent)
+    make_link(tmp_path / "alias", path.parent)
     for name in (path, tmp_path / "alias" / path.name):
         np.testing.assert_array_equal(vx.load(name)(x), want)
 
@@ -197,7 +198,7 @@ def test_only_the_model_or_only_its_weights_is_a_link(cached, plain):
 def test_a_blob_that_links_further_is_refused(cached, tmp_path, place):
     blob = (cached[0].parent / "data/weights").resolve()
     (tmp_path / place).parent.mkdir(exist_ok=True)
-    blob.symlink_to(blob.rename(tmp_path / place))
+    make_link(blob, blob.rename(tmp_path / place))
     with pytest.raises(vx.ModelError, match="outside the folder where the model really lies"):
         vx.load(cached[0])
 
@@ -205,7 +206,7 @@ def test_a_blob_that_links_further_is_refused(cached, tmp_path, place):
 @pytest.mark.parametrize("target", ["absent", "loop"])
 def test_a_broken_link_is_refused(cached, target):
     (blob := (cached[0].parent / "data/weights").resolve()).unlink()
-    blob.symlink_to(blob if target == "loop" else target)
+    make_link(blob, blob if target == "loop" else target)
     with pytest.raises(vx.ModelError, match="external data"):
         vx.load(cached[0])
 

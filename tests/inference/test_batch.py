@@ -11,6 +11,7 @@ import voxelith as vx
 from tests.support.helpers import normal, small_network
 from tests.support.scans import load, save_dicom, save_itk, save_nifti, voxelith
 from tests.support.small_networks import dilated
+from tests.support.systems import quoted
 from voxelith.runtime import compiling
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -36,7 +37,7 @@ def names(folder):
 def test_a_bad_file_stops_no_other_and_the_batch_continues(scans):
     Path("in/b.nii").write_text("damaged")
     line = "run m.onnx in -o out --labels --report report.json --preview pictures"
-    assert "1 of 4 cases failed:\n  b: The volume 'in/b.nii' is not a NIfTI file." in voxelith(line, 1)
+    assert f"1 of 4 cases failed:\n  b: The volume {quoted('in/b.nii')} is not a NIfTI file." in voxelith(line, 1)
     assert names("out") == ["a.1.nii.gz", "c é.mha", "d.nii.gz"] and names("pictures") == [
         "a.1.png",
         "c é.png",

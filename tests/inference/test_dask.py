@@ -1,7 +1,6 @@
 """Lazy arrays, and a real cluster of two processes."""
 
 import os
-import signal
 import threading
 import time
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import dask
 import dask.array as da
 import distributed
 import numpy as np
+import psutil
 import pytest
 import zarr
 from typer.testing import CliRunner
@@ -94,7 +94,7 @@ def test_a_worker_is_killed_midway(rng, tmp_path, client, norm):
     def kill(share):
         if not killed and 0 < share < 1:
             killed.append(min(client.run(os.getpid).values()))
-            os.kill(killed[0], signal.SIGKILL)
+            psutil.Process(killed[0]).kill()
 
     memory = max(client.run(lambda: __import__("voxelith.system.limits").system.limits.resident_bytes()).values())
     options = {"scheduler": client, "progress": kill, "scratch": tmp_path, "memory": memory + 220e6}

@@ -1,6 +1,5 @@
 """Folders as they really are, and outputs that would land on something else."""
 
-import os
 from pathlib import Path
 
 import nibabel
@@ -11,6 +10,7 @@ import zarr
 import voxelith as vx
 from tests.support.batches import batch, counted, entries, save_cases, save_model, save_scan, state
 from tests.support.scans import save_dicom, voxelith
+from tests.support.systems import make_link, make_pipe, quoted
 from voxelith.inference import files
 from voxelith.inference.digests import digest_volume
 
@@ -32,14 +32,14 @@ def test_litter_is_no_case():
 @pytest.mark.parametrize("name", ["bad.nii", "bad", "a", "1.2.840"])
 @pytest.mark.parametrize("target", ["itself", "nowhere", "a.nii/below", "../out/a.nii"])
 def test_a_bad_link_fails_its_own_case(name, target):
-    Path("in", name).symlink_to(name if target == "itself" else target)
+    make_link(Path("in", name), name if target == "itself" else target)
     assert sorted(batch()) == ["done", "done", "failed"]
     (failed,) = (case for case in entries() if case["status"] == "failed")
-    assert f"Cannot read 'in/{name}'" in failed["error"]
+    assert f"Cannot read {quoted(f'in/{name}')}" in failed["error"]
 
 
 def test_a_bad_link_to_notes_is_no_case():
-    Path("in/notes.txt").symlink_to("nowhere")
+    make_link("in/notes.txt", "nowhere")
     assert batch() == ["done", "done"]
 
 
@@ -62,14 +62,14 @@ def test_what_may_not_be_read_fails_its_own_case(monkeypatch):
 
 
 def test_a_pipe_is_not_waited_for():
-    os.mkfifo("in/pipe.nii")
+    make_pipe("in/pipe.nii")
     assert batch() == ["done", "done", "failed"]
 
 
 def test_a_bad_link_among_channels_fails_their_case():
     vx.Graph(vx.relu(vx.input("x", (1, 2, None, None, None)))).save("two.onnx")
     save_cases("mri", x_0000=1, x_0001=2, y_0000=3)
-    Path("mri/y_0001.nii").symlink_to("y_0001.nii")
+    make_link("mri/y_0001.nii", "y_0001.nii")
     assert batch("mri", model="two.onnx") == ["done", "failed"] and "y_0001.nii" in entries()[1]["error"]
 
 
@@ -105,7 +105,7 @@ def test_a_folder_of_results_is_no_case_but_a_series_that_holds_one_is():
 def test_no_output_lands_on_another_or_on_an_input(line, words, flag):
     for folder, target in {"linked": "../in/b.nii", "twice": "b.nii"}.items():
         Path(folder).mkdir()
-        Path(folder, "a.nii").symlink_to(target)
+        make_link(Path(folder, "a.nii"), target)
     Path("names.json").write_text('["background", "bright"]')
     before = state()
     assert words in voxelith(f"run m.onnx {line} {flag}", 1) and state() == before and not Path("out").exists()
@@ -114,7 +114,10 @@ def test_no_output_lands_on_another_or_on_an_input(line, words, flag):
 def test_a_report_does_not_replace_a_slice_of_a_later_case():
     first, *_ = save_dicom("in/d", np.ones((2, 3, 4), np.int16))
     before = state()
-    assert "holds other data" in voxelith(f"run m.onnx in -o out --overwrite --report {first}", 1) and state() == before
+    assert (
+        "holds other data" in voxelith(f"run m.onnx in -o out --overwrite --report {first.as_posix()}", 1)
+        and state() == before
+    )
 
 
 def stop_a_zarr_run():

@@ -10,6 +10,7 @@ import pytest
 
 import voxelith as vx
 from tests.support.batches import batch, counted, entries, hidden, save_cases, save_model, state
+from tests.support.systems import make_link
 from voxelith.inference.report import Report
 
 HEADING = {"models": [], "settings": {}, "reading": {}, "options": {}}
@@ -47,7 +48,7 @@ def test_a_case_is_found_from_any_folder_and_by_any_spelling(monkeypatch, is_old
     Path("out/b.nii").unlink()
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    Path("link").symlink_to("../out")
+    make_link("link", "../out")
     assert batch(Path("../in").absolute(), "link", "../m.onnx", report="../r.json") == ["skipped", "done", "skipped"]
     assert counted("../r.json") == [10, 20, 30]
 

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from typer.testing import CliRunner
 import voxelith as vx
 from tests.support.helpers import normal, relative_error, work_budget
 from tests.support.small_networks import dilated, unet
+from tests.support.systems import COMMAND, IS_WINDOWS, make_link, needs_rlimits, quoted
 from voxelith.cli import app
 from voxelith.volumes.formats import zarr_arrays
 
@@ -188,11 +188,14 @@ def test_a_full_disk_loses_nothing(data, monkeypatch):
 
 
 @pytest.mark.thorough
+@needs_rlimits
 def test_a_write_that_the_system_refuses_is_one_message():
     zarr.create_array("large.zarr", data=normal(np.random.default_rng(0), 64, 64, 64))
-    command = [Path(sys.executable).with_name("voxelith"), "run", "plain.onnx", "large.zarr", "-o", "out.zarr"]
+    command = [*COMMAND, "run", "plain.onnx", "large.zarr", "-o", "out.zarr"]
 
     def limit():
+        import resource
+
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
     result = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True)
@@ -205,16 +208,17 @@ def test_a_write_that_the_system_refuses_is_one_message():
 def test_a_process_that_is_killed(rng, model):
     zarr.create_array("large.zarr", data=(data := normal(rng, 128, 128, 192)), chunks=(64, 64, 64))
     script = f"""
-import os, sys, voxelith as vx, zarr, nibabel
+import psutil, sys, voxelith as vx, zarr, nibabel
 from voxelith.system.limits import resident_bytes
 def progress(share):
     print(share, flush=True)
     if share > float(sys.argv[1]):
-        os.kill(os.getpid(), {int(signal.SIGKILL)})
+        psutil.Process().kill()
 graph = vx.load("{model}")
 vx.predict_file(graph, "large.zarr", "out.zarr", memory=resident_bytes() + 175e6, scratch="scratch", progress=progress)
 """
-    assert subprocess.run([sys.executable, "-c", script, "0.7"], capture_output=True).returncode == -signal.SIGKILL
+    killed = subprocess.run([sys.executable, "-c", script, "0.7"], capture_output=True)
+    assert killed.returncode == (signal.SIGTERM if IS_WINDOWS else -signal.SIGKILL)
     assert not Path("out.zarr").exists()
     again = subprocess.run([sys.executable, "-c", script, "2"], capture_output=True, check=True)
     assert float(again.stdout.split()[0]) > 0.3 and not leftovers()
@@ -286,7 +290,12 @@ def test_zarr_and_nifti_mix(data):
         (None, "in.zarr", "absent/out.zarr", "'absent' does not exist"),
         (lambda: Path("mine.zarr/notes").mkdir(parents=True), "in.zarr", "mine.zarr", "is not a Zarr array"),
         (lambda: zarr.open_group("g.zarr").create_array("a", data=np.ones(2)), "in.zarr", "g.zarr", "To write inside"),
-        (lambda: Path("in.zarr/9.9.9").symlink_to("nowhere"), "in.zarr", "out.zarr", "Cannot read 'in.zarr/9.9.9'"),
+        (
+            lambda: make_link("in.zarr/9.9.9", "nowhere"),
+            "in.zarr",
+            "out.zarr",
+            f"Cannot read {quoted('in.zarr/9.9.9')}",
+        ),
         (lambda: Path("out.zarr.partial/arrays").mkdir(parents=True), "in.zarr", "out.zarr", "is in the way"),
     ],
 )

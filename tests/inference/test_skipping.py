@@ -1,6 +1,7 @@
 """`--skip-existing` makes what is missing, and replaces nothing."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 import voxelith as vx
 from tests.support.batches import batch, counted, entries, hidden, save_cases, save_model, save_scan, state
 from tests.support.scans import voxelith
+from tests.support.systems import quoted
 from voxelith.inference.comparing import is_same_result
 
 pytestmark = pytest.mark.filterwarnings("error::voxelith.errors.VolumeWarning")
@@ -55,7 +57,7 @@ def test_a_preview_is_kept_when_its_result_is_made_again():
     batch(preview="pictures")
     Path("out/b.nii").unlink()
     before = state("pictures")
-    assert "'pictures/b.png' exists and was kept" in voxelith(f"{ALONE} --preview pictures/b.png")
+    assert f"{quoted('pictures/b.png')} exists and was kept" in voxelith(f"{ALONE} --preview pictures/b.png")
     assert state("pictures") == before and Path("out/b.nii").exists()
 
 
@@ -103,7 +105,7 @@ def test_a_result_from_elsewhere_is_kept_and_gets_no_figures(replace):
     batch(report=None)
     replace(Path("out/b.nii"))
     before = state("out")
-    with pytest.warns(vx.VolumeWarning, match="'out/b.nii'.* It is kept"):
+    with pytest.warns(vx.VolumeWarning, match=re.escape(quoted("out/b.nii")) + ".* It is kept"):
         assert batch(preview="pictures") == ["done", "skipped", "done"]
     assert counted() == [10, "skipped", 30] and state("out") == before and not Path("pictures/b.png").exists()
 
@@ -162,7 +164,7 @@ def test_a_kill_at_any_step_is_made_good(monkeypatch, tmp_path_factory, format, 
     def copying_after(step):
         def call(*arguments, **more):
             step(*arguments, **more)
-            if ".partial/array" not in str(arguments[0]) or step.__name__ == "rename":  # Zarr's threads write those.
+            if ".partial/array" not in str(arguments[0]) or Path(arguments[1]).is_dir():  # Zarr's threads write those.
                 copies.append(shutil.copytree(".", store / str(len(copies))))
 
         return call

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import psutil
 import pytest
 
 import voxelith as vx
 from tests.support.helpers import normal, plan_of
 from tests.support.small_networks import dilated, unet
+from tests.support.systems import open_files
 from voxelith.backends.cpu import jit
 from voxelith.inference.digests import digest_model
 from voxelith.inference.model import Model
@@ -28,9 +28,8 @@ pytestmark = pytest.mark.usefixtures("here")
 @pytest.fixture(autouse=True)
 def _no_plans(tmp_path, monkeypatch):
     """The kernels' cache stays, since compiling is slow."""
-    disk_cache.KERNELS.directory.mkdir(parents=True, exist_ok=True)
+    monkeypatch.setattr(disk_cache.KERNELS, "name", disk_cache.KERNELS.directory)  # An absolute path stays as it is.
     (tmp_path / "cache").mkdir()
-    (tmp_path / "cache" / "kernels").symlink_to(disk_cache.KERNELS.directory)
     monkeypatch.setenv("VOXELITH_CACHE_DIR", str(tmp_path / "cache"))
 
 
@@ -226,13 +225,12 @@ def test_loaded_plans_for_several_sizes_share_their_weights(rng, compiled):
     assert len(compiled) == 2 and len(first) == 9 and first == second
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it counts file descriptors")
 def test_a_model_from_the_cache_holds_no_file_open(rng, monkeypatch):
     monkeypatch.setattr(disk_cache, "_LEAST_MAPPED_BYTES", 1)
     dilated(rng, width=32).save("model.onnx")
     vx.load("model.onnx")
-    before, graph = psutil.Process().num_fds(), vx.load("model.onnx")
-    assert graph.parameters and files_of(CONSTANTS) and psutil.Process().num_fds() <= before
+    before, graph = open_files(), vx.load("model.onnx")
+    assert graph.parameters and files_of(CONSTANTS) and open_files() <= before
 
 
 def test_constants_keep_to_their_bound(rng, monkeypatch):

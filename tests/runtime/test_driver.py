@@ -97,7 +97,7 @@ def test_the_driver_calls_no_library(target):
 def test_the_default_number_of_threads(monkeypatch, variables, want):
     """On a machine with 8 cores of 2 hardware threads."""
     monkeypatch.setattr(cores, "allowed_cpus", lambda: frozenset(range(16)))
-    monkeypatch.setattr(cores, "physical_cores", lambda cpus: len(cpus) // 2)
+    monkeypatch.setattr(cores, "physical_cores", lambda cpus: cores.Cores(len(cpus) // 2))
     monkeypatch.setattr(cores, "container_quotas", tuple)
     for name in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
         monkeypatch.setenv(name, variables.get(name, ""))

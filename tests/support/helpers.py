@@ -1,9 +1,8 @@
 """Guarded memory, the float64 oracle, and small ONNX files."""
 
-import ctypes
+import math
 import mmap
 import re
-import sys
 
 import numpy as np
 import onnx
@@ -11,13 +10,11 @@ import pytest
 from onnx import helper, numpy_helper
 
 import voxelith as vx
+from tests.support.systems import forbid_page, sparse_memory
 from voxelith.backends.cpu.driver.linking import WAKING_CYCLES
 from voxelith.backends.cpu.plan_builder import PlanBuilder
 from voxelith.ops.conv import Conv
 from voxelith.runtime.budget import Budget, parse_bytes
-
-_libc = ctypes.CDLL(None)
-_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 POISON = 0xFF  # as a float of either width, a NaN
 
@@ -28,7 +25,7 @@ def guarded(nbytes, at_end, alignment=1):
     memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE, access=mmap.ACCESS_COPY), np.uint8)
     memory[:] = POISON
     for guard in (0, mmap.PAGESIZE + inner):
-        assert _libc.mprotect(memory.ctypes.data + guard, mmap.PAGESIZE, 0) == 0
+        forbid_page(memory.ctypes.data + guard)
     start = mmap.PAGESIZE + ((inner - nbytes) // alignment * alignment if at_end else 0)
     return memory[start : start + nbytes]
 
@@ -125,10 +122,7 @@ def small_network(rng, channels=1, classes=3, padding=1):
 
 
 def sparse_zeros(shape, dtype):
-    """Reading it takes no memory, and writing takes only the pages that are written."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    no_reserve = 0x4000 if sys.platform == "linux" else 0
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve), dtype).reshape(shape)
+    return np.frombuffer(sparse_memory(math.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)
 
 
 def thorough(case):

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +14,11 @@ import pytest
 import voxelith as vx
 from tests.support.batches import batch, counted, hidden, save_cases, save_model
 from tests.support.scans import voxelith
+from tests.support.systems import IS_WINDOWS
 from voxelith.system import locks
 from voxelith.volumes.formats import npy
 
-fcntl = pytest.importorskip("fcntl")
+needs_flock = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no flock that a file system could refuse")
 
 
 @pytest.fixture(autouse=True)
@@ -35,10 +35,13 @@ def failing(number):
     return fail
 
 
-@pytest.fixture(params=[None, errno.ENOSYS, errno.ENOLCK], ids=["local", "no flock", "no lock daemon"])
+@pytest.fixture(
+    params=[None, *(pytest.param(x, marks=needs_flock) for x in (errno.ENOSYS, errno.ENOLCK))],
+    ids=["local", "no flock", "no lock daemon"],
+)
 def any_file_system(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr(fcntl, "flock", failing(request.param))
+        monkeypatch.setattr("fcntl.flock", failing(request.param))
         monkeypatch.setattr(os, "link", failing(errno.EPERM))
 
 
@@ -109,12 +112,13 @@ def test_the_longest_name_has_a_lock():
 
 
 WAITING = """
-import fcntl, os, sys, voxelith as vx
+import os, sys, voxelith as vx
 from voxelith.system import locks
 locks._LEASE_SECONDS = 1.0
 def flock(*_):
     raise OSError(int(sys.argv[1]), "no locks")
 if int(sys.argv[1]):
+    import fcntl
     fcntl.flock = flock
 def wait(_):
     if os.path.exists("out/a.nii"):
@@ -124,10 +128,10 @@ vx.predict_folder("m.onnx", "in", "out", "labels", report="r.json", preview="pic
 """
 
 
-@pytest.mark.parametrize("number", [0, errno.ENOLCK], ids=["locks", "no locks"])
+@pytest.mark.parametrize("number", [0, pytest.param(errno.ENOLCK, marks=needs_flock)], ids=["locks", "no locks"])
 def test_a_process_holds_its_outputs_until_it_is_killed(monkeypatch, number):
     if number:
-        monkeypatch.setattr(fcntl, "flock", failing(number))
+        monkeypatch.setattr("fcntl.flock", failing(number))
     command = [sys.executable, "-c", WAITING, str(number)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
@@ -135,13 +139,14 @@ def test_a_process_holds_its_outputs_until_it_is_killed(monkeypatch, number):
             if not number:
                 assert "Another run is writing it" in voxelith("run m.onnx in/a.nii -o out/b.nii", 1)
         finally:
-            process.send_signal(signal.SIGKILL)
+            process.kill()
     assert counted() == [10] and len(hidden()) == 3
     assert batch(preview="pictures") == ["skipped", "done"] and counted() == [10, 20] and not hidden()
 
 
+@needs_flock
 def test_the_lease_of_another_machine_runs_out(monkeypatch):
-    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
+    monkeypatch.setattr("fcntl.flock", failing(errno.ENOLCK))
     with monkeypatch.context() as patch:
         patch.setattr("socket.gethostname", lambda: "elsewhere")
         with locks.locked(Path("o.npy")):

@@ -13,6 +13,7 @@ import pytest
 import voxelith as vx
 from tests.end_to_end.stress.harness import Child
 from tests.support.helpers import plan_of, run_kernel
+from tests.support.systems import needs_fork
 from voxelith.api import parameters
 from voxelith.backends.cpu import jit
 from voxelith.backends.cpu import schedule as kernel
@@ -21,10 +22,10 @@ from voxelith.backends.cpu.targets import TARGETS, on_machine
 from voxelith.plan.lazy import Lazy
 from voxelith.plan.tensor import Tensor
 from voxelith.runtime import function
+from voxelith.system import caches
 from voxelith.system import cores as threads
 from voxelith.system import disk_cache as cache
 from voxelith.system import thread_pool as parallel
-from voxelith.system.caches import second_level_bytes
 from voxelith.system.cores import default_threads
 
 X = np.array([-1, 2], np.float32)
@@ -103,7 +104,7 @@ def test_a_target_that_cannot_run_here_is_refused(monkeypatch):
 )
 def test_the_tightest_limit_sets_the_thread_count(monkeypatch, quotas, variable, want):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    monkeypatch.setattr(threads, "physical_cores", len)
+    monkeypatch.setattr(threads, "physical_cores", lambda cpus: threads.Cores(len(cpus)))
     monkeypatch.setattr(threads, "container_quotas", lambda: quotas)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     assert default_threads() == want
@@ -178,6 +179,7 @@ def first_call():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("doing", ["freeing a kernel", "preparing a launch", "drawing weights"])
+@needs_fork
 def test_a_fork_while_another_thread_holds_a_lock(doing):
     inside, forked = threading.Event(), threading.Event()
 
@@ -245,13 +247,13 @@ def test_a_kernel_whose_frame_is_larger_than_a_page(every_target):
     ],
 )
 def test_a_cores_share_of_its_second_level_cache(tmp_path, size, sharing, siblings, want):
-    assert second_level_bytes(tmp_path) is None
+    assert caches._share_on_linux(tmp_path) is None
     files = {"cache/index0/level": "1", "cache/index0/size": "32K", "topology/thread_siblings": siblings}
     files |= {"cache/index2/level": "2", "cache/index2/size": size, "cache/index2/shared_cpu_map": sharing}
     for name, text in files.items():
         (path := tmp_path / "sys/devices/system/cpu/cpu0" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
-    assert second_level_bytes(tmp_path) == want
+    assert caches._share_on_linux(tmp_path) == want
 
 
 def test_a_target_takes_a_plausible_cache_size_from_its_machine():

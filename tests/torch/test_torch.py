@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import voxelith as vx
 from tests.support.bridge import assert_as_pytorch, loss_of, one_step
+from tests.support.systems import needs_fork
 from voxelith.passes import recomputing
 from voxelith.runtime.cpu_runner import PausableRun
 from voxelith.torch import accelerate, explain, roi_align, roi_pool
@@ -375,6 +376,7 @@ def test_autocast(x):
     assert (y - exact[0][0]).norm() < 0.02 * y.norm() and (gradients[1] - exact[1][1]).norm() < 0.1 * exact[1][1].norm()
 
 
+@needs_fork
 def test_threads_and_forked_workers(monkeypatch):
     counts, start, threads = [], PausableRun.__init__, torch.get_num_threads()
     monkeypatch.setattr(PausableRun, "__init__", lambda *a: counts.append(a[1].plan.threads) or start(*a))

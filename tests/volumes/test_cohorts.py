@@ -7,6 +7,7 @@ import pytest
 
 import voxelith as vx
 from tests.support.scans import save_dicom
+from tests.support.systems import make_link
 from voxelith.volumes.folders import list_cases
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -56,7 +57,7 @@ def test_a_series_is_matched_by_its_folder():
 
 def test_the_batch_s_own_folders_are_passed_over():
     touch("s/a.nii", "derivatives/out/s/a.nii", "derivatives/other/a.nii")
-    Path("in/link").symlink_to("derivatives/out/s")
+    make_link("in/link", "derivatives/out/s")
     assert names("**/*.nii", outputs=["in/derivatives/out"]) == ["derivatives/other/a", "s/a"]
     assert names("s/*.nii", outputs=[".", "in"]) == ["s/a"]
 
@@ -69,15 +70,15 @@ def test_links_are_followed_but_not_in_circles():
         "in/s/same": ".",
         "elsewhere/back": "../in",
     }.items():
-        Path(link).symlink_to(target)
+        make_link(Path(link), target)
     assert names("**/*.nii") == ["s/a", "t/b"]
 
 
 def test_a_bad_link_fails_if_it_may_hide_a_match():
     touch("s1/a_T1w.nii")
     for name in ("s2", "s1/b_T1w.nii", "s1/b_T2w.nii", "s1/events.tsv.gz"):
-        Path("in", name).symlink_to("nowhere")
-    Path("in/s3").symlink_to("s3")
+        make_link(Path("in", name), "nowhere")
+    make_link("in/s3", "s3")
     assert names("**/*_T1w.nii") == ["s1/a_T1w", "s1/b_T1w!", "s2!", "s3!"]
     assert names("s1/a*") == ["s1/a_T1w"]
 

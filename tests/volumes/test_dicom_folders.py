@@ -10,6 +10,7 @@ from pydicom import uid
 
 import voxelith as vx
 from tests.support.dicom_files import STRICT, check, distinct_pixels, item, placed, save, save_enhanced, save_slices
+from tests.support.systems import make_link, make_pipe
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings(STRICT)]
 PIXELS = distinct_pixels(4, 5, 6)
@@ -41,10 +42,10 @@ def test_a_file_that_is_no_slice_is_named(content, reason):
 def test_links_and_pipes():
     for path in save_slices("store", PIXELS):
         Path("a").mkdir(exist_ok=True)
-        Path("a", path.name).symlink_to(path.absolute())
+        make_link(Path("a", path.name), path.absolute())
     for name, target in {"gone": "nowhere", "loop": "loop", "up": ".."}.items():
-        Path("a", name).symlink_to(target)
-    os.mkfifo("a/pipe")
+        make_link(Path("a", name), target)
+    make_pipe("a/pipe")
     with pytest.warns(vx.VolumeWarning, match=r"'gone' \(a broken link\), 'loop' .*'pipe' .*'up' \(a link to a folder"):
         check("a", PIXELS)
 

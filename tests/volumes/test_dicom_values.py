@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import imagecodecs
 import numpy as np
@@ -184,6 +185,12 @@ def test_a_codestream_with_more_bits_than_are_declared():
     pixels = PIXELS * np.uint16([1, 1, 450, 1])[:, None, None]
     syntax = uid.JPEG2000Lossless
     check(save_stack(pixels, syntax=syntax, encode=ENCODERS[syntax], RescaleIntercept=-9, **TWELVE_BITS), pixels - 9.0)
+
+
+def test_the_decoder_takes_any_letters_in_the_scratch_folder(monkeypatch):
+    Path("Müller 患者").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", "Müller 患者")
+    check(save_stack(PIXELS, syntax=uid.JPEG2000Lossless, encode=ENCODERS[uid.JPEG2000Lossless]), PIXELS)
 
 
 def test_compressed_pixels_that_cannot_be_decoded():

@@ -103,6 +103,7 @@ def test_colours_are_channels(name, colours):
     nibabel.save(nibabel.Nifti1Image(voxels[..., 0], OBLIQUE), name)
     volume = vx.read_volume(name)
     assert np.array_equal(volume, np.moveaxis(data[..., 0, :], 3, 0)) and np.allclose(volume.affine, OBLIQUE)
+    del volume  # Windows lets nobody write over a mapped file.
     nibabel.save(nibabel.Nifti1Image(voxels, OBLIQUE), name)
     assert np.array_equal(vx.read_volume(name, frame=1, channel=2), data[..., 1, 2])
 

@@ -107,7 +107,7 @@ def test_all_48_voxel_orders_give_the_same_labels(rng):
         nibabel.save(turned := image.as_reoriented(order), "in.nii")
         vx.predict_file(graph, "in.nii", "out.nii", "labels", orient="LIA", spacing=1.25, size=16, overwrite=True)
         assert np.allclose(nibabel.load("out.nii").affine, turned.affine, atol=1e-5)
-        found.append(np.asarray(nibabel.as_closest_canonical(nibabel.load("out.nii")).dataobj))
+        found.append(np.asarray(nibabel.as_closest_canonical(nibabel.load("out.nii", mmap=False)).dataobj))
     assert len(np.unique(found[0])) > 1 and all(np.array_equal(labels, found[0]) for labels in found)
 
 

@@ -3,7 +3,6 @@
 Outputs, scratch memory and the gaps between rows start as NaN, so a stray read or a missing write shows.
 """
 
-import mmap
 import re
 from dataclasses import replace
 from itertools import product
@@ -12,7 +11,9 @@ import numpy as np
 import pytest
 
 from tests.end_to_end.stress.harness import scaled
+from tests.support.assembly import calls
 from tests.support.helpers import POISON, guarded, guarded_copy, reference_conv, relative_error, run_kernel
+from tests.support.systems import IS_WINDOWS, sparse_memory
 from voxelith.backends.common.chains import formula_of
 from voxelith.backends.cpu import jit
 from voxelith.backends.cpu.kernels.conv.choice import direct_schedules, weights_suit_winograd, winograd_schedules
@@ -400,8 +401,7 @@ def test_offsets_past_32_bits(rng, kind, far_axis):
 
     def far_apart(*tensors):
         x, y = (replace(t, strides=(*t.strides[:far_axis], 2**32 + 2**16, *t.strides[far_axis + 1 :])) for t in tensors)
-        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
-        return x, y, {t: mmap.mmap(-1, t.nbytes, flags) for t in (x, y)}
+        return x, y, {t: sparse_memory(t.nbytes) for t in (x, y)}
 
     check(rng, schedule, Extent(2, (2, 2, 2), (2, 2, 2), (1, 1, 1)), far_apart)
 
@@ -427,12 +427,12 @@ def test_each_target_gets_its_own_instructions_and_calls_nothing(target, kind):
         "neon": ("fmla", ".4s"),
     }[target.name]
     assert sum(line[0].startswith(name) and register in "".join(line) for line in lines) >= 8
-    assert not [line for line in lines if line[0].startswith("call") or line[0] in ("bl", "blr")]
+    assert calls(code) <= ({"__chkstk"} if IS_WINDOWS else set())
 
 
 def innermost_loops(code):
     """The instructions of each block that branches back to its own start."""
-    for label, body in re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n|\s*[#/].*\n)+)", code, re.MULTILINE):
+    for label, body in re.findall(r"^(\.?LBB\w+):.*\n((?:\t.*\n|\s*[#/;].*\n)+)", code, re.MULTILINE):
         if label + "\n" in body:
             yield body[: body.index(label + "\n")].splitlines()
 

@@ -6,11 +6,15 @@ import os
 import signal
 import traceback
 
+from tests.support.systems import IS_WINDOWS
+
 IS_FULL = os.environ.get("VOXELITH_STRESS") == "1"
 PATIENCE = 900 if IS_FULL else 120  # seconds, after which a process counts as hung
 
-# Its children are as fresh as spawned ones, but need not import these again.
-multiprocessing.set_forkserver_preload(["pytest", "voxelith.inference.predictor"])
+_FRESH = "spawn" if IS_WINDOWS else "forkserver"
+
+if not IS_WINDOWS:  # The server's children are as fresh as spawned ones, but need not import these again.
+    multiprocessing.set_forkserver_preload(["pytest", "voxelith.inference.predictor"])
 
 
 def only_in_full(test):
@@ -26,7 +30,7 @@ def scaled(quick, full):
 class Child:
     """Calls a function in a new process."""
 
-    def __init__(self, function, *arguments, method="forkserver"):
+    def __init__(self, function, *arguments, method=_FRESH):
         context = multiprocessing.get_context(method)
         self._pipe, theirs = context.Pipe(duplex=False)
         self._process = context.Process(target=_answer, args=(theirs, dict(os.environ), function, arguments))
@@ -36,13 +40,14 @@ class Child:
     def result(self, patience=PATIENCE, ends=True):
         try:
             if not self._pipe.poll(patience):
-                os.kill(self._process.pid, signal.SIGUSR1)
-                self._process.join(1)
-                raise AssertionError("the process hangs: its standard error shows where")
+                if not IS_WINDOWS:
+                    os.kill(self._process.pid, signal.SIGUSR1)  # Its standard error then shows where it is.
+                    self._process.join(1)
+                raise AssertionError("the process hangs")
             failure, value = self._pipe.recv()
             assert not failure, failure
             self._process.join(patience * ends)
-        except EOFError:
+        except (EOFError, BrokenPipeError):
             self._process.join(patience)
             raise AssertionError(f"the process died with code {self._process.exitcode}") from None
         finally:
@@ -55,7 +60,8 @@ class Child:
 
 def _answer(pipe, environment, function, arguments):
     os.environ.update(environment)
-    faulthandler.register(signal.SIGUSR1)
+    if not IS_WINDOWS:
+        faulthandler.register(signal.SIGUSR1)
     try:
         pipe.send((None, function(*arguments)))
     except BaseException:

@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,12 +12,10 @@ import zarr
 import voxelith as vx
 from tests.end_to_end.stress.harness import PATIENCE, scaled
 from tests.support.helpers import normal
+from tests.support.systems import needs_peak
 from voxelith.runtime.budget import parse_bytes
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or "VmHWM" not in Path("/proc/self/status").read_text(),
-    reason="it reads the peak from /proc",
-)
+pytestmark = needs_peak
 
 COMMAND = """
 import atexit

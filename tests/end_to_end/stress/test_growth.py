@@ -11,6 +11,7 @@ import pytest
 import voxelith as vx
 from tests.end_to_end.stress.harness import IS_FULL, Child, scaled
 from tests.support.small_networks import dilated
+from tests.support.systems import open_files
 from voxelith.functional import calling
 from voxelith.ir import node
 from voxelith.runtime import function
@@ -63,7 +64,7 @@ def footprint():
         "bytes": resident_bytes(),
         "objects": sys.getallocatedblocks(),
         "mappings": len(process.memory_maps(grouped=False)) if sys.platform == "linux" else 0,
-        "files": process.num_fds(),
+        "files": open_files(),
         "threads": threading.active_count(),
     }
 

@@ -17,6 +17,7 @@ import pytest
 import voxelith as vx
 from tests.end_to_end.stress.harness import IS_FULL, PATIENCE, Child, only_in_full, scaled
 from tests.support.small_networks import dilated, unet
+from tests.support.systems import COMMAND, needs_signals
 from voxelith.backends.cpu import jit
 from voxelith.backends.cpu.builder import Builder
 from voxelith.backends.cpu.driver import linking
@@ -39,7 +40,7 @@ def start(*arguments, hangup=signal.SIG_DFL):
         signal.signal(signal.SIGHUP, hangup)
 
     Path("scratch").mkdir(exist_ok=True)
-    command = [Path(sys.executable).with_name("voxelith"), "run", *arguments, "--scratch", "scratch", "--overwrite"]
+    command = [*COMMAND, "run", *arguments, "--scratch", "scratch", "--overwrite"]
     return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=set_signals)
 
 
@@ -64,10 +65,9 @@ def end(process, number):
     assert any(Path().glob("*.zarr.partial")) or not any(Path("scratch").iterdir())
 
 
-@pytest.mark.parametrize(
-    ("number", "threads"), [(signal.SIGTERM, 2), *[(signal.SIGINT, 1), (signal.SIGHUP, 7)] * IS_FULL]
-)
-def test_the_command_in_one_long_kernel(number, threads):
+@pytest.mark.parametrize(("name", "threads"), [("SIGTERM", 2), *[("SIGINT", 1), ("SIGHUP", 7)] * IS_FULL])
+@needs_signals
+def test_the_command_in_one_long_kernel(name, threads):
     x = vx.input("x", (1, 1, None, None, None))
     vx.Graph(vx.conv(x, ones(1, 1, 101, 101, 101), padding="same")).save("model.onnx")
     np.save("in.npy", np.ones((200, 200, 200), np.uint8))
@@ -75,10 +75,11 @@ def test_the_command_in_one_long_kernel(number, threads):
     process = start("model.onnx", "in.npy", "-o", "out.nii", "--threads", str(threads), "--memory", "4GB")
     assert "Feeding" in process.stderr.readline() and "whole volume" in process.stderr.readline()
     time.sleep(scaled(1, 3))
-    end(process, number)
+    end(process, signal.Signals[name])
     assert Path("out.nii").read_bytes() == OLD
 
 
+@needs_signals
 def test_the_command_under_nohup_outlives_its_terminal():
     vx.Graph(vx.input("x", (1, 1, None, None, None)) * 2).save("model.onnx")
     np.save("in.npy", ones(8, 8, 8))
@@ -95,6 +96,7 @@ def test_the_command_under_nohup_outlives_its_terminal():
 
 @only_in_full
 @pytest.mark.parametrize("seed", range(8))
+@needs_signals
 def test_the_command_while_it_compiles(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     unet(rng, norm=True, width=24).save("model.onnx")
@@ -109,6 +111,7 @@ def test_the_command_while_it_compiles(seed, monkeypatch):
 
 @only_in_full
 @pytest.mark.parametrize("name", ["a.nii.gz", "a.mgz", "a.nrrd", "a.mha", "a.tif", "a.zarr"])
+@needs_signals
 def test_the_command_while_it_writes(rng, name):
     vx.Graph(vx.concat([vx.input("x", (1, 1, None, None, None))] * 8, 1)).save("model.onnx")
     np.save("in.npy", rng.random((256, 256, 256), np.float32))
@@ -142,13 +145,14 @@ class Slow:
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.unraisablehook = lambda _: None
 with ending_on_signals(), Scratch("scratch") as scratch, atomic_write(Path("out.nii")):
-    scratch.write([b"voxels"])
+    scratch.write(b"voxels")
     Slow()
     time.sleep(999)
 """
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, *[signal.SIGTERM] * IS_FULL])
+@needs_signals
 def test_a_command_that_never_sees_the_exception(number):
     Path("scratch").mkdir()
     process = subprocess.Popen([sys.executable, "-c", DEAF], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
@@ -159,6 +163,7 @@ def test_a_command_that_never_sees_the_exception(number):
 
 @only_in_full
 @pytest.mark.parametrize("flags", [("--memory", "400MB"), ("--window", "48"), ("--workers", "2")])
+@needs_signals
 def test_the_command_in_tiles(rng, flags):
     dilated(rng, (1, 2, 4, 8, 1), 32).save("model.onnx")
     vx.write_volume("in.zarr", np.ones((384, 384, 384), np.uint8))
@@ -198,6 +203,7 @@ def interrupt(name):
 
 @only_in_full
 @pytest.mark.parametrize("name", LONG_CALLS)
+@needs_signals
 def test_a_long_call_from_python(name):
     seconds = Child(interrupt, name).result(ends=False)  # A task that is under way may outlast the call.
     print(f"ended in {seconds:.2f} s")
@@ -227,6 +233,7 @@ def interrupt_often(count):
     return cut
 
 
+@needs_signals
 def test_a_session_goes_on_after_interrupts():
     assert Child(interrupt_often, count := scaled(40, 3000)).result() > count / 10
 

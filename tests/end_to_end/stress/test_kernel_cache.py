@@ -3,7 +3,6 @@
 import ctypes
 import multiprocessing
 import os
-import resource
 import shutil
 import sys
 from dataclasses import replace
@@ -14,6 +13,7 @@ import pytest
 import voxelith as vx
 from tests.end_to_end.stress.harness import IS_FULL, PATIENCE, Child, scaled
 from tests.support.small_networks import unet
+from tests.support.systems import needs_modes, needs_rlimits
 from voxelith.backends.cpu import jit
 from voxelith.backends.cpu import schedule as kernel
 from voxelith.backends.cpu.driver import linking
@@ -93,6 +93,7 @@ def compute_without_privileges():
     return compute()
 
 
+@needs_modes
 def test_a_read_only_cache_is_read_and_left_alone():
     want, _ = compute()
     entries()[0].unlink()
@@ -108,10 +109,13 @@ def test_a_read_only_cache_is_read_and_left_alone():
 
 def compute_without_room():
     """The system cuts each write short, as on a full disk."""
+    import resource
+
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
     return compute()
 
 
+@needs_rlimits
 def test_a_full_disk_leaves_no_entry_behind():
     got = Child(compute_without_room).result()
     assert not entries() and got == compute()

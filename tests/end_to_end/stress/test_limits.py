@@ -3,8 +3,8 @@
 import json
 import math
 import os
-import resource
 import struct
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -134,6 +134,8 @@ if IS_FULL:
 
 def refusals(names):
     """The system ends the process if one takes too long, and refuses it the memory."""
+    import resource
+
     found = {}
     for name in names:
         os.chdir(Path(name).mkdir() or name)
@@ -156,6 +158,7 @@ def refusals(names):
     return found
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
 def test_each_is_refused_in_a_short_message():
     messages = Child(refusals, list(CASES)).result()
     assert {name: text[:500] for name, text in messages.items() if CASES[name][1] not in text or len(text) > 500} == {}

@@ -13,6 +13,7 @@ import pytest
 import voxelith as vx
 from tests.end_to_end.stress.harness import IS_FULL, Child, scaled
 from tests.support.small_networks import dilated, unet
+from tests.support.systems import IS_WINDOWS
 
 
 def network():
@@ -89,4 +90,4 @@ def start_processes(method, count):
 
 @pytest.mark.parametrize(("method", "count"), scaled([("fork", 2)], [("fork", 40), ("spawn", 3)]))
 def test_processes_that_start_during_and_after_use(method, count):
-    assert all(Child(start_processes, method, count).result())
+    assert all(Child(start_processes, "spawn" if IS_WINDOWS else method, count).result())
