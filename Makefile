@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-thorough stress test-large test-nnunet test-cuda test-gpu lint docs bench bench-nnunet bench-gpu clean
+.PHONY: demo test test-thorough stress test-large test-windows test-nnunet test-cuda test-gpu lint lint-workflow docs bench bench-nnunet bench-gpu clean
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-demo
@@ -24,6 +24,12 @@ stress: $(VENV)/installed-test
 # Tensors past 2^32 elements: a few minutes, 20 GB of memory and 5 GB in the temporary folder.
 test-large: $(VENV)/installed-test
 	$(BIN)/pytest tests/end_to_end/large --durations 0
+
+# Windows' own Python, under Wine. TESTS picks other tests than the core ones, as in: make test-windows TESTS=tests
+TESTS ?= @tests/core.txt
+test-windows: $(VENV)/windows/installed
+	.ci/windows-python $(VENV)/windows -m pytest -n auto --maxprocesses 4 --dist worksteal -m "not thorough" \
+		-o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true $(TESTS)
 
 # Results folders and the PyTorch bridge against nnU-Net itself, which brings many more packages.
 test-nnunet: $(VENV)/installed-test-nnunet
@@ -48,7 +54,13 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 src/voxelith/system
+	$(BIN)/mypy --platform darwin src/voxelith/system
 	$(BIN)/lint-imports
+	$(if $(shell command -v micromamba),$(MAKE) lint-workflow,@echo "The workflow is not checked: that needs micromamba.")
+
+lint-workflow: $(VENV)/actionlint
+	$(VENV)/actionlint/bin/actionlint
 
 docs: $(VENV)/installed-docs
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
@@ -63,6 +75,14 @@ clean:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/actionlint: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(abspath $@) --override-channels --channel conda-forge actionlint
+
+$(VENV)/windows/installed: pyproject.toml .ci/install-windows | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "uv>=0.8"
+	.ci/install-windows $(@D) $(BIN)/uv
+	touch $@
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
