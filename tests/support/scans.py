@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 
 from voxelith.cli import app
 from voxelith.runtime.budget import Budget
+from voxelith.system.files import paths_in_utf8
 
 OBLIQUE = np.array([[0, -1.6, 1.5, 9], [1, 0, 0, -4], [0, 1.2, 2, 7], [0, 0, 0, 1]])
 SHEARED = OBLIQUE @ [[1, 0, 0, 0], [0, 1, 0.25, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
@@ -58,7 +59,8 @@ def save_itk(name, data, affine=OBLIQUE, compressed=False):
     image.SetSpacing(spacing)
     image.SetOrigin((LPS @ affine)[:3, 3])
     image.SetDirection(((LPS @ affine)[:3, :3] / spacing).ravel())
-    SimpleITK.WriteImage(image, str(name), compressed)
+    with paths_in_utf8():
+        SimpleITK.WriteImage(image, str(name), compressed)
 
 
 def save_hdf5(name, **datasets):
@@ -131,7 +133,8 @@ def load(name):
         affine[:3, :3], affine[:3, 3] = header["space directions"][-3:].T, header["space origin"]
         return data, LPS @ affine if header["space"].startswith("left") else affine
     if name.lower().endswith(".mha"):
-        image = SimpleITK.ReadImage(name, imageIO="MetaImageIO")
+        with paths_in_utf8():
+            image = SimpleITK.ReadImage(name, imageIO="MetaImageIO")
         return SimpleITK.GetArrayFromImage(image).T, affine_of(image)
     if ".tif" in name.lower() or name.endswith(".btf"):
         with tifffile.TiffFile(name) as file:
