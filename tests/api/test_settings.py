@@ -102,7 +102,7 @@ def test_a_model_carries_its_settings(scan):
     assert np.array_equal(result, want) and result.label_names == {0: "air", 2: "a, b", 9: "c"}
     fed = vx.prepare(vx.read_volume("scan.nii"), graph.settings)
     assert np.array_equal(fed.restore(vx.predict(graph, fed)), want)
-    with pytest.raises(vx.VolumeError, match=r"does not say how it is oriented.*vx\.Volume"):
+    with pytest.raises(vx.VolumeError, match=r"does not say how it is oriented.*an affine in Python"):
         vx.predict(graph, scan)
 
     dropped = " ".join(f"--{name} none" for name in ("orient", "spacing", "size", "scale", "axes", "window"))
