@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Many tests start a process, and each would compile all that it imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-thorough stress test-large test-windows test-nnunet test-cuda test-gpu lint lint-workflow docs bench bench-nnunet bench-gpu clean
 .PRECIOUS: $(VENV)/installed-%
@@ -12,13 +14,15 @@ demo: $(VENV)/installed-demo
 test: $(VENV)/installed-test $(VENV)/installed-demo
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not thorough"
 
-# The rest: other CPUs' kernels, and the largest networks.
+# The rest: other CPUs' kernels, the largest networks, and the other cases of slow tests.
 test-thorough: $(VENV)/installed-test
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m thorough
 
 # The full counts of what `make test` has a slice of. The tests that take times run last, and alone.
+RANDOM_TESTS := tests/ops/test_random_ops.py tests/passes/test_fusion.py \
+	$(foreach name,attention backward_kernels conv_schedules half_precision in_place,tests/backends/cpu/test_$(name).py)
 stress: $(VENV)/installed-test
-	VOXELITH_STRESS=1 $(BIN)/pytest -n auto --dist worksteal tests/end_to_end/stress tests/ops/test_random_ops.py tests/passes/test_fusion.py --ignore tests/end_to_end/stress/test_interrupts.py
+	VOXELITH_STRESS=1 $(BIN)/pytest -n auto --dist worksteal tests/end_to_end/stress $(RANDOM_TESTS) --ignore tests/end_to_end/stress/test_interrupts.py
 	VOXELITH_STRESS=1 $(BIN)/pytest tests/end_to_end/stress/test_interrupts.py
 
 # Tensors past 2^32 elements: a few minutes, 20 GB of memory and 5 GB in the temporary folder.

@@ -23,12 +23,17 @@ os.environ.setdefault(verification.VARIABLE, "1")
 
 
 def pytest_collection_modifyitems(items):
-    """Tests that repeat for each target are quick on this CPU's own, and thorough on the others."""
+    """Mark as thorough a test's cases for other targets than this CPU's own, and those that `one_in` leaves out."""
+    seen = Counter()
     for item in items:
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
         names = {getattr(each, "name", each) for each in parameters if isinstance(each, Target | str)}
         if names & TARGETS.keys() - {runnable_targets()[0].name}:
             item.add_marker(pytest.mark.thorough)
+        if (share := item.get_closest_marker("one_in")) and not item.get_closest_marker("thorough"):
+            if seen[item.function] % share.args[0]:
+                item.add_marker(pytest.mark.thorough)
+            seen[item.function] += 1
 
 
 def pytest_collection_finish():

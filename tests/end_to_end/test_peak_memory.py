@@ -102,6 +102,7 @@ def smallest_budget(refusal):
 
 
 @pytest.mark.parametrize("out", ["None", "np.empty((32, 120, 120, 120), np.float32)"])
+@pytest.mark.one_in(2)
 def test_a_result_that_is_turned_back_counts(python, out):
     script = f"""
 import sys, numpy as np, voxelith as vx
@@ -114,6 +115,7 @@ vx.predict(graph, volume, memory=sys.argv[1], orient="RAS", out={out})
     assert not said and peak <= parse_bytes(least)
 
 
+@pytest.mark.thorough
 def test_the_smallest_budget_does_for_every_case_of_a_folder(rng, tmp_path, voxelith):
     dilated(rng, width=16).save(tmp_path / "model.onnx")
     (tmp_path / "in").mkdir()

@@ -67,6 +67,7 @@ def in_onnx_runtime(path, *arrays):
         ("affine", True, False),
     ],
 )
+@pytest.mark.one_in(4)
 def test_exported_networks_match_pytorch(grid, is_dynamic, dynamo, rng, path):
     torch.manual_seed(0)
     module, options = Registration(grid).eval(), {}

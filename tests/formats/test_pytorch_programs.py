@@ -40,6 +40,7 @@ def assert_as_pytorch(graph, module, *shapes):
 
 
 @pytest.mark.parametrize("name", ["scripted.ts", "traced.pt", "fixed.pt2", "free.pt2"])
+@pytest.mark.one_in(4)
 def test_a_program_opens_with_free_sizes(name):
     module, free = monai.networks.nets.UNet(**UNET).eval(), [dict.fromkeys([2, 3, 4], torch.export.Dim.AUTO)]
     if name.endswith(".pt2"):
@@ -131,6 +132,7 @@ def test_the_recipe_for_a_monai_bundle():
     assert_as_pytorch(vx.load("model.onnx"), module, (1, 1, 6, 12, 10))
 
 
+@pytest.mark.thorough
 def test_the_recipe_for_keras():
     def run(code):
         environment = os.environ | {"KERAS_BACKEND": "torch", "KERAS_HOME": "."}

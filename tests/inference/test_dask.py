@@ -39,6 +39,7 @@ def client():
     [(dilated, {}), (lambda rng: unet(rng, norm=True), {}), (dilated, {"window": 16, "mirror": [0]})],
 )
 @pytest.mark.parametrize("output", ["raw", "labels"])
+@pytest.mark.one_in(6)
 def test_a_dask_array_gives_a_lazy_one(rng, network, options, output):
     graph, data, read = network(rng), normal(rng, 24, 40, 72), []
     volume = da.from_array(data, ((5, 0, 19), 16, 30)).map_blocks(lambda x: read.append(1) or x, meta=data[:0, :0, :0])
@@ -103,6 +104,7 @@ def test_a_worker_is_killed_midway(rng, tmp_path, client, norm):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.zarr", "out.zarr"]
 
 
+@pytest.mark.thorough
 def test_the_command_starts_workers_or_joins_a_scheduler(rng, tmp_path, client):
     graph, data = dilated(rng), normal(rng, 70, 64, 130)
     graph.save(tmp_path / "model.onnx")
@@ -208,6 +210,7 @@ def test_the_shared_paths_are_checked_again_for_each_tile(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 32}])
+@pytest.mark.one_in(2)
 def test_a_job_that_fits_one_worker_is_cut_for_those_that_may_join(rng, monkeypatch, options):
     plans, volume = [], np.broadcast_to(np.float32(0), (384, 384, 384))
     monkeypatch.setattr(Execution, "run", lambda *_: None)

@@ -153,6 +153,7 @@ def test_groups_of_labels_keep_their_largest_components_and_ties():
 
 
 @pytest.mark.parametrize("is_cascade", [False, True])
+@pytest.mark.one_in(2)
 def test_the_least_budget_gives_the_same_labels(is_cascade):
     graph, volume = vx.load(save_cascade()[1] if is_cascade else save_folder(classes=20)), vx.read_volume(save_scan())
     budget = work_budget(least_budget(vx.predict, graph, volume))

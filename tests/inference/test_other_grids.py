@@ -99,6 +99,7 @@ def test_windows_give_the_whole_result_where_no_window_pads(rng, name, shape):
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 12}])
+@pytest.mark.one_in(2)
 def test_a_budget_changes_nothing(rng, options):
     module, *_ = save_network("shuffled")
     graph, volume, plans = vx.load("model.onnx"), normal(rng, 40, 45, 50), []

@@ -36,6 +36,7 @@ WAYS = {"whole": {}, "tiles": {"memory": work_budget("2MB")}, "windows": {"windo
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.one_in(3)
 def test_half_precision_is_near_and_raw_values_are_exact(graph, scan, way):
     exact = vx.predict(graph, scan, **WAYS[way])
     assert 1e-5 < relative_error(vx.predict(graph, scan, precision="half", **WAYS[way]), exact) < 2e-3
@@ -53,6 +54,7 @@ def test_an_exact_run_is_planned_anew_within_the_budget(graph, scan):
     assert [plan.is_whole for plan in plans] == [True, True, False] and plans[2].peak_bytes <= budget.total
 
 
+@pytest.mark.thorough
 def test_a_lazy_result_falls_back_tile_by_tile(graph, scan):
     memory = work_budget(2 * least_budget(vx.predict, graph, dask.array.from_array(scan)))
     lazy = vx.predict(graph, dask.array.from_array(1e5 * scan, 20), precision="half", memory=memory)

@@ -75,6 +75,7 @@ def test_it_and_a_prepared_volume_can_be_pickled(rng):
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 8}, {"memory": work_budget(800_000)}])
+@pytest.mark.one_in(3)
 def test_threads_may_share_one(rng, options):
     count = 6 if "memory" in options else 24  # Under a budget the calls take turns, and each plans anew.
     graph, volumes = unet(rng, norm=True), [normal(rng, 16, 8 + 4 * (n % 3), 20) for n in range(count)]

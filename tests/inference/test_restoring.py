@@ -41,6 +41,7 @@ STEPS = [
 
 @pytest.mark.parametrize("steps", STEPS, ids=str)
 @pytest.mark.parametrize(("classes", "last"), [(3, []), (104, []), (300, []), (40, [nn.Softmax(1)])], ids=str)
+@pytest.mark.one_in(4)
 def test_labels_are_the_arg_max_of_the_interpolated_scores(rng, monkeypatch, steps, classes, last):
     monkeypatch.setattr(restoring, "_BLOCK_SCORES", 500 * min(classes, 40))
     scores, seen = scores_on_scan(network(classes, *last), rng, classes, **steps)

@@ -53,6 +53,7 @@ def leftovers():
     ("model", "options"),
     [("plain.onnx", {}), ("normed.onnx", {}), ("plain.onnx", {"window": 12, "memory": work_budget("5MB")})],
 )
+@pytest.mark.one_in(3)
 def test_it_continues_where_it_stopped(data, model, options):
     first, second = vx.Profile(), vx.Profile()
     vx.predict_file(model, "in.zarr", "straight.zarr", profile=first, **SMALL | options)
@@ -68,6 +69,7 @@ def test_it_continues_where_it_stopped(data, model, options):
 
 @pytest.mark.parametrize("model", ["plain.onnx", "normed.onnx"])
 @pytest.mark.parametrize("memory", ["1.05MB", "1GB"])
+@pytest.mark.one_in(4)
 def test_it_continues_with_another_budget(data, model, memory):
     stop_halfway(model)
     vx.predict_file(model, "in.zarr", "out.zarr", **SMALL | {"memory": work_budget(memory)})
@@ -95,6 +97,7 @@ def test_files_that_were_lost_meanwhile_are_made_again(data):
     [lambda old: b"", lambda old: old[:-3], lambda old: bytes(len(old)), lambda old: old[:40].ljust(len(old), b"\0")],
     ids=["empty", "short", "zeros", "ends in zeros"],
 )
+@pytest.mark.one_in(4)
 def test_a_power_cut_spoils_nothing(data, monkeypatch, model, files, damage):
     stop_halfway(model)
     damaged = sorted(Path().glob(files))[::3]
@@ -138,6 +141,7 @@ def edit_record(**changes):
         (lambda: edit_record(version=2), {}, "a later version"),
     ],
 )
+@pytest.mark.one_in(4)
 def test_it_refuses_to_continue_another_run(change, options, words):
     stop_halfway()
     if change:

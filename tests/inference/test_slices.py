@@ -65,6 +65,7 @@ def test_arrays_are_images_or_stacks(rng, flat):
         )
 
 
+@pytest.mark.thorough
 def test_a_budget_takes_fewer_slices_and_then_tiles_of_them(rng, flat):
     graph, stack, tiles = vx.load("model.onnx"), normal(rng, 3, 150, 170), set()
     want, out = by_slices(flat, stack, 0), np.memmap("out", "f4", "w+", shape=(3, 3, 150, 170))

@@ -76,6 +76,7 @@ def test_each_channel_has_its_own_scale(rng):
 
 @pytest.mark.parametrize("flags", ["", "--memory 2GB"])
 @pytest.mark.usefixtures("held_or_mapped")
+@pytest.mark.one_in(4)
 def test_all_frames_keep_the_time_axis_and_its_step(rng, flags):
     module, series = network(), normal(rng, 6, 7, 8, 4) * np.arange(1, 5, dtype="f4")
     image = nibabel.Nifti1Image(series, OBLIQUE)

@@ -105,6 +105,7 @@ def test_a_unet_in_the_least_budget_and_in_no_less(rng, norm):
 
 
 @pytest.mark.parametrize(("threads", "size"), [(1, (8, 24, 16)), (3, (24, 8, 40))])
+@pytest.mark.one_in(2)
 def test_the_budget_that_a_refusal_names_covers_the_tiles_at_the_borders(rng, threads, size):
     """A clipped tile may take other kernels than an inner one, with more scratch memory."""
     graph, volume = unet(rng, norm=True), normal(rng, *size)
@@ -158,6 +159,7 @@ def on_disk(kind, folder, name, data):
 
 @pytest.mark.parametrize("kind", ["memmap", "hdf5", "zarr2", "zarr3"])
 @pytest.mark.parametrize("output", ["labels", "probabilities"])
+@pytest.mark.one_in(4)
 def test_arrays_on_disk(rng, tmp_path, kind, output):
     graph, data = dilated(rng), rng.integers(-3, 4, (20, 30, 35)).astype(">i2")
     want = vx.predict(graph, data, output)

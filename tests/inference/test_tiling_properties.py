@@ -30,6 +30,7 @@ def evaluate(graph, arrays):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.one_in(4)
 def test_any_tile_of_any_value_from_any_stored_ones(seed, rounds):
     rng = np.random.default_rng(seed)
     for graph, volume in volume_networks(rng, rounds(20)):
@@ -53,6 +54,7 @@ def test_any_tile_of_any_value_from_any_stored_ones(seed, rounds):
 
 @pytest.mark.usefixtures("guarded_memory")
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.one_in(6)
 def test_any_budget_gives_the_whole_result(seed, rounds, tmp_path, monkeypatch):
     monkeypatch.setattr("voxelith.inference.tiling.limits.SHORTEST_TILE", 7)
     rng, plans = np.random.default_rng(100 + seed), []

@@ -51,6 +51,7 @@ def check_homogeneous(rng, make, theirs, degree, dtype, exponent, shape=SHAPE):
 
 @each_extreme
 @pytest.mark.parametrize("p", [2, 3, 2.5, 12])
+@pytest.mark.one_in(4)
 def test_lp_pooling(rng, p, dtype, exponent):
     ours = partial(vx.lp_pool, norm_type=p, kernel_size=3, stride=(1, 2), padding=1)
     check_homogeneous(
@@ -227,6 +228,7 @@ def test_the_statistics_of_onnx_layer_normalization(tmp_path):
     ],
     ids=["global L2", "global L40", "windows", "instance norm"],
 )
+@pytest.mark.one_in(4)
 def test_in_tiles(rng, function, dtype, size):
     gains = np.linspace(1, 2, 8, dtype=dtype).reshape(1, 8, 1, 1, 1)
     graph = vx.Graph(vx.sum(function(vx.input("x", (1, 1, None, None, None), dtype) * gains), 1, True))

@@ -136,6 +136,7 @@ def enlarged(x, rng):
 
 
 @pytest.mark.parametrize("network", [warped, enlarged])
+@pytest.mark.one_in(2)
 def test_tiles_give_the_whole_result(network, rng, tmp_path):
     graph, image, plans = vx.Graph(network(vx.input("x", (1, 1, 400, 400)), rng)), normal(rng, 1, 400, 400), []
     memory = work_budget(least_budget(vx.predict, graph, image) + (1 << 20))

@@ -59,6 +59,7 @@ def draw(rng, half, *shapes):
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if name != CONV_THEN_ELU])
+@pytest.mark.one_in(4)
 def test_every_operator(name):
     arrays = make(sample := ALL[name], HALVES[list(ALL).index(name) % 2])
     differentiated = () if name.split("-")[0] in FROM_THE_RESULT else sources(sample)
@@ -120,6 +121,7 @@ def onnx_node(path, kind, arrays, attributes, opset=24, outputs=1):
 
 @each_half
 @pytest.mark.parametrize(("kind", "shapes", "attributes"), NODES, ids=[node[0] for node in NODES])
+@pytest.mark.one_in(4)
 def test_onnx_nodes(rng, tmp_path, kind, shapes, attributes, half):
     arrays = draw(rng, half, *shapes)
     graphs = [onnx_node(tmp_path / "net.onnx", kind, given, attributes) for given in (arrays, widened(arrays))]

@@ -187,11 +187,13 @@ def odd_strides(array):
 
 
 @each_sample
+@pytest.mark.one_in(4)
 def test_odd_strides(sample):
     run_both_ways(sample, make(sample, np.float32), np.float32, odd_strides)
 
 
 @each_sample
+@pytest.mark.one_in(4)
 def test_halves(sample):
     """In Fortran order, too. Rounded inputs can tie, so the references have the same ones."""
     dtype = (np.float16, ml_dtypes.bfloat16)[list(ALL.values()).index(sample) % 2]
@@ -199,6 +201,7 @@ def test_halves(sample):
 
 
 @each_sample
+@pytest.mark.one_in(4)
 def test_integers(sample):
     dtypes = (np.int16, np.uint8, np.int64, np.int32) if sample.integers else (np.int16,)
     dtype = dtypes[list(ALL.values()).index(sample) % len(dtypes)]
@@ -250,6 +253,7 @@ def test_eager_calls_and_out(sample):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.one_in(4)
 def test_neon_kernels_call_nothing(name, monkeypatch):
     """Where a CPU lacks an instruction, LLVM calls a library, and a kernel would jump to address 0."""
     schedules, sample = set(), SAMPLES[name][0]

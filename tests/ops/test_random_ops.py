@@ -233,6 +233,7 @@ def configurations(family, seed, dtype):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.one_in(4)
 def test_family(family, seed, monkeypatch, record_property):
     record_property("configurations", CONFIGURATIONS)
     rng = np.random.default_rng(seed)

@@ -209,6 +209,7 @@ def random_network(rng, x):
 
 
 @pytest.mark.parametrize("seed", range(scaled(30, 300) * ROUNDS))
+@pytest.mark.one_in(4)
 def test_random_networks(seed, random_kernels):
     random_kernels(rng := np.random.default_rng(seed))
     sizes = [*rng.integers(3, 9, rng.integers(3)).tolist(), int(rng.integers(5, 40))]

@@ -51,6 +51,7 @@ def from_file(name="model.onnx", **options):
 
 
 @pytest.mark.parametrize("flags", [[], ["--window", "8", "--mirror", "0"], ["--report", "report.json"]])
+@pytest.mark.one_in(3)
 def test_a_second_process_gives_the_same_bits_without_onnx_or_the_compiler(rng, flags):
     unet(rng, norm=True, width=24).save("model.onnx")
     np.save("in.npy", normal(rng, 12, 16, 19))

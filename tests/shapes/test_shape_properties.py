@@ -45,6 +45,7 @@ def test_inference_never_contradicts_the_truth(rng, rounds):
 
 
 @pytest.mark.parametrize("count", [12, thorough(60)])
+@pytest.mark.thorough
 def test_sizes_called_valid_run_and_the_others_do_not(rng, rounds, count):
     for number, (graph, valid) in enumerate(networks(rng, rounds(count))):
         sizes = valid["x"][2].sizes

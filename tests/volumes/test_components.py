@@ -100,6 +100,7 @@ def test_a_volume_without_labels_stays_so(clean, shape, room):
 @pytest.mark.parametrize("clean", [largest_components, filled_holes])
 @pytest.mark.parametrize("shape", [(12, 256, 256), (24, 60, 60)])
 @pytest.mark.parametrize("pattern", ["noise", "chequered", "striped", "apart"])
+@pytest.mark.one_in(4)
 def test_memory_stays_within_the_bound(clean, shape, pattern, room, rng, monkeypatch):
     if shape[0] == 24:  # A plane is then larger than a slab, as in a huge volume.
         monkeypatch.setattr(connectivity, "SLAB_VOXELS", 1000)

@@ -203,6 +203,7 @@ def test_what_an_array_cannot_say():
 
 @pytest.mark.usefixtures("here")
 @pytest.mark.parametrize("output", ["labels", "probabilities"])
+@pytest.mark.one_in(2)
 def test_tiles_of_a_lazily_prepared_volume_and_a_run_that_continues(rng, monkeypatch, output):
     monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 9000)
     monkeypatch.setattr("voxelith.volumes.formats.zarr_arrays._CHUNK_EDGES", (8, 8))

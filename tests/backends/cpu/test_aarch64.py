@@ -93,6 +93,7 @@ def test_both_winograd_kernels_and_their_repair(rng, launched):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.one_in(4)
 def test_random_networks(launched, seed):
     rng = np.random.default_rng(seed)
     x, array = volume(rng, 1, 5, 4, 6, 18)

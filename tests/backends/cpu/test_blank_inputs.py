@@ -52,6 +52,7 @@ def result_and_gradient(module, x):
 
 
 @pytest.mark.parametrize("name", [*list(NETWORKS)[:2], *map(thorough, list(NETWORKS)[2:])])
+@pytest.mark.one_in(2)
 def test_a_network_is_about_as_close_to_float64_as_pytorch(name):
     module = NETWORKS[name]()
     fast, exact = accelerate(copy.deepcopy(module)), copy.deepcopy(module).double()

@@ -12,7 +12,7 @@ import pytest
 
 from tests.end_to_end.stress.harness import scaled
 from tests.support.assembly import calls
-from tests.support.helpers import POISON, guarded, guarded_copy, reference_conv, relative_error, run_kernel
+from tests.support.helpers import POISON, guarded, guarded_copy, reference_conv, run_kernel
 from tests.support.systems import IS_WINDOWS, sparse_memory
 from voxelith.backends.common.chains import formula_of
 from voxelith.backends.cpu import jit
@@ -143,7 +143,7 @@ def packed_weights(schedule, w, flag=None):
     return packed
 
 
-def check(rng, schedule, extent, layouts=None, is_blank=False, tolerance=1e-5):
+def check(rng, schedule, extent, layouts=None, is_blank=False, tolerance=1e-5, least_norm=0):
     layer, dtype, at_end = schedule.layer, schedule.dtype, bool(rng.integers(2))
     multiple = schedule.lanes if rng.integers(2) else 1
     shapes = [(extent.batch, layer.groups * layer.channels, *extent.input)]
@@ -174,7 +174,8 @@ def check(rng, schedule, extent, layouts=None, is_blank=False, tolerance=1e-5):
 
     case = f"{schedule}\n{extent}"
     want = expected(layer, extent, values, w, b)[(..., *map(slice, results))]
-    assert relative_error(arrays[y], want) < (tolerance if dtype == F32 else 1e-13), case
+    allowed = (tolerance if dtype == F32 else 1e-13) * max(np.linalg.norm(want), least_norm, 1e-300)
+    assert arrays[y].shape == want.shape and np.linalg.norm(arrays[y] - want) < allowed, case
     assert not flag[0], case
     for phase in product(*map(range, layer.phases)) if is_blank else ():
         assert not np.ptp(arrays[y][(..., *map(slice, phase, [None] * 3, layer.phases))], axis=(2, 3, 4)).any(), case
@@ -225,6 +226,7 @@ def test_strided_winograd_on_channels_that_fill_several_chunks(rng, target, stri
 
 @pytest.mark.parametrize("kind", WINOGRADS)
 @each_target
+@pytest.mark.one_in(3)
 def test_every_blocking(rng, monkeypatch, target, kind):
     for dilation, extent in [
         ((1, 1, 1), Extent(2, (5, 19, 64), (5, 19, 64), (1, 1, 1))),
@@ -271,6 +273,7 @@ def test_the_large_tiles_of_half_precision(rng, target, kind, dilation):
 
 @pytest.mark.parametrize("kind", WINOGRADS)
 @pytest.mark.parametrize("dilation", [2, 3, 8])
+@pytest.mark.one_in(4)
 def test_joined_sub_grids_of_every_length(rng, kind, dilation):
     layer = Layer(1, 5, 5, (3, 3, 3), (1, 1, 1), (dilation,) * 3, prologue=activated(Sigmoid()))
     schedule = legal_schedules(kind, HOST, layer, layer.dilation)[0]
@@ -342,6 +345,7 @@ def random_layer(rng, kind):
 @pytest.mark.parametrize("seed", range(4))
 @each_kernel
 @each_target
+@pytest.mark.one_in(4)
 def test_a_constant_gives_a_constant_to_the_bit(target, kind, seed):
     """There is no padding, and the sizes leave tiles that overhang the result."""
     rng = np.random.default_rng([seed, KERNELS.index(kind), EVERY_TARGET.index(target)])
@@ -357,6 +361,7 @@ def test_a_constant_gives_a_constant_to_the_bit(target, kind, seed):
 @pytest.mark.parametrize("seed", range(scaled(8, 24)))
 @each_kernel
 @each_target
+@pytest.mark.one_in(4)
 def test_random_layers(target, kind, seed, record_property):
     rng = np.random.default_rng([seed, KERNELS.index(kind), EVERY_TARGET.index(target)])
     layer = random_layer(rng, kind)
@@ -370,7 +375,9 @@ def test_random_layers(target, kind, seed, record_property):
     bounds = [(1, 1, 1), (3, 4, 18), (9, 11, 40), (2, 3, 300), *[(3, 4, 18), (5, 3, 9), (2, 2, 70)] * scaled(0, 18)]
     record_property("configurations", len(bounds))
     for largest in bounds:
-        check(rng, schedule, random_extent(rng, schedule.layer, before, largest), tolerance=4e-5 if is_half else 1e-5)
+        # A typical sum is about 1. A lone one that cancels, or that a ReLU nearly cuts off, has no relative accuracy.
+        extent = random_extent(rng, schedule.layer, before, largest)
+        check(rng, schedule, extent, tolerance=4e-5 if is_half else 1e-5, least_norm=scaled(0, 0.1))
 
 
 @pytest.mark.parametrize("kind", [DirectRows, DirectChannels])

@@ -24,6 +24,7 @@ def scattered(array, axis=0):
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name != "labels"])
+@pytest.mark.one_in(4)
 def test_every_operator(name):
     sample = SAMPLES[name][0]
     arrays = make(sample, np.float32)

@@ -40,6 +40,7 @@ def check_random_network(seed, random_kernels):
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS * scaled(10, 150)))
+@pytest.mark.one_in(4)
 def test_random_networks_in_place(seed, memory_at_any_price, random_kernels):
     check_random_network(seed, random_kernels)
 

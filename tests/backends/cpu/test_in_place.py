@@ -40,6 +40,7 @@ def assert_near(got, want):
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS * scaled(16, 150)))
+@pytest.mark.one_in(4)
 def test_random_networks_in_place_equal_those_out_of_place(seed, monkeypatch, memory_at_any_price, random_kernels):
     random_kernels(rng := np.random.default_rng(seed))
     graph, array = layered_network(rng)

@@ -98,6 +98,7 @@ def run(folder, words, memory):
 
 
 @pytest.mark.parametrize("seed", range(scaled(2, 200)))
+@pytest.mark.one_in(2)
 def test_a_random_run_keeps_to_its_smallest_budget(seed, tmp_path):
     words = random_arguments(np.random.default_rng(seed), tmp_path)
     _, said, _ = run(tmp_path, words, "1MB")
