@@ -118,6 +118,7 @@ def test_an_activation_is_fused_unless_its_input_is_needed(rng):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.one_in(4)
 def test_random_branching_graphs(seed):
     rng = np.random.default_rng(seed)
     values = [vx.input("x", (None, 6, None, None, None))]

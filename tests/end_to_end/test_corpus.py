@@ -22,6 +22,7 @@ def test_the_published_model_with_its_own_axis_order(corpus, t1):
 
 
 @pytest.mark.parametrize("name", ["meshnet20_tissue", "meshnet30_subcortical18"])
+@pytest.mark.one_in(2)
 def test_logits_of_a_crop(corpus, t1, name):
     graph, crop = vx.load(corpus / "models" / f"{name}.onnx"), t1[None, None, 100:117, 100:119, 100:135]
     assert relative_error(vx.compile(graph)(crop), by_reference(graph, crop)[0]) < 1e-5

@@ -37,6 +37,7 @@ class Network(nn.Module):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.one_in(2)
 def test_a_step_gives_what_it_gives_in_pytorch(rng, dynamo):
     torch.manual_seed(0)
     module, x = Network().eval(), torch.randn(1, 1, 8, 8, 8)
@@ -86,6 +87,7 @@ def test_labels_follow_their_scan(rng, settings):
         prepared.labels_from(vx.Volume(values[1:], scan.affine))
 
 
+@pytest.mark.thorough
 def test_the_example_tunes_a_results_folder_without_pytorch():
     folder, scan = nnunet_folders.save_folder(folds=(0,)), vx.read_volume(nnunet_folders.save_scan())
     vx.write_volume("truth.nii.gz", scan.like(truth := (np.asarray(scan) > 100).astype(np.uint8) * 2))

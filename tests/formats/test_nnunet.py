@@ -77,6 +77,7 @@ def test_the_only_fold_and_the_only_checkpoint_need_no_flag():
 
 
 @pytest.mark.parametrize("is_cascade", [False, True])
+@pytest.mark.one_in(2)
 def test_every_way_in_gives_the_same_labels(is_cascade):
     folder, scan = save_cascade()[1] if is_cascade else save_folder(), save_scan()
     said = voxelith(f"run {folder} {scan} -o labels.nii.gz --report report.json")
@@ -274,6 +275,7 @@ def test_postprocessing_is_stored_and_follows_new_label_values():
     assert "only to the output --labels" in voxelith(f"run {folder} {scan} -o x.nii --postprocess --probabilities", 1)
 
 
+@pytest.mark.thorough
 def test_the_trained_folder_finds_the_hippocampus(corpus):
     (folder,), data = (corpus / "nnunet").glob("*/*"), corpus / "hippocampus"
     scan = min((data / "imagesTs").iterdir())

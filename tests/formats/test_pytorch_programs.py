@@ -101,6 +101,7 @@ def test_refusals():
         vx.from_torch(nn.Conv3d(2, 1, 1), EXAMPLE)
 
 
+@pytest.mark.thorough
 def test_deepbet(corpus):
     path = corpus / "torchscript" / "deepbet_bbox.pt"
     assert_as_pytorch(vx.load(path), torch.jit.load(path, map_location="cpu"), (1, 1, 96, 64, 128))

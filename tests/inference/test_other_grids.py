@@ -181,6 +181,7 @@ def test_a_classifier_of_slices_of_a_series_and_of_a_folder(rng):
     assert len(rows("table.csv")) == 24
 
 
+@pytest.mark.thorough
 def test_a_regressor_in_python_and_within_a_budget(rng):
     class Age(nn.Sequential):
         def forward(self, x):

@@ -45,6 +45,7 @@ def test_half_precision_is_near_and_raw_values_are_exact(graph, scan, way):
     assert relative_error(raw, vx.predict(graph, 1e5 * scan, **WAYS[way])) < 1e-5
 
 
+@pytest.mark.thorough
 def test_an_exact_run_is_planned_anew_within_the_budget(graph, scan):
     plans = []
     vx.predict(graph, scan, precision="half", on_plan=plans.append, memory=work_budget("1GB"))
@@ -63,6 +64,7 @@ def test_a_lazy_result_falls_back_tile_by_tile(graph, scan):
     assert lazy.npartitions > 1
 
 
+@pytest.mark.thorough
 def test_a_run_to_zarr_falls_back(graph, scan):
     scan[-1] *= 1e5
     vx.write_volume("scan.nii", vx.Volume(scan))
@@ -94,6 +96,7 @@ def test_an_accelerated_module_is_in_half_precision_only_without_gradients(graph
     assert relative_error(fast(x).detach().numpy(), want) < 1e-5
 
 
+@pytest.mark.thorough
 def test_a_trained_meshnet_keeps_its_labels(corpus, t1):
     model, part = vx.load(corpus / "models" / "meshnet11_tissue.onnx"), t1[50:190, 60:170, 60:190]
     exact, half = (vx.predict(model, part, "labels", precision=each) for each in ("exact", "half"))

@@ -55,6 +55,7 @@ def test_labels_are_the_arg_max_of_the_interpolated_scores(rng, monkeypatch, ste
 
 
 @pytest.mark.parametrize("flags", ["", "--window 64", "--mirror none --ensemble model.onnx", "--memory 2GB"])
+@pytest.mark.one_in(4)
 def test_other_ways_to_run(rng, flags):
     scores, _ = scores_on_scan(network(20), rng, 20, spacing=3, size=64 if "window" in flags else None)
     voxelith(

@@ -76,6 +76,7 @@ def test_it_continues_with_another_budget(data, model, memory):
     assert relative_error(zarr.open("out.zarr")[...], vx.predict(vx.load(model), data)) < 1e-5 and not leftovers()
 
 
+@pytest.mark.thorough
 def test_files_that_were_lost_meanwhile_are_made_again(data):
     stop_halfway("normed.onnx")
     for number, file in enumerate(sorted(Path("scratch").glob("*/*/tile*"))[::3]):
@@ -109,6 +110,7 @@ def test_a_power_cut_spoils_nothing(data, monkeypatch, model, files, damage):
     assert relative_error(zarr.open("out.zarr")[...], vx.predict(vx.load(model), data)) < 1e-5 and not leftovers()
 
 
+@pytest.mark.thorough
 def test_whole_chunks_outlast_a_restart(monkeypatch):
     stop_halfway()
     finished = {file: file.stat().st_mtime_ns for file in Path("out.zarr.partial").glob("array-*/c/*/*/*/*")}
@@ -172,6 +174,7 @@ def test_an_old_output_stays_until_the_new_one_is_whole(data):
     assert np.array_equal(zarr.open("out.zarr")[...], vx.predict(vx.load("plain.onnx"), data, "labels"))
 
 
+@pytest.mark.thorough
 def test_a_full_disk_loses_nothing(data, monkeypatch):
     room, put = iter(range(60)), zarr.storage._local._put
 
@@ -252,6 +255,7 @@ def test_two_scans_of_one_size_and_time_are_told_apart(data):
         vx.predict_file("plain.onnx", "b.nii", "out.zarr")
 
 
+@pytest.mark.thorough
 def test_scratch_files_move_to_a_new_folder(data):
     stop_halfway("normed.onnx")
     Path("larger").mkdir()

@@ -143,6 +143,7 @@ def test_channels_last_is_recognised(rng, rank, channels, size):
     assert len(json.loads(Path("report.json").read_text())["cases"][0]["labels"]) == 3
 
 
+@pytest.mark.thorough
 def test_an_array_in_the_models_own_layout_keeps_it(rng):
     network, volume = keras_like(rng, 3, 2), normal(rng, 6, 7, 8, 2)
     graph, want = vx.load("model.onnx"), network(volume[None])[0]

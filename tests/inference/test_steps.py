@@ -47,6 +47,7 @@ class Warp(nn.Module):
         return nn.functional.grid_sample(moving, grid, align_corners=False)
 
 
+@pytest.mark.thorough
 def test_several_inputs_come_in_the_models_order(rng):
     module = exported(Warp(), "model.onnx", (1, 1, 8, 8, 8), (1, 2, 8, 8, 8))
     moving, fixed = normal(rng, 1, 20, 21, 22), normal(rng, 2, 20, 21, 22)

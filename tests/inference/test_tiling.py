@@ -113,6 +113,7 @@ def test_the_budget_that_a_refusal_names_covers_the_tiles_at_the_borders(rng, th
     assert planned(graph, volume, memory=work_budget(least), threads=threads).peak_bytes <= least
 
 
+@pytest.mark.thorough
 def test_stages_are_chosen_where_halos_would_waste_more(rng):
     def plan(graph, size, memory):
         return planned(graph, np.broadcast_to(np.float32(0), (size,) * 3), "labels", memory=work_budget(memory))
@@ -229,6 +230,7 @@ def test_a_file_that_is_opened_twice_overlaps_itself(tmp_path):
 
 
 @pytest.mark.parametrize("memory", [None, "600kB"])
+@pytest.mark.one_in(2)
 def test_a_size_that_the_network_refuses_is_padded_and_cropped(rng, memory):
     graph, volume = unet(rng, norm=True), normal(rng, 13, 20, 22)
     with pytest.warns(vx.PaddingWarning, match="13 x 20 x 22 .* padded with zeros to 16 x 20 x 24") as caught:
@@ -244,6 +246,7 @@ def test_a_coarser_result_keeps_the_cells_over_the_volume(rng):
 
 
 @pytest.mark.parametrize("stop", [False, KeyboardInterrupt])
+@pytest.mark.one_in(2)
 def test_cancelling_leaves_no_scratch_files(rng, tmp_path, stop):
     seen = []
 
@@ -271,6 +274,7 @@ def test_progress_rises_through_the_stages(rng):
     assert np.diff(seen).min() > -1e-12 and np.diff(seen).max() < 0.2 and seen[-1] == 1
 
 
+@pytest.mark.thorough
 def test_too_little_scratch_space_is_refused_before_the_work(rng, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     graph, volume = unet(rng, norm=True), normal(rng, 24, 32, 32)
@@ -313,6 +317,7 @@ def test_a_dask_array_is_read_into_out_by_its_own_chunks():
     assert len(read) == 2
 
 
+@pytest.mark.thorough
 def test_what_will_become_resident_counts(tmp_path):
     graph, data = vx.Graph(-vx.input("x")), np.zeros((1, 50, 50, 50), np.float32)
     np.save(tmp_path / "a.npy", data)

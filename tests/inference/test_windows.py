@@ -68,6 +68,7 @@ def test_a_volume_smaller_than_the_window_is_told_of(rng):
         assert vx.predict(dilated(rng), normal(rng, 5, 9, 6), "labels", window=8).shape == (5, 9, 6)
 
 
+@pytest.mark.thorough
 def test_a_small_budget_repeats_windows_for_the_same_bits(rng):
     graph, volume, plans = dilated(rng), normal(rng, 20, 40, 44), []
     options = {"window": 12, "blend": "gaussian", "on_plan": plans.append}

@@ -75,6 +75,7 @@ def exact_lp(window, p, absolute):
 @pytest.mark.parametrize(
     ("p", "absolute"), [(2, True), (7, False), (8, False), (100, True), (101, False), (5000.5, True)]
 )
+@pytest.mark.one_in(4)
 def test_windows_of_all_sizes_side_by_side(rng, p, absolute, dtype):
     """No one scale would suit a whole channel. The last window's rows cancel under an odd power."""
     top = np.finfo(dtype).maxexp - 4
@@ -159,6 +160,7 @@ NORMS = {
 
 @each_extreme
 @pytest.mark.parametrize("name", NORMS)
+@pytest.mark.one_in(4)
 def test_norms(rng, name, dtype, exponent):
     """Beside huge data the default eps is nothing."""
     ours, theirs = NORMS[name]

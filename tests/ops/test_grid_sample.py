@@ -35,6 +35,7 @@ def wild_sample(rng, axes):
 
 
 @each_mode
+@pytest.mark.one_in(4)
 def test_short_axes_and_ties_as_in_pytorch(options, rng):
     """Eighths fall exactly on centres, edges and mirrors, where rounding and the one-sided slope are conventions."""
     axes, *options = options
@@ -48,6 +49,7 @@ def test_short_axes_and_ties_as_in_pytorch(options, rng):
 
 
 @each_mode
+@pytest.mark.one_in(4)
 def test_wild_coordinates_stay_in_bounds(options, rng):
     sample = Sample(lambda *arrays: vx.grid_sample(*arrays, *options[1:]), None, (None, None))
     x, grid = wild_sample(rng, options[0])

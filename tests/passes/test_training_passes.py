@@ -49,6 +49,7 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("name", ["instance", "group", *map(thorough, ["batch", "costly"])])
+@pytest.mark.one_in(2)
 def test_a_norm_between_two_layers(plans, name):
     assert_as_pytorch(nn.Sequential(nn.Conv3d(2, 20, 3, padding=1), *BLOCKS[name]()), torch.randn(2, 2, *SIZE))
     (plan,) = plans

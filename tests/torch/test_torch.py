@@ -412,6 +412,7 @@ def test_pytorchs_own_errors_remain(x):
         accelerate(network())(x[:, :1])
 
 
+@pytest.mark.thorough
 def test_the_back_end_is_found_by_name():
     code = """
 import torch

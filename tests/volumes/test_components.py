@@ -55,6 +55,7 @@ def random_labels(rng):
 @pytest.mark.parametrize(
     ("clean", "expected"), [(largest_components, expected_largest), (filled_holes, expected_filled)]
 )
+@pytest.mark.one_in(4)
 def test_random_volumes_agree_with_scipy(clean, expected, slab, room, monkeypatch):
     monkeypatch.setattr(connectivity, "SLAB_VOXELS", slab)
     monkeypatch.setattr(connectivity, "_KEPT_BYTES", 5000)

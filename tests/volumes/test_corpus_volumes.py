@@ -45,6 +45,7 @@ def by_pillow(path):
     return np.stack([np.asarray(page) for page in ImageSequence.Iterator(Image.open(path))]), None
 
 
+@pytest.mark.thorough
 def test_every_file(corpus):
     paths = [path for path in (corpus / "volumes").rglob("*") if path.suffix or "dicom" in path.name]
     assert len(paths) >= 17

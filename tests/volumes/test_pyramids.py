@@ -138,6 +138,7 @@ def test_a_run_that_stops_as_it_publishes_keeps_its_voxels(rng, monkeypatch, ste
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((2, 1, 64, 260, 130), "u1"), ((2, 1, 64, 260, 130), "f4"), ((40, 1, 60, 8, 8), "u1")]
 )
+@pytest.mark.one_in(4)
 def test_a_writer_keeps_to_the_memory_that_it_declares(rng, extension, shape, dtype):
     geometry = Geometry.of_spacing([1, 1, 1]).moved([0, 1, 2], [0.25] * 3, [1 / 3] * 3)
     volume = vx.Volume(rng.integers(0, 255, shape).astype(dtype), geometry, channel_names=["DAPI"])

@@ -113,6 +113,7 @@ SAVERS = PLACED | UNPLACED
 
 @pytest.mark.usefixtures("held_or_mapped")
 @pytest.mark.parametrize("name", SAVERS)
+@pytest.mark.one_in(4)
 def test_one_scan_in_each_format_gives_the_same_labels(rng, scan, name):
     SAVERS[name](name, scan)
     volume, graph = vx.read_volume(name), dilated(rng)

@@ -50,6 +50,7 @@ KINDS = ["Winograd", "direct", "depthwise", "depthwise, channels last", "unpacke
 
 @pytest.mark.usefixtures("_each_target")
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.one_in(4)
 def test_random_weight_gradients(monkeypatch, rounds, kind, record_property):
     rng = np.random.default_rng(list(f"{kind}{jit.host_target().name}".encode()))
 

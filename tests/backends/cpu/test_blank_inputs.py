@@ -75,6 +75,7 @@ def residual_network(rng, x):
     return y
 
 
+@pytest.mark.thorough
 def test_compiled_eager_and_tiled_runs_add_no_noise():
     x = np.full((1, 1, 37, 38, 43), -0.8, np.float32)
     graph = vx.Graph(residual_network(np.random.default_rng(0), vx.input("x", (1, 1, None, None, None))))

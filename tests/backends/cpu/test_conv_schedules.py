@@ -215,6 +215,7 @@ def test_every_legal_schedule(rng, target, kind):
 
 @pytest.mark.parametrize("stride", [(2, 2, 2), (1, 2, 2), (2, 1, 1), (1, 1, 2)])
 @each_target
+@pytest.mark.one_in(4)
 def test_strided_winograd_on_channels_that_fill_several_chunks(rng, target, stride):
     layer = Layer(2, 9 * target.lanes(F32) + 1, 8 * target.lanes(F32) + 3, (3, 3, 3), stride, (1, 1, 1))
     schedules = legal_schedules(WinogradChannels, target, replace(layer, prologue=activated(Sigmoid())), (1, 0, 1))
@@ -243,6 +244,7 @@ def test_every_blocking(rng, monkeypatch, target, kind):
 
 @pytest.mark.parametrize("dilation", [1, 2, 4, 8, 16, 48])
 @each_target
+@pytest.mark.one_in(4)
 def test_lanes_hold_tiles_at_each_dilation(rng, target, dilation):
     layer, before = Layer(2, 6, 7, (3, 3, 3), (1, 1, 1), (1, 1, dilation)), (1, 1, dilation)
     schedules = legal_schedules(WinogradLanes, target, layer, before)
@@ -261,6 +263,7 @@ def test_a_block_of_lanes_keeps_to_one_sample():
 @pytest.mark.parametrize("kind", WINOGRADS)
 @pytest.mark.parametrize("dilation", [1, 4])
 @each_target
+@pytest.mark.one_in(4)
 def test_the_large_tiles_of_half_precision(rng, target, kind, dilation):
     """Their error must stay well below float16's rounding, of 2e-4."""
     layer = Layer(1, 9, 11, (3, 3, 3), (1, 1, 1), (dilation,) * 3, prologue=activated(Sigmoid()))
@@ -307,6 +310,7 @@ def test_joining_leaves_at_most_one_empty_place_to_a_sub_grid():
 )
 @pytest.mark.parametrize("kind", [WinogradChannels, DepthwiseChannels, DirectChannels, DirectRows])
 @each_target
+@pytest.mark.one_in(4)
 def test_transposed_layers(rng, target, kind, axes):
     strides, kernel, pads = zip(*axes, strict=True)
     op = ConvTranspose(Window(strides, 1, tuple((pad, pad) for pad in pads)), groups=2)
@@ -446,6 +450,7 @@ def innermost_loops(code):
 
 @each_kernel
 @pytest.mark.parametrize("name", ["avx512", "avx2", "neon"])
+@pytest.mark.one_in(4)
 def test_every_tile_has_a_loop_of_full_width_fmas_that_spills_nothing(name, kind):
     target = TARGETS[name]
     fma, on_stack = {

@@ -46,6 +46,7 @@ def test_random_networks_in_place(seed, memory_at_any_price, random_kernels):
 
 
 @pytest.mark.parametrize("seed", [1001, 1002])
+@pytest.mark.one_in(2)
 def test_random_networks_on_every_target(seed, every_target, guarded_memory, random_kernels):
     check_random_network(seed, random_kernels)
 

@@ -56,6 +56,7 @@ def test_random_networks_in_place_equal_those_out_of_place(seed, monkeypatch, me
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS * scaled(4, 60)))
+@pytest.mark.one_in(4)
 def test_slabs_change_no_bit_of_direct_layers(seed, monkeypatch, memory_at_any_price, random_kernels):
     random_kernels(rng := np.random.default_rng([seed, 1]))
     graph, array = layered_network(rng, has_norms=False)
