@@ -52,7 +52,7 @@ test-gpu:
 	PYTHONPATH=src $(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal tests/backends/cuda --ignore tests/backends/cuda/test_compiling.py
 
 bench-gpu:
-	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(CASE)
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(CASE) $(if $(SEED),--seed $(SEED))
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
