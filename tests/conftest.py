@@ -37,7 +37,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """A run with a budget collects garbage, which would walk the millions of objects that the peers' imports made."""
+    """Hide the imported libraries' objects from the garbage collector, which every run with a budget calls."""
     gc.collect()
     gc.freeze()
 
@@ -47,8 +47,9 @@ def pytest_terminal_summary(terminalreporter):
     counts = Counter()
     for report in terminalreporter.stats.get("passed", ()):
         counts[report.location[0]] += dict(report.user_properties).get("configurations", 0)
-    for name, count in [*sorted((+counts).items()), ("all files", counts.total())] if counts.total() else ():
-        terminalreporter.write_line(f"{count:7,} random configurations passed in {name}")
+    for name, count in [*sorted(counts.items()), ("all files", counts.total())]:
+        if count:
+            terminalreporter.write_line(f"{count:7,} random configurations passed in {name}")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -50,9 +50,9 @@ def by_reference(graph, *arrays):
     return [values[y] for y in graph._ir.outputs]
 
 
-def relative_error(got, want):
+def relative_error(got, want, least_norm=0):
     assert got.shape == want.shape
-    return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-300)
+    return np.linalg.norm(got - want) / max(np.linalg.norm(want), least_norm, 1e-300)
 
 
 def work_budget(size):

@@ -12,7 +12,7 @@ import pytest
 
 from tests.end_to_end.stress.harness import scaled
 from tests.support.assembly import calls
-from tests.support.helpers import POISON, guarded, guarded_copy, reference_conv, run_kernel
+from tests.support.helpers import POISON, guarded, guarded_copy, reference_conv, relative_error, run_kernel
 from tests.support.systems import IS_WINDOWS, sparse_memory
 from voxelith.backends.common.chains import formula_of
 from voxelith.backends.cpu import jit
@@ -174,8 +174,7 @@ def check(rng, schedule, extent, layouts=None, is_blank=False, tolerance=1e-5, l
 
     case = f"{schedule}\n{extent}"
     want = expected(layer, extent, values, w, b)[(..., *map(slice, results))]
-    allowed = (tolerance if dtype == F32 else 1e-13) * max(np.linalg.norm(want), least_norm, 1e-300)
-    assert arrays[y].shape == want.shape and np.linalg.norm(arrays[y] - want) < allowed, case
+    assert relative_error(arrays[y], want, least_norm) < (tolerance if dtype == F32 else 1e-13), case
     assert not flag[0], case
     for phase in product(*map(range, layer.phases)) if is_blank else ():
         assert not np.ptp(arrays[y][(..., *map(slice, phase, [None] * 3, layer.phases))], axis=(2, 3, 4)).any(), case

@@ -103,9 +103,11 @@ def test_a_dilated_convolution(rng, tmp_path, shape, dtype):
         vx.conv(x, w, algorithm=algorithm, out=y, **options)
         np.testing.assert_allclose(y[..., -16:, -16:, -16:], want, rtol=2 * np.finfo(np.float16).eps, atol=1e-3)
         y[..., -16:, -16:, -16:] = 0
-        # A Winograd tile may join the end of one sub-grid to the start of the next, where its rounding then shows.
-        noise = 1e-6 * want.max() if algorithm == "auto" and channels > 4 else 0
-        assert max(y.max(), -y.min()) <= noise if noise else not count(y)
+        if algorithm == "auto" and channels > 4:
+            # A Winograd tile may join the end of one sub-grid to the start of the next, where its rounding then shows.
+            assert max(y.max(), -y.min()) <= 1e-6 * want.max()
+        else:
+            assert not count(y)
         del y
     dw = vx.grad(lambda w, x: vx.sum(vx.conv(x, w, **options)))(w, x)
     corner = x[0, :, -3:, -3:, -3:].astype(float)

@@ -60,6 +60,7 @@ def compiled(code: Code, capability: int) -> Any:
 
 
 def binary(code: Code, capability: int) -> Binary:
+    """Compile a kernel, and return what the driver needs to load and launch it."""
     kernel = compiled(code, capability)
     assert not kernel.metadata.global_scratch_size, "the driver passes no scratch memory"
     return Binary(kernel.name, kernel.kernel, kernel.metadata.num_warps * WARP, kernel.metadata.shared)

@@ -17,7 +17,7 @@ from voxelith.errors import DeviceError
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _MOST_ARGUMENTS = 4095
 
-# It takes the number of programs, a stream and the kernel's arguments, and queues the launch.
+# A launcher takes the number of programs, a stream and the kernel's arguments, and queues the launch.
 Launcher: TypeAlias = Callable[[int, int, Sequence[int]], None]
 
 
@@ -31,7 +31,7 @@ class Binary(NamedTuple):
 
 
 class _Arguments(threading.local):
-    """A thread's room for a launch's arguments, and the address of each, from which the driver copies them."""
+    """One thread's buffer of kernel arguments. The driver takes them as an array of pointers, one to each."""
 
     def __init__(self) -> None:
         self.words = (ctypes.c_int64 * _MOST_ARGUMENTS)()
@@ -55,7 +55,7 @@ class Driver:
         self._check(library.cuDevicePrimaryCtxRetain(byref(self._context), device), "start")
 
     def bind_thread(self) -> None:
-        """Make the context this thread's. PyTorch does so only once it has a call of its own to make."""
+        """Make the GPU's context current on this thread. PyTorch does so only when it first calls CUDA there."""
         self._check(self._library.cuCtxSetCurrent(self._context), "start")
 
     def load(self, binary: Binary) -> Launcher:
