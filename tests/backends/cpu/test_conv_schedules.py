@@ -372,15 +372,16 @@ def test_random_layers(target, kind, seed, record_property):
     before = (*before[:2], min(before[2], 128))
     dtype = F64 if seed == 0 and kind in (DirectRows, DirectChannels) else F32
     layer = layer if dtype == F32 else layer.plain
-    is_half = kind in WINOGRADS and seed >= 20  # It allows the larger tiles.
+    is_half = kind in WINOGRADS and seed >= 20  # It allows the larger tiles, which round more.
     schedules = legal_schedules(kind, target, layer, before, dtype, is_half)
     schedule = schedules[rng.integers(len(schedules))]
+    tolerance = 4e-5 if is_half and schedule not in legal_schedules(kind, target, layer, before, dtype) else 1e-5
     bounds = [(1, 1, 1), (3, 4, 18), (9, 11, 40), (2, 3, 300), *[(3, 4, 18), (5, 3, 9), (2, 2, 70)] * scaled(0, 18)]
     record_property("configurations", len(bounds))
     for largest in bounds:
         # A typical sum is about 1. A lone one that cancels, or that a ReLU nearly cuts off, has no relative accuracy.
         extent = random_extent(rng, schedule.layer, before, largest)
-        check(rng, schedule, extent, tolerance=4e-5 if is_half else 1e-5, least_norm=scaled(0, 0.1))
+        check(rng, schedule, extent, tolerance=tolerance, least_norm=scaled(0, 0.1))
 
 
 @pytest.mark.parametrize("kind", [DirectRows, DirectChannels])

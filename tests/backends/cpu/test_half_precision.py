@@ -54,7 +54,8 @@ def test_random_networks_on_every_target(seed, every_target, guarded_memory, ran
 def test_tensors_take_half_the_memory_and_kernels_keep_their_stages(rng):
     graph, array = chain(rng, (1, 1, 200, 190, 180), 16, vx.instance_norm), np.empty((1, 1, 200, 190, 180), "f")
     exact, half = (plan_of(vx.compile(graph, precision=each), array) for each in ("exact", "half"))
-    assert half.memory.tensors < 0.55 * exact.memory.tensors
+    result = 2 * array.nbytes  # It stays in float32.
+    assert half.memory.tensors - result < 0.51 * (exact.memory.tensors - result)
     assert any("relu + Winograd" in x.description and x.description.endswith("moments") for x in half.launches)
 
 
@@ -102,7 +103,7 @@ def test_tiny_values_give_the_exact_result(rng):
         assert np.array_equal(vx.compile(graph, precision="half")(array), vx.compile(graph)(array))
 
 
-@pytest.mark.parametrize(("mean", "deviation", "eps"), [(2000, 1, 1e-5), (0.1, 1e-4, 1e-12)])
+@pytest.mark.parametrize(("mean", "deviation", "eps"), [(2000, 1, 1e-5), (40, 1, 1e-5), (0.1, 1e-4, 1e-12)])
 def test_a_norm_of_values_that_are_nearly_alike_is_exact(rng, mean, deviation, eps):
     x, array = vx.input("x", (1, 1, 24, 30, 32)), mean + deviation * normal(rng, 1, 1, 24, 30, 32)
     graph = vx.Graph(conv(rng, vx.instance_norm(vx.conv(x, np.ones((8, 1, 1, 1, 1), np.float32)), eps=eps), 2))

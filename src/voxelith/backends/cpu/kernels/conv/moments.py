@@ -15,8 +15,9 @@ from voxelith.backends.cpu.schedule import Arguments, KernelCall, Schedule, Tens
 from voxelith.plan.tensor import Tensor
 from voxelith.shapes.dtypes import FLOAT64, STORED_HALF, DType
 
-# 16 bits keep too little of a channel whose mean is over 128 deviations. The deviation includes the norm's eps.
-_MOST_HALF_MEAN = 128
+# Rounding to 16 bits moves a value by about 2e-4 of its size, and a norm magnifies that by the channel's mean over its
+# deviation, which includes the norm's eps. In trained networks that ratio is seldom over 5.
+_MOST_HALF_MEAN = 32
 
 
 def add_record_sums(builder: PlanBuilder, records: Tensor, sums: Tensor) -> None:
