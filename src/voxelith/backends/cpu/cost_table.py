@@ -4,7 +4,7 @@ They are rounded least-squares fits to the times of every schedule of some layer
 measures. Only their proportions matter: an estimate is about 1.3 times the real number of cycles.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,14 @@ class Costs:
     column_write: float = 8
     column_output: float = 5
     stack_point: float = 1
+    split_vector: float = 0  # what a column's vector costs more if it spans two cache lines, as a share of its cost
 
     # The tiles in a block of a weight gradient. More tiles pass over the sums less often, but take more of the caches.
     gradient_tiles: int = 32
 
 
 XEON = Costs()
-# The fit is for Zen 3 with AVX2. Later Zens and other CPUs with AVX2 take it too.
+# The fit is for Zen 3 with AVX2. Other CPUs with AVX2 take it too.
 ZEN = Costs(
     vector_load=1.4,
     not_overlapped=0.45,
@@ -67,3 +68,5 @@ ZEN = Costs(
     stack_point=1.5,
     gradient_tiles=64,
 )
+# With AVX-512 a vector is a whole cache line, so every unaligned one spans two. The fit is for Zen 5.
+ZEN_AVX512 = replace(ZEN, split_vector=1)

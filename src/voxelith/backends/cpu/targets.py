@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from voxelith.backends.cpu.cost_table import XEON, ZEN, Costs
+from voxelith.backends.cpu.cost_table import XEON, ZEN, ZEN_AVX512, Costs
 
 
 @dataclass(frozen=True)
@@ -58,17 +58,14 @@ TARGETS = {
     )
 }
 
-# What differs on AMD's cores, whose code is otherwise the same.
-_ZEN: dict[str, Any] = {"prefetch_level": 1, "costs": ZEN}
-_CACHE_BYTES = (
-    256 << 10,
-    2 << 20,
-)  # Blocks were never tuned outside this range, and a virtual machine may report any size.
+# Blocks were never tuned outside this range, and a virtual machine may report any size.
+_CACHE_BYTES = 256 << 10, 2 << 20
 
 
 def on_machine(target: Target, is_amd: bool, cache_bytes: int | None) -> Target:
     """Return a target with what is known of the machine that runs it."""
     least, most = _CACHE_BYTES
-    return replace(
-        target, cache_bytes=min(max(cache_bytes or target.cache_bytes, least), most), **_ZEN if is_amd else {}
-    )
+    target = replace(target, cache_bytes=min(max(cache_bytes or target.cache_bytes, least), most))
+    if not is_amd:
+        return target
+    return replace(target, prefetch_level=1, costs=ZEN_AVX512 if target.name == "avx512" else ZEN)

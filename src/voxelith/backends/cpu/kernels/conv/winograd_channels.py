@@ -81,8 +81,10 @@ class WinogradChannels(WinogradSchedule):
         """Return a function that estimates a blocking's cycles. A network asks for tens of thousands of them."""
         layer, points, costs, tile = self.layer, self._layout.plane_points, self.target.costs, self.tile
         read = costs.column_read if layer.dilation[2] == 1 else costs.dilated_column_read
-        backward = costs.column_write * points * self.transforms[2].outputs + costs.stack_point * self.points
+        read *= self._misalignment(layer.channels)
+        backward = costs.column_write * points * self.transforms[2].outputs
         backward += costs.column_output * math.prod(t.outputs for t in self.transforms)
+        backward = backward * self._misalignment(layer.filters) + costs.stack_point * self.points
         steps = layer.channels * step_cycles(self.target, tile) + tile.scalars * tile.vectors
         tiles, panels, width, vectors = (
             self.tile_count(extent),
@@ -102,6 +104,11 @@ class WinogradChannels(WinogradSchedule):
             return ceil_div(layer.groups * blocks, threads) * (blocking.tiles * (transforms + products) + spills)
 
         return cycles
+
+    def _misalignment(self, channels: int) -> float:
+        """Return by what factor a column costs more, since only some voxels start on a whole vector."""
+        aligned = math.gcd(self.layer.groups * channels, self.lanes) / self.lanes
+        return 1 + self.target.costs.split_vector * (1 - aligned)
 
     def input_loads(self, extent: Extent) -> float:
         columns = self.tile_count(extent) * self._tile_columns(extent, self.tile.scalars)
