@@ -19,8 +19,8 @@ def up(rng, x, filters, kernel=2, stride=2):
     return vx.conv_transpose(x, weight, normal(rng, filters), stride=stride, padding="same")
 
 
-def layered_network(rng, has_norms=True):
-    """Return a graph, and an input for it."""
+def layered_network(rng, has_means=True):
+    """Return a graph, and an input for it. Norms and average pools take means, whose rounding depends on the slabs."""
 
     def pick(*options):
         return options[rng.integers(len(options))]
@@ -29,7 +29,7 @@ def layered_network(rng, has_norms=True):
         return pick(3, 5, 8, 11, 16)
 
     def finished(x):
-        return pick(vx.relu, vx.leaky_relu, vx.gelu)(vx.instance_norm(x) if has_norms and rng.random() < 0.4 else x)
+        return pick(vx.relu, vx.leaky_relu, vx.gelu)(vx.instance_norm(x) if has_means and rng.random() < 0.4 else x)
 
     def layer(x):
         channels = x.shape[1]
@@ -48,7 +48,7 @@ def layered_network(rng, has_norms=True):
         low = pick(
             lambda: conv(rng, x, width(), stride=2),
             lambda: vx.max_pool(x, 2),
-            lambda: vx.avg_pool(x, 3, stride=2, padding=1),
+            lambda: (vx.avg_pool if has_means else vx.max_pool)(x, 3, stride=2, padding=1),
         )()
         low = pick(layer, layer, level)(low)
         high = pick(

@@ -59,7 +59,7 @@ def test_random_networks_in_place_equal_those_out_of_place(seed, monkeypatch, me
 @pytest.mark.one_in(4)
 def test_slabs_change_no_bit_of_direct_layers(seed, monkeypatch, memory_at_any_price, random_kernels):
     random_kernels(rng := np.random.default_rng([seed, 1]))
-    graph, array = layered_network(rng, has_norms=False)
+    graph, array = layered_network(rng, has_means=False)
     whole = run_whole(monkeypatch, graph, array, algorithm="direct")
     assert np.array_equal(vx.compile(graph, algorithm="direct")(array), whole)
 
@@ -99,7 +99,7 @@ def test_a_residual_is_added_in_place_and_the_wide_tensor_is_never_stored(rng):
 
 
 @pytest.mark.parametrize("upsampled", [lambda rng, x: up(rng, x, 32), lambda _, x: vx.resize(x, scale_factor=2)])
-def test_a_u_nets_concatenation_is_never_stored(rng, upsampled):
+def test_a_u_nets_concatenation_is_never_stored(rng, upsampled, every_target):
     def block(x, filters, **options):
         return vx.relu(
             vx.instance_norm(conv(rng, vx.relu(vx.instance_norm(conv(rng, x, filters, **options))), filters))

@@ -24,7 +24,7 @@ from voxelith.plan.tensor import Tensor
 
 class Prices(NamedTuple):
     share_of_time: float = 0.2  # A twentieth of the process's memory is worth a hundredth of its time.
-    most_slowdown: float = 0.02  # for all savings together
+    most_slowdown: float = 0.02  # for all savings together, with vectors of up to 32 bytes
     process_bytes: int = 128 << 20  # Python, NumPy and LLVM take about this much beside any plan.
     least_bytes: int = 4 << 20  # A smaller tensor is left whole.
 
@@ -123,7 +123,8 @@ class _Planner:
         all_bytes = max(first.peaks()) + self._spare_weights + PRICES.process_bytes
         self._price = factor * PRICES.share_of_time * first.cycles / all_bytes
         self._first = self._account(work)
-        allowance = first.cycles * factor * PRICES.most_slowdown
+        # Wider vectors shorten the arithmetic but no copy or launch, so the same saving takes more of the time.
+        allowance = first.cycles * factor * PRICES.most_slowdown * max(builder.target.vector_bytes / 32, 1)
         self._most_cycles = first.cycles + allowance * (_HALF_ALLOWANCE if builder.is_half else 1)
         self._most_with_repacking = first.cycles + allowance
 
