@@ -204,6 +204,15 @@ def test_bad_input_gives_one_message_before_the_work(monkeypatch, prepare, chang
     assert Path("out.nii").read_bytes() == OLD and listing() == before
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job inherits SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize(("fault", "code"), [(None, 1), (signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_write_that_stops_halfway_leaves_the_old_output(monkeypatch, fault, code):
     def stop(_, stream):
